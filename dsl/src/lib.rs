@@ -1,0 +1,29 @@
+//! What nibblesmith's derives, runtime and tuner agree on. Not a stable interface.
+//!
+//! The feature `parse` adds the front end, which turns declarations into these types.
+#![forbid(unsafe_code)]
+
+pub mod lock;
+pub mod numerics;
+pub mod panel;
+pub mod record;
+pub mod reference;
+pub mod signature;
+pub mod space;
+pub mod variant;
+
+/// Part of every fingerprint. Raise it when a change to the templates or the driver makes
+/// stored measurements obsolete.
+pub const GENERATOR_VERSION: u32 = 1;
+
+/// The greatest common divisor.
+pub fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+/// FNV-1a, which unlike the standard hasher is the same in every Rust release.
+pub fn stable_hash(text: &str) -> u64 {
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}

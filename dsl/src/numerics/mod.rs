@@ -1,0 +1,219 @@
+//! The form that every scheme lowers to: `w = scale * (map(code) - zero) + offset`.
+
+mod text;
+
+use crate::gcd;
+
+/// The longest block, in weights.
+pub const MAX_BLOCK: usize = 4096;
+
+/// Weights whose codes share a 32-bit lane. Blocks and groups are multiples of it.
+pub const QUAD: usize = 4;
+
+/// What a kernel knows of a scheme: its arithmetic, and nothing of where the file keeps its bits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Numerics {
+    /// Weights in a block.
+    pub block: usize,
+    /// Width of a code, 1 to 8.
+    pub code_bits: u32,
+    /// The level of each code.
+    pub map: Map,
+    /// Subtracted from the level. A constant zero is part of the map instead.
+    pub zero: Option<Small>,
+    /// Multiplies the level.
+    pub scale: Factor,
+    /// Added last.
+    pub offset: Option<Factor>,
+}
+
+/// From an unsigned code to its level. Integer levels lie in `-255..=255`, at most 255 apart.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Map {
+    /// The level is the code plus this.
+    Linear(i32),
+    /// One integer for each code.
+    Integers(Vec<i32>),
+    /// One float for each code.
+    Floats(Vec<f32>),
+}
+
+/// A float, optionally times a small integer that has a group length of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Factor {
+    /// The float part.
+    pub float: Float,
+    /// The integer part, which integer kernels keep out of floating point.
+    pub small: Option<Small>,
+}
+
+/// A float for each group of weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Float {
+    /// Weights that share one value.
+    pub group: usize,
+    /// How it is stored.
+    pub format: FloatFormat,
+}
+
+/// An integer for each group of weights, whose range fits `u8` or `i8`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Small {
+    /// Weights that share one value.
+    pub group: usize,
+    /// The least value.
+    pub min: i32,
+    /// The greatest value.
+    pub max: i32,
+}
+
+/// The float formats that packed weights hold.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FloatFormat {
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    Bf16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl Numerics {
+    /// The length of every group that a part of the formula has.
+    pub fn groups(&self) -> impl Iterator<Item = usize> {
+        let floats = self.factors().map(|factor| factor.float.group);
+        floats.chain(self.smalls().map(|small| small.group))
+    }
+
+    /// The scale, and the offset if there is one.
+    pub fn factors(&self) -> impl Iterator<Item = Factor> + use<> {
+        [self.scale].into_iter().chain(self.offset)
+    }
+
+    fn smalls(&self) -> impl Iterator<Item = Small> + use<> {
+        self.factors().filter_map(|factor| factor.small).chain(self.zero)
+    }
+
+    /// The longest run of weights in which only the code changes.
+    pub fn grain(&self) -> usize {
+        self.groups().fold(self.block, gcd)
+    }
+
+    /// The level of each code, if levels are integers.
+    pub fn integer_levels(&self) -> Option<Vec<i32>> {
+        match &self.map {
+            Map::Linear(lowest) => {
+                Some((0..1 << self.code_bits).map(|code| code + lowest).collect())
+            }
+            Map::Integers(levels) => Some(levels.clone()),
+            Map::Floats(_) => None,
+        }
+    }
+
+    /// The level of `code`.
+    pub fn level(&self, code: u8) -> f32 {
+        match &self.map {
+            Map::Linear(lowest) => (i32::from(code) + lowest) as f32,
+            Map::Integers(levels) => levels[usize::from(code)] as f32,
+            Map::Floats(levels) => levels[usize::from(code)],
+        }
+    }
+
+    /// Checks the limits that the documentation of the fields states.
+    pub fn validate(&self) -> Result<(), String> {
+        let require = |holds: bool, rule: &str| if holds { Ok(()) } else { Err(rule.to_owned()) };
+        require((1..=MAX_BLOCK).contains(&self.block), "the block length is out of range")?;
+        require((1..=8).contains(&self.code_bits), "codes have 1 to 8 bits")?;
+        require(
+            self.groups()
+                .all(|group| group.is_multiple_of(QUAD) && self.block.is_multiple_of(group)),
+            "groups are multiples of 4 that divide the block",
+        )?;
+        require(self.smalls().all(|small| small.fits_byte()), "small integers fit a byte")?;
+        let codes = 1 << self.code_bits;
+        let valid_map = match &self.map {
+            Map::Linear(lowest) => (-255..=256 - codes as i32).contains(lowest),
+            Map::Integers(levels) => levels.len() == codes && Map::fits_integers(levels),
+            Map::Floats(levels) => levels.len() == codes,
+        };
+        require(valid_map, "the map has one level in range for each code")
+    }
+}
+
+impl Map {
+    /// Whether `levels` are within the limits of an integer map.
+    pub fn fits_integers(levels: &[i32]) -> bool {
+        let (Some(&min), Some(&max)) = (levels.iter().min(), levels.iter().max()) else {
+            return false;
+        };
+        min >= -255 && max <= 255 && max - min <= 255
+    }
+}
+
+impl Small {
+    /// Whether the range fits `u8` or `i8`.
+    pub fn fits_byte(&self) -> bool {
+        let limits = if self.is_signed() { -128..=127 } else { 0..=255 };
+        self.min <= self.max && limits.contains(&self.min) && limits.contains(&self.max)
+    }
+
+    /// Whether it is stored as `i8`.
+    pub fn is_signed(&self) -> bool {
+        self.min < 0
+    }
+
+    /// The greatest absolute value.
+    pub fn magnitude(&self) -> i32 {
+        self.max.max(-self.min)
+    }
+}
+
+impl FloatFormat {
+    /// The Rust type's name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::F32 => "f32",
+        }
+    }
+
+    /// The size of one value.
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// The value of a bit pattern.
+    pub fn value(self, bits: u32) -> f32 {
+        match self {
+            Self::F32 => f32::from_bits(bits),
+            Self::Bf16 => f32::from_bits(bits << 16),
+            Self::F16 => {
+                let (sign, rest) = ((bits & 0x8000) << 16, bits & 0x7fff);
+                let magnitude = match rest {
+                    ..0x400 => (rest as f32 / 16_777_216.0).to_bits(),
+                    0x400..0x7c00 => (rest << 13) + (112 << 23),
+                    _ => rest << 13 | 0x7f80_0000,
+                };
+                f32::from_bits(sign | magnitude)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_has_the_value_that_the_half_crate_gives() {
+        for bits in 0..=u16::MAX {
+            let (ours, theirs) =
+                (FloatFormat::F16.value(bits.into()), half::f16::from_bits(bits).to_f32());
+            assert!(
+                ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(),
+                "{bits:#x}"
+            );
+        }
+    }
+}

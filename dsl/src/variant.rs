@@ -1,0 +1,134 @@
+//! The choices that change a kernel's speed but never its result.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+/// An instruction set that kernels are generated for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Isa {
+    /// Plain Rust, for any target.
+    Portable,
+    /// x86-64 with AVX2, FMA and F16C.
+    Avx2,
+    /// AVX2 with the 256-bit byte dot product.
+    AvxVnni,
+    /// AVX-512 F, BW, VL and VNNI.
+    Avx512Vnni,
+}
+
+impl Isa {
+    /// Every set, the slowest first.
+    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni];
+
+    /// Its name in variants, flags and files.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::AvxVnni => "avxvnni",
+            Self::Avx512Vnni => "avx512vnni",
+        }
+    }
+
+    /// The `target_arch` that it needs, if any.
+    pub fn architecture(self) -> Option<&'static str> {
+        (self != Self::Portable).then_some("x86_64")
+    }
+
+    /// The target features that it needs.
+    pub fn features(self) -> &'static [&'static str] {
+        match self {
+            Self::Portable => &[],
+            Self::Avx2 => &["avx2", "fma", "f16c"],
+            Self::AvxVnni => &["avx2", "fma", "f16c", "avxvnni"],
+            Self::Avx512Vnni => {
+                &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"]
+            }
+        }
+    }
+
+    /// The 32-bit lanes of a vector.
+    pub fn lanes(self) -> usize {
+        match self {
+            Self::Avx2 | Self::AvxVnni => 8,
+            Self::Portable | Self::Avx512Vnni => 16,
+        }
+    }
+}
+
+/// What is compiled: one micro-kernel. Written `avx2_4x16_direct`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tile {
+    /// Its instruction set.
+    pub isa: Isa,
+    /// Rows of activations.
+    pub m: usize,
+    /// Rows of weights: whole panels.
+    pub n: usize,
+    /// Whether it reads panels that were expanded into scratch, rather than packed ones.
+    pub expanded: bool,
+}
+
+/// A tile and how the driver runs it. Written `avx2_4x16_direct_k4096`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Variant {
+    /// The micro-kernel.
+    pub tile: Tile,
+    /// The most of K that one call of the tile covers. It covers a block at least.
+    pub depth: usize,
+}
+
+impl Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Display for Tile {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let source = if self.expanded { "expanded" } else { "direct" };
+        write!(f, "{}_{}x{}_{source}", self.isa, self.m, self.n)
+    }
+}
+
+impl Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}_k{}", self.tile, self.depth)
+    }
+}
+
+impl FromStr for Isa {
+    type Err = String;
+
+    /// Ignores case, hyphens and underscores, so `AVX-512-VNNI` is understood.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let plain = text.to_lowercase().replace(['-', '_'], "");
+        Self::ALL.into_iter().find(|isa| isa.name() == plain).ok_or_else(|| {
+            format!(
+                "`{text}` is no instruction set; the sets are {}",
+                Self::ALL.map(Self::name).join(", ")
+            )
+        })
+    }
+}
+
+impl FromStr for Variant {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let [isa, size, source, depth] = text.split('_').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let (m, n) = size.split_once('x')?;
+            let expanded =
+                ["direct", "expanded"].contains(&source).then_some(source == "expanded")?;
+            let tile =
+                Tile { isa: isa.parse().ok()?, m: m.parse().ok()?, n: n.parse().ok()?, expanded };
+            Some(Self { tile, depth: depth.strip_prefix('k')?.parse().ok()? })
+        };
+        parse().ok_or_else(|| {
+            format!("`{text}` is no variant; one looks like `avx2_4x16_direct_k4096`")
+        })
+    }
+}

@@ -1,0 +1,1 @@
+//! The derives of nibblesmith. Use them through that crate.

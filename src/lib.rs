@@ -1,0 +1,15 @@
+//! Describe a quantization format in a few lines, and get fast fused matmul kernels for it.
+
+// Lets the derives' `::nibblesmith` paths work in this crate too.
+extern crate self as nibblesmith;
+
+mod error;
+
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+
+/// What generated code and the tuner use. Not a stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use nibblesmith_dsl::record::Words;
+}

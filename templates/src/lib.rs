@@ -1,0 +1,1 @@
+//! Tera templates for micro-kernels, and the code that fills them. Not a stable interface.

@@ -1,0 +1,3 @@
+//! The `nibblesmith` command.
+
+fn main() {}
