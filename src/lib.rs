@@ -3,8 +3,11 @@
 // Lets the derives' `::nibblesmith` paths work in this crate too.
 extern crate self as nibblesmith;
 
+mod epilogue;
 mod error;
+pub mod gguf;
 
+pub use epilogue::Epilogue;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 

@@ -1,0 +1,132 @@
+//! Reads GGUF model files, including those with tensor types that it does not know.
+//!
+//! ```no_run
+//! use nibblesmith::gguf::{Gguf, Value};
+//!
+//! let model = Gguf::open("model.gguf")?;
+//! let layers = model.value("llama.block_count").and_then(Value::as_u64);
+//! for tensor in model.tensors() {
+//!     if let (Some("q4_k"), &[n, k]) = (tensor.type_name(), tensor.shape()) {
+//!         let bytes = model.read_tensor(tensor)?;
+//!         println!("{}: {n} rows of {k} weights in {} bytes", tensor.name(), bytes.len());
+//!     }
+//! }
+//! # Ok::<(), nibblesmith::Error>(())
+//! ```
+//!
+//! Little-endian files of versions 2 and 3 are supported. A header may take up to 128 MiB, a key
+//! or a tensor's name up to 65535 bytes, a tensor up to 8 dimensions, and arrays may nest 8 deep.
+//! Memory grows with the bytes that have been read, never with a length that the file claims.
+
+mod decoder;
+mod header;
+mod tensor;
+mod types;
+mod value;
+
+use std::fmt;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use crate::error::ensure;
+use crate::{Error, Result};
+use header::Header;
+pub use tensor::Tensor;
+pub use value::{Array, Value};
+
+/// A GGUF file whose header has been read and checked. Tensor data is read on demand.
+pub struct Gguf<R = File> {
+    header: Header,
+    source: Mutex<R>,
+}
+
+impl Gguf {
+    /// Opens a file and reads its header. An error names the path.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        open_regular_file(path).and_then(Self::read).map_err(|error| about(path.display(), error))
+    }
+}
+
+impl<R: Read + Seek> Gguf<R> {
+    /// Reads the header at the start of `source`, which need not be buffered.
+    ///
+    /// For a file that is mapped into memory, pass a [`Cursor`](std::io::Cursor) and slice the
+    /// map with [`Tensor::byte_range`].
+    pub fn read(mut source: R) -> Result<Self> {
+        let header = Header::read(&mut source)?;
+        Ok(Self { header, source: Mutex::new(source) })
+    }
+
+    /// Reads the bytes of one of this file's tensors.
+    pub fn read_tensor(&self, tensor: &Tensor) -> Result<Vec<u8>> {
+        let name = tensor.name();
+        ensure!(self.tensor(name) == Some(tensor), "tensor {name:?} is from another file");
+        let range = tensor.byte_range();
+        // Every use starts with a seek, so a panic in another thread leaves nothing broken.
+        let mut source = self.source.lock().unwrap_or_else(PoisonError::into_inner);
+        read_at(&mut *source, range.start, range.end - range.start)
+            .map_err(|error| about(format_args!("tensor {name:?}"), error))
+    }
+}
+
+impl<R> Gguf<R> {
+    /// The metadata value with this key, such as `general.architecture`.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.header.metadata.get(key)
+    }
+
+    /// All metadata, sorted by key.
+    pub fn metadata(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.header.metadata.iter().map(|(key, value)| (key.as_str(), value))
+    }
+
+    /// The tensor with this name.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.header.tensor_indices.get(name).map(|&index| &self.header.tensors[index])
+    }
+
+    /// All tensors, in the order of the header.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.header.tensors
+    }
+}
+
+// Leaves the values out, since a vocabulary would fill the screen.
+impl<R> fmt::Debug for Gguf<R> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Gguf")
+            .field("keys", &self.header.metadata.keys())
+            .field("tensors", &self.header.tensors)
+            .finish_non_exhaustive()
+    }
+}
+
+fn open_regular_file(path: &Path) -> Result<File> {
+    // Asked before opening, because opening a named pipe blocks.
+    let kind = path.metadata().map_err(io_error)?.file_type();
+    ensure!(!kind.is_dir(), "this is a folder, not a GGUF file");
+    ensure!(kind.is_file(), "this is a pipe or a device, not a GGUF file");
+    File::open(path).map_err(io_error)
+}
+
+fn read_at(source: &mut (impl Read + Seek), start: u64, length: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let reserved = usize::try_from(length).is_ok_and(|n| bytes.try_reserve_exact(n).is_ok());
+    ensure!(reserved, "there is no memory for its {length} bytes");
+    source.seek(SeekFrom::Start(start)).map_err(io_error)?;
+    let found = source.take(length).read_to_end(&mut bytes).map_err(io_error)?;
+    ensure!(found as u64 == length, "the file has shrunk to {found} of its {length} bytes");
+    Ok(bytes)
+}
+
+fn io_error(error: std::io::Error) -> Error {
+    Error::new(error.to_string())
+}
+
+/// Says what an error is about.
+fn about(subject: impl fmt::Display, error: Error) -> Error {
+    Error::new(format!("{subject}: {error}"))
+}
