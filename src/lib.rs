@@ -10,9 +10,11 @@ pub mod gguf;
 pub use epilogue::Epilogue;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use nibblesmith_macros::Epilogue;
 
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::epilogue::runtime as epilogue;
     pub use nibblesmith_dsl::record::Words;
 }

@@ -4,6 +4,8 @@
 #![forbid(unsafe_code)]
 
 pub mod description;
+#[cfg(feature = "parse")]
+pub mod epilogue;
 pub mod lock;
 pub mod numerics;
 pub mod panel;

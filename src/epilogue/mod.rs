@@ -1,10 +1,49 @@
 //! What happens to a tile of sums on its way into the output.
 
+mod functions;
+mod operands;
+
 use crate::Result;
+
+/// What derived epilogues call.
+pub mod runtime {
+    pub use super::functions::*;
+    pub use super::operands::*;
+}
 
 /// Work that is fused into the end of a kernel, such as a bias and an activation.
 ///
-/// Implement it with `#[derive(Epilogue)]`. `()` leaves the sums as they are.
+/// Implement it with [`#[derive(Epilogue)]`](macro@crate::Epilogue). `()` leaves the
+/// sums as they are.
+///
+/// ```
+/// use nibblesmith::Epilogue;
+///
+/// #[derive(Epilogue)]
+/// #[epilogue(silu(acc * scale + bias[n]) + skip[m][n])]
+/// struct Gate<'a> {
+///     scale: f32,
+///     bias: Option<&'a [f32]>,
+///     skip: &'a [f32],
+/// }
+/// ```
+///
+/// The formula gives the output in row `m` and column `n`. It is evaluated in f32, in written
+/// order, and has the same bits on every CPU.
+///
+/// | term | meaning |
+/// |---|---|
+/// | `acc` | the kernel's sum, which the formula must use |
+/// | `y[m][n]` | the old output |
+/// | `s` | a field of type `f32` |
+/// | `v[n]`, `v[m]`, `t[m][n]` | a field of type `&[f32]` with N, M or M * N values, row by row |
+/// | `6`, `0.5`, `+ - * /`, `-x` | numbers and arithmetic |
+/// | `relu(x)`, `leaky_relu(x, slope)`, `clamp(x, lo, hi)` or `hardtanh`, `hardswish(x)` | piecewise activations |
+/// | `silu(x)` or `swish`, `sigmoid(x)`, `tanh(x)`, `gelu(x)`, `gelu_tanh(x)` | smooth activations |
+/// | `exp(x)`, `sqrt(x)`, `abs(x)`, `min(a, b)`, `max(a, b)` | other functions |
+///
+/// A field may be an `Option` if it stands directly beside `+ - * /`. When it is `None`, it drops
+/// out of that one operation: `acc + bias[n]` becomes `acc`, and `2 * skip[m][n]` becomes `2`.
 pub trait Epilogue: Sync {
     /// Checks the lengths of the operands against an output of `m` rows and `n` columns.
     #[doc(hidden)]
