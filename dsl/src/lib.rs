@@ -11,6 +11,8 @@ pub mod numerics;
 pub mod panel;
 pub mod record;
 pub mod reference;
+#[cfg(feature = "parse")]
+pub mod scheme;
 pub mod signature;
 pub mod space;
 pub mod variant;

@@ -1,0 +1,154 @@
+//! The syntax of `#[scheme]`, `#[table]` and `#[unpack]`.
+
+use proc_macro2::{TokenStream, TokenTree};
+use syn::parse::{Parse, ParseStream};
+use syn::punctuated::Punctuated;
+use syn::{Attribute, DeriveInput, Expr, Ident, Token};
+
+use super::errors::{Errors, bail};
+use super::resolve;
+use crate::numerics::{MAX_BLOCK, QUAD};
+
+// Formulas are walked recursively, so their size must be bounded.
+const MAX_TOKENS: usize = 512;
+const MAX_NESTING: usize = 32;
+
+pub(super) struct Attributes {
+    pub block: usize,
+    pub value: Expr,
+    pub tables: Vec<Definition>,
+    pub unpacked: Vec<Definition>,
+}
+
+/// `name: type = formula`.
+pub(super) struct Definition {
+    pub name: Ident,
+    pub ty: syn::Type,
+    pub formula: Expr,
+}
+
+/// `key = value`.
+struct Setting {
+    key: Ident,
+    value: Expr,
+}
+
+impl Parse for Definition {
+    fn parse(input: ParseStream) -> syn::Result<Self> {
+        let name: Ident = input.parse()?;
+        if input.parse::<Token![:]>().is_err() {
+            bail!(name, "`{name}` needs a type: write `{name}: [u4; 32] = ...`");
+        }
+        let ty = input.parse()?;
+        input.parse::<Token![=]>()?;
+        Ok(Self { name, ty, formula: input.parse()? })
+    }
+}
+
+impl Parse for Setting {
+    fn parse(input: ParseStream) -> syn::Result<Self> {
+        let key = input.parse()?;
+        input.parse::<Token![=]>()?;
+        Ok(Self { key, value: input.parse()? })
+    }
+}
+
+impl Attributes {
+    pub fn parse(input: &DeriveInput) -> syn::Result<Self> {
+        let mut errors = Errors::default();
+        let (mut settings, mut tables, mut unpacked) = (Vec::new(), Vec::new(), Vec::new());
+        for attribute in &input.attrs {
+            let name = attribute.path().get_ident().map(Ident::to_string).unwrap_or_default();
+            errors.keep(match name.as_str() {
+                "scheme" => append(attribute, &mut settings),
+                "table" => append(attribute, &mut tables),
+                "unpack" => append(attribute, &mut unpacked),
+                _ => refuse_unsupported(attribute, &name),
+            });
+        }
+        errors.finish()?;
+        let (block, value) = block_and_value(&input.ident, settings)?;
+        Ok(Self { block, value, tables, unpacked })
+    }
+}
+
+/// Tensor schemes break most rules of block schemes, so they get one error instead of many.
+pub(super) fn refuse_tensor_scheme(input: &DeriveInput) -> syn::Result<()> {
+    if let Some(lifetime) = input.generics.lifetimes().next() {
+        bail!(
+            lifetime,
+            "schemes that borrow tensors are not supported; declare the struct of one block"
+        );
+    }
+    Ok(())
+}
+
+fn refuse_unsupported(attribute: &Attribute, name: &str) -> syn::Result<()> {
+    match name {
+        "row" => bail!(attribute, "`#[row]` is not supported; every field must lie in the block"),
+        "derived" => {
+            bail!(attribute, "`#[derived]` is not supported; remove it, as decoding needs none")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn append<T: Parse>(attribute: &Attribute, list: &mut Vec<T>) -> syn::Result<()> {
+    if longest_item(attribute.meta.require_list()?.tokens.clone(), 0) > MAX_TOKENS {
+        bail!(
+            attribute.path(),
+            "a formula has more than {MAX_TOKENS} tokens or {MAX_NESTING} levels of brackets; \
+             move a part of it into a `#[table]`"
+        );
+    }
+    list.extend(attribute.parse_args_with(Punctuated::<T, Token![,]>::parse_terminated)?);
+    Ok(())
+}
+
+/// The most tokens between two commas.
+fn longest_item(tokens: TokenStream, nesting: usize) -> usize {
+    if nesting > MAX_NESTING {
+        return MAX_TOKENS;
+    }
+    let (mut longest, mut current) = (0, 0);
+    for token in tokens {
+        current = match token {
+            TokenTree::Punct(punct) if punct.as_char() == ',' => 0,
+            TokenTree::Group(group) => current + 1 + longest_item(group.stream(), nesting + 1),
+            _ => current + 1,
+        };
+        longest = longest.max(current);
+    }
+    longest
+}
+
+fn block_and_value(name: &Ident, settings: Vec<Setting>) -> syn::Result<(usize, Expr)> {
+    let (mut block, mut value) = (None, None);
+    for Setting { key, value: given } in settings {
+        let slot = match key.to_string().as_str() {
+            "block" => &mut block,
+            "value" => &mut value,
+            "g" => bail!(key, "`g` belongs to tensor schemes, which are not supported"),
+            _ => bail!(key, "unknown key `{key}`; `#[scheme]` takes `block` and `value`"),
+        };
+        if slot.replace(given).is_some() {
+            bail!(key, "`{key}` is given twice; remove one");
+        }
+    }
+    let example = "as in `#[scheme(block = 32, value = d * qs[i])]`";
+    let (block, value) = match (block, value) {
+        (Some(block), Some(value)) => (block, value),
+        (None, None) => bail!(name, "`{name}` needs a block length and a formula, {example}"),
+        (None, _) => bail!(name, "`{name}` needs `block`, the weights in a block, {example}"),
+        (_, None) => bail!(name, "`{name}` needs `value`, the formula of weight `i`, {example}"),
+    };
+    let length = resolve::constant(&block)?;
+    match usize::try_from(length) {
+        Ok(length @ QUAD..=MAX_BLOCK) if length.is_multiple_of(QUAD) => Ok((length, value)),
+        _ => bail!(
+            block,
+            "a block of {length} weights is not possible; \
+             use a multiple of {QUAD} from {QUAD} to {MAX_BLOCK}"
+        ),
+    }
+}

@@ -1,0 +1,91 @@
+//! The code of each weight, and the level of each code.
+
+use super::errors::bail;
+use super::expr::Expr;
+use super::scope::Bit;
+use super::specialize::Context;
+use super::types::{Type, power_of_two};
+use crate::numerics::Map;
+
+const MAX_CODE_BITS: u32 = u8::BITS;
+
+pub(super) struct Levels {
+    /// The bits of each weight's code, lowest first.
+    pub codes: Vec<Vec<Bit>>,
+    /// The level of each code.
+    pub values: Vec<f32>,
+}
+
+impl Levels {
+    pub fn new(context: &Context, level: &Expr) -> syn::Result<Self> {
+        let residuals = (0..context.block).map(|i| context.specialize(level, i));
+        let residuals = residuals.collect::<syn::Result<Vec<_>>>()?;
+        let (first, types) = (&residuals[0], context.input_types(&residuals[0]));
+        if let Some(i) = residuals
+            .iter()
+            .position(|other| other.expr != first.expr || context.input_types(other) != types)
+        {
+            bail!(
+                level.origin,
+                "weights 0 and {i} get their levels by different formulas, but a scheme has one \
+                 map from code to level; pick each code's bits in an `#[unpack]` formula"
+            );
+        }
+        let width: u32 = types.iter().map(|ty| ty.width()).sum();
+        if !(1..=MAX_CODE_BITS).contains(&width) {
+            bail!(
+                level.origin,
+                "the code of a weight has {width} bits here; use 1 to {MAX_CODE_BITS} in all"
+            );
+        }
+
+        // The field that is written last may hold the low bits, as in `16 * high + low`.
+        let mut inputs: Vec<(usize, Type)> = types.into_iter().enumerate().collect();
+        let mut values = tabulate(context, &first.expr, &inputs)?;
+        let reversed: Vec<_> = inputs.iter().rev().copied().collect();
+        let alternative = tabulate(context, &first.expr, &reversed)?;
+        if alternative.is_sorted() {
+            (inputs, values) = (reversed, alternative);
+        }
+        let codes = residuals.iter().map(|residual| {
+            let field_bits = |&(input, ty): &(usize, Type)| {
+                let mut bits = context.scope.bits(residual.inputs[input]);
+                if let (Type::Signed(_), Some(top)) = (ty, bits.last_mut()) {
+                    *top = top.inverted();
+                }
+                bits
+            };
+            inputs.iter().flat_map(field_bits).collect()
+        });
+        Ok(Self { codes: codes.collect(), values })
+    }
+
+    /// The integer map of the levels times `multiplier`, if they have one.
+    pub fn integers(&self, multiplier: f64) -> Option<Map> {
+        let integer = |&level: &f32| {
+            let scaled = f64::from(level) * multiplier;
+            (scaled.fract() == 0.0).then_some(scaled as i32)
+        };
+        let levels = self.values.iter().map(integer).collect::<Option<Vec<_>>>()?;
+        if !Map::fits_integers(&levels) {
+            return None;
+        }
+        let is_linear = levels.windows(2).all(|pair| pair[1] == pair[0] + 1);
+        Some(if is_linear { Map::Linear(levels[0]) } else { Map::Integers(levels) })
+    }
+
+    /// An integer map, and the power of two by which it exceeds the levels: 0 if that will do.
+    pub fn scaled_integers(&self) -> Option<(Map, i32)> {
+        let mut exponents = [0].into_iter().chain(-126..=126);
+        exponents.find_map(|exponent| Some((self.integers(power_of_two(exponent))?, exponent)))
+    }
+}
+
+/// Codes have the top bit of each signed field flipped, so that they rise with its value.
+fn tabulate(context: &Context, level: &Expr, inputs: &[(usize, Type)]) -> syn::Result<Vec<f32>> {
+    let values = context.tabulate(level, inputs)?;
+    let flipped = inputs.iter().rev().fold(0, |flipped, &(_, ty)| {
+        flipped << ty.width() | usize::from(matches!(ty, Type::Signed(_))) << (ty.width() - 1)
+    });
+    Ok((0..values.len()).map(|code| values[code ^ flipped].to_f32()).collect())
+}

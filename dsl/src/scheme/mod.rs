@@ -1,0 +1,90 @@
+//! The front end of `#[derive(Scheme)]`: from a declaration to its numerics and its reader.
+//!
+//! | stage | modules |
+//! |---|---|
+//! | read the struct and its attributes | `layout`, `attributes` |
+//! | resolve names and types in formulas | `resolve`, into `expr` |
+//! | evaluate tables and `unpack` formulas | `tables`, `bitmap` |
+//! | sort `value` into scale, level, zero and offset | `variation`, `form` |
+//! | turn those into numerics and a reader | `levels`, `series`, `lower` |
+
+mod attributes;
+mod bitmap;
+mod errors;
+mod evaluate;
+mod expr;
+mod form;
+mod interpret;
+mod layout;
+mod levels;
+mod lower;
+pub mod reader;
+mod resolve;
+mod scope;
+mod series;
+mod specialize;
+mod tables;
+mod types;
+mod variation;
+
+use syn::DeriveInput;
+use syn::ext::IdentExt;
+
+use crate::numerics::Numerics;
+use attributes::Attributes;
+use errors::Errors;
+use expr::Formula;
+use reader::Reader;
+use scope::Scope;
+
+/// A block scheme whose declaration has passed every check.
+pub struct Scheme {
+    name: String,
+    scope: Scope,
+    value: Formula,
+    numerics: Numerics,
+    reader: Reader,
+}
+
+impl Scheme {
+    /// Checks and lowers a declaration. The error may hold several messages.
+    pub fn parse(input: &DeriveInput) -> syn::Result<Self> {
+        attributes::refuse_tensor_scheme(input)?;
+        let mut errors = Errors::default();
+        let parsed = errors.keep(Attributes::parse(input)).zip(errors.keep(layout::scope(input)));
+        let (attributes, mut scope) = errors.finish_with(parsed)?;
+
+        let mut errors = Errors::default();
+        for table in &attributes.tables {
+            errors.keep(tables::declare(&mut scope, table));
+        }
+        for field in &attributes.unpacked {
+            errors.keep(bitmap::declare(&mut scope, field));
+        }
+        let value = errors.keep(resolve::value(&scope, &attributes.value));
+        let value = errors.finish_with(value)?;
+
+        let (numerics, reader) = lower::lower(&scope, attributes.block, &value)?;
+        Ok(Self { name: input.ident.unraw().to_string(), scope, value, numerics, reader })
+    }
+
+    /// The struct's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What `value` lowers to.
+    pub fn numerics(&self) -> &Numerics {
+        &self.numerics
+    }
+
+    /// The struct's size.
+    pub fn block_bytes(&self) -> usize {
+        self.scope.block_bytes
+    }
+
+    /// How a block becomes a record.
+    pub fn reader(&self) -> &Reader {
+        &self.reader
+    }
+}

@@ -1,0 +1,166 @@
+//! How often each part of `value` changes along the block.
+
+use std::collections::HashMap;
+
+use super::errors::bail;
+use super::evaluate::Evaluator;
+use super::expr::{Expr, Kind, Op};
+use super::scope::{Bit, Element};
+use super::specialize::Context;
+use crate::gcd;
+use crate::numerics::QUAD;
+
+impl Context<'_> {
+    /// Checks that every field serves one weight or whole groups. The other methods rely on it.
+    pub fn check_variation(&self) -> syn::Result<()> {
+        self.check_indices(&self.value.body)?;
+        self.check_terms(&self.value.body)?;
+        let mut users = HashMap::new();
+        (0..self.block).try_for_each(|i| self.check_reads(&self.value.body, i, &mut users))
+    }
+
+    /// Whether `expr` reads a field that changes with every weight.
+    pub fn has_code(&self, expr: &Expr) -> bool {
+        expr.find(&|part| self.is_code(part)).is_some()
+    }
+
+    /// Whether `expr` is made of codes and constants alone.
+    pub fn is_level(&self, expr: &Expr) -> bool {
+        if is_arithmetic(expr) {
+            return expr.operands.iter().all(|operand| self.is_level(operand));
+        }
+        expr.is_constant() || self.has_code(expr)
+    }
+
+    /// The length of the runs in which `expr` stays the same, looking at every `step`th weight.
+    pub fn group(&self, expr: &Expr, step: usize) -> syn::Result<usize> {
+        let (mut group, mut previous) = (self.block, self.specialize(expr, 0)?);
+        for i in (step..self.block).step_by(step) {
+            let current = self.specialize(expr, i)?;
+            if current != previous {
+                group = gcd(group, i);
+            }
+            previous = current;
+        }
+        Ok(group)
+    }
+
+    fn is_code(&self, expr: &Expr) -> bool {
+        matches!(expr.kind, Kind::Field(_)) && self.index(expr, 0) != self.index(expr, 1)
+    }
+
+    /// Unchecked, because the mention may lie in a branch that position `i` does not take.
+    fn index(&self, mention: &Expr, i: usize) -> Option<i128> {
+        Evaluator::new(self.scope).at(self.value, &[i]).integer(mention.operands.first()?).ok()
+    }
+
+    fn check_indices(&self, expr: &Expr) -> syn::Result<()> {
+        let Kind::Field(field) = expr.kind else {
+            return expr.operands.iter().try_for_each(|operand| self.check_indices(operand));
+        };
+        let changes = |i: &usize| self.index(expr, *i) != self.index(expr, i - 1);
+        if !self.is_code(expr)
+            && let Some(i) = (1..self.block).filter(|i| !i.is_multiple_of(QUAD)).find(changes)
+        {
+            bail!(
+                expr.origin,
+                "the index of `{}` changes at i = {i}; it must change with every weight, \
+                 or after groups whose length is a multiple of {QUAD}",
+                self.scope.fields[field].name
+            );
+        }
+        Ok(())
+    }
+
+    fn check_terms(&self, expr: &Expr) -> syn::Result<()> {
+        if is_arithmetic(expr) {
+            return expr.operands.iter().try_for_each(|operand| self.check_terms(operand));
+        }
+        if self.has_code(expr) {
+            let is_shared =
+                |part: &Expr| matches!(part.kind, Kind::Field(_)) && !self.is_code(part);
+            if let Some(shared) = expr.find(&is_shared) {
+                bail!(
+                    shared.origin,
+                    "this belongs to a group, so it can only multiply the level or be added to \
+                     it; write `value` as `scale * (level - zero) + offset`"
+                );
+            }
+            return Ok(());
+        }
+        match self.group(expr, 1)? {
+            group if group.is_multiple_of(QUAD) => Ok(()),
+            _ if matches!(expr.kind, Kind::Table(_)) && expr.reads_data() => bail!(
+                expr.origin,
+                "vector codebooks are not supported; give each weight a code of its own"
+            ),
+            group => bail!(
+                expr.origin,
+                "this has a group length of {group} and reads no code; \
+                 make its groups a multiple of {QUAD}"
+            ),
+        }
+    }
+
+    /// `users` holds the first weight that read each element, and whether it did so as a code.
+    fn check_reads(
+        &self,
+        expr: &Expr,
+        i: usize,
+        users: &mut HashMap<Element, (usize, bool)>,
+    ) -> syn::Result<()> {
+        let position = [i];
+        let evaluator = Evaluator::new(self.scope).at(self.value, &position);
+        match (expr.kind, &expr.operands[..]) {
+            (Kind::Field(field), _) => {
+                let (element, is_code) = (evaluator.element(field, expr)?, self.is_code(expr));
+                match users.get(&element) {
+                    None => {
+                        users.insert(element, (i, is_code));
+                        self.check_not_unpacked(expr, element)
+                    }
+                    Some(&(first, was_code)) if first != i && (is_code || was_code) => bail!(
+                        expr.origin,
+                        "`{}` is read twice, by weights {first} and {i}; \
+                         give each weight a code of its own",
+                        self.scope.element_name(element)
+                    ),
+                    Some(_) => Ok(()),
+                }
+            }
+            (Kind::If, [condition, ..]) if !condition.reads_data() => {
+                self.check_reads(evaluator.branch(expr)?, i, users)
+            }
+            (Kind::Binary(Op::FloatDivide), [_, divisor])
+                if !divisor.reads_data() && evaluator.number(divisor)?.to_f32() == 0.0 =>
+            {
+                Err(evaluator.error(expr, "this divides by zero"))
+            }
+            (_, operands) => operands.iter().try_for_each(|part| self.check_reads(part, i, users)),
+        }
+    }
+
+    fn check_not_unpacked(&self, mention: &Expr, element: Element) -> syn::Result<()> {
+        for bit in self.scope.bits(element) {
+            if let Bit::Stored { at, .. } = bit
+                && let Some(owner) = self.scope.owners[at].filter(|&owner| owner != element)
+            {
+                bail!(
+                    mention.origin,
+                    "{} is read twice, here and by `{}`; unpack the bits that are meant here",
+                    self.scope.bit_name(at),
+                    self.scope.element_name(owner)
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether it is an operation that lowering can rearrange.
+fn is_arithmetic(expr: &Expr) -> bool {
+    matches!(
+        expr.kind,
+        Kind::Negate | Kind::Binary(Op::Add | Op::Subtract | Op::Multiply | Op::FloatDivide)
+    )
+}
