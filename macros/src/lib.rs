@@ -1,6 +1,8 @@
 //! The derives of nibblesmith. Use them through that crate.
 
 mod epilogue;
+mod scheme;
+mod scheme_reader;
 
 use proc_macro::TokenStream;
 
@@ -9,4 +11,11 @@ use proc_macro::TokenStream;
 #[proc_macro_derive(Epilogue, attributes(epilogue))]
 pub fn derive_epilogue(input: TokenStream) -> TokenStream {
     epilogue::derive(&syn::parse_macro_input!(input)).into()
+}
+
+/// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]` and
+/// `#[table(...)]`. The trait of the same name has an example.
+#[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]
+pub fn derive_scheme(input: TokenStream) -> TokenStream {
+    scheme::derive(&syn::parse_macro_input!(input)).into()
 }
