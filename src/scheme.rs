@@ -90,3 +90,7 @@ pub(crate) fn check_matrix(
 pub fn load_u32(block: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(*block[at..].first_chunk().expect("a load within the block"))
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/schemes.md")]
+struct LanguageReference;

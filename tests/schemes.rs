@@ -1,0 +1,376 @@
+//! Schemes as a user declares them, in a crate that tolerates no warning.
+#![forbid(unsafe_code)]
+#![deny(warnings)]
+
+use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
+use nibblesmith::{Scheme, bf16, f16};
+use nibblesmith_dsl::record::RecordLayout;
+use nibblesmith_dsl::scheme::Scheme as Declaration;
+
+/// Makes a test of each declaration: it has the given numerics, and decodes as it is written.
+macro_rules! lowers {
+    ($($test:ident: $numerics:literal $(#[$($attribute:tt)*])* { $($fields:tt)* })*) => {$(
+        #[test]
+        fn $test() {
+            #[derive(Scheme)]
+            $(#[$($attribute)*])*
+            #[repr(C)]
+            struct Block { $($fields)* }
+
+            assert_eq!(Block::NUMERICS, $numerics);
+            check::<Block>(stringify!($(#[$($attribute)*])* #[repr(C)] struct Block { $($fields)* }));
+        }
+    )*};
+}
+
+/// Compares the derived decoder with the formulas on random and extreme blocks. The declarations
+/// here are chosen so that rearranging them rounds no differently.
+fn check<S: Scheme>(source: &str) {
+    let declaration = Declaration::parse(&syn::parse_str(source).unwrap()).unwrap();
+    let layout = RecordLayout::new(declaration.numerics());
+    let mut rng = fastrand::Rng::with_seed(7);
+    let (mut compared, mut total) = (0, 0);
+    for round in 0..(8192 / S::BLOCK).max(8) {
+        let mut block = vec![[0x00, 0x80, 0x7b][round % 3]; S::BLOCK_BYTES];
+        if round >= 3 {
+            rng.fill(&mut block);
+        }
+        let decoded = S::dequantize(&block, [1, S::BLOCK]).unwrap();
+        for (i, (lowered, written)) in decoded.iter().zip(declaration.interpret(&block)).enumerate()
+        {
+            total += 1;
+            // Near the ends of the range of `f32`, the order of the factors does matter.
+            if written == 0.0 || (1e-30..1e30).contains(&written.abs()) {
+                assert_eq!(*lowered, written, "weight {i} of {block:?}");
+                compared += 1;
+            }
+        }
+
+        let lane = round % 16;
+        let (mut clean, mut dirty) = (layout.storage(), vec![[u32::MAX; 16]; layout.words]);
+        S::read(&block, 0, &mut clean);
+        S::read(&block, lane, &mut dirty);
+        for (clean, dirty) in clean.iter().zip(dirty) {
+            assert_eq!(dirty, std::array::from_fn(|l| if l == lane { clean[0] } else { u32::MAX }));
+        }
+    }
+    assert!(2 * compared > total, "only {compared} of {total} weights were in range");
+}
+
+lowers! {
+    three_bits_in_a_stream: "block=32 bits=3 map=integers:-31,-18,-10,-3,3,10,18,31 scale=f16/32"
+    #[scheme(block = 32, value = d * LEVELS[q[i]])]
+    #[table(LEVELS: [i8; 8] = [-31, -18, -10, -3, 3, 10, 18, 31])]
+    #[unpack(q: [u3; 32] = |i| bits(qs, 3 * i))]
+    { d: f16, qs: [u8; 12] }
+
+    one_bit_codes: "block=128 bits=1 map=integers:-1,1 scale=f16/128"
+    #[scheme(block = 128, value = d * (2 * q[i] - 1))]
+    #[unpack(q: [u1; 128] = |i| bits(qs, i))]
+    { d: f16, qs: [u8; 16] }
+
+    codes_in_two_planes: "block=32 bits=5 map=linear:0 scale=f16/32 offset=f16/32"
+    #[scheme(block = 32, value = d * q[i] + m)]
+    #[unpack(q: [u5; 32] = |i| qs[i % 16] >> 4 * (i / 16) & 15 | qh >> i << 4)]
+    { d: f16, m: f16, qh: u32, qs: [u8; 16] }
+
+    biased_sub_scale: "block=256 bits=3 map=linear:-4 scale=f16/256*-32..31/16"
+    #[scheme(block = 256, value = d * (sc[i / 16] - 32) * (q[i] - 4))]
+    #[unpack(
+        q: [u3; 256] = |i| qs[i / 128 * 32 + i % 32] >> 2 * (i / 32 % 4) & 3 | hmask[i % 32] >> i / 32 << 2,
+        sc: [u6; 16] = |j| s[j % 8] >> 4 * (j / 8) & 15 | s[8 + j % 4] >> 2 * (j / 4) << 4,
+    )]
+    { hmask: [u8; 32], qs: [u8; 64], s: [u8; 12], d: f16 }
+
+    sub_scales_cut_in_value: "block=64 bits=2 map=linear:0 scale=f16/64*0..15/16 offset=f16/64*0..15/16"
+    #[scheme(block = 64, value = -((s[i / 16] >> 4) * dmin) + q[i] * (s[i / 16] & 15) * d)]
+    #[unpack(q: [u2; 64] = |i| qs[i / 4] / pow(4, i % 4) % 4)]
+    { s: [u8; 4], qs: [u8; 16], d: f16, dmin: f16 }
+
+    computed_scale_and_minifloat_codes: "block=32 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=f32/32"
+    #[scheme(block = 32, value = HALF[e] * (2 * q[i]))]
+    #[table(HALF: [f32; 256] = |e| pow(2, e - 128))]
+    #[unpack(q: [e2m1; 32] = |i| qs[i % 16] >> 4 * (i / 16))]
+    { e: u8, qs: [u8; 16] }
+
+    power_of_two_moves_to_the_scale: "block=16 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=f32/8"
+    #[scheme(block = 16, value = q[i] * s[i / 8] * e)]
+    #[unpack(q: [e2m1; 16] = |i| bits(qs, 4 * i), s: [e4m3; 2] = |g| ss[g], e: e8m0 = exponent & 31 | 96)]
+    { exponent: u8, ss: [u8; 2], qs: [u8; 8] }
+
+    float_levels: "block=8 bits=2 map=floats:-1,-0.3,0.2,0.9 scale=f32/8"
+    #[scheme(block = 8, value = LEVELS[q[i]] * d)]
+    #[table(LEVELS: [f32; 4] = [-1, -0.3, 0.2, 0.9])]
+    #[unpack(q: [u2; 8] = |i| qs[i / 4] >> 2 * (i % 4))]
+    { d: f32, qs: [u8; 2], unused: u16 }
+
+    signed_codes_are_linear: "block=16 bits=4 map=linear:-8 scale=bf16/4"
+    #[scheme(block = 16, value = -q[i] * d[i / 4])]
+    #[unpack(q: [i4; 16] = |i| qs >> 4 * i)]
+    { d: [bf16; 4], qs: u64 }
+
+    sign_and_magnitude: "block=8 bits=3 map=integers:1,-1,3,-3,5,-5,7,-7 scale=f16/8"
+    #[scheme(block = 8, value = (1 - 2 * sign[i]) * d * (2 * size[i] + 1))]
+    #[unpack(sign: [u1; 8] = |i| !signs >> i, size: [u2; 8] = |i| sizes >> 2 * i)]
+    { d: f16, sizes: u16, signs: u8, unused: u8 }
+
+    fields_that_add_up_to_a_code: "block=8 bits=5 map=linear:-16 scale=f16/8"
+    #[scheme(block = 8, value = d * (16 * high[i] + low[i] - 16))]
+    #[unpack(low: [u4; 8] = |i| bits(qs, 4 * i), high: [u1; 8] = |i| bits(qs, 32 + i))]
+    { d: f16, qs: [u8; 6] }
+
+    two_dimensional_table: "block=8 bits=3 map=integers:0,1,1,2,0,-1,-1,-2 scale=f16/8"
+    #[scheme(block = 8, value = d * ONES[q[i] % 4][q[i] / 4])]
+    #[table(SIGN: [i8; 2] = [1, -1], ONES: [[i8; 2]; 4] = |x, s| SIGN[s] * count_ones(x))]
+    #[unpack(q: [u3; 8] = |i| bits(qs, 3 * i))]
+    { d: f16, qs: [u8; 4] }
+
+    zero_point: "block=32 bits=4 map=linear:-1 zero=0..15/8 scale=f16/16"
+    #[scheme(block = 32, value = (q[i] - (z[i / 8] + 1)) * d[i / 16])]
+    #[unpack(q: [u4; 32] = |i| bits(qs, 4 * i), z: [u4; 4] = |g| zs >> 4 * g)]
+    { d: [f16; 2], zs: u16, qs: [u16; 8] }
+
+    code_subtracted_from_the_zero: "block=8 bits=8 map=linear:0 zero=0..255/4 scale=f16/8"
+    #[scheme(block = 8, value = d * (z[i / 4] - qs[i]))]
+    { d: f16, z: [u8; 2], qs: [u8; 8] }
+
+    zero_scales_with_the_levels: "block=4 bits=8 map=linear:-128 zero=-16..14/4 scale=f32/4"
+    #[scheme(block = 4, value = d * (qs[i] / 2 - z))]
+    #[unpack(z: i4 = zs)]
+    { d: f16, zs: i16, qs: [i8; 4] }
+
+    zero_that_fits_no_byte_is_an_offset: "block=4 bits=8 map=linear:0 scale=f16/4 offset=f16/4*0..255/4"
+    #[scheme(block = 4, value = d * (qs[i] + z[0]))]
+    { d: f16, z: [u8; 2], qs: [u8; 4] }
+
+    outer_factor_is_distributed: "block=8 bits=8 map=linear:-128 scale=f32/8*1..31/4 offset=f32/8*0..15/4"
+    #[scheme(block = 8, value = d * ((2 * s[i / 4] + 1) * qs[i] - m[i / 4]) / 8)]
+    #[unpack(s: [u4; 2] = |g| sm[g], m: [u4; 2] = |g| sm[g] >> 4)]
+    { d: f16, sm: [u8; 2], qs: [i8; 8] }
+
+    wide_integers_join_the_float: "block=8 bits=2 map=linear:0 scale=f32/8*-7..9/4"
+    #[scheme(block = 8, value = wide * STEPS[s[i / 4]] * q[i])]
+    #[table(STEPS: [i8; 4] = [-7, 1, 4, 9])]
+    #[unpack(q: [u2; 8] = |i| qs >> 2 * i, s: [u2; 2] = |g| ss >> 2 * g)]
+    { wide: i16, ss: u16, qs: u16 }
+
+    small_range_is_the_true_one: "block=4 bits=8 map=linear:-128 scale=f16/4*0..64/4"
+    #[scheme(block = 4, value = d * (s * s + 0) * qs[i])]
+    #[unpack(s: i4 = ss)]
+    { d: f16, ss: u16, qs: [i8; 4] }
+
+    several_offsets: "block=8 bits=8 map=linear:0 scale=f16/8 offset=f32/4"
+    #[scheme(block = 8, value = d * qs[i] + (m[i / 4] * 3 + 1.5))]
+    { d: f16, m: [f16; 2], qs: [u8; 8] }
+
+    scale_gathered_from_nibbles: "block=4 bits=4 map=linear:0 scale=f16/4"
+    #[scheme(block = 4, value = d * q[i])]
+    #[unpack(
+        d: f16 = w[0] >> 4 | w[1] >> 4 << 4 | w[2] >> 4 << 8 | w[3] >> 4 << 12,
+        q: [u4; 4] = |i| w[i],
+    )]
+    { w: [u8; 4] }
+
+    pieces_by_position: "block=24 bits=8 map=linear:-128 scale=f32/4*1..2/12"
+    #[scheme(block = 24, value = (if i < 4 || !(i < 20) { a } else { b }) * (1 + (i >= 12)) * if i < 8 { x[i] } else { y[i - 8] })]
+    { a: f16, b: bf16, x: [i8; 8], y: [i8; 16] }
+
+    scale_chosen_by_a_flag: "block=8 bits=8 map=linear:0 scale=f32/4"
+    #[scheme(block = 8, value = (if flag[i / 4] == 1 { -d } else { 2 }) * qs[i])]
+    #[unpack(flag: [u1; 2] = |g| flags >> g)]
+    { d: f16, flags: u16, qs: [u8; 8] }
+
+    block_shorter_than_a_load: "block=4 bits=2 map=linear:-2 scale=f32/4"
+    #[scheme(block = 4, value = q[i] - 2)]
+    #[unpack(q: [u2; 4] = |i| qs >> 2 * i)]
+    { qs: u8 }
+
+    longest_block: "block=4096 bits=3 map=linear:-4 scale=f16/4096*1..63/4"
+    #[scheme(block = 4096, value = d * (2 * s[i / 4] + 1) * q[i])]
+    #[unpack(q: [i3; 4096] = |i| bits(qs, 3 * i), s: [u5; 1024] = |g| bits(ss, 5 * g))]
+    { d: f16, ss: [u8; 640], qs: [u8; 1536] }
+}
+
+#[test]
+fn built_in_formats_keep_their_scales_small() {
+    assert_eq!(Q4_0::NUMERICS, "block=32 bits=4 map=linear:-8 scale=f16/32");
+    assert_eq!(Q8_0::NUMERICS, "block=32 bits=8 map=linear:-128 scale=f16/32");
+    assert_eq!(
+        Q4K::NUMERICS,
+        "block=256 bits=4 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32"
+    );
+    assert_eq!(Q6K::NUMERICS, "block=256 bits=6 map=linear:-32 scale=f16/256*-128..127/16");
+    assert!(Iq4Nl::NUMERICS.starts_with("block=32 bits=4 map=integers:-127,-104,"));
+}
+
+mod user {
+    use nibblesmith::{Scheme, f16};
+
+    #[derive(Scheme)]
+    #[scheme(block = 32, value = d * q[i] + m)]
+    #[unpack(q: [u4; 32] = |i| qs[i % 16] >> 4 * (i / 16))]
+    #[repr(C)]
+    pub struct Q4_1 {
+        d: f16,
+        m: f16,
+        qs: [u8; 16],
+    }
+
+    #[derive(Scheme)]
+    #[scheme(block = 4, value = d * qs[i])]
+    #[repr(C, packed)]
+    pub(super) struct Unaligned {
+        qs: [u8; 5],
+        d: f32,
+    }
+
+    #[derive(Scheme)]
+    #[scheme(block = 4, value = qs[i])]
+    #[repr(C)]
+    struct NeverUsed {
+        qs: [u8; 4],
+        spare: u8,
+    }
+}
+
+fn q4_1(d: f32, m: f32, qs: [u8; 16]) -> Vec<f32> {
+    let block = [&f16::from_f32(d).to_le_bytes()[..], &f16::from_f32(m).to_le_bytes(), &qs];
+    user::Q4_1::dequantize(&block.concat(), [1, 32]).unwrap()
+}
+
+#[test]
+fn codes_start_after_the_whole_header() {
+    let twice: Vec<f32> = (0..32).map(|i| (i % 16) as f32).collect();
+    assert_eq!(q4_1(1.0, 0.0, std::array::from_fn(|j| 17 * j as u8)), twice);
+}
+
+#[test]
+fn the_offset_survives_zero_codes_and_a_zero_scale() {
+    assert_eq!(q4_1(1.0, 2.0, [0; 16]), [2.0; 32]);
+    assert_eq!(q4_1(0.0, -9.0, [0xff; 16]), [-9.0; 32]);
+}
+
+#[test]
+fn a_zero_block_decodes_to_zeros() {
+    assert_eq!(Q4K::dequantize(&[0; 144], [1, 256]).unwrap(), [0.0; 256]);
+}
+
+#[test]
+fn the_most_negative_code_and_scale_do_not_wrap() {
+    let mut block = [0x80; 34];
+    block[..2].copy_from_slice(&f16::NEG_ONE.to_le_bytes());
+    assert_eq!(Q8_0::dequantize(&block, [1, 32]).unwrap(), [128.0; 32]);
+    let block = [&[0; 192][..], &[0x80; 16], &f16::ONE.to_le_bytes()].concat();
+    assert_eq!(Q6K::dequantize(&block, [1, 256]).unwrap(), [4096.0; 256]);
+}
+
+#[test]
+fn bytes_and_fields_may_lie_at_any_address() {
+    let block = [&[1, 2, 3, 4, 99][..], &0.5f32.to_le_bytes()].concat();
+    for offset in 0..4 {
+        let buffer = [&vec![0xff; offset][..], &block, &block].concat();
+        let decoded = user::Unaligned::dequantize(&buffer[offset..], [2, 4]).unwrap();
+        assert_eq!(decoded, [0.5, 1.0, 1.5, 2.0].repeat(2));
+    }
+}
+
+#[test]
+fn empty_matrices_decode_to_nothing() {
+    for shape in [[0, 0], [0, 32], [3, 0], [usize::MAX, 0]] {
+        assert_eq!(Q4_0::dequantize(&[], shape), Ok(Vec::new()));
+    }
+}
+
+#[test]
+fn wrong_sizes_are_errors_with_the_numbers() {
+    let error = |bytes, shape| Q4_0::dequantize(&vec![0; bytes], shape).unwrap_err().to_string();
+    assert_eq!(error(35, [2, 32]), "a 2 x 32 matrix of Q4_0 takes 36 bytes, but 35 were given");
+    assert_eq!(error(37, [2, 32]), "a 2 x 32 matrix of Q4_0 takes 36 bytes, but 37 were given");
+    assert_eq!(error(18, [2, 16]), "k = 16 is not a multiple of Q4_0's block length 32");
+    assert_eq!(error(36, [1, 33]), "k = 33 is not a multiple of Q4_0's block length 32");
+    let n = usize::MAX / 32 + 2;
+    assert_eq!(error(18, [n, 32]), format!("a {n} x 32 matrix of Q4_0 is too large to address"));
+}
+
+macro_rules! collect {
+    ($name:literal $numerics:literal $rest:literal) => {
+        ($name, $numerics, $rest)
+    };
+}
+
+#[test]
+fn the_callback_follows_the_struct_through_paths_and_renames() {
+    use nibblesmith::formats::Q6K as Renamed;
+    assert_eq!(Renamed! { [collect] 1 }, ("Q6K", Renamed::NUMERICS, 1));
+    assert_eq!(crate::user::Q4_1! { [collect] 2 }, ("Q4_1", user::Q4_1::NUMERICS, 2));
+    assert_eq!(user::Unaligned! { [collect] 3 }, ("Unaligned", user::Unaligned::NUMERICS, 3));
+}
+
+#[test]
+fn public_schemes_may_share_a_name_and_lie_in_a_function() {
+    macro_rules! block_of {
+        ($length:expr, $ty:ty) => {{
+            #[derive(Scheme)]
+            #[scheme(block = $length, value = qs[i])]
+            #[repr(C)]
+            pub struct Twin {
+                qs: [$ty; $length],
+            }
+            Twin! { [collect] 0 }.1
+        }};
+    }
+    assert_eq!(block_of!(4, u8), "block=4 bits=8 map=linear:0 scale=f32/4");
+    assert_eq!(block_of!(4 + 4, i8), "block=8 bits=8 map=linear:-128 scale=f32/8");
+}
+
+/// Whatever the front end accepts must be safe to evaluate, and it must never panic itself.
+#[test]
+fn arbitrary_formulas_are_accepted_or_refused_without_a_panic() {
+    fn formula(rng: &mut fastrand::Rng, leaves: &[&str], depth: u32) -> String {
+        const OPERATORS: &str = "* * * * + + - - / % << >> & | ^ == < &&";
+        let shape = if depth == 0 { 0 } else { rng.u32(..16) };
+        let operator = rng.choice(OPERATORS.split(' ').collect::<Vec<_>>()).unwrap();
+        let leaf = rng.choice(leaves).unwrap().to_string();
+        let mut part = || formula(rng, leaves, depth - 1);
+        match shape {
+            ..4 => leaf,
+            4 => format!("-{}", part()),
+            5 => format!("T[{}]", part()),
+            6 => format!("pow({}, {})", part(), part()),
+            7 => format!("(if ({}) {{ {} }} else {{ {} }})", part(), part(), part()),
+            _ => format!("({} {operator} {})", part(), part()),
+        }
+    }
+    let numbers = ["0", "1", "2", "63", "i", "170141183460469231731687303715884105727"];
+    let values = [&numbers[..], &["d", "0.5", "w", "s[i / 4]", "q[i]", "q[i]", "q[i]"]].concat();
+    let stored = [&numbers[..], &["qs[i]", "qs[i]", "bits(qs, 8 * i)"]].concat();
+    let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    for round in 0..4000 {
+        let (value, unpack) = match round % 2 {
+            0 => (formula(&mut rng, &values, 3), "qs[i]".to_owned()),
+            _ => ("q[i]".to_owned(), formula(&mut rng, &stored, 3)),
+        };
+        let source = format!(
+            "#[scheme(block = 8, value = {value})] #[unpack(q: [i3; 8] = |i| {unpack})]
+             #[table(T: [i8; 4] = [1, -2, 3, 0])]
+             #[repr(C)] struct S {{ w: u32, d: f16, s: [i8; 2], qs: [i8; 8] }}"
+        );
+        if let Ok(scheme) = Declaration::parse(&syn::parse_str(&source).unwrap()) {
+            let block: [u8; 16] = std::array::from_fn(|_| rng.u8(..));
+            assert_eq!(scheme.interpret(&block).len(), 8, "{source}");
+            accepted += 1;
+        }
+    }
+    assert!(accepted > 200, "only {accepted} declarations were valid");
+}
+
+#[test]
+fn oversized_formulas_are_refused() {
+    let nested = format!("{}qs[i]{}", "(".repeat(100), ")".repeat(100));
+    for value in [nested, "1 + ".repeat(10_000) + "qs[i]", "-".repeat(10_000) + "qs[i]"] {
+        let source =
+            format!("#[scheme(block = 4, value = {value})] #[repr(C)] struct S {{ qs: [u8; 4] }}");
+        let error = Declaration::parse(&syn::parse_str(&source).unwrap()).err().unwrap();
+        assert!(error.to_string().contains("more than 512 tokens"), "{error}");
+    }
+}
