@@ -1,0 +1,176 @@
+use core::arch::x86_64::*;
+
+type Ints = __m256i;
+
+type Floats = __m256;
+
+fn splat(x: i32) -> Ints {
+    _mm256_set1_epi32(x)
+}
+
+fn splat_float(x: f32) -> Floats {
+    _mm256_set1_ps(x)
+}
+
+fn load(from: &[u32; 8]) -> Ints {
+    // SAFETY: the array is as long as a vector.
+    unsafe { _mm256_loadu_si256(from.as_ptr().cast()) }
+}
+
+fn load_16_bytes<T, const N: usize>(from: &[T; N]) -> __m128i {
+    const { assert!(size_of::<[T; N]>() == 16) };
+    // SAFETY: the size was just checked, and callers pass integers.
+    unsafe { _mm_loadu_si128(from.as_ptr().cast()) }
+}
+
+fn load_f32(from: &[u32; 8]) -> Floats {
+    _mm256_castsi256_ps(load(from))
+}
+
+fn load_f16(from: &[u16; 8]) -> Floats {
+    _mm256_cvtph_ps(load_16_bytes(from))
+}
+
+fn load_bf16(from: &[u16; 8]) -> Floats {
+    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(load_16_bytes(from))))
+}
+
+fn load_u8(from: &[u8; 8]) -> Ints {
+    _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*from)))
+}
+
+fn load_i8(from: &[u8; 8]) -> Ints {
+    _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*from)))
+}
+
+fn load_u8_pairs(from: &[u16; 8]) -> Ints {
+    _mm256_cvtepu8_epi16(load_16_bytes(from))
+}
+
+fn load_i8_pairs(from: &[u16; 8]) -> Ints {
+    _mm256_cvtepi8_epi16(load_16_bytes(from))
+}
+
+/// Factors for `times`: each stands in both halves of its lane.
+fn load_u8_factors(from: &[u8; 8]) -> Ints {
+    let order = _mm256_setr_epi8(
+        0, -1, 0, -1, 1, -1, 1, -1, 2, -1, 2, -1, 3, -1, 3, -1,
+        4, -1, 4, -1, 5, -1, 5, -1, 6, -1, 6, -1, 7, -1, 7, -1,
+    );
+    _mm256_shuffle_epi8(_mm256_set1_epi64x(i64::from_le_bytes(*from)), order)
+}
+
+/// Factors for `times`: each stands in both halves of its lane.
+fn load_i8_factors(from: &[u8; 8]) -> Ints {
+    _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(load_u8_factors(from)))
+}
+
+fn factor_values(factors: Ints) -> Ints {
+    _mm256_srai_epi32::<16>(factors)
+}
+
+fn unit_factors() -> Ints {
+    _mm256_set1_epi16(1)
+}
+
+fn sixteenfold(factors: Ints) -> Ints {
+    _mm256_slli_epi16::<4>(factors)
+}
+
+fn prefetch(at: *const u8) {
+    _mm_prefetch::<_MM_HINT_T0>(at.cast());
+}
+
+fn left<const BITS: i32>(v: Ints) -> Ints {
+    _mm256_slli_epi32::<BITS>(v)
+}
+
+fn right<const BITS: i32>(v: Ints) -> Ints {
+    _mm256_srli_epi32::<BITS>(v)
+}
+
+/// Keeps the same bits of every byte.
+fn mask(v: Ints, bits: u8) -> Ints {
+    _mm256_and_si256(v, _mm256_set1_epi8(bits as i8))
+}
+
+fn or(a: Ints, b: Ints) -> Ints {
+    _mm256_or_si256(a, b)
+}
+
+/// One byte of each lane.
+fn byte(v: Ints, index: usize) -> Ints {
+    let lanes = _mm256_setr_epi32(0, 4, 8, 12, 0, 4, 8, 12);
+    _mm256_shuffle_epi8(v, or(lanes, splat(index as i32 - 256)))
+}
+
+/// Replaces each byte with the entry that it indexes.
+fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
+    let mut found = splat(0);
+    for (row, entries) in table.iter().enumerate() {
+        // The codes of other rows get their top bit set, for which a shuffle gives zero.
+        let others_hidden = _mm256_adds_epu8(_mm256_xor_si256(codes, _mm256_set1_epi8((16 * row) as i8)), _mm256_set1_epi8(0x70));
+        let entries = _mm256_broadcastsi128_si256(load_16_bytes(entries));
+        found = or(found, _mm256_shuffle_epi8(entries, if ROWS == 1 { codes } else { others_hidden }));
+    }
+    found
+}
+
+/// Replaces each lane with the float whose bits it indexes.
+fn gather<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+    // SAFETY: the mask keeps every index below `N`.
+    unsafe { _mm256_i32gather_ps::<4>(table.as_ptr().cast(), _mm256_and_si256(codes, splat(N as i32 - 1))) }
+}
+
+/// Adds the products of four unsigned and four signed bytes to each lane's partial sum, which
+/// is two `i16`: one for the first two bytes, one for the last two.
+fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
+    let mut partial = _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x));
+    // Stops LLVM from reordering the chain of additions, which spills the tile.
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", inout(ymm_reg) partial, options(nomem, nostack, preserves_flags)) };
+    partial
+}
+
+/// A partial sum as `i32`.
+fn widen(partial: Ints) -> Ints {
+    times(partial, unit_factors())
+}
+
+/// A partial sum times a factor, as `i32`.
+fn times(partial: Ints, factors: Ints) -> Ints {
+    _mm256_madd_epi16(partial, factors)
+}
+
+/// Adds the products of two pairs of `i16` to each lane.
+fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    add(sum, _mm256_madd_epi16(a, b))
+}
+
+fn add(a: Ints, b: Ints) -> Ints {
+    _mm256_add_epi32(a, b)
+}
+
+fn mul(a: Ints, b: Ints) -> Ints {
+    _mm256_mullo_epi32(a, b)
+}
+
+fn float(v: Ints) -> Floats {
+    _mm256_cvtepi32_ps(v)
+}
+
+fn add_floats(a: Floats, b: Floats) -> Floats {
+    _mm256_add_ps(a, b)
+}
+
+fn sub_floats(a: Floats, b: Floats) -> Floats {
+    _mm256_sub_ps(a, b)
+}
+
+fn mul_floats(a: Floats, b: Floats) -> Floats {
+    _mm256_mul_ps(a, b)
+}
+
+fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
+    _mm256_fmadd_ps(a, b, c)
+}

@@ -1,0 +1,127 @@
+type Ints = __m512i;
+
+type Floats = __m512;
+
+fn splat(x: i32) -> Ints {
+    _mm512_set1_epi32(x)
+}
+
+fn splat_float(x: f32) -> Floats {
+    _mm512_set1_ps(x)
+}
+
+fn load(from: &[u32; 16]) -> Ints {
+    // SAFETY: the array is as long as a vector.
+    unsafe { _mm512_loadu_si512(from.as_ptr().cast()) }
+}
+
+fn load_halves(from: &[u16; 16]) -> __m256i {
+    // SAFETY: the array is as long as the vector.
+    unsafe { _mm256_loadu_si256(from.as_ptr().cast()) }
+}
+
+fn load_f32(from: &[u32; 16]) -> Floats {
+    _mm512_castsi512_ps(load(from))
+}
+
+fn load_f16(from: &[u16; 16]) -> Floats {
+    _mm512_cvtph_ps(load_halves(from))
+}
+
+fn load_bf16(from: &[u16; 16]) -> Floats {
+    _mm512_castsi512_ps(left::<16>(_mm512_cvtepu16_epi32(load_halves(from))))
+}
+
+fn load_u8(from: &[u8; 16]) -> Ints {
+    _mm512_cvtepu8_epi32(load_16_bytes(from))
+}
+
+fn load_i8(from: &[u8; 16]) -> Ints {
+    _mm512_cvtepi8_epi32(load_16_bytes(from))
+}
+
+fn load_u8_pairs(from: &[u16; 16]) -> Ints {
+    _mm512_cvtepu8_epi16(load_halves(from))
+}
+
+fn load_i8_pairs(from: &[u16; 16]) -> Ints {
+    _mm512_cvtepi8_epi16(load_halves(from))
+}
+
+fn left<const BITS: u32>(v: Ints) -> Ints {
+    _mm512_slli_epi32::<BITS>(v)
+}
+
+fn right<const BITS: u32>(v: Ints) -> Ints {
+    _mm512_srli_epi32::<BITS>(v)
+}
+
+/// Keeps the same bits of every byte.
+fn mask(v: Ints, bits: u8) -> Ints {
+    _mm512_and_si512(v, _mm512_set1_epi8(bits as i8))
+}
+
+fn or(a: Ints, b: Ints) -> Ints {
+    _mm512_or_si512(a, b)
+}
+
+/// One byte of each lane.
+fn byte(v: Ints, index: usize) -> Ints {
+    _mm512_shuffle_epi8(v, or(_mm512_setr4_epi32(0, 4, 8, 12), splat(index as i32 - 256)))
+}
+
+/// Replaces each byte with the entry that it indexes.
+fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
+    let mut found = splat(0);
+    for (row, entries) in table.iter().enumerate() {
+        // The codes of other rows get their top bit set, for which a shuffle gives zero.
+        let others_hidden = _mm512_adds_epu8(_mm512_xor_si512(codes, _mm512_set1_epi8((16 * row) as i8)), _mm512_set1_epi8(0x70));
+        let entries = _mm512_broadcast_i32x4(load_16_bytes(entries));
+        found = or(found, _mm512_shuffle_epi8(entries, if ROWS == 1 { codes } else { others_hidden }));
+    }
+    found
+}
+
+/// Replaces each lane with the float whose bits it indexes.
+fn gather<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+    // SAFETY: the mask keeps every index below `N`.
+    unsafe { _mm512_i32gather_ps::<4>(_mm512_and_si512(codes, splat(N as i32 - 1)), table.as_ptr().cast()) }
+}
+
+/// Adds the products of four unsigned and four signed bytes to each lane.
+fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
+    _mm512_dpbusd_epi32(partial, codes, x)
+}
+
+/// Adds the products of two pairs of `i16` to each lane.
+fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    _mm512_dpwssd_epi32(sum, a, b)
+}
+
+fn add(a: Ints, b: Ints) -> Ints {
+    _mm512_add_epi32(a, b)
+}
+
+fn mul(a: Ints, b: Ints) -> Ints {
+    _mm512_mullo_epi32(a, b)
+}
+
+fn float(v: Ints) -> Floats {
+    _mm512_cvtepi32_ps(v)
+}
+
+fn add_floats(a: Floats, b: Floats) -> Floats {
+    _mm512_add_ps(a, b)
+}
+
+fn sub_floats(a: Floats, b: Floats) -> Floats {
+    _mm512_sub_ps(a, b)
+}
+
+fn mul_floats(a: Floats, b: Floats) -> Floats {
+    _mm512_mul_ps(a, b)
+}
+
+fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
+    _mm512_fmadd_ps(a, b, c)
+}

@@ -1,0 +1,9 @@
+/// Adds the products of four unsigned and four signed bytes to each lane.
+fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
+    _mm256_dpbusd_avx_epi32(partial, codes, x)
+}
+
+/// Adds the products of two pairs of `i16` to each lane.
+fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    _mm256_dpwssd_avx_epi32(sum, a, b)
+}

@@ -1,0 +1,143 @@
+type Ints = [i32; LANES];
+
+type Floats = [f32; LANES];
+
+fn lanes<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; LANES] {
+    let mut all = [T::default(); LANES];
+    for (lane, one) in all.iter_mut().enumerate() {
+        *one = value(lane);
+    }
+    all
+}
+
+fn splat(x: i32) -> Ints {
+    [x; LANES]
+}
+
+fn splat_float(x: f32) -> Floats {
+    [x; LANES]
+}
+
+fn load(from: &[u32; LANES]) -> Ints {
+    lanes(|i| from[i] as i32)
+}
+
+fn load_f32(from: &[u32; LANES]) -> Floats {
+    lanes(|i| f32::from_bits(from[i]))
+}
+
+#[inline(never)]
+fn load_f16(from: &[u16; LANES]) -> Floats {
+    lanes(|i| {
+        let (sign, rest) = (u32::from(from[i] & 0x8000) << 16, u32::from(from[i] & 0x7fff));
+        let magnitude = match rest {
+            ..0x400 => (rest as f32 / 16_777_216.0).to_bits(),
+            0x400..0x7c00 => (rest << 13) + (112 << 23),
+            _ => rest << 13 | 0x7f80_0000,
+        };
+        f32::from_bits(sign | magnitude)
+    })
+}
+
+fn load_bf16(from: &[u16; LANES]) -> Floats {
+    lanes(|i| f32::from_bits(u32::from(from[i]) << 16))
+}
+
+fn load_u8(from: &[u8; LANES]) -> Ints {
+    lanes(|i| i32::from(from[i]))
+}
+
+fn load_i8(from: &[u8; LANES]) -> Ints {
+    lanes(|i| i32::from(from[i] as i8))
+}
+
+fn load_u8_pairs(from: &[u16; LANES]) -> Ints {
+    lanes(|i| i32::from(from[i] & 0xff) | i32::from(from[i] >> 8) << 16)
+}
+
+fn load_i8_pairs(from: &[u16; LANES]) -> Ints {
+    lanes(|i| i32::from(from[i] as i8) & 0xffff | i32::from((from[i] >> 8) as i8) << 16)
+}
+
+fn prefetch(_: *const u8) {}
+
+fn left<const BITS: u32>(v: Ints) -> Ints {
+    lanes(|i| v[i] << BITS)
+}
+
+fn right<const BITS: u32>(v: Ints) -> Ints {
+    lanes(|i| (v[i] as u32 >> BITS) as i32)
+}
+
+/// Keeps the same bits of every byte.
+fn mask(v: Ints, bits: u8) -> Ints {
+    lanes(|i| v[i] & i32::from_le_bytes([bits; 4]))
+}
+
+fn or(a: Ints, b: Ints) -> Ints {
+    lanes(|i| a[i] | b[i])
+}
+
+/// One byte of each lane.
+fn byte(v: Ints, index: usize) -> Ints {
+    lanes(|i| v[i] >> (8 * index) & 0xff)
+}
+
+/// Replaces each byte with the entry that it indexes.
+#[inline(never)]
+fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
+    let entry = |code: u8| table[usize::from(code) / 16 % ROWS][usize::from(code) % 16];
+    lanes(|i| i32::from_le_bytes(codes[i].to_le_bytes().map(entry)))
+}
+
+/// Replaces each lane with the float whose bits it indexes.
+fn gather<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+    lanes(|i| f32::from_bits(table[codes[i] as usize % N]))
+}
+
+/// Adds the products of four unsigned and four signed bytes to each lane.
+#[inline(never)]
+fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
+    // `x` is the same in every lane.
+    let x = x[0].to_le_bytes().map(|byte| i32::from(byte as i8));
+    lanes(|i| {
+        let product = |byte: usize| (codes[i] >> (8 * byte) & 0xff) * x[byte];
+        partial[i].wrapping_add(product(0) + product(1) + product(2) + product(3))
+    })
+}
+
+/// Adds the products of two pairs of `i16` to each lane.
+#[inline(never)]
+fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    lanes(|i| sum[i].wrapping_add(i32::from(a[i] as i16) * i32::from(b[i] as i16) + (a[i] >> 16) * (b[i] >> 16)))
+}
+
+fn add(a: Ints, b: Ints) -> Ints {
+    lanes(|i| a[i].wrapping_add(b[i]))
+}
+
+#[inline(never)]
+fn mul(a: Ints, b: Ints) -> Ints {
+    lanes(|i| a[i].wrapping_mul(b[i]))
+}
+
+fn float(v: Ints) -> Floats {
+    lanes(|i| v[i] as f32)
+}
+
+fn add_floats(a: Floats, b: Floats) -> Floats {
+    lanes(|i| a[i] + b[i])
+}
+
+fn sub_floats(a: Floats, b: Floats) -> Floats {
+    lanes(|i| a[i] - b[i])
+}
+
+fn mul_floats(a: Floats, b: Floats) -> Floats {
+    lanes(|i| a[i] * b[i])
+}
+
+#[inline(never)]
+fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
+    lanes(|i| a[i].mul_add(b[i], c[i]))
+}

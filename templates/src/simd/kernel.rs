@@ -1,0 +1,301 @@
+//! Everything that the templates say about one kernel on one instruction set.
+
+use nibblesmith_dsl::gcd;
+use nibblesmith_dsl::numerics::{self, Map, Numerics, QUAD};
+use nibblesmith_dsl::panel::{self, FactorFields, LINE, PANEL, PanelLayout};
+use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::variant::{self, Isa};
+
+use super::{digits, operations};
+use crate::engine::context;
+
+/// How far ahead of its loads a direct tile prefetches, in bytes.
+const PREFETCH_DISTANCE: usize = 2048;
+
+context! {
+    struct Kernel {
+        fingerprint: String,
+        signature: String,
+        isa: &'static str,
+        target_feature: String,
+        lanes: usize,
+        parts: usize,
+        block: usize,
+        step: usize,
+        step_lines: usize,
+        packed_bytes: usize,
+        fields: Vec<Field>,
+        quads: Vec<Vec<Piece>>,
+        digits: Vec<Digit>,
+        scale: Groups,
+        /// The zero's group length.
+        zero: Option<usize>,
+        offset: Option<Groups>,
+        integer: Option<Integer>,
+        float: Option<Float>,
+        prefetch: Prefetch,
+        expands: bool,
+        tiles: Vec<Tile>,
+    }
+
+    /// An array of group values in a packed block.
+    struct Field {
+        name: String,
+        at: usize,
+        count: usize,
+        lane_type: String,
+        vector_type: &'static str,
+        load: String,
+    }
+
+    /// The weights that one index of each of a factor's fields covers.
+    struct Groups { float: usize, small: Option<usize> }
+
+    struct Piece { line: usize, shift: Option<&'static str>, distance: u32, mask: String }
+
+    /// A function from codes to the bytes that are multiplied.
+    struct Digit { name: &'static str, meaning: String, bias: i32, table: Option<Vec<Vec<i32>>> }
+
+    /// What only `i8` activations need.
+    struct Integer {
+        group: usize,
+        span: usize,
+        narrow: bool,
+        rounds: usize,
+        round_steps: usize,
+        /// Weights in a run.
+        run: usize,
+        runs: Vec<Run>,
+        /// Whether each run needs its sum of activations, and whether anything needs sums.
+        run_sums: bool,
+        sums: bool,
+        /// Activations behind each word of sums for the offset, and whether a word holds two.
+        offset_group: usize,
+        paired: bool,
+    }
+
+    /// Positions are in weights from the start of the step.
+    struct Run { index: usize, start: usize, quads: Vec<usize>, ends_span: bool, span_start: usize }
+
+    /// What only `f32` activations need.
+    struct Float { bias: i32, subtracts: bool, levels: Option<Vec<Level>>, run_quads: usize }
+
+    struct Level { bits: String, value: String }
+
+    struct Prefetch { distance: usize, step_bytes: usize, lines: Vec<usize> }
+
+    struct Tile {
+        name: String,
+        m: usize,
+        n: usize,
+        expanded: bool,
+        source: &'static str,
+        rows: Vec<usize>,
+        panels: Vec<usize>,
+        vectors: Vec<Vector>,
+    }
+
+    struct Vector { index: usize, panel: usize, part: usize }
+}
+
+pub(super) fn tile_name(tile: variant::Tile) -> String {
+    format!("tile_{}x{}_{}", tile.m, tile.n, if tile.expanded { "expanded" } else { "direct" })
+}
+
+pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile]) -> Kernel {
+    let (numerics, layout) = (signature.numerics(), PanelLayout::new(signature));
+    let is_integer = signature.mode() != Mode::F32;
+    let narrow = is_integer && operations::has_narrow_partials(isa);
+    let (digits, most_quads) = describe_digits(numerics, narrow);
+    let tiles: Vec<Tile> = tiles.iter().filter(|tile| tile.isa == isa).map(describe_tile).collect();
+    let groups = |fields: FactorFields| Groups {
+        float: fields.float.part.group,
+        small: fields.small.map(|small| small.part.group * small.bundle),
+    };
+    let step_bytes = layout.bytes.div_ceil(numerics.block / layout.step);
+    Kernel {
+        fingerprint: signature.fingerprint(),
+        signature: signature.to_string(),
+        isa: isa.name(),
+        target_feature: operations::target_feature(isa),
+        lanes: isa.lanes(),
+        parts: PANEL / isa.lanes(),
+        block: numerics.block,
+        step: layout.step,
+        step_lines: layout.step_lines,
+        packed_bytes: layout.bytes,
+        fields: describe_fields(numerics, &layout, is_integer),
+        quads: layout
+            .quads
+            .iter()
+            .map(|pieces| pieces.iter().map(describe_piece).collect())
+            .collect(),
+        scale: groups(layout.scale),
+        zero: numerics.zero.map(|zero| zero.group),
+        offset: layout.offset.map(groups),
+        integer: describe_integer(signature, &layout, &digits, most_quads),
+        float: (!is_integer).then(|| describe_float(numerics, &layout, digits[0].bias)),
+        digits,
+        prefetch: Prefetch {
+            distance: PREFETCH_DISTANCE,
+            step_bytes,
+            lines: (0..step_bytes).step_by(LINE).collect(),
+        },
+        expands: tiles.iter().any(|tile| tile.expanded),
+        tiles,
+    }
+}
+
+fn describe_tile(tile: &variant::Tile) -> Tile {
+    let parts = PANEL / tile.isa.lanes();
+    let vector = |index| Vector { index, panel: index / parts, part: index % parts };
+    Tile {
+        name: tile_name(*tile),
+        m: tile.m,
+        n: tile.n,
+        expanded: tile.expanded,
+        source: if tile.expanded { "Expanded" } else { "Packed" },
+        rows: (0..tile.m).collect(),
+        panels: (0..tile.n / PANEL).collect(),
+        vectors: (0..tile.n / tile.isa.lanes()).map(vector).collect(),
+    }
+}
+
+fn describe_piece(piece: &panel::Piece) -> Piece {
+    let direction = if piece.stored_bit > piece.code_bit { "right" } else { "left" };
+    Piece {
+        line: piece.line,
+        shift: (piece.stored_bit != piece.code_bit).then_some(direction),
+        distance: piece.stored_bit.abs_diff(piece.code_bit),
+        mask: format!("{:#010b}", ((1 << piece.width) - 1) << piece.code_bit),
+    }
+}
+
+fn describe_fields(numerics: &Numerics, layout: &PanelLayout, is_integer: bool) -> Vec<Field> {
+    let field = |name: &str, field: panel::Field, vector_type, load| Field {
+        name: name.into(),
+        at: field.at,
+        count: numerics.block / field.part.group / field.bundle,
+        lane_type: format!("u{}", 8 * field.bytes * field.bundle),
+        vector_type,
+        load,
+    };
+    let small = |name: &str, (small, stored): (numerics::Small, panel::Field), as_factors: bool| {
+        let form = if as_factors {
+            "_factors"
+        } else if stored.bundle == 2 {
+            "_pairs"
+        } else {
+            ""
+        };
+        field(
+            name,
+            stored,
+            "Ints",
+            format!("load_{}8{form}", if small.is_signed() { 'i' } else { 'u' }),
+        )
+    };
+    let mut fields: Vec<Field> =
+        numerics.zero.zip(layout.zero).map(|zero| small("zero", zero, false)).into_iter().collect();
+    let stored =
+        [("scale", layout.scale)].into_iter().chain(layout.offset.map(|offset| ("offset", offset)));
+    for (factor, (name, stored)) in numerics.factors().zip(stored) {
+        fields.push(field(
+            name,
+            stored.float,
+            "Floats",
+            format!("load_{}", factor.float.format.name()),
+        ));
+        let as_factors = is_integer && name == "scale";
+        fields.extend(
+            factor
+                .small
+                .zip(stored.small)
+                .map(|both| small(&format!("{name}_small"), both, as_factors)),
+        );
+    }
+    fields
+}
+
+/// The digits, and the most quads in a run if partial sums are narrow.
+fn describe_digits(numerics: &Numerics, narrow: bool) -> (Vec<Digit>, Option<usize>) {
+    let Some(whole) = digits::Digit::whole(numerics) else {
+        let meaning = "Float levels are looked up later, by the code itself.".into();
+        return (vec![Digit { name: "stored", meaning, bias: 0, table: None }], None);
+    };
+    let digits: Vec<_> = if narrow && whole.narrow_quads() == 0 {
+        let names = [
+            ("high", "The high base-16 digit of each level"),
+            ("low", "The low base-16 digit of each level"),
+        ];
+        names.into_iter().zip(whole.split(&numerics.map)).collect()
+    } else {
+        vec![(("stored", "Each level"), whole)]
+    };
+    let most_quads = digits.iter().map(|(_, digit)| digit.narrow_quads()).min().filter(|_| narrow);
+    let describe = |((name, meaning), digits::Digit { mut values, bias }): ((_, &str), _)| {
+        values.resize(values.len().next_multiple_of(16), 0);
+        let table = matches!(numerics.map, Map::Integers(_))
+            .then(|| values.chunks(16).map(Vec::from).collect());
+        Digit {
+            name,
+            meaning: format!("{meaning}, plus {bias}, as an unsigned byte."),
+            bias,
+            table,
+        }
+    };
+    (digits.into_iter().map(describe).collect(), most_quads)
+}
+
+fn describe_integer(
+    signature: &Signature,
+    layout: &PanelLayout,
+    digits: &[Digit],
+    most_quads: Option<usize>,
+) -> Option<Integer> {
+    let Mode::I8 { group } = signature.mode() else { return None };
+    let (numerics, span, step) = (signature.numerics(), signature.span(), layout.step);
+    let smalls = numerics.scale.small.into_iter().chain(numerics.zero);
+    let unchanging = smalls.map(|small| small.group).fold(gcd(span, step), gcd) / QUAD;
+    let run_quads =
+        (1..=most_quads.unwrap_or(unchanging)).rfind(|quads| unchanging.is_multiple_of(*quads))?;
+    let run = run_quads * QUAD;
+    let describe_run = |index: usize| Run {
+        index,
+        start: index * run,
+        quads: (index * run_quads..).take(run_quads).collect(),
+        ends_span: ((index + 1) * run).is_multiple_of(span),
+        span_start: index * run / span * span,
+    };
+    let offset_small = layout.offset.and_then(|offset| offset.small);
+    let run_sums = numerics.zero.is_some() || digits.iter().any(|digit| digit.bias != 0);
+    Some(Integer {
+        group,
+        span,
+        narrow: most_quads.is_some(),
+        rounds: numerics.block / span.max(step),
+        round_steps: span.div_ceil(step),
+        run,
+        runs: (0..step / run).map(describe_run).collect(),
+        run_sums,
+        sums: run_sums || numerics.offset.is_some(),
+        offset_group: offset_small.map_or(span, |small| gcd(span, small.part.group * small.bundle)),
+        paired: offset_small.is_some_and(|small| small.bundle == 2),
+    })
+}
+
+fn describe_float(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> Float {
+    let level = |level: &f32| Level {
+        bits: format!("{:#010x}", level.to_bits()),
+        value: level.to_string(),
+    };
+    Float {
+        bias,
+        subtracts: bias != 0 || numerics.zero.is_some(),
+        levels: match &numerics.map {
+            Map::Floats(levels) => Some(levels.iter().map(level).collect()),
+            _ => None,
+        },
+        run_quads: gcd(numerics.grain(), layout.step) / QUAD,
+    }
+}
