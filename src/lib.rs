@@ -3,22 +3,46 @@
 // Lets the derives' `::nibblesmith` paths work in this crate too.
 extern crate self as nibblesmith;
 
+mod context;
+mod cpu;
+mod driver;
 mod epilogue;
 mod error;
 pub mod formats;
 pub mod gguf;
+mod kernel;
+mod memory;
+mod packed;
+mod panels;
+mod pool;
+mod rows;
 mod scheme;
+mod settings;
+mod winners;
 
+pub use context::Context;
 pub use epilogue::Epilogue;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
-pub use nibblesmith_macros::{Epilogue, Scheme};
+pub use kernel::Kernel;
+pub use nibblesmith_macros::{Epilogue, Kernel, Scheme};
+pub use packed::{Packed, Variant};
+pub use rows::{Rows, RowsMut};
 pub use scheme::Scheme;
+pub use settings::use_lock;
 
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::context::run;
+    pub use crate::cpu::{device, missing_features};
+    pub use crate::driver::Routines;
     pub use crate::epilogue::runtime as epilogue;
+    pub use crate::kernel::{KernelSource, KernelSpec, pack};
+    pub use crate::panels::Panels;
     pub use crate::scheme::load_u32;
+    pub use crate::settings::active_isa;
+    pub use crate::winners::choose;
     pub use nibblesmith_dsl::record::Words;
+    pub use nibblesmith_macros::finish_kernel;
 }

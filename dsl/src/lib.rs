@@ -6,6 +6,8 @@
 pub mod description;
 #[cfg(feature = "parse")]
 pub mod epilogue;
+#[cfg(feature = "parse")]
+pub mod kernel;
 pub mod lock;
 pub mod numerics;
 pub mod panel;

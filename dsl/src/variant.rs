@@ -112,22 +112,30 @@ impl FromStr for Isa {
     }
 }
 
-impl FromStr for Variant {
+impl FromStr for Tile {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = || {
-            let [isa, size, source, depth] = text.split('_').collect::<Vec<_>>()[..] else {
-                return None;
-            };
+            let [isa, size, source] = text.split('_').collect::<Vec<_>>()[..] else { return None };
             let (m, n) = size.split_once('x')?;
             let expanded =
                 ["direct", "expanded"].contains(&source).then_some(source == "expanded")?;
-            let tile =
-                Tile { isa: isa.parse().ok()?, m: m.parse().ok()?, n: n.parse().ok()?, expanded };
-            Some(Self { tile, depth: depth.strip_prefix('k')?.parse().ok()? })
+            Some(Self { isa: isa.parse().ok()?, m: m.parse().ok()?, n: n.parse().ok()?, expanded })
         };
-        parse().ok_or_else(|| {
+        parse().ok_or_else(|| format!("`{text}` is no tile; one looks like `avx2_4x16_direct`"))
+    }
+}
+
+impl FromStr for Variant {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts = text.rsplit_once("_k");
+        let variant = parts.and_then(|(tile, depth)| {
+            Some(Self { tile: tile.parse().ok()?, depth: depth.parse().ok()? })
+        });
+        variant.ok_or_else(|| {
             format!("`{text}` is no variant; one looks like `avx2_4x16_direct_k4096`")
         })
     }

@@ -1,6 +1,7 @@
 //! The derives of nibblesmith. Use them through that crate.
 
 mod epilogue;
+mod kernel;
 mod scheme;
 mod scheme_reader;
 
@@ -11,6 +12,20 @@ use proc_macro::TokenStream;
 #[proc_macro_derive(Epilogue, attributes(epilogue))]
 pub fn derive_epilogue(input: TokenStream) -> TokenStream {
     epilogue::derive(&syn::parse_macro_input!(input)).into()
+}
+
+/// Generates matmul kernels from `#[kernel(...)]` and `#[tiling(...)]`. The trait of the same name
+/// lists the keys.
+#[proc_macro_derive(Kernel, attributes(kernel, tiling))]
+pub fn derive_kernel(input: TokenStream) -> TokenStream {
+    kernel::derive(&syn::parse_macro_input!(input)).into()
+}
+
+/// The second half of `#[derive(Kernel)]`, which the scheme's own macro calls.
+#[doc(hidden)]
+#[proc_macro]
+pub fn finish_kernel(input: TokenStream) -> TokenStream {
+    syn::parse_macro_input!(input with kernel::finish).into()
 }
 
 /// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]` and

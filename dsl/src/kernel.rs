@@ -1,0 +1,185 @@
+//! The attributes of `#[derive(Kernel)]`.
+
+use proc_macro2::Span;
+use syn::meta::ParseNestedMeta;
+use syn::parse::{Parse, ParseStream};
+use syn::spanned::Spanned;
+use syn::{
+    DeriveInput, Error, Ident, LitInt, Path, Result, Token, bracketed, parenthesized, token,
+};
+
+use crate::numerics::Numerics;
+use crate::signature::{Mode, Signature};
+use crate::space::Tiling;
+
+/// A kernel's declaration, before its scheme is known.
+pub struct Kernel {
+    /// The path of the scheme.
+    pub weights: Path,
+    /// The modes that it accepts, the preferred one first.
+    activations: Vec<Activations>,
+    /// Its `#[tiling]`.
+    pub tiling: Tiling,
+}
+
+struct Activations {
+    span: Span,
+    quantized: bool,
+    group: Option<usize>,
+}
+
+impl Kernel {
+    /// Reads `#[kernel]` and `#[tiling]`.
+    pub fn parse(input: &DeriveInput) -> Result<Self> {
+        if !matches!(&input.data, syn::Data::Struct(data) if data.fields.is_empty())
+            || !input.generics.params.is_empty()
+        {
+            let message =
+                format!("a kernel has no fields or parameters; write `struct {};`", input.ident);
+            return Err(Error::new(input.ident.span(), message));
+        }
+        let (mut weights, mut activations, mut backends, mut lists) =
+            (None, None, None, [None, None, None]);
+        for attribute in &input.attrs {
+            if attribute.path().is_ident("kernel") {
+                attribute.parse_nested_meta(|meta| match key(&meta).as_str() {
+                    "weights" => set(&mut weights, &meta, parse_weights),
+                    "activations" => set(&mut activations, &meta, one_or_list::<Activations>),
+                    "backends" => set(&mut backends, &meta, one_or_list::<Backend>),
+                    other => Err(meta.error(format!("unknown key `{other}`; the keys are `weights`, `activations` and `backends`"))),
+                })?;
+            } else if attribute.path().is_ident("tiling") {
+                attribute.parse_nested_meta(|meta| {
+                    match ["m", "n", "k"].iter().position(|axis| meta.path.is_ident(axis)) {
+                        Some(axis) => set(&mut lists[axis], &meta, one_or_list::<Size>),
+                        None => Err(meta.error(format!(
+                            "unknown key `{}`; the keys are `m`, `n` and `k`",
+                            key(&meta)
+                        ))),
+                    }
+                })?;
+            }
+        }
+        let missing =
+            || Error::new(input.ident.span(), "name the scheme, as in `#[kernel(weights = Q4_0)]`");
+        let [m, n, k] =
+            lists.map(|list| list.into_iter().flatten().map(|Size(size)| size).collect());
+        let float = Activations { span: input.ident.span(), quantized: false, group: None };
+        Ok(Self {
+            weights: weights.ok_or_else(missing)?,
+            activations: activations.unwrap_or(vec![float]),
+            tiling: Tiling { m, n, k },
+        })
+    }
+
+    /// `numerics` with the first of the kernel's modes that they allow.
+    pub fn signature(&self, numerics: &Numerics) -> Result<Signature> {
+        let paired = self.activations.iter().map(|Activations { span, quantized, group }| {
+            let mode = if *quantized {
+                Mode::I8 { group: group.unwrap_or(numerics.block) }
+            } else {
+                Mode::F32
+            };
+            Signature::new(numerics.clone(), mode).map_err(|reason| Error::new(*span, reason))
+        });
+        paired.reduce(Result::or).expect("lists are not empty")
+    }
+}
+
+fn key(meta: &ParseNestedMeta) -> String {
+    quote::ToTokens::to_token_stream(&meta.path).to_string()
+}
+
+fn set<T>(
+    slot: &mut Option<T>,
+    meta: &ParseNestedMeta,
+    parse: fn(ParseStream) -> Result<T>,
+) -> Result<()> {
+    if slot.is_some() {
+        return Err(meta.error(format!("`{}` is given twice; remove one", key(meta))));
+    }
+    *slot = Some(parse(meta.value()?)?);
+    Ok(())
+}
+
+fn parse_weights(input: ParseStream) -> Result<Path> {
+    if input.peek(token::Bracket) {
+        return Err(input.error("a list of schemes is not supported; declare one kernel for each"));
+    }
+    let path = input.parse::<Path>()?;
+    match path.segments.iter().find(|segment| !segment.arguments.is_none()) {
+        Some(segment) => {
+            Err(Error::new(segment.arguments.span(), "a scheme has no parameters; remove them"))
+        }
+        None => Ok(path),
+    }
+}
+
+fn one_or_list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
+    if !input.peek(token::Bracket) {
+        return Ok(vec![input.parse()?]);
+    }
+    let content;
+    let brackets = bracketed!(content in input);
+    if content.is_empty() {
+        return Err(Error::new(
+            brackets.span.join(),
+            "this list is empty; add an entry or remove the key",
+        ));
+    }
+    Ok(content.parse_terminated(T::parse, Token![,])?.into_iter().collect())
+}
+
+impl Parse for Activations {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let name: Ident = input.parse()?;
+        if name != "f32" && name != "i8" {
+            let message = format!(
+                "`{name}` activations are not supported; write `f32`, `i8` or `i8(group = 32)`"
+            );
+            return Err(Error::new(name.span(), message));
+        }
+        let mut activations = Self { span: name.span(), quantized: name == "i8", group: None };
+        if input.peek(token::Paren) {
+            let content;
+            parenthesized!(content in input);
+            let key: Ident = content.parse()?;
+            if key != "group" || !activations.quantized {
+                return Err(Error::new(
+                    key.span(),
+                    "the only option is the group of `i8`, as in `i8(group = 32)`",
+                ));
+            }
+            content.parse::<Token![=]>()?;
+            activations.span = content.span();
+            activations.group = Some(content.parse::<Size>()?.0);
+        }
+        Ok(activations)
+    }
+}
+
+struct Backend;
+
+impl Parse for Backend {
+    fn parse(input: ParseStream) -> Result<Self> {
+        match input.parse::<Ident>()? {
+            name if name == "cpu" => Ok(Self),
+            name => Err(Error::new(
+                name.span(),
+                format!("the back end `{name}` is not supported; the only one is `cpu`"),
+            )),
+        }
+    }
+}
+
+struct Size(usize);
+
+impl Parse for Size {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let literal: LitInt = input.parse()?;
+        match literal.base10_parse() {
+            Ok(size @ 1..) => Ok(Self(size)),
+            _ => Err(Error::new(literal.span(), "a size is a whole number from 1 up")),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! How a product is cut up for caches and threads. K is never divided among threads, and its
+//! slabs are summed in order, so no choice here changes a result.
+//!
+//! Rows: a *pass* is prepared at once, and has *bands*, which have tiles. Columns: a task's
+//! *share* has *windows*, which are accumulated at once and have *strips* of a tile's width.
+
+use std::ops::Range;
+
+use super::Plan;
+use nibblesmith_dsl::panel::PANEL;
+
+/// The prepared activations of a pass, unless one tile's are more.
+const PASS_BYTES: usize = 8 << 20;
+/// The activations that a band may keep in the second-level cache.
+const BAND_BYTES: usize = 192 << 10;
+/// The most rows in a band, which bounds the scratch for sums.
+const BAND_ROWS: usize = 256;
+/// Columns that reuse a slab of activations when a band's do not all stay in that cache.
+const WIDE_WINDOW: usize = 128;
+/// Enough that a thread which starts late or runs slowly holds up little.
+const TASKS_PER_THREAD: usize = 16;
+/// The least work that is worth a task: about two microseconds.
+const TASK_PRODUCTS: usize = 48 << 10;
+const TASK_ACTIVATIONS: usize = 8 << 10;
+
+pub(super) struct Blocking {
+    /// Blocks in a row, and in a slab.
+    pub blocks: usize,
+    pub slab: usize,
+    /// The prepared activations of a tile's rows.
+    pub tile_bytes: usize,
+    /// An expanded slab of a strip.
+    pub expanded_bytes: usize,
+    /// Tiles in a task of the first stage.
+    pub prepare_tiles: usize,
+    pub pass_rows: usize,
+    band_rows: usize,
+    pub window: usize,
+    share: usize,
+    n: usize,
+}
+
+impl Blocking {
+    /// `m` and the weights' `n` are not zero.
+    pub fn new(plan: &Plan, m: usize, threads: usize) -> Self {
+        let (n, k, tile) = (plan.panels.n, plan.panels.k, plan.variant.tile);
+        let blocks = k / plan.panels.block;
+        let slab = even_part(blocks.max(1), plan.variant.depth / plan.panels.block);
+        let block_bytes = tile.m * plan.routines.prepared_bytes;
+        let tile_bytes = blocks * block_bytes;
+        let pass_tiles = even_part(m.div_ceil(tile.m), PASS_BYTES / tile_bytes.max(1));
+
+        let products = (pass_tiles * tile.m).saturating_mul(n).saturating_mul(k);
+        let tasks = if threads == 1 {
+            1
+        } else {
+            (products / TASK_PRODUCTS).clamp(1, threads * TASKS_PER_THREAD)
+        };
+        let strips = n.div_ceil(tile.n);
+        // Rows are divided for the cache, and further only if the columns cannot occupy every thread.
+        let cached_tiles = (BAND_BYTES / (slab * block_bytes)).min(BAND_ROWS / tile.m);
+        let band_tiles = even_part(
+            pass_tiles,
+            cached_tiles.min(pass_tiles.div_ceil(tasks.min(2 * threads).div_ceil(strips))),
+        );
+        let share_strips = strips.div_ceil(tasks.div_ceil(pass_tiles.div_ceil(band_tiles)));
+        // One strip at a time reads the weights as a single stream.
+        let window_strips = if band_tiles * tile_bytes <= BAND_BYTES {
+            1
+        } else {
+            even_part(share_strips, WIDE_WINDOW / tile.n)
+        };
+        Self {
+            blocks,
+            slab,
+            tile_bytes,
+            expanded_bytes: tile.n / PANEL * slab * plan.routines.expanded_bytes,
+            prepare_tiles: TASK_ACTIVATIONS.div_ceil(tile.m * k.max(1)),
+            pass_rows: pass_tiles * tile.m,
+            band_rows: band_tiles * tile.m,
+            window: window_strips * tile.n,
+            share: share_strips * tile.n,
+            n,
+        }
+    }
+
+    pub fn sums_len(&self) -> usize {
+        self.band_rows * self.window
+    }
+
+    /// The number of tasks in a pass of `rows` rows.
+    pub fn tasks(&self, rows: usize) -> usize {
+        rows.div_ceil(self.band_rows) * self.n.div_ceil(self.share)
+    }
+
+    /// A task's rows, counted from the start of the pass, and its columns.
+    pub fn task(&self, index: usize, rows: usize) -> (Range<usize>, Range<usize>) {
+        let bands = rows.div_ceil(self.band_rows);
+        let (row, column) = (index % bands * self.band_rows, index / bands * self.share);
+        (row..rows.min(row + self.band_rows), column..self.n.min(column + self.share))
+    }
+}
+
+/// The size of the parts when `total` is cut evenly into the fewest of at most `most`.
+fn even_part(total: usize, most: usize) -> usize {
+    total.div_ceil(total.div_ceil(most.max(1)))
+}

@@ -1,0 +1,85 @@
+//! Storage that starts on a cache line.
+
+use std::ops::{Deref, DerefMut};
+
+use nibblesmith_dsl::panel::LINE;
+
+use crate::{Error, Result};
+
+/// The first `len` aligned items of `vector`, which is replaced if it is too short.
+pub(crate) fn aligned<T: Copy + Default>(vector: &mut Vec<T>, len: usize) -> &mut [T] {
+    if vector.len() < len + LINE {
+        *vector = vec![T::default(); len + LINE];
+    }
+    let skip = vector.as_ptr().addr().wrapping_neg() % LINE / size_of::<T>();
+    &mut vector[skip..][..len]
+}
+
+/// Zeroed, aligned bytes for weights.
+pub(crate) struct Buffer {
+    storage: Box<
+        dyn DerefMut<Target = [u8]>
+            + Send
+            + Sync
+            + std::panic::RefUnwindSafe
+            + std::panic::UnwindSafe,
+    >,
+    start: usize,
+    len: usize,
+}
+
+impl Buffer {
+    pub fn new(len: usize) -> Result<Self> {
+        #[cfg(target_os = "linux")]
+        if let Some(buffer) = Self::in_huge_pages(len) {
+            return Ok(buffer);
+        }
+        let (mut vector, padded) = (Vec::new(), len.saturating_add(LINE));
+        vector
+            .try_reserve_exact(padded)
+            .map_err(|_| Error::new(format!("out of memory for {len} bytes of packed weights")))?;
+        vector.resize(padded, 0);
+        Ok(Self {
+            start: vector.as_ptr().addr().wrapping_neg() % LINE,
+            len,
+            storage: Box::new(vector),
+        })
+    }
+
+    /// Huge pages take far fewer faults to fill, and fewer address translations to stream.
+    #[cfg(target_os = "linux")]
+    fn in_huge_pages(len: usize) -> Option<Self> {
+        const HUGE_PAGE: usize = 2 << 20;
+        if len < HUGE_PAGE {
+            return None;
+        }
+        let map = memmap2::MmapMut::map_anon(len.checked_add(HUGE_PAGE)?).ok()?;
+        let start = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+        // Only whole ones, so that no more is resident than is used. It is just a hint.
+        map.advise_range(memmap2::Advice::HugePage, start, len / HUGE_PAGE * HUGE_PAGE).ok();
+        Some(Self { storage: Box::new(map), start, len })
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.storage[self.start..][..self.len]
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.storage[self.start..][..self.len]
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        // As with a `Vec`, a copy has no way to report that memory ran out.
+        let mut copy = Self::new(self.len).unwrap_or_else(|error| panic!("{error}"));
+        copy.copy_from_slice(self);
+        copy
+    }
+}

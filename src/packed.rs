@@ -1,0 +1,122 @@
+//! Packed weights, and the variant that a call on them runs.
+
+use std::fmt;
+
+use nibblesmith_dsl::space::Space;
+use nibblesmith_dsl::variant::{self, Isa};
+
+use crate::driver::Routines;
+use crate::kernel::KernelSpec;
+use crate::panels::Panels;
+use crate::pool::Pool;
+use crate::winners::Winners;
+use crate::{Context, Epilogue, Result, cpu, settings};
+
+/// A matrix of weights in the layout that its kernels read, from [`Kernel::pack`](crate::Kernel::pack).
+///
+/// It is one type for every scheme, and any number of threads may multiply by it at once.
+#[derive(Clone)]
+pub struct Packed {
+    spec: &'static KernelSpec,
+    pub(crate) panels: Panels,
+    /// Of an instruction set that this processor has.
+    space: Space,
+    winners: Winners,
+}
+
+impl Packed {
+    /// `panels` were packed with the signature of `spec`, and this processor has `isa`.
+    pub(crate) fn new(spec: &'static KernelSpec, isa: Isa, panels: Panels) -> Result<Self> {
+        let (space, chosen) = (spec.space(isa), settings::run_time_lock()?);
+        let locks: Vec<_> = chosen.as_deref().into_iter().chain([&spec.lock]).collect();
+        let usable = |variant| spec.can_run(&space, variant);
+        let winners = Winners::new(
+            &locks,
+            cpu::device(),
+            &spec.signature().fingerprint(),
+            [panels.n, panels.k],
+            usable,
+        );
+        Ok(Self { spec, panels, space, winners })
+    }
+
+    /// Computes `y[m, n] = x[m, k] * w[n, k]^T`, where `m` is `x.len() / k` (or `y.len() / n` if
+    /// `k` is 0). For row strides or a set number of threads, use a [`Context`].
+    ///
+    /// # Errors
+    /// If the lengths do not fit the shape. `y` is then untouched.
+    pub fn matmul(&self, x: &[f32], y: &mut [f32]) -> Result<()> {
+        self.matmul_with(x, (), y)
+    }
+
+    /// Like [`matmul`](Self::matmul), passing each sum through `epilogue` on its way to `y`.
+    pub fn matmul_with(&self, x: &[f32], epilogue: impl Epilogue, y: &mut [f32]) -> Result<()> {
+        Context::with_local(&mut |context| context.matmul_with(self, x, &epilogue, &mut *y))
+    }
+
+    /// `[n, k]`.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.panels.n, self.panels.k]
+    }
+
+    /// The memory that the packed weights take.
+    pub fn size_in_bytes(&self) -> usize {
+        self.panels.bytes()
+    }
+
+    /// The variant that [`matmul`](Self::matmul) runs for `m` rows of activations.
+    pub fn variant(&self, m: usize) -> Variant {
+        self.select(m, Pool::global().threads())
+    }
+
+    pub(crate) fn select(&self, m: usize, threads: usize) -> Variant {
+        let winner = self.winners.nearest(&self.space, m, threads);
+        Variant {
+            inner: winner.unwrap_or_else(|| self.space.default_for(m)),
+            tuned: winner.is_some(),
+        }
+    }
+
+    /// The code of a variant that [`select`](Self::select) returned.
+    pub(crate) fn routines(&self, variant: Variant) -> Routines {
+        self.spec
+            .routines(variant.inner.tile)
+            .expect("defaults are compiled, and winners were checked")
+    }
+}
+
+impl fmt::Debug for Packed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = f.debug_struct("Packed");
+        fields
+            .field("kernel", &self.spec.signature().fingerprint())
+            .field("shape", &self.shape())
+            .finish()
+    }
+}
+
+/// The code that a call runs. It prints as the lock file and the tuner name it, such as
+/// `avx2_4x16_direct_k4096`. All variants of a kernel give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Variant {
+    pub(crate) inner: variant::Variant,
+    tuned: bool,
+}
+
+impl Variant {
+    /// The name of its instruction set, such as `avx2`.
+    pub fn isa(&self) -> &'static str {
+        self.inner.tile.isa.name()
+    }
+
+    /// Whether a lock file chose it, rather than the built-in default.
+    pub fn is_tuned(&self) -> bool {
+        self.tuned
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&self.inner.to_string())
+    }
+}

@@ -1,0 +1,115 @@
+//! Views of row-major matrices whose rows may have gaps between them.
+
+use crate::Result;
+use crate::error::ensure;
+
+/// Rows to read, for [`Context::matmul`](crate::Context::matmul). A reference to a slice, vector
+/// or array converts into rows without gaps.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows<'a, T = f32> {
+    pub(crate) data: &'a [T],
+    pub(crate) strides: Option<Strides>,
+}
+
+/// Rows to write, like [`Rows`]. The gaps between them are left as they are.
+#[derive(Debug)]
+pub struct RowsMut<'a, T = f32> {
+    pub(crate) data: &'a mut [T],
+    pub(crate) strides: Option<Strides>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Strides {
+    pub rows: usize,
+    pub stride: usize,
+}
+
+impl<'a, T> Rows<'a, T> {
+    /// `rows` rows that start `stride` values apart. The last needs no gap after it.
+    pub fn strided(data: &'a [T], rows: usize, stride: usize) -> Self {
+        Self { data, strides: Some(Strides { rows, stride }) }
+    }
+}
+
+impl<'a, T> RowsMut<'a, T> {
+    /// `rows` rows that start `stride` values apart. The last needs no gap after it.
+    pub fn strided(data: &'a mut [T], rows: usize, stride: usize) -> Self {
+        Self { data, strides: Some(Strides { rows, stride }) }
+    }
+}
+
+impl<'a, T, S: AsRef<[T]> + ?Sized> From<&'a S> for Rows<'a, T> {
+    fn from(data: &'a S) -> Self {
+        Self { data: data.as_ref(), strides: None }
+    }
+}
+
+impl<'a, T, S: AsMut<[T]> + ?Sized> From<&'a mut S> for RowsMut<'a, T> {
+    fn from(data: &'a mut S) -> Self {
+        Self { data: data.as_mut(), strides: None }
+    }
+}
+
+/// The checked geometry of a call: `x` holds `m` rows of `k`, and `y` as many of `n`, which
+/// do not overlap.
+#[derive(Clone, Copy)]
+pub(crate) struct Geometry {
+    pub m: usize,
+    pub x_stride: usize,
+    pub y_stride: usize,
+}
+
+impl Geometry {
+    pub fn new(x: &Rows, y: &RowsMut, [n, k]: [usize; 2]) -> Result<Self> {
+        let (x_len, y_len) = (x.data.len(), y.data.len());
+        let m = match (x.strides.or(y.strides), k, n) {
+            (Some(Strides { rows, .. }), ..) => rows,
+            (None, 0, 0) => 0,
+            (None, 0, _) => {
+                ensure!(
+                    y_len.is_multiple_of(n),
+                    "y has {y_len} values, which is not a multiple of n = {n}"
+                );
+                y_len / n
+            }
+            (None, ..) => {
+                ensure!(
+                    x_len.is_multiple_of(k),
+                    "x has {x_len} values, which is not a multiple of k = {k}"
+                );
+                x_len / k
+            }
+        };
+        let x_stride = checked_stride(("x", x_len), x.strides, m, ("k", k))?;
+        let y_stride = checked_stride(("y", y_len), y.strides, m, ("n", n))?;
+        Ok(Self { m, x_stride, y_stride })
+    }
+}
+
+fn checked_stride(
+    (name, len): (&str, usize),
+    strides: Option<Strides>,
+    m: usize,
+    (axis, width): (&str, usize),
+) -> Result<usize> {
+    let Some(Strides { rows, stride }) = strides else {
+        let needed = m as u128 * width as u128;
+        ensure!(
+            len as u128 == needed,
+            "{name} has {len} values, but m = {m} rows of {axis} = {width} are {needed}"
+        );
+        return Ok(width);
+    };
+    ensure!(rows == m, "{name} has {rows} rows, but x has {m}");
+    ensure!(
+        stride >= width,
+        "the stride of {name} is {stride}, which is less than {axis} = {width}"
+    );
+    let needed =
+        m.checked_sub(1).map_or(0, |before| before as u128 * stride as u128 + width as u128);
+    ensure!(
+        len as u128 >= needed,
+        "{name} has {len} values, but {m} rows of {axis} = {width} with stride {stride} need {needed}"
+    );
+    Ok(stride)
+}

@@ -1,0 +1,50 @@
+//! A call allocates only when a shape grows. Alone in its file, since it replaces the allocator.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nibblesmith::{Context, Kernel, formats::Q4_0};
+
+thread_local!(static ALLOCATIONS: AtomicUsize = const { AtomicUsize::new(0) });
+
+struct Counting;
+
+// SAFETY: it passes everything on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.with(|count| count.fetch_add(1, Relaxed));
+        // SAFETY: the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[derive(Kernel)]
+#[kernel(weights = Q4_0, activations = i8)]
+struct Linear;
+
+#[test]
+fn shapes_seen_before_allocate_nothing() {
+    let w = Linear::pack(&[0; 96 * 8 * 18], [96, 256]).unwrap();
+    let (x, mut y) = (vec![1.0; 40 * 256], vec![0.0; 40 * 96]);
+    // On one thread every task runs where it is counted.
+    let mut single = Context::with_threads(1).unwrap();
+    let mut allocations = |rows: &[usize]| {
+        let before = ALLOCATIONS.with(|count| count.load(Relaxed));
+        for m in rows {
+            w.matmul(&x[..m * 256], &mut y[..m * 96]).unwrap();
+            single.matmul(&w, &x[..m * 256], &mut y[..m * 96]).unwrap();
+        }
+        ALLOCATIONS.with(|count| count.load(Relaxed)) - before
+    };
+    assert!(allocations(&[40]) > 0);
+    assert_eq!(allocations(&[40, 1, 2, 5, 16, 17, 39]), 0);
+}

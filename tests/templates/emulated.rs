@@ -1,0 +1,84 @@
+// The AVX-VNNI and AVX-512 intrinsics that the templates use, in plain Rust after Intel's
+// descriptions. It is pasted into generated code, where these names hide the real ones.
+
+pub use core::arch::x86_64::*;
+use core::array::from_fn;
+use core::mem::transmute;
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub struct __m512i([i32; 16]);
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub struct __m512([f32; 16]);
+
+fn cast<From: Copy, To: Copy>(from: From) -> To {
+    assert_eq!(size_of::<From>(), size_of::<To>());
+    unsafe { core::mem::transmute_copy(&from) }
+}
+
+fn ints(lane: impl Fn(usize) -> i32) -> __m512i { __m512i(from_fn(lane)) }
+fn floats(lane: impl Fn(usize) -> f32) -> __m512 { __m512(from_fn(lane)) }
+fn bytes(v: __m512i) -> [u8; 64] { cast(v) }
+
+fn dpbusd(sum: i32, unsigned: i32, signed: i32) -> i32 {
+    let products = unsigned.to_le_bytes().into_iter().zip(signed.to_le_bytes());
+    products.fold(sum, |sum, (u, s)| sum.wrapping_add(u as i32 * s as i8 as i32))
+}
+
+fn dpwssd(sum: i32, a: i32, b: i32) -> i32 {
+    sum.wrapping_add(a as i16 as i32 * b as i16 as i32).wrapping_add((a >> 16) * (b >> 16))
+}
+
+fn narrow(op: fn(i32, i32, i32) -> i32, operands: [__m256i; 3]) -> __m256i {
+    let [sum, a, b]: [[i32; 8]; 3] = cast(operands);
+    cast(from_fn::<i32, 8, _>(|i| op(sum[i], a[i], b[i])))
+}
+
+pub fn _mm256_dpbusd_avx_epi32(s: __m256i, a: __m256i, b: __m256i) -> __m256i { narrow(dpbusd, [s, a, b]) }
+pub fn _mm256_dpwssd_avx_epi32(s: __m256i, a: __m256i, b: __m256i) -> __m256i { narrow(dpwssd, [s, a, b]) }
+pub fn _mm512_dpbusd_epi32(s: __m512i, a: __m512i, b: __m512i) -> __m512i { ints(|i| dpbusd(s.0[i], a.0[i], b.0[i])) }
+pub fn _mm512_dpwssd_epi32(s: __m512i, a: __m512i, b: __m512i) -> __m512i { ints(|i| dpwssd(s.0[i], a.0[i], b.0[i])) }
+
+pub fn _mm512_set1_epi8(x: i8) -> __m512i { cast([x; 64]) }
+pub fn _mm512_set1_epi32(x: i32) -> __m512i { ints(|_| x) }
+pub fn _mm512_set1_ps(x: f32) -> __m512 { floats(|_| x) }
+pub fn _mm512_setr4_epi32(a: i32, b: i32, c: i32, d: i32) -> __m512i { cast([[a, b, c, d]; 4]) }
+pub fn _mm512_broadcast_i32x4(v: __m128i) -> __m512i { cast([v; 4]) }
+pub unsafe fn _mm512_loadu_si512(from: *const __m512i) -> __m512i { unsafe { from.read_unaligned() } }
+pub unsafe fn _mm512_i32gather_ps<const SCALE: i32>(offsets: __m512i, base: *const f32) -> __m512 {
+    floats(|i| unsafe { *base.byte_offset((offsets.0[i] * SCALE) as isize) })
+}
+
+pub fn _mm512_castsi512_ps(v: __m512i) -> __m512 { cast(v) }
+pub fn _mm512_cvtepi32_ps(v: __m512i) -> __m512 { floats(|i| v.0[i] as f32) }
+pub fn _mm512_cvtepu8_epi32(v: __m128i) -> __m512i { cast(cast::<_, [u8; 16]>(v).map(i32::from)) }
+pub fn _mm512_cvtepi8_epi32(v: __m128i) -> __m512i { cast(cast::<_, [i8; 16]>(v).map(i32::from)) }
+pub fn _mm512_cvtepu16_epi32(v: __m256i) -> __m512i { cast(cast::<_, [u16; 16]>(v).map(i32::from)) }
+pub fn _mm512_cvtepu8_epi16(v: __m256i) -> __m512i { cast(cast::<_, [u8; 32]>(v).map(i16::from)) }
+pub fn _mm512_cvtepi8_epi16(v: __m256i) -> __m512i { cast(cast::<_, [i8; 32]>(v).map(i16::from)) }
+pub fn _mm512_cvtph_ps(v: __m256i) -> __m512 {
+    unsafe { cast(transmute::<_, [__m128i; 2]>(v).map(|half| _mm256_cvtph_ps(half))) }
+}
+
+pub fn _mm512_slli_epi32<const BITS: u32>(v: __m512i) -> __m512i { ints(|i| v.0[i] << BITS) }
+pub fn _mm512_srli_epi32<const BITS: u32>(v: __m512i) -> __m512i { ints(|i| (v.0[i] as u32 >> BITS) as i32) }
+pub fn _mm512_and_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] & b.0[i]) }
+pub fn _mm512_or_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] | b.0[i]) }
+pub fn _mm512_xor_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] ^ b.0[i]) }
+pub fn _mm512_add_epi32(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i].wrapping_add(b.0[i])) }
+pub fn _mm512_mullo_epi32(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i].wrapping_mul(b.0[i])) }
+pub fn _mm512_adds_epu8(a: __m512i, b: __m512i) -> __m512i {
+    let (a, b) = (bytes(a), bytes(b));
+    cast(from_fn::<u8, 64, _>(|i| a[i].saturating_add(b[i])))
+}
+pub fn _mm512_shuffle_epi8(v: __m512i, order: __m512i) -> __m512i {
+    let (v, order) = (bytes(v), bytes(order));
+    cast(from_fn::<u8, 64, _>(|i| if order[i] >= 0x80 { 0 } else { v[i / 16 * 16 + order[i] as usize % 16] }))
+}
+
+pub fn _mm512_add_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] + b.0[i]) }
+pub fn _mm512_sub_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] - b.0[i]) }
+pub fn _mm512_mul_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] * b.0[i]) }
+pub fn _mm512_fmadd_ps(a: __m512, b: __m512, c: __m512) -> __m512 { floats(|i| a.0[i].mul_add(b.0[i], c.0[i])) }

@@ -1,0 +1,160 @@
+//! The templates across the whole space of numerics: each case is rendered, compiled with
+//! `rustc`, loaded, and compared with the reference bit for bit.
+//!
+//! Instruction sets that this processor lacks run with emulated intrinsics where it has AVX2.
+//! `NIBBLESMITH_TEST_SEEDS=100..400` tries other random numerics.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+use std::process::Command;
+
+use common::{Fill, Problem, report_skip};
+use fastrand::Rng;
+use nibblesmith::internal::{Routines, missing_features};
+use nibblesmith_dsl::numerics::{Factor, Float, FloatFormat, Map, Numerics, Small};
+use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::space::{Space, Tiling};
+use nibblesmith_dsl::variant::{Isa, Tile, Variant};
+
+#[test]
+fn the_built_in_numerics_and_the_edges_of_every_range() {
+    let q4_k = "block=256 bits=4 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32";
+    let iq4_nl = "block=32 bits=4 map=integers:-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113 scale=f16/32";
+    let cases = [
+        ("block=32 bits=4 map=linear:-8 scale=f16/32", "i8/32"),
+        ("block=32 bits=8 map=linear:-128 scale=f16/32", "i8/96"),
+        ("block=256 bits=6 map=linear:-32 scale=f16/256*-128..127/16", "i8/256"),
+        (q4_k, "i8/256"),
+        (q4_k, "f32"),
+        (iq4_nl, "i8/32"),
+        (iq4_nl, "f32"),
+        ("block=32 bits=5 map=linear:-16 scale=f16/32 offset=f16/32", "i8/32"),
+        ("block=64 bits=7 map=linear:0 scale=f32/64*0..255/16", "i8/64"),
+        (
+            "block=512 bits=8 map=linear:0 zero=-128..127/64 scale=f32/512*0..255/256 offset=bf16/512*-128..127/256",
+            "i8/512",
+        ),
+        ("block=8 bits=2 map=floats:-1,-0,0.3,1 zero=0..3/4 scale=bf16/8 offset=f32/4", "f32"),
+    ];
+    for (seed, (numerics, mode)) in (0..).zip(cases) {
+        check(
+            &format!("{numerics} activations={mode}").parse().unwrap(),
+            &mut Rng::with_seed(seed),
+        );
+    }
+}
+
+#[test]
+fn random_numerics() {
+    let seeds = std::env::var("NIBBLESMITH_TEST_SEEDS").unwrap_or("0..16".into());
+    let (first, end) = seeds.split_once("..").expect("a range of seeds");
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        let mut rng = Rng::with_seed(seed);
+        check(&random_signature(seed as u32 % 8 + 1, &mut rng), &mut rng);
+    }
+}
+
+fn random_signature(code_bits: u32, rng: &mut Rng) -> Signature {
+    let block = rng.choice([4, 16, 24, 32, 32, 40, 64, 96, 128, 192, 256, 256, 512]).unwrap();
+    let groups: Vec<usize> = (block / 32..=block)
+        .filter(|group: &usize| group.is_multiple_of(4) && block.is_multiple_of(*group))
+        .collect();
+    let group = |rng: &mut Rng| if rng.bool() { block } else { *rng.choice(&groups).unwrap() };
+    let small = |rng: &mut Rng| {
+        let (min, max) = rng.choice([(0, 15), (0, 255), (-128, 127), (-32, 31), (1, 31)]).unwrap();
+        rng.bool().then_some(Small { group: *rng.choice(&groups).unwrap(), min, max })
+    };
+    let factor = |rng: &mut Rng| {
+        let format = rng.choice([FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32]).unwrap();
+        Factor { float: Float { group: group(rng), format }, small: small(rng) }
+    };
+    let codes = 1 << code_bits;
+    let (width, lowest) = (rng.choice([7, 40, 129, 255]).unwrap(), rng.i32(-255..=256 - codes));
+    let map = match rng.u8(..8) {
+        0..3 => Map::Linear(rng.choice([0, -codes / 2]).unwrap()),
+        3 => Map::Linear(lowest),
+        4..7 => Map::Integers(
+            (0..codes).map(|_| rng.i32(0..=width) + lowest.clamp(-width, 0)).collect(),
+        ),
+        _ => Map::Floats((0..codes).map(|_| rng.f32() - 0.5).collect()),
+    };
+    let (zero, offset) = (small(rng).filter(|_| rng.bool()), rng.bool().then(|| factor(rng)));
+    let numerics = Numerics { block, code_bits, map, zero, scale: factor(rng), offset };
+    let group = if rng.u8(..4) == 0 { 2 * block } else { group(rng) };
+    let integer = rng.u8(..4) > 0 && numerics.integer_levels().is_some();
+    Signature::new(numerics, if integer { Mode::I8 { group } } else { Mode::F32 }).unwrap()
+}
+
+/// One direct and one expanded tile of every instruction set.
+fn check(signature: &Signature, rng: &mut Rng) {
+    let mut tiles = Vec::new();
+    for isa in Isa::ALL {
+        if !missing_features(isa).is_empty() {
+            let emulated = missing_features(Isa::Avx2).is_empty();
+            report_skip(isa, if emulated { "; its intrinsics are emulated instead" } else { "" });
+            if !emulated {
+                continue;
+            }
+        }
+        let space = Space::new(signature, isa, &Tiling::default());
+        for expanded in [false, true] {
+            let kind: Vec<&Tile> =
+                space.tiles().iter().filter(|tile| tile.expanded == expanded).collect();
+            tiles.push(**rng.choice(&kind).unwrap());
+        }
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let library = compile(signature, &tiles, folder.path());
+    let block = signature.numerics().block;
+    for fill in Fill::ALL {
+        let problem =
+            Problem::new(signature, [rng.usize(1..15), rng.usize(1..90), 3 * block], fill, rng);
+        for &tile in &tiles {
+            // SAFETY: the library exports this type under the tile's name, generated for this
+            // signature, with intrinsics that are either present or emulated.
+            unsafe {
+                let routines = **library.get::<*const Routines>(tile.to_string().as_str()).unwrap();
+                problem.check(
+                    Variant { tile, depth: rng.usize(1..4) * block },
+                    &routines,
+                    rng.usize(1..4),
+                );
+            }
+        }
+    }
+}
+
+fn compile(signature: &Signature, tiles: &[Tile], folder: &std::path::Path) -> libloading::Library {
+    let mut source = nibblesmith_templates::library(signature, tiles);
+    let lacking = Isa::ALL.into_iter().filter(|isa| !missing_features(*isa).is_empty());
+    for isa in lacking.filter(|isa| tiles.iter().any(|tile| tile.isa == *isa)) {
+        let (before, module) = source.split_once(&format!("mod {isa} {{")).unwrap();
+        let intrinsics = format!(
+            "use emulated::*; #[allow(warnings)] mod emulated {{ {} }}",
+            // Inlined, they would take most of the time that these tests need.
+            include_str!("emulated.rs").replace("pub fn", "#[inline(never)] pub fn")
+        );
+        let features = |isa: Isa| format!("\"{}\"", isa.features().join(","));
+        let module = module
+            .replacen("use core::arch::x86_64::*;", &intrinsics, 1)
+            .replace(&features(isa), &features(Isa::Avx2));
+        source = format!("{before}mod {isa} {{{module}");
+    }
+    let (input, output) =
+        (folder.join("kernels.rs"), folder.join(libloading::library_filename("kernels")));
+    std::fs::write(&input, source).unwrap();
+    // Debug assertions check alignment and overflow; the optimizer is what users run.
+    let flags = "--edition 2024 --crate-type cdylib -D warnings -C opt-level=3 -C debug-assertions";
+    let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
+    let result = Command::new(rustc)
+        .args(flags.split(' '))
+        .arg(&input)
+        .arg("-o")
+        .arg(&output)
+        .output()
+        .unwrap();
+    assert!(result.status.success(), "{signature}\n{}", String::from_utf8_lossy(&result.stderr));
+    // SAFETY: generated code runs nothing when it is loaded.
+    unsafe { libloading::Library::new(&output) }.unwrap()
+}
