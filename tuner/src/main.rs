@@ -1,3 +1,43 @@
-//! The `nibblesmith` command.
+//! The `nibblesmith` command. `docs/tuning.md` is its manual.
 
-fn main() {}
+mod builtin;
+mod candidate;
+mod case;
+mod cli;
+mod commands;
+mod compiler;
+mod console;
+mod discover;
+mod kernel;
+mod lock_file;
+mod machine;
+mod model;
+mod plots;
+mod pool;
+mod project;
+mod search;
+mod session;
+mod shape;
+mod statistics;
+mod store;
+mod worker;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::cli::{Cli, Command, WrongUsage};
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Tune(arguments) => commands::tune::run(&arguments),
+        Command::Bench(arguments) => commands::bench::run(&arguments),
+        Command::Verify(arguments) => commands::verify::run(&arguments),
+        Command::Emit(arguments) => commands::emit::run(&arguments),
+        Command::Devices(arguments) => commands::devices::run(&arguments),
+        Command::Worker => worker::serve(),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    console::note(format_args!("error: {error:#}"));
+    ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })
+}

@@ -1,0 +1,69 @@
+//! The built-in formats, and the menus of their kernels that this program carries.
+
+use nibblesmith::internal::{KernelSpec, Routines, Words};
+use nibblesmith::{Kernel, Scheme, formats};
+use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::variant::Tile;
+
+pub struct Format {
+    /// As ggml spells it.
+    pub name: &'static str,
+    pub block_bytes: usize,
+    /// Writes the record of a block's bytes into a lane.
+    pub read: fn(&[u8], usize, &mut [Words]),
+    numerics: &'static str,
+    kernels: fn() -> [&'static KernelSpec; 2],
+}
+
+macro_rules! formats {
+    ($($name:literal: $scheme:ident, $integer:ident, $float:ident;)*) => {
+        $(
+            #[derive(Kernel)]
+            #[kernel(weights = formats::$scheme, activations = i8)]
+            struct $integer;
+
+            #[derive(Kernel)]
+            #[kernel(weights = formats::$scheme, activations = f32)]
+            struct $float;
+        )*
+
+        pub const FORMATS: &[Format] = &[$(Format {
+            name: $name,
+            block_bytes: formats::$scheme::BLOCK_BYTES,
+            read: formats::$scheme::read,
+            numerics: formats::$scheme::NUMERICS,
+            kernels: || [$integer::spec(), $float::spec()],
+        }),*];
+    };
+}
+
+formats! {
+    "q4_0": Q4_0, Q40Integer, Q40Float;
+    "q8_0": Q8_0, Q80Integer, Q80Float;
+    "q4_k": Q4K, Q4KInteger, Q4KFloat;
+    "q6_k": Q6K, Q6KInteger, Q6KFloat;
+    "iq4_nl": Iq4Nl, Iq4NlInteger, Iq4NlFloat;
+}
+
+impl Format {
+    pub fn numerics(&self) -> Numerics {
+        self.numerics.parse().expect("the derive wrote valid numerics")
+    }
+}
+
+pub fn format(name: &str) -> Option<&'static Format> {
+    FORMATS.iter().find(|format| same_name(format.name, name))
+}
+
+/// `Q4_K`, `q4k` and `Q4K` are one name.
+pub fn same_name(a: &str, b: &str) -> bool {
+    let plain = |name: &str| name.to_lowercase().replace(['_', '-'], "");
+    plain(a) == plain(b)
+}
+
+/// The tile's routines, if they were compiled into this program.
+pub fn routines(signature: &Signature, tile: Tile) -> Option<Routines> {
+    let mut kernels = FORMATS.iter().flat_map(|format| (format.kernels)());
+    kernels.find(|kernel| kernel.signature() == signature)?.routines(tile)
+}

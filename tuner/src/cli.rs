@@ -1,0 +1,220 @@
+//! The commands and their flags.
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use nibblesmith_dsl::signature::Mode;
+use nibblesmith_dsl::variant::Isa;
+
+use crate::shape::Shape;
+
+const MAX_THREADS: u64 = 1024;
+const MAX_WEIGHT_MIB: u64 = 1 << 20;
+const MAX_BUDGET: Duration = Duration::from_secs(30 * 24 * 3600);
+
+const EXAMPLES: &str = "\
+Examples:
+  nibblesmith tune
+  nibblesmith tune model.gguf --budget 2m
+  nibblesmith bench --scheme q4_k --shape 1x4096x4096 --threads 1 --json
+  nibblesmith emit --scheme my_format.rs --isa avx2";
+
+/// Times nibblesmith's kernels on this machine and locks in the fastest.
+#[derive(Parser)]
+#[command(name = "nibblesmith", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Tune the kernels of the crate in this directory, a built-in set, or those of a model
+    Tune(Tune),
+    /// Time the winners, or the defaults where there are none
+    Bench(Bench),
+    /// Check every variant against the reference on this machine
+    Verify(Verify),
+    /// Print generated source
+    Emit(Emit),
+    /// List back ends and instruction sets, and why one is unavailable
+    Devices(Devices),
+    /// Run candidates for another process
+    #[command(hide = true)]
+    Worker,
+}
+
+/// Which kernels a command works on.
+#[derive(Args)]
+pub struct Selection {
+    /// A format such as q4_k, a scheme or kernel of this crate, or a .rs file; repeatable
+    #[arg(long = "scheme", value_name = "NAME|FILE")]
+    pub schemes: Vec<String>,
+    /// A problem size such as 1x4096x4096; repeatable
+    #[arg(long = "shape", value_name = "MxNxK")]
+    pub shapes: Vec<Shape>,
+    /// The activation mode [default: a kernel's own; for a scheme, i8 where it allows]
+    #[arg(long, ignore_case = true)]
+    pub activations: Option<Activations>,
+    /// The back end
+    #[arg(long, ignore_case = true, default_value = "cpu")]
+    pub backend: Backend,
+    /// An instruction set such as avx2; repeatable [default: the best here; for verify, all]
+    #[arg(long = "isa", value_name = "SET")]
+    pub isas: Vec<Isa>,
+}
+
+/// What the commands that run kernels share.
+#[derive(Args)]
+pub struct Running {
+    /// A thread count; repeatable [default: all cores; for verify, several counts]
+    #[arg(long, value_name = "COUNT")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_THREADS))]
+    pub threads: Vec<usize>,
+    /// The database of measurements [default: .nibblesmith/measurements.db]
+    #[arg(long, value_name = "FILE")]
+    pub db: Option<PathBuf>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Tune {
+    /// A GGUF file whose formats, shapes and weights to tune for
+    #[arg(conflicts_with_all = ["schemes", "shapes"])]
+    pub model: Option<PathBuf>,
+    #[command(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    pub running: Running,
+    /// The time to spend measuring, in all, such as 90s or 2m
+    #[arg(long, value_name = "TIME", value_parser = budget, default_value = "60s")]
+    pub budget: Duration,
+    /// Rotate through copies of the weights that fill this many MiB; 0 keeps one copy hot
+    /// [default: four times the last-level cache]
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(..=MAX_WEIGHT_MIB))]
+    pub weight_mib: Option<u64>,
+    /// The folder for the plots [default: .nibblesmith]
+    #[arg(long, value_name = "DIR")]
+    pub plots: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    pub running: Running,
+    /// The time to spend measuring, in all [default: 600ms for each result]
+    #[arg(long, value_name = "TIME", value_parser = budget)]
+    pub budget: Option<Duration>,
+    /// Rotate through copies of the weights that fill this many MiB; 0 keeps one copy hot
+    #[arg(long, value_name = "MIB", default_value_t = 1024)]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=MAX_WEIGHT_MIB))]
+    pub weight_mib: u64,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    #[command(flatten)]
+    pub selection: Selection,
+    #[command(flatten)]
+    pub running: Running,
+}
+
+#[derive(Args)]
+pub struct Emit {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// Write a file for each kernel and instruction set into this folder
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Devices {
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Activations {
+    I8,
+    F32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Backend {
+    Cpu,
+    Wgsl,
+    Cuda,
+}
+
+impl Activations {
+    pub fn of(mode: Mode) -> Self {
+        match mode {
+            Mode::F32 => Self::F32,
+            Mode::I8 { .. } => Self::I8,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::I8 => "i8",
+            Self::F32 => "f32",
+        }
+    }
+}
+
+impl Backend {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Wgsl => "wgsl",
+            Self::Cuda => "cuda",
+        }
+    }
+
+    /// Why it cannot be used, if it cannot.
+    pub fn obstacle(self) -> Option<String> {
+        (self != Self::Cpu)
+            .then(|| format!("the {} back end is not part of this version", self.name()))
+    }
+}
+
+fn budget(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text)
+        .map_err(|_| "write a number and a unit, such as 600ms, 90s or 2m")?;
+    if duration.is_zero() || duration > MAX_BUDGET {
+        return Err("a budget is above zero and at most 30 days".into());
+    }
+    Ok(duration)
+}
+
+/// A mistake in the arguments that shows only after parsing. It exits with status 2.
+#[derive(Debug)]
+pub struct WrongUsage(pub String);
+
+impl Display for WrongUsage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for WrongUsage {}
+
+/// The values of a repeatable flag, each once, in the order given.
+pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for value in values {
+        if !kept.contains(&value) {
+            kept.push(value);
+        }
+    }
+    kept
+}

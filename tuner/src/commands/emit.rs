@@ -1,0 +1,63 @@
+//! `nibblesmith emit`.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use nibblesmith_dsl::variant::{Isa, Tile};
+
+use crate::case::{Case, fitting_shapes};
+use crate::cli::{Emit, distinct};
+use crate::kernel::{Catalog, Kernel, Modes};
+use crate::project::Project;
+use crate::shape::Shape;
+use crate::{console, lock_file, machine};
+
+pub fn run(arguments: &Emit) -> Result<()> {
+    let Emit { selection, out } = arguments;
+    // Any set can be printed, whether or not it runs here.
+    let isas = if selection.isas.is_empty() { machine::isas(&[])? } else { selection.isas.clone() };
+    let project = Project::locate()?;
+    let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
+    let mut written: Vec<PathBuf> = Vec::new();
+    for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
+        if shapes.is_empty() && !selection.shapes.is_empty() {
+            continue;
+        }
+        for isa in distinct(isas.iter().copied()) {
+            let tiles = tiles(kernel, isa, &shapes)?;
+            let source = nibblesmith_templates::source(&kernel.signature, isa, &tiles);
+            let Some(folder) = out else {
+                console::print(source.trim_end())?;
+                continue;
+            };
+            let name = kernel.name().to_lowercase().replace(", ", "_");
+            let stem = format!("{name}_{}_{isa}", kernel.activations().name());
+            // Kernels in different modules may have one name.
+            let mut paths = (1..).map(|count| match count {
+                1 => folder.join(format!("{stem}.rs")),
+                _ => folder.join(format!("{stem}_{count}.rs")),
+            });
+            let path = paths.find(|path| !written.contains(path)).expect("the names never end");
+            fs::create_dir_all(folder)
+                .and_then(|()| fs::write(&path, source))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+            console::note(format_args!("wrote {}", path.display()));
+            written.push(path);
+        }
+    }
+    Ok(())
+}
+
+/// The tiles that would run at `shapes`, or without any, the default menu.
+fn tiles(kernel: &Kernel, isa: Isa, shapes: &[Shape]) -> Result<Vec<Tile>> {
+    if shapes.is_empty() {
+        return Ok(kernel.space(isa).menu());
+    }
+    let threads = machine::threads(&[])[0];
+    let tile = |&shape| {
+        let case = Case { kernel, isa, threads, shape, tensor: None };
+        Ok(lock_file::winner(&case)?.unwrap_or_else(|| case.default_variant()).tile)
+    };
+    Ok(distinct(shapes.iter().map(tile).collect::<Result<Vec<_>>>()?))
+}

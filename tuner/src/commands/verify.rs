@@ -1,0 +1,86 @@
+//! `nibblesmith verify`.
+
+use anyhow::{Result, ensure};
+use nibblesmith_dsl::variant::Isa;
+use serde::Serialize;
+
+use crate::case::{fitting_shapes, require_memory};
+use crate::cli::{Verify, distinct};
+use crate::kernel::{Catalog, Modes};
+use crate::pool::{self, Pool};
+use crate::project::Project;
+use crate::shape::Shape;
+use crate::{console, machine};
+
+/// One thread, an even split and an uneven one.
+const DEFAULT_THREADS: [usize; 3] = [1, 2, 3];
+
+#[derive(Serialize)]
+struct Line<'a> {
+    scheme: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kernel: Option<String>,
+    activations: &'static str,
+    isa: &'static str,
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+}
+
+pub fn run(arguments: &Verify) -> Result<()> {
+    let Verify { selection, running } = arguments;
+    let isas =
+        if selection.isas.is_empty() { Isa::ALL.into() } else { machine::isas(&selection.isas)? };
+    let threads = if running.threads.is_empty() { &DEFAULT_THREADS[..] } else { &running.threads };
+    let project = Project::locate()?;
+    let kernels = Catalog::load(&project, selection)?.selected(Modes::All)?;
+    for shape @ &Shape { m, n, k } in &selection.shapes {
+        require_memory(&shape.to_string(), (8 * m * (k + n) + 2 * n * k) as u64)?;
+    }
+    let mut pools = Vec::new();
+    for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
+        for &isa in &isas {
+            let pool = Pool::new(kernel, isa, kernel.space(isa).variants());
+            pools.push(Pool { shapes: shapes.clone(), ..pool });
+        }
+    }
+    pools.sort_by_key(|pool| machine::obstacle(pool.isa).is_some());
+    let runnable = pools.partition_point(|pool| machine::obstacle(pool.isa).is_none());
+    let mut store = project.store(running.db.as_deref(), "verify")?;
+    pool::fill(&mut pools[..runnable], project.compiler()?.as_ref())?;
+    pool::check(&mut pools[..runnable], &distinct(threads.iter().copied()), &mut store)?;
+
+    if running.json {
+        pools.iter().try_for_each(|pool| console::print_json(&line(pool)))?;
+    } else {
+        let header = ["kernel", "mode", "set", "passed", "failed", "skipped"];
+        console::print_table(&header, &Vec::from_iter(pools[..runnable].iter().map(row)))?;
+    }
+    for isa in isas {
+        if let Some(obstacle) = machine::obstacle(isa) {
+            console::note(format_args!("skipped {isa}: {obstacle}"));
+        }
+    }
+    let failures: Vec<String> = pools.iter().flat_map(Pool::failures).collect();
+    ensure!(failures.is_empty(), "some variants failed:\n{}", failures.join("\n"));
+    Ok(())
+}
+
+fn line<'a>(pool: &Pool<'a>) -> Line<'a> {
+    let failed = pool.failures().count();
+    Line {
+        scheme: &pool.kernel.scheme,
+        kernel: pool.kernel.struct_names(),
+        activations: pool.kernel.activations().name(),
+        isa: pool.isa.name(),
+        passed: pool.candidates.len() - failed,
+        failed,
+        skipped: pool.wanted.len() - pool.candidates.len(),
+    }
+}
+
+fn row(pool: &Pool) -> Vec<String> {
+    let Line { activations, isa, passed, failed, skipped, .. } = line(pool);
+    let names = [pool.kernel.name(), activations.into(), isa.into()];
+    names.into_iter().chain([passed, failed, skipped].map(|count| count.to_string())).collect()
+}

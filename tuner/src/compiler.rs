@@ -1,0 +1,97 @@
+//! Turns tiles into libraries with `rustc`, and keeps them.
+
+use std::env::consts::DLL_EXTENSION;
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::stable_hash;
+use nibblesmith_dsl::variant::Tile;
+use rayon::prelude::*;
+
+use crate::candidate::{Code, Failure, FailureKind};
+use crate::console;
+
+/// Tiles in a library: enough to share the cost of linking, few enough to keep all cores busy.
+const BATCH: usize = 4;
+
+const FLAGS: &str = "--edition 2024 --crate-type cdylib --crate-name candidates \
+                     -C opt-level=3 -C panic=abort -C strip=symbols --cap-lints allow";
+
+pub struct Compiler {
+    program: OsString,
+    /// What `rustc -vV` prints, which includes the host and the version of LLVM.
+    identity: String,
+    cache: PathBuf,
+}
+
+impl Compiler {
+    /// The compiler that cargo would use, if there is one.
+    pub fn find(cache: PathBuf) -> Option<Self> {
+        let program = std::env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+        let output = Command::new(&program).arg("-vV").output().ok()?;
+        let identity = String::from_utf8_lossy(&output.stdout).into_owned();
+        output.status.success().then_some(Self { program, identity, cache })
+    }
+
+    pub fn version(&self) -> &str {
+        self.identity.lines().next().unwrap_or_default()
+    }
+
+    /// The code of each tile, in order. Neighbours with one signature and set share a batch.
+    pub fn compile(&self, tiles: &[(&Signature, Tile)]) -> Result<Vec<Result<Code, Failure>>> {
+        let bar = console::progress("compiling", tiles.len() as u64);
+        let alike = tiles.chunk_by(|a, b| a.0 == b.0 && a.1.isa == b.1.isa);
+        let batches: Vec<_> = alike.flat_map(|tiles| tiles.chunks(BATCH)).collect();
+        let compiled = batches.into_par_iter().with_max_len(1).map(|batch| {
+            let tiles: Vec<Tile> = batch.iter().map(|(_, tile)| *tile).collect();
+            let codes = self.batch(batch[0].0, &tiles);
+            bar.inc(batch.len() as u64);
+            codes
+        });
+        let compiled: Result<Vec<_>> = compiled.collect();
+        Ok(compiled
+            .with_context(|| format!("cannot compile into {}", self.cache.display()))?
+            .concat())
+    }
+
+    fn batch(&self, signature: &Signature, tiles: &[Tile]) -> Result<Vec<Result<Code, Failure>>> {
+        match self.library(signature, tiles)? {
+            // One bad tile must not take its batch with it.
+            Err(_) if tiles.len() > 1 => {
+                tiles.iter().map(|tile| self.library(signature, &[*tile])).collect()
+            }
+            code => Ok(vec![code; tiles.len()]),
+        }
+    }
+
+    fn library(&self, signature: &Signature, tiles: &[Tile]) -> Result<Result<Code, Failure>> {
+        let source = nibblesmith_templates::library(signature, tiles);
+        let key = stable_hash(&format!("{}{FLAGS}{source}", self.identity));
+        let name = format!("{}_{key:016x}.{DLL_EXTENSION}", signature.label());
+        let library = self.cache.join(&name);
+        if !library.is_file() {
+            fs::create_dir_all(&self.cache)?;
+            // Built aside and renamed, so that the cache never holds half a library.
+            let scratch = tempfile::tempdir_in(&self.cache)?;
+            let (input, built) = (scratch.path().join("candidates.rs"), scratch.path().join(name));
+            fs::write(&input, source)?;
+            let mut rustc = Command::new(&self.program);
+            let output = rustc.arg(&input).arg("-o").arg(&built).args(FLAGS.split(' ')).output()?;
+            if !output.status.success() {
+                let errors = String::from_utf8_lossy(&output.stderr);
+                let detail = format!("{errors}rustc ended with {}", output.status);
+                return Ok(Err(FailureKind::Compile.because(detail)));
+            }
+            fs::rename(built, &library)?;
+        }
+        Ok(Ok(Code::Library(library.into())))
+    }
+}
+
+pub fn source_hash(signature: &Signature, tile: Tile) -> String {
+    format!("{:016x}", stable_hash(&nibblesmith_templates::library(signature, &[tile])))
+}

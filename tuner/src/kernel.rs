@@ -1,0 +1,236 @@
+//! The kernels that a command works on: a crate's, the built-in ones, or a file's.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use nibblesmith_dsl::description::Description;
+use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::scheme::Scheme;
+use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::space::{Space, Tiling};
+use nibblesmith_dsl::variant::Isa;
+use syn::punctuated::Punctuated;
+
+use crate::builtin::{self, Format, same_name};
+use crate::cli::{Activations, Selection, WrongUsage};
+use crate::project::Project;
+use crate::{console, discover};
+
+#[derive(Clone)]
+pub struct Kernel {
+    pub scheme: String,
+    pub signature: Signature,
+    pub lock_path: PathBuf,
+    tiling: Tiling,
+    /// The structs that derive it. Those that are alike in all else are tuned once.
+    structs: Vec<String>,
+}
+
+impl Kernel {
+    pub fn space(&self, isa: Isa) -> Space {
+        Space::new(&self.signature, isa, &self.tiling)
+    }
+
+    pub fn activations(&self) -> Activations {
+        Activations::of(self.signature.mode())
+    }
+
+    pub fn block(&self) -> usize {
+        self.signature.numerics().block
+    }
+
+    pub fn struct_names(&self) -> Option<String> {
+        (!self.structs.is_empty()).then(|| self.structs.join(", "))
+    }
+
+    /// What its user calls it.
+    pub fn name(&self) -> String {
+        self.struct_names().unwrap_or_else(|| self.scheme.clone())
+    }
+}
+
+/// Which modes a scheme gets when `--activations` is absent.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Modes {
+    Fastest,
+    All,
+}
+
+/// Everything that a name can refer to.
+pub struct Catalog<'a> {
+    project: &'a Project,
+    selection: &'a Selection,
+    derived: Vec<Description>,
+}
+
+impl<'a> Catalog<'a> {
+    pub fn load(project: &'a Project, selection: &'a Selection) -> Result<Self> {
+        if let Some(obstacle) = selection.backend.obstacle() {
+            bail!(obstacle);
+        }
+        let derived = match &project.workspace {
+            Some(workspace)
+                if selection.schemes.is_empty() || workspace.depends_on_nibblesmith() =>
+            {
+                discover::descriptions(workspace)?
+            }
+            _ => Vec::new(),
+        };
+        for outsider in derived.iter().filter(|found| !project.contains(&found.manifest_folder)) {
+            console::note(format_args!(
+                "note: {} is derived outside this workspace, so its build does not see this \
+                 workspace's lock file; name the file in NIBBLESMITH_LOCK at run time",
+                outsider.name
+            ));
+        }
+        Ok(Self { project, selection, derived })
+    }
+
+    /// The files that derive kernels.
+    pub fn sources(&self) -> impl Iterator<Item = &Path> {
+        self.derived.iter().map(|description| description.source.as_path())
+    }
+
+    /// Those that `--scheme` names, or else the crate's, or else the built-in set.
+    pub fn selected(&self, modes: Modes) -> Result<Vec<Kernel>> {
+        let mut kernels = Vec::new();
+        if !self.selection.schemes.is_empty() {
+            for name in &self.selection.schemes {
+                kernels.extend(self.named(name, modes)?);
+            }
+        } else if self.derived.is_empty() {
+            if self.project.workspace.is_some() {
+                console::note("note: this crate derives no kernels, so the built-in set is used");
+            }
+            for format in builtin::FORMATS {
+                kernels.extend(self.of_scheme(format.name, &format.numerics(), modes)?);
+            }
+        } else {
+            kernels = self.of_crate(|_| true);
+            let complaint = "no kernel of this crate has those activations";
+            ensure!(!kernels.is_empty(), WrongUsage(complaint.into()));
+        }
+        Ok(merged(kernels))
+    }
+
+    /// The kernel that a program here would use for weights in `format`.
+    pub fn for_format(&self, format: &Format) -> Result<Kernel> {
+        let numerics = format.numerics();
+        let mut kernels = merged(self.of_crate(|found| *found.signature.numerics() == numerics));
+        kernels.extend(self.of_scheme(format.name, &numerics, Modes::Fastest)?);
+        Ok(kernels.swap_remove(0))
+    }
+
+    fn named(&self, name: &str, modes: Modes) -> Result<Vec<Kernel>> {
+        if name.ends_with(".rs") {
+            let schemes =
+                read_schemes(name.as_ref()).with_context(|| format!("cannot use {name}"))?;
+            let kernels = schemes
+                .iter()
+                .map(|scheme| self.of_scheme(scheme.name(), scheme.numerics(), modes));
+            return Ok(kernels.collect::<Result<Vec<_>>>()?.concat());
+        }
+        let is_named =
+            |found: &Description| same_name(&found.scheme, name) || same_name(&found.name, name);
+        let derived = self.of_crate(is_named);
+        if !derived.is_empty() {
+            return Ok(derived);
+        }
+        if let Some(format) = builtin::format(name) {
+            return self.of_scheme(format.name, &format.numerics(), modes);
+        }
+        if let Some(in_other_mode) = self.derived.iter().find(|found| is_named(found)) {
+            return self.of_scheme(
+                &in_other_mode.scheme,
+                in_other_mode.signature.numerics(),
+                modes,
+            );
+        }
+        let derived = self.derived.iter().map(|found| found.scheme.as_str());
+        let known =
+            crate::cli::distinct(builtin::FORMATS.iter().map(|format| format.name).chain(derived));
+        bail!(WrongUsage(format!(
+            "no scheme is named `{name}`; give a .rs file or one of {}",
+            known.join(", ")
+        )))
+    }
+
+    fn of_crate(&self, wanted: impl Fn(&Description) -> bool) -> Vec<Kernel> {
+        let kernels = self.derived.iter().filter(|found| wanted(found)).map(|found| Kernel {
+            scheme: found.scheme.clone(),
+            signature: found.signature.clone(),
+            lock_path: self.project.lock_path(Some(&found.manifest_folder)),
+            tiling: found.tiling.clone(),
+            structs: vec![found.name.clone()],
+        });
+        let asked = self.selection.activations;
+        kernels.filter(|kernel| asked.is_none_or(|asked| asked == kernel.activations())).collect()
+    }
+
+    fn of_scheme(&self, name: &str, numerics: &Numerics, modes: Modes) -> Result<Vec<Kernel>> {
+        let integer = Signature::new(numerics.clone(), Mode::I8 { group: numerics.block });
+        let float = Signature::new(numerics.clone(), Mode::F32).map_err(Error::msg)?;
+        let signatures = match (self.selection.activations, integer) {
+            (Some(Activations::I8), Err(reason)) => bail!(WrongUsage(format!("{name}: {reason}"))),
+            (Some(Activations::F32), _) | (None, Err(_)) => vec![float],
+            (None, Ok(integer)) if modes == Modes::All => vec![integer, float],
+            (_, Ok(integer)) => vec![integer],
+        };
+        let kernel = |signature| Kernel {
+            scheme: name.into(),
+            signature,
+            lock_path: self.project.lock_path(None),
+            tiling: Tiling::default(),
+            structs: Vec::new(),
+        };
+        Ok(signatures.into_iter().map(kernel).collect())
+    }
+}
+
+fn merged(kernels: Vec<Kernel>) -> Vec<Kernel> {
+    let mut kept: Vec<Kernel> = Vec::new();
+    for kernel in kernels {
+        let twin = kept.iter_mut().find(|other| {
+            (&other.signature, &other.tiling, &other.lock_path)
+                == (&kernel.signature, &kernel.tiling, &kernel.lock_path)
+        });
+        match twin {
+            Some(twin) => {
+                twin.structs = crate::cli::distinct(twin.structs.drain(..).chain(kernel.structs));
+            }
+            None => kept.push(kernel),
+        }
+    }
+    kept
+}
+
+/// Every struct in a source file that derives `Scheme`.
+fn read_schemes(path: &Path) -> Result<Vec<Scheme>> {
+    let located = |errors: syn::Error| {
+        let lines =
+            errors.into_iter().map(|error| format!("line {}: {error}", error.span().start().line));
+        anyhow!(lines.collect::<Vec<_>>().join("\n"))
+    };
+    let mut items = syn::parse_file(&fs::read_to_string(path)?).map_err(located)?.items;
+    let mut schemes = Vec::new();
+    while let Some(item) = items.pop() {
+        match item {
+            syn::Item::Mod(syn::ItemMod { content: Some((_, inner)), .. }) => items.extend(inner),
+            syn::Item::Struct(item) if item.attrs.iter().any(derives_scheme) => {
+                schemes.push(Scheme::parse(&item.into()).map_err(located)?);
+            }
+            _ => {}
+        }
+    }
+    ensure!(!schemes.is_empty(), "it has no struct with #[derive(Scheme)]");
+    schemes.reverse();
+    Ok(schemes)
+}
+
+fn derives_scheme(attribute: &syn::Attribute) -> bool {
+    let list = attribute.parse_args_with(Punctuated::<syn::Path, syn::Token![,]>::parse_terminated);
+    let is_scheme =
+        |path: &syn::Path| path.segments.last().is_some_and(|last| last.ident == "Scheme");
+    attribute.path().is_ident("derive") && list.is_ok_and(|list| list.iter().any(is_scheme))
+}

@@ -1,0 +1,104 @@
+//! Reads and rewrites `nibblesmith.lock`.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Error, Result};
+use nibblesmith::internal::{choose, device};
+use nibblesmith_dsl::lock::{Entry, Lock};
+use nibblesmith_dsl::variant::Variant;
+
+use crate::case::{Case, Finding};
+use crate::cli::distinct;
+use crate::console;
+use crate::kernel::Catalog;
+use crate::project::Project;
+
+/// An empty lock if there is no file.
+pub fn read(path: &Path) -> Result<Lock> {
+    if path.exists() { Lock::read(path).map_err(Error::msg) } else { Ok(Lock::default()) }
+}
+
+/// The variant that a lock file gives a program in this case.
+pub fn winner(case: &Case) -> Result<Option<Variant>> {
+    let Case { kernel, isa, shape, threads, .. } = *case;
+    let look_up = |lock: Lock| {
+        choose(&lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
+    };
+    let at_run_time = std::env::var_os("NIBBLESMITH_LOCK").filter(|path| !path.is_empty());
+    let at_run_time = at_run_time.map(|path| Lock::read(path.as_ref()).map_err(Error::msg));
+    Ok(at_run_time.transpose()?.and_then(look_up).or(look_up(read(&kernel.lock_path)?)))
+}
+
+/// Puts the winners where the next build finds them, and returns the files.
+pub fn publish<'a>(
+    project: &Project,
+    catalog: &Catalog,
+    findings: &[Finding<'a>],
+) -> Result<Vec<&'a Path>> {
+    let paths = distinct(findings.iter().map(|finding| finding.case.kernel.lock_path.as_path()));
+    // Two tuners that finish together must not lose each other's winners. Where the file
+    // system has no locks, going on is better than losing the run.
+    let guard = File::create(project.state_folder()?.join("lock.guard"));
+    let _ = guard.as_ref().map(File::lock);
+    for &path in &paths {
+        let mut lock = read(path)?;
+        let here = findings.iter().filter(|finding| finding.case.kernel.lock_path == path);
+        lock.record(device(), entries(here.collect()));
+        replace(path, &lock.to_string())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    // Cargo notices edits to a lock file, but not its first appearance.
+    for source in distinct(catalog.sources().filter(|source| project.contains(source))) {
+        let file = File::options().append(true).open(source);
+        if let Err(error) = file.and_then(|file| file.set_modified(SystemTime::now())) {
+            console::note(format_args!(
+                "warning: cannot touch {} ({error}); run `cargo clean` to use the winners",
+                source.display()
+            ));
+        }
+    }
+    Ok(paths)
+}
+
+fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
+    // Kernels that differ only in `#[tiling]` share a key, and each takes the first entry that
+    // it allows. So a kernel that would accept its rivals' winners must come before them.
+    let accepted = |finding: &Finding| {
+        let Case { kernel, isa, shape, threads, .. } = *finding.case;
+        let space = kernel.space(isa);
+        let rivals = findings.iter().filter(|other| {
+            let other = other.case;
+            (&other.kernel.signature, other.shape, other.threads)
+                == (&kernel.signature, shape, threads)
+        });
+        rivals.filter(|rival| space.allows(rival.variant)).count()
+    };
+    let mut ordered = findings.clone();
+    ordered.sort_by_cached_key(|finding| std::cmp::Reverse(accepted(finding)));
+    let entry = |Finding { case, variant, .. }: &Finding| Entry {
+        fingerprint: case.kernel.signature.fingerprint(),
+        shape: case.shape.sizes(),
+        threads: case.threads,
+        variant: variant.to_string(),
+        note: case.kernel.name(),
+    };
+    ordered.into_iter().map(entry).collect()
+}
+
+/// Readers see the old file or the new one, never a part.
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    // A symbolic link stays one.
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let folder = path.parent().unwrap_or(Path::new("."));
+    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+    file.write_all(text.as_bytes())?;
+    if let Ok(old) = fs::metadata(&path) {
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! What this machine offers.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use nibblesmith::internal::{active_isa, missing_features};
+use nibblesmith_dsl::variant::Isa;
+use sysinfo::System;
+
+use crate::cli::distinct;
+
+/// Why this CPU cannot run `isa`, if it cannot.
+pub fn obstacle(isa: Isa) -> Option<String> {
+    let missing = missing_features(isa);
+    (!missing.is_empty()).then(|| format!("this CPU lacks {}", missing.join(", ")))
+}
+
+/// The sets asked for, which must all run here, or else the one that programs would use.
+pub fn isas(asked: &[Isa]) -> Result<Vec<Isa>> {
+    for isa in asked {
+        let obstacle = obstacle(*isa);
+        ensure!(obstacle.is_none(), "cannot run {isa}: {}", obstacle.unwrap_or_default());
+    }
+    Ok(if asked.is_empty() { vec![active_isa()?] } else { distinct(asked.iter().copied()) })
+}
+
+/// The counts asked for, or else the one that programs would use.
+pub fn threads(asked: &[usize]) -> Vec<usize> {
+    if asked.is_empty() {
+        vec![nibblesmith::Context::new().threads()]
+    } else {
+        distinct(asked.iter().copied())
+    }
+}
+
+/// The memory that this process may use, in bytes, where the system tells.
+pub fn memory() -> Option<u64> {
+    let mut system = System::new();
+    system.refresh_memory();
+    let total = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+    (total > 0).then_some(total)
+}
+
+/// Enough MiB of weights that none are still cached when their turn comes again.
+pub fn uncached_weight_mib() -> u64 {
+    let cache_kib = |index| {
+        let path = format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size");
+        fs::read_to_string(path).ok()?.trim().strip_suffix('K')?.parse::<u64>().ok()
+    };
+    let wanted = (0..8).filter_map(cache_kib).max().map_or(256, |kib| (4 * kib / 1024).max(64));
+    wanted.min(memory().map_or(u64::MAX, |bytes| (bytes >> 20) / 4))
+}

@@ -1,0 +1,126 @@
+//! The matmuls that a GGUF model performs, and what they add up to.
+
+mod roles;
+mod summary;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use nibblesmith::gguf::Gguf;
+use nibblesmith_dsl::variant::Isa;
+
+use self::roles::Role;
+use crate::builtin::{self, Format};
+use crate::case::Case;
+use crate::cli::distinct;
+use crate::kernel::{Catalog, Kernel};
+use crate::shape::{MAX_SIZE, Shape};
+use crate::worker::ModelTensor;
+
+/// The ways a model is run, each with the tokens that it takes at once.
+const STAGES: [(&str, usize); 2] = [("generation", 1), ("prompt", 512)];
+
+pub struct Model {
+    path: PathBuf,
+    matrices: Vec<Matrix>,
+    /// The names of the matmul tensors in each format that is not built in.
+    lacking: BTreeMap<String, Vec<String>>,
+}
+
+/// A matmul tensor in a built-in format.
+struct Matrix {
+    format: &'static Format,
+    tensor: ModelTensor,
+    role: Role,
+    n: usize,
+    k: usize,
+}
+
+impl Model {
+    pub fn read(path: &Path) -> Result<Self> {
+        let file = Gguf::open(path)?;
+        let mut model = Self { path: path.into(), matrices: Vec::new(), lacking: BTreeMap::new() };
+        let parts = file.value("split.count").and_then(|count| count.as_u64()).unwrap_or(1);
+        if parts > 1 {
+            crate::console::note(format_args!("note: only this one of {parts} parts is counted"));
+        }
+        for tensor in file.tensors() {
+            let (Some(role), &[.., n, k]) = (Role::of(tensor, &file), tensor.shape()) else {
+                continue;
+            };
+            let Some(format) = tensor.type_name().and_then(builtin::format) else {
+                let unknown = || format!("type {}", tensor.type_id());
+                let format = tensor.type_name().map_or_else(unknown, Into::into);
+                model.lacking.entry(format).or_default().push(tensor.name().into());
+                continue;
+            };
+            let name = tensor.name();
+            ensure!(
+                n.max(k) <= MAX_SIZE,
+                "the tensor {name:?} is {n}x{k}, beyond {MAX_SIZE} a side"
+            );
+            let tensor = ModelTensor {
+                file: path.into(),
+                name: name.into(),
+                format: format.name.into(),
+                offset: tensor.byte_range().start,
+            };
+            model.matrices.push(Matrix { format, tensor, role, n, k });
+        }
+        ensure!(
+            !model.matrices.is_empty(),
+            "{} has no matmul tensor in a format of this version ({}){}",
+            path.display(),
+            Vec::from_iter(builtin::FORMATS.iter().map(|format| format.name)).join(", "),
+            String::from_iter(model.lacking_lines().map(|line| format!("\n{line}")))
+        );
+        Ok(model)
+    }
+
+    /// A kernel for each format.
+    pub fn kernels(&self, catalog: &Catalog) -> Result<Vec<Kernel>> {
+        self.formats().map(|format| catalog.for_format(format)).collect()
+    }
+
+    /// A case for each distinct matmul, on the first tensor that has it. `kernels` are those of
+    /// [`Self::kernels`].
+    pub fn cases<'a>(
+        &self,
+        kernels: &'a [Kernel],
+        isas: &[Isa],
+        threads: &[usize],
+    ) -> Vec<Case<'a>> {
+        let mut cases = Vec::new();
+        for (format, kernel) in self.formats().zip(kernels) {
+            let mut shapes: BTreeMap<[usize; 3], (Shape, &ModelTensor)> = BTreeMap::new();
+            for matrix in self.matrices.iter().filter(|matrix| matrix.format.name == format.name) {
+                for (_, tokens) in STAGES {
+                    let (shape, _) = matrix.work(tokens);
+                    shapes.entry([shape.n, shape.k, shape.m]).or_insert((shape, &matrix.tensor));
+                }
+            }
+            for &isa in isas {
+                for &(shape, tensor) in shapes.values() {
+                    let tensor = || Some(tensor.clone());
+                    let case = |&threads| Case { kernel, isa, threads, shape, tensor: tensor() };
+                    cases.extend(threads.iter().map(case));
+                }
+            }
+        }
+        cases
+    }
+
+    fn formats(&self) -> impl Iterator<Item = &'static Format> {
+        let names = distinct(self.matrices.iter().map(|matrix| matrix.format.name));
+        names.into_iter().filter_map(builtin::format)
+    }
+}
+
+impl Matrix {
+    /// The shape of its matmuls for a batch of tokens, and how many there are.
+    fn work(&self, tokens: usize) -> (Shape, usize) {
+        let (m, calls) = self.role.rows_and_calls(tokens);
+        (Shape { m, n: self.n, k: self.k }, calls)
+    }
+}

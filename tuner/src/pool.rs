@@ -1,0 +1,164 @@
+//! Gets code for the variants that a command wants, and checks it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ptr;
+
+use anyhow::{Result, ensure};
+use nibblesmith_dsl::variant::{Isa, Tile, Variant};
+
+use crate::candidate::{Candidate, Code, Failure, FailureKind};
+use crate::case::Case;
+use crate::compiler::{self, Compiler};
+use crate::kernel::Kernel;
+use crate::shape::Shape;
+use crate::store::Store;
+use crate::worker::{CheckSetup, Worker};
+use crate::{builtin, console};
+
+/// The candidates of one kernel on one instruction set.
+pub struct Pool<'a> {
+    pub kernel: &'a Kernel,
+    pub isa: Isa,
+    pub wanted: BTreeSet<Variant>,
+    /// Problems to check besides the usual ones.
+    pub shapes: Vec<Shape>,
+    /// The wanted variants for which there is code, or a failure in its place.
+    pub candidates: Vec<Candidate>,
+}
+
+impl<'a> Pool<'a> {
+    pub fn new(kernel: &'a Kernel, isa: Isa, wanted: impl IntoIterator<Item = Variant>) -> Self {
+        let wanted = wanted.into_iter().collect();
+        Self { kernel, isa, wanted, shapes: Vec::new(), candidates: Vec::new() }
+    }
+
+    /// Pools that hold the variants wanted for each case.
+    pub fn covering(wanted: impl Iterator<Item = (&'a Case<'a>, Vec<Variant>)>) -> Vec<Self> {
+        let mut pools: Vec<Self> = Vec::new();
+        for (case, variants) in wanted {
+            match pools.iter_mut().find(|pool| pool.serves(case)) {
+                Some(pool) => pool.wanted.extend(variants),
+                None => pools.push(Self::new(case.kernel, case.isa, variants)),
+            }
+        }
+        pools
+    }
+
+    pub fn serves(&self, case: &Case) -> bool {
+        ptr::eq(self.kernel, case.kernel) && self.isa == case.isa
+    }
+
+    /// The candidate for `variant`, unless it has failed or there is none.
+    pub fn working(&self, variant: Variant) -> Option<&Candidate> {
+        self.candidates.iter().find(|found| found.variant == variant && found.code.is_ok())
+    }
+
+    /// Records a failure, and keeps the candidate from running again.
+    pub fn disqualify(
+        &mut self,
+        store: &mut Store,
+        case_id: Option<&str>,
+        variant: Variant,
+        failure: Failure,
+    ) -> Result<()> {
+        // Waiting for the tile to hang at its other depths too would take long.
+        let whole_tile = matches!(failure.kind, FailureKind::Hang);
+        let is_hit = |other: Variant| other == variant || whole_tile && other.tile == variant.tile;
+        let working = self.candidates.iter_mut().filter(|found| found.code.is_ok());
+        for candidate in working.filter(|found| is_hit(found.variant)) {
+            store.add_failure(self.kernel, case_id, candidate, &failure)?;
+            candidate.code = Err(failure.clone());
+        }
+        Ok(())
+    }
+
+    /// A line for each candidate that has failed.
+    pub fn failures(&self) -> impl Iterator<Item = String> {
+        self.candidates.iter().filter_map(|candidate| {
+            let failure = candidate.code.as_ref().err()?;
+            let (name, mode) = (self.kernel.name(), self.kernel.activations().name());
+            Some(format!("{name} {mode}: {} {failure}", candidate.variant))
+        })
+    }
+
+    /// Whether this program carries every wanted tile.
+    pub fn is_on_menu(&self) -> bool {
+        self.tiles().into_iter().all(|tile| self.has_on_menu(tile))
+    }
+
+    fn has_on_menu(&self, tile: Tile) -> bool {
+        builtin::routines(&self.kernel.signature, tile).is_some()
+    }
+
+    fn tiles(&self) -> BTreeSet<Tile> {
+        self.wanted.iter().map(|variant| variant.tile).collect()
+    }
+
+    fn fill(&mut self, compiler: &str, codes: BTreeMap<Tile, Result<Code, Failure>>) {
+        for (tile, code) in codes {
+            let source_hash = compiler::source_hash(&self.kernel.signature, tile);
+            let variants = self.wanted.iter().filter(|variant| variant.tile == tile);
+            self.candidates.extend(variants.map(|&variant| Candidate {
+                variant,
+                source_hash: source_hash.clone(),
+                compiler: compiler.into(),
+                code: code.clone(),
+            }));
+        }
+    }
+}
+
+/// Compiles the wanted variants. Without a compiler, takes those that this program carries.
+pub fn fill(pools: &mut [Pool], compiler: Option<&Compiler>) -> Result<()> {
+    let Some(compiler) = compiler else { return pools.iter_mut().try_for_each(fill_from_menu) };
+    let tiles = pools.iter().flat_map(|pool| {
+        let signature = &pool.kernel.signature;
+        pool.tiles().into_iter().map(move |tile| (signature, tile))
+    });
+    let mut codes = compiler.compile(&tiles.collect::<Vec<_>>())?.into_iter();
+    for pool in pools {
+        pool.fill(compiler.version(), pool.tiles().into_iter().zip(&mut codes).collect());
+    }
+    Ok(())
+}
+
+fn fill_from_menu(pool: &mut Pool) -> Result<()> {
+    let tiles = pool.tiles().into_iter().filter(|tile| pool.has_on_menu(*tile));
+    let build = if cfg!(debug_assertions) { "menu (debug build)" } else { "menu" };
+    pool.fill(build, tiles.map(|tile| (tile, Ok(Code::Menu))).collect());
+    let name = pool.kernel.name();
+    ensure!(!pool.candidates.is_empty(), "{name} is not built in, and rustc was not found");
+    Ok(())
+}
+
+/// Records the candidates that did not compile, and disqualifies those that do not equal the
+/// reference at each thread count.
+pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result<()> {
+    let count: usize = pools.iter().map(|pool| pool.candidates.len()).sum();
+    let bar = console::progress("checking", count as u64);
+    for pool in pools {
+        let setup = CheckSetup {
+            signature: pool.kernel.signature.to_string(),
+            deepest: pool.wanted.iter().map(|variant| variant.depth).max().unwrap_or(0),
+            threads: threads.to_vec(),
+            shapes: pool.shapes.clone(),
+        };
+        for candidate in &pool.candidates {
+            if let Err(failure) = &candidate.code {
+                store.add_failure(pool.kernel, None, candidate, failure)?;
+            }
+        }
+        let mut worker = Worker::for_checks(pool.isa, setup);
+        for index in 0..pool.candidates.len() {
+            let candidate = &pool.candidates[index];
+            bar.set_message(format!("{} {}", pool.kernel.name(), candidate.variant));
+            if candidate.code.is_ok()
+                && let Err(error) = worker.check(candidate)
+            {
+                pool.disqualify(store, None, candidate.variant, error.downcast()?)?;
+            }
+            bar.inc(1);
+        }
+    }
+    Ok(())
+}

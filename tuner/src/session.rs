@@ -1,0 +1,180 @@
+//! Times cases one after another within a budget, and records all that happens.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
+use nibblesmith_dsl::variant::Variant;
+
+use crate::candidate::Failure;
+use crate::case::{Case, Finding};
+use crate::console;
+use crate::pool::Pool;
+use crate::search::{self, Measurement, Outcome, Stopwatch};
+use crate::store::Store;
+use crate::worker::{Footprint, TimeSetup, Worker};
+
+pub struct Session<'a, 's> {
+    store: &'s mut Store,
+    /// Checked candidates for every case.
+    pools: &'s mut [Pool<'a>],
+    weight_mib: u64,
+    /// The last case's worker, which holds its weights.
+    loaded: Option<(&'a Case<'a>, Worker, Footprint)>,
+    spent: Duration,
+    bar: ProgressBar,
+}
+
+impl<'a, 's> Session<'a, 's> {
+    pub fn new(
+        store: &'s mut Store,
+        pools: &'s mut [Pool<'a>],
+        weight_mib: u64,
+        budget: Duration,
+    ) -> Self {
+        if cfg!(debug_assertions) {
+            console::note("warning: this is a debug build, whose times mislead; use --release");
+        }
+        let bar = console::progress("timing", budget.as_millis() as u64);
+        Self { store, pools, weight_mib, loaded: None, spent: Duration::ZERO, bar }
+    }
+
+    /// The time spent measuring so far.
+    pub fn spent(&self) -> Duration {
+        self.spent
+    }
+
+    /// Runs `print` with the progress bar out of its way.
+    pub fn aside<T>(&self, print: impl FnOnce() -> T) -> T {
+        self.bar.suspend(print)
+    }
+
+    /// Finds the fastest candidate. `None` if all have failed.
+    pub fn tune(&mut self, case: &'a Case<'a>, allowance: Duration) -> Result<Option<Finding<'a>>> {
+        let variants = case.candidates();
+        let found = self.measure(case, &variants, |stopwatch, working| {
+            search::fastest(stopwatch, working, allowance)
+        })?;
+        if let Some(finding) = &found {
+            self.store.add_winner(finding)?;
+        }
+        Ok(found)
+    }
+
+    /// Times one variant. `None` if it has failed.
+    pub fn bench(
+        &mut self,
+        case: &'a Case<'a>,
+        variant: Variant,
+        allowance: Duration,
+    ) -> Result<Option<Finding<'a>>> {
+        self.measure(case, &[variant], |stopwatch, _| {
+            search::time_alone(stopwatch, variant, allowance)
+        })
+    }
+
+    /// Runs `method` on those of `variants` that work, and again whenever one fails under it.
+    fn measure(
+        &mut self,
+        case: &'a Case<'a>,
+        variants: &[Variant],
+        method: impl Fn(&mut Recorder, &[Variant]) -> Result<Outcome>,
+    ) -> Result<Option<Finding<'a>>> {
+        self.bar.set_message(format!(
+            "{} {} threads={}",
+            case.kernel.name(),
+            case.shape,
+            case.threads
+        ));
+        self.load(case)?;
+        let (_, worker, footprint) = self.loaded.as_mut().expect("it was just loaded");
+        let case_id = self.store.add_case(case, *footprint)?;
+        let pool = self.pools.iter_mut().find(|pool| pool.serves(case));
+        let mut recorder = Recorder {
+            case,
+            case_id: &case_id,
+            worker,
+            pool: pool.expect("the pools cover the cases"),
+            store: self.store,
+            bar: &self.bar,
+            stages: 0,
+            spent: Duration::ZERO,
+        };
+        let found = loop {
+            let works = |variant: &Variant| recorder.pool.working(*variant).is_some();
+            let working: Vec<Variant> = variants.iter().copied().filter(works).collect();
+            let Some(&baseline) = working.first() else { break None };
+            match method(&mut recorder, &working) {
+                Err(error) if error.is::<Failure>() => {}
+                outcome => break Some((baseline, outcome?)),
+            }
+        };
+        self.spent += recorder.spent;
+        Ok(found.map(|(baseline, Outcome { winner, time, baseline_us, untimed })| {
+            let default_us = (baseline == case.default_variant()).then_some(baseline_us);
+            Finding { case, case_id, variant: winner, time, default_us, untimed }
+        }))
+    }
+
+    fn load(&mut self, case: &'a Case<'a>) -> Result<()> {
+        if self.loaded.as_ref().is_some_and(|(last, ..)| last.shares_weights_with(case)) {
+            return Ok(());
+        }
+        // The old copies go first, so that memory need not hold both.
+        self.loaded = None;
+        let setup = TimeSetup {
+            signature: case.kernel.signature.to_string(),
+            n: case.shape.n,
+            k: case.shape.k,
+            tensor: case.tensor.clone(),
+            weight_mib: self.weight_mib,
+        };
+        let (worker, footprint) = Worker::for_timing(case.isa, setup)?;
+        self.loaded = Some((case, worker, footprint));
+        Ok(())
+    }
+}
+
+/// The stopwatch of one case.
+struct Recorder<'a, 'r> {
+    case: &'r Case<'a>,
+    case_id: &'r str,
+    worker: &'r mut Worker,
+    pool: &'r mut Pool<'a>,
+    store: &'r mut Store,
+    bar: &'r ProgressBar,
+    stages: u32,
+    spent: Duration,
+}
+
+impl Stopwatch for Recorder<'_, '_> {
+    fn sample(&mut self, variant: Variant, length: Duration) -> Result<f64> {
+        let candidate = self.pool.working(variant).context("only working variants are timed")?;
+        let start = Instant::now();
+        match self.worker.time(candidate, self.case.shape, self.case.threads, length) {
+            Ok(time) => {
+                let before = self.spent;
+                self.spent += start.elapsed();
+                self.bar.inc((self.spent.as_millis() - before.as_millis()) as u64);
+                Ok(time)
+            }
+            Err(error) => {
+                let failure: Failure = error.downcast()?;
+                self.pool.disqualify(self.store, Some(self.case_id), variant, failure.clone())?;
+                Err(failure.into())
+            }
+        }
+    }
+
+    fn spent(&self) -> Duration {
+        self.spent
+    }
+
+    fn record(&mut self, measurements: &[Measurement]) -> Result<()> {
+        let rows =
+            measurements.iter().filter_map(|row| Some((self.pool.working(row.variant)?, row)));
+        self.store.add_stage(self.case_id, self.stages, rows)?;
+        self.stages += 1;
+        Ok(())
+    }
+}

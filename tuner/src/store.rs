@@ -1,0 +1,249 @@
+//! The database. Each call commits, so a run that is killed keeps what it has measured.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nibblesmith_dsl::GENERATOR_VERSION;
+use sqlx::migrate::MigrateError;
+use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
+use sqlx::{Connection, Row, Sqlite, SqliteConnection};
+use tokio::runtime::Runtime;
+
+use crate::candidate::{Candidate, Failure};
+use crate::case::{Case, Finding};
+use crate::kernel::Kernel;
+use crate::search::{Measurement, Phase};
+use crate::shape::Shape;
+use crate::worker::Footprint;
+
+const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Nibb");
+
+type Statement = sqlx::query::Query<'static, Sqlite, SqliteArguments>;
+
+/// A connection, and the run that it records.
+pub struct Store {
+    connection: SqliteConnection,
+    runtime: Runtime,
+    path: PathBuf,
+    run_id: String,
+}
+
+/// A finished search, as the plots show it.
+pub struct Winner {
+    pub kernel: String,
+    pub isa: String,
+    pub threads: usize,
+    pub shape: Shape,
+    pub median_us: f64,
+    pub default_us: Option<f64>,
+}
+
+impl Store {
+    /// Opens or creates the database, and starts a run of `command` in it.
+    pub fn open(path: &Path, command: &str) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+        let connection = runtime.block_on(connect(path)).with_context(|| trouble(path))?;
+        let mut store = Self { connection, runtime, path: path.into(), run_id: random_id() };
+        let device = nibblesmith::internal::device();
+        let run = sqlx::query(
+            "INSERT INTO runs (id, command, release, backend, microarchitecture, device)
+             VALUES (?, ?, ?, 'cpu', ?, ?)",
+        )
+        .bind(&store.run_id)
+        .bind(command)
+        .bind(env!("CARGO_PKG_VERSION"))
+        .bind(&device.microarchitecture)
+        .bind(&device.name);
+        store.commit([run])?;
+        Ok(store)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Returns the case's id.
+    pub fn add_case(&mut self, case: &Case, footprint: Footprint) -> Result<String> {
+        let id = random_id();
+        let statement = sqlx::query(
+            "INSERT INTO cases (id, run_id, fingerprint, scheme, kernel, isa, m, n, k, threads,
+                 default_variant, tensor, packed_bytes, copies)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        )
+        .bind(&id)
+        .bind(&self.run_id)
+        .bind(case.kernel.signature.fingerprint())
+        .bind(&case.kernel.scheme)
+        .bind(case.kernel.struct_names())
+        .bind(case.isa.name())
+        .bind(case.shape.m as i64)
+        .bind(case.shape.n as i64)
+        .bind(case.shape.k as i64)
+        .bind(case.threads as i64)
+        .bind(case.default_variant().to_string())
+        .bind(case.tensor.as_ref().map(|tensor| &tensor.name))
+        .bind(footprint.packed_bytes as i64)
+        .bind(footprint.copies as i64);
+        self.commit([add_kernel(case.kernel), statement])?;
+        Ok(id)
+    }
+
+    pub fn add_stage<'a>(
+        &mut self,
+        case_id: &str,
+        stage: u32,
+        measurements: impl Iterator<Item = (&'a Candidate, &'a Measurement)>,
+    ) -> Result<()> {
+        self.commit(measurements.map(|(candidate, measurement)| {
+            sqlx::query(
+                "INSERT INTO measurements (case_id, stage, variant, source_hash, compiler, phase,
+                     samples, median_us, best_us, spread_us, relative)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            )
+            .bind(case_id)
+            .bind(stage)
+            .bind(candidate.variant.to_string())
+            .bind(&candidate.source_hash)
+            .bind(&candidate.compiler)
+            .bind(match measurement.phase {
+                Phase::Heat => "heat",
+                Phase::Final => "final",
+                Phase::Alone => "alone",
+            })
+            .bind(measurement.time.samples as i64)
+            .bind(measurement.time.median)
+            .bind(measurement.time.best)
+            .bind(measurement.time.spread)
+            .bind(measurement.relative)
+        }))
+    }
+
+    pub fn add_winner(&mut self, finding: &Finding) -> Result<()> {
+        let statement = sqlx::query(
+            "INSERT INTO winners (case_id, variant, median_us, default_us) VALUES (?, ?, ?, ?)",
+        )
+        .bind(&finding.case_id)
+        .bind(finding.variant.to_string())
+        .bind(finding.time.median)
+        .bind(finding.default_us);
+        self.commit([statement])
+    }
+
+    pub fn add_failure(
+        &mut self,
+        kernel: &Kernel,
+        case_id: Option<&str>,
+        candidate: &Candidate,
+        failure: &Failure,
+    ) -> Result<()> {
+        let statement = sqlx::query(
+            "INSERT INTO failures (id, run_id, fingerprint, case_id, variant, source_hash,
+                 compiler, kind, detail)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        )
+        .bind(random_id())
+        .bind(&self.run_id)
+        .bind(kernel.signature.fingerprint())
+        .bind(case_id)
+        .bind(candidate.variant.to_string())
+        .bind(&candidate.source_hash)
+        .bind(&candidate.compiler)
+        .bind(failure.kind.name())
+        .bind(&failure.detail);
+        self.commit([add_kernel(kernel), statement])
+    }
+
+    /// The winners of this run, in the order they were found.
+    pub fn winners(&mut self) -> Result<Vec<Winner>> {
+        let query = sqlx::query(
+            "SELECT coalesce(kernel, scheme) || ' ' || activations AS kernel, isa, threads,
+                 m, n, k, median_us, default_us
+             FROM winners JOIN cases ON cases.id = case_id JOIN kernels USING (fingerprint)
+             WHERE run_id = ? ORDER BY winners.rowid",
+        )
+        .bind(&self.run_id)
+        .try_map(|row: SqliteRow| {
+            let size = |column: &str| row.try_get(column).map(|size: u32| size as usize);
+            Ok(Winner {
+                kernel: row.try_get("kernel")?,
+                isa: row.try_get("isa")?,
+                threads: size("threads")?,
+                shape: Shape { m: size("m")?, n: size("n")?, k: size("k")? },
+                median_us: row.try_get("median_us")?,
+                default_us: row.try_get("default_us")?,
+            })
+        });
+        let winners = self.runtime.block_on(query.fetch_all(&mut self.connection));
+        winners.map_err(plain).with_context(|| trouble(&self.path))
+    }
+
+    fn commit(&mut self, statements: impl IntoIterator<Item = Statement>) -> Result<()> {
+        let committed = self.runtime.block_on(async {
+            let mut transaction = self.connection.begin_with("BEGIN IMMEDIATE").await?;
+            for statement in statements {
+                statement.execute(&mut *transaction).await?;
+            }
+            transaction.commit().await
+        });
+        committed.map_err(plain).with_context(|| trouble(&self.path))
+    }
+}
+
+async fn connect(path: &Path) -> Result<SqliteConnection> {
+    // An absolute path cannot be mistaken for a URI or for `:memory:`.
+    let path = std::path::absolute(path)?;
+    path.parent().map(std::fs::create_dir_all).transpose()?;
+    let options = SqliteConnectOptions::new()
+        .filename(path)
+        .create_if_missing(true)
+        .busy_timeout(Duration::from_secs(60));
+    let mut connection = SqliteConnection::connect_with(&options).await.map_err(plain)?;
+    // The write lock keeps two tuners from migrating at once.
+    let mut transaction = connection.begin_with("BEGIN IMMEDIATE").await.map_err(plain)?;
+    let (owner, tables): (i32, i64) = sqlx::query_as(
+        "SELECT application_id, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id",
+    )
+    .fetch_one(&mut *transaction)
+    .await
+    .map_err(plain)?;
+    ensure!(
+        owner == APPLICATION_ID || (owner, tables) == (0, 0),
+        "it belongs to another program; name another file with --db"
+    );
+    match sqlx::migrate!().run(&mut *transaction).await {
+        Err(MigrateError::VersionMissing(version)) => bail!(
+            "a newer nibblesmith wrote it (schema {version}); update, or name another file with --db"
+        ),
+        other => other?,
+    }
+    transaction.commit().await.map_err(plain)?;
+    Ok(connection)
+}
+
+fn add_kernel(kernel: &Kernel) -> Statement {
+    sqlx::query(
+        "INSERT OR IGNORE INTO kernels (fingerprint, signature, activations, generator)
+         VALUES (?, ?, ?, ?)",
+    )
+    .bind(kernel.signature.fingerprint())
+    .bind(kernel.signature.to_string())
+    .bind(kernel.activations().name())
+    .bind(GENERATOR_VERSION)
+}
+
+/// SQLite's own words, which sqlx would repeat at each level of the error.
+fn plain(error: sqlx::Error) -> anyhow::Error {
+    match error.as_database_error() {
+        Some(error) => anyhow::Error::msg(error.message().to_owned()),
+        None => error.into(),
+    }
+}
+
+fn trouble(path: &Path) -> String {
+    format!("cannot use the database {}", path.display())
+}
+
+fn random_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}

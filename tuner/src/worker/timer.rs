@@ -1,0 +1,118 @@
+//! Times candidates under the driver that programs use.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use nibblesmith::internal::Panels;
+use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::record::RecordLayout;
+
+use super::loader::Loader;
+use super::protocol::{Footprint, ModelTensor, TimeSetup};
+use crate::builtin;
+use crate::candidate::Code;
+
+const MAX_COPIES: u64 = 2048;
+/// Speed does not depend on the weights' values, so a few random blocks are repeated.
+const DISTINCT_BLOCKS: usize = 61;
+
+pub struct Timer {
+    loader: Loader,
+    copies: Vec<Panels>,
+    /// Counts across samples, so that each call gets the copy that has waited longest.
+    calls: usize,
+    n: usize,
+    k: usize,
+    x: Vec<f32>,
+    y: Vec<f32>,
+}
+
+pub fn copies_to_fill(weight_mib: u64, packed_bytes: u64) -> u64 {
+    (1 + (weight_mib << 20) / packed_bytes.max(1)).min(MAX_COPIES)
+}
+
+impl Timer {
+    pub fn new(setup: &TimeSetup) -> Result<Self> {
+        let TimeSetup { n, k, .. } = *setup;
+        let loader = Loader::new(&setup.signature)?;
+        let weights = match &setup.tensor {
+            Some(tensor) => real_weights(&loader, tensor, [n, k])
+                .with_context(|| format!("cannot read the tensor {:?}", tensor.name))?,
+            None => synthetic_weights(&loader, [n, k])?,
+        };
+        let count = copies_to_fill(setup.weight_mib, weights.bytes() as u64);
+        let copies = vec![weights; count as usize];
+        Ok(Self { loader, copies, calls: 0, n, k, x: Vec::new(), y: Vec::new() })
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        Footprint { packed_bytes: self.copies[0].bytes(), copies: self.copies.len() }
+    }
+
+    /// The mean time of whole calls, preparing the activations included, in microseconds.
+    pub fn sample(
+        &mut self,
+        variant: &str,
+        code: &Code,
+        m: usize,
+        threads: usize,
+        length: Duration,
+    ) -> Result<f64> {
+        let mut random = Rng::with_seed(0);
+        self.x.resize_with(m * self.k, || random.f32() - 0.5);
+        self.y.resize(m * self.n, f32::NAN);
+        let mut runner = self.loader.runner(variant, code, threads)?;
+        let mut call = || {
+            let weights = &self.copies[self.calls % self.copies.len()];
+            self.calls += 1;
+            runner.matmul(weights, &self.x, &mut self.y)
+        };
+        // The first call wakes the threads and loads the code. It counts only if it is so long
+        // that neither matters.
+        let start = Instant::now();
+        call()?;
+        let first = start.elapsed();
+        if first >= length.max(Duration::from_millis(5)) {
+            return Ok(first.as_secs_f64() * 1e6);
+        }
+        let (start, mut count) = (Instant::now(), 0.0);
+        loop {
+            call()?;
+            count += 1.0;
+            let elapsed = start.elapsed();
+            if first + elapsed >= length && !elapsed.is_zero() {
+                return Ok(elapsed.as_secs_f64() * 1e6 / count);
+            }
+        }
+    }
+}
+
+fn synthetic_weights(loader: &Loader, shape: [usize; 2]) -> Result<Panels> {
+    let layout = RecordLayout::new(loader.signature().numerics());
+    let mut random = Rng::with_seed(0);
+    let mut blocks = vec![layout.storage(); DISTINCT_BLOCKS];
+    for words in &mut blocks {
+        (0..PANEL).for_each(|lane| layout.synthesize(words, lane, |max| random.u32(..=max)));
+    }
+    loader.pack(shape, |row, block, lane, words| {
+        for (word, source) in words.iter_mut().zip(&blocks[(row / PANEL + block) % DISTINCT_BLOCKS])
+        {
+            word[lane] = source[row % PANEL];
+        }
+    })
+}
+
+fn real_weights(loader: &Loader, tensor: &ModelTensor, [n, k]: [usize; 2]) -> Result<Panels> {
+    let format = builtin::format(&tensor.format).context("its format is not built in")?;
+    let (blocks, size) = (k / loader.signature().numerics().block, format.block_bytes);
+    let mut bytes = vec![0; n * blocks * size];
+    let mut file = File::open(&tensor.file)?;
+    file.seek(SeekFrom::Start(tensor.offset))?;
+    file.read_exact(&mut bytes)?;
+    loader.pack([n, k], |row, block, lane, words| {
+        (format.read)(&bytes[(row * blocks + block) * size..][..size], lane, words);
+    })
+}

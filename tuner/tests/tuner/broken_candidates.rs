@@ -1,0 +1,99 @@
+//! A stand-in for `rustc` spoils some candidates.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
+use nibblesmith::Scheme;
+use nibblesmith::formats::Q4_0;
+use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::variant::{Tile, Variant};
+use nibblesmith_templates::library;
+
+use crate::sandbox::{QUICK, Sandbox};
+
+/// Fails a batch with a spoiled tile, and swaps the source when the tile comes back alone.
+const RUSTC: &str = r#"#!/bin/sh
+for original in *.original; do
+    tile="${original%.original}"
+    if cmp -s -- "$1" "$original"; then cp "$tile.spoiled" "$1"
+    elif grep -qs "$tile" -- "$1"; then exit 1
+    fi
+done
+exec rustc "$@"
+"#;
+
+fn signature(numerics: &str) -> Signature {
+    format!("{numerics} activations=i8/32").parse().unwrap()
+}
+
+fn tile(name: &str) -> Tile {
+    format!("{name}_k32").parse::<Variant>().unwrap().tile
+}
+
+/// The tile's library, with `statement` at the start of every routine.
+fn starting_with(name: &str, statement: &str) -> String {
+    let source = library(&signature(Q4_0::NUMERICS), &[tile(name)]);
+    let mut parts: Vec<String> = source.split("extern \"C\" fn ").map(Into::into).collect();
+    for routine in &mut parts[1..] {
+        *routine = routine.replacen('{', &format!("{{ {statement};"), 1);
+    }
+    parts.join("extern \"C\" fn ")
+}
+
+fn off_by_one(name: &str) -> String {
+    library(&signature(&Q4_0::NUMERICS.replace("linear:-8", "linear:-7")), &[tile(name)])
+}
+
+fn spoiling(tiles: &[(&str, String)]) -> Sandbox {
+    let sandbox = Sandbox::new().with_rustc("spoiling-rustc");
+    sandbox.write("spoiling-rustc", RUSTC);
+    fs::set_permissions(sandbox.path("spoiling-rustc"), Permissions::from_mode(0o755)).unwrap();
+    for (name, source) in tiles {
+        sandbox
+            .write(&format!("{name}.original"), library(&signature(Q4_0::NUMERICS), &[tile(name)]));
+        sandbox.write(&format!("{name}.spoiled"), source);
+    }
+    sandbox
+}
+
+#[test]
+fn each_kind_of_failure_is_recorded_and_the_run_goes_on() {
+    let sandbox = spoiling(&[
+        ("portable_1x16_direct", "not Rust".into()),
+        ("portable_1x32_direct", starting_with("portable_1x32_direct", "std::process::abort()")),
+        ("portable_1x64_direct", starting_with("portable_1x64_direct", "loop {}")),
+        ("portable_2x16_direct", off_by_one("portable_2x16_direct")),
+        ("portable_2x32_direct", String::new()),
+        ("portable_4x16_expanded", starting_with("portable_4x16_expanded", "return")),
+    ]);
+    let ran = sandbox.run(&format!("tune --json --scheme q4_0 --shape 4x32x64 {QUICK}"));
+    assert!(
+        ran.stderr.contains("portable_2x16_direct_k1024 gave a wrong answer"),
+        "{}",
+        ran.stderr
+    );
+    let winner = &ran.json()[0];
+    assert!(winner["variant"].as_str().unwrap().starts_with("portable_4x16_direct"), "{winner}");
+    assert!(winner.get("default_us").is_none(), "the default failed");
+
+    assert_eq!(
+        sandbox
+            .sql("SELECT DISTINCT substr(variant, 10, 4) || ' ' || kind FROM failures ORDER BY 1"),
+        ["1x16 compile", "1x32 crash", "1x64 hang", "2x16 wrong", "2x32 load", "4x16 wrong"]
+    );
+    assert!(
+        sandbox.sql("SELECT variant FROM measurements JOIN failures USING (variant)").is_empty()
+    );
+    assert_eq!(winner["variant"], sandbox.locked()[0].variant);
+}
+
+#[test]
+fn verify_fails_on_a_wrong_variant_and_counts_the_others() {
+    let sandbox = spoiling(&[("portable_2x16_direct", off_by_one("portable_2x16_direct"))]);
+    let ran =
+        sandbox.run("verify --json --scheme q4_0 --activations i8 --isa portable --threads 1");
+    ran.fails(1, "portable_2x16_direct_k4096 gave a wrong answer");
+    let counts: serde_json::Value = serde_json::from_str(&ran.stdout).unwrap();
+    assert_eq!((&counts["failed"], &counts["skipped"]), (&2.into(), &0.into()));
+    assert!(counts["passed"].as_u64().unwrap() > 10);
+}

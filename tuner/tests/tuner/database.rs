@@ -1,0 +1,93 @@
+//! What is stored, and which files are refused.
+
+use std::fs;
+use std::process::Stdio;
+
+use crate::sandbox::{DATABASE, QUICK, Ran, Sandbox};
+
+fn tune() -> String {
+    format!("tune --scheme q4_0 --shape 1x32x64 {QUICK}")
+}
+
+#[track_caller]
+fn is_refused_untouched(sandbox: &Sandbox, message: &str) {
+    let before = fs::read(sandbox.path(DATABASE)).unwrap();
+    sandbox.run(&tune()).fails(1, message);
+    assert!(fs::read(sandbox.path(DATABASE)).unwrap() == before);
+}
+
+#[test]
+fn measurements_are_stored_with_their_key_and_runs_add_up() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune()).succeeds();
+    sandbox.run(&tune().replace("tune", "bench")).succeeds();
+    let (entry, device) = (&sandbox.locked()[0], nibblesmith::internal::device());
+    assert_eq!(
+        sandbox.sql(
+            "SELECT DISTINCT concat_ws(' ', backend, device, fingerprint, isa, m, n, k, threads)
+             FROM timings WHERE samples > 0 AND spread_us >= 0 AND best_us <= median_us"
+        ),
+        [format!("cpu {} {} portable 1 32 64 1", device.name, entry.fingerprint)]
+    );
+    assert_eq!(sandbox.sql("SELECT command FROM runs ORDER BY started_at"), ["tune", "bench"]);
+    assert_eq!(sandbox.sql("SELECT variant FROM winners"), [entry.variant.as_str()]);
+    assert_eq!(
+        sandbox.sql("SELECT phase FROM measurements WHERE phase != 'heat' ORDER BY rowid"),
+        ["final", "final", "alone"]
+    );
+}
+
+#[test]
+fn tuners_that_start_together_share_a_new_database_and_lock_file() {
+    let sandbox = Sandbox::without_rustc();
+    let tuners = ["1x32x64", "1x48x64", "1x64x64"].map(|shape| {
+        let mut tuner = sandbox.tuner(&tune().replace("1x32x64", shape));
+        tuner.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    });
+    for tuner in tuners {
+        Ran::from(tuner.wait_with_output().unwrap()).succeeds();
+    }
+    assert_eq!(sandbox.sql("SELECT variant FROM winners").len(), 3);
+    assert_eq!(sandbox.locked().len(), 3);
+}
+
+#[test]
+fn released_migrations_never_change() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune()).succeeds();
+    // With another checksum, every existing database would be refused. Add a migration instead.
+    assert_eq!(
+        sandbox.sql("SELECT substr(hex(checksum), 1, 16) FROM _sqlx_migrations ORDER BY version"),
+        ["D3A006C4232CCAFF"]
+    );
+}
+
+#[test]
+fn a_newer_database_is_refused() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune()).succeeds();
+    sandbox.sql(
+        "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time)
+         VALUES (9999, 'future', TRUE, x'00', 0)",
+    );
+    is_refused_untouched(&sandbox, "a newer nibblesmith wrote it");
+}
+
+#[test]
+fn a_corrupt_database_is_refused() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune()).succeeds();
+    let whole = fs::read(sandbox.path(DATABASE)).unwrap();
+    sandbox.write(DATABASE, &whole[..whole.len() / 2]);
+    is_refused_untouched(&sandbox, "measurements.db: database disk image is malformed");
+    sandbox.write(DATABASE, "some notes");
+    is_refused_untouched(&sandbox, "measurements.db: file is not a database");
+}
+
+#[test]
+fn another_programs_database_is_refused() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.write(DATABASE, "");
+    sandbox.sql("CREATE TABLE recipes (name TEXT)");
+    is_refused_untouched(&sandbox, "belongs to another program");
+}

@@ -1,0 +1,102 @@
+//! `tune MODEL`, on small files written here.
+
+use serde_json::{Value, json};
+
+use crate::sandbox::{QUICK, Sandbox};
+
+/// A ggml type's id, and the bytes of 32 weights.
+type Type = (u32, u64);
+const F32: Type = (0, 128);
+const Q4_0: Type = (2, 18);
+const Q5_0: Type = (6, 22);
+const Q8_0: Type = (8, 34);
+const UNKNOWN: Type = (900, 8);
+
+/// A model that routes each token to two experts. Shapes are outermost first.
+fn gguf(tensors: &[(&str, Type, &[u64])]) -> Vec<u8> {
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let word = |word: u32| word.to_le_bytes().to_vec();
+    let long = |long: u64| long.to_le_bytes().to_vec();
+    let mut header = vec![b"GGUF".to_vec(), word(3), long(tensors.len() as u64), long(2)];
+    header.extend([text("general.architecture"), word(8), text("tiny")]);
+    header.extend([text("tiny.expert_used_count"), word(4), word(2)]);
+    let mut offset = 0;
+    for (name, (id, bytes), shape) in tensors {
+        header.extend([text(name), word(shape.len() as u32)]);
+        header.extend(shape.iter().rev().map(|size| long(*size)));
+        header.extend([word(*id), long(offset)]);
+        offset += (shape.iter().product::<u64>() / 32 * bytes).next_multiple_of(32);
+    }
+    let mut file = header.concat();
+    file.resize(file.len().next_multiple_of(32), 0);
+    file.extend((0..offset).map(|index| (index * 7 % 59) as u8));
+    file
+}
+
+fn tune(file: Vec<u8>) -> (Sandbox, Vec<Value>) {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.write("model.gguf", file);
+    let lines = sandbox.run(&format!("tune model.gguf --json {QUICK}")).json();
+    (sandbox, lines)
+}
+
+fn cases(sandbox: &Sandbox) -> Vec<String> {
+    sandbox.sql("SELECT concat_ws(' ', scheme, m, n, k, tensor) FROM cases ORDER BY 1")
+}
+
+#[test]
+fn time_per_token_counts_each_matmul_as_often_as_it_runs() {
+    let (sandbox, lines) = tune(gguf(&[
+        ("token_embd.weight", Q8_0, &[40, 32]),
+        ("blk.0.attn_norm.weight", F32, &[32]),
+        ("blk.0.attn_q.weight", Q4_0, &[16, 32]),
+        ("blk.1.attn_q.weight", Q4_0, &[16, 32]),
+        ("blk.0.ffn_up_exps.weight", Q4_0, &[8, 8, 64]),
+        ("blk.0.attn_v.weight", Q5_0, &[16, 32]),
+        ("blk.0.attn_k.weight", UNKNOWN, &[16, 32]),
+    ]));
+    assert_eq!(
+        cases(&sandbox),
+        [
+            "q4_0 1 16 32 blk.0.attn_q.weight",
+            "q4_0 1 8 64 blk.0.ffn_up_exps.weight",
+            "q4_0 128 8 64 blk.0.ffn_up_exps.weight",
+            "q4_0 512 16 32 blk.0.attn_q.weight",
+            "q8_0 1 40 32 token_embd.weight",
+        ]
+    );
+    assert_eq!(sandbox.locked().len(), 5);
+    let [.., q5_0, unknown, generation, prompt] = &lines[..] else { panic!("{lines:?}") };
+    assert_eq!(*q5_0, json!({"missing_format": "q5_0", "tensors": ["blk.0.attn_v.weight"]}));
+    assert_eq!(*unknown, json!({"missing_format": "type 900", "tensors": ["blk.0.attn_k.weight"]}));
+    for (of_case, of_total) in [("default_us", "default_us"), ("median_us", "tuned_us")] {
+        let time = |m: u64, n: u64| {
+            let line = lines.iter().find(|line| line["m"] == m && line["n"] == n).unwrap();
+            line[of_case].as_f64().unwrap()
+        };
+        let one = time(1, 40) + 2.0 * time(1, 16) + 2.0 * time(1, 8);
+        let many = time(1, 40) + 2.0 * time(512, 16) + 8.0 * time(128, 8);
+        assert!((generation[of_total].as_f64().unwrap() - one).abs() < 0.01, "{generation}");
+        assert!((prompt[of_total].as_f64().unwrap() - many / 512.0).abs() < 0.01, "{prompt}");
+    }
+}
+
+#[test]
+fn an_embedding_that_is_not_the_output_layer_is_no_matmul() {
+    let (sandbox, _) =
+        tune(gguf(&[("token_embd.weight", Q8_0, &[40, 32]), ("output.weight", Q4_0, &[40, 32])]));
+    assert_eq!(cases(&sandbox), ["q4_0 1 40 32 output.weight"]);
+}
+
+#[test]
+fn a_file_that_cannot_be_tuned_is_refused() {
+    let sandbox = Sandbox::without_rustc();
+    let whole = gguf(&[("blk.0.a.weight", Q5_0, &[16, 32]), ("blk.1.a.weight", Q5_0, &[16, 32])]);
+    sandbox.write("truncated.gguf", &whole[..whole.len() - 100]);
+    sandbox.write("text.gguf", "not a model at all, just some text");
+    sandbox.write("lacking.gguf", whole);
+    for name in ["absent.gguf", "truncated.gguf", "text.gguf"] {
+        sandbox.run(&format!("tune {name}")).fails(1, name);
+    }
+    sandbox.run("tune lacking.gguf").fails(1, "q5_0: blk.{0-1}.a.weight");
+}
