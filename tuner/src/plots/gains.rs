@@ -4,7 +4,7 @@ use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{COLOURS, GRID, TEXT, TITLE, setting};
+use super::{COLOURS, GRID, TEXT, TITLE, setting, text_width};
 use crate::cli::distinct;
 use crate::store::Winner;
 
@@ -12,7 +12,6 @@ const CHART_WIDTH: u32 = 720;
 const ROW_HEIGHT: u32 = 28;
 /// The title, the legend and the axis.
 const FRAME_HEIGHT: u32 = 150;
-const CHARACTER_WIDTH: u32 = 8;
 
 pub fn svg(device: &str, winners: &[Winner]) -> Result<String> {
     let settings = distinct(winners.iter().map(setting));
@@ -25,8 +24,7 @@ pub fn svg(device: &str, winners: &[Winner]) -> Result<String> {
         format!("{}, {}{setting}", winner.kernel, winner.shape)
     };
     let labels: Vec<String> = winners.iter().map(label).collect();
-    let label_width =
-        CHARACTER_WIDTH * (labels.iter().map(String::len).max().unwrap_or(0) as u32 + 2);
+    let label_width = text_width(&labels);
     let tuned = |winner: &Winner| winner.shape.gflops(winner.median_us);
     let default = |winner: &Winner| winner.default_us.map_or(0.0, |us| winner.shape.gflops(us));
     let right = winners.iter().map(tuned).fold(0.0, f64::max);

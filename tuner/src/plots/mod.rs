@@ -45,3 +45,9 @@ fn setting(winner: &Winner) -> String {
     let plural = if winner.threads == 1 { "" } else { "s" };
     format!("{}, {} thread{plural}", winner.isa, winner.threads)
 }
+
+/// Room for the longest of `lines`. It is an estimate, since the viewer picks the font.
+fn text_width(lines: &[impl AsRef<str>]) -> u32 {
+    let longest = lines.iter().map(|line| line.as_ref().chars().count()).max().unwrap_or(0);
+    8 * (longest as u32 + 2)
+}

@@ -3,13 +3,15 @@
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{COLOURS, GRID, TEXT, TITLE, setting};
+use super::{COLOURS, GRID, TEXT, TITLE, setting, text_width};
 use crate::cli::distinct;
 use crate::store::Winner;
 
 const PANEL_SIZE: (u32, u32) = (720, 420);
 const TITLE_HEIGHT: u32 = 40;
+const LEGEND_ROW_HEIGHT: u32 = 24;
 
 pub fn svg(device: &str, winners: &[Winner]) -> Result<String> {
     let caption = |winner: &Winner| {
@@ -19,14 +21,18 @@ pub fn svg(device: &str, winners: &[Winner]) -> Result<String> {
     let kernels = distinct(winners.iter().map(|winner| winner.kernel.as_str()));
     let columns = captions.len().min(2);
     let rows = captions.len().div_ceil(columns);
-    let size = (PANEL_SIZE.0 * columns as u32, PANEL_SIZE.1 * rows as u32 + TITLE_HEIGHT);
+    let panels_width = PANEL_SIZE.0 * columns as u32;
+    let height = (PANEL_SIZE.1 * rows as u32).max(LEGEND_ROW_HEIGHT * (kernels.len() as u32 + 2));
+    let size = (panels_width + text_width(&kernels) + 24, TITLE_HEIGHT + height);
     let mut svg = String::new();
     {
         let page = SVGBackend::with_string(&mut svg, size).into_drawing_area();
         page.fill(&WHITE)?;
         let body =
             page.margin(10, 0, 0, 0).titled(&format!("Tuned throughput on {device}"), TITLE)?;
-        for (area, wanted) in body.split_evenly((rows, columns)).iter().zip(&captions) {
+        let (panels, side) = body.split_horizontally(panels_width);
+        legend(&side, &kernels)?;
+        for (area, wanted) in panels.split_evenly((rows, columns)).iter().zip(&captions) {
             let shown = Vec::from_iter(winners.iter().filter(|winner| caption(winner) == *wanted));
             panel(area, wanted, &kernels, &shown)?;
         }
@@ -73,19 +79,20 @@ fn panel(
         }
         points.sort_by(|a, b| a.0.total_cmp(&b.0));
         let colour = COLOURS[index % COLOURS.len()];
-        chart
-            .draw_series(LineSeries::new(points.clone(), colour.stroke_width(2)))?
-            .label(*kernel)
-            .legend(move |(x, y)| EmptyElement::at((x + 10, y)) + marker(index));
+        chart.draw_series(LineSeries::new(points.clone(), colour.stroke_width(2)))?;
         chart.draw_series(points.into_iter().map(|at| EmptyElement::at(at) + marker(index)))?;
     }
-    chart
-        .configure_series_labels()
-        .position(SeriesLabelPosition::LowerRight)
-        .label_font(TEXT)
-        .background_style(WHITE.mix(0.85))
-        .border_style(GRID)
-        .draw()?;
+    Ok(())
+}
+
+/// Beside the panels, where it hides no point.
+fn legend(area: &DrawingArea<SVGBackend, Shift>, kernels: &[&str]) -> Result<()> {
+    let style = TextStyle::from(TEXT).pos(Pos::new(HPos::Left, VPos::Center));
+    for (index, kernel) in kernels.iter().enumerate() {
+        let y = (LEGEND_ROW_HEIGHT * (index as u32 + 2)) as i32;
+        area.draw(&(EmptyElement::at((8, y)) + marker(index)))?;
+        area.draw_text(kernel, &style, (22, y))?;
+    }
     Ok(())
 }
 
