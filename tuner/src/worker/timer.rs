@@ -9,6 +9,7 @@ use fastrand::Rng;
 use nibblesmith::internal::Panels;
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::RecordLayout;
+use rayon::iter::ParallelIterator;
 
 use super::loader::Loader;
 use super::protocol::{Footprint, ModelTensor, TimeSetup};
@@ -44,7 +45,8 @@ impl Timer {
             None => synthetic_weights(&loader, [n, k])?,
         };
         let count = copies_to_fill(setup.weight_mib, weights.bytes() as u64);
-        let copies = vec![weights; count as usize];
+        // On all cores, because faulting in the pages is most of a short run's set-up.
+        let copies = rayon::iter::repeat_n(weights, count as usize).collect();
         Ok(Self { loader, copies, calls: 0, n, k, x: Vec::new(), y: Vec::new() })
     }
 
