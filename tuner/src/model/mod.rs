@@ -14,6 +14,7 @@ use self::roles::Role;
 use crate::builtin::{self, Format};
 use crate::case::Case;
 use crate::cli::distinct;
+use crate::console;
 use crate::kernel::{Catalog, Kernel};
 use crate::shape::{MAX_SIZE, Shape};
 use crate::worker::ModelTensor;
@@ -43,7 +44,7 @@ impl Model {
         let mut model = Self { path: path.into(), matrices: Vec::new(), lacking: BTreeMap::new() };
         let parts = file.value("split.count").and_then(|count| count.as_u64()).unwrap_or(1);
         if parts > 1 {
-            crate::console::note(format_args!("note: only this one of {parts} parts is counted"));
+            console::note(format_args!("note: only this one of {parts} parts is counted"));
         }
         for tensor in file.tensors() {
             let (Some(role), &[.., n, k]) = (Role::of(tensor, &file), tensor.shape()) else {

@@ -43,7 +43,9 @@ impl Model {
             console::print("\nLeft out, because this version does not have their format:")?;
             self.lacking_lines().try_for_each(console::print)?;
         }
-        console::print(format_args!("\nMatmul time per token of {}:", self.path.display()))?;
+        let (path, scope) =
+            (self.path.display(), if self.lacking.is_empty() { "" } else { ", without those" });
+        console::print(format_args!("\nMatmul time per token of {path}{scope}:"))?;
         let header = ["stage", "set", "threads", "before us", "after us", "speed-up"];
         console::print_table(&header, &Vec::from_iter(totals.map(Total::row)))
     }
