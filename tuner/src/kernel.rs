@@ -13,8 +13,8 @@ use nibblesmith_dsl::variant::Isa;
 use syn::punctuated::Punctuated;
 
 use crate::builtin::{self, Format, same_name};
-use crate::cli::{Activations, Selection, WrongUsage};
-use crate::project::Project;
+use crate::cli::{Activations, Selection, WrongUsage, distinct};
+use crate::project::{Project, Workspace};
 use crate::{console, discover};
 
 #[derive(Clone)]
@@ -65,11 +65,27 @@ pub struct Catalog<'a> {
 }
 
 impl<'a> Catalog<'a> {
+    /// Leaves out the crate's kernels if `--scheme` names only files, since finding them is slow.
     pub fn load(project: &'a Project, selection: &'a Selection) -> Result<Self> {
+        let names = &selection.schemes;
+        let only_files = !names.is_empty() && names.iter().all(|name| is_file(name));
+        Self::new(project, selection, project.workspace.as_ref().filter(|_| !only_files))
+    }
+
+    /// Always has the crate's kernels, whose sources a new lock file concerns.
+    pub fn load_whole(project: &'a Project, selection: &'a Selection) -> Result<Self> {
+        Self::new(project, selection, project.workspace.as_ref())
+    }
+
+    fn new(
+        project: &'a Project,
+        selection: &'a Selection,
+        workspace: Option<&Workspace>,
+    ) -> Result<Self> {
         if let Some(obstacle) = selection.backend.obstacle() {
             bail!(obstacle);
         }
-        let derived = match &project.workspace {
+        let derived = match workspace {
             Some(workspace)
                 if selection.schemes.is_empty() || workspace.depends_on_nibblesmith() =>
             {
@@ -123,7 +139,7 @@ impl<'a> Catalog<'a> {
     }
 
     fn named(&self, name: &str, modes: Modes) -> Result<Vec<Kernel>> {
-        if name.ends_with(".rs") {
+        if is_file(name) {
             let schemes =
                 read_schemes(name.as_ref()).with_context(|| format!("cannot use {name}"))?;
             let kernels = schemes
@@ -148,8 +164,7 @@ impl<'a> Catalog<'a> {
             );
         }
         let derived = self.derived.iter().map(|found| found.scheme.as_str());
-        let known =
-            crate::cli::distinct(builtin::FORMATS.iter().map(|format| format.name).chain(derived));
+        let known = distinct(builtin::FORMATS.iter().map(|format| format.name).chain(derived));
         bail!(WrongUsage(format!(
             "no scheme is named `{name}`; give a .rs file or one of {}",
             known.join(", ")
@@ -188,6 +203,10 @@ impl<'a> Catalog<'a> {
     }
 }
 
+fn is_file(name: &str) -> bool {
+    name.ends_with(".rs")
+}
+
 fn merged(kernels: Vec<Kernel>) -> Vec<Kernel> {
     let mut kept: Vec<Kernel> = Vec::new();
     for kernel in kernels {
@@ -197,7 +216,7 @@ fn merged(kernels: Vec<Kernel>) -> Vec<Kernel> {
         });
         match twin {
             Some(twin) => {
-                twin.structs = crate::cli::distinct(twin.structs.drain(..).chain(kernel.structs));
+                twin.structs = distinct(twin.structs.drain(..).chain(kernel.structs));
             }
             None => kept.push(kernel),
         }

@@ -20,7 +20,7 @@ pub fn run(arguments: &Tune) -> Result<()> {
     let weight_mib = arguments.weight_mib.unwrap_or_else(machine::uncached_weight_mib);
     let model = arguments.model.as_deref().map(Model::read).transpose()?;
     let project = Project::locate()?;
-    let catalog = Catalog::load(&project, selection)?;
+    let catalog = Catalog::load_whole(&project, selection)?;
     let kernels = match &model {
         Some(model) => model.kernels(&catalog)?,
         None => catalog.selected(Modes::Fastest)?,

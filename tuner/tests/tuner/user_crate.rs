@@ -79,4 +79,6 @@ fn a_crate_that_does_not_compile_is_an_error_with_cargos_words() {
     ran.fails(1, "`cargo check` failed");
     ran.fails(1, "undefined_function");
     assert!(!sandbox.path(FILE_NAME).exists());
+    let source = sandbox.run("emit --scheme src/three_bit.rs").succeeds().stdout;
+    assert!(source.contains("fn tile_"), "a scheme's file needs no working crate");
 }
