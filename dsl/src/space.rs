@@ -143,29 +143,27 @@ fn legal_tiles(isa: Isa) -> Vec<Tile> {
 fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let float = signature.mode() == Mode::F32;
     let direct = |m, n| Variant { tile: Tile { isa, m, n, expanded: false }, depth: 4096 };
-    // The depth keeps the expanded panels within a 32 KiB first-level cache.
+    // The depth keeps the expanded panels near the size of the first-level cache.
     let expanded = |m, n| Variant {
         tile: Tile { isa, m, n, expanded: true },
         depth: if float { 256 } else { 512 },
     };
-    // One row of floats is a chain of dependent multiply-adds, so it takes a second panel.
-    let single = direct(1, if float { 32 } else { 16 });
+    // Decoding to floats costs so much more than unpacking that expanding pays sooner.
+    let few = if float { 8 } else { 24 };
     match isa {
         Isa::Portable => vec![(2, direct(1, 16)), (usize::MAX, expanded(4, 16))],
         Isa::Avx2 | Isa::AvxVnni => {
+            let one = direct(1, if float { 16 } else { 32 });
+            vec![(1, one), (2, direct(2, 16)), (few, direct(4, 16)), (usize::MAX, expanded(6, 16))]
+        }
+        Isa::Avx512Vnni => {
             vec![
-                (1, single),
-                (2, direct(2, 16)),
-                (16, direct(4, 16)),
-                (usize::MAX, expanded(6, 16)),
+                (1, direct(1, 32)),
+                (2, direct(2, 32)),
+                (few, direct(4, 32)),
+                (usize::MAX, expanded(6, 32)),
             ]
         }
-        Isa::Avx512Vnni => vec![
-            (1, single),
-            (2, direct(2, 32)),
-            (16, direct(4, 32)),
-            (usize::MAX, expanded(6, 32)),
-        ],
     }
 }
 

@@ -244,13 +244,13 @@ pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8
                 let mut sum1_0 = splat(0);
                 let mut sum1_1 = splat(0);
                 for step in 8 * round..8 * (round + 1) {
-                    let ahead = core::ptr::from_ref(w0).cast::<u8>().wrapping_add(2048 + step * 296);
+                    let ahead = core::ptr::from_ref(w0).cast::<u8>().wrapping_add(6144 + step * 296);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));
                     prefetch(ahead.wrapping_add(192));
                     prefetch(ahead.wrapping_add(256));
-                    let ahead = core::ptr::from_ref(w1).cast::<u8>().wrapping_add(2048 + step * 296);
+                    let ahead = core::ptr::from_ref(w1).cast::<u8>().wrapping_add(6144 + step * 296);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));

@@ -1,12 +1,11 @@
 //! The threaded driver: prepare activations, accumulate tiles into scratch, finish each row.
 
+mod accumulate;
 mod blocking;
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use nibblesmith_dsl::panel::{LINE, PANEL};
-use nibblesmith_dsl::space::MAX_PANELS;
 use nibblesmith_dsl::variant::Variant;
 
 use crate::Epilogue;
@@ -173,60 +172,6 @@ impl<'a> Plan<'a> {
                 }
             }
         });
-    }
-
-    /// The sums of the first `rows` rows of `band` and one window of columns, a window apart.
-    fn accumulate<'s>(
-        &self,
-        blocking: &Blocking,
-        scratch: &'s mut ThreadScratch,
-        band: &[u8],
-        rows: usize,
-        columns: Range<usize>,
-    ) -> &'s [f32] {
-        let (Panels { data, block_bytes, .. }, tile) = (self.panels, self.variant.tile);
-        let (data, tiles) = (&data[..], rows.div_ceil(tile.m));
-        let sums = aligned(&mut scratch.sums, tiles * tile.m * blocking.window);
-        let expanded = aligned(&mut scratch.expanded, blocking.expanded_bytes);
-        sums.fill(0.0);
-        // Past the last panel a tile reads that one again, into columns that nobody finishes.
-        let last_panel = (columns.end - 1) / PANEL;
-        let packed = |panel: usize, slab: &Range<usize>| {
-            &data[(panel.min(last_panel) * blocking.blocks + slab.start) * block_bytes..]
-                [..slab.len() * block_bytes]
-        };
-        for slab in chunks(0..blocking.blocks, blocking.slab) {
-            for strip in columns.clone().step_by(tile.n) {
-                let mut panels = [std::ptr::null(); MAX_PANELS];
-                let mut room =
-                    expanded.chunks_mut((slab.len() * self.routines.expanded_bytes).max(LINE));
-                for (index, panel) in panels[..tile.n / PANEL].iter_mut().enumerate() {
-                    *panel = packed(strip / PANEL + index, &slab).as_ptr();
-                    if let Some((expand, out)) = self.routines.expand.zip(room.next()) {
-                        // SAFETY: both hold the slab's blocks; see `new` for the rest.
-                        unsafe { expand(*panel, slab.len(), out.as_mut_ptr()) };
-                        *panel = out.as_ptr();
-                    }
-                }
-                for index in 0..tiles {
-                    let x = &band[index * blocking.tile_bytes..][..blocking.tile_bytes];
-                    let x = &x[slab.start * tile.m * self.routines.prepared_bytes..];
-                    let y = &mut sums[index * tile.m * blocking.window + strip - columns.start..];
-                    // SAFETY: `x` and `panels` hold the slab's blocks. `sums` has whole tiles of rows
-                    // of a window, which is whole strips. See `new` for the rest.
-                    unsafe {
-                        (self.routines.multiply)(
-                            x.as_ptr(),
-                            panels.as_ptr(),
-                            slab.len(),
-                            y.as_mut_ptr(),
-                            blocking.window,
-                        )
-                    };
-                }
-            }
-        }
-        sums
     }
 }
 

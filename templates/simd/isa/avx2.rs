@@ -77,6 +77,16 @@ fn sixteenfold(factors: Ints) -> Ints {
     _mm256_slli_epi16::<4>(factors)
 }
 
+/// The same reference, through which the compiler loads again rather than spill what it loaded.
+fn afresh<T>(reference: &T) -> &T {
+    let mut pointer = core::ptr::from_ref(reference);
+    // SAFETY: the assembly is only a comment, so the pointer is still the reference.
+    unsafe {
+        core::arch::asm!("/* {0} */", inout(reg) pointer, options(readonly, nostack, preserves_flags));
+        &*pointer
+    }
+}
+
 fn prefetch(at: *const u8) {
     _mm_prefetch::<_MM_HINT_T0>(at.cast());
 }

@@ -9,9 +9,6 @@ use nibblesmith_dsl::variant::{self, Isa};
 use super::{digits, operations};
 use crate::engine::context;
 
-/// How far ahead of its loads a direct tile prefetches, in bytes.
-const PREFETCH_DISTANCE: usize = 2048;
-
 context! {
     struct Kernel {
         fingerprint: String,
@@ -82,7 +79,7 @@ context! {
 
     struct Level { bits: String, value: String }
 
-    struct Prefetch { distance: usize, step_bytes: usize, lines: Vec<usize> }
+    struct Prefetch { step_bytes: usize, lines: Vec<usize> }
 
     struct Tile {
         name: String,
@@ -93,6 +90,7 @@ context! {
         rows: Vec<usize>,
         panels: Vec<usize>,
         vectors: Vec<Vector>,
+        prefetch_distance: usize,
     }
 
     struct Vector { index: usize, panel: usize, part: usize }
@@ -136,11 +134,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         integer: describe_integer(signature, &layout, &digits, most_quads),
         float: (!is_integer).then(|| describe_float(numerics, &layout, digits[0].bias)),
         digits,
-        prefetch: Prefetch {
-            distance: PREFETCH_DISTANCE,
-            step_bytes,
-            lines: (0..step_bytes).step_by(LINE).collect(),
-        },
+        prefetch: Prefetch { step_bytes, lines: (0..step_bytes).step_by(LINE).collect() },
         expands: tiles.iter().any(|tile| tile.expanded),
         tiles,
     }
@@ -155,10 +149,17 @@ fn describe_tile(tile: &variant::Tile) -> Tile {
         n: tile.n,
         expanded: tile.expanded,
         source: if tile.expanded { "Expanded" } else { "Packed" },
+        prefetch_distance: prefetch_distance(tile),
         rows: (0..tile.m).collect(),
         panels: (0..tile.n / PANEL).collect(),
         vectors: (0..tile.n / tile.isa.lanes()).map(vector).collect(),
     }
+}
+
+/// How far ahead of its loads a direct tile prefetches in each panel, in bytes. The cores that have
+/// AVX-512 keep more reads in flight, and have the first-level cache to hold them.
+fn prefetch_distance(tile: &variant::Tile) -> usize {
+    if tile.isa == Isa::Avx512Vnni { 12288 / (tile.n / PANEL) } else { 2048 }
 }
 
 fn describe_piece(piece: &panel::Piece) -> Piece {
