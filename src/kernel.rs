@@ -3,11 +3,13 @@
 use std::sync::Once;
 
 use nibblesmith_dsl::lock::Lock;
+use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::{Isa, Tile, Variant};
 
 use crate::driver::Routines;
+use crate::memory::prefetch;
 use crate::panels::Panels;
 use crate::scheme::check_matrix;
 use crate::{Packed, Result, Scheme, settings};
@@ -61,7 +63,12 @@ pub fn pack<S: Scheme>(signature: &Signature, bytes: &[u8], [n, k]: [usize; 2]) 
     check_matrix(S::NAME, S::BLOCK, S::BLOCK_BYTES, bytes.len(), [n, k])?;
     let blocks = k / S::BLOCK;
     Panels::pack(signature, [n, k], |row, block, lane, words| {
-        S::read(&bytes[(row * blocks + block) * S::BLOCK_BYTES..][..S::BLOCK_BYTES], lane, words);
+        let start = |row: usize| (row * blocks + block) * S::BLOCK_BYTES;
+        // A panel's rows are more streams than the hardware's own prefetcher follows.
+        prefetch(
+            bytes.get(start(row + PANEL)..start(row + PANEL) + S::BLOCK_BYTES).unwrap_or_default(),
+        );
+        S::read(&bytes[start(row)..][..S::BLOCK_BYTES], lane, words);
     })
 }
 

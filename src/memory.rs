@@ -1,4 +1,4 @@
-//! Storage that starts on a cache line.
+//! Storage that starts on a cache line, and prefetching.
 
 use std::ops::{Deref, DerefMut};
 
@@ -14,6 +14,21 @@ pub(crate) fn aligned<T: Copy + Default>(vector: &mut Vec<T>, len: usize) -> &mu
     let skip = vector.as_ptr().addr().wrapping_neg() % LINE / size_of::<T>();
     &mut vector[skip..][..len]
 }
+
+/// Asks for `bytes` to be brought into the second-level cache.
+#[inline]
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+
+    for line in bytes.chunks(LINE) {
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) fn prefetch(_: &[u8]) {}
 
 /// Zeroed, aligned bytes for weights.
 pub(crate) struct Buffer {

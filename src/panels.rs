@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::panel::{Field, LINE, PANEL, PanelLayout};
+use nibblesmith_dsl::panel::{Field, LINE, PANEL, PanelLayout, Piece};
 use nibblesmith_dsl::record::Words;
 use nibblesmith_dsl::signature::Signature;
 
@@ -60,7 +60,7 @@ impl Panels {
                 Error::new(format!("{n} x {k} weights are too many to address"))
             })?)?;
         if !data.is_empty() {
-            let task_blocks = TASK_BYTES.div_ceil(layout.bytes);
+            let (writer, task_blocks) = (Writer::new(&layout), TASK_BYTES.div_ceil(layout.bytes));
             let chunks: Vec<_> =
                 data.chunks_mut(task_blocks * layout.bytes).map(Mutex::new).collect();
             Pool::global().for_each(chunks.len(), &|_, task| {
@@ -73,7 +73,7 @@ impl Panels {
                         words.fill([0; PANEL]);
                     }
                     read(first, n - first, index, &mut words);
-                    write_block(&layout, &words, out);
+                    writer.write(&words, out);
                     (first, index) =
                         if index + 1 == blocks { (first + PANEL, 0) } else { (first, index + 1) };
                 }
@@ -83,29 +83,44 @@ impl Panels {
     }
 }
 
-/// Fills `out`, which is zeroed.
-fn write_block(layout: &PanelLayout, words: &[Words], out: &mut [u8]) {
-    let block = layout.record.numerics().block;
-    for field in layout.fields() {
-        write_field(
-            field,
-            &words[field.part.first..][..block / field.part.group],
-            &mut out[field.at..],
-        );
+/// What writing a block needs of the layout, worked out once: blocks can be tiny.
+struct Writer {
+    /// Each field and the number of its values.
+    fields: Vec<(Field, usize)>,
+    /// For each line of codes, the pieces in it and the word of the record that each comes from.
+    lines: Vec<Vec<(usize, Piece)>>,
+    codes_at: usize,
+}
+
+impl Writer {
+    fn new(layout: &PanelLayout) -> Self {
+        let block = layout.record.numerics().block;
+        let mut lines = vec![Vec::new(); block / layout.step * layout.step_lines];
+        for quad in 0..block / QUAD {
+            let (step, in_step) = (quad / layout.quads.len(), quad % layout.quads.len());
+            for piece in &layout.quads[in_step] {
+                lines[step * layout.step_lines + piece.line].push((quad, *piece));
+            }
+        }
+        let fields = layout.fields().map(|field| (field, block / field.part.group)).collect();
+        Self { fields, lines, codes_at: layout.codes_at }
     }
-    let lines = out[layout.codes_at..].as_chunks_mut::<LINE>().0;
-    for (quads, lines) in
-        words.chunks_exact(layout.step / QUAD).zip(lines.chunks_exact_mut(layout.step_lines))
-    {
-        for (quad, pieces) in quads.iter().zip(&layout.quads) {
-            for piece in pieces {
-                let mask = ((1 << piece.width) - 1) * 0x0101_0101;
-                for (lane, codes) in lines[piece.line].as_chunks_mut().0.iter_mut().zip(quad) {
-                    *lane = (u32::from_ne_bytes(*lane)
-                        | (codes >> piece.code_bit & mask) << piece.stored_bit)
-                        .to_ne_bytes();
+
+    fn write(&self, words: &[Words], out: &mut [u8]) {
+        for &(field, count) in &self.fields {
+            write_field(field, &words[field.part.first..][..count], &mut out[field.at..]);
+        }
+        for (out, pieces) in
+            out[self.codes_at..].as_chunks_mut::<LINE>().0.iter_mut().zip(&self.lines)
+        {
+            let mut line = [0; PANEL];
+            for &(quad, Piece { width, code_bit, stored_bit, .. }) in pieces {
+                let mask = ((1 << width) - 1) * 0x0101_0101;
+                for (lane, codes) in line.iter_mut().zip(&words[quad]) {
+                    *lane |= (codes >> code_bit & mask) << stored_bit;
                 }
             }
+            out.copy_from_slice(line.map(u32::to_ne_bytes).as_flattened());
         }
     }
 }

@@ -6,7 +6,7 @@ use nibblesmith_dsl::panel::{LINE, PANEL};
 use nibblesmith_dsl::space::MAX_PANELS;
 
 use super::{Blocking, Plan, ThreadScratch, chunks};
-use crate::memory::aligned;
+use crate::memory::{aligned, prefetch};
 use crate::panels::Panels;
 
 impl Plan<'_> {
@@ -102,16 +102,3 @@ fn following(
         (strip_end, 0)
     }
 }
-
-#[cfg(target_arch = "x86_64")]
-fn prefetch(bytes: &[u8]) {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-
-    for line in bytes.chunks(LINE) {
-        // SAFETY: every x86-64 processor has SSE.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn prefetch(_: &[u8]) {}
