@@ -43,7 +43,7 @@ pub mod runtime {
 /// | `exp(x)`, `sqrt(x)`, `abs(x)`, `min(a, b)`, `max(a, b)` | other functions |
 ///
 /// A field may be an `Option` if it stands directly beside `+ - * /`. When it is `None`, it drops
-/// out of that one operation: `acc + bias[n]` becomes `acc`, and `2 * skip[m][n]` becomes `2`.
+/// out of that one operation: `acc + bias[n]` and `acc * scale[n]` become `acc`.
 pub trait Epilogue: Sync {
     /// Checks the lengths of the operands against an output of `m` rows and `n` columns.
     #[doc(hidden)]

@@ -33,6 +33,13 @@ struct Optional {
 }
 
 #[derive(Epilogue)]
+#[epilogue(acc + beta * skip[m][n])]
+struct Stranded<'a> {
+    beta: f32,
+    skip: Option<&'a [f32]>,
+}
+
+#[derive(Epilogue)]
 #[epilogue(relu(y[m][n]))]
 struct Ignored<'a> {
     bias: &'a [f32],

@@ -85,6 +85,13 @@ impl Checker<'_> {
                            another value in turn, as in `acc * a * b`";
             return Err(Error::new_spanned(binary, message));
         }
+        // In `acc + beta * skip[m][n]`, nobody means `acc + beta` when there is no `skip`.
+        let strands = |optional, other| is_optional(optional) && !uses_acc(other);
+        if left_identity == One && (strands(&left, &right) || strands(&right, &left)) {
+            let message = "without the optional operand, the other side would be left on its own; \
+                           an optional factor must scale something that holds `acc`";
+            return Err(Error::new_spanned(binary, message));
+        }
         Ok(Expr::Binary(operator, Box::new(left), Box::new(right)))
     }
 
