@@ -1,4 +1,10 @@
 //! Describe a quantization format in a few lines, and get fast fused matmul kernels for it.
+//!
+//! - [`Scheme`](trait@Scheme) describes a format; [`formats`] has some of ggml's.
+//! - [`Kernel`](trait@Kernel) generates kernels for a scheme, and packs weights for them.
+//! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
+//! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
+//! - [`gguf`] reads model files.
 
 // Lets the derives' `::nibblesmith` paths work in this crate too.
 extern crate self as nibblesmith;
@@ -41,8 +47,13 @@ pub mod internal {
     pub use crate::kernel::{KernelSource, KernelSpec, pack};
     pub use crate::panels::Panels;
     pub use crate::scheme::load_u32;
-    pub use crate::settings::active_isa;
+    pub use crate::settings::{active_isa, default_threads};
     pub use crate::winners::choose;
     pub use nibblesmith_dsl::record::Words;
     pub use nibblesmith_macros::finish_kernel;
 }
+
+/// The manual's examples, as tests.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/kernels.md"))]
+struct Manual;

@@ -57,7 +57,7 @@ pub fn active_isa() -> Result<Isa> {
 }
 
 /// The number in `NIBBLESMITH_THREADS`, or else the processors that this process may use.
-pub(crate) fn default_threads() -> Result<usize> {
+pub fn default_threads() -> Result<usize> {
     static THREADS: LazyLock<Result<usize>> = LazyLock::new(|| {
         let Some(text) = variable("NIBBLESMITH_THREADS") else {
             return Ok(std::thread::available_parallelism()

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use nibblesmith::internal::{active_isa, missing_features};
+use nibblesmith::internal::{active_isa, default_threads, missing_features};
 use nibblesmith_dsl::variant::Isa;
 use sysinfo::System;
 
@@ -25,12 +25,8 @@ pub fn isas(asked: &[Isa]) -> Result<Vec<Isa>> {
 }
 
 /// The counts asked for, or else the one that programs would use.
-pub fn threads(asked: &[usize]) -> Vec<usize> {
-    if asked.is_empty() {
-        vec![nibblesmith::Context::new().threads()]
-    } else {
-        distinct(asked.iter().copied())
-    }
+pub fn threads(asked: &[usize]) -> Result<Vec<usize>> {
+    Ok(if asked.is_empty() { vec![default_threads()?] } else { distinct(asked.iter().copied()) })
 }
 
 /// The memory that this process may use, in bytes, where the system tells.

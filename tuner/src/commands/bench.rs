@@ -17,7 +17,7 @@ const DEFAULT_ALLOWANCE: Duration = Duration::from_millis(600);
 
 pub fn run(arguments: &Bench) -> Result<()> {
     let Bench { selection, running, weight_mib, .. } = arguments;
-    let (isas, threads) = (machine::isas(&selection.isas)?, machine::threads(&running.threads));
+    let (isas, threads) = (machine::isas(&selection.isas)?, machine::threads(&running.threads)?);
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
     let cases = Case::all(&kernels, selection, &isas, &threads)?;

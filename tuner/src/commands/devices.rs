@@ -39,7 +39,7 @@ pub fn run(arguments: &Devices) -> Result<()> {
         };
         vec![line.backend.into(), line.isa.unwrap_or_default().into(), status]
     };
-    let threads = machine::threads(&[])[0];
+    let threads = machine::threads(&[])?[0];
     console::print(format_args!("{} ({}), threads={threads}\n", cpu.name, cpu.microarchitecture))?;
     console::print_table(&["back end", "set", "status"], &Vec::from_iter(lines.map(row)))
 }

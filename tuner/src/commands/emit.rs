@@ -54,7 +54,7 @@ fn tiles(kernel: &Kernel, isa: Isa, shapes: &[Shape]) -> Result<Vec<Tile>> {
     if shapes.is_empty() {
         return Ok(kernel.space(isa).menu());
     }
-    let threads = machine::threads(&[])[0];
+    let threads = machine::threads(&[])?[0];
     let tile = |&shape| {
         let case = Case { kernel, isa, threads, shape, tensor: None };
         Ok(lock_file::winner(&case)?.unwrap_or_else(|| case.default_variant()).tile)

@@ -16,7 +16,7 @@ use crate::{console, lock_file, machine, plots};
 
 pub fn run(arguments: &Tune) -> Result<()> {
     let Tune { selection, running, .. } = arguments;
-    let (isas, threads) = (machine::isas(&selection.isas)?, machine::threads(&running.threads));
+    let (isas, threads) = (machine::isas(&selection.isas)?, machine::threads(&running.threads)?);
     let weight_mib = arguments.weight_mib.unwrap_or_else(machine::uncached_weight_mib);
     let model = arguments.model.as_deref().map(Model::read).transpose()?;
     let project = Project::locate()?;
