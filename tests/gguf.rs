@@ -369,3 +369,17 @@ unsafe impl GlobalAlloc for CountingAllocator {
         unsafe { System.dealloc(pointer, layout) }
     }
 }
+
+#[test]
+fn messages_cut_a_name_that_a_corrupt_length_made_long() {
+    let name = "ß\0".repeat(20_000);
+    for file in [
+        Writer::new(0, 1).key(&name, 99).u64(0),
+        Writer::new(0, 2).key(&name, 4).u32(0).key(&name, 4).u32(0),
+        Writer::new(1, 0).tensor(&name, &[1; 9], F32, 0),
+        Writer::new(1, 0).tensor(&name, &[8], F32, 0),
+    ] {
+        let message = Gguf::read(Cursor::new(file.0)).unwrap_err().to_string();
+        assert!(message.len() < 500 && message.contains("... (60000 bytes)"), "{message}");
+    }
+}

@@ -5,7 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 
 use super::decoder::Decoder;
 use super::tensor::{self, Entry, Tensor};
-use super::{Value, about, io_error};
+use super::{Value, about, io_error, quoted};
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -43,9 +43,9 @@ impl Header {
         for index in 0..tensor_count as usize {
             let name = decoder.name().map_err(|e| about(format_args!("tensor {index}"), e))?;
             let earlier = tensor_indices.insert(name.clone(), index);
-            ensure!(earlier.is_none(), "two tensors are named {name:?}");
+            ensure!(earlier.is_none(), "two tensors are named {}", quoted(&name));
             let entry = Entry::read(decoder, &name, alignment);
-            entries.push(entry.map_err(|e| about(format_args!("tensor {name:?}"), e))?);
+            entries.push(entry.map_err(|e| about(format_args!("tensor {}", quoted(&name)), e))?);
         }
         let data_start = decoder.position().next_multiple_of(alignment);
         let tensors = tensor::locate(entries, data_start, file_length)?;
@@ -79,8 +79,9 @@ fn read_metadata(decoder: &mut Decoder, count: u64) -> Result<BTreeMap<String, V
     let mut metadata = BTreeMap::new();
     for index in 0..count {
         let key = decoder.name().map_err(|e| about(format_args!("metadata entry {index}"), e))?;
-        ensure!(!metadata.contains_key(&key), "two metadata entries have the key {key:?}");
-        let value = Value::read(decoder).map_err(|e| about(format_args!("metadata {key:?}"), e))?;
+        ensure!(!metadata.contains_key(&key), "two metadata entries have the key {}", quoted(&key));
+        let value = Value::read(decoder)
+            .map_err(|e| about(format_args!("metadata {}", quoted(&key)), e))?;
         metadata.insert(key, value);
     }
     Ok(metadata)

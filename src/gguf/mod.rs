@@ -63,12 +63,12 @@ impl<R: Read + Seek> Gguf<R> {
     /// Reads the bytes of one of this file's tensors.
     pub fn read_tensor(&self, tensor: &Tensor) -> Result<Vec<u8>> {
         let name = tensor.name();
-        ensure!(self.tensor(name) == Some(tensor), "tensor {name:?} is from another file");
+        ensure!(self.tensor(name) == Some(tensor), "tensor {} is from another file", quoted(name));
         let range = tensor.byte_range();
         // Every use starts with a seek, so a panic in another thread leaves nothing broken.
         let mut source = self.source.lock().unwrap_or_else(PoisonError::into_inner);
         read_at(&mut *source, range.start, range.end - range.start)
-            .map_err(|error| about(format_args!("tensor {name:?}"), error))
+            .map_err(|error| about(format_args!("tensor {}", quoted(name)), error))
     }
 }
 
@@ -124,6 +124,15 @@ fn read_at(source: &mut (impl Read + Seek), start: u64, length: u64) -> Result<V
 
 fn io_error(error: std::io::Error) -> Error {
     Error::new(error.to_string())
+}
+
+/// A name for a message. One with a corrupt length holds up to 64 KiB of whatever followed it.
+fn quoted(name: &str) -> String {
+    const MAX_QUOTED_CHARS: usize = 100;
+    match name.char_indices().nth(MAX_QUOTED_CHARS) {
+        Some((end, _)) => format!("{:?}... ({} bytes)", &name[..end], name.len()),
+        None => format!("{name:?}"),
+    }
 }
 
 /// Says what an error is about.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::decoder::Decoder;
+use super::quoted;
 use super::types::GgmlType;
 use crate::error::ensure;
 use crate::{Error, Result};
@@ -113,8 +114,9 @@ pub(super) fn locate(
         let end = u128::from(data_start) + u128::from(entry.offset) + u128::from(size.unwrap_or(1));
         ensure!(
             end <= file_length.into(),
-            "tensor {name:?} needs a file of {end} bytes, but this one has {file_length}; \
-             it is truncated or corrupt"
+            "tensor {} needs a file of {end} bytes, but this one has {file_length}; \
+             it is truncated or corrupt",
+            quoted(name)
         );
     }
 
@@ -123,10 +125,10 @@ pub(super) fn locate(
     for (entry, next) in occupied.iter().zip(occupied.iter().skip(1)) {
         ensure!(
             entry.offset + entry.size.unwrap_or(1) <= next.offset,
-            "tensor {:?} starts at byte {}, inside tensor {:?}",
-            next.name,
+            "tensor {} starts at byte {}, inside tensor {}",
+            quoted(&next.name),
             start_of(next),
-            entry.name
+            quoted(&entry.name)
         );
     }
 
