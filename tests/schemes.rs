@@ -374,3 +374,24 @@ fn oversized_formulas_are_refused() {
         assert!(error.to_string().contains("more than 512 tokens"), "{error}");
     }
 }
+
+/// Checks the error for a struct with these attributes.
+#[track_caller]
+fn assert_refused(attributes: &str, advice: &str) {
+    let source = format!("{attributes} #[repr(C)] struct S {{ d: f16, s: u16, qs: [u8; 16] }}");
+    let error = Declaration::parse(&syn::parse_str(&source).unwrap()).err().expect(attributes);
+    assert!(error.to_string().contains(advice), "{attributes}: {error}");
+}
+
+const FIELDS: &str = "#[unpack(q: [u4; 32] = |i| bits(qs, 4 * i), sc: [u4; 4] = |j| s >> 4 * j)]";
+
+#[test]
+fn a_wrong_block_or_group_length_does_not_drop_values_silently() {
+    for (settings, message) in [
+        ("block = 16, value = d * q[i]", "16 of the 32 values of `q`, and never `q[16]`"),
+        ("block = 32, value = d * sc[i / 16] * q[i]", "2 of the 4 values of `sc`"),
+        ("block = 32, value = d * (q[i] - sc[0])", "1 of the 4 values of `sc`"),
+    ] {
+        assert_refused(&format!("#[scheme({settings})] {FIELDS}"), message);
+    }
+}

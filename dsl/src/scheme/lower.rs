@@ -18,7 +18,7 @@ pub(super) fn lower(
     value: &Formula,
 ) -> syn::Result<(Numerics, Reader)> {
     let context = &Context { scope, block, value };
-    context.check_variation()?;
+    let users = context.check_variation()?;
     let mut form = Form::of(context)?;
     let levels = Levels::new(context, &form.level)?;
     let map = choose_map(context, &levels, &mut form)?;
@@ -36,6 +36,7 @@ pub(super) fn lower(
         offset: offset.as_ref().map(|offset| offset.factor),
     };
     numerics.validate().map_err(|rule| syn::Error::new_spanned(&value.body.origin, rule))?;
+    context.check_coverage(&users)?;
 
     let layout = RecordLayout::new(&numerics);
     let mut batches = vec![code_batch(scope, &levels)];

@@ -10,13 +10,40 @@ use super::specialize::Context;
 use crate::gcd;
 use crate::numerics::QUAD;
 
+/// The first weight that reads each element, and whether it does so as a code.
+pub(super) type Users = HashMap<Element, (usize, bool)>;
+
 impl Context<'_> {
     /// Checks that every field serves one weight or whole groups. The other methods rely on it.
-    pub fn check_variation(&self) -> syn::Result<()> {
+    pub fn check_variation(&self) -> syn::Result<Users> {
         self.check_indices(&self.value.body)?;
         self.check_terms(&self.value.body)?;
         let mut users = HashMap::new();
-        (0..self.block).try_for_each(|i| self.check_reads(&self.value.body, i, &mut users))
+        (0..self.block).try_for_each(|i| self.check_reads(&self.value.body, i, &mut users))?;
+        Ok(users)
+    }
+
+    /// Refuses an unpacked array of which `value` reads only a part. A wrong block or group length
+    /// shows in no other way, and decodes to plausible numbers.
+    pub fn check_coverage(&self, users: &Users) -> syn::Result<()> {
+        for (field, declared) in self.scope.fields.iter().enumerate() {
+            let is_read = |&index: &usize| users.contains_key(&Element { field, index });
+            let (read, unread): (Vec<_>, Vec<_>) = (0..declared.elements()).partition(is_read);
+            if declared.offset().is_none() && !read.is_empty() && !unread.is_empty() {
+                let mention = self.value.body.find(&|part| part.kind == Kind::Field(field));
+                bail!(
+                    mention.expect("the field is read").origin,
+                    "a block of {} weights reads {} of the {} values of `{}`, and never `{}`; \
+                     correct the index, `block` or the length",
+                    self.block,
+                    read.len(),
+                    declared.elements(),
+                    declared.name,
+                    declared.element_name(unread[0])
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Whether `expr` reads a field that changes with every weight.
@@ -102,13 +129,7 @@ impl Context<'_> {
         }
     }
 
-    /// `users` holds the first weight that read each element, and whether it did so as a code.
-    fn check_reads(
-        &self,
-        expr: &Expr,
-        i: usize,
-        users: &mut HashMap<Element, (usize, bool)>,
-    ) -> syn::Result<()> {
+    fn check_reads(&self, expr: &Expr, i: usize, users: &mut Users) -> syn::Result<()> {
         let position = [i];
         let evaluator = Evaluator::new(self.scope).at(self.value, &position);
         match (expr.kind, &expr.operands[..]) {
