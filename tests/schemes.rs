@@ -395,3 +395,21 @@ fn a_wrong_block_or_group_length_does_not_drop_values_silently() {
         assert_refused(&format!("#[scheme({settings})] {FIELDS}"), message);
     }
 }
+
+#[test]
+fn habits_from_c_and_rust_get_advice() {
+    for (value, advice) in [
+        ("d * (qs[i / 2] >> 4 * (i % 2) & 15)", "move the shift and mask into `#[unpack"),
+        ("if q[i] > 7 { -d } else { d }", "cannot share an `if` with a code; move it out"),
+        ("d.to_f32() * q[i]", "remove the `.to_f32()`"),
+        ("self.d * q[i]", "remove the `self.`"),
+        ("|i| d * q[i]", "remove the `|...|`"),
+        (r#""d * q[i]""#, "remove the quotes"),
+    ] {
+        assert_refused(&format!("#[scheme(block = 32, value = {value})] {FIELDS}"), advice);
+    }
+    assert_refused(
+        "#[scheme(block = 32, value = d * (qs[i % 16] >> 4 * (i / 16) & 15))]",
+        "move the shift and mask into `#[unpack",
+    );
+}

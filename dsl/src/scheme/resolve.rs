@@ -111,6 +111,10 @@ fn simple_name(syntax: &syn::Expr) -> Option<String> {
     Some(path.path.get_ident()?.unraw().to_string())
 }
 
+fn is_conversion(method: &syn::Ident) -> bool {
+    method == "to_f32" || method == "into"
+}
+
 struct Resolver<'a> {
     scope: &'a Scope,
     place: Place,
@@ -129,6 +133,15 @@ impl Resolver<'_> {
             syn::Expr::If(choice) => self.choice(choice, need, origin)?,
             syn::Expr::Block(block) => self.block(&block.block, need)?,
             syn::Expr::Cast(cast) => bail!(cast, "formulas convert as needed; remove the `as`"),
+            syn::Expr::MethodCall(call) if is_conversion(&call.method) => {
+                bail!(call.method, "formulas convert as needed; remove the `.{}()`", call.method)
+            }
+            syn::Expr::Field(field) if simple_name(&field.base).as_deref() == Some("self") => {
+                bail!(field.base, "a formula names fields directly; remove the `self.`")
+            }
+            syn::Expr::Closure(_) if self.place == Place::Value => {
+                bail!(syntax, "`value` has the index `i` already; remove the `|...|`")
+            }
             _ => bail!(
                 syntax,
                 "a formula is made of numbers, names, indexing, operators, `if`, \
@@ -314,6 +327,7 @@ fn number(literal: &Lit) -> syn::Result<Number> {
             value if value.is_finite() => Ok(Number::Float(value)),
             _ => bail!(literal, "this number is too large for `f32`"),
         },
+        Lit::Str(_) => bail!(literal, "a formula is not a string; remove the quotes"),
         _ => bail!(literal, "expected a number"),
     }
 }

@@ -92,11 +92,25 @@ impl Context<'_> {
             bail!(
                 expr.origin,
                 "the index of `{}` changes at i = {i}; it must change with every weight, \
-                 or after groups whose length is a multiple of {QUAD}",
-                self.scope.fields[field].name
+                 or after groups whose length is a multiple of {QUAD}{}",
+                self.scope.fields[field].name,
+                self.unpack_advice(field)
             );
         }
         Ok(())
+    }
+
+    /// For a field of the struct that `value` shifts or masks, as C code for a format does.
+    fn unpack_advice(&self, field: usize) -> &'static str {
+        let is_cut = |part: &Expr| {
+            matches!(part.kind, Kind::Binary(Op::ShiftRight | Op::And))
+                && part.find(&|inner| inner.kind == Kind::Field(field)).is_some()
+        };
+        if self.scope.fields[field].offset().is_some() && self.value.body.find(&is_cut).is_some() {
+            "; move the shift and mask into `#[unpack(q: [u4; 32] = |i| ...)]`, and use `q[i]` here"
+        } else {
+            ""
+        }
     }
 
     fn check_terms(&self, expr: &Expr) -> syn::Result<()> {
@@ -107,6 +121,13 @@ impl Context<'_> {
             let is_shared =
                 |part: &Expr| matches!(part.kind, Kind::Field(_)) && !self.is_code(part);
             if let Some(shared) = expr.find(&is_shared) {
+                if expr.kind == Kind::If {
+                    bail!(
+                        shared.origin,
+                        "this belongs to a group, so it cannot share an `if` with a code; \
+                         move it out, as in `d * if sign[i] == 1 {{ -1 }} else {{ 1 }}`"
+                    );
+                }
                 bail!(
                     shared.origin,
                     "this belongs to a group, so it can only multiply the level or be added to \
@@ -143,8 +164,9 @@ impl Context<'_> {
                     Some(&(first, was_code)) if first != i && (is_code || was_code) => bail!(
                         expr.origin,
                         "`{}` is read twice, by weights {first} and {i}; \
-                         give each weight a code of its own",
-                        self.scope.element_name(element)
+                         give each weight a code of its own{}",
+                        self.scope.element_name(element),
+                        self.unpack_advice(field)
                     ),
                     Some(_) => Ok(()),
                 }
