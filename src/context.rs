@@ -13,7 +13,7 @@ use crate::pool::{MAX_THREADS, Pool};
 use crate::rows::Geometry;
 use crate::{Epilogue, Packed, Result, Rows, RowsMut, Variant};
 
-/// Threads and scratch memory. A call allocates only when it needs more than earlier ones did.
+/// Threads and scratch memory. A call allocates only when a shape grows.
 ///
 /// [`Packed::matmul`] uses a context of its own for each calling thread. Make one to choose the
 /// number of threads, to pass rows with gaps, or to decide when the scratch is freed.

@@ -31,20 +31,37 @@ static ALLOCATOR: Counting = Counting;
 #[kernel(weights = Q4_0, activations = i8)]
 struct Linear;
 
+fn allocations(call: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.with(|count| count.load(Relaxed));
+    call();
+    ALLOCATIONS.with(|count| count.load(Relaxed)) - before
+}
+
+/// Bands, slabs and passes are cut evenly, so each is longest just before one more is needed.
+#[test]
+fn a_smaller_shape_with_longer_parts_allocates_nothing() {
+    for (larger, smaller) in [([260, 16, 32], [250, 16, 32]), ([30, 16, 544], [30, 16, 512])] {
+        let mut context = Context::with_threads(1).unwrap();
+        let mut call = |[m, n, k]: [usize; 3]| {
+            let w = Linear::pack(&vec![0; n * k / 32 * 18], [n, k]).unwrap();
+            let (x, mut y) = (vec![1.0; m * k], vec![0.0; m * n]);
+            allocations(|| context.matmul(&w, &x, &mut y).unwrap())
+        };
+        assert!(call(larger) > 0);
+        assert_eq!(call(smaller), 0, "{smaller:?} after {larger:?}");
+    }
+}
+
 #[test]
 fn shapes_seen_before_allocate_nothing() {
     let w = Linear::pack(&[0; 96 * 8 * 18], [96, 256]).unwrap();
     let (x, mut y) = (vec![1.0; 40 * 256], vec![0.0; 40 * 96]);
     // On one thread every task runs where it is counted.
     let mut single = Context::with_threads(1).unwrap();
-    let mut allocations = |rows: &[usize]| {
-        let before = ALLOCATIONS.with(|count| count.load(Relaxed));
-        for m in rows {
-            w.matmul(&x[..m * 256], &mut y[..m * 96]).unwrap();
-            single.matmul(&w, &x[..m * 256], &mut y[..m * 96]).unwrap();
-        }
-        ALLOCATIONS.with(|count| count.load(Relaxed)) - before
+    let mut call = |m: usize| {
+        w.matmul(&x[..m * 256], &mut y[..m * 96]).unwrap();
+        single.matmul(&w, &x[..m * 256], &mut y[..m * 96]).unwrap();
     };
-    assert!(allocations(&[40]) > 0);
-    assert_eq!(allocations(&[40, 1, 2, 5, 16, 17, 39]), 0);
+    assert!(allocations(|| call(40)) > 0);
+    assert_eq!(allocations(|| [40, 1, 2, 5, 16, 17, 39].into_iter().for_each(call)), 0);
 }

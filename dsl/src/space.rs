@@ -4,6 +4,9 @@ use crate::panel::PANEL;
 use crate::signature::{Mode, Signature};
 use crate::variant::{Isa, Tile, Variant};
 
+/// The most rows of activations in a tile.
+pub const MAX_ROWS: usize = 12;
+
 /// The most panels that a tile reads.
 pub const MAX_PANELS: usize = 4;
 
@@ -182,6 +185,7 @@ mod tests {
         for isa in Isa::ALL {
             let space = space(isa, &[], &[], &[]);
             assert!(space.menu().len() <= 4);
+            assert!(space.tiles().iter().all(|tile| tile.m <= MAX_ROWS));
             for m in [0, 1, 2, 3, 5, 16, 17, 512] {
                 assert_eq!(space.candidates(m)[0], space.default_for(m));
                 assert!(space.candidates(m).into_iter().all(|variant| space.allows(variant)));

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::Plan;
 use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::space::MAX_ROWS;
 
 /// The prepared activations of a pass, unless one tile's are more.
 const PASS_BYTES: usize = 8 << 20;
@@ -84,10 +85,6 @@ impl Blocking {
         }
     }
 
-    pub fn sums_len(&self) -> usize {
-        self.band_rows * self.window
-    }
-
     /// The number of tasks in a pass of `rows` rows.
     pub fn tasks(&self, rows: usize) -> usize {
         rows.div_ceil(self.band_rows) * self.n.div_ceil(self.share)
@@ -98,6 +95,30 @@ impl Blocking {
         let bands = rows.div_ceil(self.band_rows);
         let (row, column) = (index % bands * self.band_rows, index / bands * self.share);
         (row..rows.min(row + self.band_rows), column..self.n.min(column + self.share))
+    }
+}
+
+/// The scratch that a call sets aside. Parts are cut evenly, so a smaller shape can have longer
+/// ones. These bounds, unlike the parts, never shrink as a shape grows.
+pub(super) struct Room {
+    pub prepared_bytes: usize,
+    pub sums: usize,
+    pub expanded_bytes: usize,
+}
+
+impl Room {
+    pub fn new(plan: &Plan, m: usize) -> Self {
+        let Plan { panels, variant, routines } = plan;
+        let (blocks, rows) = (panels.k / panels.block, m.saturating_add(MAX_ROWS - 1));
+        let row_bytes = blocks * routines.prepared_bytes;
+        let slab = (variant.depth / panels.block).min(blocks).max(1);
+        Self {
+            prepared_bytes: rows
+                .saturating_mul(row_bytes)
+                .min(PASS_BYTES.max(MAX_ROWS * row_bytes)),
+            sums: rows.min(BAND_ROWS) * WIDE_WINDOW,
+            expanded_bytes: variant.tile.n / PANEL * slab * routines.expanded_bytes,
+        }
     }
 }
 

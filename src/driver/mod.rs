@@ -13,7 +13,7 @@ use crate::memory::aligned;
 use crate::panels::Panels;
 use crate::pool::{Disjoint, Pool};
 use crate::rows::Geometry;
-use blocking::Blocking;
+use blocking::{Blocking, Room};
 
 /// The entry points of one generated tile. `templates/simd` states their contracts.
 #[derive(Clone, Copy)]
@@ -100,16 +100,18 @@ impl<'a> Plan<'a> {
         }
         let blocking = Blocking::new(self, geometry.m, pool.threads());
         // All of it here, so that whether a call allocates does not depend on who takes a task.
+        let room = Room::new(self, geometry.m);
+        let prepared = aligned(&mut scratch.prepared, room.prepared_bytes);
         scratch.threads.resize_with(pool.threads(), Mutex::default);
         for thread in &mut scratch.threads {
             let thread = thread.get_mut().unwrap_or_else(PoisonError::into_inner);
-            aligned(&mut thread.sums, blocking.sums_len());
-            aligned(&mut thread.expanded, blocking.expanded_bytes);
+            aligned(&mut thread.sums, room.sums);
+            aligned(&mut thread.expanded, room.expanded_bytes);
         }
         let y = Disjoint::new(y);
         for pass in chunks(0..geometry.m, blocking.pass_rows) {
             let tiles = pass.len().div_ceil(self.variant.tile.m);
-            let prepared = aligned(&mut scratch.prepared, tiles * blocking.tile_bytes);
+            let prepared = &mut prepared[..tiles * blocking.tile_bytes];
             self.prepare(pool, &blocking, prepared, pass.clone(), &|row| {
                 &x[row * geometry.x_stride..][..self.panels.k]
             });
