@@ -154,7 +154,7 @@ mod tests {
     #[test]
     fn what_scratch_held_before_never_reaches_the_result() {
         let w = Linear::pack(&[0x3c; 19 * Q4_0::BLOCK_BYTES], [19, 32]).unwrap();
-        for m in [1, 3, 19] {
+        for m in [1, 3, 19, 31] {
             let (x, mut clean, mut poisoned) =
                 (vec![0.5; m * 32], vec![0.0; m * 19], vec![0.0; m * 19]);
             let mut context = Context::with_threads(2).unwrap();

@@ -92,5 +92,18 @@ fn wide_windows_and_several_slabs() {
 
 #[test]
 fn several_passes() {
-    check_default([1601, 1, 4096], &[2]);
+    // The codes alone are more than the 8 MiB of a pass.
+    check_default([2051, 1, 4096], &[2]);
+}
+
+#[test]
+fn a_depth_that_is_no_multiple_of_the_block_cuts_none() {
+    let spec = Linear::spec();
+    let problem = Problem::new(spec.signature(), [7, 17, 96], Fill::Random, &mut Rng::with_seed(3));
+    for tile in spec.space(active_isa().unwrap()).menu() {
+        for depth in [1, 24, 48, 95] {
+            // SAFETY: the kernel's own routines, for the active set.
+            unsafe { problem.check(Variant { tile, depth }, &spec.routines(tile).unwrap(), 1) };
+        }
+    }
 }
