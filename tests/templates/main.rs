@@ -7,6 +7,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+use std::path::Path;
 use std::process::Command;
 
 use common::{Fill, Problem, report_skip};
@@ -125,8 +126,9 @@ fn check(signature: &Signature, rng: &mut Rng) {
     }
 }
 
-fn compile(signature: &Signature, tiles: &[Tile], folder: &std::path::Path) -> libloading::Library {
-    let mut source = nibblesmith_templates::library(signature, tiles);
+fn compile(signature: &Signature, tiles: &[Tile], folder: &Path) -> libloading::Library {
+    let original = nibblesmith_templates::library(signature, tiles);
+    let mut source = original.clone();
     let lacking = Isa::ALL.into_iter().filter(|isa| !missing_features(*isa).is_empty());
     for isa in lacking.filter(|isa| tiles.iter().any(|tile| tile.isa == *isa)) {
         let (before, module) = source.split_once(&format!("mod {isa} {{")).unwrap();
@@ -141,20 +143,27 @@ fn compile(signature: &Signature, tiles: &[Tile], folder: &std::path::Path) -> l
             .replace(&features(isa), &features(Isa::Avx2));
         source = format!("{before}mod {isa} {{{module}");
     }
-    let (input, output) =
-        (folder.join("kernels.rs"), folder.join(libloading::library_filename("kernels")));
-    std::fs::write(&input, source).unwrap();
+    let output = folder.join(libloading::library_filename("kernels"));
     // Debug assertions check alignment and overflow; the optimizer is what users run.
-    let flags = "--edition 2024 --crate-type cdylib -D warnings -C opt-level=3 -C debug-assertions";
-    let rustc = std::env::var_os("RUSTC").unwrap_or("rustc".into());
-    let result = Command::new(rustc)
+    rustc(signature, &source, "-C opt-level=3 -C debug-assertions", &output);
+    if source != original {
+        // Emulation would hide a call that the real intrinsics do not accept.
+        rustc(signature, &original, "--emit metadata", &folder.join("real.rmeta"));
+    }
+    // SAFETY: generated code runs nothing when it is loaded.
+    unsafe { libloading::Library::new(&output) }.unwrap()
+}
+
+fn rustc(signature: &Signature, source: &str, flags: &str, output: &Path) {
+    let input = output.with_file_name("kernels.rs");
+    std::fs::write(&input, source).unwrap();
+    let result = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
+        .args(["--edition", "2024", "--crate-type", "cdylib", "-D", "warnings"])
         .args(flags.split(' '))
         .arg(&input)
         .arg("-o")
-        .arg(&output)
+        .arg(output)
         .output()
         .unwrap();
     assert!(result.status.success(), "{signature}\n{}", String::from_utf8_lossy(&result.stderr));
-    // SAFETY: generated code runs nothing when it is loaded.
-    unsafe { libloading::Library::new(&output) }.unwrap()
 }
