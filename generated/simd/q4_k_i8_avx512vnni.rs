@@ -144,7 +144,7 @@ struct Prepared {
 
 /// NaN if any value is not finite, so that the whole row of the result is NaN.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn scale_of(group: &[f32]) -> f32 {
     let mut peak = 0;
     for x in group {
@@ -155,7 +155,7 @@ fn scale_of(group: &[f32]) -> f32 {
 
 /// The sums of the first two and of the last two codes of every quad.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn half_sums(codes: &[u8]) -> [i32; 2] {
     // With 128 added to each code, both sums can grow side by side in one word.
     let mut sums = 0;
@@ -168,7 +168,7 @@ fn half_sums(codes: &[u8]) -> [i32; 2] {
 }
 
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
@@ -203,7 +203,7 @@ pub const PREPARED_BYTES: usize = size_of::<Prepared>();
 /// # Safety
 /// The CPU has this instruction set. `x` holds `blocks` blocks, and `out` is aligned to 4 bytes
 /// and has room for them.
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, rows: usize) {
     // SAFETY: the caller vouches for the length.
     let x = unsafe { core::slice::from_raw_parts(x, blocks * BLOCK) };

@@ -67,7 +67,7 @@ fn join_tag_lines(template: &str) -> String {
     for line in template.lines().map(str::trim) {
         let only_tag = line.starts_with("{%") && line.find("%}") == Some(line.len() - 2);
         joined += line;
-        if !(only_tag || line.starts_with("{#") || line == "{{ target_feature }}") {
+        if !(only_tag || line.starts_with("{#") || line.ends_with("_feature }}")) {
             joined.push('\n');
         }
     }

@@ -15,6 +15,7 @@ context! {
         signature: String,
         isa: &'static str,
         target_feature: String,
+        prepare_feature: String,
         lanes: usize,
         parts: usize,
         block: usize,
@@ -116,6 +117,12 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         signature: signature.to_string(),
         isa: isa.name(),
         target_feature: operations::target_feature(isa),
+        // The prepare stage is plain Rust, which LLVM would fill with slow gathers for AVX-512.
+        prepare_feature: operations::target_feature(if isa == Isa::Avx512Vnni {
+            Isa::Avx2
+        } else {
+            isa
+        }),
         lanes: isa.lanes(),
         parts: PANEL / isa.lanes(),
         block: numerics.block,
