@@ -117,7 +117,10 @@ impl Shared {
             if state & OPEN == 0 || state / SERIAL == served {
                 if relax(&mut spins) && idle_since.elapsed() > SPIN {
                     thread::park();
-                    idle_since = Instant::now();
+                    // A wake-up left over from a job that was served is no reason to spin again.
+                    if self.state.load(Relaxed) / SERIAL != state / SERIAL {
+                        idle_since = Instant::now();
+                    }
                 }
             } else if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
                 // SAFETY: this worker joined while the job was open, so `Close` keeps the
