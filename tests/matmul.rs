@@ -43,6 +43,15 @@ struct FloatLevels {
     qs: [u8; 4],
 }
 
+#[derive(Scheme, Clone, Copy)]
+#[scheme(block = 32, value = d * (2 * q[i] - 1))]
+#[unpack(q: [u1; 32] = |i| bits(qs, i))]
+#[repr(C)]
+struct Signs {
+    d: f16,
+    qs: [u8; 4],
+}
+
 macro_rules! kernels {
     ($($name:ident($($keys:tt)*);)*) => {$(
         #[derive(Kernel)]
@@ -59,6 +68,7 @@ kernels! {
     Iq4NlI8(weights = Iq4Nl, activations = i8, backends = [cpu]);
     Q4_1I8(weights = Q4_1, activations = i8);
     ThreeBitI8(weights = MyThreeBit, activations = [i8, f32]);
+    SignsI8(weights = Signs, activations = i8);
     ShortI8(weights = Short, activations = i8);
     Q4KF32(weights = Q4K);
     FloatLevelsF32(weights = FloatLevels, activations = [i8, f32]);
@@ -124,6 +134,7 @@ fn i8_errs_only_by_the_rounding_of_the_activations() {
     for_each_output::<Q6K, Q6KI8>(check);
     for_each_output::<Iq4Nl, Iq4NlI8>(check);
     for_each_output::<Q4_1, Q4_1I8>(check);
+    for_each_output::<Signs, SignsI8>(check);
     for_each_output::<MyThreeBit, ThreeBitI8>(check);
 }
 

@@ -102,6 +102,8 @@ fn stored(codes: Ints) -> Ints {
 const GROUP: usize = 32;
 /// Weights whose products are summed in integers.
 const SPAN: usize = 32;
+/// What `stored` adds to make a level unsigned.
+const STORED_BIAS: i32 = 8;
 
 /// One step of one row of activations.
 #[repr(C)]
@@ -165,7 +167,7 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
         }
         for (run, codes) in codes.as_chunks::<32>().0.iter().enumerate() {
             let [first, last] = half_sums(codes);
-            step.stored_starts[run] = (-8 * first) & 0xffff | (-8 * last) << 16;
+            step.stored_starts[run] = (-STORED_BIAS * first) & 0xffff | (-STORED_BIAS * last) << 16;
         }
     }
 }

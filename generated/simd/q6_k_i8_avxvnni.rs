@@ -120,6 +120,8 @@ fn stored(codes: Ints) -> Ints {
 const GROUP: usize = 256;
 /// Weights whose products are summed in integers.
 const SPAN: usize = 256;
+/// What `stored` adds to make a level unsigned.
+const STORED_BIAS: i32 = 32;
 
 /// One step of one row of activations.
 #[repr(C)]
@@ -183,7 +185,7 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
         }
         for (run, codes) in codes.as_chunks::<16>().0.iter().enumerate() {
             let [first, last] = half_sums(codes);
-            step.stored_starts[run] = -32 * (first + last);
+            step.stored_starts[run] = -STORED_BIAS * (first + last);
         }
     }
 }
