@@ -106,7 +106,8 @@ fn parse_weights(input: ParseStream) -> Result<Path> {
     if input.peek(token::Bracket) {
         return Err(input.error("a list of schemes is not supported; declare one kernel for each"));
     }
-    let path = input.parse::<Path>()?;
+    let advice = "name the struct that derives `Scheme`, as in `weights = Q4K`";
+    let path = input.parse::<Path>().map_err(|error| Error::new(error.span(), advice))?;
     match path.segments.iter().find(|segment| !segment.arguments.is_none()) {
         Some(segment) => {
             Err(Error::new(segment.arguments.span(), "a scheme has no parameters; remove them"))

@@ -18,7 +18,11 @@ use syn::{DeriveInput, Error, Ident, LitStr, Result};
 pub fn derive(input: &DeriveInput) -> TokenStream {
     match Kernel::parse(input) {
         Ok(Kernel { weights, .. }) => {
-            quote!(#weights! { [::nibblesmith::internal::finish_kernel] #input })
+            quote! {
+                // For a wrong name, this error says more than "cannot find macro" does.
+                const _: usize = <#weights as ::nibblesmith::Scheme>::BLOCK;
+                #weights! { [::nibblesmith::internal::finish_kernel] #input }
+            }
         }
         Err(error) => stand_in(input, Some(error)),
     }

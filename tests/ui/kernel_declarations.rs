@@ -8,6 +8,10 @@ struct NoScheme;
 struct UnknownKey;
 
 #[derive(Kernel)]
+#[kernel(weights = "q4_0")]
+struct Quoted;
+
+#[derive(Kernel)]
 #[kernel(weights = Q4_0, weights = Q4_0)]
 struct Twice;
 
