@@ -146,26 +146,24 @@ fn legal_tiles(isa: Isa) -> Vec<Tile> {
 fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let float = signature.mode() == Mode::F32;
     let direct = |m, n| Variant { tile: Tile { isa, m, n, expanded: false }, depth: 4096 };
-    // The depth keeps the expanded panels near the size of the first-level cache.
-    let expanded = |m, n| Variant {
-        tile: Tile { isa, m, n, expanded: true },
-        depth: if float { 256 } else { 512 },
+    let expanded = |m, n, depth| {
+        // Floats expand to four times the bytes, and should stay near the first-level cache.
+        Variant { tile: Tile { isa, m, n, expanded: true }, depth: if float { 256 } else { depth } }
     };
     // Decoding to floats costs so much more than unpacking that expanding pays sooner.
     let few = if float { 8 } else { 24 };
+    // One row reads one panel at a time. With two, the start of the second is never prefetched,
+    // which costs a third of the speed when K is short.
+    let one = (1, direct(1, 16));
     match isa {
-        Isa::Portable => vec![(2, direct(1, 16)), (usize::MAX, expanded(4, 16))],
+        Isa::Portable => vec![(2, direct(1, 16)), (usize::MAX, expanded(4, 16, 512))],
         Isa::Avx2 | Isa::AvxVnni => {
-            let one = direct(1, if float { 16 } else { 32 });
-            vec![(1, one), (2, direct(2, 16)), (few, direct(4, 16)), (usize::MAX, expanded(6, 16))]
+            vec![one, (2, direct(2, 16)), (few, direct(4, 16)), (usize::MAX, expanded(5, 16, 1024))]
         }
         Isa::Avx512Vnni => {
-            vec![
-                (1, direct(1, 32)),
-                (2, direct(2, 32)),
-                (few, direct(4, 32)),
-                (usize::MAX, expanded(6, 32)),
-            ]
+            // A row of floats is one chain of dependent multiply-adds for each vector.
+            let one = if float { (1, direct(1, 32)) } else { one };
+            vec![one, (2, direct(2, 32)), (few, direct(4, 32)), (usize::MAX, expanded(6, 32, 512))]
         }
     }
 }
