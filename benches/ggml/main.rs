@@ -5,19 +5,21 @@
 //! `cargo bench --bench ggml`; `ROUNDS` sets the number of rounds (9).
 
 mod bandwidth;
-mod peer;
 mod report;
+mod side;
 
 use std::error::Error;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::SystemTime;
 
 use nibblesmith::Scheme;
 use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
 use nibblesmith::internal::{active_isa, default_threads, missing_features};
 use nibblesmith_dsl::variant::Isa;
-use peer::Peer;
 use serde_json::Value;
+use side::Side;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -43,7 +45,7 @@ const fn file_bytes<S: Scheme>() -> usize {
 struct Table {
     isa: Isa,
     threads: usize,
-    /// GB/s, measured between the rounds.
+    /// GB/s, measured beside each format's M = 1.
     bandwidths: Vec<f64>,
     rows: Vec<Row>,
 }
@@ -66,7 +68,7 @@ fn main() -> Result<()> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let rounds = std::env::var("ROUNDS")
         .map_or(Ok(9), |rounds| rounds.parse::<std::num::NonZero<usize>>().map(usize::from))?;
-    let tuner = build_tuner()?;
+    let tuner = build("--package nibblesmith-tuner")?;
     let mut builds = vec![(active_isa()?, "native")];
     if missing_features(Isa::Avx2).is_empty() && builds[0].0 != Isa::Avx2 {
         builds.push((Isa::Avx2, "avx2"));
@@ -75,10 +77,10 @@ fn main() -> Result<()> {
     thread_counts.dedup();
 
     let mut tables = Vec::new();
-    for (isa, build) in builds {
+    for (isa, flavour) in builds {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ggml");
         let peer = output(
-            Command::new("bash").arg(root.join("benches/ggml/build-ggml")).arg(folder).arg(build),
+            Command::new("bash").arg(root.join("benches/ggml/build-ggml")).arg(folder).arg(flavour),
         )?;
         for &threads in &thread_counts {
             tables.push(compare(&tuner, peer.trim().as_ref(), isa, threads, rounds)?);
@@ -88,54 +90,50 @@ fn main() -> Result<()> {
 }
 
 fn compare(tuner: &Path, peer: &Path, isa: Isa, threads: usize, rounds: usize) -> Result<Table> {
-    let ours = |arguments: String| {
-        output(
-            Command::new(tuner)
-                .args(format!("{arguments} --isa {isa} --threads {threads}").split(' ')),
-        )
-    };
-    ours(format!("tune {}", BATCHES.map(|m| format!("--shape {m}x{SIZE}x{SIZE}")).join(" ")))?;
+    let shapes = BATCHES.map(|m| format!("--shape={m}x{SIZE}x{SIZE}"));
+    output(
+        Command::new(tuner)
+            .args(["tune", &format!("--isa={isa}"), &format!("--threads={threads}")])
+            .args(shapes),
+    )?;
+    // Cargo does not notice that a lock file has appeared.
+    File::options().append(true).open("benches/ggml/ours.rs")?.set_modified(SystemTime::now())?;
+    let program = build("--package nibblesmith --bench ggml_ours")?;
+
     let mut table = Table { isa, threads, bandwidths: Vec::new(), rows: Vec::new() };
     for ((format, file_bytes), m) in
         FORMATS.into_iter().flat_map(|format| BATCHES.map(|m| (format, m)))
     {
         // A large batch is bound by arithmetic, and one pass over every copy would be no short round.
-        let mib = if m > 16 { 0 } else { WEIGHT_MIB };
-        let mut theirs = Peer::start(peer, format, [m, SIZE, SIZE, threads, mib])?;
-        let mut row = Row {
-            format,
-            file_bytes,
-            m,
-            variant: String::new(),
-            ours: Vec::new(),
-            theirs: Vec::new(),
-        };
-        for round in 0..rounds {
+        let sizes = [m, SIZE, SIZE, threads, if m > 16 { 0 } else { WEIGHT_MIB }];
+        let mut ours =
+            Side::start(Command::new(&program).env("NIBBLESMITH_ISA", isa.name()), format, sizes)?;
+        let mut theirs = Side::start(&mut Command::new(peer), format, sizes)?;
+        for _ in 0..rounds {
             theirs.round()?;
-            let problem = format!("--scheme {format} --shape {m}x{SIZE}x{SIZE} --weight-mib {mib}");
-            let line: Value = ours(format!("bench --json --budget 300ms {problem}"))?.parse()?;
-            row.ours.push(line["median_us"].as_f64().ok_or("the tuner printed no time")?);
-            row.variant = line["variant"].as_str().unwrap_or_default().into();
-            if m == 1 && round == rounds / 2 {
-                table.bandwidths.push(bandwidth::measure(WEIGHT_MIB << 20, threads));
-            }
+            ours.round()?;
         }
-        row.theirs = theirs.finish()?;
+        if m == 1 {
+            table.bandwidths.push(bandwidth::measure(WEIGHT_MIB << 20, threads));
+        }
+        let variant = ours.greeting.clone();
+        let row =
+            Row { format, file_bytes, m, variant, ours: ours.finish()?, theirs: theirs.finish()? };
         eprintln!("{isa}, {threads} threads, {format}, M = {m}: {:.2}x", row.ratio());
         table.rows.push(row);
     }
     Ok(table)
 }
 
-fn build_tuner() -> Result<PathBuf> {
-    let arguments =
-        "build --release --package nibblesmith-tuner --message-format json-render-diagnostics";
+/// Builds the program that `selection` names, and returns its path.
+fn build(selection: &str) -> Result<PathBuf> {
+    let arguments = format!("build --release --message-format json-render-diagnostics {selection}");
     let messages = output(Command::new(env!("CARGO")).args(arguments.split(' ')))?;
     let program = messages
         .lines()
         .rev()
         .find_map(|line| Some(line.parse::<Value>().ok()?["executable"].as_str()?.into()));
-    Ok(program.ok_or("cargo built no tuner")?)
+    Ok(program.ok_or("cargo built no program")?)
 }
 
 fn output(command: &mut Command) -> Result<String> {

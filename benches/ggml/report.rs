@@ -17,12 +17,12 @@ pub fn write(tables: &[Table], rounds: usize, folder: &Path) -> Result<()> {
         "# Against ggml\n\n\
          Written by `cargo bench --bench ggml` on {} ({}).\n\n\
          ![Speed as a multiple of ggml's](ggml.svg)\n\n\
-         N = K = {SIZE} with `i8` activations, whose quantization is timed on both sides. Ours is tuned; ggml 0.26\n\
+         N = K = {SIZE} with `i8` activations, whose quantization is timed on both sides. Ours is tuned and rebuilt; ggml 0.26\n\
          is built for the same instruction set and uses the fastest of its weight layouts. Up to M = 16,\n\
          {WEIGHT_MIB} MiB of weights rotate, so they come from memory. The two programs alternate for {rounds} rounds.\n\
          Times are the median round, *ratio* is the median of the rounds' ratios, and *best* compares each\n\
          side's fastest round. GB/s counts the file's bytes. Read bandwidth is the fastest of twelve plain read\n\
-         loops, as the median of five measurements between the rounds.\n",
+         loops, as the median of five measurements, one after each format's M = 1.\n",
         device().name,
         device().microarchitecture
     );
