@@ -47,7 +47,7 @@ pub mod internal {
     pub use crate::kernel::{KernelSource, KernelSpec, pack};
     pub use crate::panels::Panels;
     pub use crate::scheme::load_u32;
-    pub use crate::settings::{active_isa, default_threads};
+    pub use crate::settings::{active_isa, default_threads, run_time_lock};
     pub use crate::winners::choose;
     pub use nibblesmith_dsl::record::Words;
     pub use nibblesmith_macros::finish_kernel;

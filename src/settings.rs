@@ -25,7 +25,8 @@ pub fn use_lock(path: impl AsRef<Path>) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn run_time_lock() -> Result<Option<Arc<Lock>>> {
+/// The file given to [`use_lock`], or else the one that `NIBBLESMITH_LOCK` names.
+pub fn run_time_lock() -> Result<Option<Arc<Lock>>> {
     static NAMED: LazyLock<Result<Option<Arc<Lock>>>> = LazyLock::new(|| {
         let path = env::var_os("NIBBLESMITH_LOCK").filter(|path| !path.is_empty());
         let lock = path.map(|path| Lock::read(path.as_ref()).map(Arc::new)).transpose();

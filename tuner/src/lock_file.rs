@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Error, Result};
-use nibblesmith::internal::{choose, device};
+use nibblesmith::internal::{choose, device, run_time_lock};
 use nibblesmith_dsl::lock::{Entry, Lock};
 use nibblesmith_dsl::variant::Variant;
 
@@ -24,12 +24,10 @@ pub fn read(path: &Path) -> Result<Lock> {
 /// The variant that a lock file gives a program in this case.
 pub fn winner(case: &Case) -> Result<Option<Variant>> {
     let Case { kernel, isa, shape, threads, .. } = *case;
-    let look_up = |lock: Lock| {
-        choose(&lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
+    let look_up = |lock: &Lock| {
+        choose(lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
     };
-    let at_run_time = std::env::var_os("NIBBLESMITH_LOCK").filter(|path| !path.is_empty());
-    let at_run_time = at_run_time.map(|path| Lock::read(path.as_ref()).map_err(Error::msg));
-    Ok(at_run_time.transpose()?.and_then(look_up).or(look_up(read(&kernel.lock_path)?)))
+    Ok(run_time_lock()?.as_deref().and_then(look_up).or(look_up(&read(&kernel.lock_path)?)))
 }
 
 /// Puts the winners where the next build finds them, and returns the files.
