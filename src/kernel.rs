@@ -149,7 +149,7 @@ impl KernelSpec {
         if !self.source.optimized {
             WARNING.call_once(|| {
                 eprintln!(
-                    "nibblesmith: the kernels of `{0}` were built without optimization, and run about 100 times \
+                    "nibblesmith: the kernels of `{0}` were built without optimization, and run about 200 times \
                      slower. Use --release, or set `opt-level = 3` under `[profile.dev.package.{0}]` and \
                      `[profile.dev.package.nibblesmith]` in Cargo.toml.",
                     self.source.package
