@@ -1,6 +1,6 @@
 //! Describe a quantization format in a few lines, and get fast fused matmul kernels for it.
 //!
-//! - [`Scheme`](trait@Scheme) describes a format; [`formats`] has some of ggml's.
+//! - [`Scheme`](trait@Scheme) describes a format; [`formats`] has ggml's with scalar codes.
 //! - [`Kernel`](trait@Kernel) generates kernels for a scheme, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.

@@ -2,18 +2,8 @@
 #![forbid(unsafe_code)]
 
 use fastrand::Rng;
-use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
+use nibblesmith::formats::{Iq4Nl, Q4_0, Q4_1, Q4K, Q6K, Q8_0};
 use nibblesmith::{Context, Epilogue, Kernel, Packed, Rows, RowsMut, Scheme, f16};
-
-#[derive(Scheme, Clone, Copy)]
-#[scheme(block = 32, value = d * q[i] + m)]
-#[unpack(q: [u4; 32] = |i| qs[i % 16] >> 4 * (i / 16))]
-#[repr(C)]
-struct Q4_1 {
-    d: f16,
-    m: f16,
-    qs: [u8; 16],
-}
 
 #[derive(Scheme, Clone, Copy)]
 #[scheme(block = 32, value = d * LEVELS[q[i]])]

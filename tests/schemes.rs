@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 #![deny(warnings)]
 
-use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
+use nibblesmith::formats::{self, Iq4Nl, Q4_0, Q4_1, Q4K, Q6K, Q8_0};
 use nibblesmith::{Scheme, bf16, f16};
 use nibblesmith_dsl::record::RecordLayout;
 use nibblesmith_dsl::scheme::Scheme as Declaration;
@@ -64,34 +64,10 @@ lowers! {
     #[unpack(q: [u3; 32] = |i| bits(qs, 3 * i))]
     { d: f16, qs: [u8; 12] }
 
-    one_bit_codes: "block=128 bits=1 map=integers:-1,1 scale=f16/128"
-    #[scheme(block = 128, value = d * (2 * q[i] - 1))]
-    #[unpack(q: [u1; 128] = |i| bits(qs, i))]
-    { d: f16, qs: [u8; 16] }
-
-    codes_in_two_planes: "block=32 bits=5 map=linear:0 scale=f16/32 offset=f16/32"
-    #[scheme(block = 32, value = d * q[i] + m)]
-    #[unpack(q: [u5; 32] = |i| qs[i % 16] >> 4 * (i / 16) & 15 | qh >> i << 4)]
-    { d: f16, m: f16, qh: u32, qs: [u8; 16] }
-
-    biased_sub_scale: "block=256 bits=3 map=linear:-4 scale=f16/256*-32..31/16"
-    #[scheme(block = 256, value = d * (sc[i / 16] - 32) * (q[i] - 4))]
-    #[unpack(
-        q: [u3; 256] = |i| qs[i / 128 * 32 + i % 32] >> 2 * (i / 32 % 4) & 3 | hmask[i % 32] >> i / 32 << 2,
-        sc: [u6; 16] = |j| s[j % 8] >> 4 * (j / 8) & 15 | s[8 + j % 4] >> 2 * (j / 4) << 4,
-    )]
-    { hmask: [u8; 32], qs: [u8; 64], s: [u8; 12], d: f16 }
-
     sub_scales_cut_in_value: "block=64 bits=2 map=linear:0 scale=f16/64*0..15/16 offset=f16/64*0..15/16"
     #[scheme(block = 64, value = -((s[i / 16] >> 4) * dmin) + q[i] * (s[i / 16] & 15) * d)]
     #[unpack(q: [u2; 64] = |i| qs[i / 4] / pow(4, i % 4) % 4)]
     { s: [u8; 4], qs: [u8; 16], d: f16, dmin: f16 }
-
-    computed_scale_and_minifloat_codes: "block=32 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=f32/32"
-    #[scheme(block = 32, value = HALF[e] * (2 * q[i]))]
-    #[table(HALF: [f32; 256] = |e| pow(2, e - 128))]
-    #[unpack(q: [e2m1; 32] = |i| qs[i % 16] >> 4 * (i / 16))]
-    { e: u8, qs: [u8; 16] }
 
     power_of_two_moves_to_the_scale: "block=16 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=f32/8"
     #[scheme(block = 16, value = q[i] * s[i / 8] * e)]
@@ -185,6 +161,22 @@ lowers! {
     #[unpack(q: [u2; 4] = |i| qs >> 2 * i)]
     { qs: u8 }
 
+    base_three_digits: "block=20 bits=2 map=linear:-1 scale=f16/20"
+    #[scheme(block = 20, value = d * TRIT[qs[i / 5]][i % 5])]
+    #[table(TRIT: [[i8; 5]; 256] = |b, t| b / pow(3, t) % 3 - 1)]
+    { d: f16, qs: [u8; 4] }
+
+    digits_of_an_unpacked_field_with_signs: "block=12 bits=4 map=floats:0.1,0.4,0.9,1.6,2.5,2.5,2.5,2.5,-0.1,-0.4,-0.9,-1.6,-2.5,-2.5,-2.5,-2.5 scale=f16/12"
+    #[scheme(block = 12, value = d * SIZE[three[i % 4]][i / 4] * (1 - 2 * sign[i]))]
+    #[table(SIZES: [f32; 5] = [0.1, 0.4, 0.9, 1.6, 2.5], SIZE: [[f32; 3]; 128] = |x, t| SIZES[x / pow(5, t) % 5])]
+    #[unpack(three: [u7; 4] = |j| bits(qs, 7 * j), sign: [u1; 12] = |i| bits(qs, 28 + i))]
+    { d: f16, qs: [u8; 6] }
+
+    digits_in_a_block_shorter_than_a_load: "block=4 bits=2 map=linear:0 scale=f32/4"
+    #[scheme(block = 4, value = TRIT[qs][i])]
+    #[table(TRIT: [[u8; 4]; 256] = |b, t| b / pow(3, t) % 3)]
+    { qs: u8 }
+
     longest_block: "block=4096 bits=3 map=linear:-4 scale=f16/4096*1..63/4"
     #[scheme(block = 4096, value = d * (2 * s[i / 4] + 1) * q[i])]
     #[unpack(q: [i3; 4096] = |i| bits(qs, 3 * i), s: [u5; 1024] = |g| bits(ss, 5 * g))]
@@ -200,21 +192,19 @@ fn built_in_formats_keep_their_scales_small() {
         "block=256 bits=4 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32"
     );
     assert_eq!(Q6K::NUMERICS, "block=256 bits=6 map=linear:-32 scale=f16/256*-128..127/16");
+    assert_eq!(formats::Q1_0::NUMERICS, "block=128 bits=1 map=integers:-1,1 scale=f16/128");
+    assert_eq!(formats::Q5_1::NUMERICS, "block=32 bits=5 map=linear:0 scale=f16/32 offset=f16/32");
+    assert_eq!(formats::Q3K::NUMERICS, "block=256 bits=3 map=linear:-4 scale=f16/256*-32..31/16");
+    assert_eq!(formats::Tq1_0::NUMERICS, formats::Tq2_0::NUMERICS);
+    assert_eq!(
+        formats::Mxfp4::NUMERICS,
+        "block=32 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=f32/32"
+    );
     assert!(Iq4Nl::NUMERICS.starts_with("block=32 bits=4 map=integers:-127,-104,"));
 }
 
 mod user {
-    use nibblesmith::{Scheme, f16};
-
-    #[derive(Scheme)]
-    #[scheme(block = 32, value = d * q[i] + m)]
-    #[unpack(q: [u4; 32] = |i| qs[i % 16] >> 4 * (i / 16))]
-    #[repr(C)]
-    pub struct Q4_1 {
-        d: f16,
-        m: f16,
-        qs: [u8; 16],
-    }
+    use nibblesmith::Scheme;
 
     #[derive(Scheme)]
     #[scheme(block = 4, value = d * qs[i])]
@@ -222,6 +212,13 @@ mod user {
     pub(super) struct Unaligned {
         qs: [u8; 5],
         d: f32,
+    }
+
+    #[derive(Scheme)]
+    #[scheme(block = 4, value = qs[i])]
+    #[repr(C)]
+    pub struct Public {
+        qs: [i8; 4],
     }
 
     #[derive(Scheme)]
@@ -235,7 +232,7 @@ mod user {
 
 fn q4_1(d: f32, m: f32, qs: [u8; 16]) -> Vec<f32> {
     let block = [&f16::from_f32(d).to_le_bytes()[..], &f16::from_f32(m).to_le_bytes(), &qs];
-    user::Q4_1::dequantize(&block.concat(), [1, 32]).unwrap()
+    Q4_1::dequantize(&block.concat(), [1, 32]).unwrap()
 }
 
 #[test]
@@ -302,7 +299,7 @@ macro_rules! collect {
 fn the_callback_follows_the_struct_through_paths_and_renames() {
     use nibblesmith::formats::Q6K as Renamed;
     assert_eq!(Renamed! { [collect] 1 }, ("Q6K", Renamed::NUMERICS, 1));
-    assert_eq!(crate::user::Q4_1! { [collect] 2 }, ("Q4_1", user::Q4_1::NUMERICS, 2));
+    assert_eq!(crate::user::Public! { [collect] 2 }, ("Public", user::Public::NUMERICS, 2));
     assert_eq!(user::Unaligned! { [collect] 3 }, ("Unaligned", user::Unaligned::NUMERICS, 3));
 }
 
@@ -412,4 +409,44 @@ fn habits_from_c_and_rust_get_advice() {
         "#[scheme(block = 32, value = d * (qs[i % 16] >> 4 * (i / 16) & 15))]",
         "move the shift and mask into `#[unpack",
     );
+}
+
+#[test]
+fn digits_are_read_once_and_in_every_combination() {
+    let tables = "#[table(T: [[i8; 2]; 256] = |b, t| b / pow(3, t) % 3)]
+        #[table(SAME: [[i8; 2]; 256] = |b, t| b % 3, SHORT: [[i8; 2]; 9] = |b, t| b / pow(3, t) % 3)]";
+    for (level, message) in [
+        ("SAME[qs[i / 2]][i % 2]", "vector codebooks are not supported"),
+        ("SHORT[qs[i / 2]][i % 2]", "`SHORT` needs a row for each of its values"),
+        ("T[s][i % 2]", "`u1` to `u12`"),
+        ("T[qs[i / 4]][i % 2]", "digit 0 of `qs[0]` is read twice, by weights 0 and 2"),
+        ("T[qs[i / 2]][i % 3]", "at i = 2, index 2 is out of range"),
+        ("T[qs[i / 2]][i % 2] * qs[0]", "bit 0 of `qs[0]` is read twice"),
+        ("T[qs[i / 2]][i % 2] * T[qs[8 + i / 2]][i % 2]", "weight 0 reads two digits"),
+        ("if i < 8 { T[qs[i / 2]][i % 2] } else { qs[i] }", "weight 8 reads no digit"),
+    ] {
+        assert_refused(&format!("#[scheme(block = 16, value = d * {level})] {tables}"), message);
+    }
+}
+
+#[test]
+fn a_derived_field_is_only_written_and_holds_every_result() {
+    for (derived, message) in [
+        ("t = 1", "`t` is not a field of the struct"),
+        ("s = 1, s = 2", "`s` is derived twice"),
+        ("d = 1", "`value` reads `d`"),
+        ("qs = |j| j", "`value` reads `qs`"),
+        ("s = s + 1", "this is derived too"),
+        ("s = d", "this is a float"),
+        ("s = 200 * sum(q, 0, 32)", "ranges from 0 to 96000, beyond `u16`"),
+        ("s = sum(q, 1, 32)", "index 32 is out of range"),
+        ("s = sum(q, q[0], 2)", "cannot depend on a field"),
+        ("s = sum(q, 0, 0)", "use 1 to 256"),
+        ("s = sum(d, 0, 1)", "which `d` is not"),
+        ("s = sum(q)", "write `sum(array, first, count)`"),
+    ] {
+        let scheme = "#[scheme(block = 32, value = d * q[i])]";
+        assert_refused(&format!("{scheme} {FIELDS} #[derived({derived})]"), message);
+    }
+    assert_refused("#[scheme(block = 16, value = sum(qs, 0, 4))]", "belongs in a `#[derived]`");
 }

@@ -28,8 +28,8 @@ pub fn finish_kernel(input: TokenStream) -> TokenStream {
     syn::parse_macro_input!(input with kernel::finish).into()
 }
 
-/// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]` and
-/// `#[table(...)]`. The trait of the same name has an example.
+/// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]`,
+/// `#[table(...)]` and `#[derived(...)]`. The trait of the same name has an example.
 #[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]
 pub fn derive_scheme(input: TokenStream) -> TokenStream {
     scheme::derive(&syn::parse_macro_input!(input)).into()

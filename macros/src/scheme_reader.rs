@@ -3,7 +3,7 @@
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::scheme::Scheme;
 use nibblesmith_dsl::scheme::reader::{
-    Arithmetic, Batch, Calculation, Gather, LOAD_BYTES, Move, Number,
+    Arithmetic, Batch, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number,
 };
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
@@ -19,6 +19,7 @@ pub(crate) fn function(scheme: &Scheme) -> TokenStream {
             (0..LOAD_BYTES).map(|at| if at < bytes { quote!(block[#at]) } else { quote!(0) });
         quote!(let block = &[#(#padded),*];)
     });
+    let expansion = expansion(bytes, &reader.expansions);
     let batches = reader.batches.iter().map(batch);
     quote! {
         #[inline]
@@ -28,6 +29,7 @@ pub(crate) fn function(scheme: &Scheme) -> TokenStream {
             let words = words.first_chunk_mut::<#words>().expect("room for a record");
             let lane = lane % #PANEL;
             #padding
+            #expansion
             #(#batches)*
         }
     }
@@ -37,6 +39,35 @@ pub(crate) fn stub() -> TokenStream {
     quote! {
         fn read(_: &[u8], _: usize, _: &mut [::nibblesmith::internal::Words]) {}
     }
+}
+
+/// Replaces `block` by a copy with a byte for each digit after it.
+fn expansion(bytes: usize, expansions: &[Expansion]) -> Option<TokenStream> {
+    let weights = expansions.first()?.digits.len();
+    let steps = expansions.iter().enumerate().map(|(index, Expansion { rows, shared, digits })| {
+        let (first, places, entries) = (bytes + index * weights, rows[0].len(), rows.concat());
+        let (length, entries) = (entries.len(), Literal::byte_string(&entries));
+        let shared = shared.iter().map(gather);
+        let reads = digits.iter().map(|&(field, place)| {
+            let [field, place] = [field, place].map(Literal::usize_unsuffixed);
+            quote!([#field, #place])
+        });
+        quote! {{
+            static DIGITS: [u8; #length] = *#entries;
+            static READS: [[u16; 2]; #weights] = [#(#reads),*];
+            let shared = [#(#shared),*];
+            for (digit, &[field, place]) in expanded[#first..].iter_mut().zip(&READS) {
+                *digit = DIGITS[shared[field as usize] as usize * #places + place as usize];
+            }
+        }}
+    });
+    let length = bytes + expansions.len() * weights;
+    Some(quote! {
+        let mut expanded = [0u8; #length];
+        expanded[..#bytes].copy_from_slice(&block[..#bytes]);
+        #(#steps)*
+        let block = &expanded;
+    })
 }
 
 fn batch(batch: &Batch) -> TokenStream {

@@ -2,6 +2,8 @@
 //! the folder that `NIBBLESMITH_GOLDEN` names. A case's family is the folder that it lies in.
 
 mod case;
+#[path = "../common/formats.rs"]
+mod formats;
 mod ggml;
 
 use std::collections::BTreeMap;

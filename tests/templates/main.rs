@@ -6,6 +6,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/formats.rs"]
+mod formats;
 
 use std::path::Path;
 use std::process::Command;
@@ -43,6 +45,30 @@ fn the_built_in_numerics_and_the_edges_of_every_range() {
             &format!("{numerics} activations={mode}").parse().unwrap(),
             &mut Rng::with_seed(seed),
         );
+    }
+}
+
+/// Unoptimized and on this processor's sets only, since there are many. The tests around this one
+/// cover the optimizer and the other sets.
+#[test]
+fn every_built_in_format_in_every_mode() {
+    let mut seen = Vec::new();
+    for format in formats::FORMATS {
+        let numerics: Numerics = format.numerics.parse().unwrap();
+        if seen.contains(&numerics) {
+            continue;
+        }
+        let sets = Isa::ALL.into_iter().filter(|isa| missing_features(*isa).is_empty());
+        for mode in [Mode::I8 { group: format.block }, Mode::F32] {
+            let signature = Signature::new(numerics.clone(), mode).unwrap();
+            let menu = |isa| Space::new(&signature, isa, &Tiling::default()).menu();
+            // The tile for one row, and the one for the most.
+            let ends = |menu: Vec<Tile>| [menu[0], menu[menu.len() - 1]];
+            let mut tiles: Vec<Tile> = sets.clone().map(menu).flat_map(ends).collect();
+            tiles.dedup();
+            check_tiles(&signature, &tiles, 0, &mut Rng::with_seed(seen.len() as u64));
+        }
+        seen.push(numerics);
     }
 }
 
@@ -105,13 +131,17 @@ fn check(signature: &Signature, rng: &mut Rng) {
             tiles.push(**rng.choice(&kind).unwrap());
         }
     }
+    check_tiles(signature, &tiles, 3, rng);
+}
+
+fn check_tiles(signature: &Signature, tiles: &[Tile], opt_level: u8, rng: &mut Rng) {
     let folder = tempfile::tempdir().unwrap();
-    let library = compile(signature, &tiles, folder.path());
+    let library = compile(signature, tiles, opt_level, folder.path());
     let block = signature.numerics().block;
     for fill in Fill::ALL {
         let problem =
             Problem::new(signature, [rng.usize(1..15), rng.usize(1..90), 3 * block], fill, rng);
-        for &tile in &tiles {
+        for &tile in tiles {
             // SAFETY: the library exports this type under the tile's name, generated for this
             // signature, with intrinsics that are either present or emulated.
             unsafe {
@@ -126,7 +156,12 @@ fn check(signature: &Signature, rng: &mut Rng) {
     }
 }
 
-fn compile(signature: &Signature, tiles: &[Tile], folder: &Path) -> libloading::Library {
+fn compile(
+    signature: &Signature,
+    tiles: &[Tile],
+    opt_level: u8,
+    folder: &Path,
+) -> libloading::Library {
     let original = nibblesmith_templates::library(signature, tiles);
     let mut source = original.clone();
     let lacking = Isa::ALL.into_iter().filter(|isa| !missing_features(*isa).is_empty());
@@ -145,7 +180,7 @@ fn compile(signature: &Signature, tiles: &[Tile], folder: &Path) -> libloading::
     }
     let output = folder.join(libloading::library_filename("kernels"));
     // Debug assertions check alignment and overflow; the optimizer is what users run.
-    rustc(signature, &source, "-C opt-level=3 -C debug-assertions", &output);
+    rustc(signature, &source, &format!("-C opt-level={opt_level} -C debug-assertions"), &output);
     if source != original {
         // Emulation would hide a call that the real intrinsics do not accept.
         rustc(signature, &original, "--emit metadata", &folder.join("real.rmeta"));

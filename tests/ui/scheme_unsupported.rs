@@ -7,7 +7,7 @@ struct FloatZero { d: f16, z: f16, qs: [i8; 32] }
 
 #[derive(Scheme)]
 #[scheme(block = 32, value = d * GRID[qs[i / 8]][i % 8])]
-#[table(GRID: [[i8; 8]; 256] = |v, j| v >> j & 1)]
+#[table(GRID: [[i8; 8]; 256] = |v, j| v * j % 5)]
 #[repr(C)]
 struct VectorCodebook { d: f16, qs: [u8; 4] }
 
@@ -20,9 +20,8 @@ struct Included { d: f16, qs: [i8; 32] }
 #[derive(Scheme)]
 #[scheme(block = 32, value = d * qs[i])]
 #[row(d: f32)]
-#[derived(s = d)]
 #[repr(C)]
-struct RowAndDerived { qs: [i8; 32] }
+struct RowHeader { qs: [i8; 32] }
 
 #[derive(Scheme)]
 #[scheme(g = k / 32, value = scales[n][g] * codes[n][k])]

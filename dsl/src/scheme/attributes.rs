@@ -1,6 +1,7 @@
-//! The syntax of `#[scheme]`, `#[table]` and `#[unpack]`.
+//! The syntax of `#[scheme]`, `#[table]`, `#[unpack]` and `#[derived]`.
 
 use proc_macro2::{TokenStream, TokenTree};
+use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::punctuated::Punctuated;
 use syn::{Attribute, DeriveInput, Expr, Ident, Token};
@@ -18,6 +19,7 @@ pub(super) struct Attributes {
     pub value: Expr,
     pub tables: Vec<Definition>,
     pub unpacked: Vec<Definition>,
+    pub derived: Vec<Setting>,
 }
 
 /// `name: type = formula`.
@@ -28,9 +30,15 @@ pub(super) struct Definition {
 }
 
 /// `key = value`.
-struct Setting {
-    key: Ident,
-    value: Expr,
+pub(super) struct Setting {
+    pub key: Ident,
+    pub value: Expr,
+}
+
+impl Setting {
+    pub fn is(&self, name: &str) -> bool {
+        self.key.unraw() == name
+    }
 }
 
 impl Parse for Definition {
@@ -56,19 +64,21 @@ impl Parse for Setting {
 impl Attributes {
     pub fn parse(input: &DeriveInput) -> syn::Result<Self> {
         let mut errors = Errors::default();
-        let (mut settings, mut tables, mut unpacked) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut settings, mut derived) = (Vec::new(), Vec::new());
+        let (mut tables, mut unpacked) = (Vec::new(), Vec::new());
         for attribute in &input.attrs {
             let name = attribute.path().get_ident().map(Ident::to_string).unwrap_or_default();
             errors.keep(match name.as_str() {
                 "scheme" => append(attribute, &mut settings),
                 "table" => append(attribute, &mut tables),
                 "unpack" => append(attribute, &mut unpacked),
+                "derived" => append(attribute, &mut derived),
                 _ => refuse_unsupported(attribute, &name),
             });
         }
         errors.finish()?;
         let (block, value) = block_and_value(&input.ident, settings)?;
-        Ok(Self { block, value, tables, unpacked })
+        Ok(Self { block, value, tables, unpacked, derived })
     }
 }
 
@@ -86,9 +96,6 @@ pub(super) fn refuse_tensor_scheme(input: &DeriveInput) -> syn::Result<()> {
 fn refuse_unsupported(attribute: &Attribute, name: &str) -> syn::Result<()> {
     match name {
         "row" => bail!(attribute, "`#[row]` is not supported; every field must lie in the block"),
-        "derived" => {
-            bail!(attribute, "`#[derived]` is not supported; remove it, as decoding needs none")
-        }
         _ => Ok(()),
     }
 }

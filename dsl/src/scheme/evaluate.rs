@@ -125,7 +125,7 @@ impl<'a> Evaluator<'a> {
         syn::Error::new_spanned(&expr.origin, format!("{place}{message}"))
     }
 
-    fn index(&self, index: &Expr, name: &str, length: usize) -> syn::Result<usize> {
+    pub fn index(&self, index: &Expr, name: &str, length: usize) -> syn::Result<usize> {
         let value = self.integer(index)?;
         usize::try_from(value).ok().filter(|&value| value < length).ok_or_else(|| {
             let problem = format!("index {value} is out of range: `{name}` has length {length}");

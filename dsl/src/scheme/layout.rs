@@ -60,10 +60,10 @@ fn append(scope: &mut Scope, field: &syn::Field) -> syn::Result<()> {
     let name = scope.fresh_name(field.ident.as_ref().expect("the fields are named"))?;
     for attribute in &field.attrs {
         let is_any = |names: &[&str]| names.iter().any(|name| attribute.path().is_ident(name));
-        if is_any(&["scheme", "table", "unpack"]) {
+        if is_any(&["scheme", "table", "unpack", "derived"]) {
             bail!(attribute, "this attribute belongs above the struct, not on a field");
         }
-        if is_any(&["row", "derived", "shape", "one_of"]) {
+        if is_any(&["row", "shape", "one_of"]) {
             bail!(attribute, "this attribute is not supported; remove it");
         }
     }

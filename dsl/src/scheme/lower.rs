@@ -1,10 +1,11 @@
 //! From `value` to numerics, and to the reader that fills their record.
 
+use super::digits::Digits;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Op};
 use super::form::{Form, Product};
 use super::levels::Levels;
-use super::reader::{Batch, Calculation, Gather, Reader, Word};
+use super::reader::{Batch, Calculation, Expansion, Gather, Reader, Word};
 use super::scope::{Bit, Scope};
 use super::series::Series;
 use super::specialize::Context;
@@ -16,6 +17,7 @@ pub(super) fn lower(
     scope: &Scope,
     block: usize,
     value: &Formula,
+    digits: &[Digits],
 ) -> syn::Result<(Numerics, Reader)> {
     let context = &Context { scope, block, value };
     let users = context.check_variation()?;
@@ -46,7 +48,20 @@ pub(super) fn lower(
     for (factor, parts) in [(scale, layout.scale)].into_iter().chain(offset.zip(layout.offset)) {
         batches.extend(factor.into_batches(context, parts));
     }
-    Ok((numerics, Reader { words: layout.words, batches }))
+    let expansions = digits.iter().map(|digits| expansion(context, digits)).collect();
+    Ok((numerics, Reader { words: layout.words, expansions, batches }))
+}
+
+fn expansion(context: &Context, digits: &Digits) -> Expansion {
+    let (scope, mut reads) = (context.scope, vec![(0, 0); context.block]);
+    for (index, (_, weights)) in digits.shared.iter().enumerate() {
+        for (place, weight) in weights.iter().enumerate() {
+            weight.inspect(|&weight| reads[weight] = (index, place));
+        }
+    }
+    let gather = |(element, _): &(_, _)| Gather::new(&scope.bits(*element), scope.block_bytes);
+    let shared = digits.shared.iter().map(gather).collect();
+    Expansion { rows: digits.rows.clone(), shared, digits: reads }
 }
 
 /// Prefers an integer map, for which it may move constants between the level and the scale.
@@ -99,7 +114,7 @@ fn code_batch(scope: &Scope, levels: &Levels) -> Batch {
     };
     let words = levels.codes.chunks(QUAD).enumerate().map(|(index, quad)| {
         let bits: Vec<Bit> = quad.iter().flat_map(byte).collect();
-        Word { index, inputs: vec![Gather::new(&bits, scope.block_bytes)] }
+        Word { index, inputs: vec![Gather::new(&bits, scope.expanded_bytes())] }
     });
     Batch { calculation: Calculation::Copy { flip: 0 }, words: words.collect() }
 }

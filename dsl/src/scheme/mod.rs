@@ -5,11 +5,15 @@
 //! | read the struct and its attributes | `layout`, `attributes` |
 //! | resolve names and types in formulas | `resolve`, into `expr` |
 //! | evaluate tables and `unpack` formulas | `tables`, `bitmap` |
+//! | give digits that share a field codes of their own | `digits` |
 //! | sort `value` into scale, level, zero and offset | `variation`, `form` |
 //! | turn those into numerics and a reader | `levels`, `series`, `lower` |
+//! | compile the fields that are only written | `derived` |
 
 mod attributes;
 mod bitmap;
+mod derived;
+mod digits;
 mod errors;
 mod evaluate;
 mod expr;
@@ -32,6 +36,7 @@ use syn::ext::IdentExt;
 
 use crate::numerics::Numerics;
 use attributes::Attributes;
+pub use derived::Derived;
 use errors::Errors;
 use expr::Formula;
 use reader::Reader;
@@ -44,6 +49,7 @@ pub struct Scheme {
     value: Formula,
     numerics: Numerics,
     reader: Reader,
+    derived: Vec<Derived>,
 }
 
 impl Scheme {
@@ -64,8 +70,16 @@ impl Scheme {
         let value = errors.keep(resolve::value(&scope, &attributes.value));
         let value = errors.finish_with(value)?;
 
-        let (numerics, reader) = lower::lower(&scope, attributes.block, &value)?;
-        Ok(Self { name: input.ident.unraw().to_string(), scope, value, numerics, reader })
+        let mut errors = Errors::default();
+        let declare = |field| derived::declare(&scope, &value, &attributes.derived, field);
+        let derived = attributes.derived.iter().filter_map(|field| errors.keep(declare(field)));
+        let derived = derived.collect();
+        errors.finish()?;
+
+        let (expanded, digits) = digits::expand(&mut scope, attributes.block, &value)?;
+        let (numerics, reader) = lower::lower(&scope, attributes.block, &expanded, &digits)?;
+        let name = input.ident.unraw().to_string();
+        Ok(Self { name, scope, value, numerics, reader, derived })
     }
 
     /// The struct's name.
@@ -86,5 +100,10 @@ impl Scheme {
     /// How a block becomes a record.
     pub fn reader(&self) -> &Reader {
         &self.reader
+    }
+
+    /// The fields that are calculated from the others.
+    pub fn derived(&self) -> &[Derived] {
+        &self.derived
     }
 }

@@ -13,8 +13,20 @@ pub const LOAD_BYTES: usize = 4;
 pub struct Reader {
     /// The length of the record.
     pub words: usize,
+    /// What is appended to the block before anything is gathered from it.
+    pub expansions: Vec<Expansion>,
     /// The words, sorted by how they are calculated.
     pub batches: Vec<Batch>,
+}
+
+/// Appends a byte for each weight, with its digit of a field that it shares with others.
+pub struct Expansion {
+    /// For each value of a shared field, the digit in each place.
+    pub rows: Vec<Vec<u8>>,
+    /// The shared fields.
+    pub shared: Vec<Gather>,
+    /// For each weight, which of them it reads, and which place.
+    pub digits: Vec<(usize, usize)>,
 }
 
 /// Words that differ only in where their inputs lie.

@@ -9,6 +9,9 @@ use super::expr::{Expr, Formula, Kind, Op, Origin};
 use super::scope::Scope;
 use super::types::{Number, Type};
 
+/// The most values that one `sum` adds. It is written out, so its length costs build time.
+const MAX_SUM: i128 = 256;
+
 /// What the surroundings of an expression need. It decides whether `/` and `pow` give integers.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Need {
@@ -22,6 +25,7 @@ pub(super) enum Place {
     Table,
     Unpack,
     Value,
+    Derived,
 }
 
 pub(super) fn value(scope: &Scope, body: &syn::Expr) -> syn::Result<Formula> {
@@ -286,6 +290,11 @@ impl Resolver<'_> {
                 (_, Kind::Field(field)) => (Kind::Stream(field), at),
                 (name, _) => bail!(array, "`bits` reads a field of the struct, not `{name}`"),
             },
+            (Some("sum"), _) if self.place != Place::Derived => {
+                bail!(call, "`sum` belongs in a `#[derived]` formula")
+            }
+            (Some("sum"), [array, first, count]) => return self.sum(array, first, count, origin),
+            (Some("sum"), _) => bail!(call, "write `sum(array, first, count)`"),
             (Some("include"), _) => {
                 bail!(call, "`include` is not supported; list or compute the table's entries")
             }
@@ -296,6 +305,43 @@ impl Resolver<'_> {
         };
         let operands = vec![self.expr(operand, Need::Integer)?];
         Ok(Expr { kind, operands, is_float: false, origin })
+    }
+
+    fn sum(
+        &self,
+        array: &syn::Expr,
+        first: &syn::Expr,
+        count: &syn::Expr,
+        origin: Origin,
+    ) -> syn::Result<Expr> {
+        let field = match self.look_up(array)? {
+            (_, Kind::Field(field)) if self.scope.fields[field].length.is_some() => field,
+            (name, _) => bail!(array, "`sum` adds the values of an array, which `{name}` is not"),
+        };
+        let (first, length) = (self.expr(first, Need::Integer)?, constant(count)?);
+        if first.reads_data() {
+            bail!(first.origin, "the start of a sum cannot depend on a field");
+        }
+        if !(1..=MAX_SUM).contains(&length) {
+            bail!(count, "a sum of {length} values is not possible; use 1 to {MAX_SUM}");
+        }
+        let is_float = self.scope.fields[field].ty.is_float();
+        let term = |step| {
+            let index = first.clone().then(Op::Add, Expr::literal(Number::Integer(step), &origin));
+            Expr {
+                kind: Kind::Field(field),
+                operands: vec![index],
+                is_float,
+                origin: origin.clone(),
+            }
+        };
+        // In pairs, which keeps the formula shallow.
+        let mut terms: Vec<Expr> = (0..length).map(term).collect();
+        while terms.len() > 1 {
+            let add = |pair: &[Expr]| pair.iter().cloned().reduce(|a, b| a.then(Op::Add, b));
+            terms = terms.chunks(2).filter_map(add).collect();
+        }
+        Ok(terms.remove(0))
     }
 
     fn choice(&self, choice: &syn::ExprIf, need: Need, origin: Origin) -> syn::Result<Expr> {

@@ -29,6 +29,8 @@ pub(super) enum Source {
     Stored { offset: usize },
     /// A formula, and the bits that it gives each element, lowest first.
     Unpacked { formula: Formula, bits: Vec<Vec<Bit>> },
+    /// One digit of a shared field for each weight, in bytes past the end of the block.
+    Digits { bits: Vec<Vec<Bit>> },
     /// A field whose declaration is wrong. Keeping its name avoids follow-on errors.
     Invalid,
 }
@@ -106,6 +108,11 @@ impl Scope {
         Ok(name)
     }
 
+    /// The length of the block with its digits after it.
+    pub fn expanded_bytes(&self) -> usize {
+        self.owners.len() / 8
+    }
+
     pub fn type_of(&self, element: Element) -> Type {
         self.fields[element.field].ty
     }
@@ -123,7 +130,7 @@ impl Scope {
                 let first = 8 * offset + width * element.index;
                 (first..first + width).map(|at| Bit::Stored { at, inverted: false }).collect()
             }
-            Source::Unpacked { bits, .. } => bits[element.index].clone(),
+            Source::Unpacked { bits, .. } | Source::Digits { bits } => bits[element.index].clone(),
             Source::Invalid => unreachable!("a declaration with errors is not lowered"),
         }
     }

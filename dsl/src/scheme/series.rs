@@ -19,7 +19,7 @@ type Range = Option<(i128, i128)>;
 
 pub(super) struct Series {
     pub group: usize,
-    range: Range,
+    pub range: Range,
     cases: Vec<Case>,
 }
 
@@ -32,7 +32,10 @@ struct Case {
 
 impl Series {
     pub fn new(context: &Context, expr: &Expr) -> syn::Result<Self> {
-        let group = context.group(expr, QUAD)?;
+        Self::with_group(context, expr, context.group(expr, QUAD)?)
+    }
+
+    pub fn with_group(context: &Context, expr: &Expr, group: usize) -> syn::Result<Self> {
         let (mut shapes, mut cases, mut ranges) = (Vec::new(), Vec::<Case>::new(), Vec::new());
         let mut compiler = Compiler { context, types: Vec::new(), entries: 0 };
         for number in 0..context.block / group {

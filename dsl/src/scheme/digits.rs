@@ -1,0 +1,221 @@
+//! Codes that share a field without owning bits of it, as five base-3 digits share a byte.
+//!
+//! `value` spells them `TABLE[field][place]`. Each such look-up becomes a code of its own, in a
+//! byte past the end of the block, so that the later stages see nothing but bits.
+
+use std::collections::HashSet;
+
+use super::errors::bail;
+use super::evaluate::Evaluator;
+use super::expr::{Expr, Formula, Kind};
+use super::scope::{Bit, Element, Field, Scope, Source, Table};
+use super::types::{Number, Type};
+
+const MAX_SHARED_BITS: u32 = 12;
+
+/// The digits that one table gives.
+pub(super) struct Digits {
+    /// The field that stands for them, with an element for each weight.
+    pub field: usize,
+    /// For each value of a shared field, the digit in each place.
+    pub rows: Vec<Vec<u8>>,
+    /// Each shared element, and the weight that reads each of its places.
+    pub shared: Vec<(Element, Vec<Option<usize>>)>,
+}
+
+/// `value` with a code in the place of every digit.
+pub(super) fn expand(
+    scope: &mut Scope,
+    block: usize,
+    value: &Formula,
+) -> syn::Result<(Formula, Vec<Digits>)> {
+    let (mut body, mut expanded) = (value.body.clone(), Vec::new());
+    while let Some(lookup) = body.find(&|part| is_digit(scope, value, part)).cloned() {
+        let Kind::Table(table) = lookup.kind else { unreachable!("a digit is a look-up") };
+        let mut reads = Vec::new();
+        for i in 0..block {
+            let position = [i];
+            let evaluator = Evaluator::new(scope).at(value, &position);
+            collect(&evaluator, &body, table, i, &mut reads)?;
+        }
+        if let Some(i) = (0..block).find(|&i| reads.get(i).is_none_or(|read| read.weight != i)) {
+            bail!(lookup.origin, "weight {i} reads no digit of this table, but every weight must");
+        }
+        let digits = declare(scope, block, &lookup, &reads)?;
+        replace(&mut body, table, digits.field, scope.tables.len() - 1);
+        expanded.push(digits);
+    }
+    Ok((Formula { variables: value.variables.clone(), body }, expanded))
+}
+
+/// Whether it is `TABLE[field][place]`, where the place changes within a run of weights that could
+/// not be a group: the field changes with every weight, or the place does.
+fn is_digit(scope: &Scope, value: &Formula, expr: &Expr) -> bool {
+    let Some((mention, place)) = parts(expr) else { return false };
+    let changes = |index: &Expr| {
+        let at = |i| Evaluator::new(scope).at(value, &[i]).integer(index).ok();
+        at(0) != at(1)
+    };
+    !place.is_constant() && (changes(place) || mention.operands.first().is_some_and(changes))
+}
+
+fn parts(expr: &Expr) -> Option<(&Expr, &Expr)> {
+    match (expr.kind, &expr.operands[..]) {
+        (Kind::Table(_), [mention @ Expr { kind: Kind::Field(_), .. }, place]) => {
+            (!place.reads_data()).then_some((mention, place))
+        }
+        _ => None,
+    }
+}
+
+/// One weight's look-up.
+struct Read<'a> {
+    weight: usize,
+    element: Element,
+    place: usize,
+    lookup: &'a Expr,
+}
+
+fn collect<'a>(
+    evaluator: &Evaluator,
+    expr: &'a Expr,
+    table: usize,
+    weight: usize,
+    reads: &mut Vec<Read<'a>>,
+) -> syn::Result<()> {
+    if expr.kind == Kind::If && !expr.operands[0].reads_data() {
+        return collect(evaluator, evaluator.branch(expr)?, table, weight, reads);
+    }
+    let Some((mention, place)) = parts(expr).filter(|_| expr.kind == Kind::Table(table)) else {
+        let mut operands = expr.operands.iter();
+        return operands.try_for_each(|part| collect(evaluator, part, table, weight, reads));
+    };
+    let Kind::Field(field) = mention.kind else { unreachable!("the first index is a field") };
+    let Table { name, shape, .. } = &evaluator.scope.tables[table];
+    let (element, place) =
+        (evaluator.element(field, mention)?, evaluator.index(place, name, shape[1])?);
+    match reads.last().filter(|last| last.weight == weight) {
+        None => reads.push(Read { weight, element, place, lookup: expr }),
+        Some(last) if (last.element, last.place) == (element, place) => {}
+        Some(_) => bail!(expr.origin, "weight {weight} reads two digits of `{name}`; give it one"),
+    }
+    Ok(())
+}
+
+/// Adds a field for the digits and a table of their values, and gives the shared bits to it.
+fn declare(scope: &mut Scope, block: usize, lookup: &Expr, reads: &[Read]) -> syn::Result<Digits> {
+    let Kind::Table(table) = lookup.kind else { unreachable!("a digit is a look-up") };
+    let Table { name, is_float, shape, entries } = &scope.tables[table];
+    let (name, is_float, places) = (name.clone(), *is_float, shape[1]);
+    let Kind::Field(first) = lookup.operands[0].kind else { unreachable!("it is a field") };
+    let ty = scope.fields[first].ty;
+    let is_usable = matches!(ty, Type::Unsigned(..=MAX_SHARED_BITS)) && 1 << ty.width() <= shape[0];
+    if !is_usable || reads.iter().any(|read| scope.type_of(read.element) != ty) {
+        bail!(
+            lookup.operands[0].origin,
+            "fields that hold digits have one type, `u1` to `u{MAX_SHARED_BITS}`, \
+             and `{name}` needs a row for each of its values"
+        );
+    }
+
+    let entries = &entries[..places << ty.width()];
+    let order = |a: &Number, b: &Number| match (a, b) {
+        (Number::Integer(a), Number::Integer(b)) => a.cmp(b),
+        _ => a.to_f32().total_cmp(&b.to_f32()),
+    };
+    let mut values = entries.to_vec();
+    values.sort_by(order);
+    values.dedup_by(|a, b| order(a, b).is_eq());
+    let base = values.len();
+    let digit = |entry| values.partition_point(|value| order(value, entry).is_lt()) as u8;
+    let rows: Vec<Vec<u8>> =
+        entries.chunks(places).map(|row| row.iter().map(digit).collect()).collect();
+    // Weights can be rounded one by one only if every combination of digits can be stored.
+    let combinations = rows.iter().collect::<HashSet<_>>().len();
+    if !(2..=256).contains(&base) || base.checked_pow(places as u32) != Some(combinations) {
+        bail!(
+            lookup.origin,
+            "vector codebooks are not supported; give each weight a code of its own, \
+             or let the rows of `{name}` hold every combination of its values"
+        );
+    }
+
+    let (field, first_byte) = (scope.fields.len(), scope.expanded_bytes());
+    scope.owners.resize(8 * (first_byte + block), None);
+    let shared = share(scope, field, places, reads)?;
+    let width = base.next_power_of_two().ilog2();
+    let bits = (first_byte..first_byte + block).map(|byte| {
+        (0..width as usize).map(|bit| Bit::Stored { at: 8 * byte + bit, inverted: false }).collect()
+    });
+    let source = Source::Digits { bits: bits.collect() };
+    let (ty, length) = (Type::Unsigned(width), Some(block));
+    scope.fields.push(Field { name: name.clone(), ty, length, source });
+    let entries = padded(values, 1 << width);
+    scope.tables.push(Table { name, is_float, shape: vec![entries.len()], entries });
+    Ok(Digits { field, rows, shared })
+}
+
+/// Sorts the reads by shared element, and marks the bits of each as taken.
+fn share(
+    scope: &mut Scope,
+    field: usize,
+    places: usize,
+    reads: &[Read],
+) -> syn::Result<Vec<(Element, Vec<Option<usize>>)>> {
+    let mut shared: Vec<(Element, Vec<Option<usize>>)> = Vec::new();
+    for &Read { weight, element, place, lookup } in reads {
+        let known = shared.iter().position(|(other, _)| *other == element);
+        if known.is_none() {
+            for bit in scope.bits(element) {
+                let Bit::Stored { at, .. } = bit else {
+                    bail!(lookup.origin, "a field that holds digits cannot have constant bits");
+                };
+                if let Some(owner) = scope.owners[at].replace(Element { field, index: weight })
+                    && owner != element
+                {
+                    bail!(
+                        lookup.origin,
+                        "{} is read twice; give the digits a field of their own",
+                        scope.bit_name(at)
+                    );
+                }
+            }
+            shared.push((element, vec![None; places]));
+        }
+        let index = known.unwrap_or(shared.len() - 1);
+        if let Some(first) = shared[index].1[place].replace(weight) {
+            bail!(
+                lookup.origin,
+                "digit {place} of `{}` is read twice, by weights {first} and {weight}; \
+                 give each weight a digit of its own",
+                scope.element_name(element)
+            );
+        }
+    }
+    Ok(shared)
+}
+
+/// Gives the codes that never occur a value. Consecutive integers go on, so that they stay linear.
+fn padded(mut values: Vec<Number>, length: usize) -> Vec<Number> {
+    let next = |value| match value {
+        Number::Integer(value) => Number::Integer(value + 1),
+        float => float,
+    };
+    let is_linear = values.windows(2).all(|pair| pair[1] == next(pair[0]));
+    while values.len() < length {
+        let last = values[values.len() - 1];
+        values.push(if is_linear { next(last) } else { last });
+    }
+    values
+}
+
+/// Turns each `table[..][..]` into `values[field[i]]`.
+fn replace(expr: &mut Expr, table: usize, field: usize, values: usize) {
+    if expr.kind != Kind::Table(table) || parts(expr).is_none() {
+        return expr.operands.iter_mut().for_each(|part| replace(part, table, field, values));
+    }
+    let node =
+        |kind, operands| Expr { kind, operands, is_float: false, origin: expr.origin.clone() };
+    expr.operands = vec![node(Kind::Field(field), vec![node(Kind::Variable(0), Vec::new())])];
+    expr.kind = Kind::Table(values);
+}

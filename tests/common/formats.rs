@@ -1,0 +1,46 @@
+//! Every built-in format, as data.
+#![allow(dead_code, reason = "each test uses a part")]
+
+use nibblesmith::{Result, Scheme, formats};
+
+pub struct Format {
+    /// As ggml spells it.
+    pub name: &'static str,
+    pub block: usize,
+    pub block_bytes: usize,
+    pub numerics: &'static str,
+    pub dequantize: fn(&[u8], [usize; 2]) -> Result<Vec<f32>>,
+}
+
+pub const fn format<S: Scheme>(name: &'static str) -> Format {
+    Format {
+        name,
+        block: S::BLOCK,
+        block_bytes: S::BLOCK_BYTES,
+        numerics: S::NUMERICS,
+        dequantize: S::dequantize,
+    }
+}
+
+pub const FORMATS: &[Format] = &[
+    format::<formats::Q1_0>("q1_0"),
+    format::<formats::Q2_0>("q2_0"),
+    format::<formats::Q4_0>("q4_0"),
+    format::<formats::Q4_1>("q4_1"),
+    format::<formats::Q5_0>("q5_0"),
+    format::<formats::Q5_1>("q5_1"),
+    format::<formats::Q8_0>("q8_0"),
+    format::<formats::Q8_1>("q8_1"),
+    format::<formats::Q2K>("q2_k"),
+    format::<formats::Q3K>("q3_k"),
+    format::<formats::Q4K>("q4_k"),
+    format::<formats::Q5K>("q5_k"),
+    format::<formats::Q6K>("q6_k"),
+    format::<formats::Q8K>("q8_k"),
+    format::<formats::Iq4Nl>("iq4_nl"),
+    format::<formats::Iq4Xs>("iq4_xs"),
+    format::<formats::Tq1_0>("tq1_0"),
+    format::<formats::Tq2_0>("tq2_0"),
+    format::<formats::Mxfp4>("mxfp4"),
+    format::<formats::Nvfp4>("nvfp4"),
+];
