@@ -101,6 +101,10 @@ impl Context {
         Ok(())
     }
 
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
     /// Calls `call` with this thread's context, or with a fresh one while the thread is ending.
     pub(crate) fn with_local(call: &mut dyn FnMut(&mut Self) -> Result<()>) -> Result<()> {
         thread_local!(static LOCAL: RefCell<Context> = RefCell::default());

@@ -4,11 +4,13 @@
 //! - [`Kernel`](trait@Kernel) generates kernels for a scheme, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
+//! - [`affine`] quantizes and dequantizes tensors as PyTorch, ONNX, IREE and Burn do.
 //! - [`gguf`] reads model files.
 
 // Lets the derives' `::nibblesmith` paths work in this crate too.
 extern crate self as nibblesmith;
 
+pub mod affine;
 mod context;
 mod cpu;
 mod driver;

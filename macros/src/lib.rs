@@ -28,6 +28,13 @@ pub fn finish_kernel(input: TokenStream) -> TokenStream {
     syn::parse_macro_input!(input with kernel::finish).into()
 }
 
+/// The inner loops of `nibblesmith::affine`.
+#[doc(hidden)]
+#[proc_macro]
+pub fn affine_kernels(_: TokenStream) -> TokenStream {
+    nibblesmith_templates::affine::modules().parse().expect("the templates give Rust")
+}
+
 /// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]`,
 /// `#[table(...)]` and `#[derived(...)]`. The trait of the same name has an example.
 #[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]

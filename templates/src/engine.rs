@@ -62,7 +62,7 @@ pub(crate) fn render(name: &str, context: &impl Serialize) -> String {
 }
 
 /// A line that holds only a tag, a comment or an attribute that may be empty leaves no line.
-fn join_tag_lines(template: &str) -> String {
+pub(crate) fn join_tag_lines(template: &str) -> String {
     let mut joined = String::new();
     for line in template.lines().map(str::trim) {
         let only_tag = line.starts_with("{%") && line.find("%}") == Some(line.len() - 2);

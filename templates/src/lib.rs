@@ -3,6 +3,7 @@
 //! Rust works out every index and range; the templates only spell the result.
 #![forbid(unsafe_code)]
 
+pub mod affine;
 mod engine;
 mod simd;
 

@@ -18,6 +18,7 @@ pub struct Case {
 
 pub struct Tensor {
     pub dtype: Dtype,
+    pub shape: Vec<usize>,
     pub bytes: Vec<u8>,
 }
 
@@ -34,9 +35,16 @@ impl Case {
             }
         };
         let tensors = SafeTensors::deserialize(&file).unwrap().tensors();
-        let tensors = tensors
-            .into_iter()
-            .map(|(name, view)| (name, Tensor { dtype: view.dtype(), bytes: view.data().into() }));
+        let tensors = tensors.into_iter().map(|(name, view)| {
+            (
+                name,
+                Tensor {
+                    dtype: view.dtype(),
+                    shape: view.shape().into(),
+                    bytes: view.data().into(),
+                },
+            )
+        });
         Self {
             op: metadata["op"].clone(),
             params: serde_json::from_str(&metadata["params"]).unwrap(),

@@ -1,6 +1,7 @@
 //! This crate against the output of other implementations: every case in `tests/golden`, or in
 //! the folder that `NIBBLESMITH_GOLDEN` names. A case's family is the folder that it lies in.
 
+mod affine;
 mod case;
 #[path = "../common/formats.rs"]
 mod formats;
@@ -17,6 +18,7 @@ use case::Case;
 /// Panics if the case fails, and if it cannot be run.
 fn check(family: &str, case: &Case) {
     match family {
+        "affine" => affine::check(case),
         "ggml" => ggml::check(case),
         _ => panic!("nothing runs the family `{family}`"),
     }

@@ -8,6 +8,7 @@ use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::variant::{Isa, Tile};
 
 use crate::engine::{context, indent, render};
+pub(crate) use operations::target_feature;
 
 context! {
     struct Routines { isa: &'static str, name: String, expanded: bool }

@@ -27,7 +27,7 @@ pub(super) fn has_narrow_partials(isa: Isa) -> bool {
 }
 
 /// The line that enables the set's features for a function; empty if it has none.
-pub(super) fn target_feature(isa: Isa) -> String {
+pub(crate) fn target_feature(isa: Isa) -> String {
     match isa.features() {
         [] => String::new(),
         features => format!("#[target_feature(enable = \"{}\")]\n", features.join(",")),

@@ -1,0 +1,158 @@
+//! Scales and zero points from the range of the data.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::Precision;
+use super::driver::byte_len;
+use super::granularity::{Run, Tiling};
+use super::storage::{Plain, bytes_mut};
+use crate::Result;
+use crate::error::ensure;
+use crate::pool::Pool;
+
+/// How [`Affine::choose`](super::Affine::choose) turns the range of a block into its parameters.
+///
+/// `lo <= 0 <= hi` is that range, `peak` its largest magnitude, and `qmin..=qmax` the range of the
+/// codes. The arithmetic is PyTorch's: in `f32`, with ties to even. `ε` is [`f32::EPSILON`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Method {
+    /// `scale = max((hi - lo) / (qmax - qmin), ε)`, and `lo` gets the code `qmin`.
+    MinMax,
+    /// The same scale. The zero point is worked out from whichever end of the range loses less to
+    /// rounding, as in PyTorch's asymmetric choice per token.
+    MinMaxNudged,
+    /// `scale = max(peak / ((qmax - qmin) / 2), ε)`. The zero point is 0, or for unsigned codes the
+    /// middle of their range.
+    Symmetric,
+    /// `scale = max(peak, 1e-5) / qmax`, and the zero point is 0.
+    AbsMax,
+}
+
+impl Method {
+    /// The scales and the zero points for blocks with these `ranges`.
+    pub(super) fn parameters(
+        self,
+        ranges: &[[f32; 2]],
+        codes: [i64; 2],
+    ) -> Result<(Vec<f32>, Vec<i64>)> {
+        let block = |(at, &[lo, hi]): (usize, &[f32; 2])| {
+            let (scale, zero_point) = self.apply([lo, hi], codes);
+            ensure!(
+                scale.is_finite(),
+                "block {at} spans {lo:?} to {hi:?}, so its scale is {scale}"
+            );
+            Ok((scale, zero_point))
+        };
+        ranges.iter().enumerate().map(block).collect()
+    }
+
+    fn apply(self, [lo, hi]: [f32; 2], [least, greatest]: [i64; 2]) -> (f32, i64) {
+        let (qmin, qmax, span) = (least as f32, greatest as f32, (greatest - least) as f32);
+        let (peak, spanning) = (hi.max(-lo), ((hi - lo) / span).max(f32::EPSILON));
+        let code = |value: f32| (value.round_ties_even() as i64).clamp(least, greatest);
+        match self {
+            Self::MinMax => (spanning, code(qmin - (lo / spanning).round_ties_even())),
+            Self::MinMaxNudged => {
+                let (lo, hi) = (lo / spanning, hi / spanning);
+                let from_below = (qmin + lo) + (qmax + hi) > 0.0;
+                (spanning, code(if from_below { qmin - lo } else { qmax - hi }))
+            }
+            Self::Symmetric => {
+                let middle = if least < 0 { 0 } else { (least + greatest + 1) / 2 };
+                ((peak / (span / 2.0)).max(f32::EPSILON), middle)
+            }
+            Self::AbsMax => (peak.max(1e-5) / qmax, 0),
+        }
+    }
+}
+
+/// The values that are converted to `f32` at a time.
+const CHUNK: usize = 2048;
+/// The fewest elements that are worth a thread.
+const TASK: usize = 1 << 16;
+
+/// The least and the greatest of each block's values and zero. NaN is passed over.
+pub(super) fn ranges(
+    pool: &Pool,
+    tiling: &Tiling,
+    real: Precision,
+    x: &[u8],
+) -> Result<Vec<[f32; 2]>> {
+    // An empty tensor can have any number of blocks.
+    let (mut ranges, count) = (Vec::new(), tiling.parameters);
+    ensure!(ranges.try_reserve_exact(count).is_ok(), "there is no memory for {count} scales");
+    ranges.resize(count, [0.0f32; 2]);
+    let merged = Mutex::new(ranges);
+    let share = tiling.elements.div_ceil(pool.threads()).max(TASK);
+    pool.for_each(tiling.elements.div_ceil(share), &|_, task| {
+        let elements = task * share..tiling.elements.min((task + 1) * share);
+        let blocks = blocks_near(tiling, &elements);
+        let [mut lows, mut highs] = [0; 2].map(|_| vec![0.0; blocks.len()]);
+        let mut values = [0.0; CHUNK];
+        for first in elements.clone().step_by(CHUNK) {
+            let values = &mut values[..CHUNK.min(elements.end - first)];
+            widen(real, &x[byte_len(first, real.bits())..], values);
+            tiling.runs(first, values.len(), |Run { offset, len, parameter, shared }| {
+                let (values, at) = (&values[offset..][..len], parameter - blocks.start);
+                if shared {
+                    [lows[at], highs[at]] = extend([lows[at], highs[at]], values);
+                } else {
+                    extend_each(&mut lows[at..], &mut highs[at..], values);
+                }
+            });
+        }
+        let mut merged = merged.lock().unwrap_or_else(PoisonError::into_inner);
+        for ([lo, hi], (low, high)) in merged[blocks].iter_mut().zip(lows.into_iter().zip(highs)) {
+            (*lo, *hi) = (lo.min(low), hi.max(high));
+        }
+    });
+    Ok(merged.into_inner().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// The blocks that lie, along the outermost axis, where `elements` do.
+fn blocks_near(tiling: &Tiling, elements: &Range<usize>) -> Range<usize> {
+    let outer = tiling.axes[tiling.axes.len() - 1];
+    let block_of = |element: usize| element / (tiling.elements / outer.len) / outer.block;
+    block_of(elements.start) * outer.stride..(block_of(elements.end - 1) + 1) * outer.stride
+}
+
+/// Fills `values` from the start of `x`.
+fn widen(real: Precision, x: &[u8], values: &mut [f32]) {
+    fn copy<T: Plain>(x: &[u8], len: usize) -> [T; CHUNK] {
+        let mut copy = [T::default(); CHUNK];
+        bytes_mut(&mut copy[..len]).copy_from_slice(&x[..len * size_of::<T>()]);
+        copy
+    }
+    let len = values.len();
+    match real {
+        Precision::F64 => {
+            let doubles = x.as_chunks().0.iter().map(|bytes| f64::from_ne_bytes(*bytes));
+            values.iter_mut().zip(doubles).for_each(|(value, x)| *value = x as f32);
+        }
+        Precision::F32 => bytes_mut(values).copy_from_slice(&x[..4 * len]),
+        Precision::F16 => copy::<f16>(x, len)[..len].convert_to_f32_slice(values),
+        Precision::Bf16 => copy::<bf16>(x, len)[..len].convert_to_f32_slice(values),
+    }
+}
+
+fn extend(range: [f32; 2], values: &[f32]) -> [f32; 2] {
+    // Independent lanes, which the compiler turns into vectors.
+    let [mut lows, mut highs] = range.map(|end| [end; 16]);
+    let (vectors, rest) = values.as_chunks::<16>();
+    vectors.iter().for_each(|vector| extend_each(&mut lows, &mut highs, vector));
+    extend_each(&mut lows, &mut highs, rest);
+    [lows.into_iter().fold(0.0, f32::min), highs.into_iter().fold(0.0, f32::max)]
+}
+
+#[inline(always)]
+fn extend_each(lows: &mut [f32], highs: &mut [f32], values: &[f32]) {
+    for ((low, high), &value) in lows.iter_mut().zip(highs).zip(values) {
+        *low = if value < *low { value } else { *low };
+        *high = if value > *high { value } else { *high };
+    }
+}

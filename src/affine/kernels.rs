@@ -1,0 +1,115 @@
+//! The generated inner loops, and what they are told.
+
+use nibblesmith_dsl::variant::Isa;
+
+use super::storage::Encoding;
+use super::{Precision, Rounding};
+
+nibblesmith_macros::affine_kernels!();
+
+/// The elements of one round of an inner loop.
+pub(super) const STEP: usize = 32;
+/// The fewest elements, more than one, that can share a parameter without its being repeated.
+pub(super) const VECTOR: usize = 8;
+
+/// Converts `steps` steps from the first pointer to the second.
+///
+/// # Safety
+/// The processor has the kernel's instruction set. The pointers are valid for that many steps of
+/// the job's types, and the parameters for each of their elements. If the job streams, the second
+/// pointer is aligned to 16 bytes, and [`fence`] is called before what it points to is used.
+pub(super) type Kernel<T> = unsafe fn(&Job<T>, Parameters<T>, *const u8, *mut u8, steps: usize);
+
+/// What is the same for all elements.
+#[derive(Clone, Copy)]
+pub(crate) struct Job<T> {
+    pub real: Precision,
+    pub encoding: Encoding,
+    pub arithmetic: Precision,
+    pub divides: bool,
+    /// Whether the zero point is added before rounding.
+    pub adds_first: bool,
+    /// `None` leaves the rounding to the conversion to FP8.
+    pub rounding: Option<Rounding>,
+    /// The least and the greatest code.
+    pub limits: [i64; 2],
+    /// The least `T` within the limits.
+    pub low: T,
+    /// The greatest `T` within the limits.
+    pub high: T,
+    /// Whether to write past the caches.
+    pub streams: bool,
+}
+
+/// Element `i` has the scale and zero point at `(phase + i) >> shift`. Either both are 0, or
+/// `phase` and `1 << shift` are multiples of [`VECTOR`]; of [`STEP`] if the latter is.
+#[derive(Clone, Copy)]
+pub(super) struct Parameters<T> {
+    pub scales: *const T,
+    pub zeros: *const T,
+    pub shift: u32,
+    pub phase: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Quantize,
+    Dequantize,
+}
+
+/// A type that kernels compute in.
+pub(crate) trait Float: Copy + Default + Send + Sync {
+    fn from_f64(value: f64) -> Self;
+
+    /// The least and the greatest value of this type within `limits`.
+    fn within(limits: [i64; 2]) -> [Self; 2];
+}
+
+/// The kernels of a [`Float`].
+pub(super) trait Kernels: Float {
+    /// One that a processor with `isa` can run.
+    fn kernel(isa: Isa, direction: Direction) -> Kernel<Self>;
+}
+
+macro_rules! float {
+    ($type:ty, $portable:ident, $avx2:ident) => {
+        impl Float for $type {
+            fn from_f64(value: f64) -> Self {
+                value as Self
+            }
+
+            fn within([least, greatest]: [i64; 2]) -> [Self; 2] {
+                let (low, high) = (least as Self, greatest as Self);
+                [
+                    if (low as i64) < least { low.next_up() } else { low },
+                    if (high as i64) > greatest { high.next_down() } else { high },
+                ]
+            }
+        }
+
+        impl Kernels for $type {
+            fn kernel(isa: Isa, direction: Direction) -> Kernel<Self> {
+                let pair: [Kernel<Self>; 2] = match isa {
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Avx2 | Isa::AvxVnni | Isa::Avx512Vnni => {
+                        [$avx2::quantize, $avx2::dequantize]
+                    }
+                    _ => [$portable::quantize, $portable::dequantize],
+                };
+                pair[direction as usize]
+            }
+        }
+    };
+}
+
+float!(f32, portable_f32, avx2_f32);
+float!(f64, portable_f64, avx2_f64);
+
+/// Orders this thread's streamed writes before whatever it does next.
+pub(super) fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    };
+}

@@ -1,0 +1,187 @@
+//! An [`Affine`](super::Affine) whose storage is a value, so that its code is compiled once.
+
+use std::sync::OnceLock;
+
+use super::driver::{self, Table, byte_len};
+use super::granularity::Tiling;
+use super::kernels::{Direction, Float, Job, Kernels};
+use super::storage::Format;
+use super::{Convention, Granularity, Precision, Scaling, ZeroPoint};
+use crate::error::ensure;
+use crate::pool::Pool;
+use crate::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Quantizer {
+    pub format: Format,
+    pub granularity: Granularity,
+    pub convention: Convention,
+    /// The least and the greatest code.
+    pub range: [i64; 2],
+    pub allows_negative_scales: bool,
+    pub scales: Vec<f64>,
+    pub zero_points: Option<Vec<i64>>,
+    /// The first zero point that the storage cannot hold, and its index.
+    pub stray_zero_point: Option<(i128, usize)>,
+    /// Whoever changes another field clears this.
+    pub prepared: Prepared,
+}
+
+/// The parameters in the form that kernels read, made by the first call that needs them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Prepared {
+    single: Tables<f32>,
+    double: Tables<f64>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Tables<T> {
+    scales: OnceLock<Result<Vec<T>>>,
+    reciprocals: OnceLock<Result<Vec<T>>>,
+    zeros: OnceLock<Vec<T>>,
+}
+
+impl Quantizer {
+    pub fn new(format: Format, granularity: Granularity) -> Self {
+        Self {
+            format,
+            granularity,
+            convention: Convention::default(),
+            range: format.limits,
+            allows_negative_scales: false,
+            scales: Vec::new(),
+            zero_points: None,
+            stray_zero_point: None,
+            prepared: Prepared::default(),
+        }
+    }
+
+    pub fn run(
+        &self,
+        pool: &Pool,
+        (direction, real): (Direction, Precision),
+        shape: &[usize],
+        from: &[u8],
+        to: &mut [u8],
+    ) -> Result<()> {
+        let tiling = self.tiling(shape)?;
+        let (real_bytes, code_bytes) = match direction {
+            Direction::Quantize => (from.len(), to.len()),
+            Direction::Dequantize => (to.len(), from.len()),
+        };
+        check_values(real_bytes / (real.bits() / 8), &tiling, shape)?;
+        let (name, bits) = (self.format.name, self.format.encoding.bits());
+        let [found, needed] =
+            [code_bytes, byte_len(tiling.elements, bits)].map(|bytes| bytes / bits.div_ceil(8));
+        ensure!(
+            found == needed,
+            "the codes have the length {found}, but the shape {shape:?} needs {needed} in {name}"
+        );
+        self.check_parameter_counts(&tiling, shape)?;
+
+        if self.convention.arithmetic == Precision::F64 {
+            let table = self.table(&self.prepared.double, direction)?;
+            driver::run(pool, (direction, self.job(real)), (&tiling, table), from, to)
+        } else {
+            let table = self.table(&self.prepared.single, direction)?;
+            driver::run(pool, (direction, self.job(real)), (&tiling, table), from, to)
+        }
+    }
+
+    /// Checks all that does not concern the parameters.
+    pub fn tiling(&self, shape: &[usize]) -> Result<Tiling> {
+        let ([low, high], Format { name, limits: [least, greatest], .. }) =
+            (self.range, self.format);
+        ensure!(
+            least <= low && low < high && high <= greatest,
+            "the range {low}..={high} must be two or more of the codes of {name}, \
+             {least}..={greatest}"
+        );
+        Tiling::new(&self.granularity, shape)
+    }
+
+    pub fn job<T: Float>(&self, real: Precision) -> Job<T> {
+        let Convention { scaling, zero_point, rounding, arithmetic, integers_in_fp8 } =
+            self.convention;
+        let rounds = integers_in_fp8 || !self.format.encoding.is_float();
+        let [low, high] = T::within(self.range);
+        Job {
+            real,
+            encoding: self.format.encoding,
+            arithmetic,
+            divides: scaling == Scaling::Divide,
+            adds_first: zero_point == ZeroPoint::BeforeRounding || !rounds,
+            rounding: rounds.then_some(rounding),
+            limits: self.range,
+            low,
+            high,
+            streams: false,
+        }
+    }
+
+    fn check_parameter_counts(&self, tiling: &Tiling, shape: &[usize]) -> Result<()> {
+        let zero_points = self.zero_points.as_ref().map_or(tiling.parameters, Vec::len);
+        for (what, found) in [("scales", self.scales.len()), ("zero points", zero_points)] {
+            ensure!(
+                found == tiling.parameters,
+                "there are {found} {what}, but {:?} on the shape {shape:?} needs {}, shaped {:?}",
+                self.granularity,
+                tiling.parameters,
+                self.granularity.parameter_shape(shape)?
+            );
+        }
+        Ok(())
+    }
+
+    fn table<'a, T: Kernels>(
+        &self,
+        tables: &'a Tables<T>,
+        direction: Direction,
+    ) -> Result<Table<'a, T>> {
+        if let Some((zero_point, at)) = self.stray_zero_point {
+            let Format { name, limits: [least, greatest], .. } = self.format;
+            return Err(Error::new(format!(
+                "zero point {at} is {zero_point}, outside the codes of {name}, {least}..={greatest}"
+            )));
+        }
+        let inverts =
+            direction == Direction::Quantize && self.convention.scaling == Scaling::Reciprocal;
+        let scales = if inverts { &tables.reciprocals } else { &tables.scales };
+        let scales = scales.get_or_init(|| self.factors(inverts)).as_ref().map_err(Error::clone)?;
+        let zeros = tables.zeros.get_or_init(|| match &self.zero_points {
+            Some(zeros) => zeros.iter().map(|zero| T::from_f64(*zero as f64)).collect(),
+            None => vec![T::default(); scales.len()],
+        });
+        Ok(Table { scales, zeros })
+    }
+
+    /// The scales in the type of the arithmetic, or their reciprocals.
+    fn factors<T: Float>(&self, inverts: bool) -> Result<Vec<T>> {
+        let arithmetic = self.convention.arithmetic;
+        let wide = if arithmetic == Precision::F64 { arithmetic } else { Precision::F32 };
+        let mut factors = Vec::with_capacity(self.scales.len());
+        for (at, &given) in self.scales.iter().enumerate() {
+            let scale = arithmetic.round(given);
+            ensure!(given.is_finite() && given != 0.0, "scale {at} is {given}");
+            ensure!(
+                given > 0.0 || self.allows_negative_scales,
+                "scale {at} is {given:?}; a negative one needs `allow_negative_scales`"
+            );
+            ensure!(
+                scale.is_finite() && scale != 0.0,
+                "scale {at} is {given:?}, which is {scale} in {arithmetic}"
+            );
+            // Rounding a quotient twice is harmless, since f64 has over twice the digits.
+            let factor = if inverts { wide.round(1.0 / scale) } else { scale };
+            ensure!(factor.is_finite(), "scale {at} is {given:?}, whose reciprocal is no {wide}");
+            factors.push(T::from_f64(factor));
+        }
+        Ok(factors)
+    }
+}
+
+pub(super) fn check_values(found: usize, tiling: &Tiling, shape: &[usize]) -> Result<()> {
+    let needed = tiling.elements;
+    ensure!(found == needed, "there are {found} values, but the shape {shape:?} has {needed}");
+    Ok(())
+}

@@ -1,0 +1,15 @@
+#[inline(always)]
+fn prefetch(at: *const u8) {
+    // SAFETY: every x86-64 has SSE, and a prefetch never faults.
+    unsafe { core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(at.cast()) }
+}
+
+/// Copies 16 bytes past the caches, which saves reading the line first.
+///
+/// # Safety
+/// Both are valid, `to` is aligned, and a fence follows before it is used.
+#[inline(always)]
+unsafe fn stream(to: *mut u8, from: *const u8) {
+    // SAFETY: the caller's promise.
+    unsafe { core::arch::x86_64::_mm_stream_si128(to.cast(), read::<_, 16>(from, 0)) }
+}

@@ -1,0 +1,113 @@
+//! The inner loops for the CPU.
+
+use nibblesmith_dsl::variant::Isa;
+
+use super::render;
+use crate::engine::{context, indent};
+use crate::simd::target_feature;
+
+const PORTABLE: &str = include_str!("../../affine/isa/portable.rs");
+const AVX2: &str = include_str!("../../affine/isa/avx2.rs");
+const PLAIN_MEMORY: &str = include_str!("../../affine/isa/plain_memory.rs");
+const X86_MEMORY: &str = include_str!("../../affine/isa/x86_memory.rs");
+
+/// The elements of one round of a loop.
+const STEP: usize = 32;
+const PREFETCH_BYTES: usize = 2048;
+
+/// The runtime's variants, with their bits.
+const REALS: [(&str, usize); 4] = [("F64", 64), ("F32", 32), ("F16", 16), ("Bf16", 16)];
+const INTEGER_BITS: [usize; 5] = [2, 4, 8, 16, 32];
+/// The runtime's variants, with the bits of their mantissa.
+const FP8: [(&str, usize); 2] = [("E4M3", 3), ("E5M2", 2)];
+
+context! {
+    // The runtime's variant, the word for it in operations, and the bytes of a step.
+    struct Choice { variant: String, name: String, bytes: usize }
+    // The encodings that are written alike.
+    struct Storage {
+        pattern: String,
+        bits: usize,
+        bytes: usize,
+        float: bool,
+        mantissa_bits: usize,
+        bias: usize,
+    }
+    struct Module {
+        isa: &'static str,
+        float: &'static str,
+        target_feature: String,
+        inline_feature: String,
+        step: usize,
+        step_shift: u32,
+        lanes: usize,
+        parts: usize,
+        parameter_bytes: usize,
+        prefetch_bytes: usize,
+        reals: Vec<Choice>,
+        encodings: Vec<Choice>,
+        roundings: Vec<Choice>,
+        storages: Vec<Storage>,
+    }
+}
+
+/// The modules `portable_f32`, `portable_f64`, `avx2_f32` and `avx2_f64`. Memory is the limit, so
+/// wider sets have none of their own.
+pub fn modules() -> String {
+    let mut modules = String::new();
+    for (isa, only_on) in [(Isa::Portable, ""), (Isa::Avx2, "#[cfg(target_arch = \"x86_64\")]")] {
+        for float in ["f32", "f64"] {
+            let source = source(isa, float);
+            modules += &format!("{only_on}\nmod {isa}_{float} {{\nuse super::*;\n{source}}}\n");
+        }
+    }
+    modules
+}
+
+/// `quantize` and `dequantize` for `isa`, with arithmetic in `float`.
+pub fn source(isa: Isa, float: &'static str) -> String {
+    let target_feature = target_feature(isa);
+    let memory = if isa == Isa::Portable { PLAIN_MEMORY } else { X86_MEMORY };
+    // Plain operations, once inlined, are vectorized with the features of their caller.
+    let (operations, lanes, inline_feature) = match (isa, float) {
+        (Isa::Portable, _) | (_, "f64") => (PORTABLE, 1, "#[inline(always)]\n".into()),
+        _ => (AVX2, 8, format!("#[inline]\n{target_feature}")),
+    };
+    let operations = operations.replace("\nfn ", &format!("\n{inline_feature}fn "));
+
+    let integers = INTEGER_BITS.map(|bits| ["U", "I"].map(|sign| (format!("{sign}{bits}"), bits)));
+    let encodings = integers.into_iter().flatten().chain(FP8.map(|(name, _)| (name.into(), 8)));
+    let rounding = |variant: &str, name: &str| Choice { name: name.into(), ..choice(variant, 0) };
+    let module = Module {
+        isa: isa.name(),
+        float,
+        target_feature,
+        inline_feature,
+        step: STEP,
+        step_shift: STEP.ilog2(),
+        lanes,
+        parts: STEP / lanes,
+        parameter_bytes: STEP * if float == "f64" { 8 } else { 4 },
+        prefetch_bytes: PREFETCH_BYTES,
+        reals: REALS.map(|(variant, bits)| choice(variant, bits)).into(),
+        encodings: encodings.map(|(variant, bits)| choice(&variant, bits)).collect(),
+        roundings: vec![rounding("TiesToEven", "even"), rounding("TiesAway", "away")],
+        storages: INTEGER_BITS.map(integer).into_iter().chain(FP8.map(fp8)).collect(),
+    };
+    let kernels = render("module.rs", &module);
+    indent(&format!("{kernels}\n{memory}\n// The operations on vectors.\n\n{operations}"))
+}
+
+fn choice(variant: &str, bits: usize) -> Choice {
+    Choice { variant: variant.into(), name: variant.to_lowercase(), bytes: STEP * bits / 8 }
+}
+
+fn integer(bits: usize) -> Storage {
+    let pattern = format!("Encoding::U{bits} | Encoding::I{bits}");
+    Storage { pattern, bits, bytes: STEP * bits / 8, float: false, mantissa_bits: 0, bias: 0 }
+}
+
+fn fp8((variant, mantissa_bits): (&str, usize)) -> Storage {
+    let (pattern, bias) = (format!("Encoding::{variant}"), (1 << (6 - mantissa_bits)) - 1);
+    Storage { pattern, float: true, mantissa_bits, bias, ..integer(8) }
+}
