@@ -1,7 +1,8 @@
 //! What `#[derive(Kernel)]` implements.
 
-use std::sync::Once;
+use std::sync::{Arc, Once, OnceLock};
 
+use nibblesmith_dsl::gpu::Backend;
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::signature::Signature;
@@ -9,6 +10,9 @@ use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::{Isa, Tile, Variant};
 
 use crate::driver::Routines;
+use crate::error::ensure;
+use crate::gpu::GpuKernel;
+use crate::gpu::internal::Reader;
 use crate::memory::prefetch;
 use crate::panels::Panels;
 use crate::scheme::check_matrix;
@@ -36,12 +40,12 @@ use crate::{Packed, Result, Scheme, settings};
 /// |---|---|
 /// | `weights` | a [`Scheme`] from any module or crate; a `use` may rename it, a `type` may not |
 /// | `activations` | `f32` (the default), `i8`, `i8(group = 32)`, or a list, of which the first that the scheme allows is taken |
-/// | `backends` | `[cpu]`, the default |
+/// | `backends` | any of `cpu`, `wgsl` and `cuda`; the default is `[cpu]`, and [`gpu`](crate::gpu) runs the others |
 ///
 /// `i8` quantizes activations on the fly, in groups of the scheme's block length unless one is
 /// given. It is faster, and costs accuracy.
 ///
-/// `#[tiling]` is optional. It keeps the tiles with the listed rows of activations (`m`), rows of
+/// `#[tiling]` is optional. It keeps the CPU tiles with the listed rows of activations (`m`), rows of
 /// weights (`n`) and depths (`k`). An instruction set that it leaves with none keeps them all.
 pub trait Kernel {
     #[doc(hidden)]
@@ -74,6 +78,8 @@ pub fn pack<S: Scheme>(signature: &Signature, bytes: &[u8], [n, k]: [usize; 2]) 
 
 /// What the derive knows of a kernel, as it writes it down.
 pub struct KernelSource {
+    /// The struct's name.
+    pub name: &'static str,
     /// The deriving crate's package.
     pub package: &'static str,
     /// Whether that crate is being optimized.
@@ -88,6 +94,10 @@ pub struct KernelSource {
     pub pack: fn(&Signature, &[u8], [usize; 2]) -> Result<Panels>,
     /// Each compiled tile's name and code.
     pub tiles: &'static [(&'static str, Routines)],
+    /// Its scheme, for the GPU packer.
+    pub reader: Reader,
+    /// The name and text of each rendered GPU template.
+    pub gpu_bodies: &'static [(&'static str, &'static str)],
 }
 
 /// A derived kernel.
@@ -96,12 +106,13 @@ pub struct KernelSpec {
     signature: Signature,
     pub(crate) lock: Lock,
     tiles: Vec<(Tile, Routines)>,
+    gpu: OnceLock<Arc<GpuKernel>>,
 }
 
 impl KernelSpec {
     /// # Safety
-    /// Each tile's routines were generated for that tile and for the signature, and `pack`
-    /// packs with the signature that it is given.
+    /// Each tile's routines were generated for that tile and for the signature, as were the GPU
+    /// bodies, and `pack` packs with the signature that it is given.
     pub unsafe fn new(source: KernelSource) -> Self {
         let written = "the derive writes what the runtime reads";
         Self {
@@ -113,6 +124,7 @@ impl KernelSpec {
                 .map(|(name, routines)| (name.parse().expect(written), *routines))
                 .collect(),
             source,
+            gpu: OnceLock::new(),
         }
     }
 
@@ -136,7 +148,26 @@ impl KernelSpec {
         space.allows(variant) && self.routines(variant.tile).is_some()
     }
 
+    pub(crate) fn gpu(&self, backend: Backend) -> Result<Arc<GpuKernel>> {
+        let KernelSource { reader, gpu_bodies, .. } = self.source;
+        let derive =
+            || Arc::new(GpuKernel::derived(&self.signature, &self.lock, reader, gpu_bodies));
+        let kernel = self.gpu.get_or_init(derive);
+        self.require(kernel.has_backend(backend), backend.name())?;
+        Ok(kernel.clone())
+    }
+
+    fn require(&self, present: bool, backend: &str) -> Result<()> {
+        let name = self.source.name;
+        ensure!(
+            present,
+            "`{name}` has no {backend} kernels; add `{backend}` to the `backends` of its `#[kernel]`"
+        );
+        Ok(())
+    }
+
     fn pack(&'static self, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
+        self.require(!self.tiles.is_empty(), "cpu")?;
         settings::default_threads()?;
         let isa = settings::active_isa()?;
         let panels = (self.source.pack)(&self.signature, bytes, shape)?;

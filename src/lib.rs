@@ -5,6 +5,7 @@
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
 //! - [`affine`] quantizes and dequantizes tensors as PyTorch, ONNX, IREE and Burn do.
+//! - [`gpu`] plans the same products for CUDA and WGSL.
 //! - [`gguf`] reads model files.
 
 // Lets the derives' `::nibblesmith` paths work in this crate too.
@@ -13,11 +14,14 @@ extern crate self as nibblesmith;
 pub mod affine;
 mod context;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod driver;
 mod epilogue;
 mod error;
 pub mod formats;
 pub mod gguf;
+pub mod gpu;
 mod kernel;
 mod memory;
 mod packed;
@@ -53,6 +57,15 @@ pub mod internal {
     pub use crate::winners::choose;
     pub use nibblesmith_dsl::record::Words;
     pub use nibblesmith_macros::finish_kernel;
+
+    #[cfg(feature = "cuda")]
+    pub mod cuda {
+        pub use crate::cuda::internal::*;
+    }
+
+    pub mod gpu {
+        pub use crate::gpu::internal::*;
+    }
 }
 
 /// The manual's examples, as tests.

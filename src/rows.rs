@@ -60,9 +60,17 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
-    pub fn new(x: &Rows, y: &RowsMut, [n, k]: [usize; 2]) -> Result<Self> {
-        let (x_len, y_len) = (x.data.len(), y.data.len());
-        let m = match (x.strides.or(y.strides), k, n) {
+    pub fn new(x: &Rows, y: &RowsMut, shape: [usize; 2]) -> Result<Self> {
+        Self::of((x.data.len(), x.strides), (y.data.len(), y.strides), shape)
+    }
+
+    /// From the length and the strides of each side.
+    pub fn of(
+        (x_len, x_strides): (usize, Option<Strides>),
+        (y_len, y_strides): (usize, Option<Strides>),
+        [n, k]: [usize; 2],
+    ) -> Result<Self> {
+        let m = match (x_strides.or(y_strides), k, n) {
             (Some(Strides { rows, .. }), ..) => rows,
             (None, 0, 0) => 0,
             (None, 0, _) => {
@@ -80,27 +88,27 @@ impl Geometry {
                 x_len / k
             }
         };
-        let x_stride = checked_stride(("x", x_len), x.strides, m, ("k", k))?;
-        let y_stride = checked_stride(("y", y_len), y.strides, m, ("n", n))?;
+        let x_stride = checked_stride(("x", x_len), x_strides, ("m", m), ("k", k))?;
+        let y_stride = checked_stride(("y", y_len), y_strides, ("m", m), ("n", n))?;
         Ok(Self { m, x_stride, y_stride })
     }
 }
 
-fn checked_stride(
+pub(crate) fn checked_stride(
     (name, len): (&str, usize),
     strides: Option<Strides>,
-    m: usize,
+    (count, m): (&str, usize),
     (axis, width): (&str, usize),
 ) -> Result<usize> {
     let Some(Strides { rows, stride }) = strides else {
         let needed = m as u128 * width as u128;
         ensure!(
             len as u128 == needed,
-            "{name} has {len} values, but m = {m} rows of {axis} = {width} are {needed}"
+            "{name} has {len} values, but {count} = {m} rows of {axis} = {width} are {needed}"
         );
         return Ok(width);
     };
-    ensure!(rows == m, "{name} has {rows} rows, but x has {m}");
+    ensure!(rows == m, "{name} has {rows} rows, but {count} = {m}");
     ensure!(
         stride >= width,
         "the stride of {name} is {stride}, which is less than {axis} = {width}"

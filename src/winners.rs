@@ -1,6 +1,6 @@
 //! Looking a call up in lock files.
 
-use nibblesmith_dsl::lock::{Device, Lock};
+use nibblesmith_dsl::lock::{Device, Entry, Lock};
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::space::Space;
 use nibblesmith_dsl::variant::{Isa, Variant};
@@ -29,31 +29,13 @@ impl Winners {
         [n, k]: [usize; 2],
         usable: impl Fn(Variant) -> bool,
     ) -> Self {
-        let mut winners = Vec::new();
-        for (order, lock) in locks.iter().enumerate() {
-            let related = lock
-                .devices
-                .iter()
-                .filter(|(other, _)| other.microarchitecture == device.microarchitecture);
-            for (other, entries) in related {
-                let rank = 2 * order + usize::from(other != device);
-                winners.extend(
-                    entries.iter().filter(|entry| entry.fingerprint == fingerprint).filter_map(
-                        |entry| {
-                            let [m, tuned_n, tuned_k] = entry.shape;
-                            let variant = entry.variant().filter(|variant| usable(*variant))?;
-                            Some(Winner {
-                                m,
-                                threads: entry.threads,
-                                rank,
-                                distance: ratio(n, tuned_n) * ratio(k, tuned_k),
-                                variant,
-                            })
-                        },
-                    ),
-                );
-            }
-        }
+        let winner = |(rank, entry): (usize, &Entry)| {
+            let [m, tuned_n, tuned_k] = entry.shape;
+            let variant = entry.variant().filter(|variant| usable(*variant))?;
+            let distance = ratio(n, tuned_n) * ratio(k, tuned_k);
+            Some(Winner { m, threads: entry.threads, rank, distance, variant })
+        };
+        let mut winners: Vec<_> = related(locks, device, fingerprint).filter_map(winner).collect();
         let key = |winner: &Winner| (winner.m, winner.threads, winner.rank);
         winners.sort_by(|a, b| key(a).cmp(&key(b)).then(a.distance.total_cmp(&b.distance)));
         winners.dedup_by_key(|winner| key(winner));
@@ -86,7 +68,24 @@ pub fn choose(
         .nearest(space, m, threads)
 }
 
-fn ratio(a: usize, b: usize) -> f32 {
+/// One kernel's entries for devices of this one's design, each with its [`Winner::rank`].
+pub(crate) fn related<'a>(
+    locks: &'a [&Lock],
+    device: &'a Device,
+    fingerprint: &'a str,
+) -> impl Iterator<Item = (usize, &'a Entry)> {
+    let devices = locks.iter().enumerate().flat_map(|(order, lock)| {
+        lock.devices.iter().map(move |(other, entries)| (order, other, entries))
+    });
+    devices
+        .filter(|(_, other, _)| other.microarchitecture == device.microarchitecture)
+        .flat_map(move |(order, other, entries)| {
+            entries.iter().map(move |entry| (2 * order + usize::from(other != device), entry))
+        })
+        .filter(move |(_, entry)| entry.fingerprint == fingerprint)
+}
+
+pub(crate) fn ratio(a: usize, b: usize) -> f32 {
     a.max(b).max(1) as f32 / a.min(b).max(1) as f32
 }
 

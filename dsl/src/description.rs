@@ -25,6 +25,8 @@ pub struct Description {
     pub source: PathBuf,
     /// Its numerics and mode.
     pub signature: Signature,
+    /// The names in its `backends`.
+    pub backends: Vec<String>,
     /// Its `#[tiling]`.
     pub tiling: Tiling,
 }
@@ -40,7 +42,7 @@ impl Display for Description {
             self.manifest_folder.display(),
             self.source.display()
         )?;
-        writeln!(f, "signature {}", self.signature)?;
+        writeln!(f, "signature {}\nbackends {}", self.signature, self.backends.join(" "))?;
         let Tiling { m, n, k } = &self.tiling;
         writeln!(f, "m {m:?}\nn {n:?}\nk {k:?}")
     }
@@ -75,6 +77,7 @@ impl FromStr for Description {
             manifest_folder: value("manifest")?.into(),
             source: value("source")?.into(),
             signature: value("signature")?.parse()?,
+            backends: value("backends")?.split(' ').map(String::from).collect(),
             tiling: Tiling { m: list("m")?, n: list("n")?, k: list("k")? },
         })
     }
@@ -94,6 +97,7 @@ mod tests {
             signature: "block=32 bits=4 map=linear:-8 scale=f16/32 activations=f32"
                 .parse()
                 .unwrap(),
+            backends: vec!["cpu".into(), "cuda".into()],
             tiling: Tiling { m: vec![1, 4], n: vec![], k: vec![256] },
         };
         let text = description.to_string();

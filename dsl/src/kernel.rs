@@ -8,6 +8,7 @@ use syn::{
     DeriveInput, Error, Ident, LitInt, Path, Result, Token, bracketed, parenthesized, token,
 };
 
+use crate::gpu;
 use crate::numerics::Numerics;
 use crate::signature::{Mode, Signature};
 use crate::space::Tiling;
@@ -18,6 +19,10 @@ pub struct Kernel {
     pub weights: Path,
     /// The modes that it accepts, the preferred one first.
     activations: Vec<Activations>,
+    /// Whether it has CPU kernels.
+    pub cpu: bool,
+    /// The GPU back ends that it has.
+    pub gpus: Vec<gpu::Backend>,
     /// Its `#[tiling]`.
     pub tiling: Tiling,
 }
@@ -65,7 +70,11 @@ impl Kernel {
         let [m, n, k] =
             lists.map(|list| list.into_iter().flatten().map(|Size(size)| size).collect());
         let float = Activations { span: input.ident.span(), quantized: false, group: None };
+        let backends = backends.unwrap_or(vec![Backend(None)]);
+        let has = |wanted| backends.iter().any(|Backend(backend)| *backend == wanted);
         Ok(Self {
+            cpu: has(None),
+            gpus: gpu::BACKENDS.into_iter().filter(|backend| has(Some(*backend))).collect(),
             weights: weights.ok_or_else(missing)?,
             activations: activations.unwrap_or(vec![float]),
             tiling: Tiling { m, n, k },
@@ -159,17 +168,18 @@ impl Parse for Activations {
     }
 }
 
-struct Backend;
+/// `None` is the CPU.
+struct Backend(Option<gpu::Backend>);
 
 impl Parse for Backend {
     fn parse(input: ParseStream) -> Result<Self> {
-        match input.parse::<Ident>()? {
-            name if name == "cpu" => Ok(Self),
-            name => Err(Error::new(
-                name.span(),
-                format!("the back end `{name}` is not supported; the only one is `cpu`"),
-            )),
+        let name: Ident = input.parse()?;
+        if name == "cpu" {
+            return Ok(Self(None));
         }
+        let message = format!("unknown back end `{name}`; they are `cpu`, `wgsl` and `cuda`");
+        let backend = name.to_string().parse().map_err(|_| Error::new(name.span(), message))?;
+        Ok(Self(Some(backend)))
     }
 }
 

@@ -6,6 +6,7 @@
 pub mod description;
 #[cfg(feature = "parse")]
 pub mod epilogue;
+pub mod gpu;
 #[cfg(feature = "parse")]
 pub mod kernel;
 pub mod lock;

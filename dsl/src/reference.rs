@@ -56,7 +56,7 @@ pub fn matmul(
 }
 
 /// The scale and the code of each activation of one group.
-fn quantize(group: &[f32]) -> impl Iterator<Item = (f32, i32)> {
+pub(crate) fn quantize(group: &[f32]) -> impl Iterator<Item = (f32, i32)> {
     let limit = ACTIVATION_MAX as f32;
     let peak = group.iter().fold(0.0, |peak, x| x.abs().max(peak));
     let scale = if group.iter().all(|x| x.is_finite()) { peak / limit } else { f32::NAN };

@@ -8,7 +8,11 @@ use syn::ext::IdentExt;
 
 pub fn derive(input: &DeriveInput) -> TokenStream {
     match Epilogue::parse(input) {
-        Ok(epilogue) => implement(input, &checks(&epilogue), &finish(&epilogue)),
+        Ok(epilogue) => {
+            let mut tokens = implement(input, &checks(&epilogue), &finish(&epilogue));
+            tokens.extend(crate::epilogue_gpu::constructor(input, &epilogue));
+            tokens
+        }
         Err(error) => {
             // An empty impl keeps every use of the struct from failing as well.
             let mut tokens = implement(input, &quote!(), &quote!());
@@ -40,14 +44,11 @@ fn implement(input: &DeriveInput, checks: &TokenStream, finish: &TokenStream) ->
 
 fn checks(epilogue: &Epilogue) -> TokenStream {
     let check = |Operand { name, extent, .. }: &Operand| {
-        let label = name.unraw().to_string();
-        let (function, sizes) = match extent {
-            Extent::Scalar => return None,
-            Extent::PerRow => (quote!(check_per_row), quote!(_m)),
-            Extent::PerColumn => (quote!(check_per_column), quote!(_n)),
-            Extent::PerElement => (quote!(check_per_element), quote!(_m, _n)),
-        };
-        Some(quote!(::nibblesmith::internal::epilogue::#function(#label, self.#name, #sizes)?;))
+        let (label, variant) = (name.unraw().to_string(), format_ident!("{extent:?}"));
+        let runtime = quote!(::nibblesmith::internal::epilogue);
+        (*extent != Extent::Scalar).then(
+            || quote!(#runtime::check_slice(#label, self.#name, #runtime::Extent::#variant, _m, _n)?;),
+        )
     };
     epilogue.operands.iter().filter_map(check).collect()
 }

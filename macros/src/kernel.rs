@@ -1,9 +1,11 @@
 //! `#[derive(Kernel)]`, in two steps: a derive cannot see another item, so it calls the macro
 //! that the scheme's derive left under the scheme's name, which calls back with the numerics.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use nibblesmith_dsl::description::{self, Description};
+use nibblesmith_dsl::gpu::{self, layout::Layout};
 use nibblesmith_dsl::kernel::Kernel;
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::signature::Signature;
@@ -55,6 +57,13 @@ fn expand(input: &DeriveInput, scheme: String, numerics: &str) -> Result<TokenSt
             manifest_folder: manifest_folder.unwrap_or_default(),
             source: source_file(name),
             signature: signature.clone(),
+            backends: kernel
+                .cpu
+                .then_some("cpu")
+                .into_iter()
+                .chain(kernel.gpus.iter().map(|backend| backend.name()))
+                .map(String::from)
+                .collect(),
             tiling: kernel.tiling.clone(),
         };
         describe(folder.as_ref(), &description).map_err(|error| {
@@ -62,7 +71,9 @@ fn expand(input: &DeriveInput, scheme: String, numerics: &str) -> Result<TokenSt
         })?;
     }
 
-    let tiles = compiled_tiles(&signature, &kernel.tiling, &lock);
+    let tiles =
+        if kernel.cpu { compiled_tiles(&signature, &kernel.tiling, &lock) } else { Vec::new() };
+    let bodies = gpu_bodies(&signature, &kernel.gpus, &lock);
     let modules: TokenStream = nibblesmith_templates::modules(&signature, &tiles).parse()?;
     let entries = tiles.iter().map(|&tile| {
         let only_on = tile.isa.architecture().map(|name| quote!(#[cfg(target_arch = #name)]));
@@ -93,6 +104,7 @@ fn expand(input: &DeriveInput, scheme: String, numerics: &str) -> Result<TokenSt
                     #tracked_lock
                     const _: ::core::option::Option<&str> = ::core::option_env!(#variable);
                     const SOURCE: KernelSource = KernelSource {
+                        name: ::core::stringify!(#name),
                         package: #package,
                         optimized: #optimized,
                         signature: #signature,
@@ -100,6 +112,8 @@ fn expand(input: &DeriveInput, scheme: String, numerics: &str) -> Result<TokenSt
                         lock: #lock,
                         pack: ::nibblesmith::internal::pack::<__Weights>,
                         tiles: &[#(#entries),*],
+                        reader: ::nibblesmith::internal::gpu::Reader::of::<__Weights>(),
+                        gpu_bodies: &[#(#bodies),*],
                     };
                     // SAFETY: the routines were generated just above, from this signature.
                     static SPEC: LazyLock<KernelSpec> = LazyLock::new(|| unsafe { KernelSpec::new(SOURCE) });
@@ -133,6 +147,22 @@ fn compiled_tiles(signature: &Signature, tiling: &Tiling, lock: &Lock) -> Vec<Ti
     tiles.sort();
     tiles.dedup();
     tiles
+}
+
+/// The name and text of every back end's menu, and of what the lock file's winners need.
+fn gpu_bodies(signature: &Signature, backends: &[gpu::Backend], lock: &Lock) -> Vec<TokenStream> {
+    let layout = Layout::new(signature);
+    let mut names: BTreeSet<_> =
+        backends.iter().flat_map(|backend| backend.menu(&layout)).collect();
+    let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant.parse().ok());
+    let configs = winners.map(|variant: gpu::Variant| variant.config);
+    names.extend(
+        configs.filter(|config| backends.contains(&config.backend())).map(gpu::Config::body),
+    );
+    let render = |name: String| {
+        nibblesmith_templates::gpu_body(&layout, &name).map(|text| quote!((#name, #text)))
+    };
+    names.into_iter().filter_map(render).collect()
 }
 
 fn source_file(name: &Ident) -> PathBuf {

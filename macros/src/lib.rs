@@ -1,6 +1,7 @@
 //! The derives of nibblesmith. Use them through that crate.
 
 mod epilogue;
+mod epilogue_gpu;
 mod kernel;
 mod scheme;
 mod scheme_reader;

@@ -13,37 +13,49 @@ pub const ZEROS: &[f32; MAX_RUN] = &[0.0; MAX_RUN];
 /// Leaves a product or a dividend as it is.
 pub const ONES: &[f32; MAX_RUN] = &[1.0; MAX_RUN];
 
-/// Checks the length of a `v[m]`, unless it is absent.
-pub fn check_per_row<'a>(name: &str, values: impl Into<Option<&'a [f32]>>, m: usize) -> Result<()> {
-    let length = values.into().map_or(m, <[f32]>::len);
-    ensure!(length == m, "`{name}` has {length} values, but the output has m = {m} rows");
-    Ok(())
+/// Which of the output's indices an operand varies with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Extent {
+    /// `s`
+    Scalar,
+    /// `v[m]`
+    PerRow,
+    /// `v[n]`
+    PerColumn,
+    /// `t[m][n]`
+    PerElement,
 }
 
-/// Checks the length of a `v[n]`, unless it is absent.
-pub fn check_per_column<'a>(
+/// Checks the length of a slice, unless it is absent.
+pub fn check_slice<'a>(
     name: &str,
     values: impl Into<Option<&'a [f32]>>,
-    n: usize,
-) -> Result<()> {
-    let length = values.into().map_or(n, <[f32]>::len);
-    ensure!(length == n, "`{name}` has {length} values, but the output has n = {n} columns");
-    Ok(())
-}
-
-/// Checks the length of a `t[m][n]`, unless it is absent.
-pub fn check_per_element<'a>(
-    name: &str,
-    values: impl Into<Option<&'a [f32]>>,
+    extent: Extent,
     m: usize,
     n: usize,
 ) -> Result<()> {
+    values.into().map_or(Ok(()), |values| check_length(name, values.len(), extent, m, n))
+}
+
+/// Checks the length of an operand against an output of `m` rows and `n` columns.
+pub fn check_length(name: &str, length: usize, extent: Extent, m: usize, n: usize) -> Result<()> {
     let elements = m as u128 * n as u128;
-    let length = values.into().map_or(elements, |values| values.len() as u128);
-    ensure!(
-        length == elements,
-        "`{name}` has {length} values, but the output has m * n = {m} * {n} = {elements}"
-    );
+    match extent {
+        Extent::Scalar => {}
+        Extent::PerRow => {
+            ensure!(length == m, "`{name}` has {length} values, but the output has m = {m} rows");
+        }
+        Extent::PerColumn => {
+            ensure!(
+                length == n,
+                "`{name}` has {length} values, but the output has n = {n} columns"
+            );
+        }
+        Extent::PerElement => ensure!(
+            length as u128 == elements,
+            "`{name}` has {length} values, but the output has m * n = {m} * {n} = {elements}"
+        ),
+    }
     Ok(())
 }
 

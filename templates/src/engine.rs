@@ -30,8 +30,10 @@ static ENGINE: LazyLock<Tera> = LazyLock::new(|| {
         "f32/block",
         "f32/multiply",
     ];
+    let gpu = [("cuda/weights", include_str!("../cuda/weights.cuh.tera"))];
     let mut tera = Tera::new();
-    tera.add_raw_templates(templates.map(|(name, text)| (name, join_tag_lines(text))))
+    let all = templates.into_iter().chain(gpu);
+    tera.add_raw_templates(all.map(|(name, text)| (name, join_tag_lines(text))))
         .unwrap_or_else(|error| panic!("a template does not parse: {error}"));
     tera
 });
@@ -74,7 +76,7 @@ pub(crate) fn join_tag_lines(template: &str) -> String {
     joined
 }
 
-/// Indents Rust by its brackets, since a template does not know how deep it is included.
+/// Indents code by its brackets, since a template does not know how deep it is included.
 pub(crate) fn indent(source: &str) -> String {
     let (mut indented, mut depth) = (String::new(), 0);
     for line in source.trim().lines().map(str::trim) {

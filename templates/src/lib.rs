@@ -5,6 +5,8 @@
 
 pub mod affine;
 mod engine;
+mod gpu;
 mod simd;
 
+pub use gpu::gpu_body;
 pub use simd::{library, modules, routines, source};

@@ -1,0 +1,102 @@
+//! How far a GPU's result may be from exact arithmetic. `docs/gpu.md` states the same in words.
+
+use super::Element;
+use crate::record::{RecordLayout, Words};
+use crate::reference;
+use crate::signature::{Mode, Signature};
+
+/// One element of the result.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Expected {
+    /// The product of the weights and the activations, which `i8` mode quantizes first.
+    pub value: f64,
+    /// The error that an `f32` result may have.
+    pub tolerance: f64,
+}
+
+impl Expected {
+    /// Whether `got` is right, after rounding to `output`. Where the value is not finite, `got`
+    /// must not be.
+    pub fn admits(self, got: f32, output: Element) -> bool {
+        let (relative, least, greatest) = match output {
+            Element::F32 => (0.0, 0.0, f32::MAX),
+            Element::F16 => (2f64.powi(-11), 2f64.powi(-25), 65504.0),
+            Element::Bf16 => (2f64.powi(-8), 0.0, f32::from_bits(0x7f7f_0000)),
+        };
+        let (got, reach) = (f64::from(got), self.value.abs() + self.tolerance);
+        if !self.value.is_finite() {
+            return !got.is_finite();
+        }
+        if got.is_infinite() {
+            return self.value * got.signum() + self.tolerance > f64::from(greatest);
+        }
+        (got - self.value).abs() <= self.tolerance + (relative * reach).max(least)
+    }
+}
+
+/// `y[m, n]`, with the arguments of [`reference::matmul`].
+pub fn matmul(
+    signature: &Signature,
+    [m, n, k]: [usize; 3],
+    x: &[f32],
+    read: impl Fn(usize, usize, usize, &mut [Words]),
+) -> Vec<Expected> {
+    let numerics = signature.numerics();
+    let x: Vec<f64> = match signature.mode() {
+        Mode::F32 => x.iter().map(|&x| x.into()).collect(),
+        Mode::I8 { group } => (0..m)
+            .flat_map(|row| x[row * k..][..k].chunks(group).flat_map(reference::quantize))
+            .map(|(scale, code)| f64::from(scale) * f64::from(code))
+            .collect(),
+    };
+    let levels = (0..=u8::MAX >> (8 - numerics.code_bits)).map(|code| numerics.level(code).abs());
+    let peak = levels.filter(|level| level.is_finite()).fold(0.0, f32::max);
+    let relative = 2f64.powi(-16) + k as f64 * 2f64.powi(-25);
+    // Below these, a GPU may flush to zero.
+    let (least_x, least_term) = (2f64.powi(-100), 2f64.powi(-126));
+
+    let layout = RecordLayout::new(numerics);
+    let (mut words, mut y) = (layout.storage(), vec![Expected::default(); m * n]);
+    let (mut weights, mut sizes) = (vec![0.0; k], vec![0.0; k]);
+    for column in 0..n {
+        for block in 0..k / numerics.block {
+            read(column, block, 0, &mut words);
+            let (record, first) = (layout.record(&words, 0), block * numerics.block);
+            record.decode(&mut weights[first..]);
+            let size = |(float, small): (f32, i32)| (f64::from(float) * f64::from(small)).abs();
+            for i in 0..numerics.block {
+                let level = f64::from(peak) + f64::from(record.zero(i).abs());
+                sizes[first + i] =
+                    size(record.scale(i)) * level + record.offset(i).map_or(0.0, size);
+            }
+        }
+        for row in 0..m {
+            let (x, mut value, mut size) = (&x[row * k..][..k], 0.0, 0.0);
+            for i in 0..k {
+                value += x[i] * f64::from(weights[i]);
+                size += (x[i].abs() + least_x) * sizes[i];
+            }
+            y[row * n + column] =
+                Expected { value, tolerance: relative * size + k as f64 * least_term };
+        }
+    }
+    y
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_and_overflow_of_the_output_are_admitted_and_nothing_more() {
+        let near = Expected { value: 1000.3, tolerance: 0.01 };
+        assert!(near.admits(1000.305, Element::F32) && !near.admits(1000.5, Element::F32));
+        assert!(near.admits(1000.5, Element::F16) && !near.admits(1001.0, Element::F16));
+        assert!(!near.admits(f32::NAN, Element::F32) && !near.admits(f32::INFINITY, Element::F16));
+        let large = Expected { value: -1e5, tolerance: 1.0 };
+        assert!(large.admits(f32::NEG_INFINITY, Element::F16));
+        assert!(!large.admits(f32::INFINITY, Element::F16));
+        let undefined = Expected { value: f64::NAN, tolerance: f64::NAN };
+        assert!(undefined.admits(f32::NAN, Element::F32) && !undefined.admits(0.0, Element::F32));
+    }
+}

@@ -1,0 +1,84 @@
+//! From a stored code to its level.
+
+use crate::numerics::{Map, Numerics};
+
+/// Integer levels become signed bytes, which is what dot-product instructions take: the level is
+/// the byte plus `bias`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Levels {
+    /// A stored code is the scheme's code with these bits inverted.
+    pub flip: u8,
+    /// What the bytes lack.
+    pub bias: i32,
+    /// Indexed by stored codes.
+    pub table: Table,
+}
+
+/// What a stored code stands for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Table {
+    /// It is the signed byte itself.
+    None,
+    /// A signed byte.
+    Bytes(Vec<i8>),
+    /// The level. The first is finite if any is, because padding is stored as code 0.
+    Floats(Vec<f32>),
+}
+
+impl Levels {
+    /// The form for `numerics`.
+    pub fn new(numerics: &Numerics) -> Self {
+        match &numerics.map {
+            Map::Linear(lowest) => {
+                let flip = if numerics.code_bits == 8 { 128 } else { 0 };
+                Self { flip, bias: lowest + i32::from(flip), table: Table::None }
+            }
+            Map::Integers(levels) => {
+                let fit = levels.iter().all(|&level| i8::try_from(level).is_ok());
+                let bias = if fit { 0 } else { levels.iter().min().map_or(0, |min| min + 128) };
+                let bytes = levels.iter().map(|level| (level - bias) as i8).collect();
+                Self { flip: 0, bias, table: Table::Bytes(bytes) }
+            }
+            Map::Floats(levels) => {
+                let flip = levels.iter().position(|level| level.is_finite()).unwrap_or(0);
+                let floats = (0..levels.len()).map(|stored| levels[stored ^ flip]).collect();
+                Self { flip: flip as u8, bias: 0, table: Table::Floats(floats) }
+            }
+        }
+    }
+
+    /// The level of a stored code.
+    pub fn level(&self, stored: u8) -> f32 {
+        let byte = match &self.table {
+            Table::None => stored.cast_signed(),
+            Table::Bytes(bytes) => bytes[usize::from(stored)],
+            Table::Floats(floats) => return floats[usize::from(stored)],
+        };
+        (i32::from(byte) + self.bias) as f32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_code_keeps_its_level_and_padding_is_finite() {
+        for map in [
+            "bits=7 map=linear:-255",
+            "bits=8 map=linear:-128",
+            "bits=8 map=linear:0",
+            "bits=2 map=integers:-128,127,0,1",
+            "bits=2 map=integers:255,0,7,128",
+            "bits=1 map=integers:-255,-1",
+            "bits=2 map=floats:-inf,inf,0.5,2",
+        ] {
+            let numerics: Numerics = format!("block=4 {map} scale=f16/4").parse().unwrap();
+            let levels = Levels::new(&numerics);
+            for code in 0..=u8::MAX >> (8 - numerics.code_bits) {
+                assert_eq!(levels.level(code ^ levels.flip), numerics.level(code), "{map}");
+            }
+            assert!(levels.level(0).is_finite(), "{map}");
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! What the GPU back ends share.
+//!
+//! Their kernels all compute, for each run of weights in which only the code changes,
+//! `acc += scale * (dot(level, x) - zero * sum(x)) + offset * sum(x)`.
+
+pub mod bound;
+pub mod cuda;
+pub mod layout;
+pub mod levels;
+mod variant;
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+pub use variant::{Config, Problem, Variant};
+
+use crate::lock::Device;
+
+/// A language that GPU kernels are generated in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// WebGPU's shading language.
+    Wgsl,
+    /// CUDA C++, for compute capability 8.0 and later.
+    Cuda,
+}
+
+/// The type of the values in a device buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Element {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    Bf16,
+}
+
+/// What plans need to know of a device.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    /// Its language.
+    pub backend: Backend,
+    /// Its key in lock files.
+    pub device: Device,
+    /// Multiprocessors, which decide how far K is split.
+    pub processors: usize,
+    /// The most shared, or workgroup, memory that a block can have.
+    pub shared_bytes: usize,
+    /// The largest binding. Weights are cut into shards of at most this.
+    pub binding_bytes: usize,
+}
+
+impl Backend {
+    /// Its name in attributes, flags and files.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Wgsl => "wgsl",
+            Self::Cuda => "cuda",
+        }
+    }
+}
+
+impl Element {
+    /// Its name in Rust, flags and files.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        }
+    }
+
+    /// The size of one value.
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+/// Every back end.
+pub const BACKENDS: [Backend; 2] = [Backend::Wgsl, Backend::Cuda];
+
+/// Every element type.
+pub const ELEMENTS: [Element; 3] = [Element::F32, Element::F16, Element::Bf16];
+
+impl Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = BACKENDS.into_iter().find(|backend| backend.name() == text);
+        found.ok_or_else(|| format!("`{text}` is no GPU back end; they are wgsl and cuda"))
+    }
+}
+
+impl FromStr for Element {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = ELEMENTS.into_iter().find(|element| element.name() == text);
+        found.ok_or_else(|| format!("`{text}` is no element type; they are f32, f16 and bf16"))
+    }
+}

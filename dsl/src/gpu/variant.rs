@@ -1,0 +1,126 @@
+//! The choices that change a GPU kernel's speed, and the order of its sums.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use super::layout::Layout;
+use super::{Backend, Element, Target, cuda};
+
+/// A configuration for one type of activations. Written `cuda-f16_mma_m16_p2_w4_s4_k2`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Variant {
+    /// The type of `x`.
+    pub input: Element,
+    /// The rest.
+    pub config: Config,
+}
+
+/// A back end's tunable values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Config {
+    /// CUDA's.
+    Cuda(cuda::Config),
+}
+
+/// What a variant is chosen for.
+#[derive(Clone, Copy)]
+pub struct Problem<'a> {
+    /// The kernel.
+    pub layout: &'a Layout,
+    /// The device.
+    pub target: &'a Target,
+    /// The type of `x`.
+    pub input: Element,
+    /// M, N and K.
+    pub shape: [usize; 3],
+}
+
+impl Config {
+    /// The back end that it belongs to.
+    pub fn backend(self) -> Backend {
+        match self {
+            Self::Cuda(_) => Backend::Cuda,
+        }
+    }
+
+    /// The rendered template that it needs. Configurations that differ only in constants, which a
+    /// plan writes in front of it, share one.
+    pub fn body(self) -> String {
+        match self {
+            Self::Cuda(_) => "cuda".into(),
+        }
+    }
+}
+
+impl Backend {
+    /// The bodies that defaults and dequantizing need. A derive renders these, and those of the
+    /// lock file's winners.
+    #[doc(hidden)]
+    pub fn menu(self, _layout: &Layout) -> Vec<String> {
+        match self {
+            Self::Cuda => vec!["cuda".into()],
+            Self::Wgsl => Vec::new(),
+        }
+    }
+}
+
+impl Problem<'_> {
+    /// Whether `variant` gives the right answer within the device's limits.
+    pub fn allows(&self, variant: Variant) -> bool {
+        variant.input == self.input
+            && variant.config.backend() == self.target.backend
+            && match variant.config {
+                Config::Cuda(config) => config.is_legal(self),
+            }
+    }
+
+    /// What runs if nothing was tuned.
+    pub fn default(&self) -> Variant {
+        Variant { input: self.input, config: Config::Cuda(cuda::Config::default_for(self)) }
+    }
+
+    /// The variants that are worth timing, the default first.
+    pub fn candidates(&self) -> Vec<Variant> {
+        let configs = cuda::Config::candidates(self).into_iter().map(Config::Cuda);
+        let (default, variants) =
+            (self.default(), configs.map(|config| Variant { input: self.input, config }));
+        let others = variants.filter(|variant| *variant != default && self.allows(*variant));
+        [default].into_iter().chain(others).collect()
+    }
+}
+
+impl Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}-{}_", self.config.backend(), self.input)?;
+        match self.config {
+            Config::Cuda(config) => config.fmt(f),
+        }
+    }
+}
+
+impl FromStr for Variant {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let (backend, rest) = text.split_once('-')?;
+            let (input, config) = rest.split_once('_')?;
+            let config = match backend.parse().ok()? {
+                Backend::Cuda => Config::Cuda(cuda::Config::parse(config)?),
+                Backend::Wgsl => return None,
+            };
+            Some(Self { input: input.parse().ok()?, config })
+        };
+        parse().ok_or_else(|| {
+            format!("`{text}` is no GPU variant; one looks like `cuda-f16_mma_m16_p2_w4_s4_k2`")
+        })
+    }
+}
+
+/// Reads `m16_p2` as `[16, 2]`, given `['m', 'p']`.
+pub(super) fn numbers<const N: usize>(text: &str, letters: [char; N]) -> Option<[usize; N]> {
+    let mut words = text.split('_');
+    let numbers = letters.map(|letter| words.next()?.strip_prefix(letter)?.parse().ok());
+    let numbers: Vec<usize> = numbers.into_iter().collect::<Option<_>>()?;
+    numbers.try_into().ok().filter(|_| words.next().is_none())
+}

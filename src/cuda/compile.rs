@@ -1,0 +1,88 @@
+//! NVRTC. cudarc's own wrapper gives only PTX, which a driver older than NVRTC refuses.
+
+use std::ffi::{CStr, CString, c_char};
+
+use cudarc::nvrtc::result::{self, NvrtcError};
+use cudarc::nvrtc::sys;
+
+use crate::error::ensure;
+use crate::gpu::Plan;
+use crate::{Error, Result};
+
+/// Machine code.
+pub struct Compiled {
+    /// What the driver loads.
+    pub cubin: Vec<u8>,
+    /// Warnings, and each kernel's registers and spills.
+    pub log: String,
+}
+
+/// The plan's source as PTX for a compute capability, such as 80, and all later ones. It needs
+/// NVRTC but no GPU; [`Context::use_ptx`](super::Context::use_ptx) then needs no NVRTC.
+pub fn ptx(plan: &Plan, architecture: u32) -> Result<String> {
+    let program = Program::compile(plan, &[format!("-arch=compute_{architecture}")])?;
+    // SAFETY: the program is compiled and alive.
+    unsafe { result::get_ptx(program.0) }.map(|ptx| text(&ptx)).map_err(failed)
+}
+
+/// The plan's source for exactly one compute capability.
+pub fn cubin(plan: &Plan, architecture: u32) -> Result<Compiled> {
+    let options = [format!("-arch=sm_{architecture}"), "--ptxas-options=-v".into()];
+    let (program, mut size) = (Program::compile(plan, &options)?, 0);
+    // SAFETY: the program is compiled and alive, and the buffer has the size that NVRTC asks for.
+    let cubin = unsafe {
+        sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(failed)?;
+        let mut cubin = vec![0u8; size];
+        sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result().map_err(failed)?;
+        cubin
+    };
+    Ok(Compiled { cubin, log: program.log() })
+}
+
+struct Program(sys::nvrtcProgram);
+
+impl Program {
+    fn compile(plan: &Plan, options: &[String]) -> Result<Self> {
+        // SAFETY: this only loads NVIDIA's library.
+        let present = unsafe { sys::is_culib_present() };
+        ensure!(
+            present,
+            "NVRTC (libnvrtc.so or nvrtc64_*.dll) was not found; install the CUDA toolkit or the \
+             Python package nvidia-cuda-nvrtc, and add its folder to the library search path"
+        );
+        let source = CString::new(plan.source()).expect("generated source has no NUL");
+        let program = Self(result::create_program(&source, Some(c"kernel.cu")).map_err(failed)?);
+        let options = [options, &["-std=c++17".into()]].concat();
+        // SAFETY: the program was just created, and its source is alive.
+        match unsafe { result::compile_program(program.0, &options) } {
+            Ok(()) => Ok(program),
+            Err(NvrtcError(code)) => Err(Error::new(format!(
+                "NVRTC cannot compile {} with {} ({code:?}):\n{}",
+                plan.name(),
+                options[0],
+                program.log()
+            ))),
+        }
+    }
+
+    fn log(&self) -> String {
+        // SAFETY: the program is alive.
+        unsafe { result::get_program_log(self.0) }.map(|log| text(&log)).unwrap_or_default()
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: nothing else destroys it.
+        let _ = unsafe { result::destroy_program(self.0) };
+    }
+}
+
+fn text(characters: &[c_char]) -> String {
+    let bytes: Vec<u8> = characters.iter().flat_map(|c| c.to_ne_bytes()).collect();
+    CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn failed(NvrtcError(code): NvrtcError) -> Error {
+    Error::new(format!("NVRTC failed with {code:?}"))
+}

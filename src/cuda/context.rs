@@ -1,0 +1,242 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaSlice, CudaStream};
+use cudarc::nvrtc::Ptx;
+
+use super::buffers::{Argument, Located};
+use super::device::{self, failed};
+use super::launch::Module;
+use super::{Input, Output, compile};
+use crate::error::ensure;
+use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
+use crate::{Error, Kernel, Result};
+
+/// Compiled kernels and scratch memory for one stream.
+pub struct Context {
+    stream: Arc<CudaStream>,
+    architecture: u32,
+    target: Target,
+    modules: HashMap<String, Loaded>,
+    /// The last is in use. A captured graph may still refer to the smaller ones before it.
+    scratch: Vec<CudaSlice<u8>>,
+}
+
+struct Loaded {
+    module: Module,
+    /// Whether its kernels wait for earlier ones themselves, and so may be started early.
+    overlaps: bool,
+}
+
+/// A matrix of weights on a device, from [`Context::pack`]. Any context of that device takes it.
+pub struct Packed {
+    matmul: Matmul,
+    shards: Vec<CudaSlice<u8>>,
+}
+
+impl Context {
+    /// # Errors
+    /// If the device is older than compute capability 8.0.
+    pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
+        let (architecture, target) = device::describe(stream.context())?;
+        Ok(Self { stream, architecture, target, modules: HashMap::new(), scratch: Vec::new() })
+    }
+
+    /// The device, for plans of your own.
+    pub fn target(&self) -> &Target {
+        &self.target
+    }
+
+    /// Repacks `n` rows of `k` weights on the host, and copies them to the device.
+    ///
+    /// # Errors
+    /// As [`Matmul::new`] and [`Matmul::pack`], and if the device lacks the memory.
+    pub fn pack<K: Kernel>(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
+        let matmul = Matmul::new::<K>(&self.target, shape)?;
+        let shards = matmul.pack(bytes)?;
+        upload(self, matmul, &shards)
+    }
+
+    /// Queues `y[m, n] = x[m, k] * w[n, k]^T`, where `m` follows from the lengths.
+    ///
+    /// # Errors
+    /// If a length does not fit the shape, if NVRTC is missing, or if the device fails.
+    pub fn matmul<'a>(
+        &mut self,
+        w: &Packed,
+        x: impl Into<Tensor<Input<'a>>>,
+        y: impl Into<Tensor<Output<'a>>>,
+    ) -> Result<()> {
+        self.matmul_with(w, x, Fused::none(), y)
+    }
+
+    /// Like [`matmul`](Self::matmul), passing each sum through `epilogue` on its way to `y`.
+    pub fn matmul_with<'a>(
+        &mut self,
+        w: &Packed,
+        x: impl Into<Tensor<Input<'a>>>,
+        epilogue: Fused<Input<'a>>,
+        y: impl Into<Tensor<Output<'a>>>,
+    ) -> Result<()> {
+        let (x, y) = (x.into(), y.into());
+        let plan = w.matmul.plan(&x, &epilogue, &y)?;
+        let operands = epilogue.named_tensors().map(|(name, tensor)| Argument::of(name, *tensor));
+        let inputs: Vec<_> = [Argument::of("x", x)].into_iter().chain(operands).collect();
+        self.launch(&plan, &w.shards, &inputs, &mut [Argument::of("y", y)])
+    }
+
+    /// Queues writing all weights to `y[n, k]`.
+    pub fn dequantize<'a>(&mut self, w: &Packed, y: impl Into<Tensor<Output<'a>>>) -> Result<()> {
+        let y = y.into();
+        self.launch(&w.matmul.plan_dequantize(&y)?, &w.shards, &[], &mut [Argument::of("y", y)])
+    }
+
+    /// Runs `ptx` for the plans with this [name](Plan::name), in place of compiling their source.
+    ///
+    /// # Safety
+    /// It is what [`ptx`](super::ptx), or `nibblesmith emit`, made under that name.
+    pub unsafe fn use_ptx(&mut self, name: &str, ptx: &str) -> Result<()> {
+        ensure!(!ptx.contains('\0'), "the PTX for {name} is not text");
+        // PTX for sm_80 runs on later devices too, but does not wait for earlier kernels.
+        self.load(name, Ptx::from_src(ptx), ptx.contains("griddepcontrol.wait"))
+    }
+
+    fn load(&mut self, name: &str, code: Ptx, waits: bool) -> Result<()> {
+        if !self.modules.contains_key(name) {
+            let module = self
+                .stream
+                .context()
+                .load_module(code)
+                .map_err(failed(&format!("loading {name}")))?;
+            let overlaps =
+                waits && self.architecture >= 90 && std::env::var_os("NO_OVERLAP").is_none();
+            self.modules.insert(name.into(), Loaded { module: Module::new(module), overlaps });
+        }
+        Ok(())
+    }
+
+    /// Every kernel of `plan` must call `await_earlier_kernels`.
+    pub(super) fn launch<'a>(
+        &mut self,
+        plan: &Plan,
+        weights: &[CudaSlice<u8>],
+        inputs: &[Argument<'a, Input<'a>>],
+        outputs: &mut [Argument<Output>],
+    ) -> Result<()> {
+        if plan.dispatches.is_empty() {
+            return Ok(());
+        }
+        if !self.modules.contains_key(plan.name()) {
+            let cubin = compile::cubin(plan, self.architecture)?.cubin;
+            self.load(plan.name(), Ptx::from_binary(cubin), true)?;
+        }
+        self.reserve(plan.scratch_bytes)?;
+
+        let stream = &*self.stream;
+        let own = |name, slice| {
+            Located::input(&Argument { name, buffer: Input(slice), alignment: 16 }, stream)
+        };
+        let weights =
+            weights.iter().map(|shard| own("the weights", shard)).collect::<Result<Vec<_>>>()?;
+        let inputs =
+            inputs.iter().map(|input| Located::input(input, stream)).collect::<Result<Vec<_>>>()?;
+        let outputs = outputs
+            .iter_mut()
+            .map(|output| Located::output(output, stream))
+            .collect::<Result<Vec<_>>>()?;
+        // Only this stream ever touches it.
+        let scratch = self.scratch.last().map(|scratch| own("scratch", scratch)).transpose()?;
+        let address = |binding: &Binding| {
+            let located = match binding.resource {
+                Resource::Input(index) => inputs.get(index),
+                Resource::Output(index) => outputs.get(index),
+                Resource::Weights(index) => weights.get(index),
+                Resource::Scratch => scratch.as_ref(),
+            };
+            let Located { name, address, bytes, .. } =
+                located.expect("a plan binds what it was made from");
+            let needed = binding.offset.saturating_add(binding.bytes);
+            ensure!(needed <= *bytes, "{name} needs {needed} bytes, but its buffer has {bytes}");
+            Ok(address + binding.offset)
+        };
+        // All are checked before anything is written.
+        let addresses =
+            plan.dispatches.iter().map(|dispatch| dispatch.bindings.iter().map(address).collect());
+        let addresses = addresses.collect::<Result<Vec<Vec<_>>>>()?;
+
+        let Loaded { module, overlaps } = self.modules.get_mut(plan.name()).expect("loaded above");
+        for (dispatch, addresses) in plan.dispatches.iter().zip(&addresses) {
+            // SAFETY: the module has the plan's name, which hashes its source; `address` checked
+            // each range; and cudarc frees memory only after the work that the guards record.
+            unsafe { module.launch(stream, dispatch, addresses, *overlaps) }
+                .map_err(|error| failed(&format!("launching {}", plan.name()))(error))?;
+        }
+        Ok(())
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<()> {
+        if bytes > self.scratch.last().map_or(0, |scratch| scratch.len() as u64) {
+            let size = usize::try_from(bytes.max(1 << 20).next_power_of_two());
+            let size = size
+                .map_err(|_| Error::new(format!("{bytes} bytes of scratch cannot be addressed")))?;
+            // SAFETY: kernels write scratch before they read it.
+            let scratch = unsafe { self.stream.alloc(size) };
+            self.scratch
+                .push(scratch.map_err(failed(&format!("allocating {size} bytes of scratch")))?);
+        }
+        Ok(())
+    }
+}
+
+impl Packed {
+    /// Its shape, its size and its variants.
+    pub fn matmul(&self) -> &Matmul {
+        &self.matmul
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Context").field("target", &self.target).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Packed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Packed").field(&self.matmul).finish()
+    }
+}
+
+/// Copies what `matmul` packed to the device.
+pub fn upload(context: &Context, matmul: Matmul, shards: &[Vec<u8>]) -> Result<Packed> {
+    let copy = |shard: &Vec<u8>| {
+        // The driver does not allocate nothing.
+        let bytes = if shard.is_empty() { &[0; 16] } else { &shard[..] };
+        let action = format!("copying {} bytes of weights to the device", shard.len());
+        context.stream.clone_htod(bytes).map_err(failed(&action))
+    };
+    Ok(Packed { matmul, shards: shards.iter().map(copy).collect::<Result<_>>()? })
+}
+
+/// Queues a matmul's `plan`, which may have another variant than `w` would choose.
+///
+/// # Safety
+/// The plan is unchanged, has no epilogue, and is for the kernel and the shape of `w`.
+pub unsafe fn run(
+    context: &mut Context,
+    plan: &Plan,
+    w: &Packed,
+    x: Tensor<Input>,
+    y: Tensor<Output>,
+) -> Result<()> {
+    context.launch(plan, &w.shards, &[Argument::of("x", x)], &mut [Argument::of("y", y)])
+}
+
+/// Takes machine code that was compiled ahead, perhaps on another thread.
+///
+/// # Safety
+/// It is the [`cubin`](compile::cubin) of `plan` for this device.
+pub unsafe fn load_cubin(context: &mut Context, plan: &Plan, cubin: Vec<u8>) -> Result<()> {
+    context.load(plan.name(), Ptx::from_binary(cubin), true)
+}

@@ -1,0 +1,69 @@
+//! Finding a device, and saying what went wrong with it.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::{CudaContext, DriverError};
+
+use crate::error::ensure;
+use crate::gpu::Target;
+use crate::{Error, Result};
+
+/// The first with `cp.async`, and with `bf16` on tensor cores.
+const OLDEST: u32 = 80;
+
+/// Like `CudaContext::new`, but a missing driver is an error rather than a panic.
+pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
+    // SAFETY: this only loads NVIDIA's library.
+    let present = unsafe { sys::is_culib_present() };
+    ensure!(present, "the NVIDIA driver's library (libcuda.so.1 or nvcuda.dll) was not found");
+    let count = CudaContext::device_count().map_err(failed("starting CUDA"))?;
+    ensure!(
+        ordinal < count as usize,
+        "there is no CUDA device {ordinal}; this machine has {count}"
+    );
+    CudaContext::new(ordinal).map_err(failed("opening the device"))
+}
+
+/// The compute capability, such as 90, and what plans need to know.
+pub(super) fn describe(context: &CudaContext) -> Result<(u32, Target)> {
+    use CUdevice_attribute::{
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as SHARED_BYTES,
+        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as PROCESSORS,
+    };
+    let asking = || failed("asking about the device");
+    let name = context.name().map_err(asking())?;
+    let (major, minor) = context.compute_capability().map_err(asking())?;
+    let architecture = (10 * major + minor) as u32;
+    ensure!(
+        architecture >= OLDEST,
+        "{name} has compute capability {major}.{minor}, and these kernels need 8.0 or later"
+    );
+    let size = |attribute| context.attribute(attribute).map(|size| size as usize).map_err(asking());
+    let target = Target::cuda().named(&format!("sm_{architecture}"), &name);
+    Ok((architecture, target.processors(size(PROCESSORS)?).shared_bytes(size(SHARED_BYTES)?)))
+}
+
+/// Turns the driver's code into a message about `action`.
+pub(super) fn failed(action: &str) -> impl FnOnce(DriverError) -> Error {
+    move |error| {
+        let advice = match error.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => "; the device's memory is exhausted",
+            CUresult::CUDA_ERROR_NO_DEVICE => "; check the driver and CUDA_VISIBLE_DEVICES",
+            CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+                "; the driver is older than the compiler"
+            }
+            CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
+            | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
+            | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
+            | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE
+            | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
+            | CUresult::CUDA_ERROR_LAUNCH_FAILED => {
+                "; earlier work may be the cause, and the device is lost to this process"
+            }
+            _ => "",
+        };
+        let reason = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+        Error::new(format!("{action} failed: {reason} ({:?}){advice}", error.0))
+    }
+}

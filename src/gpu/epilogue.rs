@@ -1,0 +1,126 @@
+//! Epilogues whose operands are device buffers.
+
+use super::{Element, Tensor};
+use crate::Result;
+use crate::epilogue::runtime::{Extent, check_length};
+use crate::error::ensure;
+
+/// An [epilogue](crate::Epilogue) and its operands, for a GPU kernel.
+///
+/// `#[derive(Epilogue)]` gives the struct a function `on_gpu` that makes one. It takes the fields
+/// in order, with a [`Tensor`] of any element type in place of each slice.
+///
+/// ```
+/// use nibblesmith::Epilogue;
+/// use nibblesmith::gpu::{Element, Fused, Tensor};
+///
+/// #[derive(Epilogue)]
+/// #[epilogue(silu(acc * scale + bias[n]) + skip[m][n])]
+/// struct Gate<'a> { scale: f32, bias: &'a [f32], skip: Option<&'a [f32]> }
+///
+/// let gate: Fused<()> = Gate::on_gpu(0.5, Tensor::new((), Element::F16, 64), None);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Fused<B> {
+    formula: &'static Formula,
+    values: Vec<Value<B>>,
+}
+
+/// What the derive writes down.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Formula {
+    /// Both CUDA and WGSL, over `acc`, `old_output`, `operand0`, `has_operand0` and so on, and the
+    /// functions `from_bits`, `or_else`, `op_relu` and so on.
+    pub expression: &'static str,
+    /// The name and the indices of each field.
+    pub operands: &'static [(&'static str, Extent)],
+}
+
+/// An argument of `on_gpu`.
+#[derive(Clone, Debug)]
+pub enum Value<B> {
+    /// `None`.
+    Absent,
+    /// It travels among the parameters.
+    Scalar(f32),
+    /// It is bound as an input.
+    Tensor(Tensor<B>),
+}
+
+/// All of an epilogue that shows in the source.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Splice {
+    pub formula: &'static Formula,
+    /// `None` for an absent operand.
+    pub elements: Vec<Option<Element>>,
+}
+
+/// # Safety
+/// The expression only computes, and each value has the kind that its extent asks for.
+pub unsafe fn fused<B, const N: usize>(
+    formula: &'static Formula,
+    values: [Value<B>; N],
+) -> Fused<B> {
+    Fused { formula, values: values.into() }
+}
+
+impl<B> Fused<B> {
+    /// Leaves the sums as they are.
+    pub fn none() -> Self {
+        Self { formula: &Formula { expression: "acc", operands: &[] }, values: Vec::new() }
+    }
+
+    /// The tensors that are present. A plan binds them as inputs 1, 2 and so on.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor<B>> {
+        self.named_tensors().map(|(_, tensor)| tensor)
+    }
+
+    pub(crate) fn named_tensors(&self) -> impl Iterator<Item = (&'static str, &Tensor<B>)> {
+        self.formula.operands.iter().zip(&self.values).filter_map(
+            |((name, _), value)| match value {
+                Value::Tensor(tensor) => Some((*name, tensor)),
+                _ => None,
+            },
+        )
+    }
+
+    /// The bits of the scalars that are present.
+    pub(crate) fn scalars(&self) -> impl Iterator<Item = u32> {
+        self.values.iter().filter_map(|value| match value {
+            Value::Scalar(scalar) => Some(scalar.to_bits()),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn splice(&self) -> Splice {
+        let element = |value: &Value<B>| match value {
+            Value::Absent => None,
+            Value::Scalar(_) => Some(Element::F32),
+            Value::Tensor(tensor) => Some(tensor.element),
+        };
+        Splice { formula: self.formula, elements: self.values.iter().map(element).collect() }
+    }
+
+    /// Checks the tensors against an output of `m` rows and `n` columns.
+    pub(crate) fn check(&self, m: usize, n: usize) -> Result<()> {
+        for (&(name, extent), value) in self.formula.operands.iter().zip(&self.values) {
+            if let Value::Tensor(tensor) = value {
+                ensure!(tensor.strides.is_none(), "`{name}` has a stride; only x and y may");
+                check_length(name, tensor.len, extent, m, n)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Splice {
+    pub fn reads_output(&self) -> bool {
+        self.formula.expression.contains("old_output")
+    }
+
+    /// Each operand's index, name, extent and, unless it is absent, element type.
+    pub fn operands(&self) -> impl Iterator<Item = (usize, &'static str, Extent, Option<Element>)> {
+        let pairs = self.formula.operands.iter().zip(&self.elements).enumerate();
+        pairs.map(|(index, (&(name, extent), &element))| (index, name, extent, element))
+    }
+}

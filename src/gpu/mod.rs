@@ -1,0 +1,49 @@
+//! GPU kernels as plans: source, bindings, grids and a packer for the weights.
+//!
+//! Nothing here needs a GPU crate, so an engine can launch plans in its own way. The features
+//! `cuda` and `wgpu` add modules of those names that do it for you. `docs/gpu.md` is the manual.
+//!
+//! ```
+//! use nibblesmith::gpu::{Element, Fused, Matmul, Target, Tensor};
+//! use nibblesmith::{Kernel, formats::Q4_0};
+//!
+//! #[derive(Kernel)]
+//! #[kernel(weights = Q4_0, activations = i8, backends = [cuda])]
+//! struct Linear;
+//!
+//! let matmul = Matmul::new::<Linear>(&Target::cuda(), [64, 256])?;
+//! let shards = matmul.pack(&[0; 64 * 8 * 18])?; // upload these once
+//! let (x, y) = (Tensor::new((), Element::F16, 3 * 256), Tensor::new((), Element::F16, 3 * 64));
+//! let plan = matmul.plan(&x, &Fused::none(), &y)?;
+//! for dispatch in &plan.dispatches {
+//!     assert!(plan.source().contains(dispatch.entry));
+//! }
+//! # Ok::<(), nibblesmith::Error>(())
+//! ```
+
+mod cuda;
+mod epilogue;
+mod kernel;
+mod matmul;
+mod packer;
+mod plan;
+mod target;
+mod tensor;
+mod winners;
+
+pub use epilogue::Fused;
+pub use matmul::Matmul;
+pub use nibblesmith_dsl::gpu::{Backend, Element};
+pub use plan::{Binding, Dispatch, Plan, Resource};
+pub use target::Target;
+pub use tensor::Tensor;
+
+pub(crate) use kernel::GpuKernel;
+
+/// What generated code and the tuner use.
+pub(crate) mod internal {
+    pub use super::epilogue::{Formula, Value, fused};
+    pub use super::kernel::{GpuKernel, Reader};
+    pub use super::matmul::{forced, matmul_for, pack_records, problem, variant};
+    pub use super::target::description;
+}

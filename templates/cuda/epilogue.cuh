@@ -1,0 +1,32 @@
+struct Parameters {
+    u32 m, n, k;        // m counts this batch of rows
+    u32 first_row;      // of the batch
+    u32 x_stride, y_stride;
+    u32 chunks;         // of a row
+    u32 slice_chunks;   // that one block takes
+    u32 panel_vectors;
+    u32 prefetch_vectors;
+    u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
+    SCALARS
+};
+
+// What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
+DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE float or_else(bool present, float value, float identity) { return present ? value : identity; }
+DEVICE float op_min(float a, float b) { return b < a || b != b ? b : a; }
+DEVICE float op_max(float a, float b) { return b > a || b != b ? b : a; }
+DEVICE float op_clamp(float x, float lo, float hi) { return op_min(op_max(x, lo), hi); }
+DEVICE float op_relu(float x) { return x < 0 ? 0 : x; }
+DEVICE float op_leaky_relu(float x, float slope) { return x < 0 ? x * slope : x; }
+DEVICE float op_abs(float x) { return fabsf(x); }
+DEVICE float op_sqrt(float x) { return sqrtf(x); }
+DEVICE float op_exp(float x) { return expf(x); }
+DEVICE float op_tanh(float x) { return tanhf(x); }
+DEVICE float op_sigmoid(float x) { float small = expf(-fabsf(x)); return (x < 0 ? small : 1) / (1 + small); }
+DEVICE float gate(float x, float share) { return op_max(x, -3.4028235e38f) * share; }
+DEVICE float op_silu(float x) { return gate(x, op_sigmoid(x)); }
+DEVICE float op_hardswish(float x) { return gate(x, op_clamp(x + 3, 0, 6) / 6); }
+DEVICE float op_gelu(float x) { return gate(x, 0.5f * erfcf(-0.70710678f * x)); }
+DEVICE float op_gelu_tanh(float x) { return gate(x, op_sigmoid(x * (1.5957692f + 0.071354814f * (x * x)))); }
+
+DEVICE float epilogue(float acc, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
