@@ -12,10 +12,11 @@ mod formats;
 use std::path::Path;
 use std::process::Command;
 
+use common::inputs::random_signature;
 use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
 use nibblesmith::internal::{Routines, missing_features};
-use nibblesmith_dsl::numerics::{Factor, Float, FloatFormat, Map, Numerics, Small};
+use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::{Isa, Tile, Variant};
@@ -80,37 +81,6 @@ fn random_numerics() {
         let mut rng = Rng::with_seed(seed);
         check(&random_signature(seed as u32 % 8 + 1, &mut rng), &mut rng);
     }
-}
-
-fn random_signature(code_bits: u32, rng: &mut Rng) -> Signature {
-    let block = rng.choice([4, 16, 24, 32, 32, 40, 64, 96, 128, 192, 256, 256, 512]).unwrap();
-    let groups: Vec<usize> = (block / 32..=block)
-        .filter(|group: &usize| group.is_multiple_of(4) && block.is_multiple_of(*group))
-        .collect();
-    let group = |rng: &mut Rng| if rng.bool() { block } else { *rng.choice(&groups).unwrap() };
-    let small = |rng: &mut Rng| {
-        let (min, max) = rng.choice([(0, 15), (0, 255), (-128, 127), (-32, 31), (1, 31)]).unwrap();
-        rng.bool().then_some(Small { group: *rng.choice(&groups).unwrap(), min, max })
-    };
-    let factor = |rng: &mut Rng| {
-        let format = rng.choice([FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32]).unwrap();
-        Factor { float: Float { group: group(rng), format }, small: small(rng) }
-    };
-    let codes = 1 << code_bits;
-    let (width, lowest) = (rng.choice([7, 40, 129, 255]).unwrap(), rng.i32(-255..=256 - codes));
-    let map = match rng.u8(..8) {
-        0..3 => Map::Linear(rng.choice([0, -codes / 2]).unwrap()),
-        3 => Map::Linear(lowest),
-        4..7 => Map::Integers(
-            (0..codes).map(|_| rng.i32(0..=width) + lowest.clamp(-width, 0)).collect(),
-        ),
-        _ => Map::Floats((0..codes).map(|_| rng.f32() - 0.5).collect()),
-    };
-    let (zero, offset) = (small(rng).filter(|_| rng.bool()), rng.bool().then(|| factor(rng)));
-    let numerics = Numerics { block, code_bits, map, zero, scale: factor(rng), offset };
-    let group = if rng.u8(..4) == 0 { 2 * block } else { group(rng) };
-    let integer = rng.u8(..4) > 0 && numerics.integer_levels().is_some();
-    Signature::new(numerics, if integer { Mode::I8 { group } } else { Mode::F32 }).unwrap()
 }
 
 /// One direct and one expanded tile of every instruction set.

@@ -104,7 +104,7 @@ inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long
 extern "C" {
 float fmaf(float, float, float), copysignf(float, float), fabsf(float), sqrtf(float);
 float rintf(float), roundf(float), floorf(float), ceilf(float), truncf(float);
-float expf(float), exp2f(float), logf(float), tanhf(float), erff(float);
+float expf(float), exp2f(float), logf(float), tanhf(float), erff(float), erfcf(float);
 double fma(double, double, double), fabs(double), rint(double), sqrt(double);
 }
 

@@ -1,0 +1,225 @@
+//! CUDA, on the GPU if there is one and else on the emulator.
+
+#[path = "../cuda/emulator/mod.rs"]
+mod emulator;
+
+use std::process::Command;
+use std::sync::{Arc, LazyLock};
+
+use fastrand::Rng;
+use nibblesmith::Result;
+use nibblesmith::cuda::cudarc::driver::{CudaSlice, CudaStream, sys};
+use nibblesmith::cuda::{self, Context, Input, Output};
+use nibblesmith::gpu::{Element, Fused, Target, Tensor};
+use nibblesmith::internal::cuda::upload;
+
+use crate::device::{Device, Fuse, Host, Weights};
+use crate::inputs::{Fill, Inputs};
+use crate::skip::skip;
+use crate::suite::{Case, Floats, Q4_0_NUMERICS, signature};
+
+pub struct Cuda {
+    pub stream: Arc<CudaStream>,
+    pub context: Context,
+}
+
+/// `None` after reporting a skip.
+pub fn open() -> Option<Cuda> {
+    static LIBRARIES: LazyLock<Result<(), String>> = LazyLock::new(|| {
+        // SAFETY: this only loads NVIDIA's library.
+        if unsafe { sys::is_culib_present() } {
+            return Ok(());
+        }
+        let folder = emulator::folder()?;
+        for name in ["libcuda.so", "libnvrtc.so"] {
+            // SAFETY: the emulator's initializers need nothing. It is never unloaded.
+            let library = unsafe { libloading::Library::new(folder.join(name)) };
+            std::mem::forget(library.map_err(|error| error.to_string())?);
+        }
+        let note =
+            b"skipped on hardware: there is no CUDA driver; the kernels are emulated instead\n";
+        std::io::Write::write_all(&mut std::io::stderr(), note).map_err(|error| error.to_string())
+    });
+    LIBRARIES.clone().map_err(skip).ok()?;
+    let stream = cuda::open(0).map_err(skip).ok()?.new_stream().unwrap();
+    Some(Cuda { context: Context::new(stream.clone()).map_err(skip).ok()?, stream })
+}
+
+impl Cuda {
+    fn copy(&self, host: &Host) -> CudaSlice<u8> {
+        self.stream
+            .clone_htod(if host.bytes.is_empty() { &[0; 4][..] } else { &host.bytes[..] })
+            .unwrap()
+    }
+
+    fn copy_back(&self, buffer: &CudaSlice<u8>, host: &mut Host) {
+        let len = host.bytes.len();
+        host.bytes = self.stream.clone_dtoh(buffer).unwrap()[..len].to_vec();
+    }
+}
+
+impl Device for Cuda {
+    const KEEPS_NAN: bool = true;
+
+    fn target(&self) -> Target {
+        self.context.target().clone()
+    }
+
+    fn matmul(
+        &mut self,
+        weights: &Weights,
+        x: &Host,
+        epilogue: &impl Fuse,
+        operands: &[Host],
+        y: &mut Host,
+    ) -> Result<()> {
+        let w = upload(&self.context, weights.matmul.clone(), &weights.shards)?;
+        let (x_buffer, mut y_buffer) = (self.copy(x), self.copy(y));
+        let buffers: Vec<_> = operands.iter().map(|operand| self.copy(operand)).collect();
+        let tensors: Vec<_> = operands
+            .iter()
+            .zip(&buffers)
+            .map(|(host, buffer)| host.tensor(Input::from(buffer)))
+            .collect();
+        let (x, output) = (x.tensor(Input::from(&x_buffer)), y.tensor(Output::from(&mut y_buffer)));
+        self.context.matmul_with(&w, x, epilogue.fuse(&tensors), output)?;
+        self.copy_back(&y_buffer, y);
+        Ok(())
+    }
+
+    fn dequantize(&mut self, weights: &Weights, y: &mut Host) -> Result<()> {
+        let (w, mut buffer) =
+            (upload(&self.context, weights.matmul.clone(), &weights.shards)?, self.copy(y));
+        self.context.dequantize(&w, y.tensor(Output::from(&mut buffer)))?;
+        self.copy_back(&buffer, y);
+        Ok(())
+    }
+}
+
+suite!(open);
+
+#[test]
+fn the_least_and_the_greatest_tile_of_each_kernel() {
+    let Some(mut device) = open() else { return };
+    for (mode, variant) in [
+        ("f32", "matvec_m1_p1_w2"),
+        ("i8/32", "matvec_m4_p2_w16"),
+        ("i8/32", "mma_m8_p1_w4_s6_k1"),
+        ("f32", "mma_m64_p2_w8_s2_k3"),
+    ] {
+        let inputs = Inputs::new(
+            &signature(Q4_0_NUMERICS, mode),
+            [67, 261, 928],
+            Fill::Random,
+            &mut Rng::with_seed(1),
+        );
+        let mut case = Case::new(&device, inputs, Element::F16);
+        case.force(format!("cuda-f16_{variant}").parse().unwrap());
+        case.check(&mut device, Element::F32);
+    }
+}
+
+#[test]
+fn padding_stays_finite_beside_a_level_that_is_not() {
+    let Some(mut device) = open() else { return };
+    let numerics = signature("block=4 bits=1 map=floats:inf,0.5 scale=f16/4", "f32");
+    let inputs = Inputs::new(&numerics, [2, 64, 4], Fill::Random, &mut Rng::with_seed(1));
+    let case = Case::new(&device, inputs, Element::F32);
+    assert!(case.expected.iter().any(|expected| expected.value.is_finite()));
+    case.check(&mut device, Element::F32);
+}
+
+/// Blocks of Q4_0 whose weights are all 2.
+fn twos(count: usize) -> Vec<u8> {
+    [&[0x00, 0x3c][..], &[0xaa; 16]].concat().repeat(count)
+}
+
+#[test]
+fn slices_and_views_convert_into_tensors() {
+    let Some(Cuda { stream, mut context }) = open() else { return };
+    let w = context.pack::<Floats>(&twos(3), [3, 32]).unwrap();
+    let x = stream.clone_htod(&Vec::from_iter((0..65).map(|i| i as f32))).unwrap();
+    let mut y = stream.alloc_zeros::<f32>(8).unwrap();
+    context.matmul(&w, &x.slice(1..), &mut y.slice_mut(1..7)).unwrap();
+    let (first, second) = (2.0 * 528.0, 2.0 * 1552.0);
+    assert_eq!(
+        stream.clone_dtoh(&y).unwrap(),
+        [0.0, first, first, first, second, second, second, 0.0]
+    );
+}
+
+#[test]
+fn short_and_misaligned_buffers_are_refused() {
+    let Some(Cuda { stream, mut context }) = open() else { return };
+    let w = context.pack::<Floats>(&twos(3), [3, 32]).unwrap();
+    let (x, mut y) =
+        (stream.alloc_zeros::<u8>(130).unwrap(), stream.alloc_zeros::<f32>(3).unwrap());
+    for (view, message) in [
+        (x.slice(..127), "x needs 128 bytes, but its buffer has 127"),
+        (x.slice(2..), "not a multiple of 4 bytes"),
+    ] {
+        let error = context
+            .matmul(&w, Tensor::new(Input::from(&view), Element::F32, 32), &mut y)
+            .unwrap_err();
+        assert!(error.to_string().contains(message), "{error}");
+    }
+}
+
+#[test]
+fn ptx_takes_the_place_of_the_source() {
+    let Some(Cuda { stream, mut context }) = open() else { return };
+    let w = context.pack::<Floats>(&twos(1), [1, 32]).unwrap();
+    let plan = |output| {
+        let (x, y) = (Tensor::new((), Element::F32, 32), Tensor::new((), output, 1));
+        w.matmul().plan(&x, &Fused::none(), &y).unwrap()
+    };
+    // Code that writes bf16, under the name of that for f16, shows which of them ran.
+    let ptx = cuda::ptx(&plan(Element::Bf16), 80).unwrap();
+    // SAFETY: the two differ only in a conversion.
+    unsafe { context.use_ptx(plan(Element::F16).name(), &ptx) }.unwrap();
+    let (x, mut y) =
+        (stream.clone_htod(&[1f32; 32]).unwrap(), stream.alloc_zeros::<u16>(1).unwrap());
+    context.matmul(&w, &x, Tensor::new(Output::from(&mut y), Element::F16, 1)).unwrap();
+    assert_eq!(stream.clone_dtoh(&y).unwrap(), [nibblesmith::bf16::from_f32(64.0).to_bits()]);
+}
+
+#[test]
+fn a_failing_device_is_named_in_the_error() {
+    const CHILD: &str = "NIBBLESMITH_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        let multiply = || -> Result<()> {
+            let stream = cuda::open(0)?.default_stream();
+            let mut context = Context::new(stream.clone())?;
+            let w = context.pack::<Floats>(&twos(1 << 16), [1 << 16, 32])?;
+            let (x, mut y) = (
+                stream.alloc_zeros::<f32>(32).unwrap(),
+                stream.alloc_zeros::<f32>(1 << 16).unwrap(),
+            );
+            context.matmul(&w, &x, &mut y)
+        };
+        return println!("{}", multiply().unwrap_err());
+    }
+    let Ok(folder) = emulator::folder().map_err(skip) else { return };
+    for (variable, value, message) in [
+        ("NIBBLESMITH_EMULATOR_FAULT", "no_device", "CUDA_ERROR_NO_DEVICE"),
+        (
+            "NIBBLESMITH_EMULATOR_FAULT",
+            "old_device",
+            "compute capability 7.5, and these kernels need 8.0",
+        ),
+        ("NIBBLESMITH_EMULATOR_FAULT", "lost", "the device is lost"),
+        ("NIBBLESMITH_EMULATOR_MIB", "1", "copying 1572864 bytes of weights to the device failed"),
+    ] {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args(["--exact", "cuda::a_failing_device_is_named_in_the_error", "--nocapture"]);
+        let output = child
+            .env(CHILD, "1")
+            .env("LD_LIBRARY_PATH", &folder)
+            .env(variable, value)
+            .output()
+            .unwrap();
+        let text =
+            String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && text.contains(message), "{text}");
+    }
+}

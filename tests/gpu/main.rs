@@ -1,0 +1,15 @@
+//! GPU kernels, run through their launchers. `suite.rs` has what every back end must pass.
+//!
+//! `NIBBLESMITH_TEST_SEEDS=100..400` tries other random numerics.
+
+#[macro_use]
+mod suite;
+
+mod cuda;
+mod device;
+#[path = "../common/formats.rs"]
+mod formats;
+#[path = "../common/inputs.rs"]
+mod inputs;
+#[path = "../common/skip.rs"]
+mod skip;

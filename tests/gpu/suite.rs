@@ -1,0 +1,372 @@
+//! What every GPU back end must pass.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use nibblesmith::formats::{Q4_0, Q4_1, Q8_0};
+use nibblesmith::gpu::{Element, Fused, Matmul, Tensor};
+use nibblesmith::internal::Words;
+use nibblesmith::internal::gpu::{self as internal, GpuKernel};
+use nibblesmith::{Epilogue, Kernel, f16};
+use nibblesmith_dsl::gpu::bound::{self, Expected};
+use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
+use nibblesmith_dsl::signature::{Mode, Signature};
+
+use crate::device::{Device, Fuse, Host, Weights};
+use crate::formats::FORMATS;
+use crate::inputs::{Fill, Inputs, random_signature};
+
+/// Declares the suite's tests for the device that `$open()` gives, unless it reports a skip.
+macro_rules! suite {
+    ($open:path) => {
+        suite!($open:
+            every_built_in_format_with_its_defaults,
+            random_numerics_with_random_variants,
+            awkward_numerics,
+            a_split_of_k_gives_the_same_bits_every_time,
+            gaps_between_rows_are_neither_read_nor_written,
+            empty_sizes,
+            sums_that_overflow_narrow_accumulators,
+            epilogues_agree_with_the_cpu
+        );
+    };
+    ($open:path: $($test:ident),*) => {$(
+        #[test]
+        fn $test() {
+            if let Some(mut device) = $open() {
+                crate::suite::$test(&mut device);
+            }
+        }
+    )*};
+}
+
+/// No right answer of these tests, and every element type holds it.
+const POISON: f32 = -49152.0;
+
+pub const Q4_0_NUMERICS: &str = "block=32 bits=4 map=linear:-8 scale=f16/32";
+
+/// Inputs, packed for a device, and the right answer.
+pub struct Case {
+    pub inputs: Inputs,
+    pub weights: Weights,
+    pub x: Host,
+    pub expected: Vec<Expected>,
+}
+
+impl Case {
+    pub fn new(device: &impl Device, inputs: Inputs, element: Element) -> Self {
+        let (signature, [_, n, k]) = (&inputs.signature, inputs.shape);
+        // SAFETY: these are the real templates.
+        let kernel = unsafe {
+            GpuKernel::rendered(signature, Default::default(), nibblesmith_templates::gpu_body)
+        };
+        let matmul = internal::matmul_for(kernel, &device.target(), [n, k]).unwrap();
+        let read = |row, block, lane, words: &mut [Words]| inputs.read(row, block, lane, words);
+        let (shards, x) =
+            (internal::pack_records(&matmul, &read).unwrap(), Host::new(&inputs.x, element));
+        let expected = bound::matmul(signature, inputs.shape, &x.values(), read);
+        Self { inputs, weights: Weights { matmul, shards }, x, expected }
+    }
+
+    pub fn candidates(&self) -> Vec<Variant> {
+        internal::problem(&self.weights.matmul, self.inputs.shape[0], self.x.element).candidates()
+    }
+
+    pub fn force(&mut self, variant: Variant) {
+        self.weights.matmul = internal::forced(&self.weights.matmul, variant);
+    }
+
+    pub fn check<D: Device>(&self, device: &mut D, output: Element) -> Vec<u8> {
+        let mut y = Host::new(&vec![POISON; self.expected.len()], output);
+        let variant = self.weights.matmul.variant(self.inputs.shape[0], self.x.element);
+        let name = format!("{variant} to {output}, {}", self.inputs);
+        device
+            .matmul(&self.weights, &self.x, &(), &[], &mut y)
+            .unwrap_or_else(|error| panic!("{name}: {error}"));
+        for (at, (got, expected)) in y.values().into_iter().zip(&self.expected).enumerate() {
+            let open = !D::KEEPS_NAN && !expected.value.is_finite();
+            assert!(
+                open || expected.admits(got, output),
+                "{name}: y[{at}] is {got}, not {expected:?}"
+            );
+        }
+        y.bytes
+    }
+
+    /// Where the device may fuse the offset's addition, the last bit is open.
+    pub fn check_dequantize<D: Device>(&self, device: &mut D, output: Element) {
+        let expected = Host::new(&self.inputs.weights(), output).values();
+        let mut y = Host::new(&vec![POISON; expected.len()], output);
+        device.dequantize(&self.weights, &mut y).unwrap();
+        for (at, (got, expected)) in y.values().into_iter().zip(expected).enumerate() {
+            let same = got == expected || got.is_nan() && expected.is_nan();
+            let open = !D::KEEPS_NAN && !expected.is_finite();
+            assert!(
+                same || open,
+                "{} to {output}: weight {at} is {got}, not {expected}",
+                self.inputs
+            );
+        }
+    }
+}
+
+pub fn signature(numerics: &str, mode: &str) -> Signature {
+    format!("{numerics} activations={mode}").parse().unwrap()
+}
+
+/// A K of about `length` that ends inside a chunk, if the block allows it.
+fn ragged_k(signature: &Signature, length: usize) -> usize {
+    let block = signature.numerics().block;
+    (length / block) / 2 * 2 * block + block
+}
+
+pub fn every_built_in_format_with_its_defaults(device: &mut impl Device) {
+    let mut rng = Rng::with_seed(1);
+    let distinct: BTreeMap<_, _> =
+        FORMATS.iter().map(|format| (format.numerics, format.block)).collect();
+    for (index, (numerics, block)) in distinct.into_iter().enumerate() {
+        let numerics: nibblesmith_dsl::numerics::Numerics = numerics.parse().unwrap();
+        // Each format meets both modes and both kernels; which meets which alternates.
+        let rows = if index % 2 == 0 { [1, 9] } else { [19, 1] };
+        for (mode, m) in [Mode::I8 { group: block }, Mode::F32].into_iter().zip(rows) {
+            let signature = Signature::new(numerics.clone(), mode).unwrap();
+            let element = rng.choice(ELEMENTS).unwrap();
+            for fill in [Fill::Random, Fill::Extreme] {
+                let inputs =
+                    Inputs::new(&signature, [m, 35, ragged_k(&signature, 300)], fill, &mut rng);
+                Case::new(device, inputs, element).check(device, Element::F32);
+            }
+        }
+    }
+}
+
+pub fn random_numerics_with_random_variants(device: &mut impl Device) {
+    let seeds = std::env::var("NIBBLESMITH_TEST_SEEDS").unwrap_or("0..16".into());
+    let (first, end) = seeds.split_once("..").expect("a range of seeds");
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        let mut rng = Rng::with_seed(seed);
+        check_any_variant(device, &random_signature(seed as u32 % 8 + 1, &mut rng), &mut rng);
+    }
+}
+
+pub fn awkward_numerics(device: &mut impl Device) {
+    let cases = [
+        ("block=12 bits=3 map=linear:-4 scale=f16/12", "i8/36"),
+        ("block=48 bits=5 map=linear:-200 zero=0..1/24 scale=bf16/48*7..7/16", "f32"),
+        ("block=1024 bits=1 map=integers:-1,1 scale=f32/1024", "i8/2048"),
+        ("block=32 bits=8 map=linear:0 scale=f16/32", "f32"),
+        ("block=32 bits=2 map=floats:-1,-0.33333334,0.1,1 scale=f16/32", "f32"),
+        ("block=32 bits=2 map=floats:-6,-0.5,1.5,448 scale=f16/32", "f32"),
+    ];
+    for (seed, (numerics, mode)) in (0..).zip(cases) {
+        check_any_variant(device, &signature(numerics, mode), &mut Rng::with_seed(seed));
+    }
+}
+
+fn check_any_variant(device: &mut impl Device, signature: &Signature, rng: &mut Rng) {
+    let m = rng.choice([1, 2, 3, 7, 9, 17, 33, 70]).unwrap();
+    let shape =
+        [m, rng.choice([1, 15, 17, 66, 131]).unwrap(), ragged_k(signature, rng.usize(..900))];
+    let [input, output] = [(); 2].map(|()| rng.choice(ELEMENTS).unwrap());
+    let mut variant = None;
+    for fill in Fill::ALL {
+        let mut case = Case::new(device, Inputs::new(signature, shape, fill, rng), input);
+        let chosen = *variant.get_or_insert_with(|| rng.choice(case.candidates()).unwrap());
+        case.force(chosen);
+        case.check(device, output);
+        if fill == Fill::Random {
+            case.check_dequantize(device, output);
+        }
+    }
+}
+
+pub fn a_split_of_k_gives_the_same_bits_every_time(device: &mut impl Device) {
+    let inputs = Inputs::new(
+        &signature(Q4_0_NUMERICS, "f32"),
+        [9, 20, 4000],
+        Fill::Random,
+        &mut Rng::with_seed(2),
+    );
+    let mut case = Case::new(device, inputs, Element::F16);
+    let split = |variant: &Variant| variant.to_string().rsplit_once("_k")?.1.parse::<usize>().ok();
+    let variant = case.candidates().into_iter().max_by_key(split).unwrap();
+    assert!(split(&variant) > Some(2), "{variant}");
+    case.force(variant);
+    let first = case.check(device, Element::F32);
+    assert!((0..4).all(|_| case.check(device, Element::F32) == first), "{variant}");
+}
+
+pub fn gaps_between_rows_are_neither_read_nor_written(device: &mut impl Device) {
+    for (mode, element, m) in [
+        ("i8/32", Element::F16, 1),
+        ("i8/32", Element::F16, 3),
+        ("f32", Element::Bf16, 21),
+        ("f32", Element::F32, 2),
+    ] {
+        let (n, k) = (19, 160);
+        let inputs = Inputs::new(
+            &signature(Q4_0_NUMERICS, mode),
+            [m, n, k],
+            Fill::Random,
+            &mut Rng::with_seed(3),
+        );
+        let case = Case::new(device, inputs, element);
+        let dense = Host { bytes: case.check(device, element), element, strides: None };
+        let x = Host::gapped(&case.x.values(), element, k, 3, f32::NAN);
+        let mut y = Host::gapped(&vec![POISON; m * n], element, n, 2, 7.0);
+        device.matmul(&case.weights, &x, &(), &[], &mut y).unwrap();
+        assert_eq!(y.values(), Host::gapped(&dense.values(), element, n, 2, 7.0).values());
+
+        let mut y = Host::gapped(&vec![POISON; n * k], element, k, 1, 7.0);
+        device.dequantize(&case.weights, &mut y).unwrap();
+        assert_eq!(y.values(), Host::gapped(&case.inputs.weights(), element, k, 1, 7.0).values());
+    }
+}
+
+pub fn empty_sizes(device: &mut impl Device) {
+    for shape in [[2, 3, 0], [1, 3, 0], [0, 3, 32], [2, 0, 32], [0, 0, 0]] {
+        let inputs = Inputs::new(
+            &signature(Q4_0_NUMERICS, "i8/32"),
+            shape,
+            Fill::Random,
+            &mut Rng::with_seed(4),
+        );
+        let case = Case::new(device, inputs, Element::F32);
+        assert_eq!(case.check(device, Element::F32), vec![0; 4 * shape[0] * shape[1]]);
+        case.check_dequantize(device, Element::F32);
+    }
+}
+
+#[derive(Kernel)]
+#[kernel(weights = Q4_0, activations = f32, backends = [cuda, wgsl])]
+pub struct Floats;
+
+#[derive(Kernel)]
+#[kernel(weights = Q4_1, activations = i8, backends = [cuda, wgsl])]
+struct WithOffset;
+
+#[derive(Kernel)]
+#[kernel(weights = Q8_0, activations = i8, backends = [cuda, wgsl])]
+struct Bytes;
+
+/// `n` rows of `blocks` equal blocks of 32: the `floats` as `f16`, then `codes`.
+pub fn uniform<K: Kernel>(
+    device: &impl Device,
+    floats: &[f32],
+    codes: &[u8],
+    [n, blocks]: [usize; 2],
+) -> Weights {
+    let floats = floats.iter().flat_map(|&float| f16::from_f32(float).to_le_bytes());
+    let block: Vec<u8> = floats.chain(codes.iter().copied()).collect();
+    let matmul = Matmul::new::<K>(&device.target(), [n, 32 * blocks]).unwrap();
+    Weights { shards: matmul.pack(&block.repeat(n * blocks)).unwrap(), matmul }
+}
+
+pub fn sums_that_overflow_narrow_accumulators(device: &mut impl Device) {
+    let cases = [
+        (uniform::<Floats>(device, &[1.0], &[0xcc; 16], [1, 96]), 6.0, 73728.0),
+        (uniform::<WithOffset>(device, &[0.0, 1.0], &[0; 16], [1, 1]), 4096.0, 131072.0),
+        (uniform::<Bytes>(device, &[1.0], &[0x80; 32], [1, 2]), -127.0, 64.0 * 128.0 * 127.0),
+    ];
+    for (weights, activation, expected) in cases {
+        for m in [1, 20] {
+            let x = Host::new(&vec![activation; m * weights.matmul.shape()[1]], Element::F16);
+            let mut y = Host::new(&vec![POISON; m], Element::F32);
+            device.matmul(&weights, &x, &(), &[], &mut y).unwrap();
+            assert!(
+                y.values().iter().all(|y| (y / expected - 1.0).abs() < 1e-6),
+                "{:?}",
+                y.values()
+            );
+        }
+    }
+}
+
+#[derive(Epilogue)]
+#[epilogue((alpha * acc * beta + columns[n] - absent[n]) * rows[m] + skip[m][n] / 3 + 0.5 * y[m][n])]
+struct Operands<'a> {
+    alpha: f32,
+    beta: Option<f32>,
+    columns: Option<&'a [f32]>,
+    absent: Option<&'a [f32]>,
+    rows: &'a [f32],
+    skip: &'a [f32],
+}
+
+struct FuseOperands;
+
+impl Fuse for FuseOperands {
+    fn fuse<B: Clone>(&self, operands: &[Tensor<B>]) -> Fused<B> {
+        let [columns, rows, skip] = [0, 1, 2].map(|index| operands[index].clone());
+        Operands::on_gpu(0.75, None, Some(columns), None, rows, skip)
+    }
+}
+
+/// Each function has a weight of its own, so that no two errors cancel.
+#[derive(Epilogue)]
+#[epilogue(
+    relu(acc) + 2 * leaky_relu(acc, 0.25) + 3 * clamp(acc, -1, 2) + 5 * hardswish(acc)
+        + 7 * silu(acc) + 11 * sigmoid(acc) + 13 * tanh(acc) + 17 * gelu(acc) + 19 * gelu_tanh(-acc)
+        + exp(min(acc, 3)) + sqrt(abs(acc)) + 23 * max(acc, 1)
+)]
+struct Functions;
+
+impl Fuse for Functions {
+    fn fuse<B: Clone>(&self, _: &[Tensor<B>]) -> Fused<B> {
+        Functions::on_gpu()
+    }
+}
+
+pub fn epilogues_agree_with_the_cpu(device: &mut impl Device) {
+    let mut rng = Rng::with_seed(5);
+    for (mode, m) in [("i8/32", 1), ("f32", 11)] {
+        let n = 150;
+        let case = Case::new(
+            device,
+            Inputs::new(&signature(Q4_0_NUMERICS, mode), [m, n, 544], Fill::Random, &mut rng),
+            Element::F32,
+        );
+        // Sums on both sides of every bend, and some far out.
+        let scaled: Vec<f32> = case
+            .inputs
+            .x
+            .iter()
+            .enumerate()
+            .map(|(at, x)| {
+                x * if at < 544 || m == 1 { 0.05 } else { 0.01 * (at / 544).pow(2) as f32 }
+            })
+            .collect();
+        let (x, mut acc) =
+            (Host::new(&scaled, Element::F32), Host::new(&vec![POISON; m * n], Element::F32));
+        device.matmul(&case.weights, &x, &(), &[], &mut acc).unwrap();
+
+        let mut random = |len, element| {
+            Host::new(&Vec::from_iter((0..len).map(|_| rng.f32() * 4.0 - 2.0)), element)
+        };
+        let operands =
+            [random(n, Element::F16), random(m, Element::F32), random(m * n, Element::Bf16)];
+        let [columns, rows, skip] = &operands.each_ref().map(Host::values);
+        let old = random(m * n, Element::F16);
+        let on_cpu =
+            Operands { alpha: 0.75, beta: None, columns: Some(columns), absent: None, rows, skip };
+        let mut y = old.clone();
+        device.matmul(&case.weights, &x, &FuseOperands, &operands, &mut y).unwrap();
+        compare(&on_cpu, &acc, &old, &y, n);
+
+        let mut y = acc.clone();
+        device.matmul(&case.weights, &x, &Functions, &[], &mut y).unwrap();
+        compare(&Functions, &acc, &acc, &y, n);
+    }
+}
+
+fn compare(epilogue: &impl Epilogue, acc: &Host, old: &Host, got: &Host, n: usize) {
+    let (acc, mut expected) = (acc.values(), old.values());
+    for (row, (acc, y)) in acc.chunks(n).zip(expected.chunks_mut(n)).enumerate() {
+        epilogue.finish(row, 0, n, acc, y);
+    }
+    for (at, (value, expected)) in got.values().into_iter().zip(expected).enumerate() {
+        let tolerance = 5e-5 * f64::from(1.0 + acc[at].abs());
+        let right = Expected { value: expected.into(), tolerance }.admits(value, got.element);
+        assert!(right, "y[{at}] is {value}, not {expected}, for a sum of {}", acc[at]);
+    }
+}

@@ -1,0 +1,99 @@
+//! NVIDIA's own compiler on the default CUDA kernels. It needs NVRTC, but no GPU.
+
+#[path = "common/formats.rs"]
+mod formats;
+#[path = "common/skip.rs"]
+mod skip;
+
+use std::collections::BTreeSet;
+
+use nibblesmith::Epilogue;
+use nibblesmith::cuda::cudarc::nvrtc::sys::is_culib_present;
+use nibblesmith::gpu::{Element, Fused, Matmul, Plan, Target, Tensor};
+use nibblesmith::internal::cuda::cubin;
+use nibblesmith::internal::gpu::{GpuKernel, matmul_for};
+use nibblesmith_dsl::gpu::ELEMENTS;
+
+const N: usize = 14336;
+const K: usize = 4096;
+
+/// The rows of each default tile.
+const ROWS: [usize; 5] = [1, 8, 16, 32, 64];
+
+#[derive(Epilogue)]
+#[epilogue(gelu(acc * scale + bias[n]) + silu(y[m][n]))]
+struct Heavy<'a> {
+    scale: Option<f32>,
+    bias: &'a [f32],
+}
+
+#[test]
+fn defaults_for_sm_80_do_not_spill() {
+    check_defaults(80, Target::cuda().processors(108).shared_bytes(163 << 10));
+}
+
+#[test]
+fn defaults_for_sm_90_do_not_spill() {
+    check_defaults(90, Target::cuda().processors(132).shared_bytes(227 << 10));
+}
+
+/// Every format and mode meets the largest tile on one architecture, and a smaller one on the
+/// other. `NIBBLESMITH_TEST_ALL=1` crosses them all, and with every element type.
+fn check_defaults(architecture: u32, target: Target) {
+    // SAFETY: this only loads NVIDIA's library.
+    if !unsafe { is_culib_present() } {
+        return skip::skip("NVRTC is not on the library search path");
+    }
+    let all = std::env::var_os("NIBBLESMITH_TEST_ALL").is_some();
+    let distinct: BTreeSet<_> =
+        formats::FORMATS.iter().map(|format| (format.numerics, format.block)).collect();
+    let mut faults = Vec::new();
+    for (index, (numerics, block)) in distinct.into_iter().enumerate() {
+        for (turn, mode) in
+            (index + architecture as usize / 10..).zip([format!("i8/{block}"), "f32".into()])
+        {
+            let matmul = matmul(&format!("{numerics} activations={mode}"), &target);
+            let sample = (if turn % 2 == 0 { 64 } else { ROWS[turn / 2 % 4] }, ELEMENTS[turn % 3]);
+            let cases = ROWS.into_iter().flat_map(|m| ELEMENTS.map(|element| (m, element)));
+            for (m, element) in cases.filter(|case| all || *case == sample) {
+                faults.extend(fault(&plan(&matmul, m, element, &Fused::none()), architecture));
+            }
+        }
+    }
+    let matmul = matmul("block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32", &target);
+    let heavy = Heavy::on_gpu(None, Tensor::new((), Element::F16, N));
+    let dequantize = matmul.plan_dequantize(&Tensor::new((), Element::F16, N * K)).unwrap();
+    for plan in [
+        plan(&matmul, 1, Element::F16, &heavy),
+        plan(&matmul, 64, Element::F16, &heavy),
+        dequantize,
+    ] {
+        faults.extend(fault(&plan, architecture));
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+fn matmul(signature: &str, target: &Target) -> Matmul {
+    let render = nibblesmith_templates::gpu_body;
+    // SAFETY: these are the real templates.
+    let kernel =
+        unsafe { GpuKernel::rendered(&signature.parse().unwrap(), Default::default(), render) };
+    matmul_for(kernel, target, [N, K]).unwrap()
+}
+
+fn plan(matmul: &Matmul, m: usize, element: Element, epilogue: &Fused<()>) -> Plan {
+    let [x, y] = [K, N].map(|width| Tensor::new((), element, m * width));
+    matmul.plan(&x, epilogue, &y).unwrap()
+}
+
+/// The log, if there is a warning or anything lives in local memory.
+fn fault(plan: &Plan, architecture: u32) -> Option<String> {
+    let log = cubin(plan, architecture).unwrap().log;
+    let reports: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();
+    assert!(!reports.is_empty(), "the log has no report on spills:\n{log}");
+    let clean = |line: &&str| {
+        line.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
+    };
+    (log.contains("warning") || !reports.iter().all(clean))
+        .then(|| format!("{}:\n{log}", plan.name()))
+}
