@@ -16,9 +16,9 @@ use crate::gpu::internal::Reader;
 use crate::memory::prefetch;
 use crate::panels::Panels;
 use crate::scheme::check_matrix;
-use crate::{Packed, Result, Scheme, settings};
+use crate::{Format, Packed, Result, Scheme, choice, settings};
 
-/// Matmul kernels for one scheme and one mode of activations. Derive it.
+/// Matmul kernels for a scheme, or a list of them. Derive it.
 ///
 /// ```
 /// use nibblesmith::{Kernel, formats::Q4K};
@@ -38,7 +38,7 @@ use crate::{Packed, Result, Scheme, settings};
 ///
 /// | key | value |
 /// |---|---|
-/// | `weights` | a [`Scheme`] from any module or crate; a `use` may rename it, a `type` may not |
+/// | `weights` | a [`Scheme`] from any module or crate; a `use` may rename it, a `type` may not. Or a list of them, in which `ggml` stands for all of ggml's [`formats`](crate::formats) |
 /// | `activations` | `f32` (the default), `i8`, `i8(group = 32)`, or a list, of which the first that the scheme allows is taken |
 /// | `backends` | any of `cpu`, `wgsl` and `cuda`; the default is `[cpu]`, and [`gpu`](crate::gpu) runs the others |
 ///
@@ -48,22 +48,60 @@ use crate::{Packed, Result, Scheme, settings};
 /// `#[tiling]` is optional. It keeps the CPU tiles with the listed rows of activations (`m`), rows of
 /// weights (`n`) and depths (`k`). An instruction set that it leaves with none keeps them all.
 pub trait Kernel {
+    /// One for each scheme, and never none.
     #[doc(hidden)]
-    fn spec() -> &'static KernelSpec;
+    fn specs() -> &'static [KernelSpec];
+
+    /// That of a kernel with one scheme. Panics for any other.
+    #[doc(hidden)]
+    fn spec() -> &'static KernelSpec {
+        choice::only(Self::specs(), "specs").unwrap()
+    }
 
     /// Repacks `n` rows of `k` weights for these kernels. `bytes` holds the scheme's blocks, row
     /// after row, at any alignment, and is not needed afterwards.
     ///
     /// # Errors
     /// If `k` is not a multiple of the block, if `bytes` has another length than the shape needs,
-    /// or if a `NIBBLESMITH_*` environment variable is invalid.
+    /// if a `NIBBLESMITH_*` environment variable is invalid, or if the kernel has several schemes.
     fn pack(bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        Self::spec().pack(bytes, shape)
+        choice::only(Self::specs(), "pack_as")?.pack(bytes, shape)
+    }
+
+    /// Like [`pack`](Self::pack), for the scheme that a name, a GGUF type id or a GGUF tensor picks.
+    ///
+    /// ```
+    /// use nibblesmith::Kernel;
+    /// use nibblesmith::formats::{Q4K, Q8_0};
+    ///
+    /// #[derive(Kernel)]
+    /// #[kernel(weights = [Q4K, Q8_0], activations = i8)]
+    /// struct Linear;
+    ///
+    /// let by_name = Linear::pack_as("q4_k", &[0; 144], [1, 256])?;
+    /// let by_id = Linear::pack_as(8, &[0; 34], [1, 32])?;
+    /// assert!(!Linear::supports("q6_k"));
+    /// # Ok::<(), nibblesmith::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the kernel has no such scheme, and as `pack` does for a kernel with one.
+    fn pack_as<'a>(
+        format: impl Into<Format<'a>>,
+        bytes: &[u8],
+        shape: [usize; 2],
+    ) -> Result<Packed> {
+        format.into().with(Self::specs(), |spec| spec.pack(bytes, shape))
+    }
+
+    /// Whether `format` picks one of this kernel's schemes.
+    fn supports<'a>(format: impl Into<Format<'a>>) -> bool {
+        format.into().find(Self::specs()).is_some()
     }
 }
 
 /// Packs the blocks of a block scheme.
-pub fn pack<S: Scheme>(signature: &Signature, bytes: &[u8], [n, k]: [usize; 2]) -> Result<Panels> {
+fn pack<S: Scheme>(signature: &Signature, bytes: &[u8], [n, k]: [usize; 2]) -> Result<Panels> {
     check_matrix(S::NAME, S::BLOCK, S::BLOCK_BYTES, bytes.len(), [n, k])?;
     let blocks = k / S::BLOCK;
     Panels::pack(signature, [n, k], |row, block, lane, words| {
@@ -84,25 +122,38 @@ pub struct KernelSource {
     pub package: &'static str,
     /// Whether that crate is being optimized.
     pub optimized: bool,
-    /// The text of the signature.
-    pub signature: &'static str,
     /// The lists `m`, `n` and `k` of `#[tiling]`.
     pub tiling: [&'static [usize]; 3],
-    /// This kernel's part of the lock file.
+}
+
+/// What the derive generates for one signature. Schemes with equal numerics share it.
+pub struct KernelCode {
+    /// The text of the signature.
+    pub signature: &'static str,
+    /// Its part of the lock file.
     pub lock: &'static str,
-    /// [`pack`] for its scheme.
-    pub pack: fn(&Signature, &[u8], [usize; 2]) -> Result<Panels>,
     /// Each compiled tile's name and code.
     pub tiles: &'static [(&'static str, Routines)],
-    /// Its scheme, for the GPU packer.
-    pub reader: Reader,
     /// The name and text of each rendered GPU template.
     pub gpu_bodies: &'static [(&'static str, &'static str)],
 }
 
-/// A derived kernel.
+impl KernelCode {
+    fn parse(&self) -> (Signature, Lock, Vec<(Tile, Routines)>) {
+        let written = "the derive writes what the runtime reads";
+        let tile = |&(name, routines): &(&str, _)| (name.parse().expect(written), routines);
+        let tiles = self.tiles.iter().map(tile).collect();
+        (self.signature.parse().expect(written), self.lock.parse().expect(written), tiles)
+    }
+}
+
+/// One scheme of a derived kernel.
 pub struct KernelSpec {
-    source: KernelSource,
+    source: &'static KernelSource,
+    code: &'static KernelCode,
+    pub(crate) scheme: &'static str,
+    pack: fn(&Signature, &[u8], [usize; 2]) -> Result<Panels>,
+    reader: Reader,
     signature: Signature,
     pub(crate) lock: Lock,
     tiles: Vec<(Tile, Routines)>,
@@ -112,20 +163,16 @@ pub struct KernelSpec {
 impl KernelSpec {
     /// # Safety
     /// Each tile's routines were generated for that tile and for the signature, as were the GPU
-    /// bodies, and `pack` packs with the signature that it is given.
-    pub unsafe fn new(source: KernelSource) -> Self {
-        let written = "the derive writes what the runtime reads";
-        Self {
-            signature: source.signature.parse().expect(written),
-            lock: source.lock.parse().expect(written),
-            tiles: source
-                .tiles
-                .iter()
-                .map(|(name, routines)| (name.parse().expect(written), *routines))
-                .collect(),
-            source,
-            gpu: OnceLock::new(),
-        }
+    /// bodies, and the signature has the numerics of `S`.
+    pub unsafe fn new<S: Scheme>(source: &'static KernelSource, code: &'static KernelCode) -> Self {
+        let (signature, lock, tiles) = code.parse();
+        let (scheme, reader, gpu) = (S::NAME, Reader::of::<S>(), OnceLock::new());
+        Self { source, code, scheme, pack: pack::<S>, reader, signature, lock, tiles, gpu }
+    }
+
+    /// The name of the kernel's struct.
+    pub(crate) fn kernel(&self) -> &'static str {
+        self.source.name
     }
 
     /// Its numerics and mode.
@@ -149,7 +196,7 @@ impl KernelSpec {
     }
 
     pub(crate) fn gpu(&self, backend: Backend) -> Result<Arc<GpuKernel>> {
-        let KernelSource { reader, gpu_bodies, .. } = self.source;
+        let (reader, gpu_bodies) = (self.reader, self.code.gpu_bodies);
         let derive =
             || Arc::new(GpuKernel::derived(&self.signature, &self.lock, reader, gpu_bodies));
         let kernel = self.gpu.get_or_init(derive);
@@ -158,7 +205,7 @@ impl KernelSpec {
     }
 
     fn require(&self, present: bool, backend: &str) -> Result<()> {
-        let name = self.source.name;
+        let name = self.kernel();
         ensure!(
             present,
             "`{name}` has no {backend} kernels; add `{backend}` to the `backends` of its `#[kernel]`"
@@ -170,7 +217,7 @@ impl KernelSpec {
         self.require(!self.tiles.is_empty(), "cpu")?;
         settings::default_threads()?;
         let isa = settings::active_isa()?;
-        let panels = (self.source.pack)(&self.signature, bytes, shape)?;
+        let panels = (self.pack)(&self.signature, bytes, shape)?;
         self.warn_if_unoptimized();
         Packed::new(self, isa, panels)
     }

@@ -1,7 +1,7 @@
 //! Describe a quantization format in a few lines, and get fast fused matmul kernels for it.
 //!
 //! - [`Scheme`](trait@Scheme) describes a format; [`formats`] has ggml's with scalar codes.
-//! - [`Kernel`](trait@Kernel) generates kernels for a scheme, and packs weights for them.
+//! - [`Kernel`](trait@Kernel) generates kernels for one scheme or a list, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
 //! - [`affine`] quantizes and dequantizes tensors as PyTorch, ONNX, IREE and Burn do.
@@ -12,6 +12,7 @@
 extern crate self as nibblesmith;
 
 pub mod affine;
+mod choice;
 mod context;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -32,6 +33,7 @@ mod scheme;
 mod settings;
 mod winners;
 
+pub use choice::Format;
 pub use context::Context;
 pub use epilogue::Epilogue;
 pub use error::{Error, Result};
@@ -46,17 +48,18 @@ pub use settings::use_lock;
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::__ggml_schemes as ggml_schemes;
     pub use crate::context::run;
     pub use crate::cpu::{device, missing_features};
     pub use crate::driver::Routines;
     pub use crate::epilogue::runtime as epilogue;
-    pub use crate::kernel::{KernelSource, KernelSpec, pack};
+    pub use crate::kernel::{KernelCode, KernelSource, KernelSpec};
     pub use crate::panels::Panels;
     pub use crate::scheme::load_u32;
     pub use crate::settings::{active_isa, default_threads, run_time_lock};
     pub use crate::winners::choose;
     pub use nibblesmith_dsl::record::Words;
-    pub use nibblesmith_macros::finish_kernel;
+    pub use nibblesmith_macros::{add_ggml, finish_kernel};
 
     #[cfg(feature = "cuda")]
     pub mod cuda {

@@ -89,6 +89,7 @@ impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut fields = f.debug_struct("Packed");
         fields
+            .field("scheme", &self.spec.scheme)
             .field("kernel", &self.spec.signature().fingerprint())
             .field("shape", &self.shape())
             .finish()

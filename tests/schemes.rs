@@ -290,7 +290,7 @@ fn wrong_sizes_are_errors_with_the_numbers() {
 }
 
 macro_rules! collect {
-    ($name:literal $numerics:literal $rest:literal) => {
+    ($rest:literal $name:literal $numerics:literal) => {
         ($name, $numerics, $rest)
     };
 }

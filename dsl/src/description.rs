@@ -1,5 +1,5 @@
 //! How the tuner learns a crate's kernels: while [`VARIABLE`] names a folder, each
-//! `#[derive(Kernel)]` writes a description into it.
+//! `#[derive(Kernel)]` writes a description into it, for each of its schemes.
 
 use std::fmt::{self, Display};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use crate::space::Tiling;
 /// The environment variable. Cargo rebuilds the deriving crates when its value changes.
 pub const VARIABLE: &str = "NIBBLESMITH_DESCRIBE";
 
-/// One derived kernel.
+/// One scheme of one derived kernel.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Description {
     /// The kernel struct's name.

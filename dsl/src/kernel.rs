@@ -13,10 +13,12 @@ use crate::numerics::Numerics;
 use crate::signature::{Mode, Signature};
 use crate::space::Tiling;
 
-/// A kernel's declaration, before its scheme is known.
+/// A kernel's declaration, before its schemes are known.
 pub struct Kernel {
-    /// The path of the scheme.
-    pub weights: Path,
+    /// The paths of the schemes that it names.
+    pub weights: Vec<Path>,
+    /// Whether it also has the list `ggml`.
+    pub ggml: bool,
     /// The modes that it accepts, the preferred one first.
     activations: Vec<Activations>,
     /// Whether it has CPU kernels.
@@ -48,7 +50,7 @@ impl Kernel {
         for attribute in &input.attrs {
             if attribute.path().is_ident("kernel") {
                 attribute.parse_nested_meta(|meta| match key(&meta).as_str() {
-                    "weights" => set(&mut weights, &meta, parse_weights),
+                    "weights" => set(&mut weights, &meta, one_or_list::<Weights>),
                     "activations" => set(&mut activations, &meta, one_or_list::<Activations>),
                     "backends" => set(&mut backends, &meta, one_or_list::<Backend>),
                     other => Err(meta.error(format!("unknown key `{other}`; the keys are `weights`, `activations` and `backends`"))),
@@ -72,10 +74,16 @@ impl Kernel {
         let float = Activations { span: input.ident.span(), quantized: false, group: None };
         let backends = backends.unwrap_or(vec![Backend(None)]);
         let has = |wanted| backends.iter().any(|Backend(backend)| *backend == wanted);
+        let (lists, weights): (Vec<_>, Vec<_>) = weights
+            .ok_or_else(missing)?
+            .into_iter()
+            .map(|Weights(path)| path)
+            .partition(|path| path.is_ident("ggml"));
         Ok(Self {
             cpu: has(None),
             gpus: gpu::BACKENDS.into_iter().filter(|backend| has(Some(*backend))).collect(),
-            weights: weights.ok_or_else(missing)?,
+            weights,
+            ggml: !lists.is_empty(),
             activations: activations.unwrap_or(vec![float]),
             tiling: Tiling { m, n, k },
         })
@@ -111,20 +119,6 @@ fn set<T>(
     Ok(())
 }
 
-fn parse_weights(input: ParseStream) -> Result<Path> {
-    if input.peek(token::Bracket) {
-        return Err(input.error("a list of schemes is not supported; declare one kernel for each"));
-    }
-    let advice = "name the struct that derives `Scheme`, as in `weights = Q4K`";
-    let path = input.parse::<Path>().map_err(|error| Error::new(error.span(), advice))?;
-    match path.segments.iter().find(|segment| !segment.arguments.is_none()) {
-        Some(segment) => {
-            Err(Error::new(segment.arguments.span(), "a scheme has no parameters; remove them"))
-        }
-        None => Ok(path),
-    }
-}
-
 fn one_or_list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
     if !input.peek(token::Bracket) {
         return Ok(vec![input.parse()?]);
@@ -138,6 +132,21 @@ fn one_or_list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
         ));
     }
     Ok(content.parse_terminated(T::parse, Token![,])?.into_iter().collect())
+}
+
+struct Weights(Path);
+
+impl Parse for Weights {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let advice = "name the struct that derives `Scheme`, as in `weights = Q4K`";
+        let path = input.parse::<Path>().map_err(|error| Error::new(error.span(), advice))?;
+        match path.segments.iter().find(|segment| !segment.arguments.is_none()) {
+            Some(segment) => {
+                Err(Error::new(segment.arguments.span(), "a scheme has no parameters; remove them"))
+            }
+            None => Ok(Self(path)),
+        }
+    }
 }
 
 impl Parse for Activations {

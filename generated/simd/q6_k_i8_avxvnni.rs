@@ -160,7 +160,8 @@ fn half_sums(codes: &[u8]) -> [i32; 2] {
         sums += (quad & 0x00ff_00ff) + (quad >> 8 & 0x00ff_00ff);
     }
     let added = 64 * codes.len() as i32;
-    [(sums & 0xffff) as i32 - added, (sums >> 16) as i32 - added]
+    let (first, last) = ((sums & 0xffff) as i32 - added, (sums >> 16) as i32 - added);
+    [first, last]
 }
 
 #[inline]

@@ -1,87 +1,131 @@
-//! `#[derive(Kernel)]`, in two steps: a derive cannot see another item, so it calls the macro
-//! that the scheme's derive left under the scheme's name, which calls back with the numerics.
+//! `#[derive(Kernel)]`, in steps. A derive cannot see another item, so it calls the macro that the
+//! first scheme's derive left under the scheme's name. Each such macro adds its name and numerics
+//! and calls the next, and the last calls [`finish`].
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use nibblesmith_dsl::description::{self, Description};
-use nibblesmith_dsl::gpu::{self, layout::Layout};
 use nibblesmith_dsl::kernel::Kernel;
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::space::{Space, Tiling};
-use nibblesmith_dsl::stable_hash;
-use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_dsl::space::Tiling;
+use nibblesmith_dsl::{same_name, stable_hash};
 use proc_macro2::TokenStream;
-use quote::quote;
-use syn::parse::ParseStream;
-use syn::{DeriveInput, Error, Ident, LitStr, Result};
+use quote::{format_ident, quote};
+use syn::parse::{Parse, ParseStream};
+use syn::{DeriveInput, Error, Ident, LitStr, Result, Token, bracketed, parse_quote};
+
+use crate::kernel_code;
+
+/// One scheme of a kernel.
+struct Member {
+    path: syn::Path,
+    name: String,
+    signature: Signature,
+}
 
 pub fn derive(input: &DeriveInput) -> TokenStream {
-    match Kernel::parse(input) {
-        Ok(Kernel { weights, .. }) => {
-            quote! {
-                // For a wrong name, this error says more than "cannot find macro" does.
-                const _: usize = <#weights as ::nibblesmith::Scheme>::BLOCK;
-                #weights! { [::nibblesmith::internal::finish_kernel] #input }
-            }
-        }
-        Err(error) => stand_in(input, Some(error)),
+    let kernel = match Kernel::parse(input) {
+        Ok(kernel) => kernel,
+        Err(error) => return stand_in(input, Some(error)),
+    };
+    let named = &kernel.weights;
+    let next = if kernel.ggml {
+        quote!(::nibblesmith::internal::ggml_schemes! { [#(#named),*] #input })
+    } else {
+        ask(named, input)
+    };
+    quote! {
+        // For a wrong name, this error says more than "cannot find macro" does.
+        #(const _: usize = <#named as ::nibblesmith::Scheme>::BLOCK;)*
+        #next
     }
 }
 
-/// Takes the scheme's name and numerics, then the kernel's declaration.
+/// Takes the names of ggml's schemes, the paths of the others, and the kernel's declaration.
+pub fn add_ggml(input: ParseStream) -> Result<TokenStream> {
+    let (ggml, mut paths): (Vec<Ident>, _) = (list(input)?, list(input)?);
+    paths.extend(ggml.iter().map(|name| parse_quote!(::nibblesmith::formats::#name)));
+    Ok(ask(&paths, &input.parse()?))
+}
+
+fn ask(paths: &[syn::Path], input: &DeriveInput) -> TokenStream {
+    let (first, others) = paths.split_first().expect("lists are not empty");
+    quote! {
+        #first! { #([#others])* [::nibblesmith::internal::finish_kernel] [#(#paths),*] #input }
+    }
+}
+
+/// Takes the schemes' paths, the kernel's declaration, then each scheme's name and numerics.
 pub fn finish(input: ParseStream) -> Result<TokenStream> {
-    let (scheme, numerics, input): (LitStr, LitStr, DeriveInput) =
-        (input.parse()?, input.parse()?, input.parse()?);
-    if numerics.value().is_empty() {
-        // The scheme has reported its own errors.
-        return Ok(stand_in(&input, None));
+    let (paths, declaration): (Vec<syn::Path>, DeriveInput) = (list(input)?, input.parse()?);
+    let text = || input.parse().map(|literal: LitStr| literal.value());
+    let schemes = paths.into_iter().map(|path| Ok((path, text()?, text()?)));
+    let schemes = schemes.collect::<Result<Vec<_>>>()?;
+    if schemes.iter().any(|(.., numerics)| numerics.is_empty()) {
+        // That scheme has reported its own errors.
+        return Ok(stand_in(&declaration, None));
     }
-    Ok(expand(&input, scheme.value(), &numerics.value())
-        .unwrap_or_else(|error| stand_in(&input, Some(error))))
+    let expanded = Kernel::parse(&declaration)
+        .and_then(|kernel| expand(&declaration.ident, &kernel, &members(&kernel, schemes)?));
+    Ok(expanded.unwrap_or_else(|error| stand_in(&declaration, Some(error))))
 }
 
-fn expand(input: &DeriveInput, scheme: String, numerics: &str) -> Result<TokenStream> {
-    let (kernel, name) = (Kernel::parse(input)?, &input.ident);
+fn list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
+    let content;
+    bracketed!(content in input);
+    Ok(content.parse_terminated(T::parse, Token![,])?.into_iter().collect())
+}
+
+/// `schemes` has the path, name and numerics of those that the kernel names, then of ggml's.
+fn members(kernel: &Kernel, schemes: Vec<(syn::Path, String, String)>) -> Result<Vec<Member>> {
+    let (mut members, is_list) = (Vec::<Member>::new(), schemes.len() > 1);
+    for (index, (path, name, numerics)) in schemes.into_iter().enumerate() {
+        if let Some(twin) = members.iter().find(|member| same_name(&member.name, &name)) {
+            // The user's own wins, so that a format added to `ggml` breaks nobody.
+            if index >= kernel.weights.len() {
+                continue;
+            }
+            let message = format!(
+                "`pack_as` cannot tell `{name}` from the `{}` before it; remove or rename one",
+                twin.name
+            );
+            return Err(Error::new_spanned(path, message));
+        }
+        let numerics = numerics.parse().map_err(|error| Error::new_spanned(&path, error))?;
+        let signature = kernel.signature(&numerics).map_err(|error| {
+            if is_list { Error::new(error.span(), format!("for `{name}`: {error}")) } else { error }
+        })?;
+        members.push(Member { path, name, signature });
+    }
+    Ok(members)
+}
+
+fn expand(name: &Ident, kernel: &Kernel, members: &[Member]) -> Result<TokenStream> {
     let at_name = |message: String| Error::new(name.span(), message);
-    let signature = kernel.signature(&numerics.parse().map_err(at_name)?)?;
     let manifest_folder = std::env::var_os("CARGO_MANIFEST_DIR").map(PathBuf::from);
     let lock_path = manifest_folder.as_deref().and_then(Lock::find);
     let lock = lock_path.as_deref().map(Lock::read).transpose().map_err(at_name)?;
-    let lock = lock.unwrap_or_default().only(&signature.fingerprint());
+    let lock = lock.unwrap_or_default();
     if let Some(folder) = std::env::var_os(description::VARIABLE) {
-        let description = Description {
-            name: name.to_string(),
-            scheme,
-            manifest_folder: manifest_folder.unwrap_or_default(),
-            source: source_file(name),
-            signature: signature.clone(),
-            backends: kernel
-                .cpu
-                .then_some("cpu")
-                .into_iter()
-                .chain(kernel.gpus.iter().map(|backend| backend.name()))
-                .map(String::from)
-                .collect(),
-            tiling: kernel.tiling.clone(),
-        };
-        describe(folder.as_ref(), &description).map_err(|error| {
+        let manifest_folder = manifest_folder.unwrap_or_default();
+        describe(folder.as_ref(), &manifest_folder, name, kernel, members).map_err(|error| {
             at_name(format!("cannot describe this kernel to the tuner: {error}"))
         })?;
     }
 
-    let tiles =
-        if kernel.cpu { compiled_tiles(&signature, &kernel.tiling, &lock) } else { Vec::new() };
-    let bodies = gpu_bodies(&signature, &kernel.gpus, &lock);
-    let modules: TokenStream = nibblesmith_templates::modules(&signature, &tiles).parse()?;
-    let entries = tiles.iter().map(|&tile| {
-        let only_on = tile.isa.architecture().map(|name| quote!(#[cfg(target_arch = #name)]));
-        let (name, routines) =
-            (tile.to_string(), nibblesmith_templates::routines(tile).parse::<TokenStream>()?);
-        Ok(quote!(#only_on (#name, #routines)))
-    });
-    let entries = entries.collect::<Result<Vec<_>>>()?;
+    // Beside the struct: inside a function, all modules would be one unit of work for the compiler.
+    let home = format_ident!("__kernel_{:x}", stable_hash(&name.to_string()));
+    let (mut modules, mut specs) = (Vec::new(), Vec::new());
+    for (index, Member { path, signature, .. }) in members.iter().enumerate() {
+        let owner = members.iter().take_while(|other| other.signature != *signature).count();
+        let module = format_ident!("code_{owner}");
+        if owner == index {
+            let items = kernel_code::items(kernel, signature, &lock)?;
+            modules.push(quote!(pub mod #module { #items }));
+        }
+        specs.push(quote!(::nibblesmith::internal::KernelSpec::new::<#path>(&SOURCE, &#home::#module::CODE)));
+    }
     // These two make Cargo expand the derive again when the lock file or the variable changes.
     let tracked_lock = lock_path.as_deref().and_then(Path::to_str).map(|path| {
         quote!(
@@ -90,35 +134,26 @@ fn expand(input: &DeriveInput, scheme: String, numerics: &str) -> Result<TokenSt
     });
     let variable = description::VARIABLE;
     let package = std::env::var("CARGO_PKG_NAME").unwrap_or_default();
-    let (optimized, signature, lock) = (is_optimized(), signature.to_string(), lock.to_string());
-    let (weights, Tiling { m, n, k }) = (&kernel.weights, &kernel.tiling);
+    let (optimized, count, Tiling { m, n, k }) = (is_optimized(), specs.len(), &kernel.tiling);
     Ok(quote! {
+        mod #home {
+            #(#modules)*
+            #tracked_lock
+            const _: ::core::option::Option<&str> = ::core::option_env!(#variable);
+        }
+
         impl ::nibblesmith::Kernel for #name {
-            fn spec() -> &'static ::nibblesmith::internal::KernelSpec {
-                // Outside the block below, whose names could hide the user's.
-                type __Weights = #weights;
-                {
-                    use ::nibblesmith::internal::{KernelSource, KernelSpec, Routines};
-                    use ::std::sync::LazyLock;
-                    #modules
-                    #tracked_lock
-                    const _: ::core::option::Option<&str> = ::core::option_env!(#variable);
-                    const SOURCE: KernelSource = KernelSource {
-                        name: ::core::stringify!(#name),
-                        package: #package,
-                        optimized: #optimized,
-                        signature: #signature,
-                        tiling: [&[#(#m),*], &[#(#n),*], &[#(#k),*]],
-                        lock: #lock,
-                        pack: ::nibblesmith::internal::pack::<__Weights>,
-                        tiles: &[#(#entries),*],
-                        reader: ::nibblesmith::internal::gpu::Reader::of::<__Weights>(),
-                        gpu_bodies: &[#(#bodies),*],
-                    };
-                    // SAFETY: the routines were generated just above, from this signature.
-                    static SPEC: LazyLock<KernelSpec> = LazyLock::new(|| unsafe { KernelSpec::new(SOURCE) });
-                    &SPEC
-                }
+            fn specs() -> &'static [::nibblesmith::internal::KernelSpec] {
+                static SOURCE: ::nibblesmith::internal::KernelSource = ::nibblesmith::internal::KernelSource {
+                    name: ::core::stringify!(#name),
+                    package: #package,
+                    optimized: #optimized,
+                    tiling: [&[#(#m),*], &[#(#n),*], &[#(#k),*]],
+                };
+                // SAFETY: each scheme's code was generated just above, from its numerics.
+                static SPECS: ::std::sync::LazyLock<[::nibblesmith::internal::KernelSpec; #count]> =
+                    ::std::sync::LazyLock::new(|| unsafe { [#(#specs),*] });
+                &*SPECS
             }
         }
     })
@@ -131,38 +166,9 @@ fn stand_in(input: &DeriveInput, error: Option<Error>) -> TokenStream {
     quote! {
         #error
         impl #parameters ::nibblesmith::Kernel for #name #arguments #bounds {
-            fn spec() -> &'static ::nibblesmith::internal::KernelSpec { ::core::unreachable!() }
+            fn specs() -> &'static [::nibblesmith::internal::KernelSpec] { ::core::unreachable!() }
         }
     }
-}
-
-/// Every instruction set's menu, and the lock file's winners.
-fn compiled_tiles(signature: &Signature, tiling: &Tiling, lock: &Lock) -> Vec<Tile> {
-    let mut tiles = Vec::new();
-    for space in Isa::ALL.map(|isa| Space::new(signature, isa, tiling)) {
-        let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant());
-        tiles.extend(winners.filter(|variant| space.allows(*variant)).map(|variant| variant.tile));
-        tiles.extend(space.menu());
-    }
-    tiles.sort();
-    tiles.dedup();
-    tiles
-}
-
-/// The name and text of every back end's menu, and of what the lock file's winners need.
-fn gpu_bodies(signature: &Signature, backends: &[gpu::Backend], lock: &Lock) -> Vec<TokenStream> {
-    let layout = Layout::new(signature);
-    let mut names: BTreeSet<_> =
-        backends.iter().flat_map(|backend| backend.menu(&layout)).collect();
-    let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant.parse().ok());
-    let configs = winners.map(|variant: gpu::Variant| variant.config);
-    names.extend(
-        configs.filter(|config| backends.contains(&config.backend())).map(gpu::Config::body),
-    );
-    let render = |name: String| {
-        nibblesmith_templates::gpu_body(&layout, &name).map(|text| quote!((#name, #text)))
-    };
-    names.into_iter().filter_map(render).collect()
 }
 
 fn source_file(name: &Ident) -> PathBuf {
@@ -170,10 +176,29 @@ fn source_file(name: &Ident) -> PathBuf {
     file.and_then(|file| std::path::absolute(file).ok()).unwrap_or_default()
 }
 
-fn describe(folder: &Path, description: &Description) -> std::io::Result<()> {
-    let text = description.to_string();
+fn describe(
+    folder: &Path,
+    manifest_folder: &Path,
+    name: &Ident,
+    kernel: &Kernel,
+    members: &[Member],
+) -> std::io::Result<()> {
     std::fs::create_dir_all(folder)?;
-    std::fs::write(folder.join(format!("{:016x}", stable_hash(&text))), text)
+    members.iter().try_for_each(|member| {
+        let gpus = kernel.gpus.iter().map(|backend| backend.name());
+        let backends = kernel.cpu.then_some("cpu").into_iter().chain(gpus);
+        let description = Description {
+            name: name.to_string(),
+            scheme: member.name.clone(),
+            manifest_folder: manifest_folder.into(),
+            source: source_file(name),
+            signature: member.signature.clone(),
+            backends: backends.map(String::from).collect(),
+            tiling: kernel.tiling.clone(),
+        };
+        let text = description.to_string();
+        std::fs::write(folder.join(format!("{:016x}", stable_hash(&text))), text)
+    })
 }
 
 /// A macro is told no profile, but it runs inside the compiler and can read its arguments.

@@ -3,6 +3,7 @@
 mod epilogue;
 mod epilogue_gpu;
 mod kernel;
+mod kernel_code;
 mod scheme;
 mod scheme_reader;
 
@@ -22,7 +23,14 @@ pub fn derive_kernel(input: TokenStream) -> TokenStream {
     kernel::derive(&syn::parse_macro_input!(input)).into()
 }
 
-/// The second half of `#[derive(Kernel)]`, which the scheme's own macro calls.
+/// The step of `#[derive(Kernel)]` that the list `ggml` calls.
+#[doc(hidden)]
+#[proc_macro]
+pub fn add_ggml(input: TokenStream) -> TokenStream {
+    syn::parse_macro_input!(input with kernel::add_ggml).into()
+}
+
+/// The last step of `#[derive(Kernel)]`, which the last scheme's own macro calls.
 #[doc(hidden)]
 #[proc_macro]
 pub fn finish_kernel(input: TokenStream) -> TokenStream {

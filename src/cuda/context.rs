@@ -11,7 +11,8 @@ use super::launch::Module;
 use super::{Input, Output, compile};
 use crate::error::ensure;
 use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
-use crate::{Error, Kernel, Result};
+use crate::kernel::KernelSpec;
+use crate::{Error, Format, Kernel, Result, choice};
 
 /// Compiled kernels and scratch memory for one stream.
 pub struct Context {
@@ -53,7 +54,21 @@ impl Context {
     /// # Errors
     /// As [`Matmul::new`] and [`Matmul::pack`], and if the device lacks the memory.
     pub fn pack<K: Kernel>(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        let matmul = Matmul::new::<K>(&self.target, shape)?;
+        self.pack_spec(choice::only(K::specs(), "pack_as")?, bytes, shape)
+    }
+
+    /// Like [`pack`](Self::pack), for the scheme that `format` picks, as in [`Kernel::pack_as`].
+    pub fn pack_as<'a, K: Kernel>(
+        &self,
+        format: impl Into<Format<'a>>,
+        bytes: &[u8],
+        shape: [usize; 2],
+    ) -> Result<Packed> {
+        format.into().with(K::specs(), |spec| self.pack_spec(spec, bytes, shape))
+    }
+
+    fn pack_spec(&self, spec: &KernelSpec, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
+        let matmul = Matmul::of(spec, &self.target, shape)?;
         let shards = matmul.pack(bytes)?;
         upload(self, matmul, &shards)
     }

@@ -1,6 +1,7 @@
 //! Ready-made schemes. Each is an ordinary declaration, like one of your own.
 
 mod ggml;
+mod list;
 
 pub use ggml::{
     Iq4Nl, Iq4Xs, Mxfp4, Nvfp4, Q1_0, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,

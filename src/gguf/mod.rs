@@ -1,5 +1,7 @@
 //! Reads GGUF model files, including those with tensor types that it does not know.
 //!
+//! [`Kernel::pack_as`](crate::Kernel::pack_as) takes a [`Tensor`] to choose its scheme.
+//!
 //! ```no_run
 //! use nibblesmith::gguf::{Gguf, Value};
 //!
@@ -34,6 +36,7 @@ use crate::error::ensure;
 use crate::{Error, Result};
 use header::Header;
 pub use tensor::Tensor;
+pub(crate) use types::type_name;
 pub use value::{Array, Value};
 
 /// A GGUF file whose header has been read and checked. Tensor data is read on demand.
@@ -127,7 +130,7 @@ fn io_error(error: std::io::Error) -> Error {
 }
 
 /// A name for a message. One with a corrupt length holds up to 64 KiB of whatever followed it.
-fn quoted(name: &str) -> String {
+pub(crate) fn quoted(name: &str) -> String {
     const MAX_QUOTED_CHARS: usize = 100;
     match name.char_indices().nth(MAX_QUOTED_CHARS) {
         Some((end, _)) => format!("{:?}... ({} bytes)", &name[..end], name.len()),

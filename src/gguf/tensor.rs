@@ -40,7 +40,7 @@ impl Tensor {
 
     /// ggml's name for the type in lower case, such as `q4_k`, if ggml 0.26 has the type.
     pub fn type_name(&self) -> Option<&'static str> {
-        GgmlType::from_id(self.type_id).map(|known| known.name)
+        super::type_name(self.type_id)
     }
 
     /// Where the data lies, counted from the start of the file.

@@ -19,6 +19,11 @@ impl GgmlType {
     }
 }
 
+/// ggml's name for a type id, in lower case.
+pub(crate) fn type_name(id: u32) -> Option<&'static str> {
+    GgmlType::from_id(id).map(|known| known.name)
+}
+
 // The gaps are types that ggml has withdrawn.
 const TYPES: &[GgmlType] = &[
     GgmlType::new(0, "f32", 1, 4),

@@ -12,9 +12,10 @@ use super::packer::{self, Read};
 use super::winners::Winners;
 use super::{Backend, Element, Fused, GpuKernel, Plan, Target, Tensor, cuda};
 use crate::error::ensure;
+use crate::kernel::KernelSpec;
 use crate::rows::{Geometry, checked_stride};
 use crate::scheme::check_matrix;
-use crate::{Error, Kernel, Result, settings};
+use crate::{Error, Format, Kernel, Result, choice, settings};
 
 /// Kernels count rows, columns and strides in 32 bits, and round them up to tiles.
 const MAX_SIZE: usize = 1 << 30;
@@ -49,10 +50,23 @@ impl Matmul {
     /// For `n` rows of `k` weights of the kernel `K`.
     ///
     /// # Errors
-    /// If the kernel lacks the target's back end, if `k` is not a multiple of the block, or if a
-    /// size exceeds a limit.
+    /// If the kernel lacks the target's back end, if `k` is not a multiple of the block, if a
+    /// size exceeds a limit, or if the kernel has several schemes.
     pub fn new<K: Kernel>(target: &Target, shape: [usize; 2]) -> Result<Self> {
-        matmul_for(K::spec().gpu(target.backend())?, target, shape)
+        Self::of(choice::only(K::specs(), "new_as")?, target, shape)
+    }
+
+    /// Like [`new`](Self::new), for the scheme that `format` picks, as in [`Kernel::pack_as`].
+    pub fn new_as<'a, K: Kernel>(
+        format: impl Into<Format<'a>>,
+        target: &Target,
+        shape: [usize; 2],
+    ) -> Result<Self> {
+        format.into().with(K::specs(), |spec| Self::of(spec, target, shape))
+    }
+
+    pub(crate) fn of(spec: &KernelSpec, target: &Target, shape: [usize; 2]) -> Result<Self> {
+        matmul_for(spec.gpu(target.backend())?, target, shape)
     }
 
     /// `[n, k]`.

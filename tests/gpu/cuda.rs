@@ -149,6 +149,25 @@ fn slices_and_views_convert_into_tensors() {
 }
 
 #[test]
+fn a_list_packs_as_the_chosen_scheme() {
+    use nibblesmith::formats::{Iq4Nl, Q4_0};
+
+    #[derive(nibblesmith::Kernel)]
+    #[kernel(weights = [Q4_0, Iq4Nl], backends = cuda)]
+    struct Listed;
+
+    let Some(Cuda { stream, mut context }) = open() else { return };
+    assert!(context.pack::<Listed>(&twos(1), [1, 32]).unwrap_err().to_string().contains("pack_as"));
+    let (x, mut y) =
+        (stream.clone_htod(&[1f32; 32]).unwrap(), stream.alloc_zeros::<f32>(1).unwrap());
+    for (name, weight) in [("q4_0", 2.0), ("iq4_nl", 25.0)] {
+        let w = context.pack_as::<Listed>(name, &twos(1), [1, 32]).unwrap();
+        context.matmul(&w, &x, &mut y).unwrap();
+        assert_eq!(stream.clone_dtoh(&y).unwrap(), [32.0 * weight]);
+    }
+}
+
+#[test]
 fn short_and_misaligned_buffers_are_refused() {
     let Some(Cuda { stream, mut context }) = open() else { return };
     let w = context.pack::<Floats>(&twos(3), [3, 32]).unwrap();

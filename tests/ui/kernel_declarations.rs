@@ -55,6 +55,18 @@ struct FloatLevels {
 #[kernel(weights = FloatLevels, activations = i8)]
 struct IntegersOfFloats;
 
+#[derive(Kernel)]
+#[kernel(weights = [ggml, FloatLevels], activations = i8)]
+struct IntegersOfFloatsInAList;
+
+#[derive(Kernel)]
+#[kernel(weights = [Q4_0, FloatLevels, nibblesmith::formats::Q4_0])]
+struct OneNameTwice;
+
+#[derive(Kernel)]
+#[kernel(weights = [])]
+struct EmptyList;
+
 fn main() {
     // A use of a wrong kernel adds no error of its own.
     let _ = UnknownMode::pack(&[], [0, 0]);

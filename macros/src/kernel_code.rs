@@ -1,0 +1,69 @@
+//! The generated code of one signature, which every scheme of a kernel with that signature shares.
+
+use std::collections::BTreeSet;
+
+use nibblesmith_dsl::gpu::{self, layout::Layout};
+use nibblesmith_dsl::kernel::Kernel;
+use nibblesmith_dsl::lock::Lock;
+use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::space::{Space, Tiling};
+use nibblesmith_dsl::variant::{Isa, Tile};
+use proc_macro2::TokenStream;
+use quote::quote;
+use syn::Result;
+
+/// The items of a module whose `CODE` gathers the rest.
+pub fn items(kernel: &Kernel, signature: &Signature, lock: &Lock) -> Result<TokenStream> {
+    let lock = lock.only(&signature.fingerprint());
+    let tiles =
+        if kernel.cpu { compiled_tiles(signature, &kernel.tiling, &lock) } else { Vec::new() };
+    let bodies = gpu_bodies(signature, &kernel.gpus, &lock);
+    let modules: TokenStream = nibblesmith_templates::modules(signature, &tiles).parse()?;
+    let entries = tiles.iter().map(|&tile| {
+        let only_on = tile.isa.architecture().map(|name| quote!(#[cfg(target_arch = #name)]));
+        let (name, routines) =
+            (tile.to_string(), nibblesmith_templates::routines(tile).parse::<TokenStream>()?);
+        Ok(quote!(#only_on (#name, #routines)))
+    });
+    let entries = entries.collect::<Result<Vec<_>>>()?;
+    let (signature, lock) = (signature.to_string(), lock.to_string());
+    Ok(quote! {
+        use ::nibblesmith::internal::{KernelCode, Routines};
+        #modules
+        pub static CODE: KernelCode = KernelCode {
+            signature: #signature,
+            lock: #lock,
+            tiles: &[#(#entries),*],
+            gpu_bodies: &[#(#bodies),*],
+        };
+    })
+}
+
+/// Every instruction set's menu, and the lock file's winners.
+fn compiled_tiles(signature: &Signature, tiling: &Tiling, lock: &Lock) -> Vec<Tile> {
+    let mut tiles = Vec::new();
+    for space in Isa::ALL.map(|isa| Space::new(signature, isa, tiling)) {
+        let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant());
+        tiles.extend(winners.filter(|variant| space.allows(*variant)).map(|variant| variant.tile));
+        tiles.extend(space.menu());
+    }
+    tiles.sort();
+    tiles.dedup();
+    tiles
+}
+
+/// The name and text of every back end's menu, and of what the lock file's winners need.
+fn gpu_bodies(signature: &Signature, backends: &[gpu::Backend], lock: &Lock) -> Vec<TokenStream> {
+    let layout = Layout::new(signature);
+    let mut names: BTreeSet<_> =
+        backends.iter().flat_map(|backend| backend.menu(&layout)).collect();
+    let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant.parse().ok());
+    let configs = winners.map(|variant: gpu::Variant| variant.config);
+    names.extend(
+        configs.filter(|config| backends.contains(&config.backend())).map(gpu::Config::body),
+    );
+    let render = |name: String| {
+        nibblesmith_templates::gpu_body(&layout, &name).map(|text| quote!((#name, #text)))
+    };
+    names.into_iter().filter_map(render).collect()
+}

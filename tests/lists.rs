@@ -1,0 +1,180 @@
+//! Kernels over lists of schemes, and every built-in format through one.
+#![forbid(unsafe_code)]
+
+#[path = "common/formats.rs"]
+mod formats;
+
+use std::io::Cursor;
+
+use fastrand::Rng;
+use formats::{FORMATS, Format};
+use nibblesmith::gguf::Gguf;
+use nibblesmith::gpu::{Matmul, Target};
+use nibblesmith::internal::KernelSpec;
+use nibblesmith::{Error, Kernel, Packed, Scheme, f16};
+use nibblesmith_dsl::variant::Isa;
+
+#[derive(Scheme, Clone, Copy)]
+#[scheme(block = 16, value = d * LEVELS[q[i]])]
+#[table(LEVELS: [f32; 4] = [-1.0, -0.3, 0.3, 1.0])]
+#[unpack(q: [u2; 16] = |i| bits(qs, 2 * i))]
+#[repr(C)]
+struct FloatLevels {
+    d: f16,
+    qs: [u8; 4],
+}
+
+/// The numerics of ggml's, in another layout.
+#[derive(Scheme, Clone, Copy)]
+#[scheme(block = 32, value = d * qs[i])]
+#[repr(C)]
+struct Q8_0 {
+    qs: [i8; 32],
+    d: f16,
+}
+
+#[derive(Kernel)]
+#[kernel(weights = [ggml, FloatLevels], activations = [i8, f32])]
+#[tiling(m = [1])]
+struct Linear;
+
+#[derive(Kernel)]
+#[kernel(weights = [nibblesmith::formats::Q4_0, Q8_0, FloatLevels], backends = [cpu, cuda])]
+struct Few;
+
+const GGUF_IDS: &str = "q4_0=2 q4_1=3 q5_0=6 q5_1=7 q8_0=8 q8_1=9 q2_k=10 q3_k=11 q4_k=12 q5_k=13 \
+    q6_k=14 q8_k=15 iq4_nl=20 iq4_xs=23 tq1_0=34 tq2_0=35 mxfp4=39 nvfp4=40 q1_0=41 q2_0=42";
+
+fn every_format() -> impl Iterator<Item = &'static Format> {
+    const OWN: Format = formats::format::<FloatLevels>("float_levels");
+    FORMATS.iter().chain([&OWN])
+}
+
+fn random_bytes(format: &Format, [n, k]: [usize; 2], rng: &mut Rng) -> Vec<u8> {
+    (0..n * k / format.block * format.block_bytes).map(|_| rng.u8(..)).collect()
+}
+
+/// Blocks whose weights are neither huge nor all tiny.
+fn ordinary_bytes(format: &Format, [n, k]: [usize; 2], rng: &mut Rng) -> Vec<u8> {
+    let is_ordinary = |block: &Vec<u8>| {
+        let weights = (format.dequantize)(block, [1, format.block]).unwrap();
+        weights.iter().all(|w| w.abs() < 1e4) && weights.iter().any(|w| w.abs() > 1e-4)
+    };
+    let blocks = std::iter::repeat_with(|| random_bytes(format, [1, format.block], rng));
+    blocks.filter(is_ordinary).take(n * k / format.block).flatten().collect()
+}
+
+fn product(w: &Packed, x: &[f32]) -> Vec<f32> {
+    let mut y = vec![f32::NAN; w.shape()[0]];
+    w.matmul(x, &mut y).unwrap();
+    y
+}
+
+#[track_caller]
+fn assert_says(error: Error, parts: &[&str]) {
+    assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
+}
+
+#[test]
+fn ggml_lists_every_built_in_format() {
+    for format in FORMATS {
+        assert!(Linear::supports(format.name), "add {} to src/formats/list.rs", format.name);
+    }
+    assert_eq!(Linear::specs().len(), FORMATS.len() + 1);
+}
+
+#[test]
+fn a_name_or_a_type_id_picks_the_scheme_that_reads_the_bytes() {
+    let (mut rng, [n, k]) = (Rng::with_seed(1), [17, 512]);
+    // `i8` loses nothing of these.
+    let x: Vec<f32> =
+        (0..k).map(|i| if i % 4 == 0 { 127.0 } else { rng.i8(-127..).into() }).collect();
+    for format in every_format() {
+        let bytes = ordinary_bytes(format, [n, k], &mut rng);
+        let y = product(&Linear::pack_as(format.name, &bytes, [n, k]).unwrap(), &x);
+        for (y, row) in y.iter().zip((format.dequantize)(&bytes, [n, k]).unwrap().chunks(k)) {
+            let terms = row.iter().zip(&x).map(|(w, x)| f64::from(*w) * f64::from(*x));
+            let (exact, size): (f64, f64) = (terms.clone().sum(), terms.map(f64::abs).sum());
+            assert!((f64::from(*y) - exact).abs() < 1e-5 * size, "{}: {y}, {exact}", format.name);
+        }
+        let id = GGUF_IDS.split(' ').find_map(|id| id.strip_prefix(format.name)?.strip_prefix('='));
+        if let Some(id) = id.map(|id| id.parse::<u32>().unwrap()) {
+            assert_eq!(product(&Linear::pack_as(id, &bytes, [n, k]).unwrap(), &x), y);
+        }
+    }
+}
+
+#[test]
+fn names_ignore_case_and_separators() {
+    assert!(["Q4K", "Q4_K", "q4-k"].into_iter().all(Linear::supports));
+    assert!(Linear::supports(&"FloatLevels".to_string()));
+    assert!(!["", "q4", "q4_k_m", "ggml"].into_iter().any(Linear::supports));
+}
+
+#[test]
+fn each_scheme_takes_the_first_mode_that_it_allows() {
+    let in_f32 = |spec: &&KernelSpec| spec.signature().label().ends_with("f32");
+    assert_eq!(Linear::specs().iter().filter(in_f32).count(), 1);
+}
+
+#[test]
+fn schemes_with_equal_numerics_share_their_code() {
+    let code = |spec: &KernelSpec| {
+        spec.routines(spec.space(Isa::Portable).menu()[0]).unwrap().multiply as usize
+    };
+    let specs = Linear::specs();
+    let pairs = (0..specs.len()).flat_map(|a| (0..a).map(move |b| (&specs[a], &specs[b])));
+    let twins: Vec<_> = pairs.filter(|(a, b)| a.signature() == b.signature()).collect();
+    assert!(!twins.is_empty() && twins.iter().all(|(a, b)| code(a) == code(b)));
+}
+
+#[test]
+fn a_scheme_of_ones_own_replaces_ggmls_of_that_name() {
+    #[derive(Kernel)]
+    #[kernel(weights = [ggml, Q8_0], backends = cuda)]
+    struct Replaced;
+
+    assert_eq!(Replaced::specs().len(), FORMATS.len());
+    let bytes = [&[2; 32][..], &f16::ONE.to_le_bytes()].concat();
+    assert_eq!(product(&Few::pack_as(8, &bytes, [1, 32]).unwrap(), &[1.0; 32]), [64.0]);
+    let packed = |matmul: nibblesmith::Result<Matmul>| matmul.unwrap().pack(&bytes).unwrap();
+    assert_eq!(
+        packed(Matmul::new_as::<Replaced>(8, &Target::cuda(), [1, 32])),
+        packed(Matmul::new_as::<Few>("q8_0", &Target::cuda(), [1, 32]))
+    );
+}
+
+#[test]
+fn a_wrong_or_missing_choice_is_an_error_with_the_choices() {
+    let choices = "Q4_0, Q8_0, FloatLevels";
+    assert_says(Few::pack_as("q9", &[], [0, 0]).unwrap_err(), &["`Few`", "\"q9\"", choices]);
+    assert_says(Few::pack_as(12, &[], [0, 0]).unwrap_err(), &["type 12 (q4_k)", choices]);
+    assert_says(Few::pack_as(137, &[], [0, 0]).unwrap_err(), &["type 137 (unknown)", choices]);
+    assert_says(Few::pack(&[], [0, 0]).unwrap_err(), &["`pack_as`", choices]);
+    let target = Target::cuda();
+    assert_says(Matmul::new::<Few>(&target, [0, 0]).unwrap_err(), &["`new_as`", choices]);
+    assert_says(Matmul::new_as::<Few>("q9", &target, [0, 0]).unwrap_err(), &["q9", choices]);
+    assert_says(Matmul::new_as::<Linear>(2, &target, [0, 0]).unwrap_err(), &["no cuda kernels"]);
+}
+
+#[test]
+fn a_tensor_picks_by_its_type_and_is_named_in_errors() {
+    // A header for one tensor of 32 by 1 values, then its data.
+    let file = |type_id: u32| {
+        let mut bytes = b"GGUF\x03\0\0\0".to_vec();
+        bytes.extend([1, 0, 4].map(u64::to_le_bytes).as_flattened());
+        bytes.extend(b"head\x02\0\0\0");
+        bytes.extend([32, 1].map(u64::to_le_bytes).as_flattened());
+        bytes.extend(type_id.to_le_bytes());
+        bytes.resize(96, 0);
+        bytes.extend(f16::ONE.to_le_bytes().into_iter().chain([0x99; 16]));
+        Gguf::read(Cursor::new(bytes)).unwrap()
+    };
+    let (known, unknown) = (file(2), file(137));
+    let (tensor, other) = (&known.tensors()[0], &unknown.tensors()[0]);
+    let bytes = known.read_tensor(tensor).unwrap();
+    assert!(Few::supports(tensor) && !Few::supports(other));
+    assert_eq!(product(&Few::pack_as(tensor, &bytes, [1, 32]).unwrap(), &[1.0; 32]), [32.0]);
+    assert_says(Few::pack_as(other, &bytes, [1, 32]).unwrap_err(), &["\"head\"", "137"]);
+    assert_says(Few::pack_as(tensor, &bytes, [2, 32]).unwrap_err(), &["\"head\"", "36", "18"]);
+}
