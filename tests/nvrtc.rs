@@ -8,8 +8,9 @@ mod skip;
 use std::collections::BTreeSet;
 
 use nibblesmith::Epilogue;
+use nibblesmith::affine::{Affine, Burn, Convention, E4M3, Granularity, I4x2, Precision, Storage};
 use nibblesmith::cuda::cudarc::nvrtc::sys::is_culib_present;
-use nibblesmith::gpu::{Element, Fused, Matmul, Plan, Target, Tensor};
+use nibblesmith::gpu::{Array, Element, Fused, Matmul, Number, Plan, Scales, Target, Tensor};
 use nibblesmith::internal::cuda::cubin;
 use nibblesmith::internal::gpu::{GpuKernel, matmul_for};
 use nibblesmith_dsl::gpu::ELEMENTS;
@@ -35,6 +36,46 @@ fn defaults_for_sm_80_do_not_spill() {
 #[test]
 fn defaults_for_sm_90_do_not_spill() {
     check_defaults(90, Target::cuda().processors(132).shared_bytes(227 << 10));
+}
+
+#[test]
+fn affine_kernels_do_not_spill() {
+    // SAFETY: this only loads NVIDIA's library.
+    if !unsafe { is_culib_present() } {
+        return skip::skip("NVRTC is not on the library search path");
+    }
+    fn plans<Q: Storage>(
+        real: Number,
+        arithmetic: Precision,
+        shape: &[usize],
+        block: &[usize],
+    ) -> [Plan; 2] {
+        let granularity = Granularity::Block(block.into());
+        let count = granularity.parameter_shape(shape).unwrap().iter().product();
+        let affine =
+            Affine::<Q>::new(granularity).convention(Convention { arithmetic, ..Convention::BURN });
+        let [scales, zeros] = [real, Number::I64].map(|number| Array::new((), number, count));
+        let scales = Scales::new(scales).with_zero_points(zeros);
+        let values = Array::new((), real, shape.iter().product());
+        [
+            affine.plan_quantize(&Target::cuda(), &values, shape, Some(&scales)).unwrap(),
+            affine.plan_dequantize(&Target::cuda(), shape, Some(&scales), &values).unwrap(),
+        ]
+    }
+    let (x, scale) = (Array::new((), Number::F32, K), Scales::new(Array::new((), Number::F32, 1)));
+    let own = Affine::<u8>::per_tensor(0.018, 114).convention(Convention::TORCH);
+    let plans = [
+        plans::<I4x2>(Number::F16, Precision::F32, &[N, K], &[1, 32]),
+        plans::<E4M3>(Number::Bf16, Precision::Bf16, &[N, K], &[128, 128]),
+        plans::<u32>(Number::F64, Precision::F64, &[N, 99, K], &[3, 1, 7]),
+        [
+            own.plan_quantize(&Target::cuda(), &x, &[K], None).unwrap(),
+            Burn::Affine.plan_quantize(&Target::cuda(), &x, &scale).unwrap(),
+        ],
+    ];
+    let turns = plans.as_flattened().iter().zip([80, 90, 90].into_iter().cycle());
+    let faults = Vec::from_iter(turns.filter_map(|(plan, architecture)| fault(plan, architecture)));
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
 /// Every format and mode meets the largest tile on one architecture, and a smaller one on the

@@ -44,6 +44,14 @@ pub fn affine_kernels(_: TokenStream) -> TokenStream {
     nibblesmith_templates::affine::modules().parse().expect("the templates give Rust")
 }
 
+/// The GPU sources of `nibblesmith::affine`, as the constants `CUDA` and `WGSL`.
+#[doc(hidden)]
+#[proc_macro]
+pub fn affine_sources(_: TokenStream) -> TokenStream {
+    use nibblesmith_templates::affine::{CUDA, WGSL};
+    quote::quote!(const CUDA: &str = #CUDA; const WGSL: &str = #WGSL;).into()
+}
+
 /// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]`,
 /// `#[table(...)]` and `#[derived(...)]`. The trait of the same name has an example.
 #[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]

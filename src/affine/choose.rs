@@ -1,6 +1,5 @@
 //! Scales and zero points from the range of the data.
 
-use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use half::slice::HalfFloatSliceExt;
@@ -91,7 +90,7 @@ pub(super) fn ranges(
     let share = tiling.elements.div_ceil(pool.threads()).max(TASK);
     pool.for_each(tiling.elements.div_ceil(share), &|_, task| {
         let elements = task * share..tiling.elements.min((task + 1) * share);
-        let blocks = blocks_near(tiling, &elements);
+        let blocks = tiling.blocks_near(&elements);
         let [mut lows, mut highs] = [0; 2].map(|_| vec![0.0; blocks.len()]);
         let mut values = [0.0; CHUNK];
         for first in elements.clone().step_by(CHUNK) {
@@ -112,13 +111,6 @@ pub(super) fn ranges(
         }
     });
     Ok(merged.into_inner().unwrap_or_else(PoisonError::into_inner))
-}
-
-/// The blocks that lie, along the outermost axis, where `elements` do.
-fn blocks_near(tiling: &Tiling, elements: &Range<usize>) -> Range<usize> {
-    let outer = tiling.axes[tiling.axes.len() - 1];
-    let block_of = |element: usize| element / (tiling.elements / outer.len) / outer.block;
-    block_of(elements.start) * outer.stride..(block_of(elements.end - 1) + 1) * outer.stride
 }
 
 /// Fills `values` from the start of `x`.

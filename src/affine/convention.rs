@@ -104,6 +104,11 @@ impl Precision {
         }
     }
 
+    /// The type that is computed in, to give results of this one.
+    pub(crate) fn at_least_f32(self) -> Self {
+        if self == Self::F64 { self } else { Self::F32 }
+    }
+
     /// The nearest value of this type. The 16-bit types are reached by way of `f32`.
     #[inline]
     pub(crate) fn round(self, value: f64) -> f64 {

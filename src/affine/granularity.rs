@@ -1,5 +1,7 @@
 //! Which elements share a scale and a zero point.
 
+use std::ops::Range;
+
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -121,6 +123,13 @@ impl Tiling {
             row /= axis.len;
         }
         start
+    }
+
+    /// The blocks that lie, along the outermost axis, where `elements` do. Those are not empty.
+    pub fn blocks_near(&self, elements: &Range<usize>) -> Range<usize> {
+        let outer = self.axes[self.axes.len() - 1];
+        let block_of = |element: usize| element / (self.elements / outer.len) / outer.block;
+        block_of(elements.start) * outer.stride..(block_of(elements.end - 1) + 1) * outer.stride
     }
 
     /// Visits the runs of the `count` elements from `first` on.

@@ -51,7 +51,7 @@ pub(super) struct Parameters<T> {
     pub phase: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Direction {
     Quantize,
     Dequantize,

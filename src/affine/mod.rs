@@ -25,6 +25,14 @@ use storage::{bytes, bytes_mut};
 use crate::pool::Pool;
 use crate::{Context, Result};
 
+/// What GPU plans share with the CPU.
+pub(crate) mod internal {
+    pub(crate) use super::granularity::{Axis, Tiling};
+    pub(crate) use super::kernels::Direction;
+    pub(crate) use super::quantizer::{Quantizer, check_values};
+    pub(crate) use super::storage::Encoding;
+}
+
 /// The map `value = (code - zero_point) * scale` between real tensors and codes stored as `Q`.
 ///
 /// Building one never fails: a call that uses it reports what is wrong. The first call checks and
@@ -123,6 +131,10 @@ impl<Q: Storage> Affine<Q> {
         y: &mut [Y],
     ) -> Result<()> {
         Context::new().dequantize(self, q, shape, y)
+    }
+
+    pub(crate) fn quantizer(&self) -> &Quantizer {
+        &self.inner
     }
 
     fn change(mut self, change: impl FnOnce(&mut Quantizer)) -> Self {

@@ -77,7 +77,7 @@ impl Quantizer {
             found == needed,
             "the codes have the length {found}, but the shape {shape:?} needs {needed} in {name}"
         );
-        self.check_parameter_counts(&tiling, shape)?;
+        self.check_own_counts(&tiling, shape)?;
 
         if self.convention.arithmetic == Precision::F64 {
             let table = self.table(&self.prepared.double, direction)?;
@@ -119,9 +119,36 @@ impl Quantizer {
         }
     }
 
-    fn check_parameter_counts(&self, tiling: &Tiling, shape: &[usize]) -> Result<()> {
-        let zero_points = self.zero_points.as_ref().map_or(tiling.parameters, Vec::len);
-        for (what, found) in [("scales", self.scales.len()), ("zero points", zero_points)] {
+    /// The scale and the zero point, checked, of a tensor that has just one of each.
+    pub fn only_parameters(
+        &self,
+        tiling: &Tiling,
+        shape: &[usize],
+        direction: Direction,
+    ) -> Result<(f64, i64)> {
+        ensure!(
+            tiling.parameters == 1,
+            "{:?} on the shape {shape:?} has {} scales, which must be passed in a device buffer",
+            self.granularity,
+            tiling.parameters
+        );
+        self.check_own_counts(tiling, shape)?;
+        self.table(&self.prepared.double, direction)?;
+        Ok((self.scales[0], self.zero_points.as_ref().map_or(0, |zeros| zeros[0])))
+    }
+
+    fn check_own_counts(&self, tiling: &Tiling, shape: &[usize]) -> Result<()> {
+        self.check_counts(self.scales.len(), self.zero_points.as_ref().map(Vec::len), tiling, shape)
+    }
+
+    pub fn check_counts(
+        &self,
+        scales: usize,
+        zero_points: Option<usize>,
+        tiling: &Tiling,
+        shape: &[usize],
+    ) -> Result<()> {
+        for (what, found) in [("scales", scales), ("zero points", zero_points.unwrap_or(scales))] {
             ensure!(
                 found == tiling.parameters,
                 "there are {found} {what}, but {:?} on the shape {shape:?} needs {}, shaped {:?}",
@@ -158,7 +185,7 @@ impl Quantizer {
     /// The scales in the type of the arithmetic, or their reciprocals.
     fn factors<T: Float>(&self, inverts: bool) -> Result<Vec<T>> {
         let arithmetic = self.convention.arithmetic;
-        let wide = if arithmetic == Precision::F64 { arithmetic } else { Precision::F32 };
+        let wide = arithmetic.at_least_f32();
         let mut factors = Vec::with_capacity(self.scales.len());
         for (at, &given) in self.scales.iter().enumerate() {
             let scale = arithmetic.round(given);
@@ -180,7 +207,7 @@ impl Quantizer {
     }
 }
 
-pub(super) fn check_values(found: usize, tiling: &Tiling, shape: &[usize]) -> Result<()> {
+pub(crate) fn check_values(found: usize, tiling: &Tiling, shape: &[usize]) -> Result<()> {
     let needed = tiling.elements;
     ensure!(found == needed, "there are {found} values, but the shape {shape:?} has {needed}");
     Ok(())

@@ -36,7 +36,7 @@ pub struct Format {
 }
 
 /// The bits of a code in memory. Those of fewer than 8 are packed, the first lowest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Encoding {
     U2,
     I2,

@@ -21,6 +21,7 @@
 //! # Ok::<(), nibblesmith::Error>(())
 //! ```
 
+mod affine;
 mod cuda;
 mod epilogue;
 mod kernel;
@@ -31,6 +32,7 @@ mod target;
 mod tensor;
 mod winners;
 
+pub use affine::{Array, Number, Scales};
 pub use epilogue::Fused;
 pub use matmul::Matmul;
 pub use nibblesmith_dsl::gpu::{Backend, Element};

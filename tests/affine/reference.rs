@@ -66,7 +66,14 @@ impl Kind {
         if v.is_nan() {
             return 0x7f;
         }
-        let v = round_to(Precision::F32, v.clamp(low as f64, high as f64));
+        let v = round_to(
+            Precision::F32,
+            if v > low as f64 && v < high as f64 {
+                v
+            } else {
+                v.clamp(low as f64, high as f64) + 0.0
+            },
+        );
         let codes: [u32; 127] = std::array::from_fn(|code| code as u32);
         let above = codes.partition_point(|code| self.decode(*code) < v.abs()) as u32;
         let below = above.saturating_sub(1);

@@ -3,52 +3,40 @@
 use nibblesmith::affine::*;
 use nibblesmith::{bf16, f16};
 use safetensors::Dtype;
-use serde_json::from_value;
 
+use crate::affine_cases::*;
 use crate::case::{Case, Tensor};
 
 pub fn check(case: &Case) {
     if case.op == "decode" {
         return check_burn(case);
     }
-    let checks: &[fn(&Case)] = match case.text("storage") {
-        "u2" => &[check_storage::<U2, 8>, check_storage::<U2x4, 2>],
-        "i2" => &[check_storage::<I2, 8>, check_storage::<I2x4, 2>],
-        "u4" => &[check_storage::<U4, 8>, check_storage::<U4x2, 4>],
-        "i4" => &[check_storage::<I4, 8>, check_storage::<I4x2, 4>],
-        "u8" => &[check_storage::<u8, 8>],
-        "i8" => &[check_storage::<i8, 8>],
-        "u16" => &[check_storage::<u16, 16>],
-        "i16" => &[check_storage::<i16, 16>],
-        "u32" => &[check_storage::<u32, 32>],
-        "i32" => &[check_storage::<i32, 32>],
-        "f8_e4m3" => &[check_storage::<E4M3, 8>],
-        "f8_e5m2" => &[check_storage::<E5M2, 8>],
-        other => panic!("no storage for {other}"),
-    };
-    checks.iter().for_each(|check| check(case));
+    for_each_storage(case, &mut Cpu);
 }
 
-fn check_storage<Q: Storage<Element: Number>, const BITS: usize>(case: &Case) {
-    let real = case.tensor(if case.op == "dequantize" { "y" } else { "x" });
-    match real.dtype {
-        Dtype::F64 => check_types::<Q, f64>(case, real, BITS),
-        Dtype::F32 => check_types::<Q, f32>(case, real, BITS),
-        Dtype::F16 => check_types::<Q, f16>(case, real, BITS),
-        Dtype::BF16 => check_types::<Q, bf16>(case, real, BITS),
-        other => panic!("no real type for {other}"),
+struct Cpu;
+
+impl Check for Cpu {
+    fn check<Q: Storage<Element: Scalar>>(&mut self, case: &Case, bits: usize) {
+        let real = case.tensor(if case.op == "dequantize" { "y" } else { "x" });
+        match real.dtype {
+            Dtype::F64 => check_types::<Q, f64>(case, real, bits),
+            Dtype::F32 => check_types::<Q, f32>(case, real, bits),
+            Dtype::F16 => check_types::<Q, f16>(case, real, bits),
+            Dtype::BF16 => check_types::<Q, bf16>(case, real, bits),
+            other => panic!("no real type for {other}"),
+        }
     }
 }
 
-fn check_types<Q: Storage<Element: Number>, R: Real + Number>(
+fn check_types<Q: Storage<Element: Scalar>, R: Real + Scalar>(
     case: &Case,
     real: &Tensor,
     bits: usize,
 ) {
     let (shape, values) = (&real.shape, R::all(&real.bytes));
-    let [low, high] = ["qmin", "qmax"].map(|name| case.params[name].as_f64().unwrap() as i64);
     for granularity in granularities(case, shape) {
-        let affine = Affine::<Q>::new(granularity).range(low..=high);
+        let affine = Affine::<Q>::new(granularity).range(range(case));
         if case.op == "choose_qparams" {
             let affine = affine.choose(method(case), &values, shape).unwrap();
             case.expect("scale", affine.scales().iter().copied());
@@ -78,45 +66,6 @@ fn check_types<Q: Storage<Element: Number>, R: Real + Number>(
     }
 }
 
-/// The case's blocks, and the same as the source's call named them.
-fn granularities(case: &Case, shape: &[usize]) -> Vec<Granularity> {
-    let block: Vec<usize> = from_value(case.params["block"].clone()).unwrap();
-    let axis = case.params["axis"].as_i64().unwrap_or(-1) as isize;
-    let named = match case.params["granularity"].as_str() {
-        Some("tensor") => Some(Granularity::Tensor),
-        Some("token") => Some(Granularity::Token),
-        Some("channel") => Some(Granularity::Channel { axis }),
-        Some("group") => {
-            let size = block[axis.rem_euclid(shape.len() as isize) as usize];
-            Some(Granularity::Group { axis, size })
-        }
-        _ => None,
-    };
-    named.into_iter().chain([Granularity::Block(block)]).collect()
-}
-
-fn convention(case: &Case) -> Convention {
-    let arithmetic = match case.text("compute") {
-        "f64" => Precision::F64,
-        "f32" => Precision::F32,
-        "f16" => Precision::F16,
-        "bf16" => Precision::Bf16,
-        other => panic!("no arithmetic in {other}"),
-    };
-    if case.op == "dequantize" {
-        return Convention { arithmetic, ..Convention::default() };
-    }
-    let preset = match ["scaling", "add_zero_point", "round"].map(|name| case.text(name)) {
-        ["divide", "after", "even" | "none"] => Convention::ONNX,
-        ["divide", "before", "even"] => Convention::ONEDNN,
-        ["divide", "before", "away"] => Convention::BURN,
-        ["reciprocal", "after", "even"] => Convention::TORCH,
-        ["reciprocal", "before", "even"] => Convention::TORCH_GROUPED,
-        other => panic!("no preset for {other:?}"),
-    };
-    Convention { arithmetic, ..preset }
-}
-
 fn method(case: &Case) -> Method {
     match case.text("method") {
         "minmax" => Method::MinMax,
@@ -127,22 +76,8 @@ fn method(case: &Case) -> Method {
     }
 }
 
-/// Codes of a byte each, packed if they have fewer than 8 bits.
-fn pack(codes: &[u8], bits: usize) -> Vec<u8> {
-    if bits >= 8 {
-        return codes.into();
-    }
-    let byte =
-        |codes: &[u8]| codes.iter().rfold(0, |byte, code| byte << bits | code & ((1 << bits) - 1));
-    codes.chunks(8 / bits).map(byte).collect()
-}
-
 fn check_burn(case: &Case) {
-    let burn = match case.text("format") {
-        "burn_affine" => Burn::Affine,
-        "burn_symmetric" => Burn::Symmetric,
-        other => panic!("no layout for {other}"),
-    };
+    let burn = burn(case);
     let data = &case.tensor("data").bytes;
     let mut y = vec![f32::NAN; case.tensor("y").shape.iter().product()];
     burn.dequantize(data, &mut y).unwrap();
@@ -153,19 +88,3 @@ fn check_burn(case: &Case) {
         assert_eq!(&packed, data);
     }
 }
-
-trait Number: Copy + Default + PartialEq + Into<f64> + std::fmt::Debug {
-    fn all(bytes: &[u8]) -> Vec<Self>;
-}
-
-macro_rules! numbers {
-    ($($type:ty)*) => {$(
-        impl Number for $type {
-            fn all(bytes: &[u8]) -> Vec<Self> {
-                bytes.as_chunks().0.iter().map(|bytes| Self::from_le_bytes(*bytes)).collect()
-            }
-        }
-    )*};
-}
-
-numbers!(u8 i8 u16 i16 u32 i32 f64 f32 f16 bf16);

@@ -1,8 +1,8 @@
 //! One golden file: its tensors, what was done to them, and how close a result must be.
 
-use std::collections::HashMap;
-use std::fs;
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use nibblesmith::{bf16, f16};
 use safetensors::{Dtype, SafeTensors};
@@ -20,6 +20,29 @@ pub struct Tensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub bytes: Vec<u8>,
+}
+
+/// The files of each family, in `tests/golden` or in the folder that `NIBBLESMITH_GOLDEN` names.
+pub fn families() -> BTreeMap<String, Vec<PathBuf>> {
+    let own = || Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden");
+    let named = env::var_os("NIBBLESMITH_GOLDEN").filter(|folder| !folder.is_empty());
+    let root = named.map_or_else(own, PathBuf::from);
+    let root = root.canonicalize().unwrap_or_else(|error| panic!("{}: {error}", root.display()));
+    let mut families = BTreeMap::new();
+    find_cases(&root, &mut families);
+    assert!(!families.is_empty(), "there is no case in {}", root.display());
+    families
+}
+
+fn find_cases(folder: &Path, families: &mut BTreeMap<String, Vec<PathBuf>>) {
+    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            find_cases(&path, families);
+        } else if path.extension().is_some_and(|extension| extension == "safetensors") {
+            let family = folder.file_name().unwrap_or_default().to_string_lossy();
+            families.entry(family.into_owned()).or_default().push(path);
+        }
+    }
 }
 
 impl Case {

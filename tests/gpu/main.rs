@@ -5,10 +5,15 @@
 #[macro_use]
 mod suite;
 
+mod affine;
+#[path = "../golden/case.rs"]
+mod case;
 mod cuda;
 mod device;
 #[path = "../common/formats.rs"]
 mod formats;
+#[path = "../golden/affine_cases.rs"]
+mod golden_affine;
 #[path = "../common/inputs.rs"]
 mod inputs;
 #[path = "../common/skip.rs"]

@@ -1,9 +1,11 @@
 //! Affine quantize and dequantize, from the templates in `affine/`.
 
+mod gpu;
 mod simd;
 
 use std::sync::LazyLock;
 
+pub use gpu::{CUDA, WGSL};
 use serde::Serialize;
 pub use simd::{modules, source};
 use tera::{Context, Tera};

@@ -1,0 +1,145 @@
+//! A source is the template, after constants that are written here.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use super::Number;
+use crate::affine::internal::{Direction, Encoding};
+use crate::affine::{Precision, Rounding};
+use crate::gpu::Backend;
+use crate::gpu::plan::Program;
+
+nibblesmith_macros::affine_sources!();
+
+pub(super) const THREADS: usize = 256;
+
+/// All that a source depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Specialization {
+    pub backend: Backend,
+    pub direction: Direction,
+    pub real: Precision,
+    pub encoding: Encoding,
+    pub arithmetic: Precision,
+    pub divides: bool,
+    pub adds_first: bool,
+    pub rounding: Option<Rounding>,
+    /// The type of the buffer, unless the value is a parameter word.
+    pub scales: Option<Precision>,
+    pub zeros: Option<Number>,
+    /// The axes of the tiling; 0 if it has a single block.
+    pub rank: usize,
+    /// Whether indices need 64 bits.
+    pub huge: bool,
+    /// The words of Burn's parameters that are written after the codes.
+    pub trailer_words: usize,
+}
+
+impl Specialization {
+    /// The elements that a thread takes: in WGSL a word of results, in CUDA 16 bytes of values.
+    pub fn group(&self) -> usize {
+        match (self.backend, self.direction) {
+            (Backend::Cuda, _) => (128 / self.real.bits()).max(4),
+            (_, Direction::Quantize) => 32 / self.encoding.bits(),
+            (_, Direction::Dequantize) => 32 / self.real.bits(),
+        }
+    }
+
+    /// Writing a source out takes longer than a small kernel runs, so only the first call does.
+    pub fn program(self) -> Arc<Program> {
+        static PROGRAMS: LazyLock<Mutex<HashMap<Specialization, Arc<Program>>>> =
+            LazyLock::new(Mutex::default);
+        let mut programs = PROGRAMS.lock().unwrap_or_else(PoisonError::into_inner);
+        programs.entry(self).or_insert_with(|| self.write()).clone()
+    }
+
+    fn write(&self) -> Arc<Program> {
+        let Self { backend, direction, real, encoding, .. } = self;
+        let label = format!("affine_{backend}_{direction:?}_{real}_{encoding:?}").to_lowercase();
+        Program::new(&label, if *backend == Backend::Cuda { self.cuda() } else { self.wgsl() })
+    }
+
+    fn cuda(&self) -> String {
+        let own = [
+            ("GROUP", self.group()),
+            ("INDEX_BITS", if self.huge { 64 } else { 32 }),
+            ("HAS_SCALES", self.scales.is_some().into()),
+            ("HAS_ZEROS", self.zeros.is_some().into()),
+        ];
+        let flags = self.flags().map(|(name, flag)| (name, flag.into()));
+        let constants = self.numbers().into_iter().chain(flags).chain(own);
+        let lines = constants.map(|(name, value)| format!("#define {name} {value}\n"));
+        lines.collect::<String>() + CUDA
+    }
+
+    fn wgsl(&self) -> String {
+        let mut lines = Vec::new();
+        lines.extend(self.numbers().map(|(name, value)| format!("const {name} = {value}u;")));
+        lines.extend(self.flags().map(|(name, value)| format!("const {name} = {value};")));
+        lines.push(String::new());
+
+        let parameters = [("scale", self.scales.is_some()), ("zero", self.zeros.is_some())];
+        let bound = parameters.iter().filter(|(_, bound)| *bound);
+        let variables = ["<storage, read> source".into(), "<storage, read_write> results".into()]
+            .into_iter()
+            .chain(bound.map(|(name, _)| format!("<storage, read> {name}s")))
+            .map(|buffer| buffer + ": array<u32>")
+            .chain(["<uniform> p: Parameters".into()]);
+        lines.extend(
+            variables.zip(0..).map(|(var, at)| format!("@group(0) @binding({at}) var{var};")),
+        );
+        lines.push(String::new());
+        lines.extend(parameters.map(|(name, bound)| {
+            let word = if bound { format!("{name}s[at]") } else { format!("p.{name}") };
+            format!("fn {name}_word(at: u32) -> u32 {{ return {word}; }}")
+        }));
+        lines.join("\n") + "\n" + WGSL
+    }
+
+    fn numbers(&self) -> [(&'static str, usize); 12] {
+        let scales = self.scales.unwrap_or(self.arithmetic.at_least_f32());
+        [
+            ("THREADS", THREADS),
+            ("RANK", self.rank),
+            ("REAL_BITS", self.real.bits()),
+            ("REAL_MANTISSA", mantissa_bits(self.real)),
+            ("ARITHMETIC_BITS", self.arithmetic.bits()),
+            ("ARITHMETIC_MANTISSA", mantissa_bits(self.arithmetic)),
+            ("SCALE_BITS", scales.bits()),
+            ("SCALE_MANTISSA", mantissa_bits(scales)),
+            ("ZERO_BITS", self.zeros.map_or(32, Number::bits)),
+            ("CODE_BITS", self.encoding.bits()),
+            (
+                "FP8_MANTISSA",
+                match self.encoding {
+                    Encoding::E4M3 => 3,
+                    Encoding::E5M2 => 2,
+                    _ => 0,
+                },
+            ),
+            ("TRAILER_WORDS", self.trailer_words),
+        ]
+    }
+
+    fn flags(&self) -> [(&'static str, bool); 7] {
+        use Encoding::{U2, U4, U8, U16, U32};
+        [
+            ("QUANTIZE", self.direction == Direction::Quantize),
+            ("CODE_SIGNED", !matches!(self.encoding, U2 | U4 | U8 | U16 | U32)),
+            ("ZERO_SIGNED", self.zeros.is_some_and(Number::is_signed)),
+            ("DIVIDES", self.divides),
+            ("ADDS_FIRST", self.adds_first),
+            ("ROUNDS", self.rounding.is_some()),
+            ("TIES_AWAY", self.rounding == Some(Rounding::TiesAway)),
+        ]
+    }
+}
+
+fn mantissa_bits(precision: Precision) -> usize {
+    match precision {
+        Precision::F64 => 52,
+        Precision::F32 => 23,
+        Precision::F16 => 10,
+        Precision::Bf16 => 7,
+    }
+}

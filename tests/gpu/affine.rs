@@ -1,0 +1,174 @@
+//! Affine quantization: the golden cases, and the seeded ones of `nibblesmith verify`.
+
+#[path = "../../tuner/src/affine/cases.rs"]
+mod cases;
+#[path = "../../tuner/src/affine/device.rs"]
+mod device;
+
+use device::{Call, Device, Layout, Numbers};
+use nibblesmith::affine::{Affine, Burn, Convention, Granularity, Precision, Storage, U4x2};
+use nibblesmith::gpu::{Array, Number, Scales, Target};
+use safetensors::Dtype;
+
+use crate::case::{self, Case, Tensor};
+use crate::cuda;
+use crate::golden_affine::{self as golden, Check, Scalar};
+
+#[test]
+fn golden_cases_on_cuda() {
+    let Some(mut gpu) = cuda::open() else { return };
+    check_golden(device::Cuda(&gpu.stream, &mut gpu.context));
+}
+
+#[test]
+fn seeded_cases_on_cuda() {
+    let Some(mut gpu) = cuda::open() else { return };
+    check_seeded(device::Cuda(&gpu.stream, &mut gpu.context), 13);
+}
+
+/// `NIBBLESMITH_TEST_SEEDS` names other cases than the first `count`.
+fn check_seeded(mut device: impl Device, count: usize) {
+    let named = std::env::var("NIBBLESMITH_TEST_SEEDS").ok().map(|seeds| {
+        let (first, end) = seeds.split_once("..").expect("a range of seeds");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    named.unwrap_or(0..count).for_each(|case| cases::check(&mut device, case).unwrap());
+}
+
+fn check_golden(device: impl Device) {
+    let mut gpu = Golden(device);
+    for path in case::families().remove("affine").unwrap_or_default() {
+        println!("{}", path.display());
+        let case = Case::read(&path);
+        match case.op.as_str() {
+            "choose_qparams" => {}
+            "decode" => gpu.check_burn(&case),
+            _ => golden::for_each_storage(&case, &mut gpu),
+        }
+    }
+}
+
+struct Golden<D>(D);
+
+impl<D: Device> Check for Golden<D> {
+    fn check<Q: Storage<Element: Scalar>>(&mut self, case: &Case, bits: usize) {
+        let quantizes = case.op == "quantize";
+        let real = case.tensor(if quantizes { "x" } else { "y" });
+        let granularity = golden::granularities(case, &real.shape).pop().unwrap();
+        let convention = golden::convention(case);
+        let affine =
+            Affine::<Q>::new(granularity).range(golden::range(case)).convention(convention);
+        let parameters = ["scale", "zero_point"].iter().filter_map(|name| case.optional(name));
+        let parameters =
+            Vec::from_iter(parameters.map(|tensor| (numbers(tensor), tensor.bytes.clone())));
+        let codes = golden::pack(&case.tensor("q").bytes, bits);
+
+        let (source, expected) =
+            if quantizes { (&real.bytes, &codes) } else { (&codes, &real.bytes) };
+        let layout = Layout::Affine(&affine, &real.shape);
+        let call =
+            Call { layout, quantizes, values: numbers(real), source, parameters: &parameters };
+        let mut bytes = vec![0xaa; expected.len()];
+        let outcome = self.0.run(&call, &mut bytes);
+        let types = [real.dtype, case.tensor("scale").dtype];
+        if !D::HAS_F64 && (convention.arithmetic == Precision::F64 || types.contains(&Dtype::F64)) {
+            return assert!(outcome.unwrap_err().to_string().contains("WGSL has no f64"));
+        }
+        outcome.unwrap();
+        if quantizes {
+            assert_eq!(&bytes, expected);
+        } else {
+            case.expect(
+                "y",
+                Tensor { dtype: real.dtype, shape: real.shape.clone(), bytes }.numbers(),
+            );
+        }
+    }
+}
+
+impl<D: Device> Golden<D> {
+    fn check_burn(&mut self, case: &Case) {
+        let (burn, data, y) = (golden::burn(case), &case.tensor("data").bytes, case.tensor("y"));
+        let layout = Layout::<i8>::Burn(burn);
+        let call =
+            Call { layout, quantizes: false, values: numbers(y), source: data, parameters: &[] };
+        let mut bytes = vec![0xff; y.bytes.len()];
+        self.0.run(&call, &mut bytes).unwrap();
+        case.expect("y", f32::all(&bytes));
+
+        let Some(Tensor { bytes: x, .. }) = case.optional("x") else { return };
+        let (scale, zero) = burn.choose(&f32::all(x)).unwrap();
+        let parameters =
+            [((Number::F32, 1), scale.to_le_bytes().into()), ((Number::I8, 1), vec![zero as u8])];
+        let parameters = &parameters[..1 + usize::from(burn == Burn::Affine)];
+        let mut packed = vec![0xaa; data.len()];
+        self.0.run(&Call { quantizes: true, source: x, parameters, ..call }, &mut packed).unwrap();
+        assert_eq!(&packed, data);
+    }
+}
+
+fn numbers(tensor: &Tensor) -> Numbers {
+    let number = match tensor.dtype {
+        Dtype::F64 => Number::F64,
+        Dtype::F32 => Number::F32,
+        Dtype::F16 => Number::F16,
+        Dtype::BF16 => Number::Bf16,
+        Dtype::BOOL | Dtype::U8 => Number::U8,
+        Dtype::I8 => Number::I8,
+        Dtype::U16 => Number::U16,
+        Dtype::I16 => Number::I16,
+        Dtype::U32 => Number::U32,
+        Dtype::I32 => Number::I32,
+        Dtype::U64 => Number::U64,
+        Dtype::I64 => Number::I64,
+        other => panic!("{other} is no number"),
+    };
+    (number, tensor.shape.iter().product())
+}
+
+#[test]
+fn cuda_takes_typed_views_at_any_element() {
+    let Some(cuda::Cuda { stream, mut context }) = cuda::open() else { return };
+    let affine = Affine::<u8>::new(Granularity::Token);
+    let x = stream.clone_htod(&Vec::from_iter((0..13).map(|i| i as f32))).unwrap();
+    let (scales, zeros) =
+        (stream.clone_htod(&[1.0, 0.5]).unwrap(), stream.clone_htod(&[true, false]).unwrap());
+    let scales = Some(Scales::new(&scales).with_zero_points(&zeros));
+    let (mut q, mut y) =
+        (stream.alloc_zeros::<u8>(14).unwrap(), stream.alloc_zeros::<f32>(13).unwrap());
+    context
+        .quantize_affine(&affine, &x.slice(1..), &[2, 6], scales, &mut q.slice_mut(1..))
+        .unwrap();
+    assert_eq!(stream.clone_dtoh(&q).unwrap(), [0, 2, 3, 4, 5, 6, 7, 14, 16, 18, 20, 22, 24, 0]);
+    context
+        .dequantize_affine(&affine, &q.slice(1..), &[2, 6], scales, &mut y.slice_mut(1..))
+        .unwrap();
+    assert_eq!(stream.clone_dtoh(&y).unwrap(), stream.clone_dtoh(&x).unwrap());
+
+    let error =
+        context.dequantize_affine(&affine, &q.slice(3..), &[2, 6], scales, &mut y.slice_mut(1..));
+    assert!(error.unwrap_err().to_string().contains("needs 12 bytes, but its buffer has 11"));
+}
+
+#[test]
+fn plans_refuse_what_the_cpu_does_and_wrong_types() {
+    let (rows, array) =
+        (Affine::<U4x2>::new(Granularity::Token), |number, len| Array::new((), number, len));
+    let (x, scales) = (array(Number::F32, 6), Scales::new(array(Number::F16, 2)));
+    let tiny = Affine::per_tensor(1e-40, 0).convention(Convention::TORCH);
+    for (affine, x, scales, expected) in [
+        (&rows, array(Number::F32, 5), Some(scales), "5 values"),
+        (&rows, array(Number::I32, 6), Some(scales), "the values are I32, not floats"),
+        (&rows, x, Some(Scales::new(x)), "6 scales"),
+        (&rows, x, Some(Scales::new(array(Number::U8, 2))), "the scales are U8"),
+        (&rows, x, Some(scales.with_zero_points(array(Number::U8, 1))), "1 zero points"),
+        (&rows, x, Some(scales.with_zero_points(array(Number::F32, 2))), "F32, not integers"),
+        (&rows, x, None, "2 scales, which must be passed in a device buffer"),
+        (&Affine::per_tensor(1.0, 16), x, None, "zero point 0 is 16"),
+        (&tiny, x, None, "whose reciprocal"),
+    ] {
+        let error =
+            affine.plan_quantize(&Target::cuda(), &x, &[2, 3], scales.as_ref()).unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
+}
