@@ -31,6 +31,8 @@ mod pool;
 mod rows;
 mod scheme;
 mod settings;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 mod winners;
 
 pub use choice::Format;
@@ -64,6 +66,11 @@ pub mod internal {
     #[cfg(feature = "cuda")]
     pub mod cuda {
         pub use crate::cuda::internal::*;
+    }
+
+    #[cfg(feature = "wgpu")]
+    pub mod wgpu {
+        pub use crate::wgpu::internal::*;
     }
 
     pub mod gpu {

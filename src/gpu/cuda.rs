@@ -94,7 +94,11 @@ pub fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
 pub fn dequantize(matmul: &Matmul, y: &Tensor<()>, stride: usize) -> Result<Plan> {
     let (kernel, [n, k]) = (&matmul.kernel, matmul.shape());
     let program = kernel.program(
-        &ProgramKey::Dequantize { backend: Backend::Cuda, output: y.element },
+        &ProgramKey::Dequantize {
+            backend: Backend::Cuda,
+            output: y.element,
+            features: matmul.target.features,
+        },
         || {
             let text = format!(
                 "#define DEQUANTIZE 1\n#define OUTPUT {}\n\n{}",
@@ -141,7 +145,8 @@ fn name(element: Element) -> String {
 fn matmul_program(matmul: &Matmul, tile: Tile, call: &Call) -> Result<std::sync::Arc<Program>> {
     let (kernel, input, output) = (&matmul.kernel, call.x.element, call.y.element);
     let variant = Variant { input, config: gpu::Config::Cuda(Config { tile, split: 1 }) };
-    kernel.program(&ProgramKey::Matmul { variant, output, splice: call.splice.clone() }, || {
+    let (splice, features) = (call.splice.clone(), matmul.target.features);
+    kernel.program(&ProgramKey::Matmul { variant, output, splice, features }, || {
         let mut constants = vec![
             ("INPUT", name(input)),
             ("OUTPUT", name(output)),

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nibblesmith_dsl::gpu::layout::Layout;
+use nibblesmith_dsl::gpu::wgsl::Features;
 use nibblesmith_dsl::gpu::{Backend, Element, Variant};
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::record::Words;
@@ -48,8 +49,8 @@ enum Bodies {
 /// All that a source depends on, besides the kernel.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum ProgramKey {
-    Matmul { variant: Variant, output: Element, splice: Splice },
-    Dequantize { backend: Backend, output: Element },
+    Matmul { variant: Variant, output: Element, splice: Splice, features: Features },
+    Dequantize { backend: Backend, output: Element, features: Features },
 }
 
 impl GpuKernel {

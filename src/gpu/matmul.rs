@@ -10,7 +10,7 @@ use nibblesmith_dsl::panel::PANEL;
 use super::epilogue::Splice;
 use super::packer::{self, Read};
 use super::winners::Winners;
-use super::{Backend, Element, Fused, GpuKernel, Plan, Target, Tensor, cuda};
+use super::{Backend, Element, Fused, GpuKernel, Plan, Target, Tensor, cuda, wgsl};
 use crate::error::ensure;
 use crate::kernel::KernelSpec;
 use crate::rows::{Geometry, checked_stride};
@@ -115,6 +115,7 @@ impl Matmul {
         );
         match variant.config {
             Config::Cuda(config) => cuda::matmul(self, config, &call),
+            Config::Wgsl(config) => wgsl::matmul(self, config, &call),
         }
     }
 
@@ -127,7 +128,7 @@ impl Matmul {
         check_sizes([("the stride of y", stride)])?;
         match self.target.backend {
             Backend::Cuda => cuda::dequantize(self, &y.without_buffer(), stride),
-            _ => Err(Error::new("unsupported")),
+            _ => wgsl::dequantize(self, &y.without_buffer(), stride),
         }
     }
 

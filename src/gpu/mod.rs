@@ -30,11 +30,13 @@ mod packer;
 mod plan;
 mod target;
 mod tensor;
+pub(crate) mod wgsl;
 mod winners;
 
 pub use affine::{Array, Number, Scales};
 pub use epilogue::Fused;
 pub use matmul::Matmul;
+pub use nibblesmith_dsl::gpu::wgsl::Dialect;
 pub use nibblesmith_dsl::gpu::{Backend, Element};
 pub use plan::{Binding, Dispatch, Plan, Resource};
 pub use target::Target;

@@ -22,12 +22,14 @@ pub fn pack(
     panel_bytes: usize,
     read: Read,
 ) -> Result<Vec<u8>> {
-    let (mut shard, len) = (Vec::new(), rows.len().div_ceil(PANEL) * panel_bytes);
+    // WebGPU binds nothing empty.
+    let len = (rows.len().div_ceil(PANEL) * panel_bytes).max(VECTOR_BYTES);
+    let mut shard = Vec::new();
     shard
         .try_reserve_exact(len)
         .map_err(|_| Error::new(format!("there is no memory to pack {len} bytes of weights")))?;
     shard.resize(len, 0);
-    let panels: Vec<_> = shard.chunks_mut(panel_bytes.max(1)).map(Mutex::new).collect();
+    let panels: Vec<_> = shard.chunks_mut(panel_bytes.max(VECTOR_BYTES)).map(Mutex::new).collect();
     Pool::global().for_each(panels.len(), &|_, index| {
         let mut panel = panels[index].lock().expect("each panel is taken once");
         let (first, mut words) = (rows.start + index * PANEL, layout.record.storage());

@@ -1,3 +1,4 @@
+use nibblesmith_dsl::gpu::wgsl::{DEFAULT_SHARED_BYTES, Dialect, Features};
 use nibblesmith_dsl::gpu::{self, Backend};
 use nibblesmith_dsl::lock::Device;
 
@@ -14,6 +15,20 @@ impl Target {
             processors: 108,
             shared_bytes: 99 << 10,
             binding_bytes: usize::MAX,
+            bindings: usize::MAX,
+            features: Features::default(),
+        })
+    }
+
+    /// Any WebGPU device: the default limits, and no optional feature.
+    pub fn wgsl() -> Self {
+        Self(gpu::Target {
+            backend: Backend::Wgsl,
+            processors: 32,
+            shared_bytes: DEFAULT_SHARED_BYTES,
+            binding_bytes: 128 << 20,
+            bindings: 8,
+            ..Self::cuda().0
         })
     }
 
@@ -40,6 +55,39 @@ impl Target {
     /// Sets the most shared, or workgroup, memory that a block can have.
     pub fn shared_bytes(mut self, bytes: usize) -> Self {
         self.0.shared_bytes = bytes;
+        self
+    }
+
+    /// Sets the size of the largest storage binding in WGSL, of which up to 1 GiB is used.
+    pub fn binding_bytes(self, bytes: usize) -> Self {
+        // Kernels index in 32 bits, and sizes of bindings are multiples of 4.
+        self.in_wgsl(|target| target.binding_bytes = bytes.min(1 << 30) / 4 * 4)
+    }
+
+    /// Sets the number of storage buffers that a WGSL kernel can bind.
+    pub fn bindings(self, count: usize) -> Self {
+        self.in_wgsl(|target| target.bindings = count)
+    }
+
+    /// Lets WGSL use subgroups, spelt for this compiler.
+    pub fn subgroups(self, dialect: Option<Dialect>) -> Self {
+        self.in_wgsl(|target| target.features.subgroups = dialect)
+    }
+
+    /// Lets WGSL use the language feature `packed_4x8_integer_dot_product`.
+    pub fn packed_dot(self, present: bool) -> Self {
+        self.in_wgsl(|target| target.features.packed_dot = present)
+    }
+
+    /// Lets WGSL use the device feature `shader-f16`.
+    pub fn f16(self, present: bool) -> Self {
+        self.in_wgsl(|target| target.features.f16 = present)
+    }
+
+    fn in_wgsl(mut self, change: impl FnOnce(&mut gpu::Target)) -> Self {
+        if self.0.backend == Backend::Wgsl {
+            change(&mut self.0);
+        }
         self
     }
 

@@ -18,3 +18,4 @@ mod golden_affine;
 mod inputs;
 #[path = "../common/skip.rs"]
 mod skip;
+mod wgsl;

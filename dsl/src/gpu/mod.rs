@@ -8,6 +8,7 @@ pub mod cuda;
 pub mod layout;
 pub mod levels;
 mod variant;
+pub mod wgsl;
 
 use std::fmt::{self, Display};
 use std::str::FromStr;
@@ -51,6 +52,10 @@ pub struct Target {
     pub shared_bytes: usize,
     /// The largest binding. Weights are cut into shards of at most this.
     pub binding_bytes: usize,
+    /// The most buffers that one launch can bind.
+    pub bindings: usize,
+    /// What it adds to core WGSL.
+    pub features: wgsl::Features,
 }
 
 impl Backend {

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use super::layout::Layout;
-use super::{Backend, Element, Target, cuda};
+use super::{Backend, Element, Target, cuda, wgsl};
 
 /// A configuration for one type of activations. Written `cuda-f16_mma_m16_p2_w4_s4_k2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +20,8 @@ pub struct Variant {
 pub enum Config {
     /// CUDA's.
     Cuda(cuda::Config),
+    /// WGSL's.
+    Wgsl(wgsl::Config),
 }
 
 /// What a variant is chosen for.
@@ -40,6 +42,7 @@ impl Config {
     pub fn backend(self) -> Backend {
         match self {
             Self::Cuda(_) => Backend::Cuda,
+            Self::Wgsl(_) => Backend::Wgsl,
         }
     }
 
@@ -48,6 +51,7 @@ impl Config {
     pub fn body(self) -> String {
         match self {
             Self::Cuda(_) => "cuda".into(),
+            Self::Wgsl(config) => config.tile.body(),
         }
     }
 }
@@ -56,10 +60,10 @@ impl Backend {
     /// The bodies that defaults and dequantizing need. A derive renders these, and those of the
     /// lock file's winners.
     #[doc(hidden)]
-    pub fn menu(self, _layout: &Layout) -> Vec<String> {
+    pub fn menu(self, layout: &Layout) -> Vec<String> {
         match self {
             Self::Cuda => vec!["cuda".into()],
-            Self::Wgsl => Vec::new(),
+            Self::Wgsl => wgsl::menu(layout),
         }
     }
 }
@@ -71,19 +75,29 @@ impl Problem<'_> {
             && variant.config.backend() == self.target.backend
             && match variant.config {
                 Config::Cuda(config) => config.is_legal(self),
+                Config::Wgsl(config) => config.is_legal(self),
             }
     }
 
     /// What runs if nothing was tuned.
     pub fn default(&self) -> Variant {
-        Variant { input: self.input, config: Config::Cuda(cuda::Config::default_for(self)) }
+        let config = match self.target.backend {
+            Backend::Cuda => Config::Cuda(cuda::Config::default_for(self)),
+            Backend::Wgsl => Config::Wgsl(wgsl::Config::default_for(self)),
+        };
+        Variant { input: self.input, config }
     }
 
     /// The variants that are worth timing, the default first.
     pub fn candidates(&self) -> Vec<Variant> {
-        let configs = cuda::Config::candidates(self).into_iter().map(Config::Cuda);
-        let (default, variants) =
-            (self.default(), configs.map(|config| Variant { input: self.input, config }));
+        let configs: Vec<_> = match self.target.backend {
+            Backend::Cuda => cuda::Config::candidates(self).into_iter().map(Config::Cuda).collect(),
+            Backend::Wgsl => wgsl::Config::candidates(self).into_iter().map(Config::Wgsl).collect(),
+        };
+        let (default, variants) = (
+            self.default(),
+            configs.into_iter().map(|config| Variant { input: self.input, config }),
+        );
         let others = variants.filter(|variant| *variant != default && self.allows(*variant));
         [default].into_iter().chain(others).collect()
     }
@@ -94,6 +108,7 @@ impl Display for Variant {
         write!(f, "{}-{}_", self.config.backend(), self.input)?;
         match self.config {
             Config::Cuda(config) => config.fmt(f),
+            Config::Wgsl(config) => config.fmt(f),
         }
     }
 }
@@ -107,7 +122,7 @@ impl FromStr for Variant {
             let (input, config) = rest.split_once('_')?;
             let config = match backend.parse().ok()? {
                 Backend::Cuda => Config::Cuda(cuda::Config::parse(config)?),
-                Backend::Wgsl => return None,
+                Backend::Wgsl => Config::Wgsl(wgsl::Config::parse(config)?),
             };
             Some(Self { input: input.parse().ok()?, config })
         };

@@ -117,7 +117,7 @@ fn literal(word: u32) -> String {
     format!("{word:#010x}u")
 }
 
-fn lines(words: &[u32]) -> Vec<String> {
+pub(super) fn lines(words: &[u32]) -> Vec<String> {
     let line = |words: &[u32]| words.iter().copied().map(literal).collect::<Vec<_>>().join(", ");
     words.chunks(7).map(line).collect()
 }

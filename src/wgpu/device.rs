@@ -1,0 +1,86 @@
+//! What a device offers, and what went wrong with it.
+
+use std::pin::pin;
+use std::task::{self, Poll, Waker};
+
+use nibblesmith_dsl::gpu::wgsl::MAX_THREADS;
+use wgpu::{
+    Backend, Buffer, BufferDescriptor, BufferUsages, Device, DeviceType, ErrorFilter, Features,
+};
+
+use crate::error::ensure;
+use crate::gpu::{Dialect, Target};
+use crate::{Error, Result};
+
+/// All that `device` is known to offer.
+pub fn describe(device: &Device) -> Result<Target> {
+    let (info, limits, features) = (device.adapter_info(), device.limits(), device.features());
+    let threads =
+        limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+    ensure!(
+        threads as usize >= MAX_THREADS,
+        "{} was opened with workgroups of at most {threads} threads, and these kernels need \
+         WebGPU's default of {MAX_THREADS}",
+        info.name
+    );
+    // WebGPU does not tell the number of multiprocessors.
+    let (design, processors) = match info.device_type {
+        DeviceType::Cpu => ("software".into(), 2),
+        DeviceType::DiscreteGpu => (format!("{}-{:04x}", info.backend, info.vendor), 64),
+        _ => (format!("{}-{:04x}", info.backend, info.vendor), 16),
+    };
+    let binding_bytes = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size);
+    let in_browser = info.backend == Backend::BrowserWebGpu;
+    let subgroups = features.contains(Features::SUBGROUP) && info.subgroup_min_size >= 4;
+    Ok(Target::wgsl()
+        .named(&design, &info.name)
+        .processors(processors)
+        .shared_bytes(limits.max_compute_workgroup_storage_size as usize)
+        .binding_bytes(binding_bytes.try_into().unwrap_or(usize::MAX))
+        .bindings(limits.max_storage_buffers_per_shader_stage as usize)
+        .subgroups(subgroups.then_some(if in_browser { Dialect::Browser } else { Dialect::Wgpu }))
+        // Only the instance knows whether a browser has it.
+        .packed_dot(!in_browser)
+        .f16(features.contains(Features::SHADER_F16)))
+}
+
+/// wgpu tells of a loss only through a callback, which is the engine's. A browser has no other way.
+fn check_present(device: &Device) -> Result<()> {
+    #[cfg(not(target_family = "wasm"))]
+    let present = device.as_core().is_none_or(|core| core.is_valid());
+    #[cfg(target_family = "wasm")]
+    let present = true;
+    ensure!(present, "{} is lost or destroyed; open a device anew", device.adapter_info().name);
+    Ok(())
+}
+
+pub fn allocate(device: &Device, what: &str, size: u64, usage: BufferUsages) -> Result<Buffer> {
+    let descriptor = BufferDescriptor { label: Some(what), size, usage, mapped_at_creation: false };
+    let action = format!("allocating {size} bytes of {what}");
+    checked(device, &action, || device.create_buffer(&descriptor))
+}
+
+/// Runs `work`, and turns what wgpu reports meanwhile into an error about `action`. A browser
+/// reports later, so there errors are left to the device's own handler.
+pub fn checked<T>(device: &Device, action: &str, work: impl FnOnce() -> T) -> Result<T> {
+    if cfg!(target_family = "wasm") {
+        return Ok(work());
+    }
+    let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
+    let scopes = filters.map(|filter| device.push_error_scope(filter));
+    let (value, mut first) = (work(), None);
+    for scope in scopes.into_iter().rev() {
+        let context = &mut task::Context::from_waker(Waker::noop());
+        if let Poll::Ready(error) = pin!(scope.pop()).poll(context) {
+            first = first.or(error);
+        }
+    }
+    check_present(device)?;
+    match first {
+        None => Ok(value),
+        Some(wgpu::Error::OutOfMemory { .. }) => {
+            Err(Error::new(format!("{action} failed: the device's memory is exhausted")))
+        }
+        Some(error) => Err(Error::new(format!("{action} failed: {}", error.to_string().trim()))),
+    }
+}

@@ -1,0 +1,63 @@
+// `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
+// `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
+// slice, and `finish` adds these in order.
+struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32 }
+
+@group(0) @binding(1) var<storage, read_write> prepared: array<Span>;
+@group(0) @binding(2) var<uniform> batch: Batch;
+@group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
+
+// A workgroup of `prepare` takes 256 values of one row.
+struct Part { m: u32, first: u32 }
+
+fn part_to_prepare(number: u32) -> Part {
+    let parts = (batch.k + 255u) / 256u;
+    return Part(number / parts, number % parts * 256u);
+}
+
+fn load_quad(m: u32, k: u32) -> vec4f {
+    if k >= batch.k {
+        return vec4f();
+    }
+    let at = batch.x_at + m * batch.x_stride + k;
+    return vec4f(load_x(at), load_x(at + 1u), load_x(at + 2u), load_x(at + 3u));
+}
+
+// What a workgroup of `multiply` takes. Neighbours share weights.
+struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
+
+fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
+    let number = workgroup_number(id, grid);
+    let down = (p.m + TILE_M - 1u) / TILE_M;
+    let first_k = id.z * p.slice_k;
+    return Tile(number % down * TILE_M, number / down * TILE_N, id.z, first_k, min(first_k + p.slice_k, p.k));
+}
+
+// Where a row's spans start. Rows past the end repeat the last.
+fn spans_of(m: u32) -> u32 { return min(m, p.m - 1u) * p.row_spans; }
+
+fn write_output(m: u32, n: u32, sum: f32) { store_y(p.y_at + m * p.y_stride + n, epilogue(sum, m, n)); }
+
+fn deliver(m: u32, n: u32, slice: u32, sum: f32) {
+    if m >= p.m || n >= p.n {
+        return;
+    }
+    if p.slices > 1u {
+        slice_sums[(slice * p.m + m) * p.n + n] = sum;
+    } else {
+        write_output(m, n, sum);
+    }
+}
+
+@compute @workgroup_size(128)
+fn finish(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let at = workgroup_number(id, grid) * 128u + thread;
+    if at >= p.m * p.n {
+        return;
+    }
+    var sum = 0.0;
+    for (var slice = 0u; slice < p.slices; slice++) {
+        sum += slice_sums[slice * p.m * p.n + at];
+    }
+    write_output(at / p.n, at % p.n, sum);
+}
