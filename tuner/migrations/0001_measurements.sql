@@ -13,6 +13,8 @@ CREATE TABLE runs (
     backend TEXT NOT NULL,
     microarchitecture TEXT NOT NULL,
     device TEXT NOT NULL,
+    -- 1 if a CPU stood in for the GPU, so that the times say nothing about one.
+    software INTEGER NOT NULL,
     started_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ'))
 ) STRICT;
 
@@ -31,6 +33,7 @@ CREATE TABLE cases (
     scheme TEXT NOT NULL,
     -- The names of the structs that derive it, if a crate does.
     kernel TEXT,
+    -- The first word of its variants: an instruction set, or a GPU back end and an element type.
     isa TEXT NOT NULL,
     m INTEGER NOT NULL,
     n INTEGER NOT NULL,
@@ -89,6 +92,6 @@ CREATE TABLE failures (
 
 -- Each measurement with its whole key.
 CREATE VIEW timings AS
-SELECT backend, microarchitecture, device, fingerprint, scheme, isa, m, n, k, threads, run_id,
-    measurements.*
+SELECT backend, microarchitecture, device, software, fingerprint, scheme, isa, m, n, k, threads,
+    run_id, measurements.*
 FROM measurements JOIN cases ON cases.id = case_id JOIN runs ON runs.id = run_id;

@@ -3,8 +3,9 @@
 use std::ffi::OsString;
 use std::fmt::{self, Display};
 
-use nibblesmith_dsl::variant::Variant;
 use serde::{Deserialize, Serialize};
+
+use crate::variant::Variant;
 
 #[derive(Clone)]
 pub struct Candidate {
@@ -22,6 +23,8 @@ pub enum Code {
     Menu,
     /// In the library at this path.
     Library(OsString),
+    /// A worker makes them for its GPU, from the variant's name.
+    Gpu,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,7 +33,7 @@ pub struct Failure {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum FailureKind {
     Compile,
     Load,

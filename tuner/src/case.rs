@@ -3,15 +3,18 @@
 use std::ptr;
 
 use anyhow::{Result, ensure};
+use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::panel::{PANEL, PanelLayout};
-use nibblesmith_dsl::variant::{Isa, Variant};
 use serde::Serialize;
 
 use crate::cli::{Selection, WrongUsage, distinct};
+use crate::gpu::GpuLabel;
+use crate::hardware::Set;
 use crate::kernel::Kernel;
 use crate::shape::Shape;
 use crate::statistics::Summary;
-use crate::worker::{ModelTensor, copies_to_fill};
+use crate::variant::Variant;
+use crate::worker::{Footprint, ModelTensor, copies_to_fill};
 use crate::{console, machine};
 
 /// From one token at a time to a whole prompt.
@@ -20,7 +23,7 @@ const DEFAULT_SIDE: usize = 4096;
 
 pub struct Case<'a> {
     pub kernel: &'a Kernel,
-    pub isa: Isa,
+    pub set: Set<'a>,
     pub threads: usize,
     pub shape: Shape,
     /// Real weights. Without them, synthetic ones are used.
@@ -30,6 +33,7 @@ pub struct Case<'a> {
 pub struct Finding<'a> {
     pub case: &'a Case<'a>,
     pub case_id: String,
+    pub footprint: Footprint,
     pub variant: Variant,
     pub time: Summary,
     /// The default's median at the same moments, if it ran.
@@ -48,13 +52,25 @@ pub struct Line<'a> {
     #[serde(flatten)]
     shape: Shape,
     threads: usize,
-    isa: &'static str,
+    isa: String,
     variant: String,
     tuned: bool,
     median_us: f64,
     best_us: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default_us: Option<f64>,
+    #[serde(flatten)]
+    gpu: Option<GpuLabel<'a>>,
+    #[serde(flatten)]
+    pub bandwidth: Option<Bandwidth>,
+}
+
+/// How fast a GPU read the weights, beside how fast it copies.
+#[derive(Clone, Copy, Serialize)]
+pub struct Bandwidth {
+    pub weight_gb_s: f64,
+    pub copy_gb_s: f64,
+    pub copy_share: f64,
 }
 
 impl<'a> Case<'a> {
@@ -62,18 +78,17 @@ impl<'a> Case<'a> {
     pub fn all(
         kernels: &'a [Kernel],
         selection: &Selection,
-        isas: &[Isa],
+        sets: &[Set<'a>],
         threads: &[usize],
     ) -> Result<Vec<Self>> {
         let mut cases = Vec::new();
         for (kernel, mut shapes) in kernels.iter().zip(fitting_shapes(kernels, selection)?) {
             if selection.shapes.is_empty() {
-                let k = DEFAULT_SIDE.next_multiple_of(kernel.block());
-                shapes = DEFAULT_ROWS.map(|m| Shape { m, n: DEFAULT_SIDE, k }).into();
+                shapes = default_shapes(kernel);
             }
-            for &isa in isas {
+            for &set in sets {
                 for &shape in &shapes {
-                    let case = |&threads| Self { kernel, isa, threads, shape, tensor: None };
+                    let case = |&threads| Self { kernel, set, threads, shape, tensor: None };
                     cases.extend(threads.iter().map(case));
                 }
             }
@@ -82,28 +97,60 @@ impl<'a> Case<'a> {
     }
 
     pub fn default_variant(&self) -> Variant {
-        self.kernel.space(self.isa).default_for(self.shape.m)
+        match self.set {
+            Set::Cpu(isa) => Variant::Cpu(self.kernel.space(isa).default_for(self.shape.m)),
+            Set::Gpu(..) => self.candidates()[0],
+        }
     }
 
     /// The variants worth timing, the default first.
     pub fn candidates(&self) -> Vec<Variant> {
-        self.kernel.space(self.isa).candidates(self.shape.m)
+        match self.set {
+            Set::Cpu(isa) => self
+                .kernel
+                .space(isa)
+                .candidates(self.shape.m)
+                .into_iter()
+                .map(Variant::Cpu)
+                .collect(),
+            Set::Gpu(gpu, input) => gpu
+                .candidates(&self.kernel.signature, input, self.shape)
+                .into_iter()
+                .map(Variant::Gpu)
+                .collect(),
+        }
     }
 
     pub fn shares_weights_with(&self, other: &Self) -> bool {
         ptr::eq(self.kernel, other.kernel)
-            && (self.isa, self.shape.n, self.shape.k) == (other.isa, other.shape.n, other.shape.k)
+            && (self.set == other.set || self.set.gpu().is_some())
+            && (self.shape.n, self.shape.k) == (other.shape.n, other.shape.k)
     }
 
     /// Refuses at once what would otherwise end in the system killing a process.
     pub fn require_memory(&self, weight_mib: u64) -> Result<()> {
         let [m, n, k] = self.shape.sizes().map(|size| size as u64);
-        let block_bytes = PanelLayout::new(&self.kernel.signature).bytes as u64;
-        let packed = n.div_ceil(PANEL as u64) * (k / self.kernel.block() as u64) * block_bytes;
-        // The activations count twice, for the driver's prepared copy.
-        let needed = packed * copies_to_fill(weight_mib, packed) + 4 * m * (2 * k + n);
-        require_memory(&format!("{} with --weight-mib {weight_mib}", self.shape), needed)
+        let panel_bytes = match self.set {
+            Set::Cpu(_) => {
+                k / self.kernel.block() as u64
+                    * PanelLayout::new(&self.kernel.signature).bytes as u64
+            }
+            Set::Gpu(..) => Layout::new(&self.kernel.signature).panel_bytes(self.shape.k),
+        };
+        let packed = n.div_ceil(PANEL as u64) * panel_bytes;
+        // The activations count twice, for their prepared copy.
+        let tensors = 4 * m * (2 * k + n);
+        let needed = packed * copies_to_fill(weight_mib, packed) + tensors;
+        let what = format!("{} with --weight-mib {weight_mib}", self.shape);
+        let Some(gpu) = self.set.gpu() else { return require_memory(&what, needed) };
+        require_memory(&what, if gpu.software { needed } else { packed + tensors })?;
+        gpu.require_memory(&what, needed)
     }
+}
+
+pub fn default_shapes(kernel: &Kernel) -> Vec<Shape> {
+    let k = DEFAULT_SIDE.next_multiple_of(kernel.block());
+    DEFAULT_ROWS.map(|m| Shape { m, n: DEFAULT_SIDE, k }).into()
 }
 
 pub fn require_memory(what: &str, needed: u64) -> Result<()> {
@@ -134,24 +181,37 @@ pub fn fitting_shapes(kernels: &[Kernel], selection: &Selection) -> Result<Vec<V
 }
 
 impl Finding<'_> {
-    pub fn header(last: &str) -> [&str; 9] {
-        ["kernel", "mode", "MxNxK", "threads", "variant", "median us", "spread us", "GFLOP/s", last]
+    /// Prints a table. Each finding comes with the cells of the command's own `columns`.
+    pub fn print_table(columns: &[&str], rows: &[(&Self, Vec<String>)]) -> Result<()> {
+        let gpu = rows.first().and_then(|(finding, _)| finding.case.set.gpu());
+        let place = if gpu.is_some() { "on" } else { "threads" };
+        let header =
+            ["kernel", "mode", "MxNxK", place, "variant", "median us", "spread us", "GFLOP/s"];
+        let rows = rows.iter().map(|(finding, own)| [&finding.row()[..], own].concat());
+        console::print_table(&[&header, columns].concat(), &Vec::from_iter(rows))
     }
 
-    /// Its row of a table, whose last column is the command's own.
-    pub fn row(&self, last: String) -> Vec<String> {
+    fn row(&self) -> Vec<String> {
         let Self { case, time, .. } = self;
+        let (place, digits) = match case.set.gpu() {
+            None => (case.threads.to_string(), 1),
+            Some(gpu) => (if gpu.software { "software" } else { "GPU" }.into(), 2),
+        };
         vec![
             case.kernel.name(),
             case.kernel.activations().name().into(),
             case.shape.to_string(),
-            case.threads.to_string(),
+            place,
             self.variant.to_string(),
-            format!("{:.1}", time.median),
-            format!("{:.1}", time.spread),
+            format!("{:.digits$}", time.median),
+            format!("{:.digits$}", time.spread),
             format!("{:.1}", case.shape.gflops(time.median)),
-            last,
         ]
+    }
+
+    pub fn bandwidth(&self, copy_gb_s: f64) -> Bandwidth {
+        let weight_gb_s = self.footprint.packed_bytes as f64 / self.time.median / 1e3;
+        Bandwidth { weight_gb_s, copy_gb_s, copy_share: weight_gb_s / copy_gb_s }
     }
 
     pub fn line(&self, tuned: bool) -> Line<'_> {
@@ -162,12 +222,14 @@ impl Finding<'_> {
             activations: case.kernel.activations().name(),
             shape: case.shape,
             threads: case.threads,
-            isa: case.isa.name(),
+            isa: case.set.name(),
             variant: self.variant.to_string(),
             tuned,
             median_us: to_nanosecond(self.time.median),
             best_us: to_nanosecond(self.time.best),
             default_us: None,
+            gpu: case.set.gpu().map(|gpu| gpu.label()),
+            bandwidth: None,
         }
     }
 }

@@ -1,11 +1,14 @@
 //! The commands and their flags.
 
 use std::fmt::{self, Display};
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use nibblesmith_dsl::gpu::{self, Element};
 use nibblesmith_dsl::signature::Mode;
 use nibblesmith_dsl::variant::Isa;
 
@@ -20,6 +23,7 @@ Examples:
   nibblesmith tune
   nibblesmith tune model.gguf --budget 2m
   nibblesmith bench --scheme q4_k --shape 1x4096x4096 --threads 1 --json
+  nibblesmith verify --backend cuda
   nibblesmith emit --scheme my_format.rs --isa avx2";
 
 /// Times nibblesmith's kernels on this machine and locks in the fastest.
@@ -40,7 +44,7 @@ pub enum Command {
     Verify(Verify),
     /// Print generated source
     Emit(Emit),
-    /// List back ends and instruction sets, and why one is unavailable
+    /// List instruction sets and GPUs, and why one is unavailable
     Devices(Devices),
     /// Run candidates for another process
     #[command(hide = true)]
@@ -65,6 +69,12 @@ pub struct Selection {
     /// An instruction set such as avx2; repeatable [default: the best here; for verify, all]
     #[arg(long = "isa", value_name = "SET")]
     pub isas: Vec<Isa>,
+    /// On a GPU, the type of x and y: f32, f16 or bf16; repeatable [default: f32; for verify, all]
+    #[arg(long = "element", value_name = "TYPE")]
+    pub elements: Vec<Element>,
+    /// Which GPU, as `devices` numbers them [default: 0; for emit, none]
+    #[arg(long, value_name = "INDEX")]
+    pub device: Option<usize>,
 }
 
 /// What the commands that run kernels share.
@@ -95,7 +105,7 @@ pub struct Tune {
     #[arg(long, value_name = "TIME", value_parser = budget, default_value = "60s")]
     pub budget: Duration,
     /// Rotate through copies of the weights that fill this many MiB; 0 keeps one copy hot
-    /// [default: four times the last-level cache]
+    /// [default: four times the last-level cache, or a GPU's L2]
     #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(..=MAX_WEIGHT_MIB))]
     pub weight_mib: Option<u64>,
     /// The folder for the plots [default: .nibblesmith]
@@ -113,9 +123,9 @@ pub struct Bench {
     #[arg(long, value_name = "TIME", value_parser = budget)]
     pub budget: Option<Duration>,
     /// Rotate through copies of the weights that fill this many MiB; 0 keeps one copy hot
-    #[arg(long, value_name = "MIB", default_value_t = 1024)]
-    #[arg(value_parser = clap::value_parser!(u64).range(..=MAX_WEIGHT_MIB))]
-    pub weight_mib: u64,
+    /// [default: 1024, or four times a GPU's L2]
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u64).range(..=MAX_WEIGHT_MIB))]
+    pub weight_mib: Option<u64>,
 }
 
 #[derive(Args)]
@@ -124,15 +134,24 @@ pub struct Verify {
     pub selection: Selection,
     #[command(flatten)]
     pub running: Running,
+    /// On a GPU, run only this many checks, with some of each kind [default: all]
+    #[arg(long, value_name = "COUNT")]
+    pub checks: Option<NonZero<usize>>,
 }
 
 #[derive(Args)]
 pub struct Emit {
     #[command(flatten)]
     pub selection: Selection,
-    /// Write a file for each kernel and instruction set into this folder
+    /// Write files into this folder, instead of printing
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
+    /// With --backend cuda, compile the source to PTX
+    #[arg(long)]
+    pub ptx: bool,
+    /// The oldest compute capability that the PTX runs on [default: 80]
+    #[arg(long, value_name = "NUMBER", requires = "ptx", value_parser = clap::value_parser!(u32).range(80..))]
+    pub arch: Option<u32>,
 }
 
 #[derive(Args)]
@@ -180,10 +199,44 @@ impl Backend {
         }
     }
 
-    /// Why it cannot be used, if it cannot.
-    pub fn obstacle(self) -> Option<String> {
-        (self != Self::Cpu)
-            .then(|| format!("the {} back end is not part of this version", self.name()))
+    pub fn gpu(self) -> Option<gpu::Backend> {
+        match self {
+            Self::Cpu => None,
+            Self::Wgsl => Some(gpu::Backend::Wgsl),
+            Self::Cuda => Some(gpu::Backend::Cuda),
+        }
+    }
+}
+
+impl Selection {
+    pub fn elements_or(&self, default: &[Element]) -> Vec<Element> {
+        distinct(if self.elements.is_empty() { default } else { &self.elements }.iter().copied())
+    }
+}
+
+impl Command {
+    /// Refuses flags that the back end would ignore.
+    pub fn check_flags(&self) -> Result<()> {
+        let (selection, running) = match self {
+            Self::Tune(Tune { selection, running, .. })
+            | Self::Bench(Bench { selection, running, .. })
+            | Self::Verify(Verify { selection, running, .. }) => (selection, Some(running)),
+            Self::Emit(Emit { selection, .. }) => (selection, None),
+            Self::Devices(_) | Self::Worker => return Ok(()),
+        };
+        let (backend, is_cpu) = (selection.backend, selection.backend == Backend::Cpu);
+        for (flag, is_given, applies) in [
+            ("--isa", !selection.isas.is_empty(), is_cpu),
+            ("--threads", running.is_some_and(|running| !running.threads.is_empty()), is_cpu),
+            ("--element", !selection.elements.is_empty(), !is_cpu),
+            ("--device", selection.device.is_some(), !is_cpu),
+            ("--checks", matches!(self, Self::Verify(Verify { checks: Some(_), .. })), !is_cpu),
+            ("--ptx", matches!(self, Self::Emit(Emit { ptx: true, .. })), backend == Backend::Cuda),
+        ] {
+            let complaint = format!("{flag} does not apply to --backend {}", backend.name());
+            ensure!(applies || !is_given, WrongUsage(complaint));
+        }
+        Ok(())
     }
 }
 

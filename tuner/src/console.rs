@@ -2,7 +2,9 @@
 //! a closed pipe, as `println!` does.
 
 use std::fmt::Display;
+use std::fs;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -19,6 +21,16 @@ pub fn print_json(object: &impl Serialize) -> Result<()> {
 pub fn note(line: impl Display) {
     // With standard error closed, there is nowhere left to complain.
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// For a result that goes to a file, whose folder this creates.
+pub fn write_file(path: &Path, text: &str) -> Result<()> {
+    path.parent()
+        .map_or(Ok(()), fs::create_dir_all)
+        .and_then(|()| fs::write(path, text))
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    note(format_args!("wrote {}", path.display()));
+    Ok(())
 }
 
 /// Prints aligned columns. Those that hold only numbers are aligned to the right.

@@ -13,7 +13,8 @@ use nibblesmith_dsl::variant::Isa;
 use syn::punctuated::Punctuated;
 
 use crate::builtin::{self, Format, same_name};
-use crate::cli::{Activations, Selection, WrongUsage, distinct};
+use crate::cli::{Activations, Backend, Selection, WrongUsage, distinct};
+use crate::gpu::design::UNUSUAL;
 use crate::project::{Project, Workspace};
 use crate::{console, discover};
 
@@ -82,9 +83,6 @@ impl<'a> Catalog<'a> {
         selection: &'a Selection,
         workspace: Option<&Workspace>,
     ) -> Result<Self> {
-        if let Some(obstacle) = selection.backend.obstacle() {
-            bail!(obstacle);
-        }
         let derived = match workspace {
             Some(workspace)
                 if selection.schemes.is_empty() || workspace.depends_on_nibblesmith() =>
@@ -108,6 +106,33 @@ impl<'a> Catalog<'a> {
         self.derived.iter().map(|description| description.source.as_path())
     }
 
+    /// Whether nothing narrows the choice of schemes.
+    pub fn is_open(&self) -> bool {
+        self.selection.schemes.is_empty() && self.derived.is_empty()
+    }
+
+    /// Every built-in format, and numerics that only a user's scheme would have.
+    pub fn everything(&self) -> Result<Vec<Kernel>> {
+        let mut signatures = Vec::new();
+        for format in builtin::FORMATS {
+            let modes = [Mode::I8 { group: format.numerics().block }, Mode::F32];
+            let allowed =
+                modes.into_iter().filter_map(|mode| Signature::new(format.numerics(), mode).ok());
+            signatures.extend(allowed.map(|signature| (format.name, signature)));
+        }
+        for (name, numerics, modes) in UNUSUAL {
+            for mode in modes {
+                signatures.push((
+                    name,
+                    format!("{numerics} activations={mode}").parse().map_err(Error::msg)?,
+                ));
+            }
+        }
+        let kernels =
+            signatures.into_iter().map(|(name, signature)| self.underived(name, signature));
+        Ok(kernels.filter(|kernel| self.has_asked_mode(kernel)).collect())
+    }
+
     /// Those that `--scheme` names, or else the crate's, or else the built-in set.
     pub fn selected(&self, modes: Modes) -> Result<Vec<Kernel>> {
         let mut kernels = Vec::new();
@@ -119,13 +144,20 @@ impl<'a> Catalog<'a> {
             if self.project.workspace.is_some() {
                 console::note("note: this crate derives no kernels, so the built-in set is used");
             }
-            for format in builtin::FORMATS {
+            for format in builtin::FORMATS.iter().filter(|format| format.is_common()) {
                 kernels.extend(self.of_scheme(format.name, &format.numerics(), modes)?);
             }
         } else {
             kernels = self.of_crate(|_| true);
-            let complaint = "no kernel of this crate has those activations";
-            ensure!(!kernels.is_empty(), WrongUsage(complaint.into()));
+            let complaint = if self.derived.iter().any(|found| self.has_backend(found)) {
+                "no kernel of this crate has those activations".into()
+            } else {
+                format!(
+                    "no kernel of this crate lists {} in its `backends`",
+                    self.selection.backend.name()
+                )
+            };
+            ensure!(!kernels.is_empty(), WrongUsage(complaint));
         }
         Ok(merged(kernels))
     }
@@ -153,6 +185,11 @@ impl<'a> Catalog<'a> {
         if !derived.is_empty() {
             return Ok(derived);
         }
+        let is_lacking =
+            |found: &Description| same_name(&found.name, name) && !self.has_backend(found);
+        let complaint =
+            format!("{name} does not list {} in its `backends`", self.selection.backend.name());
+        ensure!(!self.derived.iter().any(is_lacking), WrongUsage(complaint));
         if let Some(format) = builtin::format(name) {
             return self.of_scheme(format.name, &format.numerics(), modes);
         }
@@ -172,15 +209,28 @@ impl<'a> Catalog<'a> {
     }
 
     fn of_crate(&self, wanted: impl Fn(&Description) -> bool) -> Vec<Kernel> {
-        let kernels = self.derived.iter().filter(|found| wanted(found)).map(|found| Kernel {
+        let found = self.derived.iter().filter(|found| wanted(found) && self.has_backend(found));
+        let kernels = found.map(|found| Kernel {
             scheme: found.scheme.clone(),
             signature: found.signature.clone(),
             lock_path: self.project.lock_path(Some(&found.manifest_folder)),
-            tiling: found.tiling.clone(),
+            // It concerns only the CPU, so kernels that differ in nothing else are one on a GPU.
+            tiling: if self.selection.backend == Backend::Cpu {
+                found.tiling.clone()
+            } else {
+                Tiling::default()
+            },
             structs: vec![found.name.clone()],
         });
-        let asked = self.selection.activations;
-        kernels.filter(|kernel| asked.is_none_or(|asked| asked == kernel.activations())).collect()
+        kernels.filter(|kernel| self.has_asked_mode(kernel)).collect()
+    }
+
+    fn has_backend(&self, found: &Description) -> bool {
+        found.backends.iter().any(|backend| backend == self.selection.backend.name())
+    }
+
+    fn has_asked_mode(&self, kernel: &Kernel) -> bool {
+        self.selection.activations.is_none_or(|asked| asked == kernel.activations())
     }
 
     fn of_scheme(&self, name: &str, numerics: &Numerics, modes: Modes) -> Result<Vec<Kernel>> {
@@ -192,14 +242,17 @@ impl<'a> Catalog<'a> {
             (None, Ok(integer)) if modes == Modes::All => vec![integer, float],
             (_, Ok(integer)) => vec![integer],
         };
-        let kernel = |signature| Kernel {
+        Ok(signatures.into_iter().map(|signature| self.underived(name, signature)).collect())
+    }
+
+    fn underived(&self, name: &str, signature: Signature) -> Kernel {
+        Kernel {
             scheme: name.into(),
             signature,
             lock_path: self.project.lock_path(None),
             tiling: Tiling::default(),
             structs: Vec::new(),
-        };
-        Ok(signatures.into_iter().map(kernel).collect())
+        }
     }
 }
 

@@ -6,15 +6,17 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, Error, Result};
-use nibblesmith::internal::{choose, device, run_time_lock};
-use nibblesmith_dsl::lock::{Entry, Lock};
-use nibblesmith_dsl::variant::Variant;
+use nibblesmith::internal::gpu::variant;
+use nibblesmith::internal::{choose, run_time_lock};
+use nibblesmith_dsl::lock::{Device, Entry, Lock};
 
 use crate::case::{Case, Finding};
 use crate::cli::distinct;
-use crate::console;
+use crate::hardware::Set;
 use crate::kernel::Catalog;
 use crate::project::Project;
+use crate::variant::Variant;
+use crate::{console, gpu};
 
 /// An empty lock if there is no file.
 pub fn read(path: &Path) -> Result<Lock> {
@@ -23,17 +25,27 @@ pub fn read(path: &Path) -> Result<Lock> {
 
 /// The variant that a lock file gives a program in this case.
 pub fn winner(case: &Case) -> Result<Option<Variant>> {
-    let Case { kernel, isa, shape, threads, .. } = *case;
+    let Case { kernel, set, shape, threads, .. } = *case;
+    let lock = read(&kernel.lock_path)?;
+    let isa = match set {
+        Set::Cpu(isa) => isa,
+        Set::Gpu(gpu, input) => {
+            let matmul = gpu::matrix(&gpu::kernel(&kernel.signature, lock), &gpu.target, shape)?;
+            let (variant, is_tuned) = variant(&matmul, shape.m, input);
+            return Ok(is_tuned.then_some(Variant::Gpu(variant)));
+        }
+    };
     let look_up = |lock: &Lock| {
         choose(lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
     };
-    Ok(run_time_lock()?.as_deref().and_then(look_up).or(look_up(&read(&kernel.lock_path)?)))
+    Ok(run_time_lock()?.as_deref().and_then(look_up).or(look_up(&lock)).map(Variant::Cpu))
 }
 
 /// Puts the winners where the next build finds them, and returns the files.
 pub fn publish<'a>(
     project: &Project,
     catalog: &Catalog,
+    device: &Device,
     findings: &[Finding<'a>],
 ) -> Result<Vec<&'a Path>> {
     let paths = distinct(findings.iter().map(|finding| finding.case.kernel.lock_path.as_path()));
@@ -44,7 +56,7 @@ pub fn publish<'a>(
     for &path in &paths {
         let mut lock = read(path)?;
         let here = findings.iter().filter(|finding| finding.case.kernel.lock_path == path);
-        lock.record(device(), entries(here.collect()));
+        lock.record(device, entries(here.collect()));
         replace(path, &lock.to_string())
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
@@ -65,14 +77,18 @@ fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
     // Kernels that differ only in `#[tiling]` share a key, and each takes the first entry that
     // it allows. So a kernel that would accept its rivals' winners must come before them.
     let accepted = |finding: &Finding| {
-        let Case { kernel, isa, shape, threads, .. } = *finding.case;
+        let Case { kernel, set: Set::Cpu(isa), shape, threads, .. } = *finding.case else {
+            return 0;
+        };
         let space = kernel.space(isa);
         let rivals = findings.iter().filter(|other| {
             let other = other.case;
             (&other.kernel.signature, other.shape, other.threads)
                 == (&kernel.signature, shape, threads)
         });
-        rivals.filter(|rival| space.allows(rival.variant)).count()
+        rivals
+            .filter(|rival| rival.variant.cpu().is_some_and(|variant| space.allows(variant)))
+            .count()
     };
     let mut ordered = findings.clone();
     ordered.sort_by_cached_key(|finding| std::cmp::Reverse(accepted(finding)));
@@ -81,7 +97,12 @@ fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
         shape: case.shape.sizes(),
         threads: case.threads,
         variant: variant.to_string(),
-        note: case.kernel.name(),
+        note: match case.set.gpu() {
+            Some(gpu) if gpu.software => {
+                format!("{} (timed in software, not on a GPU)", case.kernel.name())
+            }
+            _ => case.kernel.name(),
+        },
     };
     ordered.into_iter().map(entry).collect()
 }

@@ -8,6 +8,8 @@ mod commands;
 mod compiler;
 mod console;
 mod discover;
+mod gpu;
+mod hardware;
 mod kernel;
 mod lock_file;
 mod machine;
@@ -20,23 +22,31 @@ mod session;
 mod shape;
 mod statistics;
 mod store;
+mod variant;
 mod worker;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::cli::{Cli, Command, WrongUsage};
+use crate::cli::{Backend, Cli, Command, WrongUsage};
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let command = Cli::parse().command;
+    let result = command.check_flags().and_then(|()| match command {
         Command::Tune(arguments) => commands::tune::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
+        Command::Verify(arguments) if arguments.selection.backend != Backend::Cpu => {
+            commands::verify_gpu::run(&arguments)
+        }
         Command::Verify(arguments) => commands::verify::run(&arguments),
+        Command::Emit(arguments) if arguments.selection.backend != Backend::Cpu => {
+            commands::emit_gpu::run(&arguments)
+        }
         Command::Emit(arguments) => commands::emit::run(&arguments),
         Command::Devices(arguments) => commands::devices::run(&arguments),
         Command::Worker => worker::serve(),
-    };
+    });
     let Err(error) = result else { return ExitCode::SUCCESS };
     console::note(format_args!("error: {error:#}"));
     ExitCode::from(if error.is::<WrongUsage>() { 2 } else { 1 })

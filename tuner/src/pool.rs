@@ -4,21 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 
 use anyhow::{Result, ensure};
-use nibblesmith_dsl::variant::{Isa, Tile, Variant};
+use nibblesmith_dsl::lock::Lock;
+use nibblesmith_dsl::stable_hash;
+use nibblesmith_dsl::variant::Tile;
 
 use crate::candidate::{Candidate, Code, Failure, FailureKind};
 use crate::case::Case;
 use crate::compiler::{self, Compiler};
+use crate::gpu::{self, Check, Cubins, Gpu, KernelTrial, Trial};
+use crate::hardware::Set;
 use crate::kernel::Kernel;
 use crate::shape::Shape;
 use crate::store::Store;
+use crate::variant::Variant;
 use crate::worker::{CheckSetup, Worker};
 use crate::{builtin, console};
 
-/// The candidates of one kernel on one instruction set.
+/// The candidates of one kernel in one set.
 pub struct Pool<'a> {
     pub kernel: &'a Kernel,
-    pub isa: Isa,
+    pub set: Set<'a>,
     pub wanted: BTreeSet<Variant>,
     /// Problems to check besides the usual ones.
     pub shapes: Vec<Shape>,
@@ -27,25 +32,29 @@ pub struct Pool<'a> {
 }
 
 impl<'a> Pool<'a> {
-    pub fn new(kernel: &'a Kernel, isa: Isa, wanted: impl IntoIterator<Item = Variant>) -> Self {
+    pub fn new(
+        kernel: &'a Kernel,
+        set: Set<'a>,
+        wanted: impl IntoIterator<Item = Variant>,
+    ) -> Self {
         let wanted = wanted.into_iter().collect();
-        Self { kernel, isa, wanted, shapes: Vec::new(), candidates: Vec::new() }
+        Self { kernel, set, wanted, shapes: Vec::new(), candidates: Vec::new() }
     }
 
     /// Pools that hold the variants wanted for each case.
-    pub fn covering(wanted: impl Iterator<Item = (&'a Case<'a>, Vec<Variant>)>) -> Vec<Self> {
+    pub fn covering(wanted: &[(&'a Case<'a>, Vec<Variant>)]) -> Vec<Self> {
         let mut pools: Vec<Self> = Vec::new();
         for (case, variants) in wanted {
             match pools.iter_mut().find(|pool| pool.serves(case)) {
                 Some(pool) => pool.wanted.extend(variants),
-                None => pools.push(Self::new(case.kernel, case.isa, variants)),
+                None => pools.push(Self::new(case.kernel, case.set, variants.iter().copied())),
             }
         }
         pools
     }
 
     pub fn serves(&self, case: &Case) -> bool {
-        ptr::eq(self.kernel, case.kernel) && self.isa == case.isa
+        ptr::eq(self.kernel, case.kernel) && self.set == case.set
     }
 
     /// The candidate for `variant`, unless it has failed or there is none.
@@ -63,7 +72,8 @@ impl<'a> Pool<'a> {
     ) -> Result<()> {
         // Waiting for the tile to hang at its other depths too would take long.
         let whole_tile = matches!(failure.kind, FailureKind::Hang);
-        let is_hit = |other: Variant| other == variant || whole_tile && other.tile == variant.tile;
+        let is_hit =
+            |other: Variant| other == variant || whole_tile && other.tile() == variant.tile();
         let working = self.candidates.iter_mut().filter(|found| found.code.is_ok());
         for candidate in working.filter(|found| is_hit(found.variant)) {
             store.add_failure(self.kernel, case_id, candidate, &failure)?;
@@ -91,13 +101,16 @@ impl<'a> Pool<'a> {
     }
 
     fn tiles(&self) -> BTreeSet<Tile> {
-        self.wanted.iter().map(|variant| variant.tile).collect()
+        self.wanted.iter().filter_map(|variant| Some(variant.cpu()?.tile)).collect()
     }
 
     fn fill(&mut self, compiler: &str, codes: BTreeMap<Tile, Result<Code, Failure>>) {
         for (tile, code) in codes {
             let source_hash = compiler::source_hash(&self.kernel.signature, tile);
-            let variants = self.wanted.iter().filter(|variant| variant.tile == tile);
+            let variants = self
+                .wanted
+                .iter()
+                .filter(|variant| variant.cpu().is_some_and(|it| it.tile == tile));
             self.candidates.extend(variants.map(|&variant| Candidate {
                 variant,
                 source_hash: source_hash.clone(),
@@ -127,7 +140,10 @@ fn fill_from_menu(pool: &mut Pool) -> Result<()> {
     let build = if cfg!(debug_assertions) { "menu (debug build)" } else { "menu" };
     pool.fill(build, tiles.map(|tile| (tile, Ok(Code::Menu))).collect());
     let name = pool.kernel.name();
-    ensure!(!pool.candidates.is_empty(), "{name} is not built in, and rustc was not found");
+    ensure!(
+        !pool.candidates.is_empty(),
+        "{name} is not compiled into this program, and rustc was not found"
+    );
     Ok(())
 }
 
@@ -137,9 +153,15 @@ pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result
     let count: usize = pools.iter().map(|pool| pool.candidates.len()).sum();
     let bar = console::progress("checking", count as u64);
     for pool in pools {
+        let Set::Cpu(isa) = pool.set else { continue };
         let setup = CheckSetup {
             signature: pool.kernel.signature.to_string(),
-            deepest: pool.wanted.iter().map(|variant| variant.depth).max().unwrap_or(0),
+            deepest: pool
+                .wanted
+                .iter()
+                .filter_map(|variant| Some(variant.cpu()?.depth))
+                .max()
+                .unwrap_or(0),
             threads: threads.to_vec(),
             shapes: pool.shapes.clone(),
         };
@@ -148,7 +170,7 @@ pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result
                 store.add_failure(pool.kernel, None, candidate, failure)?;
             }
         }
-        let mut worker = Worker::for_checks(pool.isa, setup);
+        let mut worker = Worker::for_checks(isa, setup);
         for index in 0..pool.candidates.len() {
             let candidate = &pool.candidates[index];
             bar.set_message(format!("{} {}", pool.kernel.name(), candidate.variant));
@@ -161,4 +183,51 @@ pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result
         }
     }
     Ok(())
+}
+
+/// [`fill`] and [`check`] for a GPU. A variant is checked near the first case that could run it.
+pub fn fill_and_check_on(
+    gpu: &Gpu,
+    cubins: Option<&Cubins>,
+    wanted: &[(&Case, Vec<Variant>)],
+    pools: &mut [Pool],
+    store: &mut Store,
+) -> Result<()> {
+    let (mut trials, mut owners) = (Vec::new(), Vec::new());
+    for (index, pool) in pools.iter_mut().enumerate() {
+        let kernel = gpu::kernel(&pool.kernel.signature, Lock::default());
+        for (case, variants) in Vec::from_iter(wanted.iter().filter(|(case, _)| pool.serves(case)))
+        {
+            for variant in variants.iter().filter_map(|variant| variant.gpu()) {
+                if pool.working(Variant::Gpu(variant)).is_none() {
+                    let trial = KernelTrial::new(
+                        &pool.kernel.signature,
+                        Check::Ragged,
+                        variant,
+                        case.shape,
+                    );
+                    pool.candidates.push(gpu_candidate(
+                        gpu,
+                        &trial,
+                        trial.plan(&kernel, &gpu.target)?.source(),
+                    ));
+                    trials.push(Trial::Kernel(trial));
+                    owners.push((index, Variant::Gpu(variant)));
+                }
+            }
+        }
+    }
+    gpu::queue::run(gpu, cubins, &trials, |trial, outcome| {
+        let (pool, variant) = owners[trial];
+        outcome.or_else(|failure| pools[pool].disqualify(store, None, variant, failure))
+    })
+}
+
+pub fn gpu_candidate(gpu: &Gpu, trial: &KernelTrial, source: &str) -> Candidate {
+    Candidate {
+        variant: Variant::Gpu(trial.variant),
+        source_hash: format!("{:016x}", stable_hash(source)),
+        compiler: gpu.compiler.clone(),
+        code: Ok(Code::Gpu),
+    }
 }

@@ -12,6 +12,8 @@ use serde::Deserialize;
 
 use crate::compiler::Compiler;
 use crate::console;
+use crate::gpu::{Cubins, Gpu};
+use crate::hardware::Hardware;
 use crate::store::Store;
 
 pub struct Project {
@@ -59,11 +61,20 @@ impl Project {
         Ok(folder)
     }
 
+    /// Whether the state folder exists, or can be made, and takes files.
+    pub fn is_writable(&self) -> bool {
+        self.state_folder().is_ok_and(|folder| tempfile::tempfile_in(folder).is_ok())
+    }
+
+    pub fn cubins(&self, gpu: &Gpu) -> Result<Option<Cubins>> {
+        Ok(Cubins::new(gpu, &self.state_folder()?.join("cache")))
+    }
+
     /// The database of `--db`, or else the usual one, with a run of `command` started.
-    pub fn store(&self, asked: Option<&Path>, command: &str) -> Result<Store> {
+    pub fn store(&self, asked: Option<&Path>, command: &str, hardware: &Hardware) -> Result<Store> {
         match asked {
-            Some(path) => Store::open(path, command),
-            None => Store::open(&self.state_folder()?.join("measurements.db"), command),
+            Some(path) => Store::open(path, command, hardware),
+            None => Store::open(&self.state_folder()?.join("measurements.db"), command, hardware),
         }
     }
 

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use nibblesmith_dsl::variant::Variant;
 
 use crate::statistics::{Summary, median, median_upper_bound};
+use crate::variant::Variant;
 
 /// Challengers between two samples of the baseline.
 const HEAT: usize = 4;
@@ -69,7 +69,9 @@ pub fn fastest(
     allowance: Duration,
 ) -> Result<Outcome> {
     let (&baseline, others) = candidates.split_first().expect("there is a candidate");
-    let length = (allowance / 300).clamp(Duration::from_millis(1), Duration::from_millis(20));
+    // Short enough for a large field to have several rounds.
+    let samples = (8 * candidates.len() as u32).max(300);
+    let length = (allowance / samples).clamp(Duration::from_millis(1), Duration::from_millis(20));
     if others.is_empty() {
         return time_alone(stopwatch, baseline, allowance.min(length * MAX_ROUNDS as u32));
     }
@@ -137,7 +139,7 @@ impl<S: Stopwatch> Race<'_, S> {
         let mut field = challengers.to_vec();
         self.random.shuffle(&mut field);
         // If time runs out, those most like the baseline have had their turn.
-        field.sort_by_key(|variant| variant.tile.expanded != self.baseline.tile.expanded);
+        field.sort_by_key(|variant| !variant.resembles(self.baseline));
         let mut ratios: BTreeMap<Variant, Vec<f64>> = BTreeMap::new();
         while field.len() > 1 {
             let now = self.stopwatch.spent();
@@ -244,8 +246,9 @@ mod tests {
         fn sample(&mut self, variant: Variant, length: Duration) -> Result<f64> {
             let drift = 1.5 + 0.5 * (3.0 * self.spent.as_secs_f64()).sin();
             let stall = if self.random.u8(..20) == 0 { 2.0 } else { 1.0 };
-            let time = self.costs[variant.depth] * drift * stall * (1.0 + 0.04 * self.random.f64());
-            self.samples[variant.depth] += 1;
+            let time =
+                self.costs[depth(variant)] * drift * stall * (1.0 + 0.04 * self.random.f64());
+            self.samples[depth(variant)] += 1;
             self.spent += length.max(Duration::from_secs_f64(time / 1e6));
             Ok(time)
         }
@@ -259,8 +262,12 @@ mod tests {
         }
     }
 
+    fn depth(variant: Variant) -> usize {
+        variant.cpu().unwrap().depth
+    }
+
     fn search(costs: &[f64], seed: u64) -> (Outcome, Simulated) {
-        let variant = |depth| format!("avx2_1x16_direct_k{depth}").parse().unwrap();
+        let variant = |depth| Variant::Cpu(format!("avx2_1x16_direct_k{depth}").parse().unwrap());
         let candidates: Vec<Variant> = (0..costs.len()).map(variant).collect();
         let mut machine = Simulated {
             costs: costs.to_vec(),
@@ -277,7 +284,7 @@ mod tests {
         (costs[7], costs[9]) = (85.0, 300.0);
         for seed in 0..20 {
             let (outcome, machine) = search(&costs, seed);
-            assert_eq!(outcome.winner.depth, 7);
+            assert_eq!(depth(outcome.winner), 7);
             assert!((outcome.time.median / outcome.baseline_us - 0.85).abs() < 0.03);
             assert!(machine.samples[9] * 10 < machine.samples[7]);
             assert!(machine.spent < Duration::from_millis(2100));
@@ -286,7 +293,7 @@ mod tests {
 
     #[test]
     fn noise_does_not_unseat_the_baseline() {
-        let unseated = (0..100).filter(|seed| search(&[100.0; 12], *seed).0.winner.depth != 0);
+        let unseated = (0..100).filter(|seed| depth(search(&[100.0; 12], *seed).0.winner) != 0);
         assert!(unseated.count() <= 3);
     }
 

@@ -4,21 +4,24 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
-use nibblesmith_dsl::variant::Variant;
 
 use crate::candidate::Failure;
 use crate::case::{Case, Finding};
 use crate::console;
+use crate::gpu::Cubins;
+use crate::hardware::Set;
 use crate::pool::Pool;
 use crate::search::{self, Measurement, Outcome, Stopwatch};
 use crate::store::Store;
-use crate::worker::{Footprint, TimeSetup, Worker};
+use crate::variant::Variant;
+use crate::worker::{Footprint, Sample, TimeSetup, Worker};
 
 pub struct Session<'a, 's> {
     store: &'s mut Store,
     /// Checked candidates for every case.
     pools: &'s mut [Pool<'a>],
     weight_mib: u64,
+    cubins: Option<Cubins>,
     /// The last case's worker, which holds its weights.
     loaded: Option<(&'a Case<'a>, Worker, Footprint)>,
     spent: Duration,
@@ -30,13 +33,15 @@ impl<'a, 's> Session<'a, 's> {
         store: &'s mut Store,
         pools: &'s mut [Pool<'a>],
         weight_mib: u64,
+        cubins: Option<Cubins>,
         budget: Duration,
     ) -> Self {
-        if cfg!(debug_assertions) {
+        // A GPU's times leave the host out.
+        if cfg!(debug_assertions) && pools.iter().any(|pool| pool.set.gpu().is_none()) {
             console::note("warning: this is a debug build, whose times mislead; use --release");
         }
         let bar = console::progress("timing", budget.as_millis() as u64);
-        Self { store, pools, weight_mib, loaded: None, spent: Duration::ZERO, bar }
+        Self { store, pools, weight_mib, cubins, loaded: None, spent: Duration::ZERO, bar }
     }
 
     /// The time spent measuring so far.
@@ -88,7 +93,8 @@ impl<'a, 's> Session<'a, 's> {
         ));
         self.load(case)?;
         let (_, worker, footprint) = self.loaded.as_mut().expect("it was just loaded");
-        let case_id = self.store.add_case(case, *footprint)?;
+        let footprint = *footprint;
+        let case_id = self.store.add_case(case, footprint)?;
         let pool = self.pools.iter_mut().find(|pool| pool.serves(case));
         let mut recorder = Recorder {
             case,
@@ -112,7 +118,7 @@ impl<'a, 's> Session<'a, 's> {
         self.spent += recorder.spent;
         Ok(found.map(|(baseline, Outcome { winner, time, baseline_us, untimed })| {
             let default_us = (baseline == case.default_variant()).then_some(baseline_us);
-            Finding { case, case_id, variant: winner, time, default_us, untimed }
+            Finding { case, case_id, footprint, variant: winner, time, default_us, untimed }
         }))
     }
 
@@ -120,8 +126,8 @@ impl<'a, 's> Session<'a, 's> {
         if self.loaded.as_ref().is_some_and(|(last, ..)| last.shares_weights_with(case)) {
             return Ok(());
         }
-        // The old copies go first, so that memory need not hold both.
-        self.loaded = None;
+        // The old copies go first, so that memory need not hold both. A GPU stays open.
+        let last = self.loaded.take().filter(|_| case.set.gpu().is_some());
         let setup = TimeSetup {
             signature: case.kernel.signature.to_string(),
             n: case.shape.n,
@@ -129,7 +135,12 @@ impl<'a, 's> Session<'a, 's> {
             tensor: case.tensor.clone(),
             weight_mib: self.weight_mib,
         };
-        let (worker, footprint) = Worker::for_timing(case.isa, setup)?;
+        let mut worker = match (last, case.set) {
+            (Some((_, worker, _)), _) => worker,
+            (None, Set::Cpu(isa)) => Worker::for_cpu(isa),
+            (None, Set::Gpu(gpu, _)) => Worker::for_gpu(gpu, self.cubins.as_ref()),
+        };
+        let footprint = worker.load_weights(setup)?;
         self.loaded = Some((case, worker, footprint));
         Ok(())
     }
@@ -152,11 +163,11 @@ impl Stopwatch for Recorder<'_, '_> {
         let candidate = self.pool.working(variant).context("only working variants are timed")?;
         let start = Instant::now();
         match self.worker.time(candidate, self.case.shape, self.case.threads, length) {
-            Ok(time) => {
+            Ok(Sample { microseconds, preparing }) => {
                 let before = self.spent;
-                self.spent += start.elapsed();
+                self.spent += start.elapsed().saturating_sub(preparing);
                 self.bar.inc((self.spent.as_millis() - before.as_millis()) as u64);
-                Ok(time)
+                Ok(microseconds)
             }
             Err(error) => {
                 let failure: Failure = error.downcast()?;

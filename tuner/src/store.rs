@@ -12,6 +12,7 @@ use tokio::runtime::Runtime;
 
 use crate::candidate::{Candidate, Failure};
 use crate::case::{Case, Finding};
+use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::search::{Measurement, Phase};
 use crate::shape::Shape;
@@ -33,7 +34,8 @@ pub struct Store {
 pub struct Winner {
     pub kernel: String,
     pub isa: String,
-    pub threads: usize,
+    /// `None` on a GPU.
+    pub threads: Option<usize>,
     pub shape: Shape,
     pub median_us: f64,
     pub default_us: Option<f64>,
@@ -41,20 +43,22 @@ pub struct Winner {
 
 impl Store {
     /// Opens or creates the database, and starts a run of `command` in it.
-    pub fn open(path: &Path, command: &str) -> Result<Self> {
+    pub fn open(path: &Path, command: &str, hardware: &Hardware) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
         let connection = runtime.block_on(connect(path)).with_context(|| trouble(path))?;
         let mut store = Self { connection, runtime, path: path.into(), run_id: random_id() };
-        let device = nibblesmith::internal::device();
+        let device = hardware.device();
         let run = sqlx::query(
-            "INSERT INTO runs (id, command, release, backend, microarchitecture, device)
-             VALUES (?, ?, ?, 'cpu', ?, ?)",
+            "INSERT INTO runs (id, command, release, backend, microarchitecture, device, software)
+             VALUES (?, ?, ?, ?, ?, ?, ?)",
         )
         .bind(&store.run_id)
         .bind(command)
         .bind(env!("CARGO_PKG_VERSION"))
+        .bind(hardware.backend())
         .bind(&device.microarchitecture)
-        .bind(&device.name);
+        .bind(&device.name)
+        .bind(hardware.is_software());
         store.commit([run])?;
         Ok(store)
     }
@@ -76,7 +80,7 @@ impl Store {
         .bind(case.kernel.signature.fingerprint())
         .bind(&case.kernel.scheme)
         .bind(case.kernel.struct_names())
-        .bind(case.isa.name())
+        .bind(case.set.name())
         .bind(case.shape.m as i64)
         .bind(case.shape.n as i64)
         .bind(case.shape.k as i64)
@@ -158,8 +162,9 @@ impl Store {
     pub fn winners(&mut self) -> Result<Vec<Winner>> {
         let query = sqlx::query(
             "SELECT coalesce(kernel, scheme) || ' ' || activations AS kernel, isa, threads,
-                 m, n, k, median_us, default_us
+                 backend = 'cpu' AS is_cpu, m, n, k, median_us, default_us
              FROM winners JOIN cases ON cases.id = case_id JOIN kernels USING (fingerprint)
+                 JOIN runs ON runs.id = run_id
              WHERE run_id = ? ORDER BY winners.rowid",
         )
         .bind(&self.run_id)
@@ -168,7 +173,7 @@ impl Store {
             Ok(Winner {
                 kernel: row.try_get("kernel")?,
                 isa: row.try_get("isa")?,
-                threads: size("threads")?,
+                threads: row.try_get::<bool, _>("is_cpu")?.then_some(size("threads")?),
                 shape: Shape { m: size("m")?, n: size("n")?, k: size("k")? },
                 median_us: row.try_get("median_us")?,
                 default_us: row.try_get("default_us")?,

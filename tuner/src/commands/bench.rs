@@ -3,57 +3,69 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use nibblesmith_dsl::variant::Variant;
 
 use crate::case::{Case, Finding};
 use crate::cli::Bench;
+use crate::hardware::Hardware;
 use crate::kernel::{Catalog, Modes};
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::session::Session;
-use crate::{console, lock_file, machine};
+use crate::store::Store;
+use crate::variant::Variant;
+use crate::worker::Worker;
+use crate::{console, lock_file};
 
 const DEFAULT_ALLOWANCE: Duration = Duration::from_millis(600);
+const CPU_WEIGHT_MIB: u64 = 1024;
 
 pub fn run(arguments: &Bench) -> Result<()> {
-    let Bench { selection, running, weight_mib, .. } = arguments;
-    let (isas, threads) = (machine::isas(&selection.isas)?, machine::threads(&running.threads)?);
+    let Bench { selection, running, .. } = arguments;
+    let hardware = Hardware::open_for_timing(selection)?;
+    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(running)?);
+    let uncached = hardware.gpu().map_or(CPU_WEIGHT_MIB, |gpu| gpu.uncached_weight_mib());
+    let weight_mib = arguments.weight_mib.unwrap_or(uncached);
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
-    let cases = Case::all(&kernels, selection, &isas, &threads)?;
-    cases.iter().try_for_each(|case| case.require_memory(*weight_mib))?;
+    let cases = Case::all(&kernels, selection, &sets, &threads)?;
+    cases.iter().try_for_each(|case| case.require_memory(weight_mib))?;
     let mut winners: Vec<Option<Variant>> =
         cases.iter().map(lock_file::winner).collect::<Result<_>>()?;
-    let mut store = project.store(running.db.as_deref(), "bench")?;
+    let mut store = project.store(running.db.as_deref(), "bench", &hardware)?;
 
-    let on_menu = pools(&cases, &winners).iter().all(Pool::is_on_menu);
-    let compiler = if on_menu { None } else { project.compiler()? };
-    if compiler.is_none() {
-        // As in a prebuilt program, a winner that was not compiled gives way to the default.
-        for (case, winner) in cases.iter().zip(&mut winners) {
-            winner.take_if(|winner| !Pool::new(case.kernel, case.isa, [*winner]).is_on_menu());
+    let (mut cubins, mut copy_gb_s) = (None, None);
+    let mut pools = match hardware.gpu() {
+        None => cpu_pools(&project, &cases, &mut winners, &threads, &mut store)?,
+        Some(gpu) => {
+            gpu.require_memory("measuring the copy bandwidth", 2 * gpu.copy_bytes() as u64)?;
+            let wanted = wanted(&cases, &winners);
+            let mut pools = Pool::covering(&wanted);
+            cubins = project.cubins(gpu)?;
+            pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
+            copy_gb_s =
+                Some(Worker::for_gpu(gpu, cubins.as_ref()).copy_bandwidth(gpu.copy_bytes())?);
+            pools
         }
-    }
-    let mut pools = pools(&cases, &winners);
-    pool::fill(&mut pools, compiler.as_ref())?;
-    pool::check(&mut pools, &threads, &mut store)?;
+    };
 
     let count = cases.len() as u32;
     let budget = arguments.budget.unwrap_or(DEFAULT_ALLOWANCE * count);
-    let mut session = Session::new(&mut store, &mut pools, *weight_mib, budget);
-    let mut rows = Vec::new();
+    let mut session = Session::new(&mut store, &mut pools, weight_mib, cubins, budget);
+    let mut results = Vec::new();
     for (case, winner) in cases.iter().zip(winners) {
         let Some(finding) = session.bench(case, chosen(case, winner), budget / count)? else {
             continue;
         };
         if running.json {
-            session.aside(|| console::print_json(&finding.line(winner.is_some())))?;
+            let mut line = finding.line(winner.is_some());
+            line.bandwidth = copy_gb_s.map(|copy| finding.bandwidth(copy));
+            session.aside(|| console::print_json(&line))?;
         }
-        rows.push(finding.row(if winner.is_some() { "yes" } else { "no" }.into()));
+        results.push((finding, winner.is_some()));
     }
     drop(session);
     if !running.json {
-        console::print_table(&Finding::header("tuned"), &rows)?;
+        print_table(&hardware, &results, copy_gb_s)?;
     }
     let failures: Vec<String> = pools.iter().flat_map(Pool::failures).collect();
     ensure!(failures.is_empty(), failures.join("\n"));
@@ -64,8 +76,52 @@ fn chosen(case: &Case, winner: Option<Variant>) -> Variant {
     winner.unwrap_or_else(|| case.default_variant())
 }
 
-fn pools<'a>(cases: &'a [Case<'a>], winners: &[Option<Variant>]) -> Vec<Pool<'a>> {
-    Pool::covering(
-        cases.iter().zip(winners).map(|(case, winner)| (case, vec![chosen(case, *winner)])),
-    )
+fn wanted<'a>(
+    cases: &'a [Case<'a>],
+    winners: &[Option<Variant>],
+) -> Vec<(&'a Case<'a>, Vec<Variant>)> {
+    cases.iter().zip(winners).map(|(case, winner)| (case, vec![chosen(case, *winner)])).collect()
+}
+
+fn cpu_pools<'a>(
+    project: &Project,
+    cases: &'a [Case<'a>],
+    winners: &mut [Option<Variant>],
+    threads: &[usize],
+    store: &mut Store,
+) -> Result<Vec<Pool<'a>>> {
+    let on_menu = Pool::covering(&wanted(cases, winners)).iter().all(Pool::is_on_menu);
+    let compiler = if on_menu { None } else { project.compiler()? };
+    if compiler.is_none() {
+        // As in a prebuilt program, a winner that was not compiled gives way to the default.
+        for (case, winner) in cases.iter().zip(&mut *winners) {
+            winner.take_if(|winner| !Pool::new(case.kernel, case.set, [*winner]).is_on_menu());
+        }
+    }
+    let mut pools = Pool::covering(&wanted(cases, winners));
+    pool::fill(&mut pools, compiler.as_ref())?;
+    pool::check(&mut pools, threads, store)?;
+    Ok(pools)
+}
+
+fn print_table(
+    hardware: &Hardware,
+    results: &[(Finding, bool)],
+    copy_gb_s: Option<f64>,
+) -> Result<()> {
+    let mut columns = vec!["tuned"];
+    if let Some(copy) = copy_gb_s {
+        console::print(format_args!("{} copies at {copy:.1} GB/s\n", hardware.title()))?;
+        columns.extend(["GB/s", "% of copy"]);
+    }
+    let rows = results.iter().map(|(finding, is_tuned)| {
+        let mut cells = vec![if *is_tuned { "yes" } else { "no" }.into()];
+        if let Some(bandwidth) = copy_gb_s.map(|copy| finding.bandwidth(copy)) {
+            cells.extend(
+                [bandwidth.weight_gb_s, 100.0 * bandwidth.copy_share].map(|it| format!("{it:.1}")),
+            );
+        }
+        (finding, cells)
+    });
+    Finding::print_table(&columns, &Vec::from_iter(rows))
 }

@@ -1,20 +1,21 @@
-//! `nibblesmith emit`.
+//! `nibblesmith emit` for the CPU.
 
-use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nibblesmith_dsl::variant::{Isa, Tile};
 
 use crate::case::{Case, fitting_shapes};
 use crate::cli::{Emit, distinct};
+use crate::hardware::Set;
 use crate::kernel::{Catalog, Kernel, Modes};
 use crate::project::Project;
 use crate::shape::Shape;
+use crate::variant::Variant;
 use crate::{console, lock_file, machine};
 
 pub fn run(arguments: &Emit) -> Result<()> {
-    let Emit { selection, out } = arguments;
+    let Emit { selection, out, .. } = arguments;
     // Any set can be printed, whether or not it runs here.
     let isas = if selection.isas.is_empty() { machine::isas(&[])? } else { selection.isas.clone() };
     let project = Project::locate()?;
@@ -39,10 +40,7 @@ pub fn run(arguments: &Emit) -> Result<()> {
                 _ => folder.join(format!("{stem}_{count}.rs")),
             });
             let path = paths.find(|path| !written.contains(path)).expect("the names never end");
-            fs::create_dir_all(folder)
-                .and_then(|()| fs::write(&path, source))
-                .with_context(|| format!("cannot write {}", path.display()))?;
-            console::note(format_args!("wrote {}", path.display()));
+            console::write_file(&path, &source)?;
             written.push(path);
         }
     }
@@ -56,8 +54,9 @@ fn tiles(kernel: &Kernel, isa: Isa, shapes: &[Shape]) -> Result<Vec<Tile>> {
     }
     let threads = machine::threads(&[])?[0];
     let tile = |&shape| {
-        let case = Case { kernel, isa, threads, shape, tensor: None };
-        Ok(lock_file::winner(&case)?.unwrap_or_else(|| case.default_variant()).tile)
+        let case = Case { kernel, set: Set::Cpu(isa), threads, shape, tensor: None };
+        let winner = lock_file::winner(&case)?.and_then(Variant::cpu);
+        Ok(winner.unwrap_or_else(|| kernel.space(isa).default_for(shape.m)).tile)
     };
     Ok(distinct(shapes.iter().map(tile).collect::<Result<Vec<_>>>()?))
 }

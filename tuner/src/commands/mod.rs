@@ -3,5 +3,7 @@
 pub mod bench;
 pub mod devices;
 pub mod emit;
+pub mod emit_gpu;
 pub mod tune;
 pub mod verify;
+pub mod verify_gpu;

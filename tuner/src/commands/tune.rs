@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::case::{Case, Finding, to_nanosecond};
 use crate::cli::{Tune, distinct};
+use crate::hardware::Hardware;
 use crate::kernel::{Catalog, Modes};
 use crate::model::Model;
 use crate::pool::{self, Pool};
@@ -16,8 +17,12 @@ use crate::{console, lock_file, machine, plots};
 
 pub fn run(arguments: &Tune) -> Result<()> {
     let Tune { selection, running, .. } = arguments;
-    let (isas, threads) = (machine::isas(&selection.isas)?, machine::threads(&running.threads)?);
-    let weight_mib = arguments.weight_mib.unwrap_or_else(machine::uncached_weight_mib);
+    let hardware = Hardware::open_for_timing(selection)?;
+    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(running)?);
+    let uncached = || {
+        hardware.gpu().map_or_else(machine::uncached_weight_mib, |gpu| gpu.uncached_weight_mib())
+    };
+    let weight_mib = arguments.weight_mib.unwrap_or_else(uncached);
     let model = arguments.model.as_deref().map(Model::read).transpose()?;
     let project = Project::locate()?;
     let catalog = Catalog::load_whole(&project, selection)?;
@@ -26,8 +31,8 @@ pub fn run(arguments: &Tune) -> Result<()> {
         None => catalog.selected(Modes::Fastest)?,
     };
     let cases = match &model {
-        Some(model) => model.cases(&kernels, &isas, &threads),
-        None => Case::all(&kernels, selection, &isas, &threads)?,
+        Some(model) => model.cases(&kernels, &sets, &threads),
+        None => Case::all(&kernels, selection, &sets, &threads)?,
     };
 
     // What would spoil the end of the run is refused before it starts.
@@ -38,12 +43,18 @@ pub fn run(arguments: &Tune) -> Result<()> {
     let plot_folder = arguments.plots.clone().map_or_else(|| project.state_folder(), Ok)?;
     fs::create_dir_all(&plot_folder)
         .with_context(|| format!("cannot create {}", plot_folder.display()))?;
-    let mut store = project.store(running.db.as_deref(), "tune")?;
+    let mut store = project.store(running.db.as_deref(), "tune", &hardware)?;
 
-    let mut pools = Pool::covering(cases.iter().map(|case| (case, case.candidates())));
-    pool::fill(&mut pools, project.compiler()?.as_ref())?;
-    pool::check(&mut pools, &threads, &mut store)?;
-    let session = Session::new(&mut store, &mut pools, weight_mib, arguments.budget);
+    let wanted = Vec::from_iter(cases.iter().map(|case| (case, case.candidates())));
+    let (mut pools, mut cubins) = (Pool::covering(&wanted), None);
+    if let Some(gpu) = hardware.gpu() {
+        cubins = project.cubins(gpu)?;
+        pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
+    } else {
+        pool::fill(&mut pools, project.compiler()?.as_ref())?;
+        pool::check(&mut pools, &threads, &mut store)?;
+    }
+    let session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget);
     let findings = search(session, &cases, arguments.budget)?;
     for failure in pools.iter().flat_map(Pool::failures) {
         console::note(format_args!("warning: {failure}"));
@@ -51,14 +62,14 @@ pub fn run(arguments: &Tune) -> Result<()> {
 
     // Files first, so that a closed pipe loses nothing.
     if !findings.is_empty() {
-        let mut written = Vec::from_iter(lock_file::publish(&project, &catalog, &findings)?);
-        let plots =
-            plots::draw(&nibblesmith::internal::device().name, &store.winners()?, &plot_folder)?;
+        let mut written =
+            Vec::from_iter(lock_file::publish(&project, &catalog, hardware.device(), &findings)?);
+        let plots = plots::draw(&hardware.title(), &store.winners()?, &plot_folder)?;
         written.push(store.path());
         for path in written.into_iter().chain(plots.iter().map(AsRef::as_ref)) {
             console::note(format_args!("wrote {}", project.shorten(path).display()));
         }
-        print(&findings, running.json)?;
+        print(&hardware, &findings, running.json)?;
     }
     let lost = cases.len() - findings.len();
     ensure!(lost == 0, "every candidate failed in {lost} of {} cases", cases.len());
@@ -84,7 +95,7 @@ fn search<'a>(
     Ok(findings)
 }
 
-fn print(findings: &[Finding], json: bool) -> Result<()> {
+fn print(hardware: &Hardware, findings: &[Finding], json: bool) -> Result<()> {
     let untimed: usize = findings.iter().map(|finding| finding.untimed).sum();
     if untimed > 0 {
         console::note(format_args!("note: a larger --budget would time {untimed} more candidates"));
@@ -96,10 +107,13 @@ fn print(findings: &[Finding], json: bool) -> Result<()> {
             console::print_json(&line)
         });
     }
-    let row = |finding: &Finding| {
+    if hardware.gpu().is_some() {
+        console::print(format_args!("{}\n", hardware.title()))?;
+    }
+    let rows = findings.iter().map(|finding| {
         let speedup =
             finding.default_us.map(|default| format!("{:.2}", default / finding.time.median));
-        finding.row(speedup.unwrap_or_else(|| "-".into()))
-    };
-    console::print_table(&Finding::header("speed-up"), &Vec::from_iter(findings.iter().map(row)))
+        (finding, vec![speedup.unwrap_or_else(|| "-".into())])
+    });
+    Finding::print_table(&["speed-up"], &Vec::from_iter(rows))
 }

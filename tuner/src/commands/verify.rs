@@ -1,4 +1,4 @@
-//! `nibblesmith verify`.
+//! `nibblesmith verify` on the CPU.
 
 use anyhow::{Result, ensure};
 use nibblesmith_dsl::variant::Isa;
@@ -6,10 +6,12 @@ use serde::Serialize;
 
 use crate::case::{fitting_shapes, require_memory};
 use crate::cli::{Verify, distinct};
+use crate::hardware::{Hardware, Set};
 use crate::kernel::{Catalog, Modes};
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::shape::Shape;
+use crate::variant::Variant;
 use crate::{console, machine};
 
 /// One thread, an even split and an uneven one.
@@ -21,14 +23,14 @@ struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     kernel: Option<String>,
     activations: &'static str,
-    isa: &'static str,
+    isa: String,
     passed: usize,
     failed: usize,
     skipped: usize,
 }
 
 pub fn run(arguments: &Verify) -> Result<()> {
-    let Verify { selection, running } = arguments;
+    let Verify { selection, running, .. } = arguments;
     let isas =
         if selection.isas.is_empty() { Isa::ALL.into() } else { machine::isas(&selection.isas)? };
     let threads = if running.threads.is_empty() { &DEFAULT_THREADS[..] } else { &running.threads };
@@ -40,13 +42,18 @@ pub fn run(arguments: &Verify) -> Result<()> {
     let mut pools = Vec::new();
     for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
         for &isa in &isas {
-            let pool = Pool::new(kernel, isa, kernel.space(isa).variants());
+            let pool = Pool::new(
+                kernel,
+                Set::Cpu(isa),
+                kernel.space(isa).variants().into_iter().map(Variant::Cpu),
+            );
             pools.push(Pool { shapes: shapes.clone(), ..pool });
         }
     }
-    pools.sort_by_key(|pool| machine::obstacle(pool.isa).is_some());
-    let runnable = pools.partition_point(|pool| machine::obstacle(pool.isa).is_none());
-    let mut store = project.store(running.db.as_deref(), "verify")?;
+    let runs = |pool: &Pool| matches!(pool.set, Set::Cpu(isa) if machine::obstacle(isa).is_none());
+    pools.sort_by_key(|pool| !runs(pool));
+    let runnable = pools.partition_point(runs);
+    let mut store = project.store(running.db.as_deref(), "verify", &Hardware::Cpu)?;
     pool::fill(&mut pools[..runnable], project.compiler()?.as_ref())?;
     pool::check(&mut pools[..runnable], &distinct(threads.iter().copied()), &mut store)?;
 
@@ -72,7 +79,7 @@ fn line<'a>(pool: &Pool<'a>) -> Line<'a> {
         scheme: &pool.kernel.scheme,
         kernel: pool.kernel.struct_names(),
         activations: pool.kernel.activations().name(),
-        isa: pool.isa.name(),
+        isa: pool.set.name(),
         passed: pool.candidates.len() - failed,
         failed,
         skipped: pool.wanted.len() - pool.candidates.len(),
@@ -81,6 +88,6 @@ fn line<'a>(pool: &Pool<'a>) -> Line<'a> {
 
 fn row(pool: &Pool) -> Vec<String> {
     let Line { activations, isa, passed, failed, skipped, .. } = line(pool);
-    let names = [pool.kernel.name(), activations.into(), isa.into()];
+    let names = [pool.kernel.name(), activations.into(), isa];
     names.into_iter().chain([passed, failed, skipped].map(|count| count.to_string())).collect()
 }

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use nibblesmith::gguf::Gguf;
-use nibblesmith_dsl::variant::Isa;
 
 use self::roles::Role;
 use crate::builtin::{self, Format};
 use crate::case::Case;
 use crate::cli::distinct;
 use crate::console;
+use crate::hardware::Set;
 use crate::kernel::{Catalog, Kernel};
 use crate::shape::{MAX_SIZE, Shape};
 use crate::worker::ModelTensor;
@@ -89,7 +89,7 @@ impl Model {
     pub fn cases<'a>(
         &self,
         kernels: &'a [Kernel],
-        isas: &[Isa],
+        sets: &[Set<'a>],
         threads: &[usize],
     ) -> Vec<Case<'a>> {
         let mut cases = Vec::new();
@@ -101,10 +101,10 @@ impl Model {
                     shapes.entry([shape.n, shape.k, shape.m]).or_insert((shape, &matrix.tensor));
                 }
             }
-            for &isa in isas {
+            for &set in sets {
                 for &(shape, tensor) in shapes.values() {
                     let tensor = || Some(tensor.clone());
-                    let case = |&threads| Case { kernel, isa, threads, shape, tensor: tensor() };
+                    let case = |&threads| Case { kernel, set, threads, shape, tensor: tensor() };
                     cases.extend(threads.iter().map(case));
                 }
             }

@@ -1,22 +1,25 @@
 //! The end of `tune MODEL`: the time per token, and what it leaves out.
 
 use anyhow::Result;
-use nibblesmith_dsl::variant::Isa;
 use serde::Serialize;
 
 use super::{Model, STAGES};
 use crate::case::{Finding, to_nanosecond};
 use crate::cli::distinct;
 use crate::console;
+use crate::gpu::GpuLabel;
+use crate::hardware::Set;
 
 /// Matmul time per token.
 #[derive(Serialize)]
-struct Total {
+struct Total<'a> {
     stage: &'static str,
     threads: usize,
-    isa: &'static str,
+    isa: String,
     default_us: Option<f64>,
     tuned_us: f64,
+    #[serde(flatten)]
+    gpu: Option<GpuLabel<'a>>,
 }
 
 #[derive(Serialize)]
@@ -29,9 +32,9 @@ impl Model {
     /// `findings` has one for each of the model's cases.
     pub fn summarize(&self, findings: &[Finding], json: bool) -> Result<()> {
         let setups =
-            distinct(findings.iter().map(|finding| (finding.case.isa, finding.case.threads)));
-        let totals = setups.into_iter().flat_map(|(isa, threads)| {
-            STAGES.map(|stage| self.total(findings, stage, isa, threads))
+            distinct(findings.iter().map(|finding| (finding.case.set, finding.case.threads)));
+        let totals = setups.into_iter().flat_map(|(set, threads)| {
+            STAGES.map(|stage| self.total(findings, stage, set, threads))
         });
         if json {
             for (missing_format, tensors) in &self.lacking {
@@ -45,7 +48,9 @@ impl Model {
         }
         let (path, scope) =
             (self.path.display(), if self.lacking.is_empty() { "" } else { ", without those" });
-        console::print(format_args!("\nMatmul time per token of {path}{scope}:"))?;
+        let gpu = findings.first().and_then(|finding| finding.case.set.gpu());
+        let place = gpu.map_or(String::new(), |gpu| format!(" on {}", gpu.title()));
+        console::print(format_args!("\nMatmul time per token of {path}{place}{scope}:"))?;
         let header = ["stage", "set", "threads", "before us", "after us", "speed-up"];
         console::print_table(&header, &Vec::from_iter(totals.map(Total::row)))
     }
@@ -68,18 +73,18 @@ impl Model {
         })
     }
 
-    fn total(
+    fn total<'a>(
         &self,
         findings: &[Finding],
         (stage, tokens): (&'static str, usize),
-        isa: Isa,
+        set: Set<'a>,
         threads: usize,
-    ) -> Total {
+    ) -> Total<'a> {
         let (mut default_us, mut tuned_us) = (Some(0.0), 0.0);
         for matrix in &self.matrices {
             let (shape, calls) = matrix.work(tokens);
             let finding = findings.iter().find(|Finding { case, .. }| {
-                (case.isa, case.threads, case.shape) == (isa, threads, shape)
+                (case.set, case.threads, case.shape) == (set, threads, shape)
                     && case
                         .tensor
                         .as_ref()
@@ -92,15 +97,22 @@ impl Model {
                 default_us.zip(finding.default_us).map(|(sum, us)| sum + calls_per_token * us);
         }
         let (default_us, tuned_us) = (default_us.map(to_nanosecond), to_nanosecond(tuned_us));
-        Total { stage, threads, isa: isa.name(), default_us, tuned_us }
+        Total {
+            stage,
+            threads,
+            isa: set.name(),
+            default_us,
+            tuned_us,
+            gpu: set.gpu().map(|gpu| gpu.label()),
+        }
     }
 }
 
-impl Total {
+impl Total<'_> {
     fn row(self) -> Vec<String> {
         vec![
             self.stage.into(),
-            self.isa.into(),
+            self.isa,
             self.threads.to_string(),
             self.default_us.map_or("-".into(), |before| format!("{before:.1}")),
             format!("{:.1}", self.tuned_us),

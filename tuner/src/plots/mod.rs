@@ -42,8 +42,11 @@ pub fn draw(device: &str, winners: &[Winner], folder: &Path) -> Result<Vec<PathB
 
 /// What times must share to be drawn together.
 fn setting(winner: &Winner) -> String {
-    let plural = if winner.threads == 1 { "" } else { "s" };
-    format!("{}, {} thread{plural}", winner.isa, winner.threads)
+    match winner.threads {
+        None => winner.isa.clone(),
+        Some(1) => format!("{}, 1 thread", winner.isa),
+        Some(threads) => format!("{}, {threads} threads", winner.isa),
+    }
 }
 
 /// Room for the longest of `lines`. It is an estimate, since the viewer picks the font.

@@ -1,13 +1,12 @@
 //! Compares a candidate with the reference, bit for bit, where kernels tend to go wrong.
 
 use anyhow::{Result, bail};
-use fastrand::Rng;
-use nibblesmith::internal::{Panels, Words};
-use nibblesmith_dsl::record::RecordLayout;
+use nibblesmith::internal::Panels;
 use nibblesmith_dsl::reference;
 
 use super::loader::{Loader, Runner};
 use super::protocol::CheckSetup;
+use super::values;
 use crate::candidate::{Code, FailureKind};
 use crate::shape::Shape;
 
@@ -60,29 +59,8 @@ impl Checker {
 
 impl Problem {
     fn new(loader: &Loader, shape: Shape, with_remainders: bool) -> Result<Self> {
-        let layout = RecordLayout::new(loader.signature().numerics());
-        let read = |row: usize, block: usize, lane: usize, words: &mut [Words]| {
-            let mut random = Rng::with_seed((row as u64) << 32 | block as u64);
-            let constant = random.u32(..);
-            layout.synthesize(words, lane, |max| match row % 7 {
-                1 => max,
-                2 => 0,
-                3 => max * random.u32(..=1),
-                // A table's extremes may be at any code.
-                4 => constant % (max + 1),
-                _ => random.u32(..=max),
-            });
-        };
-        let mut random = Rng::with_seed(0);
-        let activation = |index: usize| match index / shape.k % 7 {
-            1 => 4096.0,
-            2 => -4096.0,
-            3 => [-1.0, 1.0][random.usize(..2)],
-            4 => 0.0,
-            5 => (random.f32() - 0.5) * 2f32.powi(random.i32(-20..20)),
-            _ => random.f32() - 0.5,
-        };
-        let x: Vec<f32> = (0..shape.m * shape.k).map(activation).collect();
+        let read = &values::extreme_weights(loader.signature().numerics());
+        let x = values::extreme_activations(shape);
         let expected = reference::matmul(loader.signature(), shape.sizes(), &x, read);
         let weights = loader.pack([shape.n, shape.k], read)?;
         Ok(Self { shape, with_remainders, weights, x, expected })

@@ -1,20 +1,23 @@
 //! The worker's side: answers requests until its input ends.
 
 use std::sync::mpsc;
+use std::time::Duration;
 use std::{io, process, thread};
 
 use anyhow::{Context, Result};
 
 use super::checker::Checker;
-use super::protocol::{Reply, Request};
+use super::protocol::{Reply, Request, Sample};
 use super::timer::Timer;
-use crate::candidate::Failure;
+use crate::candidate::{Code, Failure};
 use crate::console;
+use crate::gpu::{self, Station};
 
 #[derive(Default)]
 struct State {
     checker: Option<Checker>,
     timer: Option<Timer>,
+    gpu: Option<Box<dyn Station>>,
 }
 
 pub fn serve() -> Result<()> {
@@ -40,6 +43,23 @@ pub fn serve() -> Result<()> {
 impl State {
     fn answer(&mut self, request: Request) -> Result<Reply> {
         Ok(match request {
+            Request::OpenGpu(setup) => {
+                self.gpu = Some(gpu::open(setup)?);
+                Reply::Done
+            }
+            Request::Compile(cubins, trial) => {
+                cubins.compile_ahead(&trial).map(|()| Reply::Done)?
+            }
+            Request::Attempt(trial) => self.gpu()?.check(&trial).map(|()| Reply::Done)?,
+            Request::Copy { bytes } => {
+                Reply::GigabytesPerSecond(self.gpu()?.copy_bandwidth(bytes)?)
+            }
+            Request::SetUpTiming(setup) if self.gpu.is_some() => {
+                Reply::Packed(self.gpu()?.set_up_timing(&setup)?)
+            }
+            Request::Time { variant, code: Code::Gpu, m, length, .. } => {
+                Reply::Timed(self.gpu()?.sample(&variant, m, length)?)
+            }
             Request::SetUpChecks(setup) => {
                 self.checker = Some(Checker::new(setup)?);
                 Reply::Done
@@ -53,8 +73,13 @@ impl State {
             }
             Request::Time { variant, code, m, threads, length } => {
                 let timer = self.timer.as_mut().context("timing was not set up")?;
-                Reply::Microseconds(timer.sample(&variant, &code, m, threads, length)?)
+                let microseconds = timer.sample(&variant, &code, m, threads, length)?;
+                Reply::Timed(Sample { microseconds, preparing: Duration::ZERO })
             }
         })
+    }
+
+    fn gpu(&mut self) -> Result<&mut Box<dyn Station>> {
+        self.gpu.as_mut().context("no GPU was opened")
     }
 }

@@ -1,4 +1,4 @@
-//! Loads candidates and calls them: all of the tuner's `unsafe`.
+//! Loads the CPU's candidates and calls them.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -61,6 +61,7 @@ impl Loader {
                 Code::Library(path) => load(path, tile).map_err(|error| {
                     FailureKind::Load.because(format!("{}: {error:#}", path.display()))
                 })?,
+                Code::Gpu => bail!("{tile} is not a GPU's"),
             }),
         };
         if self.context.threads() != threads {

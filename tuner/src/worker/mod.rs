@@ -6,8 +6,9 @@ mod loader;
 mod process;
 mod protocol;
 mod timer;
+pub mod values;
 
 pub use child::serve;
 pub use process::Worker;
-pub use protocol::{CheckSetup, Footprint, ModelTensor, TimeSetup};
+pub use protocol::{CheckSetup, Footprint, GpuSetup, ModelTensor, Sample, TimeSetup, as_text};
 pub use timer::copies_to_fill;

@@ -10,75 +10,157 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use nibblesmith_dsl::variant::Isa;
 
-use super::protocol::{CheckSetup, Footprint, Reply, Request, TimeSetup};
-use crate::candidate::{Candidate, FailureKind};
+use super::protocol::{CheckSetup, Footprint, GpuSetup, Reply, Request, Sample, TimeSetup};
+use crate::candidate::{Candidate, Failure, FailureKind};
+use crate::gpu::{Check, Cubins, Gpu, Trial};
 use crate::shape::Shape;
 
-/// The silence that counts as a hang, beyond the time that the work may take.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Multiply-adds a second of an unoptimized kernel on a busy machine.
-const SLOWEST_RATE: f64 = 2e7;
+/// The silence that counts as a hang.
+#[derive(Clone, Copy)]
+struct Patience {
+    /// Beyond the time that the work may take.
+    seconds: f64,
+    /// The fewest multiply-adds a second that a working kernel does.
+    rate: f64,
+}
 
-/// Runs candidates of one kernel and instruction set. An error that is a
-/// [`Failure`](crate::candidate::Failure) is the candidate's, and leaves this usable.
+/// An unoptimized kernel on a busy machine.
+const CPU: Patience = Patience { seconds: 10.0, rate: 2e7 };
+/// Its driver may compile first.
+const GPU: Patience = Patience { seconds: 20.0, rate: 1e10 };
+const SOFTWARE_GPU: Patience = Patience { seconds: 120.0, rate: 1e6 };
+const COMPILER: Patience = Patience { seconds: 300.0, rate: f64::INFINITY };
+/// Weights that are packed, or outputs that are looked at, in a second.
+const HOST_RATE: f64 = 1e7;
+
+/// Runs candidates of one instruction set or GPU. An error that is a [`Failure`] is the
+/// candidate's, and leaves this usable.
 pub struct Worker {
-    isa: Isa,
-    setup: Request,
+    isa: Option<Isa>,
+    patience: Patience,
+    /// What a new process is told first.
+    setup: Vec<Request>,
     process: Option<Process>,
 }
 
 impl Worker {
-    pub fn for_checks(isa: Isa, setup: CheckSetup) -> Self {
-        Self { isa, setup: Request::SetUpChecks(setup), process: None }
+    pub fn for_cpu(isa: Isa) -> Self {
+        Self { isa: Some(isa), patience: CPU, setup: Vec::new(), process: None }
     }
 
-    pub fn for_timing(isa: Isa, setup: TimeSetup) -> Result<(Self, Footprint)> {
-        let setup = Request::SetUpTiming(setup);
-        let (process, Reply::Packed(footprint)) = Process::start(isa, &setup)? else {
+    pub fn for_checks(isa: Isa, setup: CheckSetup) -> Self {
+        Self { setup: vec![Request::SetUpChecks(setup)], ..Self::for_cpu(isa) }
+    }
+
+    pub fn for_compiling() -> Self {
+        Self { isa: None, patience: COMPILER, setup: Vec::new(), process: None }
+    }
+
+    pub fn for_gpu(gpu: &Gpu, cubins: Option<&Cubins>) -> Self {
+        let setup = GpuSetup { backend: gpu.backend(), index: gpu.index, cubins: cubins.cloned() };
+        let patience = if gpu.software { SOFTWARE_GPU } else { GPU };
+        Self { isa: None, patience, setup: vec![Request::OpenGpu(setup)], process: None }
+    }
+
+    /// Takes these in place of any earlier ones.
+    pub fn load_weights(&mut self, setup: TimeSetup) -> Result<Footprint> {
+        self.setup.retain(|request| !matches!(request, Request::SetUpTiming(_)));
+        let request = Request::SetUpTiming(setup);
+        let Reply::Packed(footprint) = self.process()?.set_up(&request)? else {
             bail!("the worker did not pack the weights");
         };
-        Ok((Self { isa, setup, process: Some(process) }, footprint))
+        self.setup.push(request);
+        Ok(footprint)
     }
 
     /// Succeeds if the candidate equals the reference.
     pub fn check(&mut self, candidate: &Candidate) -> Result<()> {
-        let Request::SetUpChecks(setup) = &self.setup else { bail!("this worker cannot check") };
+        let [Request::SetUpChecks(setup)] = &self.setup[..] else {
+            bail!("this worker cannot check")
+        };
         let work: f64 = setup.shapes.iter().map(|shape| shape.multiply_adds()).sum();
-        let limit = time_limit((work + SLOWEST_RATE) * setup.threads.len() as f64);
+        let limit = self.patience.limit((work + CPU.rate) * setup.threads.len() as f64);
         let (variant, code) = (candidate.variant.to_string(), candidate.code.clone()?);
         self.ask(&Request::Check { variant, code }, limit).map(drop)
     }
 
-    /// Microseconds a call, over calls that last about `length` together.
+    pub fn compile(&mut self, cubins: &Cubins, trial: &Trial) -> Result<()> {
+        self.ask(&Request::Compile(cubins.clone(), trial.clone()), self.patience.limit(0.0))
+            .map(drop)
+    }
+
+    /// Succeeds if the GPU passes the trial.
+    pub fn attempt(&mut self, trial: &Trial) -> Result<()> {
+        let limit = match trial.kernel() {
+            Some(trial) if trial.check == Check::Ragged => self.patience.limit(0.0),
+            Some(trial) => {
+                self.patience.limit(2.0 * trial.shape.multiply_adds()) + host_time(trial.shape)
+            }
+            // It compiles for itself.
+            None => COMPILER.limit(0.0),
+        };
+        self.ask(&Request::Attempt(trial.clone()), limit).map(drop)
+    }
+
+    /// The GB/s that a GPU reads and writes when it copies this many bytes.
+    pub fn copy_bandwidth(&mut self, bytes: usize) -> Result<f64> {
+        match self.ask(&Request::Copy { bytes }, COMPILER.limit(0.0))? {
+            Reply::GigabytesPerSecond(rate) => Ok(rate),
+            _ => bail!("the worker did not give a bandwidth"),
+        }
+    }
+
+    /// Over calls that last about `length` together.
     pub fn time(
         &mut self,
         candidate: &Candidate,
         shape: Shape,
         threads: usize,
         length: Duration,
-    ) -> Result<f64> {
+    ) -> Result<Sample> {
         let (variant, code) = (candidate.variant.to_string(), candidate.code.clone()?);
         let request = Request::Time { variant, code, m: shape.m, threads, length };
-        match self.ask(&request, time_limit(2.0 * shape.multiply_adds()))? {
-            Reply::Microseconds(time) => Ok(time),
+        let limit = match self.isa {
+            Some(_) => self.patience.limit(2.0 * shape.multiply_adds()),
+            // The first sample also checks the variant, and finds how many calls to record.
+            None => self.patience.limit(4.0 * shape.multiply_adds()) + host_time(shape),
+        };
+        match self.ask(&request, limit)? {
+            Reply::Timed(sample) => Ok(sample),
             _ => bail!("the worker did not give a time"),
         }
     }
 
     fn ask(&mut self, request: &Request, limit: Duration) -> Result<Reply> {
-        let mut process = match self.process.take() {
-            Some(process) => process,
-            None => Process::start(self.isa, &self.setup)?.0,
+        let reply = self.process()?.exchange(request, limit);
+        // A bad candidate may have damaged the process's memory, unless it ran on a GPU and
+        // ended. Opening a GPU again takes a second.
+        let is_harmless = |failure: &Failure| {
+            self.isa.is_none() && matches!(failure.kind, FailureKind::Wrong | FailureKind::Compile)
         };
-        // An error drops the process: a bad candidate may have damaged its memory.
-        let reply = process.exchange(request, limit)?;
-        self.process = Some(process);
-        Ok(reply)
+        if reply.as_ref().is_err_and(|error| !error.downcast_ref().is_some_and(is_harmless)) {
+            self.process = None;
+        }
+        reply
+    }
+
+    fn process(&mut self) -> Result<&mut Process> {
+        let process = match self.process.take() {
+            Some(process) => process,
+            None => Process::start(self.isa, &self.setup)?,
+        };
+        Ok(self.process.insert(process))
     }
 }
 
-fn time_limit(multiply_adds: f64) -> Duration {
-    PATIENCE + Duration::from_secs_f64(multiply_adds / SLOWEST_RATE)
+impl Patience {
+    fn limit(self, multiply_adds: f64) -> Duration {
+        Duration::from_secs_f64(self.seconds + multiply_adds / self.rate)
+    }
+}
+
+fn host_time(Shape { m, n, k }: Shape) -> Duration {
+    Duration::from_secs_f64((n as f64 * k as f64 + m as f64 * (n + k) as f64) / HOST_RATE)
 }
 
 struct Process {
@@ -89,12 +171,12 @@ struct Process {
 }
 
 impl Process {
-    fn start(isa: Isa, setup: &Request) -> Result<(Self, Reply)> {
+    fn start(isa: Option<Isa>, setup: &[Request]) -> Result<Self> {
         let stderr = tempfile::tempfile().context("cannot create a temporary file")?;
         let mut child = Command::new(std::env::current_exe()?)
             .arg("worker")
             // The driver's own stages must use the candidates' set too.
-            .env("NIBBLESMITH_ISA", isa.name())
+            .envs(isa.map(|isa| ("NIBBLESMITH_ISA", isa.name())))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(stderr.try_clone()?)
@@ -110,10 +192,14 @@ impl Process {
                 .try_for_each(|line| sender.send(line))
         });
         let mut process = Self { child, requests, replies, stderr };
-        // No candidate has run yet, so this must not pass for a candidate's failure.
-        let reply = process.exchange(setup, Duration::MAX);
-        let reply = reply.map_err(|error| anyhow!("cannot set up a worker: {error:#}"))?;
-        Ok((process, reply))
+        setup.iter().try_for_each(|request| process.set_up(request).map(drop))?;
+        Ok(process)
+    }
+
+    /// No candidate runs in this, so an error must not pass for a candidate's failure.
+    fn set_up(&mut self, request: &Request) -> Result<Reply> {
+        self.exchange(request, Duration::MAX)
+            .map_err(|error| anyhow!("cannot set up a worker: {error:#}"))
     }
 
     fn exchange(&mut self, request: &Request, limit: Duration) -> Result<Reply> {

@@ -3,20 +3,30 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
+use nibblesmith::gpu::Backend;
 use serde::{Deserialize, Serialize};
 
 use crate::candidate::{Code, Failure};
+use crate::gpu::{Cubins, Trial};
 use crate::shape::Shape;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Request {
+    /// Answered with `Done`. From then on, timing is the GPU's.
+    OpenGpu(GpuSetup),
+    /// Answered with `Done`. It needs no set-up.
+    Compile(Cubins, Trial),
+    /// Answered with `Done`.
+    Attempt(Trial),
+    /// Answered with `GigabytesPerSecond`.
+    Copy { bytes: usize },
     /// Answered with `Done`.
     SetUpChecks(CheckSetup),
     /// Answered with `Packed`.
     SetUpTiming(TimeSetup),
     /// Answered with `Done`.
     Check { variant: String, code: Code },
-    /// Answered with `Microseconds`.
+    /// Answered with `Timed`.
     Time { variant: String, code: Code, m: usize, threads: usize, length: Duration },
 }
 
@@ -24,11 +34,20 @@ pub enum Request {
 pub enum Reply {
     Done,
     Packed(Footprint),
-    Microseconds(f64),
+    Timed(Sample),
+    GigabytesPerSecond(f64),
     /// The candidate's fault.
     Failed(Failure),
     /// Nothing that another candidate would escape.
     Error(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GpuSetup {
+    #[serde(with = "as_text")]
+    pub backend: Backend,
+    pub index: usize,
+    pub cubins: Option<Cubins>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,4 +84,30 @@ pub struct ModelTensor {
 pub struct Footprint {
     pub packed_bytes: usize,
     pub copies: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sample {
+    /// The mean time of a call.
+    pub microseconds: f64,
+    /// Spent on a variant's first use, which no budget pays for.
+    pub preparing: Duration,
+}
+
+/// For `#[serde(with)]` on a type that prints and parses.
+pub mod as_text {
+    use std::fmt::Display;
+    use std::str::FromStr;
+
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(value: &impl Display, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(value)
+    }
+
+    pub fn deserialize<'a, T: FromStr<Err: Display>, D: Deserializer<'a>>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        String::deserialize(from)?.parse().map_err(de::Error::custom)
+    }
 }

@@ -1,24 +1,18 @@
 //! Times candidates under the driver that programs use.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fastrand::Rng;
 use nibblesmith::internal::Panels;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::record::RecordLayout;
 use rayon::iter::ParallelIterator;
 
 use super::loader::Loader;
-use super::protocol::{Footprint, ModelTensor, TimeSetup};
-use crate::builtin;
+use super::protocol::{Footprint, TimeSetup};
+use super::values;
 use crate::candidate::Code;
 
 const MAX_COPIES: u64 = 2048;
-/// Speed does not depend on the weights' values, so a few random blocks are repeated.
-const DISTINCT_BLOCKS: usize = 61;
 
 pub struct Timer {
     loader: Loader,
@@ -39,11 +33,8 @@ impl Timer {
     pub fn new(setup: &TimeSetup) -> Result<Self> {
         let TimeSetup { n, k, .. } = *setup;
         let loader = Loader::new(&setup.signature)?;
-        let weights = match &setup.tensor {
-            Some(tensor) => real_weights(&loader, tensor, [n, k])
-                .with_context(|| format!("cannot read the tensor {:?}", tensor.name))?,
-            None => synthetic_weights(&loader, [n, k])?,
-        };
+        let weights =
+            loader.pack([n, k], values::weights_to_time(loader.signature().numerics(), setup)?)?;
         let count = copies_to_fill(setup.weight_mib, weights.bytes() as u64);
         // On all cores, because faulting in the pages is most of a short run's set-up.
         let copies = rayon::iter::repeat_n(weights, count as usize).collect();
@@ -90,31 +81,4 @@ impl Timer {
             }
         }
     }
-}
-
-fn synthetic_weights(loader: &Loader, shape: [usize; 2]) -> Result<Panels> {
-    let layout = RecordLayout::new(loader.signature().numerics());
-    let mut random = Rng::with_seed(0);
-    let mut blocks = vec![layout.storage(); DISTINCT_BLOCKS];
-    for words in &mut blocks {
-        (0..PANEL).for_each(|lane| layout.synthesize(words, lane, |max| random.u32(..=max)));
-    }
-    loader.pack(shape, |row, block, lane, words| {
-        for (word, source) in words.iter_mut().zip(&blocks[(row / PANEL + block) % DISTINCT_BLOCKS])
-        {
-            word[lane] = source[row % PANEL];
-        }
-    })
-}
-
-fn real_weights(loader: &Loader, tensor: &ModelTensor, [n, k]: [usize; 2]) -> Result<Panels> {
-    let format = builtin::format(&tensor.format).context("its format is not built in")?;
-    let (blocks, size) = (k / loader.signature().numerics().block, format.block_bytes);
-    let mut bytes = vec![0; n * blocks * size];
-    let mut file = File::open(&tensor.file)?;
-    file.seek(SeekFrom::Start(tensor.offset))?;
-    file.read_exact(&mut bytes)?;
-    loader.pack([n, k], |row, block, lane, words| {
-        (format.read)(&bytes[(row * blocks + block) * size..][..size], lane, words);
-    })
 }

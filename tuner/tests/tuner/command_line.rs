@@ -108,17 +108,22 @@ fn wrong_usage_exits_with_2_and_leaves_nothing_behind() {
 fn what_is_unavailable_fails_for_the_reason_that_devices_gives() {
     let sandbox = Sandbox::without_rustc();
     let devices = sandbox.run("devices --json").json();
-    assert_eq!(devices.len(), Isa::ALL.len() + 2);
+    assert!(devices.len() >= Isa::ALL.len() + 2);
     assert_eq!((&devices[0]["isa"], &devices[0]["available"]), (&"portable".into(), &true.into()));
     for device in devices.iter().filter(|device| device["available"] == false) {
         let flag = match device["isa"].as_str() {
             Some(isa) => format!("--isa {isa}"),
-            None => format!("--backend {}", device["backend"].as_str().unwrap()),
+            None => {
+                let index = device["index"].as_u64().unwrap_or(0);
+                format!("--backend {} --device {index}", device["backend"].as_str().unwrap())
+            }
         };
         sandbox.run(&format!("tune {flag}")).fails(1, device["reason"].as_str().unwrap());
     }
     let listing = sandbox.run("devices").succeeds().stdout;
-    assert!(listing.contains("the cuda back end is not part of this version"), "{listing}");
+    for reason in devices.iter().filter_map(|device| device["reason"].as_str()) {
+        assert!(listing.contains(reason), "{listing}");
+    }
 }
 
 #[test]
@@ -155,7 +160,7 @@ fn a_scheme_file_that_cannot_be_used_says_why() {
     sandbox.run("emit --scheme absent.rs").fails(1, "cannot use absent.rs");
     sandbox.run("emit --scheme typo.rs").fails(1, "typo.rs: line 4");
     sandbox.run("emit --scheme empty.rs").fails(1, "no struct with #[derive(Scheme)]");
-    sandbox.run(&format!("bench --scheme good.rs {QUICK}")).fails(1, "MyThreeBit is not built in");
+    sandbox.run(&format!("bench --scheme good.rs {QUICK}")).fails(1, "MyThreeBit is not compiled into");
 }
 
 #[test]

@@ -8,8 +8,8 @@ use crate::sandbox::{QUICK, Sandbox};
 type Type = (u32, u64);
 const F32: Type = (0, 128);
 const Q4_0: Type = (2, 18);
-const Q5_0: Type = (6, 22);
 const Q8_0: Type = (8, 34);
+const F16: Type = (1, 64);
 const UNKNOWN: Type = (900, 8);
 
 /// A model that routes each token to two experts. Shapes are outermost first.
@@ -52,7 +52,7 @@ fn time_per_token_counts_each_matmul_as_often_as_it_runs() {
         ("blk.0.attn_q.weight", Q4_0, &[16, 32]),
         ("blk.1.attn_q.weight", Q4_0, &[16, 32]),
         ("blk.0.ffn_up_exps.weight", Q4_0, &[8, 8, 64]),
-        ("blk.0.attn_v.weight", Q5_0, &[16, 32]),
+        ("blk.0.attn_v.weight", F16, &[16, 32]),
         ("blk.0.attn_k.weight", UNKNOWN, &[16, 32]),
     ]));
     assert_eq!(
@@ -66,8 +66,8 @@ fn time_per_token_counts_each_matmul_as_often_as_it_runs() {
         ]
     );
     assert_eq!(sandbox.locked().len(), 5);
-    let [.., q5_0, unknown, generation, prompt] = &lines[..] else { panic!("{lines:?}") };
-    assert_eq!(*q5_0, json!({"missing_format": "q5_0", "tensors": ["blk.0.attn_v.weight"]}));
+    let [.., f16, unknown, generation, prompt] = &lines[..] else { panic!("{lines:?}") };
+    assert_eq!(*f16, json!({"missing_format": "f16", "tensors": ["blk.0.attn_v.weight"]}));
     assert_eq!(*unknown, json!({"missing_format": "type 900", "tensors": ["blk.0.attn_k.weight"]}));
     for (of_case, of_total) in [("default_us", "default_us"), ("median_us", "tuned_us")] {
         let time = |m: u64, n: u64| {
@@ -91,12 +91,12 @@ fn an_embedding_that_is_not_the_output_layer_is_no_matmul() {
 #[test]
 fn a_file_that_cannot_be_tuned_is_refused() {
     let sandbox = Sandbox::without_rustc();
-    let whole = gguf(&[("blk.0.a.weight", Q5_0, &[16, 32]), ("blk.1.a.weight", Q5_0, &[16, 32])]);
+    let whole = gguf(&[("blk.0.a.weight", F16, &[16, 32]), ("blk.1.a.weight", F16, &[16, 32])]);
     sandbox.write("truncated.gguf", &whole[..whole.len() - 100]);
     sandbox.write("text.gguf", "not a model at all, just some text");
     sandbox.write("lacking.gguf", whole);
     for name in ["absent.gguf", "truncated.gguf", "text.gguf"] {
         sandbox.run(&format!("tune {name}")).fails(1, name);
     }
-    sandbox.run("tune lacking.gguf").fails(1, "q5_0: blk.{0-1}.a.weight");
+    sandbox.run("tune lacking.gguf").fails(1, "f16: blk.{0-1}.a.weight");
 }

@@ -1,0 +1,66 @@
+//! CUDA machine code on disk, which workers compile for each other.
+//!
+//! NVRTC locks each of its stages, so only separate processes compile on all cores.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nibblesmith::gpu::{Backend, Plan, Target};
+use nibblesmith::internal::cuda::cubin;
+use nibblesmith_dsl::lock::Lock;
+use nibblesmith_dsl::stable_hash;
+use serde::{Deserialize, Serialize};
+
+use super::{Gpu, Trial};
+use crate::candidate::FailureKind;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cubins {
+    /// Of one device and one compiler.
+    folder: OsString,
+    architecture: u32,
+}
+
+impl Cubins {
+    /// `None` for a back end whose driver compiles.
+    pub fn new(gpu: &Gpu, cache: &Path) -> Option<Self> {
+        let device = Some(gpu.device()).filter(|_| gpu.backend() == Backend::Cuda)?;
+        let architecture = device.microarchitecture.strip_prefix("sm_")?.parse().ok()?;
+        let key = stable_hash(&format!("{} {}", device.name, gpu.compiler));
+        Some(Self {
+            folder: cache.join(format!("sm_{architecture}_{key:016x}")).into(),
+            architecture,
+        })
+    }
+
+    /// Compiles what a trial will ask for. It needs no device.
+    pub fn compile_ahead(&self, trial: &Trial) -> Result<()> {
+        let Some(trial) = trial.kernel() else { return Ok(()) };
+        // A source does not depend on the device, whose limits only refuse variants.
+        let roomy = Target::cuda().shared_bytes(1 << 30);
+        self.get(&trial.plan(&super::kernel(&trial.signature, Lock::default()), &roomy)?).map(drop)
+    }
+
+    pub fn get(&self, plan: &Plan) -> Result<Vec<u8>> {
+        let folder = Path::new(&self.folder);
+        let path = folder.join(format!("{}.cubin", plan.name()));
+        if let Ok(code) = fs::read(&path) {
+            return Ok(code);
+        }
+        let code = cubin(plan, self.architecture)
+            .map_err(|error| FailureKind::Compile.because(error))?
+            .cubin;
+        // Written aside and renamed, so that the cache never holds a part.
+        let keep = || {
+            fs::create_dir_all(folder)?;
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(&code)?;
+            anyhow::Ok(file.persist(&path)?)
+        };
+        keep().with_context(|| format!("cannot compile into {}", folder.display()))?;
+        Ok(code)
+    }
+}

@@ -1,0 +1,21 @@
+//! Checks of operations that belong to no scheme. `verify` runs them unless `--scheme` is given.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use cudarc::driver::CudaStream;
+
+/// One check, which runs in a worker. Any error counts as its failure.
+pub struct Operation {
+    /// Operations of one name share a row of the results.
+    pub name: &'static str,
+    pub check: fn(Launcher) -> Result<()>,
+}
+
+/// The device, as a program would hold it.
+#[allow(dead_code, reason = "only operations read it")]
+pub enum Launcher<'a> {
+    Cuda(&'a mut nibblesmith::cuda::Context, &'a Arc<CudaStream>),
+}
+
+pub const OPERATIONS: &[Operation] = &[];
