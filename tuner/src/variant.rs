@@ -39,6 +39,7 @@ impl Variant {
 pub fn gpu_tile(variant: gpu::Variant) -> String {
     match variant.config {
         Config::Cuda(config) => config.tile.to_string(),
+        Config::Wgsl(config) => config.tile.to_string(),
     }
 }
 

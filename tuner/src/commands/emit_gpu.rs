@@ -53,7 +53,7 @@ pub fn run(arguments: &Emit) -> Result<()> {
     let backend = selection.backend.gpu().expect("the back end is a GPU's");
     let target = match selection.device {
         Some(index) => Gpu::find(backend, index)?.target,
-        None => gpu::any_device(backend)?,
+        None => gpu::any_device(backend),
     };
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;

@@ -1,5 +1,6 @@
 //! The GPU back ends. A command only describes the device; workers run kernels on it.
 
+mod adapters;
 mod array;
 mod checks;
 mod cubins;
@@ -13,10 +14,11 @@ pub mod queue;
 mod station;
 mod timer;
 mod trial;
+mod wgsl;
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use nibblesmith::gpu::{Backend, Element, Matmul, Target};
 use nibblesmith::internal::gpu::{GpuKernel, description, matmul_for};
 use nibblesmith_dsl::gpu::layout::Layout;
@@ -33,6 +35,8 @@ use crate::shape::Shape;
 
 /// What weights must fill to be out of a cache of unknown size.
 const UNKNOWN_CACHE_MIB: u64 = 256;
+/// Software is slow, and its figure is only there to be marked as such.
+const SOFTWARE_COPY_MIB: u64 = 2;
 
 /// A device that can run kernels.
 #[derive(PartialEq)]
@@ -69,7 +73,7 @@ impl Gpu {
     pub fn find(backend: Backend, index: usize) -> Result<Self> {
         match backend {
             Backend::Cuda => cuda::describe(index),
-            _ => bail!("the {backend} back end is not part of this version"),
+            _ => adapters::describe(index),
         }
     }
 
@@ -77,7 +81,7 @@ impl Gpu {
     pub fn list(backend: Backend) -> Result<Vec<Listing>> {
         match backend {
             Backend::Cuda => cuda::list(),
-            _ => bail!("the {backend} back end is not part of this version"),
+            _ => adapters::list(),
         }
     }
 
@@ -114,7 +118,11 @@ impl Gpu {
 
     /// The size of each of two buffers whose copying measures the memory rather than a cache.
     pub fn copy_bytes(&self) -> usize {
-        let mib = self.cache_bytes.map_or(UNKNOWN_CACHE_MIB, |_| 2 * self.uncached_weight_mib());
+        let mib = match self.cache_bytes {
+            _ if self.software => SOFTWARE_COPY_MIB,
+            Some(_) => 2 * self.uncached_weight_mib(),
+            None => UNKNOWN_CACHE_MIB,
+        };
         (mib << 20) as usize
     }
 
@@ -141,9 +149,6 @@ pub fn matrix(kernel: &Arc<GpuKernel>, target: &Target, shape: Shape) -> Result<
 }
 
 /// What every device of a back end can do.
-pub fn any_device(backend: Backend) -> Result<Target> {
-    match backend {
-        Backend::Cuda => Ok(Target::cuda()),
-        _ => bail!("the {backend} back end is not part of this version"),
-    }
+pub fn any_device(backend: Backend) -> Target {
+    if backend == Backend::Cuda { Target::cuda() } else { Target::wgsl() }
 }

@@ -16,6 +16,7 @@ pub struct Operation {
 #[allow(dead_code, reason = "only operations read it")]
 pub enum Launcher<'a> {
     Cuda(&'a mut nibblesmith::cuda::Context, &'a Arc<CudaStream>),
+    Wgsl(&'a mut nibblesmith::wgpu::Context, &'a wgpu::Device, &'a wgpu::Queue),
 }
 
 pub const OPERATIONS: &[Operation] = &[];

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use nibblesmith::gpu::Backend;
 
 use super::checks::Checker;
@@ -11,6 +11,7 @@ use super::device::Device;
 use super::operations::OPERATIONS;
 use super::timer::{self, Timer};
 use super::trial::Trial;
+use super::wgsl::Wgsl;
 use crate::candidate::{Failure, FailureKind};
 use crate::worker::{Footprint, GpuSetup, Sample, TimeSetup};
 
@@ -33,7 +34,7 @@ pub fn open(setup: GpuSetup) -> Result<Box<dyn Station>> {
         Backend::Cuda => {
             opened(Cuda::open(setup.index, setup.cubins.context("CUDA needs a cache")?)?)
         }
-        backend => bail!("the {backend} back end is not part of this version"),
+        _ => opened(Wgsl::open(setup.index)?),
     }
 }
 

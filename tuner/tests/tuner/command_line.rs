@@ -160,7 +160,9 @@ fn a_scheme_file_that_cannot_be_used_says_why() {
     sandbox.run("emit --scheme absent.rs").fails(1, "cannot use absent.rs");
     sandbox.run("emit --scheme typo.rs").fails(1, "typo.rs: line 4");
     sandbox.run("emit --scheme empty.rs").fails(1, "no struct with #[derive(Scheme)]");
-    sandbox.run(&format!("bench --scheme good.rs {QUICK}")).fails(1, "MyThreeBit is not compiled into");
+    sandbox
+        .run(&format!("bench --scheme good.rs {QUICK}"))
+        .fails(1, "MyThreeBit is not compiled into");
 }
 
 #[test]
