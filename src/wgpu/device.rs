@@ -1,5 +1,6 @@
 //! What a device offers, and what went wrong with it.
 
+use std::fmt::Display;
 use std::pin::pin;
 use std::task::{self, Poll, Waker};
 
@@ -44,16 +45,6 @@ pub fn describe(device: &Device) -> Result<Target> {
         .f16(features.contains(Features::SHADER_F16)))
 }
 
-/// wgpu tells of a loss only through a callback, which is the engine's. A browser has no other way.
-fn check_present(device: &Device) -> Result<()> {
-    #[cfg(not(target_family = "wasm"))]
-    let present = device.as_core().is_none_or(|core| core.is_valid());
-    #[cfg(target_family = "wasm")]
-    let present = true;
-    ensure!(present, "{} is lost or destroyed; open a device anew", device.adapter_info().name);
-    Ok(())
-}
-
 pub fn allocate(device: &Device, what: &str, size: u64, usage: BufferUsages) -> Result<Buffer> {
     let descriptor = BufferDescriptor { label: Some(what), size, usage, mapped_at_creation: false };
     let action = format!("allocating {size} bytes of {what}");
@@ -62,7 +53,7 @@ pub fn allocate(device: &Device, what: &str, size: u64, usage: BufferUsages) -> 
 
 /// Runs `work`, and turns what wgpu reports meanwhile into an error about `action`. A browser
 /// reports later, so there errors are left to the device's own handler.
-pub fn checked<T>(device: &Device, action: &str, work: impl FnOnce() -> T) -> Result<T> {
+pub fn checked<T>(device: &Device, action: impl Display, work: impl FnOnce() -> T) -> Result<T> {
     if cfg!(target_family = "wasm") {
         return Ok(work());
     }
@@ -75,7 +66,12 @@ pub fn checked<T>(device: &Device, action: &str, work: impl FnOnce() -> T) -> Re
             first = first.or(error);
         }
     }
-    check_present(device)?;
+    // Otherwise wgpu tells of a loss only through a callback, which is the engine's.
+    #[cfg(not(target_family = "wasm"))]
+    ensure!(
+        device.as_core().is_none_or(|core| core.is_valid()),
+        "{action} failed: the device is lost or destroyed"
+    );
     match first {
         None => Ok(value),
         Some(wgpu::Error::OutOfMemory { .. }) => {

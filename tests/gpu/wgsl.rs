@@ -1,5 +1,9 @@
 //! WGSL through wgpu, on a GPU if there is one and else on a software adapter such as lavapipe.
 
+mod kernels;
+mod launcher;
+mod limits;
+
 use std::sync::LazyLock;
 
 use nibblesmith::Result;
@@ -30,13 +34,17 @@ pub fn open_plain() -> Option<Wgpu> {
     Some(gpu)
 }
 
-fn open_with(features: Features, required_limits: Limits) -> Option<Wgpu> {
+fn adapter() -> Option<wgpu::Adapter> {
     static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
         let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
         wgpu::Instance::new(descriptor)
     });
     let adapter = pollster::block_on(INSTANCE.request_adapter(&Default::default()));
-    let adapter = adapter.map_err(|error| skip(format!("wgpu has no adapter: {error}"))).ok()?;
+    adapter.map_err(|error| skip(format!("wgpu has no adapter: {error}"))).ok()
+}
+
+fn open_with(features: Features, required_limits: Limits) -> Option<Wgpu> {
+    let adapter = adapter()?;
     let required_features = features & adapter.features();
     let descriptor =
         wgpu::DeviceDescriptor { required_features, required_limits, ..Default::default() };

@@ -116,7 +116,7 @@ fn spans(layout: &Layout) -> String {
         let quads = (first..first + layout.run).step_by(QUAD).map(quad).collect();
         Run { first, quads, scale, sum }
     };
-    let pair = |index| if index < count { format!("run{index}") } else { "vec2f()".into() };
+    let pair = |index| if index < count { format!("run{index}") } else { "0.0, 0.0".into() };
     let vector = |index| format!("vec4f({}, {})", pair(2 * index), pair(2 * index + 1));
     let spans = Spans {
         weights: weights::describe(layout),
