@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use nibblesmith::Scheme;
 use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K};
+use nibblesmith::gpu::{Dialect, Element, Fused, Matmul, Plan, Target, Tensor};
+use nibblesmith::{Epilogue, Kernel, Scheme};
 use nibblesmith_dsl::variant::Tile;
 
 #[test]
@@ -23,11 +24,42 @@ fn the_samples_are_what_the_templates_give() {
         let signature = format!("{numerics} activations={mode}").parse().unwrap();
         let tiles: Vec<Tile> = tiles.split(' ').map(|tile| tile.parse().unwrap()).collect();
         let source = nibblesmith_templates::source(&signature, tiles[0].isa, &tiles);
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("generated/simd/{name}.rs"));
-        if std::env::var_os("NIBBLESMITH_UPDATE").is_some() {
-            std::fs::write(&path, &source).unwrap();
-        }
-        let current = std::fs::read_to_string(&path).is_ok_and(|stored| stored == source);
-        assert!(current, "{name} is stale; run `NIBBLESMITH_UPDATE=1 cargo test --test generated`");
+        check(&format!("simd/{name}.rs"), &source);
     }
+}
+
+#[derive(Kernel)]
+#[kernel(weights = Q4_0, activations = i8, backends = [wgsl])]
+struct Integers;
+
+#[derive(Kernel)]
+#[kernel(weights = Q4K, activations = f32, backends = [wgsl])]
+struct Floats;
+
+#[derive(Epilogue)]
+#[epilogue(silu(acc + bias[n]))]
+struct Gate<'a> {
+    bias: &'a [f32],
+}
+
+fn plan<K: Kernel>(target: &Target, m: usize, epilogue: &Fused<()>) -> Plan {
+    let rows = Tensor::new((), Element::F16, m * 256);
+    Matmul::new::<K>(target, [256, 256]).unwrap().plan(&rows, epilogue, &rows).unwrap()
+}
+
+#[test]
+fn the_wgsl_samples_are_what_plans_give() {
+    let browser = Target::wgsl().subgroups(Some(Dialect::Browser)).packed_dot(true).f16(true);
+    let gate = Gate::on_gpu(Tensor::new((), Element::F32, 256));
+    check("wgsl/q4_0_i8_matvec.wgsl", plan::<Integers>(&browser, 1, &gate).source());
+    check("wgsl/q4_k_f32_tiled.wgsl", plan::<Floats>(&Target::wgsl(), 16, &Fused::none()).source());
+}
+
+fn check(name: &str, source: &str) {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("generated").join(name);
+    if std::env::var_os("NIBBLESMITH_UPDATE").is_some() {
+        std::fs::write(&path, source).unwrap();
+    }
+    let current = std::fs::read_to_string(&path).is_ok_and(|stored| stored == source);
+    assert!(current, "{name} is stale; run `NIBBLESMITH_UPDATE=1 cargo test --test generated`");
 }

@@ -61,10 +61,7 @@ pub fn checked<T>(device: &Device, action: impl Display, work: impl FnOnce() -> 
     let scopes = filters.map(|filter| device.push_error_scope(filter));
     let (value, mut first) = (work(), None);
     for scope in scopes.into_iter().rev() {
-        let context = &mut task::Context::from_waker(Waker::noop());
-        if let Poll::Ready(error) = pin!(scope.pop()).poll(context) {
-            first = first.or(error);
-        }
+        first = first.or(if_ready(scope.pop()).flatten());
     }
     // Otherwise wgpu tells of a loss only through a callback, which is the engine's.
     #[cfg(not(target_family = "wasm"))]
@@ -78,5 +75,13 @@ pub fn checked<T>(device: &Device, action: impl Display, work: impl FnOnce() -> 
             Err(Error::new(format!("{action} failed: the device's memory is exhausted")))
         }
         Some(error) => Err(Error::new(format!("{action} failed: {}", error.to_string().trim()))),
+    }
+}
+
+/// Natively, wgpu's reports are ready at once.
+pub fn if_ready<T>(future: impl Future<Output = T>) -> Option<T> {
+    match pin!(future).poll(&mut task::Context::from_waker(Waker::noop())) {
+        Poll::Ready(value) => Some(value),
+        Poll::Pending => None,
     }
 }

@@ -9,9 +9,9 @@ use wgpu::{
     ShaderSource, ShaderStages,
 };
 
-use super::device::checked;
-use crate::Result;
+use super::device::{checked, if_ready};
 use crate::gpu::{Dispatch, Plan};
+use crate::{Error, Result};
 
 #[derive(Default)]
 pub struct Pipelines(HashMap<String, Module>);
@@ -31,21 +31,32 @@ pub struct Pipeline {
 impl Pipelines {
     /// That of one of the plan's dispatches. Only the first call compiles it.
     pub fn get(&mut self, device: &Device, plan: &Plan, dispatch: &Dispatch) -> Result<Pipeline> {
-        let action = || format!("compiling {}", plan.name());
         if !self.0.contains_key(plan.name()) {
-            let source = ShaderSource::Wgsl(plan.source().into());
-            let descriptor = ShaderModuleDescriptor { label: Some(plan.name()), source };
-            let shader = checked(device, &action(), || device.create_shader_module(descriptor))?;
+            let shader = parse(device, plan)?;
             self.0.insert(plan.name().into(), Module { shader, entries: Vec::new() });
         }
         let Module { shader, entries } = self.0.get_mut(plan.name()).expect("inserted above");
         if let Some((_, pipeline)) = entries.iter().find(|entry| entry.0 == dispatch.entry) {
             return Ok(pipeline.clone());
         }
-        let pipeline = checked(device, &action(), || create(device, shader, dispatch))?;
+        let action = format_args!("compiling {}", plan.name());
+        let pipeline = checked(device, action, || create(device, shader, dispatch))?;
         entries.push((dispatch.entry, pipeline.clone()));
         Ok(pipeline)
     }
+}
+
+fn parse(device: &Device, plan: &Plan) -> Result<ShaderModule> {
+    let source = ShaderSource::Wgsl(plan.source().into());
+    let descriptor = ShaderModuleDescriptor { label: Some(plan.name()), source };
+    let (action, mut details) = (format_args!("compiling {}", plan.name()), String::new());
+    let parsed = checked(device, action, || {
+        let shader = device.create_shader_module(descriptor);
+        let messages = if_ready(shader.get_compilation_info()).into_iter();
+        details.extend(messages.flat_map(|info| info.messages).map(|message| message.message));
+        shader
+    });
+    parsed.map_err(|error| Error::new(format!("{error}{details}")))
 }
 
 fn create(device: &Device, module: &ShaderModule, dispatch: &Dispatch) -> Pipeline {

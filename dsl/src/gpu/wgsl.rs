@@ -113,7 +113,7 @@ pub fn span_bytes(layout: &Layout) -> usize {
 
 pub(super) fn menu(layout: &Layout) -> Vec<String> {
     let shared = [WEIGHTS_BODY, PRODUCT_BODY, DEQUANTIZE_BODY].map(String::from);
-    let tiles = [1, 4, 16, 32, 64].map(|m| Tile::default_for(layout, m).body());
+    let tiles = [1, 2, 4, 16, 32, 64].map(|m| Tile::default_for(layout, m).body());
     shared.into_iter().chain(tiles).collect()
 }
 
@@ -201,11 +201,14 @@ impl Tile {
 
     /// It depends on no device, since a derive must know it.
     fn default_for(layout: &Layout, m: usize) -> Self {
-        let matvec = |rows, slots| Self::Matvec(Matvec { rows, panels: 1, slots, threads: 256 });
+        let matvec =
+            |rows, panels, slots| Self::Matvec(Matvec { rows, panels, slots, threads: 256 });
+        let few = if m <= 2 { 2 } else { 4 };
         let [m, n, rows, columns] = match m {
-            ..=1 => return matvec(1, 8),
-            2..=8 if matvec(4, 4).suits(layout) => return matvec(4, 4),
-            2..=8 => return matvec(4, 8),
+            ..=1 => return matvec(1, 1, 8),
+            // Two panels share each load of activations.
+            2..=8 if matvec(few, 2, 4).suits(layout) => return matvec(few, 2, 4),
+            2..=8 => return matvec(few, 1, 8),
             9..=16 => [16, 64, 2, 4],
             17..=32 => [32, 64, 4, 4],
             _ if layout.is_integer() => [64, 64, 4, 4],
@@ -214,6 +217,14 @@ impl Tile {
         let [shallow, deep, _] =
             depths(layout).map(|depth| Self::Tiled(Tiled { m, n, rows, columns, depth }));
         if deep.shared_bytes(layout) <= DEFAULT_SHARED_BYTES { deep } else { shallow }
+    }
+
+    /// Longer unrolled loops take long to compile.
+    fn is_compact(self) -> bool {
+        match self {
+            Self::Matvec(tile) => tile.rows * tile.panels * tile.slots * SLOT <= 512,
+            Self::Tiled(tile) => tile.rows * tile.columns * tile.depth <= 2048,
+        }
     }
 
     /// Those that are worth timing for `m` rows.
@@ -238,7 +249,7 @@ impl Tile {
                 tiles.extend(depths(layout).map(tile));
             }
         }
-        tiles.retain(|tile| tile.suits(layout));
+        tiles.retain(|tile| tile.suits(layout) && tile.is_compact());
         tiles.sort();
         tiles.dedup();
         tiles

@@ -94,8 +94,9 @@ fn activations_beside_a_tie_get_the_codes_of_the_cpu() {
     case.check(&mut gpu, F32);
 }
 
+/// Only selects, since arithmetic may flush subnormals.
 #[derive(Epilogue)]
-#[epilogue(values[n])]
+#[epilogue(min(values[n], exp(acc + 100)))]
 struct Copied<'a> {
     values: &'a [f32],
 }
