@@ -1,0 +1,504 @@
+enable f16;
+enable subgroups;
+requires packed_4x8_integer_dot_product;
+
+fn dot_bytes(a: u32, b: u32) -> i32 { return dot4I8Packed(a, b); }
+
+const LANES = 4u;
+fn add_lanes(value: f32) -> f32 {
+    let pair = value + subgroupShuffleXor(value, 1u);
+    return pair + subgroupShuffleXor(pair, 2u);
+}
+
+@group(0) @binding(0) var<storage, read> x_values: array<f16>;
+fn load_x(at: u32) -> f32 { return f32(x_values[at]); }
+
+@group(0) @binding(3) var<storage, read_write> y: array<f16>;
+fn load_y(at: u32) -> f32 { return f32(y[at]); }
+fn store_y(at: u32, value: f32) {
+    y[at] = f16(widen_f16(narrow_f16(value)));
+}
+
+@group(0) @binding(4) var<storage, read> tensor0_values: array<f32>;
+fn load_tensor0(at: u32) -> f32 { return f32(tensor0_values[at]); }
+
+struct Parameters {
+    m: u32, n: u32, k: u32, // of this batch and shard
+    whole_n: u32,
+    y_stride: u32,
+    row_spans: u32,
+    panel_vectors: u32,
+    slice_k: u32, slices: u32,
+    y_at: u32, // like each tensor's: the first value's place in the binding
+    tensor0_at: u32,
+}
+
+@group(0) @binding(5) var<uniform> p: Parameters;
+
+fn epilogue(acc: f32, m: u32, n: u32) -> f32 {
+    let operand0 = load_tensor0(p.tensor0_at + n); // bias
+    return op_silu((acc + operand0));
+}
+
+// A call, because a constant expression must be finite.
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+
+// By its bits, because a compiler may assume that no float is NaN.
+fn is_nan(value: f32) -> bool { return (bitcast<u32>(value) & 0x7fffffffu) > 0x7f800000u; }
+
+// These take and give 16 bits. WGSL's own conversions may flush subnormals, round either way and
+// give anything on overflow.
+fn widen_bf16(bits: u32) -> f32 { return bitcast<f32>(bits << 16u); }
+
+fn widen_f16(bits: u32) -> f32 {
+    let magnitude = bits & 0x7fffu;
+    let normal = (magnitude << 13u) + select(0x38000000u, 0x70000000u, magnitude >= 0x7c00u);
+    let subnormal = bitcast<u32>(f32(magnitude) * 0x1p-24f);
+    return bitcast<f32>(select(normal, subnormal, magnitude < 0x400u) | ((bits & 0x8000u) << 16u));
+}
+
+fn narrow_bf16(value: f32) -> u32 {
+    let bits = bitcast<u32>(value);
+    return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan(value));
+}
+
+fn narrow_f16(value: f32) -> u32 {
+    let magnitude = bitcast<u32>(value) & 0x7fffffffu;
+    let normal = (magnitude - 0x38000000u + 0xfffu + ((magnitude >> 13u) & 1u)) >> 13u;
+    let subnormal = u32(round(bitcast<f32>(min(magnitude, 0x38800000u)) * 0x1p24f));
+    let bits = select(min(normal, 0x7c00u), subnormal, magnitude < 0x38800000u);
+    return select(bits, 0x7e00u, is_nan(value)) | ((bitcast<u32>(value) >> 16u) & 0x8000u);
+}
+
+// A grid is folded into x and y, so the last few workgroups may have nothing to do.
+fn workgroup_number(id: vec3u, grid: vec3u) -> u32 { return id.y * grid.x + id.x; }
+
+// block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32
+//
+// A panel is 16 rows, as a stream of chunks: the fields as u32[word][row], then the codes as
+// vec4u[vector][row]. A slot is 16 weights of a row, and word t of the vectors has its quad t.
+const BITS = 4u;
+const CHUNK = 128u;
+const FIELD_VECTORS = 2u * 4u;
+const CHUNK_VECTORS = FIELD_VECTORS + 4u * 16u;
+
+@group(0) @binding(0) var<storage, read> weights: array<vec4u>;
+
+// One chunk of one row.
+struct Place {
+    row: u32, // its first field word
+    codes: u32, // its first vector
+    last: u32, // the panel's last vector
+    start: u32, // its first weight
+}
+
+fn locate(n: u32, k: u32) -> Place {
+    let panel = n / 16u * p.panel_vectors;
+    let chunk = panel + k / CHUNK * CHUNK_VECTORS;
+    return Place(chunk * 4u + n % 16u, chunk + FIELD_VECTORS + n % 16u, panel + p.panel_vectors - 1u, k / CHUNK * CHUNK);
+}
+
+fn load_vector(at: Place, vector: u32) -> vec4u {
+    let index = at.codes + vector * 16u;
+    // Past the end of a row the scale is zero, so any codes will do.
+    return weights[min(index, at.last)];
+}
+
+// A slot's codes, one in each byte. They start at bit `shift` of `low`, and may end in `high`.
+fn slot_codes(low: vec4u, high: vec4u, shift: u32) -> vec4u {
+    return (low >> vec4u(shift)) & vec4u(0x0f0f0f0fu);
+}
+
+fn load_slot(at: Place, slot: u32) -> vec4u {
+    let bit = slot * BITS;
+    return slot_codes(load_vector(at, bit / 8u), load_vector(at, (bit + BITS - 1u) / 8u), bit % 8u);
+}
+
+fn load_table(thread: u32) {}
+
+// Under the exponent of 2^23 a first byte counts as itself, and under that of 2^15 a second one
+// does. This is faster than a conversion.
+fn levels(quad: u32) -> vec4f {
+    let lifted = quad;
+    let bytes = vec2u(lifted, lifted >> 16u).xxyy & vec2u(0xffu, 0xff00u).xyxy;
+    let base = vec2f(8388608.0, 32768.0).xyxy - f32(-8);
+    return bitcast<vec4f>(bytes | vec2u(0x4b000000u, 0x47000000u).xyxy) - base;
+}
+
+// From here on, `i` is a weight of the chunk.
+fn field(row: u32, bit: u32, width: u32) -> u32 {
+    let word = row + bit / 32u * 16u;
+    return extractBits(weights[word / 4u][row % 4u], bit % 32u, width);
+}
+
+fn scale_float(row: u32, start: u32, i: u32) -> f32 {
+    let bits = field(row, 0u + i / 32u * 16u, 16u);
+    return widen_f16(bits);
+}
+
+// A weight is `scale * (level - zero) + offset`.
+const HAS_OFFSET = false;
+struct Factors { scale: f32, zero: f32, offset: f32 }
+
+fn factors(at: Place, i: u32) -> Factors {
+    let row = at.row;
+    let start = at.start;
+    return Factors(
+        scale_float(row, start, i),
+        0.0,
+        0.0,
+    );
+}
+
+// What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
+fn or_else(present: bool, value: f32, identity: f32) -> f32 { return select(identity, value, present); }
+fn keep_nan(x: f32, result: f32) -> f32 { return select(result, x, is_nan(x)); }
+fn op_min(a: f32, b: f32) -> f32 { return keep_nan(a, keep_nan(b, select(a, b, b < a))); }
+fn op_max(a: f32, b: f32) -> f32 { return keep_nan(a, keep_nan(b, select(a, b, b > a))); }
+fn op_clamp(x: f32, lo: f32, hi: f32) -> f32 { return op_min(op_max(x, lo), hi); }
+fn op_relu(x: f32) -> f32 { return op_max(x, 0.0); }
+fn op_leaky_relu(x: f32, slope: f32) -> f32 { return keep_nan(x, select(x, x * slope, x < 0.0)); }
+fn op_abs(x: f32) -> f32 { return abs(x); }
+fn op_sqrt(x: f32) -> f32 { return keep_nan(x, select(sqrt(x), from_bits(0x7fc00000u), x < 0.0)); }
+
+fn op_exp(x: f32) -> f32 {
+    // WGSL's `exp` loses precision far from zero, so whole powers of two are taken out first.
+    let bounded = clamp(x, -104.0, 89.0);
+    let power = round(bounded * 1.442695);
+    let rest = fma(power, 0.00021219444, fma(power, -0.693359375, bounded));
+    let first = i32(power) / 2;
+    let result = ldexp(ldexp(exp(rest), first), i32(power) - first);
+    return keep_nan(x, select(result, from_bits(0x7f800000u), x > 88.72283));
+}
+
+fn op_sigmoid(x: f32) -> f32 {
+    let small = op_exp(-abs(x));
+    return select(1.0, small, x < 0.0) / (1.0 + small);
+}
+
+fn op_tanh(x: f32) -> f32 {
+    let a = min(abs(x), 10.0);
+    let s = a * a;
+    let series = -0.3333328 + s * (0.13331406 + s * (-0.053736515 + s * (0.020628167 - s * 0.005692296)));
+    let magnitude = select(1.0 - 2.0 / (exp(a + a) + 1.0), a + a * (s * series), a < 0.625);
+    return keep_nan(x, bitcast<f32>(bitcast<u32>(magnitude) | (bitcast<u32>(x) & 0x80000000u)));
+}
+
+fn gate(x: f32, share: f32) -> f32 { return op_max(x, -0x1.fffffep127f) * share; }
+fn op_silu(x: f32) -> f32 { return gate(x, op_sigmoid(x)); }
+fn op_hardswish(x: f32) -> f32 { return gate(x, op_clamp(x + 3.0, 0.0, 6.0) / 6.0); }
+fn op_gelu_tanh(x: f32) -> f32 { return gate(x, op_sigmoid(x * (1.5957692 + 0.071354814 * (x * x)))); }
+
+fn op_gelu(x: f32) -> f32 {
+    let a = min(abs(x), 15.0);
+    let t = 1.0 / (1.0 + 0.3125 * a);
+    let high = -0.004523345 + t * (0.1403584 + t * (-0.13580346 + t * 0.03532841));
+    let series = 0.12466235 + t * (0.12490333 + t * (0.10967248 + t * (0.10540194 + t * high)));
+    let tail = t * series * op_exp(-0.5 * a * a);
+    return gate(x, select(1.0 - tail, tail, x < 0.0));
+}
+
+// IEEE division in integers. WGSL's own may be off by 2.5 units, and may flush subnormals.
+
+const SIGN_BIT = 0x80000000u;
+const INFINITY_BITS = 0x7f800000u;
+const NAN_BITS = 0x7fffffffu;
+
+// digits * 2^exponent.
+struct Magnitude { digits: u32, exponent: i32 }
+
+// The magnitude of a finite f32. Unless it is zero, its digits are from 2^23 to 2^24.
+fn split_bits(bits: u32) -> Magnitude {
+    let biased = (bits >> 23u) & 0xffu;
+    let digits = (bits & 0x7fffffu) | select(0x800000u, 0u, biased == 0u);
+    let shift = countLeadingZeros(digits) - 8u;
+    return Magnitude(digits << shift, i32(max(biased, 1u)) - 150 - i32(shift));
+}
+
+// digits / 2^shift, to nearest and ties to even. Digits are below 2^31 if the shift is over 31.
+fn shift_to_nearest(digits: u32, shift: i32) -> u32 {
+    if shift <= 0 { return digits << u32(-shift); }
+    if shift > 31 { return 0u; }
+    let kept = digits >> u32(shift);
+    let rest = digits - (kept << u32(shift));
+    return kept + u32(rest + (kept & 1u) > (1u << u32(shift - 1)));
+}
+
+// The bits of the nearest float with this mantissa and bias; more than any, if it is too large.
+fn round_magnitude(value: Magnitude, mantissa: u32, bias: i32) -> u32 {
+    if value.digits == 0u { return 0u; }
+    let exponent = max(value.exponent + 31 - i32(countLeadingZeros(value.digits)), 1 - bias);
+    if exponent > bias + 1 { return NAN_BITS; }
+    // The leading digit adds the last 1 to the exponent.
+    return (u32(exponent + bias - 1) << mantissa) + shift_to_nearest(value.digits, exponent - i32(mantissa) - value.exponent);
+}
+
+// The bits of the nearest f32.
+fn join_bits(sign_bit: u32, digits: u32, exponent: i32) -> u32 {
+    return sign_bit | min(round_magnitude(Magnitude(digits, exponent), 23u, 127), INFINITY_BITS);
+}
+
+fn divide_bits(a: u32, b: u32) -> u32 {
+    let sign_bit = (a ^ b) & SIGN_BIT;
+    let top = a & ~SIGN_BIT;
+    let bottom = b & ~SIGN_BIT;
+    if max(top, bottom) > INFINITY_BITS { return NAN_BITS; }
+    if top == INFINITY_BITS || bottom == 0u { return select(sign_bit | INFINITY_BITS, NAN_BITS, top == bottom); }
+    if bottom == INFINITY_BITS { return sign_bit; }
+
+    let dividend = split_bits(a);
+    let divisor = split_bits(b);
+    var quotient = 0u;
+    var rest = dividend.digits;
+    for (var i = 0; i < 4; i++) {
+        let next = (rest << 7u) / divisor.digits;
+        rest = (rest << 7u) - next * divisor.digits;
+        quotient = (quotient << 7u) + next;
+    }
+    // The last digit records that something is left, which breaks a false tie.
+    return join_bits(sign_bit, quotient | u32(rest != 0u), dividend.exponent - divisor.exponent - 28);
+}
+
+fn divide(a: f32, b: f32) -> f32 {
+    return bitcast<f32>(divide_bits(bitcast<u32>(a), bitcast<u32>(b)));
+}
+
+// `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
+// `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
+// slice, and `finish` adds these in order.
+struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32 }
+
+@group(0) @binding(1) var<storage, read_write> prepared: array<Span>;
+@group(0) @binding(2) var<uniform> batch: Batch;
+@group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
+
+// A workgroup of `prepare` takes 256 values of one row.
+struct Part { m: u32, first: u32 }
+
+fn part_to_prepare(number: u32) -> Part {
+    let parts = (batch.k + 255u) / 256u;
+    return Part(number / parts, number % parts * 256u);
+}
+
+fn load_quad(m: u32, k: u32) -> vec4f {
+    if k >= batch.k {
+        return vec4f();
+    }
+    let at = batch.x_at + m * batch.x_stride + k;
+    return vec4f(load_x(at), load_x(at + 1u), load_x(at + 2u), load_x(at + 3u));
+}
+
+// What a workgroup of `multiply` takes. Neighbours share weights.
+struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
+
+fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
+    let number = workgroup_number(id, grid);
+    let down = (p.m + TILE_M - 1u) / TILE_M;
+    let first_k = id.z * p.slice_k;
+    return Tile(number % down * TILE_M, number / down * TILE_N, id.z, first_k, min(first_k + p.slice_k, p.k));
+}
+
+// Where a row's spans start. Rows past the end repeat the last.
+fn spans_of(m: u32) -> u32 { return min(m, p.m - 1u) * p.row_spans; }
+
+fn write_output(m: u32, n: u32, sum: f32) { store_y(p.y_at + m * p.y_stride + n, epilogue(sum, m, n)); }
+
+fn deliver(m: u32, n: u32, slice: u32, sum: f32) {
+    if m >= p.m || n >= p.n {
+        return;
+    }
+    if p.slices > 1u {
+        slice_sums[(slice * p.m + m) * p.n + n] = sum;
+    } else {
+        write_output(m, n, sum);
+    }
+}
+
+@compute @workgroup_size(128)
+fn finish(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let at = workgroup_number(id, grid) * 128u + thread;
+    if at >= p.m * p.n {
+        return;
+    }
+    var sum = 0.0;
+    for (var slice = 0u; slice < p.slices; slice++) {
+        sum += slice_sums[slice * p.m * p.n + at];
+    }
+    write_output(at / p.n, at % p.n, sum);
+}
+
+// Kernels multiply a span of activations by a span of weights at a time.
+const SPAN = 32u;
+// Activations that share a scale.
+const GROUP = 32u;
+
+// Signed bytes, and a pair for each run of 32: for activations their scale and their sum, for
+// weights what multiplies these. An odd count of vectors keeps lanes on different banks.
+struct Span { low: vec4u, high: vec4u, runs: array<vec4f, 1> }
+
+fn bytes(codes: vec4u) -> vec4u { return codes; }
+
+fn weight_run(w: Factors) -> vec2f {
+    // A level is its byte plus -8.
+    return vec2f(w.scale, w.scale * (f32(-8) - w.zero));
+}
+
+fn decode(low: vec4u, high: vec4u, at: Place, i: u32) -> Span {
+    let run0 = weight_run(factors(at, i + 0u));
+    return Span(bytes(low), bytes(high), array(vec4f(run0, 0.0, 0.0)));
+}
+
+fn accumulate(acc: f32, x: Span, w: Span) -> f32 {
+    var sum = acc;
+    var whole: i32;
+    whole = dot_bytes(x.low.x, w.low.x);
+    whole += dot_bytes(x.low.y, w.low.y);
+    whole += dot_bytes(x.low.z, w.low.z);
+    whole += dot_bytes(x.low.w, w.low.w);
+    whole += dot_bytes(x.high.x, w.high.x);
+    whole += dot_bytes(x.high.y, w.high.y);
+    whole += dot_bytes(x.high.z, w.high.z);
+    whole += dot_bytes(x.high.w, w.high.w);
+    sum = fma(f32(whole) * x.runs[0].x, w.runs[0].x, sum);
+    sum = fma(x.runs[0].y, w.runs[0].y, sum);
+    return sum;
+}
+
+// The greatest magnitude, as bits, of each group that overlaps a part.
+var<workgroup> peaks: array<atomic<u32>, 64>;
+var<workgroup> quad_codes: array<u32, 64>;
+var<workgroup> quad_scales: array<f32, 64>;
+
+// The codes are the CPU's. WGSL's own division gives the same ones, except near a tie or near the
+// ends of the floats.
+fn quantize(quad: vec4f, scale: f32) -> vec4i {
+    var ratios = quad / scale;
+    let exponent = bitcast<u32>(scale) >> 23u;
+    if exponent < 32u || exponent > 222u || any(abs(ratios - round(ratios)) > vec4f(0.4998)) {
+        for (var i = 0u; i < 4u; i++) {
+            ratios[i] = divide(quad[i], scale);
+        }
+    }
+    return vec4i(round(clamp(ratios, vec4f(-127.0), vec4f(127.0))));
+}
+
+fn slot_of_codes(quad: u32) -> vec4u {
+    return vec4u(quad_codes[quad], quad_codes[quad + 1u], quad_codes[quad + 2u], quad_codes[quad + 3u]);
+}
+
+fn activation_run(first: u32) -> vec2f {
+    var sum = 0;
+    sum += dot_bytes(quad_codes[first + 0u], 0x01010101u);
+    sum += dot_bytes(quad_codes[first + 1u], 0x01010101u);
+    sum += dot_bytes(quad_codes[first + 2u], 0x01010101u);
+    sum += dot_bytes(quad_codes[first + 3u], 0x01010101u);
+    sum += dot_bytes(quad_codes[first + 4u], 0x01010101u);
+    sum += dot_bytes(quad_codes[first + 5u], 0x01010101u);
+    sum += dot_bytes(quad_codes[first + 6u], 0x01010101u);
+    sum += dot_bytes(quad_codes[first + 7u], 0x01010101u);
+    return vec2f(quad_scales[first], quad_scales[first] * f32(sum));
+}
+
+// A thread for each quad.
+@compute @workgroup_size(64)
+fn prepare(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let part = part_to_prepare(workgroup_number(id, grid));
+    if part.m >= batch.m {
+        return;
+    }
+    let quad = load_quad(part.m, part.first + thread * 4u);
+    let first_group = part.first / GROUP;
+    let end = min((part.first + 255u) / GROUP * GROUP + GROUP, batch.k);
+    atomicStore(&peaks[thread], 0u);
+    workgroupBarrier();
+    for (var k = first_group * GROUP + thread * 4u; k < end; k += 256u) {
+        var values = quad;
+        if 256u % GROUP != 0u {
+            values = load_quad(part.m, k);
+        }
+        let bits = bitcast<vec4u>(values) & vec4u(0x7fffffffu);
+        atomicMax(&peaks[k / GROUP - first_group], max(max(bits.x, bits.y), max(bits.z, bits.w)));
+    }
+    workgroupBarrier();
+
+    let peak = atomicLoad(&peaks[(part.first + thread * 4u) / GROUP - first_group]);
+    let scale = divide(bitcast<f32>(peak), 127.0);
+    let finite = peak < 0x7f800000u;
+    let word = dot(bitcast<vec4u>(quantize(quad, scale)) & vec4u(0xffu), vec4u(1u, 0x100u, 0x10000u, 0x1000000u));
+    quad_codes[thread] = select(0u, word, finite && bitcast<u32>(scale) != 0u);
+    quad_scales[thread] = select(from_bits(0x7fc00000u), scale, finite);
+    workgroupBarrier();
+
+    let span = part.first / SPAN + thread;
+    if thread < 8u && span < batch.row_spans {
+        let first = thread * 8u;
+        let run0 = activation_run(first + 0u);
+        prepared[part.m * batch.row_spans + span] = Span(slot_of_codes(first), slot_of_codes(first + 4u), array(vec4f(run0, 0.0, 0.0)));
+    }
+}
+
+// Sixteen neighbouring threads take a piece of a panel, a row each, so that they load 256 bytes in
+// a row. The workgroup's WAYS such teams take the pieces in turn, and add their sums at the end.
+const TILE_M = 1u;
+const TILE_N = 1u * 16u;
+const THREADS = 256u;
+const PIECE = 128u;
+const WAYS = THREADS / 16u;
+const OUTPUTS = TILE_M * TILE_N;
+
+var<workgroup> way_sums: array<f32, WAYS * OUTPUTS>;
+
+@compute @workgroup_size(THREADS)
+fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let tile = tile_to_multiply(id, grid);
+    if tile.n >= p.n {
+        return;
+    }
+    load_table(thread);
+    var acc0_0 = 0.0;
+    for (var piece = tile.first_k / PIECE + thread / 16u; piece * PIECE < tile.end_k; piece += WAYS) {
+        let in_chunk = piece % (CHUNK / PIECE);
+        let at0 = locate(min(tile.n + 0u + thread % 16u, p.n - 1u), piece * PIECE);
+        let vector0_0 = load_vector(at0, in_chunk * 4u + 0u);
+        let vector0_1 = load_vector(at0, in_chunk * 4u + 1u);
+        let vector0_2 = load_vector(at0, in_chunk * 4u + 2u);
+        let vector0_3 = load_vector(at0, in_chunk * 4u + 3u);
+        let row0 = spans_of(tile.m + 0u) + piece * (PIECE / SPAN);
+        let codes0_0 = slot_codes(vector0_0, vector0_0, 0u);
+        let codes0_1 = slot_codes(vector0_0, vector0_0, 4u);
+        let codes0_2 = slot_codes(vector0_1, vector0_1, 0u);
+        let codes0_3 = slot_codes(vector0_1, vector0_1, 4u);
+        let codes0_4 = slot_codes(vector0_2, vector0_2, 0u);
+        let codes0_5 = slot_codes(vector0_2, vector0_2, 4u);
+        let codes0_6 = slot_codes(vector0_3, vector0_3, 0u);
+        let codes0_7 = slot_codes(vector0_3, vector0_3, 4u);
+        let w0_0 = decode(codes0_0, codes0_1, at0, in_chunk * PIECE + 0u);
+        let x0_0 = prepared[row0 + 0u];
+        acc0_0 = accumulate(acc0_0, x0_0, w0_0);
+        let w0_1 = decode(codes0_2, codes0_3, at0, in_chunk * PIECE + 32u);
+        let x0_1 = prepared[row0 + 1u];
+        acc0_0 = accumulate(acc0_0, x0_1, w0_1);
+        let w0_2 = decode(codes0_4, codes0_5, at0, in_chunk * PIECE + 64u);
+        let x0_2 = prepared[row0 + 2u];
+        acc0_0 = accumulate(acc0_0, x0_2, w0_2);
+        let w0_3 = decode(codes0_6, codes0_7, at0, in_chunk * PIECE + 96u);
+        let x0_3 = prepared[row0 + 3u];
+        acc0_0 = accumulate(acc0_0, x0_3, w0_3);
+    }
+
+    let own = thread / 16u * OUTPUTS + thread % 16u;
+    way_sums[own + 0u] = acc0_0;
+    workgroupBarrier();
+    // LANES threads share each output.
+    for (var first = 0u; first < OUTPUTS; first += THREADS / LANES) {
+        let output = first + thread / LANES;
+        var sum = 0.0;
+        for (var way = thread % LANES; way < WAYS && output < OUTPUTS; way += LANES) {
+            sum += way_sums[way * OUTPUTS + output];
+        }
+        sum = add_lanes(sum);
+        if output < OUTPUTS && thread % LANES == 0u {
+            deliver(tile.m + output / TILE_N, tile.n + output % TILE_N, tile.slice, sum);
+        }
+    }
+}
