@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
         u32 at = chunk * CHUNK_VECTORS + FIELD_VECTORS + vector * 16 + row;
         words[vector] = at < p.panel_vectors ? ((const u32*)(stream + at))[t] : 0;
     }
-    const u32* fields = (const u32*)(stream + chunk * CHUNK_VECTORS) + row;
+    StoredFields fields = { stream + chunk * CHUNK_VECTORS, row };
     UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
         u32 i = slot * 16 + t * 4;
         if (start + i >= p.k) return;

@@ -1,3 +1,4 @@
+// NVRTC does not reliably unroll a loop whose bounds depend on an outer one, so all are constants.
 #define UNROLL _Pragma("unroll")
 
 enum Element { F32, F16, BF16 };

@@ -49,7 +49,7 @@ DEVICE u32 level_pair(const Words& words, int slot, int shift, int term) {
     auto subtract = [](u32 a, u32 b) { return OPERAND == F16 ? subtract_f16x2(a, b) : subtract_bf16x2(a, b); };
     if (!BYTE_TABLE && BITS < 8) {
         u32 lifted = mask_and_flip(raw_codes(words, slot) >> shift, ((1u << BITS) - 1) * BOTH, BASE * BOTH);
-        return subtract(lifted, (BASE + UNABSORBED_BIAS - BIAS) * BOTH);
+        return subtract(lifted, ((int)BASE + UNABSORBED_BIAS - BIAS) * BOTH);
     }
     u32 pair = bytes(words, slot) >> shift;
     if (OPERAND == F16) return subtract(mask_and_flip(pair, 0xff * BOTH, (BASE + 128) * BOTH), (BASE + 128) * BOTH);
@@ -74,7 +74,8 @@ DEVICE Activations fetch(const Prepared& x, int pair) {
 
 DEVICE void dot_run(Dot (&dot)[4], const Levels& w, const Activations& x, int first_slot) {
     auto add = [&](int level_term, int x_term) {
-        UNROLL for (int slot = first_slot; slot < first_slot + (RUN + 15) / 16; slot++) {
+        UNROLL for (int step = 0; step < (RUN + 15) / 16; step++) {
+            int slot = first_slot + step;
             const u32* b = x.b[x_term].at + 2 * slot;
             if (OPERAND == F16) mma_f16(dot, w.a[level_term][slot], b[0], b[1]);
             else mma_bf16(dot, w.a[level_term][slot], b[0], b[1]);

@@ -22,9 +22,11 @@ static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES && sizeof(Output) <= SHARED
 
 DEVICE void copy_weights(Stage& stage, const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        u32 at = chunk * CHUNK_VECTORS + threadIdx.x % 32;
+        const uint4* source = streams[panel] + at;
         UNROLL for (int first = 0; first < CHUNK_VECTORS; first += 32) {
-            u32 i = first + threadIdx.x % 32, at = chunk * CHUNK_VECTORS + i;
-            if (i < CHUNK_VECTORS) copy_async(&stage.weights[threadIdx.x / 32][panel][i], streams[panel] + at, at < p.panel_vectors);
+            u32 i = first + threadIdx.x % 32;
+            if (i < CHUNK_VECTORS) copy_async(&stage.weights[threadIdx.x / 32][panel][i], source + first, at + first < p.panel_vectors);
         }
     }
 }
@@ -44,15 +46,17 @@ DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u32 start) {
     UNROLL for (int pair = 0; pair < CHUNK / 32; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
-            // The vectors that these two slots are the first to need.
-            UNROLL for (int vector = (2 * pair * BITS + 7) / 8; vector < (2 * (pair + 1) * BITS + 7) / 8; vector++) {
-                load_matrix(words[panel][0][vector], words[panel][1][vector], &weights[panel][FIELD_VECTORS + vector * 16 + threadIdx.x % 16]);
+            UNROLL for (int vector = 0; vector < VECTORS; vector++) {
+                // Each vector is loaded for the first slots that need it.
+                const uint4* rows = &weights[panel][FIELD_VECTORS + vector * 16];
+                if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
             }
             levels[panel] = unpack(words[panel], pair);
         }
-        UNROLL for (int i = pair * 32; i < (pair + 1) * 32; i += RUN) {
+        UNROLL for (int run = 0; run < 32 / RUN; run++) {
+            int i = pair * 32 + run * RUN;
             Factors w[PANELS][2];
-            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors((const u32*)weights[at / 2] + g + at % 2 * 8, start, i);
+            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
                 Activations x = fetch(stage.x[tile], pair);
                 // A run that is shorter than a slot belongs to some of the lanes.

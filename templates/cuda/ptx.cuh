@@ -9,6 +9,9 @@ typedef unsigned long long u64;
 // All inline PTX is here, so that an emulator can put C++ in its place.
 #ifndef NIBBLESMITH_EMULATED
 
+// No kernel uses every constant.
+#pragma nv_diag_suppress 177
+
 DEVICE u8* dynamic_shared() {
     extern __shared__ uint4 memory[];
     return (u8*)memory;
