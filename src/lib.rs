@@ -82,3 +82,8 @@ pub mod internal {
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/kernels.md"))]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/gpu.md")]
+#[cfg_attr(feature = "cuda", doc = include_str!("../docs/cuda.md"))]
+struct GpuManual;

@@ -1,10 +1,6 @@
 // A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
 // chunk at a time, a row to a lane.
 
-DEVICE u32 part(uint4 vector, int i) { return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w; }
-
-DEVICE uint4 load_whole(const void* vector) { return *(const uint4*)vector; }
-
 // A lane's chunk of a row.
 struct Fetched {
     u32 fields[FIELD_VECTORS / 4];
@@ -18,38 +14,47 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;
             uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
-            UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = part(loaded, t);
+            u32 words[4] = { loaded.x, loaded.y, loaded.z, loaded.w };
+            UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
         }
         UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ record, row }[word];
     }
 }
 
-DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, const Parameters& p) {
-    UNROLL for (int run = 0; run < CHUNK / RUN; run++) {
-        UNROLL for (int panel = 0; panel < PANELS; panel++) {
-            Factors w = factors(fetched[panel].fields, chunk * CHUNK, run * RUN);
-            UNROLL for (int m = 0; m < ROWS; m++) {
-                const Prepared& prepared = x[m * p.chunks + chunk];
 #if INTEGER
-                int dot = 0;
-                UNROLL for (int step = 0; step < RUN / 4; step++) {
-                    int quad = run * RUN / 4 + step;
-                    dot = dot_bytes(bytes(fetched[panel].words[quad % 4], quad / 4), part(load_whole(prepared.quads + quad / 4), quad % 4), dot);
-                }
+typedef int Dot;
+typedef Vector<u32, 4> Slot;
+
+DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) { return dot_bytes(bytes(words, slot), x.at[t], dot); }
 #else
-                float dot = 0;
-                UNROLL for (int step = 0; step < RUN / 4; step++) {
-                    int quad = run * RUN / 4 + step;
-                    Vector<float, 4> a = levels<UNABSORBED_BIAS>(fetched[panel].words[quad % 4], quad / 4);
-                    uint4 b = load_whole(prepared.quads + quad);
-                    UNROLL for (int i = 0; i < 4; i++) dot = fmaf(a.at[i], __uint_as_float(part(b, i)), dot);
-                }
+typedef float Dot;
+struct Slot { Vector<float, 4> at[4]; };
+
+DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) {
+    Vector<float, 4> quad = levels<UNABSORBED_BIAS>(words, slot);
+    UNROLL for (int i = 0; i < 4; i++) dot = fmaf(quad.at[i], x.at[t].at[i], dot);
+    return dot;
+}
 #endif
+
+DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, const Parameters& p) {
+    Dot dots[PANELS][ROWS] = {};
+    UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
+        UNROLL for (int m = 0; m < ROWS; m++) {
+            const Prepared& prepared = x[m * p.chunks + chunk];
+            Slot activations = ((const Slot*)prepared.quads)[slot];
+            UNROLL for (int at = 0; at < 4 * PANELS; at++) {
+                int t = at / PANELS, panel = at % PANELS, i = slot * 16 + t * 4;
+                Dot& dot = dots[panel][m];
+                dot = add_quad(dot, fetched[panel].words[t], slot, activations, t);
+                if ((i + 4) % RUN != 0) continue;
 #if HAS_RUNS
-                acc[panel][m] = fold(acc[panel][m], dot, w, prepared.runs[run][0]);
+                Run run = prepared.runs[i / RUN][0];
 #else
-                acc[panel][m] = fold(acc[panel][m], dot, w, Run());
+                Run run = {};
 #endif
+                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i), run);
+                dot = 0;
             }
         }
     }
@@ -87,13 +92,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply(const uint4* _
         }
     }
     __syncthreads();
-    for (u32 at = threadIdx.x; at < ROWS * PANELS * 16; at += 32 * WARPS) {
-        u32 m = at / (PANELS * 16), column = at % (PANELS * 16), n = first_panel * 16 + column;
+    UNROLL for (int first = 0; first < ROWS * PANELS * 16; first += 32 * WARPS) {
+        u32 at = first + threadIdx.x, m = at / (PANELS * 16), column = at % (PANELS * 16), n = first_panel * 16 + column;
+        if (m >= ROWS || first_m + m >= p.m || n >= p.n) return;
         float sum = 0;
         UNROLL for (int warp = 0; warp < WARPS; warp++) sum += sums[warp][m][column];
-        if (first_m + m < p.m && n < p.n) {
-            u64 row = p.first_row + first_m + m;
-            store<OUTPUT>(y, row * p.y_stride + n, epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
-        }
+        u64 row = p.first_row + first_m + m;
+        store<OUTPUT>(y, row * p.y_stride + n, epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
     }
 }

@@ -227,7 +227,8 @@ mod tests {
             for start in (0..block).map(|chunk| chunk * layout.chunk) {
                 let mut taken = BTreeSet::new();
                 for field in &layout.fields {
-                    let first_in_group = |k: &usize| *k == start || k % field.part.group == 0;
+                    let first_in_group =
+                        |k: &usize| *k == start || k.is_multiple_of(field.part.group);
                     for k in (start..start + layout.chunk).step_by(QUAD).filter(first_in_group) {
                         let bit = layout.field_bit(field, k);
                         assert!(bit % 32 + field.width <= 32 && bit / 32 < layout.field_words);
