@@ -92,7 +92,10 @@ impl Program {
                 source,
                 "{{ #[derive(Kernel)] #[kernel(weights = formats::{scheme}, activations = {mode})] struct K;"
             )?;
-            writeln!(source, "K::pack(&[], [0, 0]).unwrap().matmul(&[], &mut []).unwrap(); }}")?;
+            writeln!(
+                source,
+                "K::pack(&[], [0, 0]).unwrap().matmul::<f32>(&[], &mut []).unwrap(); }}"
+            )?;
         }
         std::fs::write(self.0.path().join("main.rs"), source + "}")?;
         let start = Instant::now();

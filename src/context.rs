@@ -11,12 +11,12 @@ use crate::error::ensure;
 use crate::panels::Panels;
 use crate::pool::{MAX_THREADS, Pool};
 use crate::rows::Geometry;
-use crate::{Epilogue, Packed, Result, Rows, RowsMut, Variant};
+use crate::{Epilogue, Float, Packed, Result, Rows, RowsMut, Variant};
 
 /// Threads and scratch memory. A call allocates only when a shape grows.
 ///
 /// [`Packed::matmul`] uses a context of its own for each calling thread. Make one to choose the
-/// number of threads, to pass rows with gaps, or to decide when the scratch is freed.
+/// number of threads, to pass rows with gaps or of two types, or to decide when the scratch is freed.
 ///
 /// ```
 /// use nibblesmith::{Context, Kernel, Rows, RowsMut, formats::Q8_0};
@@ -73,23 +73,24 @@ impl Context {
         w.select(m, self.threads())
     }
 
-    /// Like [`Packed::matmul`], on slices or on [`Rows`] and [`RowsMut`].
-    pub fn matmul<'a>(
+    /// Like [`Packed::matmul`], on slices or on [`Rows`] and [`RowsMut`]. `x` and `y` may have
+    /// different types.
+    pub fn matmul<'a, X: Float, Y: Float>(
         &mut self,
         w: &Packed,
-        x: impl Into<Rows<'a>>,
-        y: impl Into<RowsMut<'a>>,
+        x: impl Into<Rows<'a, X>>,
+        y: impl Into<RowsMut<'a, Y>>,
     ) -> Result<()> {
         self.matmul_with(w, x, (), y)
     }
 
     /// Like [`Packed::matmul_with`], on slices or on [`Rows`] and [`RowsMut`].
-    pub fn matmul_with<'a>(
+    pub fn matmul_with<'a, X: Float, Y: Float>(
         &mut self,
         w: &Packed,
-        x: impl Into<Rows<'a>>,
+        x: impl Into<Rows<'a, X>>,
         epilogue: impl Epilogue,
-        y: impl Into<RowsMut<'a>>,
+        y: impl Into<RowsMut<'a, Y>>,
     ) -> Result<()> {
         let (x, y) = (x.into(), y.into());
         let geometry = Geometry::new(&x, &y, w.shape())?;
@@ -138,7 +139,7 @@ pub unsafe fn run(
     x: &[f32],
     y: &mut [f32],
 ) -> Result<()> {
-    let geometry = Geometry::new(&x.into(), &y.into(), [panels.n, panels.k])?;
+    let geometry = Geometry::of((x.len(), None), (y.len(), None), [panels.n, panels.k])?;
     // SAFETY: the caller's promise.
     let plan = unsafe { Plan::new(panels, variant, *routines) };
     plan.run(&context.pool, &mut context.scratch, geometry, x, y, &());

@@ -10,7 +10,7 @@ use crate::kernel::KernelSpec;
 use crate::panels::Panels;
 use crate::pool::Pool;
 use crate::winners::Winners;
-use crate::{Context, Epilogue, Result, cpu, settings};
+use crate::{Context, Epilogue, Float, Result, cpu, settings};
 
 /// A matrix of weights in the layout that its kernels read, from [`Kernel::pack`](crate::Kernel::pack).
 ///
@@ -41,16 +41,22 @@ impl Packed {
     }
 
     /// Computes `y[m, n] = x[m, k] * w[n, k]^T`, where `m` is `x.len() / k` (or `y.len() / n` if
-    /// `k` is 0). For row strides or a set number of threads, use a [`Context`].
+    /// `k` is 0). For row strides, a set number of threads, or `x` and `y` of different types, use
+    /// a [`Context`].
     ///
     /// # Errors
     /// If the lengths do not fit the shape. `y` is then untouched.
-    pub fn matmul(&self, x: &[f32], y: &mut [f32]) -> Result<()> {
+    pub fn matmul<T: Float>(&self, x: &[T], y: &mut [T]) -> Result<()> {
         self.matmul_with(x, (), y)
     }
 
     /// Like [`matmul`](Self::matmul), passing each sum through `epilogue` on its way to `y`.
-    pub fn matmul_with(&self, x: &[f32], epilogue: impl Epilogue, y: &mut [f32]) -> Result<()> {
+    pub fn matmul_with<T: Float>(
+        &self,
+        x: &[T],
+        epilogue: impl Epilogue,
+        y: &mut [T],
+    ) -> Result<()> {
         Context::with_local(&mut |context| context.matmul_with(self, x, &epilogue, &mut *y))
     }
 

@@ -60,7 +60,7 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
-    pub fn new(x: &Rows, y: &RowsMut, shape: [usize; 2]) -> Result<Self> {
+    pub fn new<X, Y>(x: &Rows<X>, y: &RowsMut<Y>, shape: [usize; 2]) -> Result<Self> {
         Self::of((x.data.len(), x.strides), (y.data.len(), y.strides), shape)
     }
 

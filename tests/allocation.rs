@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use nibblesmith::{Context, Kernel, formats::Q4_0};
+use nibblesmith::{Context, Kernel, f16, formats::Q4_0};
 
 thread_local!(static ALLOCATIONS: AtomicUsize = const { AtomicUsize::new(0) });
 
@@ -56,11 +56,13 @@ fn a_smaller_shape_with_longer_parts_allocates_nothing() {
 fn shapes_seen_before_allocate_nothing() {
     let w = Linear::pack(&[0; 96 * 8 * 18], [96, 256]).unwrap();
     let (x, mut y) = (vec![1.0; 40 * 256], vec![0.0; 40 * 96]);
+    let (narrow_x, mut narrow_y) = (vec![f16::ONE; 40 * 256], vec![f16::ZERO; 40 * 96]);
     // On one thread every task runs where it is counted.
     let mut single = Context::with_threads(1).unwrap();
     let mut call = |m: usize| {
         w.matmul(&x[..m * 256], &mut y[..m * 96]).unwrap();
         single.matmul(&w, &x[..m * 256], &mut y[..m * 96]).unwrap();
+        single.matmul(&w, &narrow_x[..m * 256], &mut narrow_y[..m * 96]).unwrap();
     };
     assert!(allocations(|| call(40)) > 0);
     assert_eq!(allocations(|| [40, 1, 2, 5, 16, 17, 39].into_iter().for_each(call)), 0);

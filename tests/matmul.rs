@@ -3,7 +3,7 @@
 
 use fastrand::Rng;
 use nibblesmith::formats::{Iq4Nl, Q4_0, Q4_1, Q4K, Q6K, Q8_0};
-use nibblesmith::{Context, Epilogue, Kernel, Packed, Rows, RowsMut, Scheme, f16};
+use nibblesmith::{Context, Epilogue, Float, Kernel, Packed, Rows, RowsMut, Scheme, bf16, f16};
 
 #[derive(Scheme, Clone, Copy)]
 #[scheme(block = 32, value = d * LEVELS[q[i]])]
@@ -61,6 +61,7 @@ kernels! {
     SignsI8(weights = Signs, activations = i8);
     ShortI8(weights = Short, activations = i8);
     Q4KF32(weights = Q4K);
+    Q8_0F32(weights = Q8_0);
     FloatLevelsF32(weights = FloatLevels, activations = [i8, f32]);
 }
 
@@ -182,15 +183,72 @@ fn gaps_between_rows_are_neither_read_nor_written() {
     assert_eq!(y, spread(&product(&w, &x), n, &[7.0; 2]));
 }
 
+/// With an epilogue that reads the old output, and gaps between the rows.
+fn check_types<X: Float + Into<f32>, Y: Float + Into<f32>>(to_x: fn(f32) -> X, to_y: fn(f32) -> Y) {
+    #[derive(Epilogue)]
+    #[epilogue(acc / 3 + bias[n] + y[m][n])]
+    struct Accumulate<'a> {
+        bias: &'a [f32],
+    }
+
+    let mut rng = Rng::with_seed(8);
+    // The last has so many activations that runs of the output are longer than a tile.
+    for ([m, n, k], threads) in [([1, 5, 32], 2), ([7, 70, 96], 3), ([60, 130, 4096], 1)] {
+        let mut context = Context::with_threads(threads).unwrap();
+        let w = Q4_0I8::pack(&random_blocks::<Q4_0>([n, k], &mut rng), [n, k]).unwrap();
+        let [x, bias, y] =
+            [m * (k + 3), n, m * (n + 1)].map(|count| random_values(count, &mut rng));
+        let x: Vec<X> = x.into_iter().map(to_x).collect();
+        let mut y: Vec<Y> = y.into_iter().map(to_y).collect();
+        let wide_x: Vec<f32> = x.iter().map(|&x| x.into()).collect();
+        let mut wide_y: Vec<f32> = y.iter().map(|&y| y.into()).collect();
+        let epilogue = Accumulate { bias: &bias };
+        let (x, wide_x) = (Rows::strided(&x, m, k + 3), Rows::strided(&wide_x, m, k + 3));
+        context.matmul_with(&w, x, &epilogue, RowsMut::strided(&mut y, m, n + 1)).unwrap();
+        context
+            .matmul_with(&w, wide_x, &epilogue, RowsMut::strided(&mut wide_y, m, n + 1))
+            .unwrap();
+        for (got, wide) in y.into_iter().zip(wide_y) {
+            assert_eq!(got.into().to_bits(), to_y(wide).into().to_bits(), "{m}x{n}x{k}");
+        }
+    }
+}
+
+#[test]
+fn narrow_types_give_the_f32_result_rounded_once() {
+    check_types(f16::from_f32, f16::from_f32);
+    check_types(bf16::from_f32, bf16::from_f32);
+    check_types(f16::from_f32, |y| y);
+    check_types(|x| x, bf16::from_f32);
+}
+
+#[test]
+fn narrow_results_round_ties_to_even_and_overflow_only_at_the_end() {
+    let row = |first: [i8; 3]| [&ONE[..], &first.map(|code| code as u8), &[0; 29]].concat();
+    let bytes = [[1, 0, 1], [1, 0, 3], [127, -127, 1], [127, 0, 0]].map(row).concat();
+    let (mut x, mut y) = ([f16::ZERO; 32], [f16::NAN; 4]);
+    x[..3].copy_from_slice(&[2048.0, 2048.0, 1.0].map(f16::from_f32));
+    Q8_0F32::pack(&bytes, [4, 32]).unwrap().matmul(&x, &mut y).unwrap();
+    assert_eq!(y.map(f32::from), [2048.0, 2052.0, 1.0, f32::INFINITY]);
+}
+
+#[test]
+fn float_literals_are_inferred_to_be_f32() {
+    let (w, mut y, mut z) = (identity(), vec![0.0; 32], [0.0; 32]);
+    w.matmul(&[127.0; 32], &mut y).unwrap();
+    Context::new().matmul(&w, &vec![127.0; 32], &mut z).unwrap();
+    assert_eq!((y[0].to_bits(), z[0].to_bits()), (127f32.to_bits(), 127f32.to_bits()));
+}
+
 #[test]
 fn empty_shapes_give_zeros_or_nothing() {
     let mut y = [f32::NAN; 6];
     Q4_0I8::pack(&[], [3, 0]).unwrap().matmul(&[], &mut y).unwrap();
     assert_eq!(y, [0.0; 6]);
     Q4_0I8::pack(&[], [0, 32]).unwrap().matmul(&[1.0; 64], &mut []).unwrap();
-    Q4_0I8::pack(&[], [0, 0]).unwrap().matmul(&[], &mut []).unwrap();
-    Q4_0I8::pack(&[], [usize::MAX, 0]).unwrap().matmul(&[], &mut []).unwrap();
-    Q4_0I8::pack(&[0; 18], [1, 32]).unwrap().matmul(&[], &mut []).unwrap();
+    Q4_0I8::pack(&[], [0, 0]).unwrap().matmul::<f32>(&[], &mut []).unwrap();
+    Q4_0I8::pack(&[], [usize::MAX, 0]).unwrap().matmul::<f32>(&[], &mut []).unwrap();
+    Q4_0I8::pack(&[0; 18], [1, 32]).unwrap().matmul::<f32>(&[], &mut []).unwrap();
 }
 
 #[test]

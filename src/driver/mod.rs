@@ -2,18 +2,20 @@
 
 mod accumulate;
 mod blocking;
+mod source;
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nibblesmith_dsl::variant::Variant;
 
-use crate::Epilogue;
 use crate::memory::aligned;
 use crate::panels::Panels;
 use crate::pool::{Disjoint, Pool};
 use crate::rows::Geometry;
+use crate::{Epilogue, Float};
 use blocking::{Blocking, Room};
+use source::{Matrix, Source};
 
 /// The entry points of one generated tile. `templates/simd` states their contracts.
 #[derive(Clone, Copy)]
@@ -44,10 +46,11 @@ pub(crate) struct Scratch {
 struct ThreadScratch {
     sums: Vec<f32>,
     expanded: Vec<u8>,
+    widened: Vec<f32>,
 }
 
-/// Turns a run of one row's sums into output: `(row, first column, sums, y)`.
-type Finish<'a> = &'a (dyn Fn(usize, usize, &[f32], &mut [f32]) + Sync);
+/// Turns a run of one row's sums into output: `(row, first column, sums)`. No two runs overlap.
+type Finish<'a> = &'a (dyn Fn(usize, usize, &[f32]) + Sync);
 
 /// Weights with the code that multiplies by them.
 pub(crate) struct Plan<'a> {
@@ -64,61 +67,74 @@ impl<'a> Plan<'a> {
         Self { panels, variant, routines }
     }
 
-    /// Only the last stage is compiled for each epilogue.
-    pub fn run(
+    /// Only the conversions and the last stage are compiled for each type and epilogue.
+    pub fn run<X: Float, Y: Float>(
         &self,
         pool: &Pool,
         scratch: &mut Scratch,
         geometry: Geometry,
-        x: &[f32],
-        y: &mut [f32],
+        x: &[X],
+        y: &mut [Y],
         epilogue: &impl Epilogue,
     ) {
-        self.run_stages(pool, scratch, geometry, x, y, &|row, column, sums, y| {
-            #[cfg(target_arch = "x86_64")]
-            if self.variant.tile.isa.features().contains(&"avx2") {
-                // SAFETY: the processor has the tile's instruction set; see `new`.
-                return unsafe {
-                    finish_with_avx2(epilogue, [row, column, self.panels.n], sums, y)
-                };
-            }
-            epilogue.finish(row, column, self.panels.n, sums, y);
+        let source = Matrix { values: x, stride: geometry.x_stride, k: self.panels.k };
+        let y = Disjoint::new(y);
+        self.run_stages(pool, scratch, geometry.m, &source, &|row, column, sums| {
+            let start = row * geometry.y_stride + column;
+            // SAFETY: runs do not overlap, and neither do the rows of `y`.
+            let y = unsafe { y.part(start..start + sums.len()) };
+            Y::update(y, |at, y| {
+                self.finish(epilogue, row, column + at, &sums[at..][..y.len()], y)
+            });
         });
+    }
+
+    fn finish(
+        &self,
+        epilogue: &impl Epilogue,
+        row: usize,
+        column: usize,
+        sums: &[f32],
+        y: &mut [f32],
+    ) {
+        #[cfg(target_arch = "x86_64")]
+        if self.variant.tile.isa.features().contains(&"avx2") {
+            // SAFETY: the processor has the tile's instruction set; see `new`.
+            return unsafe { finish_with_avx2(epilogue, [row, column, self.panels.n], sums, y) };
+        }
+        epilogue.finish(row, column, self.panels.n, sums, y);
     }
 
     fn run_stages(
         &self,
         pool: &Pool,
         scratch: &mut Scratch,
-        geometry: Geometry,
-        x: &[f32],
-        y: &mut [f32],
+        m: usize,
+        source: &dyn Source,
         finish: Finish,
     ) {
-        if geometry.m == 0 || self.panels.n == 0 {
+        if m == 0 || self.panels.n == 0 {
             return;
         }
-        let blocking = Blocking::new(self, geometry.m, pool.threads());
+        let blocking = Blocking::new(self, m, pool.threads());
         // All of it here, so that whether a call allocates does not depend on who takes a task.
-        let room = Room::new(self, geometry.m);
+        let room = Room::new(self, m);
         let prepared = aligned(&mut scratch.prepared, room.prepared_bytes);
         scratch.threads.resize_with(pool.threads(), Mutex::default);
         for thread in &mut scratch.threads {
             let thread = thread.get_mut().unwrap_or_else(PoisonError::into_inner);
             aligned(&mut thread.sums, room.sums);
             aligned(&mut thread.expanded, room.expanded_bytes);
+            aligned(&mut thread.widened, source.room());
         }
-        let y = Disjoint::new(y);
-        for pass in chunks(0..geometry.m, blocking.pass_rows) {
+        let threads = &scratch.threads[..];
+        for pass in chunks(0..m, blocking.pass_rows) {
             let tiles = pass.len().div_ceil(self.variant.tile.m);
             let prepared = &mut prepared[..tiles * blocking.tile_bytes];
-            self.prepare(pool, &blocking, prepared, pass.clone(), &|row| {
-                &x[row * geometry.x_stride..][..self.panels.k]
-            });
+            self.prepare(pool, threads, &blocking, prepared, pass.clone(), source);
             let prepared = &*prepared;
             pool.for_each(blocking.tasks(pass.len()), &|thread, task| {
-                let mut own =
-                    scratch.threads[thread].lock().unwrap_or_else(PoisonError::into_inner);
+                let mut own = lock(&threads[thread]);
                 let (rows, columns) = blocking.task(task, pass.len());
                 let band = &prepared[rows.start / self.variant.tile.m * blocking.tile_bytes..];
                 for columns in chunks(columns, blocking.window) {
@@ -127,11 +143,7 @@ impl<'a> Plan<'a> {
                     for (row, sums) in
                         rows.clone().map(|row| pass.start + row).zip(sums.chunks(blocking.window))
                     {
-                        let start = row * geometry.y_stride + columns.start;
-                        // SAFETY: tasks cover different rows or columns, and rows do not overlap.
-                        finish(row, columns.start, &sums[..columns.len()], unsafe {
-                            y.part(start..start + columns.len())
-                        });
+                        finish(row, columns.start, &sums[..columns.len()]);
                     }
                 }
             });
@@ -139,28 +151,31 @@ impl<'a> Plan<'a> {
     }
 
     /// Lays `rows` out tile by tile. The last row is repeated to fill its tile.
-    fn prepare<'x>(
+    fn prepare(
         &self,
         pool: &Pool,
+        threads: &[Mutex<ThreadScratch>],
         blocking: &Blocking,
         prepared: &mut [u8],
         rows: Range<usize>,
-        source: &(dyn Fn(usize) -> &'x [f32] + Sync),
+        source: &dyn Source,
     ) {
         if blocking.blocks == 0 {
             return;
         }
         let (height, prepared) = (self.variant.tile.m, Disjoint::new(prepared));
         let tiles = rows.len().div_ceil(height);
-        pool.for_each(tiles.div_ceil(blocking.prepare_tiles), &|_, task| {
+        pool.for_each(tiles.div_ceil(blocking.prepare_tiles), &|thread, task| {
+            let mut own = lock(&threads[thread]);
+            let room = aligned(&mut own.widened, source.room());
             for tile in (task * blocking.prepare_tiles..tiles).take(blocking.prepare_tiles) {
                 // SAFETY: each tile belongs to one task.
                 let out = unsafe {
                     prepared.part(tile * blocking.tile_bytes..(tile + 1) * blocking.tile_bytes)
                 };
                 for lane in 0..height {
-                    let x = &source((rows.start + tile * height + lane).min(rows.end - 1))
-                        [..self.panels.k];
+                    let row = (rows.start + tile * height + lane).min(rows.end - 1);
+                    let x = &source.row(row, room)[..self.panels.k];
                     let out = &mut out[lane * self.routines.prepared_bytes..];
                     // SAFETY: `x` is a whole row and `out` has a tile's room; see `new` for the rest.
                     unsafe {
@@ -189,6 +204,10 @@ fn finish_with_avx2(
     epilogue.finish(row, column, n, sums, y);
 }
 
+fn lock(scratch: &Mutex<ThreadScratch>) -> MutexGuard<'_, ThreadScratch> {
+    scratch.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 fn chunks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..start + len.min(range.end - start))
 }
@@ -201,6 +220,7 @@ impl Scratch {
             let thread = thread.get_mut().unwrap();
             thread.sums.fill(f32::NAN);
             thread.expanded.fill(0xff);
+            thread.widened.fill(f32::NAN);
         }
     }
 }
