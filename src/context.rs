@@ -11,6 +11,7 @@ use crate::error::ensure;
 use crate::panels::Panels;
 use crate::pool::{MAX_THREADS, Pool};
 use crate::rows::Geometry;
+use crate::unpack::Unpacker;
 use crate::{Epilogue, Float, Packed, Result, Rows, RowsMut, Variant};
 
 /// Threads and scratch memory. A call allocates only when a shape grows.
@@ -36,13 +37,18 @@ use crate::{Epilogue, Float, Packed, Result, Rows, RowsMut, Variant};
 pub struct Context {
     pool: Arc<Pool>,
     scratch: Scratch,
+    pub(crate) unpacker: Unpacker,
 }
 
 impl Context {
     /// A context on the process's shared threads: one for each processor, or as many as
     /// `NIBBLESMITH_THREADS` says. A call that finds them busy computes on its own thread.
     pub fn new() -> Self {
-        Self { pool: Pool::global().clone(), scratch: Scratch::default() }
+        Self::on(Pool::global().clone())
+    }
+
+    fn on(pool: Arc<Pool>) -> Self {
+        Self { pool, scratch: Scratch::default(), unpacker: Unpacker::default() }
     }
 
     /// A context with threads of its own. The calling thread is one of them.
@@ -60,7 +66,7 @@ impl Context {
             "the system granted only {} of {threads} threads",
             pool.threads()
         );
-        Ok(Self { pool: Arc::new(pool), scratch: Scratch::default() })
+        Ok(Self::on(Arc::new(pool)))
     }
 
     /// The most threads that a call uses.

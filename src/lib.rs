@@ -32,6 +32,7 @@ mod pool;
 mod rows;
 mod scheme;
 mod settings;
+mod unpack;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 mod winners;

@@ -60,6 +60,15 @@ impl Packed {
         Context::with_local(&mut |context| context.matmul_with(self, x, &epilogue, &mut *y))
     }
 
+    /// Writes the `k` weights of one row to `out`, as an embedding look-up does. They are those of
+    /// [`Scheme::dequantize`](crate::Scheme::dequantize), bit for bit, rounded if `T` is narrower.
+    ///
+    /// # Errors
+    /// Unless `row` is less than `n` and `out` has `k` values. `out` is then untouched.
+    pub fn dequantize_row<T: Float>(&self, row: usize, out: &mut [T]) -> Result<()> {
+        Context::with_local(&mut |context| context.unpacker.row(&self.panels, row, out))
+    }
+
     /// `[n, k]`.
     pub fn shape(&self) -> [usize; 2] {
         [self.panels.n, self.panels.k]

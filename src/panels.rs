@@ -1,6 +1,6 @@
 //! The packer: from any scheme's records to the layout that kernels read.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use nibblesmith_dsl::numerics::QUAD;
 use nibblesmith_dsl::panel::{Field, LINE, PANEL, PanelLayout, Piece};
@@ -28,6 +28,7 @@ pub struct Panels {
     pub(crate) block: usize,
     /// Bytes in a block of a panel.
     pub(crate) block_bytes: usize,
+    pub(crate) layout: Arc<PanelLayout>,
 }
 
 impl Panels {
@@ -79,7 +80,7 @@ impl Panels {
                 }
             });
         }
-        Ok(Self { data, n, k, block, block_bytes: layout.bytes })
+        Ok(Self { data, n, k, block, block_bytes: layout.bytes, layout: Arc::new(layout) })
     }
 }
 
@@ -114,8 +115,8 @@ impl Writer {
             out[self.codes_at..].as_chunks_mut::<LINE>().0.iter_mut().zip(&self.lines)
         {
             let mut line = [0; PANEL];
-            for &(quad, Piece { width, code_bit, stored_bit, .. }) in pieces {
-                let mask = ((1 << width) - 1) * 0x0101_0101;
+            for &(quad, piece @ Piece { code_bit, stored_bit, .. }) in pieces {
+                let mask = piece.mask();
                 for (lane, codes) in line.iter_mut().zip(&words[quad]) {
                     *lane |= (codes >> code_bit & mask) << stored_bit;
                 }
@@ -140,10 +141,10 @@ fn write_field(field: Field, values: &[Words], out: &mut [u8]) {
             u16::from_le_bytes([first[lane] as u8, second[lane] as u8]).to_ne_bytes()
         })
     };
-    match (field.bytes, field.bundle) {
-        (1, 2) => write(out, values.as_chunks().0.iter().map(pair)),
-        (1, _) => write(out, values.iter().map(|words| words.map(|word| [word as u8]))),
-        (2, _) => {
+    match (field.bits, field.bundle) {
+        (8, 2) => write(out, values.as_chunks().0.iter().map(pair)),
+        (8, _) => write(out, values.iter().map(|words| words.map(|word| [word as u8]))),
+        (16, _) => {
             write(out, values.iter().map(|words| words.map(|word| (word as u16).to_ne_bytes())))
         }
         _ => write(out, values.iter().map(|words| words.map(u32::to_ne_bytes))),

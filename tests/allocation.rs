@@ -67,3 +67,11 @@ fn shapes_seen_before_allocate_nothing() {
     assert!(allocations(|| call(40)) > 0);
     assert_eq!(allocations(|| [40, 1, 2, 5, 16, 17, 39].into_iter().for_each(call)), 0);
 }
+
+#[test]
+fn only_the_first_row_that_is_read_back_allocates() {
+    let (w, mut out) = (Linear::pack(&[0; 96 * 8 * 18], [96, 256]).unwrap(), [0.0; 256]);
+    let mut read = |row| w.dequantize_row(row, &mut out).unwrap();
+    read(0);
+    assert_eq!(allocations(|| (0..96).for_each(read)), 0);
+}

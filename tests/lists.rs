@@ -11,7 +11,8 @@ use formats::{FORMATS, Format};
 use nibblesmith::gguf::Gguf;
 use nibblesmith::gpu::{Matmul, Target};
 use nibblesmith::internal::KernelSpec;
-use nibblesmith::{Error, Kernel, Packed, Scheme, f16};
+use nibblesmith::{Error, Kernel, Packed, Scheme, bf16, f16};
+use nibblesmith_dsl::reference::same;
 use nibblesmith_dsl::variant::Isa;
 
 #[derive(Scheme, Clone, Copy)]
@@ -177,4 +178,33 @@ fn a_tensor_picks_by_its_type_and_is_named_in_errors() {
     assert_eq!(product(&Few::pack_as(tensor, &bytes, [1, 32]).unwrap(), &[1.0; 32]), [32.0]);
     assert_says(Few::pack_as(other, &bytes, [1, 32]).unwrap_err(), &["\"head\"", "137"]);
     assert_says(Few::pack_as(tensor, &bytes, [2, 32]).unwrap_err(), &["\"head\"", "36", "18"]);
+}
+
+/// Random bytes, so with every kind of float for a scale.
+#[test]
+fn rows_read_back_as_dequantize_gives_them() {
+    let (mut rng, [n, k]) = (Rng::with_seed(2), [35, 512]);
+    for format in every_format() {
+        let bytes = random_bytes(format, [n, k], &mut rng);
+        let w = Linear::pack_as(format.name, &bytes, [n, k]).unwrap();
+        for (row, weights) in (format.dequantize)(&bytes, [n, k]).unwrap().chunks(k).enumerate() {
+            let (mut wide, mut narrow) = (vec![7.0; k], vec![bf16::ONE; k]);
+            w.dequantize_row(row, &mut wide).unwrap();
+            w.dequantize_row(row, &mut narrow).unwrap();
+            for (i, &weight) in weights.iter().enumerate() {
+                assert!(same(wide[i], weight), "{}: [{row}][{i}] is {}", format.name, wide[i]);
+                assert!(same(narrow[i].into(), bf16::from_f32(weight).into()));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_out_of_range_or_of_the_wrong_length_is_an_error() {
+    let (w, mut out) = (Few::pack_as("q4_0", &[0; 54], [3, 32]).unwrap(), [5.0; 33]);
+    assert_says(w.dequantize_row(3, &mut out[..32]).unwrap_err(), &["row 3", "n = 3"]);
+    assert_says(w.dequantize_row(2, &mut out).unwrap_err(), &["33", "k = 32"]);
+    assert_eq!(out, [5.0; 33]);
+    let empty = Few::pack_as("q4_0", &[], [usize::MAX, 0]).unwrap();
+    empty.dequantize_row(usize::MAX - 1, &mut out[..0]).unwrap();
 }

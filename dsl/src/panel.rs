@@ -3,7 +3,7 @@
 //! A panel holds [`PANEL`] rows as one stream of blocks. A block is its group values, then its
 //! codes, each with one lane for each row. It is the same for every tile and instruction set.
 
-use crate::numerics::{Factor, QUAD};
+use crate::numerics::{Factor, QUAD, Small};
 use crate::record::{FactorParts, Part, RecordLayout};
 use crate::signature::{Mode, Signature};
 
@@ -20,10 +20,25 @@ pub struct Field {
     pub part: Part,
     /// The offset of the first, in bytes.
     pub at: usize,
-    /// The size of one value.
-    pub bytes: usize,
-    /// How many consecutive values of a row lie side by side.
+    /// The width of one value.
+    pub bits: usize,
+    /// Whether values are integers in two's complement.
+    pub signed: bool,
+    /// How many consecutive values of a row a kernel loads at once.
     pub bundle: usize,
+}
+
+impl Field {
+    /// How many consecutive values of a row share a *cell*, the earliest in its lowest bits. The
+    /// cells of a panel's rows lie side by side.
+    pub fn per_cell(&self) -> usize {
+        self.bundle.max(8 / self.bits)
+    }
+
+    /// The size of a cell.
+    pub fn cell_bytes(&self) -> usize {
+        self.per_cell() * self.bits / 8
+    }
 }
 
 /// Where a [`Factor`] lies in a panel's block.
@@ -46,6 +61,13 @@ pub struct Piece {
     pub code_bit: u32,
     /// How many they are.
     pub width: u32,
+}
+
+impl Piece {
+    /// As many low bits of each byte as it is wide.
+    pub fn mask(&self) -> u32 {
+        ((1 << self.width) - 1) * 0x0101_0101
+    }
 }
 
 /// The layout of one block of a panel.
@@ -78,15 +100,19 @@ impl PanelLayout {
         let numerics = signature.numerics();
         let record = RecordLayout::new(numerics);
         let mut end = 0;
-        let mut field = |part: Part, bytes: usize, bundle: usize| {
+        let mut field = |part: Part, bits: usize, signed: bool, bundle: usize| {
             let at = end;
-            end += numerics.block / part.group * bytes * PANEL;
-            Field { part, at, bytes, bundle }
+            end += numerics.block / part.group * bits * PANEL / 8;
+            Field { part, at, bits, signed, bundle }
         };
-        let zero = record.zero.map(|part| field(part, 1, 1));
+        let small_bits = |_: Small| 8;
+        let zero = numerics.zero.zip(record.zero);
+        let zero = zero.map(|(zero, part)| field(part, small_bits(zero), zero.is_signed(), 1));
         let mut fields = |factor: Factor, parts: FactorParts, in_pairs: bool| FactorFields {
-            float: field(parts.float, factor.float.format.bytes(), 1),
-            small: parts.small.map(|part| field(part, 1, if in_pairs { 2 } else { 1 })),
+            float: field(parts.float, 8 * factor.float.format.bytes(), false, 1),
+            small: factor.small.zip(parts.small).map(|(small, part)| {
+                field(part, small_bits(small), small.is_signed(), if in_pairs { 2 } else { 1 })
+            }),
         };
         let scale = fields(numerics.scale, record.scale, false);
         let offset = numerics.offset.zip(record.offset).map(|(factor, parts)| {

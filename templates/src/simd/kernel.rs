@@ -184,7 +184,7 @@ fn describe_fields(numerics: &Numerics, layout: &PanelLayout, is_integer: bool) 
         name: name.into(),
         at: field.at,
         count: numerics.block / field.part.group / field.bundle,
-        lane_type: format!("u{}", 8 * field.bytes * field.bundle),
+        lane_type: format!("u{}", 8 * field.cell_bytes()),
         vector_type,
         load,
     };
