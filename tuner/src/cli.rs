@@ -46,6 +46,8 @@ pub enum Command {
     Emit(Emit),
     /// List instruction sets and GPUs, and why one is unavailable
     Devices(Devices),
+    /// List, export, merge and prune the measurements
+    Db(crate::commands::db::Db),
     /// Run candidates for another process
     #[command(hide = true)]
     Worker,
@@ -222,7 +224,7 @@ impl Command {
             | Self::Bench(Bench { selection, running, .. })
             | Self::Verify(Verify { selection, running, .. }) => (selection, Some(running)),
             Self::Emit(Emit { selection, .. }) => (selection, None),
-            Self::Devices(_) | Self::Worker => return Ok(()),
+            _ => return Ok(()),
         };
         let (backend, is_cpu) = (selection.backend, selection.backend == Backend::Cpu);
         for (flag, is_given, applies) in [

@@ -49,10 +49,7 @@ pub fn publish<'a>(
     findings: &[Finding<'a>],
 ) -> Result<Vec<&'a Path>> {
     let paths = distinct(findings.iter().map(|finding| finding.case.kernel.lock_path.as_path()));
-    // Two tuners that finish together must not lose each other's winners. Where the file
-    // system has no locks, going on is better than losing the run.
-    let guard = File::create(project.state_folder()?.join("lock.guard"));
-    let _ = guard.as_ref().map(File::lock);
+    let _guard = guard(project)?;
     for &path in &paths {
         let mut lock = read(path)?;
         let here = findings.iter().filter(|finding| finding.case.kernel.lock_path == path);
@@ -60,8 +57,20 @@ pub fn publish<'a>(
         replace(path, &lock.to_string())
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    // Cargo notices edits to a lock file, but not its first appearance.
-    for source in distinct(catalog.sources().filter(|source| project.contains(source))) {
+    touch(project, catalog.sources());
+    Ok(paths)
+}
+
+/// Two tuners that finish together must not lose each other's winners. Where the file system
+/// has no locks, going on is better than losing the run.
+pub fn guard(project: &Project) -> Result<Option<File>> {
+    let guard = File::create(project.state_folder()?.join("lock.guard")).ok();
+    Ok(guard.filter(|file| file.lock().is_ok()))
+}
+
+/// Cargo notices edits to a lock file, but not its first appearance.
+pub fn touch<'a>(project: &Project, sources: impl Iterator<Item = &'a Path>) {
+    for source in distinct(sources.filter(|source| project.contains(source))) {
         let file = File::options().append(true).open(source);
         if let Err(error) = file.and_then(|file| file.set_modified(SystemTime::now())) {
             console::note(format_args!(
@@ -70,7 +79,6 @@ pub fn publish<'a>(
             ));
         }
     }
-    Ok(paths)
 }
 
 fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
@@ -108,7 +116,7 @@ fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
 }
 
 /// Readers see the old file or the new one, never a part.
-fn replace(path: &Path, text: &str) -> io::Result<()> {
+pub fn replace(path: &Path, text: &str) -> io::Result<()> {
     // A symbolic link stays one.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let folder = path.parent().unwrap_or(Path::new("."));

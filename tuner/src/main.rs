@@ -1,5 +1,6 @@
 //! The `nibblesmith` command. `docs/tuning.md` is its manual.
 
+mod archive;
 mod builtin;
 mod candidate;
 mod case;
@@ -17,11 +18,13 @@ mod model;
 mod plots;
 mod pool;
 mod project;
+mod relock;
 mod search;
 mod session;
 mod shape;
 mod statistics;
 mod store;
+mod suggest;
 mod variant;
 mod worker;
 
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         }
         Command::Emit(arguments) => commands::emit::run(&arguments),
         Command::Devices(arguments) => commands::devices::run(&arguments),
+        Command::Db(arguments) => commands::db::run(&arguments),
         Command::Worker => worker::serve(),
     });
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -18,7 +18,7 @@ use crate::search::{Measurement, Phase};
 use crate::shape::Shape;
 use crate::worker::Footprint;
 
-const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Nibb");
+pub const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Nibb");
 
 type Statement = sqlx::query::Query<'static, Sqlite, SqliteArguments>;
 
@@ -195,7 +195,7 @@ impl Store {
     }
 }
 
-async fn connect(path: &Path) -> Result<SqliteConnection> {
+pub async fn connect(path: &Path) -> Result<SqliteConnection> {
     // An absolute path cannot be mistaken for a URI or for `:memory:`.
     let path = std::path::absolute(path)?;
     path.parent().map(std::fs::create_dir_all).transpose()?;
@@ -238,7 +238,7 @@ fn add_kernel(kernel: &Kernel) -> Statement {
 }
 
 /// SQLite's own words, which sqlx would repeat at each level of the error.
-fn plain(error: sqlx::Error) -> anyhow::Error {
+pub fn plain(error: sqlx::Error) -> anyhow::Error {
     match error.as_database_error() {
         Some(error) => anyhow::Error::msg(error.message().to_owned()),
         None => error.into(),
@@ -249,6 +249,6 @@ fn trouble(path: &Path) -> String {
     format!("cannot use the database {}", path.display())
 }
 
-fn random_id() -> String {
+pub fn random_id() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }

@@ -1,6 +1,7 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod db;
 pub mod devices;
 pub mod emit;
 pub mod emit_gpu;

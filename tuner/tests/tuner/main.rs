@@ -4,6 +4,8 @@
 mod broken_candidates;
 mod command_line;
 mod database;
+mod db;
+mod history;
 mod model;
 mod sandbox;
 mod user_crate;

@@ -1,0 +1,172 @@
+//! What the database holds, as values. No order here depends on the order of merging.
+
+use std::fmt::{self, Display};
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Archive;
+use crate::cli::{WrongUsage, distinct};
+use crate::shape::Shape;
+use crate::suggest::did_you_mean;
+
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct Device {
+    pub backend: String,
+    pub microarchitecture: String,
+    pub device: String,
+    /// Whether it is a GPU adapter that runs on the CPU.
+    #[serde(deserialize_with = "flag")]
+    pub software: bool,
+}
+
+/// What a case times on its device.
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct Problem {
+    pub fingerprint: String,
+    pub scheme: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<String>,
+    pub activations: String,
+    #[serde(flatten)]
+    pub shape: Shape,
+    pub threads: usize,
+    pub isa: String,
+}
+
+/// A row of the view `best`.
+#[derive(Deserialize, Serialize)]
+pub struct Winner {
+    #[serde(flatten)]
+    pub device: Device,
+    #[serde(flatten)]
+    pub problem: Problem,
+    pub generator: u32,
+    pub variant: String,
+    pub median_us: f64,
+    pub default_us: Option<f64>,
+    pub started_at: String,
+    pub run_id: String,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Run {
+    pub id: String,
+    pub command: String,
+    pub shard: Option<String>,
+    pub release: String,
+    pub started_at: String,
+    #[serde(flatten)]
+    pub device: Device,
+    pub cases: u64,
+}
+
+impl Archive {
+    pub fn winners(&mut self) -> Result<Vec<Winner>> {
+        self.select(
+            "SELECT * FROM best ORDER BY backend, device, microarchitecture, scheme, kernel,
+                 activations, fingerprint, isa, threads, n, k, m",
+            &[],
+        )
+    }
+
+    /// The newest first.
+    pub fn runs(&mut self) -> Result<Vec<Run>> {
+        self.select(
+            "SELECT *, (SELECT count(*) FROM cases WHERE run_id = runs.id) AS cases
+             FROM runs ORDER BY started_at DESC, id",
+            &[],
+        )
+    }
+
+    /// The most recently used first.
+    pub fn devices(&mut self) -> Result<Vec<Device>> {
+        Ok(distinct(self.runs()?.into_iter().map(|run| run.device)))
+    }
+}
+
+impl Device {
+    pub fn this_cpu() -> Self {
+        let cpu = nibblesmith::internal::device();
+        Self {
+            backend: "cpu".into(),
+            microarchitecture: cpu.microarchitecture.clone(),
+            device: cpu.name.clone(),
+            software: false,
+        }
+    }
+
+    /// Those of `known` whose description has every word of `words`. There is at least one.
+    pub fn matching(known: &[Self], words: &str) -> Result<Vec<Self>> {
+        let wanted = words.to_lowercase();
+        let found = |matches: &dyn Fn(&str) -> bool| {
+            let all = known.iter().filter(|device| matches(&device.to_string().to_lowercase()));
+            Some(Vec::from_iter(all.cloned())).filter(|found| !found.is_empty())
+        };
+        let has_words = |text: &str| wanted.split_whitespace().all(|word| text.contains(word));
+        if let Some(found) = found(&|text| text == wanted).or_else(|| found(&has_words)) {
+            return Ok(found);
+        }
+        let names = known.iter().flat_map(|known| known.device.split(' ').chain([&*known.device]));
+        let (list, hint) = (Self::list(known), did_you_mean(words, names));
+        bail!(WrongUsage(format!("no device matches `{words}`; the database has {list}{hint}")))
+    }
+
+    /// The one of `known` that `words` describe.
+    pub fn named(known: &[Self], words: &str) -> Result<Self> {
+        match &Self::matching(known, words)?[..] {
+            [only] => Ok(only.clone()),
+            several => bail!(WrongUsage(format!("`{words}` matches {}", Self::list(several)))),
+        }
+    }
+
+    fn list(devices: &[Self]) -> String {
+        let names = Vec::from_iter(devices.iter().map(|device| format!("`{device}`")));
+        if names.is_empty() { "none".into() } else { names.join(", ") }
+    }
+}
+
+impl Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { backend, microarchitecture, device, software } = self;
+        let software = if *software { "; software, not a GPU" } else { "" };
+        f.write_str(&printable(&format!("{device} ({backend}, {microarchitecture}{software})")))
+    }
+}
+
+impl Problem {
+    /// What its user calls the kernel. One that serves a list of schemes needs both names.
+    pub fn name(&self) -> String {
+        match &self.kernel {
+            Some(kernel) => format!("{kernel}<{}>", self.scheme),
+            None => self.scheme.clone(),
+        }
+    }
+}
+
+impl Run {
+    pub fn short_id(&self) -> String {
+        self.id.chars().take(8).collect()
+    }
+
+    /// Its start, to the second.
+    pub fn moment(&self) -> String {
+        self.started_at.replace('T', " ").chars().take(19).collect()
+    }
+
+    pub fn invocation(&self) -> String {
+        match &self.shard {
+            Some(shard) => format!("{} --shard {shard}", self.command),
+            None => self.command.clone(),
+        }
+    }
+}
+
+/// Without what would steer a terminal or break XML.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
+}
+
+pub fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
+    Ok(i64::deserialize(deserializer)? != 0)
+}
