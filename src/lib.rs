@@ -1,6 +1,6 @@
 //! Describe a quantization format in a few lines, and get fast fused matmul kernels for it.
 //!
-//! - [`Scheme`](trait@Scheme) describes a format; [`formats`] has ggml's with scalar codes.
+//! - [`Scheme`](trait@Scheme) describes a format and quantizes to it; [`formats`] has most of ggml's.
 //! - [`Kernel`](trait@Kernel) generates kernels for one scheme or a list, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
@@ -29,6 +29,7 @@ mod memory;
 mod packed;
 mod panels;
 mod pool;
+mod quantize;
 mod rows;
 mod scheme;
 mod settings;
@@ -60,6 +61,7 @@ pub mod internal {
     pub use crate::epilogue::runtime as epilogue;
     pub use crate::kernel::{KernelCode, KernelSource, KernelSpec};
     pub use crate::panels::Panels;
+    pub use crate::quantize::Quantizer;
     pub use crate::scheme::load_u32;
     pub use crate::settings::{active_isa, default_threads, run_time_lock};
     pub use crate::winners::choose;

@@ -2,6 +2,7 @@ use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::record::{RecordLayout, Words};
 
 use crate::error::ensure;
+use crate::quantize::Quantizer;
 use crate::{Error, Result};
 
 /// A quantization format: the struct of one block as it lies in a file, and what its bits mean.
@@ -38,6 +39,14 @@ pub trait Scheme {
     #[doc(hidden)]
     const NUMERICS: &'static str;
 
+    /// The bytes of the scheme's [`Encoding`](nibblesmith_dsl::encoding::Encoding).
+    #[doc(hidden)]
+    const ENCODING: &'static [u8];
+
+    /// Fills in the derived fields of a block, if it has any.
+    #[doc(hidden)]
+    const DERIVE: Option<fn(&mut [u8])> = None;
+
     /// Writes every word of the record of the block at the start of `block` into `lane`.
     #[doc(hidden)]
     fn read(block: &[u8], lane: usize, words: &mut [Words]);
@@ -61,10 +70,59 @@ pub trait Scheme {
         }
         Ok(weights)
     }
+
+    /// Encodes a matrix of `[n, k]` weights, given row by row, with a small squared error.
+    ///
+    /// It runs on the threads of [`Context::new`](crate::Context::new), and gives the same bytes
+    /// on every processor and any number of threads. Weights beyond the scheme's range saturate.
+    ///
+    /// ```
+    /// use nibblesmith::{Scheme, formats::Q4_0};
+    ///
+    /// let values: Vec<f32> = (0..64).map(|i| (i % 16 - 8) as f32 * 0.25).collect();
+    /// let bytes = Q4_0::quantize(&values, [2, 32])?;
+    /// assert_eq!(Q4_0::dequantize(&bytes, [2, 32])?, values);
+    /// # Ok::<(), nibblesmith::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If `k` is not a multiple of [`BLOCK`](Self::BLOCK), `values` is not exactly the matrix, or
+    /// one of them is NaN or infinite.
+    fn quantize(values: &[f32], shape: [usize; 2]) -> Result<Vec<u8>> {
+        Quantizer::new(Self::NAME, Self::ENCODING, Self::DERIVE)?.quantize(values, shape, None)
+    }
+
+    /// Like [`quantize`](Self::quantize), but the squared error in each of the `k` columns counts
+    /// as much as its `importance` says.
+    ///
+    /// The usual importance is the mean square of the column's activations, as in ggml's importance
+    /// matrix. Only ratios matter. Where all weights that share a scale have none, they count alike.
+    ///
+    /// # Errors
+    ///
+    /// Also unless `importance` is `k` finite numbers, none of them negative.
+    fn quantize_weighted(values: &[f32], shape: [usize; 2], importance: &[f32]) -> Result<Vec<u8>> {
+        let quantizer = Quantizer::new(Self::NAME, Self::ENCODING, Self::DERIVE)?;
+        quantizer.quantize(values, shape, Some(importance))
+    }
 }
 
-/// Checks that `bytes_len` bytes are an `[n, k]` matrix of whole blocks, and that `n * k` values
-/// of `f32` can be addressed.
+/// The bytes of an `[n, k]` matrix, if it is whole blocks and `n * k` values of `f32` can be
+/// addressed.
+pub(crate) fn matrix_bytes(
+    name: &str,
+    block: usize,
+    block_bytes: usize,
+    [n, k]: [usize; 2],
+) -> Result<usize> {
+    ensure!(k.is_multiple_of(block), "k = {k} is not a multiple of {name}'s block length {block}");
+    let weights = n.checked_mul(k).filter(|&count| count <= isize::MAX as usize / size_of::<f32>());
+    let bytes = weights.and_then(|weights| (weights / block).checked_mul(block_bytes));
+    bytes.ok_or_else(|| Error::new(format!("a {n} x {k} matrix of {name} is too large to address")))
+}
+
+/// Checks that `bytes_len` bytes are an `[n, k]` matrix.
 pub(crate) fn check_matrix(
     name: &str,
     block: usize,
@@ -72,12 +130,7 @@ pub(crate) fn check_matrix(
     bytes_len: usize,
     [n, k]: [usize; 2],
 ) -> Result<()> {
-    ensure!(k.is_multiple_of(block), "k = {k} is not a multiple of {name}'s block length {block}");
-    let weights = n.checked_mul(k).filter(|&count| count <= isize::MAX as usize / size_of::<f32>());
-    let Some(needed) = weights.and_then(|weights| (weights / block).checked_mul(block_bytes))
-    else {
-        return Err(Error::new(format!("a {n} x {k} matrix of {name} is too large to address")));
-    };
+    let needed = matrix_bytes(name, block, block_bytes, [n, k])?;
     ensure!(
         bytes_len == needed,
         "a {n} x {k} matrix of {name} takes {needed} bytes, but {bytes_len} were given"

@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod description;
+pub mod encoding;
 #[cfg(feature = "parse")]
 pub mod epilogue;
 pub mod gpu;

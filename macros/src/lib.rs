@@ -6,6 +6,7 @@ mod kernel;
 mod kernel_code;
 mod scheme;
 mod scheme_reader;
+mod scheme_writer;
 
 use proc_macro::TokenStream;
 

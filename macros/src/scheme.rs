@@ -9,19 +9,22 @@ use quote::{format_ident, quote};
 use syn::ext::IdentExt;
 use syn::{Data, DeriveInput, Visibility};
 
-use crate::scheme_reader;
+use crate::{scheme_reader, scheme_writer};
 
 pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
-    let (numerics, block, block_bytes, read, checks) = match Scheme::parse(input) {
+    let (numerics, block, block_bytes, items, checks) = match Scheme::parse(input) {
         Ok(scheme) => (
             scheme.numerics().to_string(),
             scheme.numerics().block,
             scheme.block_bytes(),
-            scheme_reader::function(&scheme),
+            [scheme_reader::function(&scheme), scheme_writer::items(&scheme)],
             size_check(input, scheme.block_bytes()),
         ),
         // A stub keeps the users of the scheme from adding errors of their own.
-        Err(error) => (String::new(), 1, 1, scheme_reader::stub(), error.into_compile_error()),
+        Err(error) => {
+            let stubs = [scheme_reader::stub(), scheme_writer::stub()];
+            (String::new(), 1, 1, stubs, error.into_compile_error())
+        }
     };
     let (ident, name) = (&input.ident, input.ident.unraw().to_string());
     let (parameters, arguments, bounds) = input.generics.split_for_impl();
@@ -33,7 +36,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
             const BLOCK_BYTES: usize = #block_bytes;
             const NAME: &'static str = #name;
             const NUMERICS: &'static str = #numerics;
-            #read
+            #(#items)*
         }
         #checks
         #callback

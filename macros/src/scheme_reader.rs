@@ -3,7 +3,7 @@
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::scheme::Scheme;
 use nibblesmith_dsl::scheme::reader::{
-    Arithmetic, Batch, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number,
+    Arithmetic, Batch, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number, Reader,
 };
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
@@ -12,7 +12,17 @@ use quote::{format_ident, quote};
 const MAX_UNROLLED_MOVES: usize = 512;
 
 pub(crate) fn function(scheme: &Scheme) -> TokenStream {
-    let (bytes, reader) = (scheme.block_bytes(), scheme.reader());
+    let body = body(scheme.block_bytes(), scheme.reader());
+    quote! {
+        #[inline]
+        fn read(block: &[u8], lane: usize, words: &mut [::nibblesmith::internal::Words]) {
+            #body
+        }
+    }
+}
+
+/// Statements that fill `lane` of `words` from `block`, which has `bytes` bytes.
+pub(crate) fn body(bytes: usize, reader: &Reader) -> TokenStream {
     let words = reader.words;
     let padding = (bytes < LOAD_BYTES).then(|| {
         let padded =
@@ -22,16 +32,13 @@ pub(crate) fn function(scheme: &Scheme) -> TokenStream {
     let expansion = expansion(bytes, &reader.expansions);
     let batches = reader.batches.iter().map(batch);
     quote! {
-        #[inline]
-        fn read(block: &[u8], lane: usize, words: &mut [::nibblesmith::internal::Words]) {
-            use ::nibblesmith::internal::load_u32 as load;
-            let block = block.first_chunk::<#bytes>().expect("a whole block");
-            let words = words.first_chunk_mut::<#words>().expect("room for a record");
-            let lane = lane % #PANEL;
-            #padding
-            #expansion
-            #(#batches)*
-        }
+        use ::nibblesmith::internal::load_u32 as load;
+        let block = block.first_chunk::<#bytes>().expect("a whole block");
+        let words = words.first_chunk_mut::<#words>().expect("room for a record");
+        let lane = lane % #PANEL;
+        #padding
+        #expansion
+        #(#batches)*
     }
 }
 

@@ -1,4 +1,7 @@
 //! The block formats of ggml, as GGUF files store them.
+//!
+//! Each `write_if` excludes values that ggml decodes but never writes, since its kernels need not
+//! expect them: negating -128 wraps, for example.
 
 use crate::{Scheme, f16};
 
@@ -68,7 +71,7 @@ pub struct Q5_1 {
 
 /// ggml's `Q8_0`: 32 signed bytes and a scale, 8.5 bits a weight.
 #[derive(Scheme, Clone, Copy)]
-#[scheme(block = 32, value = d * qs[i])]
+#[scheme(block = 32, value = d * qs[i], write_if = qs[i] > -128)]
 #[repr(C)]
 pub struct Q8_0 {
     d: f16,
@@ -77,7 +80,7 @@ pub struct Q8_0 {
 
 /// ggml's `Q8_1`: 32 signed bytes, a scale and the sum of the weights, 9 bits a weight.
 #[derive(Scheme, Clone, Copy)]
-#[scheme(block = 32, value = d * qs[i])]
+#[scheme(block = 32, value = d * qs[i], write_if = qs[i] > -128)]
 #[derived(s = d * sum(qs, 0, 32))]
 #[repr(C)]
 pub struct Q8_1 {
@@ -175,7 +178,7 @@ pub struct Q6K {
 /// ggml's `Q8_K`: 256 signed bytes, an `f32` scale and the sum of every 16 codes,
 /// 9.125 bits a weight.
 #[derive(Scheme, Clone, Copy)]
-#[scheme(block = 256, value = d * qs[i])]
+#[scheme(block = 256, value = d * qs[i], write_if = qs[i] > -128)]
 #[derived(bsums = |j| sum(qs, 16 * j, 16))]
 #[repr(C)]
 pub struct Q8K {
@@ -236,7 +239,7 @@ pub struct Tq1_0 {
 
 /// ggml's `TQ2_0`: 256 weights of -1, 0 or 1 in 2 bits each, and a scale, 2.0625 bits a weight.
 #[derive(Scheme, Clone, Copy)]
-#[scheme(block = 256, value = d * (q[i] - 1))]
+#[scheme(block = 256, value = d * (q[i] - 1), write_if = q[i] < 3)]
 #[unpack(q: [u2; 256] = |i| qs[i / 128 * 32 + i % 32] >> 2 * (i / 32 % 4))]
 #[repr(C)]
 pub struct Tq2_0 {
@@ -247,7 +250,7 @@ pub struct Tq2_0 {
 /// ggml's `MXFP4`: 32 floats of 4 bits and a power of two, 4.25 bits a weight.
 // ggml reads exponent 255 as an ordinary one, unlike `e8m0`.
 #[derive(Scheme, Clone, Copy)]
-#[scheme(block = 32, value = HALF[e] * (2 * q[i]))]
+#[scheme(block = 32, value = HALF[e] * (2 * q[i]), write_if = e < 255)]
 #[table(HALF: [f32; 256] = |e| pow(2, e - 128))]
 #[unpack(q: [e2m1; 32] = |i| qs[i % 16] >> 4 * (i / 16))]
 #[repr(C)]
@@ -260,7 +263,7 @@ pub struct Mxfp4 {
 /// The factor that a model may have for a whole tensor is not part of the block.
 // Unlike `e4m3`, ggml ignores the sign of a scale, and reads 127 as 0.
 #[derive(Scheme, Clone, Copy)]
-#[scheme(block = 64, value = SCALE[s[i / 16]] * q[i])]
+#[scheme(block = 64, value = SCALE[s[i / 16]] * q[i], write_if = s[i / 16] < 127)]
 #[table(SCALE: [f32; 256] = |s| if s == 127 {
     0
 } else if s & 120 == 0 {

@@ -1,7 +1,10 @@
 //! Every built-in format, as data.
 #![allow(dead_code, reason = "each test uses a part")]
 
+use nibblesmith::internal::Quantizer;
 use nibblesmith::{Result, Scheme, formats};
+
+type Weighted = fn(&[f32], [usize; 2], &[f32]) -> Result<Vec<u8>>;
 
 pub struct Format {
     /// As ggml spells it.
@@ -10,6 +13,9 @@ pub struct Format {
     pub block_bytes: usize,
     pub numerics: &'static str,
     pub dequantize: fn(&[u8], [usize; 2]) -> Result<Vec<f32>>,
+    pub quantize: fn(&[f32], [usize; 2]) -> Result<Vec<u8>>,
+    pub quantize_weighted: Weighted,
+    pub quantizer: fn() -> Quantizer<'static>,
 }
 
 pub const fn format<S: Scheme>(name: &'static str) -> Format {
@@ -19,6 +25,9 @@ pub const fn format<S: Scheme>(name: &'static str) -> Format {
         block_bytes: S::BLOCK_BYTES,
         numerics: S::NUMERICS,
         dequantize: S::dequantize,
+        quantize: S::quantize,
+        quantize_weighted: S::quantize_weighted,
+        quantizer: || Quantizer::new(S::NAME, S::ENCODING, S::DERIVE).unwrap(),
     }
 }
 

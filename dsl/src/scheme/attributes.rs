@@ -17,6 +17,7 @@ const MAX_NESTING: usize = 32;
 pub(super) struct Attributes {
     pub block: usize,
     pub value: Expr,
+    pub write_if: Option<Expr>,
     pub tables: Vec<Definition>,
     pub unpacked: Vec<Definition>,
     pub derived: Vec<Setting>,
@@ -77,8 +78,8 @@ impl Attributes {
             });
         }
         errors.finish()?;
-        let (block, value) = block_and_value(&input.ident, settings)?;
-        Ok(Self { block, value, tables, unpacked, derived })
+        let (block, value, write_if) = scheme_keys(&input.ident, settings)?;
+        Ok(Self { block, value, write_if, tables, unpacked, derived })
     }
 }
 
@@ -129,14 +130,18 @@ fn longest_item(tokens: TokenStream, nesting: usize) -> usize {
     longest
 }
 
-fn block_and_value(name: &Ident, settings: Vec<Setting>) -> syn::Result<(usize, Expr)> {
-    let (mut block, mut value) = (None, None);
+/// `block`, `value` and `write_if`.
+fn scheme_keys(name: &Ident, settings: Vec<Setting>) -> syn::Result<(usize, Expr, Option<Expr>)> {
+    let (mut block, mut value, mut write_if) = (None, None, None);
     for Setting { key, value: given } in settings {
         let slot = match key.to_string().as_str() {
             "block" => &mut block,
             "value" => &mut value,
+            "write_if" => &mut write_if,
             "g" => bail!(key, "`g` belongs to tensor schemes, which are not supported"),
-            _ => bail!(key, "unknown key `{key}`; `#[scheme]` takes `block` and `value`"),
+            _ => {
+                bail!(key, "unknown key `{key}`; `#[scheme]` takes `block`, `value` and `write_if`")
+            }
         };
         if slot.replace(given).is_some() {
             bail!(key, "`{key}` is given twice; remove one");
@@ -151,7 +156,9 @@ fn block_and_value(name: &Ident, settings: Vec<Setting>) -> syn::Result<(usize, 
     };
     let length = resolve::constant(&block)?;
     match usize::try_from(length) {
-        Ok(length @ QUAD..=MAX_BLOCK) if length.is_multiple_of(QUAD) => Ok((length, value)),
+        Ok(length @ QUAD..=MAX_BLOCK) if length.is_multiple_of(QUAD) => {
+            Ok((length, value, write_if))
+        }
         _ => bail!(
             block,
             "a block of {length} weights is not possible; \

@@ -15,8 +15,10 @@ const MAX_SHARED_BITS: u32 = 12;
 
 /// The digits that one table gives.
 pub(super) struct Digits {
-    /// The field that stands for them, with an element for each weight.
-    pub field: usize,
+    /// The byte of weight 0.
+    pub first_byte: usize,
+    /// How many values a digit takes.
+    pub base: usize,
     /// For each value of a shared field, the digit in each place.
     pub rows: Vec<Vec<u8>>,
     /// Each shared element, and the weight that reads each of its places.
@@ -42,7 +44,7 @@ pub(super) fn expand(
             bail!(lookup.origin, "weight {i} reads no digit of this table, but every weight must");
         }
         let digits = declare(scope, block, &lookup, &reads)?;
-        replace(&mut body, table, digits.field, scope.tables.len() - 1);
+        replace(&mut body, table, scope.fields.len() - 1, scope.tables.len() - 1);
         expanded.push(digits);
     }
     Ok((Formula { variables: value.variables.clone(), body }, expanded))
@@ -147,12 +149,12 @@ fn declare(scope: &mut Scope, block: usize, lookup: &Expr, reads: &[Read]) -> sy
     let bits = (first_byte..first_byte + block).map(|byte| {
         (0..width as usize).map(|bit| Bit::Stored { at: 8 * byte + bit, inverted: false }).collect()
     });
-    let source = Source::Digits { bits: bits.collect() };
+    let source = Source::Digits { bits: bits.collect(), base };
     let (ty, length) = (Type::Unsigned(width), Some(block));
     scope.fields.push(Field { name: name.clone(), ty, length, source });
     let entries = padded(values, 1 << width);
     scope.tables.push(Table { name, is_float, shape: vec![entries.len()], entries });
-    Ok(Digits { field, rows, shared })
+    Ok(Digits { first_byte, base, rows, shared })
 }
 
 /// Sorts the reads by shared element, and marks the bits of each as taken.

@@ -119,6 +119,18 @@ impl Expr {
         Self::literal(Number::Float(1.0), &self.origin).then(Op::Multiply, self)
     }
 
+    /// The parts that `&&` joins.
+    pub fn conditions(&self) -> Vec<&Self> {
+        match (self.kind, &self.operands[..]) {
+            (Kind::If, [left, right, otherwise])
+                if otherwise.kind == Kind::Literal(Number::Integer(0)) =>
+            {
+                [left.conditions(), right.conditions()].concat()
+            }
+            _ => vec![self],
+        }
+    }
+
     /// The first part, in written order, of which `test` holds.
     pub fn find(&self, test: &impl Fn(&Self) -> bool) -> Option<&Self> {
         if test(self) {

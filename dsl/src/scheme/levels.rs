@@ -2,10 +2,10 @@
 
 use super::errors::bail;
 use super::expr::Expr;
-use super::scope::Bit;
-use super::specialize::Context;
+use super::scope::{Bit, Scope, Source};
+use super::specialize::{Context, Residual};
 use super::types::{Type, power_of_two};
-use crate::numerics::Map;
+use crate::numerics::{Map, QUAD};
 
 const MAX_CODE_BITS: u32 = u8::BITS;
 
@@ -14,10 +14,12 @@ pub(super) struct Levels {
     pub codes: Vec<Vec<Bit>>,
     /// The level of each code.
     pub values: Vec<f32>,
+    /// The codes that every weight can store, and that `write_if` allows.
+    pub writable: Vec<u8>,
 }
 
 impl Levels {
-    pub fn new(context: &Context, level: &Expr) -> syn::Result<Self> {
+    pub fn new(context: &Context, level: &Expr, conditions: &[&Expr]) -> syn::Result<Self> {
         let residuals = (0..context.block).map(|i| context.specialize(level, i));
         let residuals = residuals.collect::<syn::Result<Vec<_>>>()?;
         let (first, types) = (&residuals[0], context.input_types(&residuals[0]));
@@ -57,7 +59,27 @@ impl Levels {
             };
             inputs.iter().flat_map(field_bits).collect()
         });
-        Ok(Self { codes: codes.collect(), values })
+        let codes: Vec<Vec<Bit>> = codes.collect();
+
+        let mut writable = storable(context.scope, &codes, first, &inputs);
+        for condition in conditions {
+            let holds = tabulate(context, &on_code(context, condition, &residuals)?, &inputs)?;
+            writable.retain(|&code| holds[usize::from(code)] != 0.0);
+            if writable.is_empty() {
+                bail!(condition.origin, "this leaves no code to write");
+            }
+        }
+        Ok(Self { codes, values, writable })
+    }
+
+    /// The bits of a word that has the codes of four weights, one in each byte.
+    pub fn quad(&self, quad: usize) -> Vec<Bit> {
+        let byte = |code: &Vec<Bit>| {
+            let mut byte = code.clone();
+            byte.resize(8, Bit::Constant(false));
+            byte
+        };
+        self.codes[quad * QUAD..][..QUAD].iter().flat_map(byte).collect()
     }
 
     /// The integer map of the levels times `multiplier`, if they have one.
@@ -79,6 +101,46 @@ impl Levels {
         let mut exponents = [0].into_iter().chain(-126..=126);
         exponents.find_map(|exponent| Some((self.integers(power_of_two(exponent))?, exponent)))
     }
+}
+
+/// The codes that agree with every constant bit, and have no digit beyond its base.
+fn storable(
+    scope: &Scope,
+    codes: &[Vec<Bit>],
+    first: &Residual,
+    inputs: &[(usize, Type)],
+) -> Vec<u8> {
+    let mut storable: Vec<u8> = (0..1 << codes[0].len()).map(|code| code as u8).collect();
+    for (place, bit) in codes.iter().flat_map(|code| code.iter().enumerate()) {
+        if let Bit::Constant(value) = *bit {
+            storable.retain(|code| code >> place & 1 == u8::from(value));
+        }
+    }
+    let mut place = 0;
+    for &(input, ty) in inputs {
+        if let Source::Digits { base, .. } = scope.fields[first.inputs[input].field].source {
+            storable.retain(|&code| usize::from(code >> place) % (1 << ty.width()) < base);
+        }
+        place += ty.width();
+    }
+    storable
+}
+
+/// `condition` as an expression of the inputs of the level.
+fn on_code(context: &Context, condition: &Expr, levels: &[Residual]) -> syn::Result<Expr> {
+    let at = |i: usize| context.specialize_after(levels[i].inputs.clone(), condition, i);
+    let first = at(0)?.expr;
+    for (i, level) in levels.iter().enumerate() {
+        let residual = at(i)?;
+        if residual.inputs != level.inputs || residual.expr != first {
+            bail!(
+                condition.origin,
+                "a condition on a code is the same for every weight, and reads nothing else; \
+                 join several with `&&`"
+            );
+        }
+    }
+    Ok(first)
 }
 
 /// Codes have the top bit of each signed field flipped, so that they rise with its value.

@@ -1,15 +1,17 @@
-//! From `value` to numerics, and to the reader that fills their record.
+//! From `value` to numerics, the reader that fills their record, and the encoding.
 
 use super::digits::Digits;
+use super::encode::encode;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Op};
 use super::form::{Form, Product};
 use super::levels::Levels;
 use super::reader::{Batch, Calculation, Expansion, Gather, Reader, Word};
-use super::scope::{Bit, Scope};
+use super::scope::Scope;
 use super::series::Series;
 use super::specialize::Context;
 use super::types::{Number, power_of_two};
+use crate::encoding::Encoding;
 use crate::numerics::{Factor, Float, Map, Numerics, QUAD};
 use crate::record::{FactorParts, RecordLayout};
 
@@ -18,15 +20,19 @@ pub(super) fn lower(
     block: usize,
     value: &Formula,
     digits: &[Digits],
-) -> syn::Result<(Numerics, Reader)> {
+    write_if: Option<&Expr>,
+) -> syn::Result<(Numerics, Reader, Encoding)> {
     let context = &Context { scope, block, value };
     let users = context.check_variation()?;
     let mut form = Form::of(context)?;
-    let levels = Levels::new(context, &form.level)?;
+    let conditions = write_if.into_iter().flat_map(Expr::conditions);
+    let (on_codes, on_groups): (Vec<_>, Vec<_>) =
+        conditions.partition(|condition| context.has_code(condition));
+    let levels = Levels::new(context, &form.level, &on_codes)?;
     let map = choose_map(context, &levels, &mut form)?;
-    let zero = form.zero.map(|zero| Series::new(context, &zero)).transpose()?;
-    let scale = LoweredFactor::new(context, form.scale)?;
-    let offset = single_term(form.offset).map(|term| LoweredFactor::new(context, term));
+    let zero = form.zero.as_ref().map(|zero| Series::new(context, zero)).transpose()?;
+    let scale = LoweredFactor::new(context, form.scale.clone())?;
+    let offset = single_term(form.offset.clone()).map(|term| LoweredFactor::new(context, term));
     let offset = offset.transpose()?;
 
     let numerics = Numerics {
@@ -49,7 +55,8 @@ pub(super) fn lower(
         batches.extend(factor.into_batches(context, parts));
     }
     let expansions = digits.iter().map(|digits| expansion(context, digits)).collect();
-    Ok((numerics, Reader { words: layout.words, expansions, batches }))
+    let encoding = encode(context, &numerics, &form, &levels, digits, &on_groups)?;
+    Ok((numerics, Reader { words: layout.words, expansions, batches }, encoding))
 }
 
 fn expansion(context: &Context, digits: &Digits) -> Expansion {
@@ -107,14 +114,9 @@ fn single_term(mut terms: Vec<Product>) -> Option<Product> {
 }
 
 fn code_batch(scope: &Scope, levels: &Levels) -> Batch {
-    let byte = |code: &Vec<Bit>| {
-        let mut byte = code.clone();
-        byte.resize(8, Bit::Constant(false));
-        byte
-    };
-    let words = levels.codes.chunks(QUAD).enumerate().map(|(index, quad)| {
-        let bits: Vec<Bit> = quad.iter().flat_map(byte).collect();
-        Word { index, inputs: vec![Gather::new(&bits, scope.expanded_bytes())] }
+    let words = (0..levels.codes.len() / QUAD).map(|index| Word {
+        index,
+        inputs: vec![Gather::new(&levels.quad(index), scope.expanded_bytes())],
     });
     Batch { calculation: Calculation::Copy { flip: 0 }, words: words.collect() }
 }

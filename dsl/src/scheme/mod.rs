@@ -1,4 +1,5 @@
-//! The front end of `#[derive(Scheme)]`: from a declaration to its numerics and its reader.
+//! The front end of `#[derive(Scheme)]`: from a declaration to its numerics, its reader and its
+//! encoding.
 //!
 //! | stage | modules |
 //! |---|---|
@@ -8,17 +9,20 @@
 //! | give digits that share a field codes of their own | `digits` |
 //! | sort `value` into scale, level, zero and offset | `variation`, `form` |
 //! | turn those into numerics and a reader | `levels`, `series`, `lower` |
+//! | and into what the quantizer may choose and write | `knobs`, `encode` |
 //! | compile the fields that are only written | `derived` |
 
 mod attributes;
 mod bitmap;
 mod derived;
 mod digits;
+mod encode;
 mod errors;
 mod evaluate;
 mod expr;
 mod form;
 mod interpret;
+mod knobs;
 mod layout;
 mod levels;
 mod lower;
@@ -34,12 +38,14 @@ mod variation;
 use syn::DeriveInput;
 use syn::ext::IdentExt;
 
+use crate::encoding::Encoding;
 use crate::numerics::Numerics;
 use attributes::Attributes;
 pub use derived::Derived;
 use errors::Errors;
 use expr::Formula;
 use reader::Reader;
+use resolve::Need;
 use scope::Scope;
 
 /// A block scheme whose declaration has passed every check.
@@ -49,6 +55,7 @@ pub struct Scheme {
     value: Formula,
     numerics: Numerics,
     reader: Reader,
+    encoding: Encoding,
     derived: Vec<Derived>,
 }
 
@@ -67,7 +74,9 @@ impl Scheme {
         for field in &attributes.unpacked {
             errors.keep(bitmap::declare(&mut scope, field));
         }
-        let value = errors.keep(resolve::value(&scope, &attributes.value));
+        let value = errors.keep(resolve::value(&scope, &attributes.value, Need::Number));
+        let condition = |syntax| errors.keep(resolve::value(&scope, syntax, Need::Integer));
+        let write_if = attributes.write_if.as_ref().and_then(condition).map(|formula| formula.body);
         let value = errors.finish_with(value)?;
 
         let mut errors = Errors::default();
@@ -77,9 +86,10 @@ impl Scheme {
         errors.finish()?;
 
         let (expanded, digits) = digits::expand(&mut scope, attributes.block, &value)?;
-        let (numerics, reader) = lower::lower(&scope, attributes.block, &expanded, &digits)?;
+        let (numerics, reader, encoding) =
+            lower::lower(&scope, attributes.block, &expanded, &digits, write_if.as_ref())?;
         let name = input.ident.unraw().to_string();
-        Ok(Self { name, scope, value, numerics, reader, derived })
+        Ok(Self { name, scope, value, numerics, reader, encoding, derived })
     }
 
     /// The struct's name.
@@ -100,6 +110,11 @@ impl Scheme {
     /// How a block becomes a record.
     pub fn reader(&self) -> &Reader {
         &self.reader
+    }
+
+    /// How weights become a block.
+    pub fn encoding(&self) -> &Encoding {
+        &self.encoding
     }
 
     /// The fields that are calculated from the others.

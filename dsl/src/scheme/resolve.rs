@@ -28,8 +28,9 @@ pub(super) enum Place {
     Derived,
 }
 
-pub(super) fn value(scope: &Scope, body: &syn::Expr) -> syn::Result<Formula> {
-    formula(scope, Place::Value, vec!["i".to_owned()], body, Need::Number)
+/// A formula of the position in the block.
+pub(super) fn value(scope: &Scope, body: &syn::Expr, need: Need) -> syn::Result<Formula> {
+    formula(scope, Place::Value, vec!["i".to_owned()], body, need)
 }
 
 /// A closure with a parameter for each dimension, or with none, a plain expression.

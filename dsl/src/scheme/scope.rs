@@ -30,7 +30,7 @@ pub(super) enum Source {
     /// A formula, and the bits that it gives each element, lowest first.
     Unpacked { formula: Formula, bits: Vec<Vec<Bit>> },
     /// One digit of a shared field for each weight, in bytes past the end of the block.
-    Digits { bits: Vec<Vec<Bit>> },
+    Digits { bits: Vec<Vec<Bit>>, base: usize },
     /// A field whose declaration is wrong. Keeping its name avoids follow-on errors.
     Invalid,
 }
@@ -130,7 +130,9 @@ impl Scope {
                 let first = 8 * offset + width * element.index;
                 (first..first + width).map(|at| Bit::Stored { at, inverted: false }).collect()
             }
-            Source::Unpacked { bits, .. } | Source::Digits { bits } => bits[element.index].clone(),
+            Source::Unpacked { bits, .. } | Source::Digits { bits, .. } => {
+                bits[element.index].clone()
+            }
             Source::Invalid => unreachable!("a declaration with errors is not lowered"),
         }
     }

@@ -22,7 +22,17 @@ pub(super) struct Residual {
 
 impl Context<'_> {
     pub fn specialize(&self, expr: &Expr, i: usize) -> syn::Result<Residual> {
-        let (position, mut inputs) = ([i], Vec::new());
+        self.specialize_after(Vec::new(), expr, i)
+    }
+
+    /// Numbers the inputs as another residual does, which has these.
+    pub fn specialize_after(
+        &self,
+        mut inputs: Vec<Element>,
+        expr: &Expr,
+        i: usize,
+    ) -> syn::Result<Residual> {
+        let position = [i];
         let evaluator = Evaluator::new(self.scope).at(self.value, &position);
         Ok(Residual { expr: residual(&evaluator, expr, &mut inputs)?, inputs })
     }

@@ -81,6 +81,17 @@ impl Type {
         self.range().is_none()
     }
 
+    /// The bits of the value 1.
+    pub fn one(self) -> u64 {
+        match self {
+            Self::Unsigned(_) | Self::Signed(_) => 1,
+            Self::Float(FloatFormat::F16) => 0x3c00,
+            Self::Float(FloatFormat::Bf16) => 0x3f80,
+            Self::Float(FloatFormat::F32) => 0x3f80_0000,
+            Self::Mini { exponent, mantissa } => ((1 << (exponent - 1)) - 1) << mantissa,
+        }
+    }
+
     /// The value of the lowest `width` bits of `bits`.
     pub fn value(self, bits: u64) -> Number {
         let unused = 64 - self.width();
@@ -151,6 +162,7 @@ mod tests {
             assert_eq!(values, [0.0, least, greatest, -greatest], "{name}");
         }
         assert_eq!([0, 127].map(|bits| value("e8m0", bits)), [f32::MIN_POSITIVE / 2.0, 1.0]);
+        assert!(FLOATS.iter().all(|ty| ty.value(ty.one()) == Number::Float(1.0)));
         assert_eq!(value("e5m2", 0xfc), f32::NEG_INFINITY);
         assert!(["e4m3", "e5m2", "e8m0"].iter().all(|name| value(name, 0xff).is_nan()));
     }

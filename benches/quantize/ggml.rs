@@ -1,0 +1,107 @@
+//! ggml's quantizers and decoders, loaded from its library.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::path::Path;
+use std::ptr::null;
+
+use libloading::Library;
+
+use crate::Result;
+use crate::formats::Format;
+
+/// One more than the greatest type id.
+const TYPES: c_int = 43;
+
+type Chunk = unsafe extern "C" fn(c_int, *const f32, *mut u8, i64, i64, i64, *const f32) -> usize;
+type Encode = unsafe extern "C" fn(*const f32, *mut u8, i64);
+type Decode = unsafe extern "C" fn(*const u8, *mut f32, i64);
+
+pub struct Ggml(Library);
+
+/// ggml's functions for one format.
+pub struct Codec<'a> {
+    format: &'a Format,
+    quantizer: Quantizer,
+    decode: Option<Decode>,
+}
+
+enum Quantizer {
+    /// What `llama-quantize` calls, with a type id.
+    Chunk(Chunk, c_int),
+    /// For the formats of activations, which that does not take.
+    Row(Encode),
+}
+
+impl Ggml {
+    pub fn load(path: &Path) -> Result<Self> {
+        // SAFETY: loading ggml runs nothing that has a requirement.
+        Ok(Self(unsafe { Library::new(path) }?))
+    }
+
+    pub fn codec<'a>(&'a self, format: &'a Format) -> Result<Codec<'a>> {
+        // SAFETY: these are the types in `ggml.h` and `ggml-quants.h` of the pinned version.
+        unsafe {
+            let type_name =
+                self.0.get::<unsafe extern "C" fn(c_int) -> *const c_char>("ggml_type_name")?;
+            let mut types = (0..TYPES)
+                .filter(|&id| !type_name(id).is_null())
+                .map(|id| (id, CStr::from_ptr(type_name(id)).to_string_lossy()));
+            let (id, name) = types
+                .find(|(_, name)| name.eq_ignore_ascii_case(format.name))
+                .ok_or_else(|| format!("ggml has no {}", format.name))?;
+            let quantizer = match format.name {
+                "q8_1" | "q8_k" => {
+                    Quantizer::Row(*self.0.get(&*format!("quantize_row_{name}_ref"))?)
+                }
+                _ => Quantizer::Chunk(*self.0.get("ggml_quantize_chunk")?, id),
+            };
+            let decode = self.0.get(&*format!("dequantize_row_{name}")).ok().map(|found| *found);
+            Ok(Codec { format, quantizer, decode })
+        }
+    }
+}
+
+impl Codec<'_> {
+    /// Shares the rows out among `threads`, as `llama-quantize` does.
+    pub fn quantize(
+        &self,
+        values: &[f32],
+        [n, k]: [usize; 2],
+        importance: Option<&[f32]>,
+        threads: usize,
+    ) -> Vec<u8> {
+        assert!(values.len() == n * k && importance.is_none_or(|all| all.len() == k));
+        let (rows, row_bytes) =
+            (n.div_ceil(threads), k / self.format.block * self.format.block_bytes);
+        let mut bytes = vec![0; n * row_bytes];
+        let run = |(values, bytes): (&[f32], &mut [u8])| {
+            let (count, importance) =
+                (values.len() as i64, importance.map_or(null(), <[_]>::as_ptr));
+            let (from, to, k) = (values.as_ptr(), bytes.as_mut_ptr(), k as i64);
+            // SAFETY: both slices hold the same whole rows, and the importance holds one.
+            unsafe {
+                match self.quantizer {
+                    Quantizer::Chunk(chunk, id) => {
+                        _ = chunk(id, from, to, 0, count / k, k, importance)
+                    }
+                    Quantizer::Row(encode) => encode(from, to, count),
+                }
+            }
+        };
+        let mut parts = values.chunks(rows * k).zip(bytes.chunks_mut(rows * row_bytes));
+        std::thread::scope(|scope| {
+            let own = parts.next();
+            parts.for_each(|part| _ = scope.spawn(|| run(part)));
+            own.map(run);
+        });
+        bytes
+    }
+
+    /// `None` if ggml has no decoder for the format.
+    pub fn dequantize(&self, bytes: &[u8]) -> Option<Vec<f32>> {
+        let mut values = vec![0.0; bytes.len() / self.format.block_bytes * self.format.block];
+        // SAFETY: both slices hold the same blocks, and the allocator aligns them for any field.
+        unsafe { self.decode?(bytes.as_ptr(), values.as_mut_ptr(), values.len() as i64) };
+        Some(values)
+    }
+}

@@ -1,0 +1,56 @@
+//! What a scheme gives the quantizer: its encoding, and the code that fills in derived fields.
+
+use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::scheme::{Derived, Scheme};
+use proc_macro2::{Literal, TokenStream};
+use quote::{format_ident, quote};
+
+use crate::scheme_reader;
+
+pub(crate) fn items(scheme: &Scheme) -> TokenStream {
+    let encoding = Literal::byte_string(&scheme.encoding().to_bytes());
+    let fields = scheme.derived().iter().map(|field| fill(scheme.block_bytes(), field));
+    let derive = (!scheme.derived().is_empty()).then(|| {
+        quote! {
+            const DERIVE: ::core::option::Option<fn(&mut [u8])> =
+                ::core::option::Option::Some(|block| { #(#fields)* });
+        }
+    });
+    quote! {
+        const ENCODING: &'static [u8] = #encoding;
+        #derive
+    }
+}
+
+pub(crate) fn stub() -> TokenStream {
+    quote! {
+        const ENCODING: &'static [u8] = &[];
+    }
+}
+
+fn fill(block_bytes: usize, Derived { offset, bytes, format, reader }: &Derived) -> TokenStream {
+    let (count, body) = (reader.words, scheme_reader::body(block_bytes, reader));
+    let value = match format {
+        None => quote!(word[0]),
+        Some(format) if format.bytes() == 4 => {
+            quote!(f32::from_bits(word[0]).clamp(f32::MIN, f32::MAX))
+        }
+        Some(format) => {
+            let ty = format_ident!("{}", format.name());
+            quote!({
+                let max = ::nibblesmith::#ty::MAX.to_f32_const();
+                ::nibblesmith::#ty::from_f32_const(f32::from_bits(word[0]).clamp(-max, max))
+            })
+        }
+    };
+    quote! {{
+        let mut words = [[0u32; #PANEL]; #count];
+        {
+            let (lane, words) = (0usize, &mut words[..]);
+            #body
+        }
+        for (stored, word) in block[#offset..].chunks_exact_mut(#bytes).zip(&words) {
+            stored.copy_from_slice(&#value.to_le_bytes()[..#bytes]);
+        }
+    }}
+}

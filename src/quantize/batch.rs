@@ -1,0 +1,286 @@
+//! Quantizes a block in each lane: fits its runs, picks what to store, and rounds its weights.
+
+use nibblesmith_dsl::encoding::Values;
+use nibblesmith_dsl::numerics::QUAD;
+
+use super::choice::Choice;
+use super::fit::{Bounds, Fit, Gauge, Search};
+use super::grid::{Line, Run};
+use super::lanes::{Floats, Lanes, Words, each, for_lanes, greater, lesser, ratio, select, sign};
+use super::plan::{Chain, Plan, Shift};
+use super::writer::Writer;
+
+/// 2^112. Weights saturate here, which leaves room for a level times a scale to stay finite.
+const MAX_WEIGHT: f32 = f32::from_bits((127 + 112) << 23);
+
+pub(super) struct Batch<'a> {
+    plan: &'a Plan,
+    search: &'a Search,
+    weights: Vec<Floats>,
+    /// Empty if all weights count alike.
+    importance: Vec<Floats>,
+    /// These three have an entry for each cell.
+    bounds: Vec<Bounds>,
+    fits: Vec<Fit>,
+    wanted: Vec<Floats>,
+    /// An entry for each slot.
+    chosen: Vec<Choice>,
+    quads: Vec<Words>,
+    writer: Writer<'a>,
+}
+
+/// A weight is NaN or infinite.
+pub(super) struct NotFinite;
+
+impl<'a> Batch<'a> {
+    pub fn new(plan: &'a Plan, search: &'a Search) -> Self {
+        let (block, cells) = (plan.encoding.block, plan.encoding.block / plan.cell);
+        Self {
+            plan,
+            search,
+            weights: vec![Floats::default(); block],
+            importance: Vec::new(),
+            bounds: vec![Bounds::default(); cells],
+            fits: vec![Fit::default(); cells],
+            wanted: vec![Floats::default(); cells],
+            chosen: vec![Choice::default(); plan.slots.len()],
+            quads: vec![Words::default(); block / QUAD],
+            writer: Writer::new(plan),
+        }
+    }
+
+    /// Sets the importance of each lane's weights, which is positive.
+    pub fn weigh(&mut self, importance: &[f32]) {
+        self.importance.resize(self.weights.len(), Floats::default());
+        self.plan.vectors.transpose(importance, &mut self.importance);
+    }
+
+    /// Takes a block for each lane, and writes as many as `bytes` has room for.
+    pub fn quantize(&mut self, blocks: &[f32], bytes: &mut [u8]) -> Result<(), NotFinite> {
+        let plan = self.plan;
+        plan.vectors.transpose(blocks, &mut self.weights);
+        plan.vectors.run(
+            #[inline(always)]
+            || {
+                self.survey()?;
+                self.fit();
+                self.choose();
+                self.refine();
+                for cell in 0..self.fits.len() {
+                    let (line, first) = (self.line(&plan.offset, cell), cell * plan.cell);
+                    let weights = &self.weights[first..][..plan.cell];
+                    plan.grid.codes(weights, &line, &mut self.quads[first / QUAD..]);
+                }
+                Ok(())
+            },
+        )?;
+        self.writer.write(&self.quads, &self.chosen, bytes);
+        Ok(())
+    }
+
+    /// Finds the bounds of each cell.
+    #[inline(always)]
+    fn survey(&mut self) -> Result<(), NotFinite> {
+        let mut bias = self.plan.bias;
+        loop {
+            // As integers, NaN and infinity are the largest magnitudes.
+            let mut peaks = Lanes::splat(0);
+            for (index, bounds) in self.bounds.iter_mut().enumerate() {
+                let cell = &self.weights[index * self.plan.cell..][..self.plan.cell];
+                let (mut low, mut high) = (cell[0], cell[0]);
+                for x in cell {
+                    for_lanes!(l => {
+                        (low[l], high[l]) = (lesser(low[l], x[l]), greater(high[l], x[l]));
+                        let magnitude = x[l].to_bits() as i32 & i32::MAX;
+                        peaks[l] = select(magnitude > peaks[l], magnitude, peaks[l]);
+                    });
+                }
+                *bounds = Bounds { low, high };
+            }
+            let peak = f32::from_bits(peaks.0.into_iter().fold(0, i32::max) as u32);
+            if !peak.is_finite() {
+                return Err(NotFinite);
+            }
+            if peak <= MAX_WEIGHT && bias == 0.0 {
+                return Ok(());
+            }
+            for x in &mut self.weights {
+                *x = each!(l => lesser(greater(x[l] - bias, -MAX_WEIGHT), MAX_WEIGHT));
+            }
+            bias = 0.0;
+        }
+    }
+
+    #[inline(always)]
+    fn run(&self, first: usize, length: usize) -> Run<'_> {
+        let range = first..first + length;
+        Run { weights: &self.weights[range.clone()], importance: self.importance.get(range) }
+    }
+
+    #[inline(always)]
+    fn union(&self, cells: impl IntoIterator<Item = usize>) -> Bounds {
+        let mut union = Bounds { low: Floats::splat(f32::MAX), high: Floats::splat(f32::MIN) };
+        for cell in cells {
+            union = union.union(&self.bounds[cell]);
+        }
+        union
+    }
+
+    #[inline(always)]
+    fn fit(&mut self) {
+        let plan = self.plan;
+        for cells in &plan.runs {
+            let run = self.run(cells.start * plan.cell, cells.len() * plan.cell);
+            let fit = self.search.fit(plan, run, cells.start, &self.union(cells.clone()));
+            for cell in cells.clone() {
+                self.fits[cell] = fit;
+                if plan.splits_runs {
+                    narrow(plan, &mut self.fits[cell], &self.bounds[cell]);
+                }
+            }
+        }
+    }
+
+    /// Picks what is nearest to the fits: the scale first, then the shift that suits it.
+    #[inline(always)]
+    fn choose(&mut self) {
+        let plan = self.plan;
+        for (wanted, fit) in self.wanted.iter_mut().zip(&self.fits) {
+            *wanted = fit.line.scale;
+        }
+        self.solve(&plan.scale);
+        if plan.shift == Shift::None {
+            return;
+        }
+        // One term does the shifting. Any others, and a zero beside an offset, start out at nothing.
+        for slot in plan.encoding.zero.map_or(0..0, |knob| plan.knobs[knob].slots.clone()) {
+            let zero = match plan.shift {
+                Shift::Offset => Floats::splat(0.0),
+                _ => self.fits[plan.slots[slot].cells[0]].pivot,
+            };
+            self.chosen[slot] = Choice::nearest(plan.values(slot), &zero);
+        }
+        let Some((last, others)) = plan.offset.split_last() else { return };
+        for term in others {
+            self.wanted.fill(Floats::splat(0.0));
+            self.solve(term);
+        }
+        for cell in 0..self.fits.len() {
+            let (so_far, Fit { line, pivot }) = (self.line(others, cell), &self.fits[cell]);
+            let moved = each!(l => (line.scale[l] - so_far.scale[l]) * pivot[l]);
+            self.wanted[cell] = each!(l => line.offset[l] + moved[l] - so_far.offset[l]);
+        }
+        self.solve(last);
+    }
+
+    /// Brings the product of a term near to `wanted`, knob by knob.
+    #[inline(always)]
+    fn solve(&mut self, term: &Chain) {
+        let plan = self.plan;
+        if term.constant != 1.0 {
+            for wanted in &mut self.wanted {
+                *wanted = each!(l => ratio(wanted[l], term.constant));
+            }
+        }
+        for (place, link) in term.links.iter().enumerate() {
+            let (knob, is_last) = (&plan.knobs[link.knob], place + 1 == term.links.len());
+            for slot in if link.is_taken { 0..0 } else { knob.slots.clone() } {
+                let (cells, values) = (&plan.slots[slot].cells, plan.values(slot));
+                let mut need = self.wanted[cells[0]];
+                for &cell in &cells[1..] {
+                    let other = &self.wanted[cell];
+                    need = each!(l => select(other[l].abs() > need[l].abs(), other[l], need[l]));
+                }
+                if is_last {
+                    self.chosen[slot] = Choice::nearest(values, &need);
+                    continue;
+                }
+                need = each!(l => ratio(need[l], link.reach));
+                for &cell in if link.per_offset > 0.0 { &cells[..] } else { &[] } {
+                    let least = each!(l => self.fits[cell].line.offset[l].abs() * link.per_offset);
+                    need = each!(l => greater(least[l], need[l].abs()) * sign(need[l]));
+                }
+                self.chosen[slot] = Choice::covering(values, &need);
+            }
+            if !is_last {
+                for (wanted, &slot) in self.wanted.iter_mut().zip(&knob.slot_of_cell) {
+                    *wanted = each!(l => ratio(wanted[l], self.chosen[slot].value[l]));
+                }
+            }
+        }
+    }
+
+    /// A table has so few values that the nearest to the fit is often not the best. Tries the two
+    /// beside it.
+    #[inline(always)]
+    fn refine(&mut self) {
+        let plan = self.plan;
+        for &slot in &plan.rough_slots {
+            let Values::Table(table) = plan.values(slot) else { continue };
+            let cells = &plan.slots[slot].cells;
+            let (gauge, start) =
+                (Gauge::new(plan, &self.union(cells.iter().copied())), self.chosen[slot]);
+            let (mut best, mut least_error) = (start, Floats::splat(f32::INFINITY));
+            for steps in [0, -1, 1] {
+                self.chosen[slot] = start.moved(table, steps);
+                let mut error = Floats::splat(0.0);
+                for &cell in cells {
+                    let run = self.run(cell * plan.cell, plan.cell);
+                    let (sums, cost) = gauge.measure(plan, run, &self.line(&plan.offset, cell));
+                    error = each!(l => error[l] + cost[l] * sums.miss_squared[l]);
+                }
+                best.improve(&mut least_error, &self.chosen[slot], &error);
+            }
+            self.chosen[slot] = best;
+        }
+    }
+
+    /// What has been chosen for a cell, with these terms of the offset.
+    #[inline(always)]
+    fn line(&self, terms: &[Chain], cell: usize) -> Line {
+        let (scale, mut offset) = (self.product(&self.plan.scale, cell), Floats::splat(0.0));
+        for term in terms {
+            let product = self.product(term, cell);
+            offset = each!(l => offset[l] + product[l]);
+        }
+        if let Some(knob) = self.plan.encoding.zero {
+            let zero = self.value(knob, cell);
+            offset = each!(l => offset[l] - scale[l] * zero[l]);
+        }
+        Line { scale, offset }
+    }
+
+    #[inline(always)]
+    fn product(&self, term: &Chain, cell: usize) -> Floats {
+        let mut product = Floats::splat(term.constant);
+        for link in &term.links {
+            let factor = self.value(link.knob, cell);
+            product = each!(l => product[l] * factor[l]);
+        }
+        product
+    }
+
+    #[inline(always)]
+    fn value(&self, knob: usize, cell: usize) -> &Floats {
+        &self.chosen[self.plan.knobs[knob].slot_of_cell[cell]].value
+    }
+}
+
+/// For a cell that has a scale of its own within a run: as much of the run's as its weights need.
+#[inline(never)]
+fn narrow(plan: &Plan, fit: &mut Fit, bounds: &Bounds) {
+    let (run, [least, most]) = (*fit, plan.grid.ends());
+    for_lanes!(l => {
+        // A zero stays as it is, and so does an offset.
+        let zero = if plan.shift == Shift::Offset { 0.0 } else { run.pivot[l] };
+        let (scale, base) = (run.line.scale[l], run.line.offset[l] + run.line.scale[l] * zero);
+        let share = |weight: f32| {
+            let level = ratio(weight - base, scale);
+            ratio(level, if level < 0.0 { least - zero } else { most - zero })
+        };
+        let share = lesser(greater(greater(share(bounds.low[l]), share(bounds.high[l])), 0.0), 1.0);
+        fit.line.scale[l] = scale * share;
+        fit.line.offset[l] = base - scale * share * zero;
+        fit.pivot[l] = zero;
+    });
+}

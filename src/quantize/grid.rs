@@ -1,0 +1,195 @@
+//! The nearest level of each weight: the loops in which the quantizer spends its time.
+
+use nibblesmith_dsl::encoding::Table;
+use nibblesmith_dsl::numerics::QUAD;
+
+use super::lanes::{
+    Floats, ROUNDER, Vectors, Words, each, for_lanes, greater, lesser, ratio, select,
+};
+
+/// Up to this many levels, comparing all lanes with each is faster than a search in each lane.
+const MAX_SCANNED: usize = 32;
+
+pub(super) struct Grid {
+    vectors: Vectors,
+    /// In rising order.
+    pub levels: Vec<f32>,
+    codes: Vec<f32>,
+    /// Halfway between each level and the next.
+    borders: Vec<f32>,
+    /// Whether levels and codes are both consecutive integers.
+    pub is_linear: bool,
+    /// Whether the opposite of each level is one too.
+    is_symmetric: bool,
+}
+
+/// Some consecutive weights of each block.
+#[derive(Clone, Copy)]
+pub(super) struct Run<'a> {
+    pub weights: &'a [Floats],
+    pub importance: Option<&'a [Floats]>,
+}
+
+/// The weights that a group can hold: `scale * level + offset`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Line {
+    pub scale: Floats,
+    pub offset: Floats,
+}
+
+/// Sums over a run, each term times its importance. A weight is `scale * (level + miss) + offset`,
+/// so they depend on no weight's magnitude, and the error needs no subtraction.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Moments {
+    pub miss_squared: Floats,
+    pub miss_level: Floats,
+    pub level_squared: Floats,
+    /// Only with an offset.
+    pub miss: Floats,
+    /// Only with an offset.
+    pub level: Floats,
+}
+
+impl Grid {
+    pub fn new(table: &Table, vectors: Vectors) -> Self {
+        let levels = table.values.clone();
+        let codes: Vec<f32> = table.patterns.iter().map(|&code| code as f32).collect();
+        let counts_up = |list: &[f32]| list.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
+        let is_small_integer = levels[0].fract() == 0.0 && levels[0].abs() < 65536.0;
+        Self {
+            vectors,
+            borders: levels.windows(2).map(|pair| 0.5 * pair[0] + 0.5 * pair[1]).collect(),
+            is_linear: is_small_integer && counts_up(&levels) && counts_up(&codes),
+            is_symmetric: levels.iter().zip(levels.iter().rev()).all(|(low, high)| *low == -high),
+            levels,
+            codes,
+        }
+    }
+
+    /// The least and the greatest level.
+    #[inline(always)]
+    pub fn ends(&self) -> [f32; 2] {
+        [self.levels[0], self.levels[self.levels.len() - 1]]
+    }
+
+    /// `inverse` is one over the scale.
+    #[inline(always)]
+    pub fn moments(&self, run: Run, inverse: &Floats, offset: Option<&Floats>) -> Moments {
+        match (self.is_linear, offset) {
+            (true, None) => self.sum::<true, false>(run, inverse, inverse),
+            (true, Some(offset)) => self.sum::<true, true>(run, inverse, offset),
+            (false, None) => self.sum::<false, false>(run, inverse, inverse),
+            (false, Some(offset)) => self.sum::<false, true>(run, inverse, offset),
+        }
+    }
+
+    #[inline(never)]
+    fn sum<const LINEAR: bool, const OFFSET: bool>(
+        &self,
+        run: Run,
+        inverse: &Floats,
+        offset: &Floats,
+    ) -> Moments {
+        self.vectors.run(
+            #[inline(always)]
+            || match run.importance {
+                None => {
+                    self.add_up::<LINEAR, OFFSET, false>(run.weights, run.weights, inverse, offset)
+                }
+                Some(importance) => {
+                    self.add_up::<LINEAR, OFFSET, true>(run.weights, importance, inverse, offset)
+                }
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn add_up<const LINEAR: bool, const OFFSET: bool, const WEIGHTED: bool>(
+        &self,
+        weights: &[Floats],
+        importance: &[Floats],
+        inverse: &Floats,
+        offset: &Floats,
+    ) -> Moments {
+        let (mut sums, ends) = (Moments::default(), self.ends());
+        // The sums are the same for a weight's magnitude, which needs only half of the levels.
+        let is_folded = !LINEAR && !OFFSET && self.is_symmetric;
+        let (first, mask) = if is_folded { (self.levels.len() / 2, !0 >> 1) } else { (0, !0) };
+        for (x, importance) in weights.iter().zip(importance) {
+            let exact = each!(l => if OFFSET { x[l] - offset[l] } else { x[l] } * inverse[l]);
+            let exact = each!(l => f32::from_bits(exact[l].to_bits() & mask));
+            let levels = match LINEAR {
+                true => each!(l => rounded(exact[l], ends) - ROUNDER),
+                false => look_up(&self.borders[first..], &exact, &self.levels[first..]),
+            };
+            for_lanes!(l => {
+                let (level, miss) = (levels[l], exact[l] - levels[l]);
+                let counts = if WEIGHTED { importance[l] } else { 1.0 };
+                sums.miss_squared[l] += counts * miss * miss;
+                sums.miss_level[l] += counts * miss * level;
+                sums.level_squared[l] += counts * level * level;
+                if OFFSET {
+                    sums.miss[l] += counts * miss;
+                    sums.level[l] += counts * level;
+                }
+            });
+        }
+        sums
+    }
+
+    /// Writes the codes of each four weights to the bytes of a word.
+    pub fn codes(&self, weights: &[Floats], line: &Line, quads: &mut [Words]) {
+        self.vectors.run(
+            #[inline(always)]
+            || match self.is_linear {
+                true => self.round::<true>(weights, line, quads),
+                false => self.round::<false>(weights, line, quads),
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn round<const LINEAR: bool>(&self, weights: &[Floats], line: &Line, quads: &mut [Words]) {
+        let (ends, Line { scale, offset }) = (self.ends(), *line);
+        let inverse = each!(l => lesser(greater(ratio(1.0, scale[l]), f32::MIN), f32::MAX));
+        let code_of_zero = (self.codes[0] - ends[0]) as i32 as u32;
+        for (weights, quad) in weights.as_chunks::<QUAD>().0.iter().zip(quads) {
+            let mut word = Words::splat(0);
+            for x in weights {
+                let exact = each!(l => (x[l] - offset[l]) * inverse[l]);
+                let codes = if LINEAR {
+                    each!(l => rounded(exact[l], ends).to_bits().wrapping_add(code_of_zero))
+                } else {
+                    let codes = look_up(&self.borders, &exact, &self.codes);
+                    each!(l => (codes[l] + ROUNDER).to_bits())
+                };
+                word = each!(l => word[l] >> 8 | codes[l] << 24);
+            }
+            *quad = word;
+        }
+    }
+}
+
+/// The entry of `results` for the level that is nearest in each lane.
+#[inline(always)]
+fn look_up(borders: &[f32], exact: &Floats, results: &[f32]) -> Floats {
+    if results.len() > MAX_SCANNED {
+        return search(borders, *exact, results);
+    }
+    let mut nearest = Floats::splat(results[0]);
+    for (&border, &result) in borders.iter().zip(&results[1..]) {
+        nearest = each!(l => select(exact[l] > border, result, nearest[l]));
+    }
+    nearest
+}
+
+#[inline(never)]
+fn search(borders: &[f32], exact: Floats, results: &[f32]) -> Floats {
+    each!(l => results[borders.partition_point(|&border| exact[l] > border)])
+}
+
+/// The nearest integer between the ends, plus [`ROUNDER`].
+#[inline(always)]
+fn rounded(exact: f32, [least, most]: [f32; 2]) -> f32 {
+    lesser(greater(exact, least), most) + ROUNDER
+}
