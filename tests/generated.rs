@@ -29,11 +29,11 @@ fn the_samples_are_what_the_templates_give() {
 }
 
 #[derive(Kernel)]
-#[kernel(weights = Q4_0, activations = i8, backends = [wgsl])]
+#[kernel(weights = Q4_0, activations = i8, backends = [wgsl, cuda])]
 struct Integers;
 
 #[derive(Kernel)]
-#[kernel(weights = Q4K, activations = f32, backends = [wgsl])]
+#[kernel(weights = Q4K, activations = f32, backends = [wgsl, cuda])]
 struct Floats;
 
 #[derive(Epilogue)]
@@ -53,6 +53,13 @@ fn the_wgsl_samples_are_what_plans_give() {
     let gate = Gate::on_gpu(Tensor::new((), Element::F32, 256));
     check("wgsl/q4_0_i8_matvec.wgsl", plan::<Integers>(&browser, 1, &gate).source());
     check("wgsl/q4_k_f32_tiled.wgsl", plan::<Floats>(&Target::wgsl(), 16, &Fused::none()).source());
+}
+
+#[test]
+fn the_cuda_samples_are_what_plans_give() {
+    let (target, gate) = (Target::cuda(), Gate::on_gpu(Tensor::new((), Element::F32, 256)));
+    check("cuda/q4_0_i8_matvec.cu", plan::<Integers>(&target, 1, &gate).source());
+    check("cuda/q4_k_f32_mma.cu", plan::<Floats>(&target, 16, &Fused::none()).source());
 }
 
 fn check(name: &str, source: &str) {

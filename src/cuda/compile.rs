@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString, c_char};
 use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
 
+use super::libraries::has_nvrtc;
 use crate::error::ensure;
 use crate::gpu::Plan;
 use crate::{Error, Result};
@@ -43,10 +44,8 @@ struct Program(sys::nvrtcProgram);
 
 impl Program {
     fn compile(plan: &Plan, options: &[String]) -> Result<Self> {
-        // SAFETY: this only loads NVIDIA's library.
-        let present = unsafe { sys::is_culib_present() };
         ensure!(
-            present,
+            has_nvrtc(),
             "NVRTC (libnvrtc.so or nvrtc64_*.dll) was not found; install the CUDA toolkit or the \
              Python package nvidia-cuda-nvrtc, and add its folder to the library search path"
         );

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{CUdevice_attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError};
 
+use super::libraries::has_driver;
 use crate::error::ensure;
 use crate::gpu::Target;
 use crate::{Error, Result};
@@ -14,9 +15,7 @@ const OLDEST: u32 = 80;
 
 /// Like `CudaContext::new`, but a missing driver is an error rather than a panic.
 pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
-    // SAFETY: this only loads NVIDIA's library.
-    let present = unsafe { sys::is_culib_present() };
-    ensure!(present, "the NVIDIA driver's library (libcuda.so.1 or nvcuda.dll) was not found");
+    ensure!(has_driver(), "the NVIDIA driver's library (libcuda.so.1 or nvcuda.dll) was not found");
     let count = CudaContext::device_count().map_err(failed("starting CUDA"))?;
     ensure!(
         ordinal < count as usize,

@@ -30,6 +30,7 @@ mod compile;
 mod context;
 mod device;
 mod launch;
+mod libraries;
 
 pub use buffers::{Input, Output};
 pub use compile::ptx;

@@ -1,0 +1,837 @@
+#define INPUT F16
+#define OUTPUT F16
+#define ROWS 1
+#define PANELS 1
+#define WARPS 4
+#define STAGES 0
+#define PREPARED_BYTES 160
+#define TENSOR_PARAMETERS const void* tensor0,
+#define TENSOR_ARGUMENTS tensor0,
+#define SCALARS
+#define EPILOGUE \
+    float operand0 = load<F32>(tensor0, n); /* bias */ \
+    return op_silu((acc + operand0));
+
+// NVRTC has no standard headers.
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define DEVICE __device__ __forceinline__
+
+// All inline PTX is here, so that an emulator can put C++ in its place.
+#ifndef NIBBLESMITH_EMULATED
+
+// No kernel uses every constant.
+#pragma nv_diag_suppress 177
+
+DEVICE u8* dynamic_shared() {
+    extern __shared__ uint4 memory[];
+    return (u8*)memory;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Conversions take or give the low 16 bits, and round to nearest, ties to even.
+DEVICE float f16_to_float(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+    return value;
+}
+
+DEVICE u32 float_to_f16(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+DEVICE u32 float_to_bf16(float value) {
+    u16 bits;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+// `(word & mask) ^ flip`. With two constants the compiler would spend two instructions.
+DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flip) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flip));
+    return word;
+}
+
+// Each of the low four nibbles of `selector` picks one of the eight bytes; with its top bit set,
+// that byte's sign.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
+}
+
+// `sum` plus the products of four pairs of signed bytes.
+DEVICE int dot_bytes(u32 a, u32 b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+DEVICE u32 subtract_f16x2(u32 a, u32 b) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// As `b * -1 + a`, since sm_80 has no subtraction for bf16.
+DEVICE u32 subtract_bf16x2(u32 a, u32 b) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80u));
+    return a;
+}
+
+// The matrix instructions add A[16][k] * B[k][8] to C[16][8]. With g = lane / 4 and t = lane % 4:
+//
+//   a[0], a[2]  row g          b0, b1  column g       c[0], c[1]  row g,     columns 2t and 2t + 1
+//   a[1], a[3]  row g + 8                             c[2], c[3]  row g + 8, the same columns
+//
+// a[0], a[1] and b0 hold the t-th word of the first half of k; the others that of the second.
+DEVICE void mma_f16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_bf16(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_i8_k32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Only a first half.
+DEVICE void mma_i8_k16(int (&c)[4], u32 a0, u32 a1, u32 b0) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0), "r"(a1), "r"(b0));
+}
+
+// Lanes 0 to 15 each name a row of 16 bytes in shared memory. A lane gets word t of rows g and
+// g + 8.
+DEVICE void load_matrix(u32& upper, u32& lower, const void* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+        : "=r"(upper), "=r"(lower) : "r"(shared_address(row)) : "memory");
+}
+
+// Starts to copy 16 aligned bytes, or to write zeros without reading.
+DEVICE void copy_async(void* shared, const void* global, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        :: "r"(shared_address(shared)), "l"(global), "r"(exists ? 16 : 0) : "memory");
+}
+
+// Closes a group of this thread's copies.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest PENDING.
+template <int PENDING> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
+
+// For constant data that is read once, and should not push anything out of L1.
+DEVICE uint4 load_once(const uint4* global) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(global));
+    return v;
+}
+
+// Asks L2 for `bytes` bytes, a multiple of 16. Before sm_90 it would be of no use: see below.
+DEVICE void prefetch(const void* global, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
+#endif
+}
+
+// From sm_90 on, a kernel can be launched so that it starts before the one ahead of it has ended.
+// Every thread must then call `await_earlier_kernels` before it touches anything but weights.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#endif
+
+DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
+
+// NVRTC does not reliably unroll a loop whose bounds depend on an outer one, so all are constants.
+#define UNROLL _Pragma("unroll")
+
+enum Element { F32, F16, BF16 };
+
+// Copying one is a single load or store.
+template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
+
+// For F16 and BF16.
+template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
+template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
+
+template <Element E> DEVICE float load(const void* buffer, u64 at) {
+    return E == F32 ? ((const float*)buffer)[at] : widen<E>(((const u16*)buffer)[at]);
+}
+
+template <Element E> DEVICE void store(void* buffer, u64 at, float value) {
+    if (E == F32) ((float*)buffer)[at] = value;
+    else ((u16*)buffer)[at] = narrow<E>(value);
+}
+
+// Four values, at once if their address allows it.
+template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<float, 4>& values) {
+    constexpr int BYTES = E == F32 ? 4 : 2;
+    u8* address = (u8*)buffer + at * BYTES;
+    if ((u64)address % (4 * BYTES) != 0) {
+        UNROLL for (int i = 0; i < 4; i++) store<E>(address, i, values.at[i]);
+    } else if (E == F32) {
+        *(Vector<float, 4>*)address = values;
+    } else {
+        Vector<u16, 4> halves;
+        UNROLL for (int i = 0; i < 4; i++) halves.at[i] = narrow<E>(values.at[i]);
+        *(Vector<u16, 4>*)address = halves;
+    }
+}
+
+// block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32
+//
+// A panel is 16 rows, as a stream of chunks: the fields as u32[word][row], then the codes as
+// u32[vector][row][4]. A slot is 16 weights of a row, and word t of the vectors has its quad t.
+constexpr int BITS = 4;
+constexpr int CHUNK = 128;
+constexpr int VECTORS = 4;
+constexpr int FIELD_VECTORS = 2 * 4;
+constexpr int CHUNK_VECTORS = FIELD_VECTORS + VECTORS * 16;
+// Weights in which only the code changes.
+constexpr int RUN = 32;
+// Activations that share a scale, if they are quantized.
+constexpr int GROUP = 32;
+// A level is its byte plus BIAS. A dot product lacks UNABSORBED_BIAS of that.
+constexpr int BIAS = -8;
+constexpr int UNABSORBED_BIAS = -8;
+#define INTEGER 1
+#define HAS_RUNS 1
+#define BYTE_TABLE 0
+#define FLOAT_TABLE 0
+
+// Word t of each of a row's vectors.
+typedef u32 Words[VECTORS];
+
+// A code in each byte, with stray bits above it.
+DEVICE u32 raw_codes(const Words& words, int slot) {
+    switch (slot) {
+        case 0: return words[0];
+        case 1: return (words[0] >> 4u);
+        case 2: return words[1];
+        case 3: return (words[1] >> 4u);
+        case 4: return words[2];
+        case 5: return (words[2] >> 4u);
+        case 6: return words[3];
+        default: return (words[3] >> 4u);
+    }
+}
+
+DEVICE u32 codes(const Words& words, int slot) { return raw_codes(words, slot) & 0x0f0f0f0fu; }
+
+template <class Convert> DEVICE void load_table(Convert) {}
+
+DEVICE u32 bytes(const Words& words, int slot) { return codes(words, slot); }
+
+// The levels of a quad, less LACKING.
+template <int LACKING> DEVICE Vector<float, 4> levels(const Words& words, int slot) {
+    Vector<float, 4> found;
+    // Under the exponent of 2^23 a byte counts as itself, which is faster than a conversion.
+    constexpr u32 LIFT = BYTE_TABLE || BITS == 8 ? 128 : 0;
+    constexpr float BASE = 8388608.0f + LIFT - (BIAS - LACKING);
+    u32 quad = bytes(words, slot) ^ LIFT * 0x01010101u;
+    UNROLL for (int i = 0; i < 4; i++) found.at[i] = __uint_as_float(pick_bytes(quad, 0x4b000000u, 0x7440 + i)) - BASE;
+    return found;
+}
+
+// The field words of one row, where they lie in a chunk.
+struct StoredFields {
+    const uint4* chunk;
+    u32 row;
+    DEVICE u32 operator[](u32 word) const { return ((const u32*)chunk + row)[word * 16]; }
+};
+
+// From here on, `row` gives a row's field words, and `i` is a weight of the chunk that begins at
+// weight `start`.
+template <class Row> DEVICE u32 field(const Row& row, u32 bit, int width) { return row[bit / 32] >> bit % 32 & ~0u >> (32 - width); }
+
+template <class Row> DEVICE float scale_float(const Row& row, u32 start, u32 i) {
+    u32 bits = field(row, 0u + i / 32u * 16u, 16);
+    return f16_to_float(bits);
+}
+
+// As on the CPU: every operation rounds, and none is fused.
+template <class Row> DEVICE float weight(float level, const Row& row, u32 start, u32 i) {
+    float scaled = __fmul_rn(scale_float(row, start, i), level);
+    return scaled;
+}
+
+// What multiplies a run's dot product, and what multiplies the sum of its activations.
+struct Factors { float scale, offset; };
+
+template <class Row> DEVICE Factors factors(const Row& row, u32 start, u32 i) {
+    Factors found = { scale_float(row, start, i), 0 };
+    return found;
+}
+
+// A run of activations: the scale of their codes, and the sum of their values.
+struct alignas(8) Run { float scale, sum; };
+
+DEVICE float fold(float acc, float dot, Factors w, Run x) {
+    dot = fmaf(dot, x.scale, UNABSORBED_BIAS * x.sum);
+    return fmaf(w.scale, dot, acc);
+}
+
+#if DEQUANTIZE
+
+struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; };
+
+// Four threads take a chunk of a row, each one quad of every slot.
+extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, Parameters p) {
+    load_table([](u32 bits) { return bits; });
+    await_earlier_kernels();
+    u64 record = blockIdx.x * 4ull + threadIdx.x / 64;
+    u32 panel = record / p.chunks, chunk = record % p.chunks, row = threadIdx.x / 4 % 16, t = threadIdx.x % 4;
+    u32 n = panel * 16 + row, start = chunk * CHUNK;
+    if (n >= p.n) return;
+
+    const uint4* stream = weights + (u64)panel * p.panel_vectors;
+    Words words;
+    UNROLL for (int vector = 0; vector < VECTORS; vector++) {
+        u32 at = chunk * CHUNK_VECTORS + FIELD_VECTORS + vector * 16 + row;
+        words[vector] = at < p.panel_vectors ? ((const u32*)(stream + at))[t] : 0;
+    }
+    StoredFields fields = { stream + chunk * CHUNK_VECTORS, row };
+    UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
+        u32 i = slot * 16 + t * 4;
+        if (start + i >= p.k) return;
+        Vector<float, 4> quad = levels<0>(words, slot);
+        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i);
+        store_quad<OUTPUT>(y, (u64)n * p.y_stride + start + i, quad);
+    }
+}
+
+#else
+
+struct Parameters {
+    u32 m, n, k;        // m counts this batch of rows
+    u32 first_row;      // of the batch
+    u32 x_stride, y_stride;
+    u32 chunks;         // of a row
+    u32 slice_chunks;   // that one block takes
+    u32 panel_vectors;
+    u32 prefetch_vectors;
+    u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
+    SCALARS
+};
+
+// What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
+DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE float or_else(bool present, float value, float identity) { return present ? value : identity; }
+DEVICE float op_min(float a, float b) { return b < a || b != b ? b : a; }
+DEVICE float op_max(float a, float b) { return b > a || b != b ? b : a; }
+DEVICE float op_clamp(float x, float lo, float hi) { return op_min(op_max(x, lo), hi); }
+DEVICE float op_relu(float x) { return x < 0 ? 0 : x; }
+DEVICE float op_leaky_relu(float x, float slope) { return x < 0 ? x * slope : x; }
+DEVICE float op_abs(float x) { return fabsf(x); }
+DEVICE float op_sqrt(float x) { return sqrtf(x); }
+DEVICE float op_exp(float x) { return expf(x); }
+DEVICE float op_tanh(float x) { return tanhf(x); }
+DEVICE float op_sigmoid(float x) { float small = expf(-fabsf(x)); return (x < 0 ? small : 1) / (1 + small); }
+DEVICE float gate(float x, float share) { return op_max(x, -3.4028235e38f) * share; }
+DEVICE float op_silu(float x) { return gate(x, op_sigmoid(x)); }
+DEVICE float op_hardswish(float x) { return gate(x, op_clamp(x + 3, 0, 6) / 6); }
+DEVICE float op_gelu(float x) { return gate(x, 0.5f * erfcf(-0.70710678f * x)); }
+DEVICE float op_gelu_tanh(float x) { return gate(x, op_sigmoid(x * (1.5957692f + 0.071354814f * (x * x)))); }
+
+DEVICE float epilogue(float acc, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
+
+// `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
+// whole tiles and chunks. Scratch has a `Prepared` for each chunk of each INTERLEAVED rows.
+constexpr int INTERLEAVED = STAGES == 0 ? 1 : 8;
+
+struct alignas(16) Prepared {
+#if STAGES == 0 && INTEGER
+    Vector<u32, 4> quads[CHUNK / 16];
+#elif STAGES == 0
+    Vector<float, 4> quads[CHUNK / 4];
+#elif INTEGER
+    Vector<u32, 2> fragments[CHUNK / 32][32]; // two slots for each lane of a matrix instruction
+#else
+    Vector<u32, 4> fragments[X_TERMS][CHUNK / 32][32];
+#endif
+#if HAS_RUNS
+    Run runs[CHUNK / RUN][INTERLEAVED];
+#endif
+};
+static_assert(sizeof(Prepared) == PREPARED_BYTES, "plans size the scratch");
+
+#if INTEGER
+// The scale of the group that holds activation `k`: NaN if any of its values is not finite.
+DEVICE float group_scale(const void* x, u64 row_at, u32 length, u32 k, const Vector<float, 4>& quad) {
+    // Neighbouring lanes that are sure to be in the same group share the work.
+    constexpr int LANES = (GROUP & -GROUP) < 128 ? (GROUP & -GROUP) / 4 : 32;
+    u32 peak = 0;
+    auto include = [&](float value) { peak = max(peak, __float_as_uint(value) & 0x7fffffffu); };
+    if (GROUP == 4 * LANES) {
+        UNROLL for (int i = 0; i < 4; i++) include(quad.at[i]);
+    } else {
+        u32 first = k - k % GROUP, end = min(first + GROUP, length);
+        for (u32 at = first + k % (4 * LANES); at < end; at += 4 * LANES) {
+            UNROLL for (int i = 0; i < 4; i++) include(load<INPUT>(x, row_at + at + i));
+        }
+    }
+    UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
+    return peak < 0x7f800000u ? __fdiv_rn(__uint_as_float(peak), 127) : __uint_as_float(0x7fc00000u);
+}
+#endif
+
+// A thread for each quad.
+extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, Parameters p) {
+    admit_next_kernel();
+    await_earlier_kernels();
+    u32 thread = blockIdx.x * 256 + threadIdx.x;
+    for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+    u64 record = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
+    if (record >= (u64)(p.m + ROWS - 1) / ROWS * ROWS * p.chunks) return;
+
+    u32 row = (u32)record / p.chunks, chunk = (u32)record % p.chunks, i = threadIdx.x * 4 % CHUNK;
+    u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
+    u64 row_at = (u64)(p.first_row + row) * p.x_stride;
+    Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+    Vector<float, 4> quad;
+    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? load<INPUT>(x, row_at + k + j) : 0;
+
+    Run run = { 1, 0 };
+#if INTEGER
+    run.scale = group_scale(x, row_at, length, k, quad);
+    u32 codes = 0;
+    UNROLL for (int j = 0; j < 4; j++) {
+        // Dividing, because the reciprocal of a tiny scale is infinite.
+        quad.at[j] = run.scale > 0 ? rintf(fminf(fmaxf(__fdiv_rn(quad.at[j], run.scale), -127), 127)) : 0;
+        codes |= (__float2int_rn(quad.at[j]) & 0xffu) << 8 * j;
+    }
+#endif
+#if HAS_RUNS
+    float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
+    UNROLL for (int step = 1; step < RUN / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    run.sum = run.scale * sum;
+    if (i % RUN == 0) out.runs[i / RUN][row % INTERLEAVED] = run;
+#endif
+
+#if STAGES == 0 && INTEGER
+    out.quads[i / 16].at[i / 4 % 4] = codes;
+#elif STAGES == 0
+    out.quads[i / 4] = quad;
+#elif INTEGER
+    out.fragments[i / 32][row % 8 * 4 + i / 4 % 4].at[i / 16 % 2] = codes;
+#else
+    UNROLL for (int term = 0; term < X_TERMS; term++) {
+        // Weights come out of a word as bytes 0 and 2, then 1 and 3.
+        Vector<u16, 4> halves;
+        UNROLL for (int j = 0; j < 4; j++) {
+            u32 bits = narrow<OPERAND>(quad.at[j]);
+            halves.at[j % 2 * 2 + j / 2] = bits;
+            quad.at[j] -= widen<OPERAND>(bits);
+        }
+        ((Vector<u16, 4>*)&out.fragments[term][i / 32][row % 8 * 4 + i / 4 % 4])[i / 16 % 2] = halves;
+    }
+#endif
+}
+
+#if STAGES == 0
+
+// A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
+// chunk at a time, a row to a lane.
+
+// A lane's chunk of a row.
+struct Fetched {
+    u32 fields[FIELD_VECTORS / 4];
+    Words words[4];
+};
+
+DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
+    u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        const uint4* record = streams[panel] + chunk * CHUNK_VECTORS;
+        UNROLL for (int vector = 0; vector < VECTORS; vector++) {
+            bool exists = first + vector * 16 < p.panel_vectors;
+            uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
+            u32 words[4] = { loaded.x, loaded.y, loaded.z, loaded.w };
+            UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
+        }
+        UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ record, row }[word];
+    }
+}
+
+#if INTEGER
+typedef int Dot;
+typedef Vector<u32, 4> Slot;
+
+DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) { return dot_bytes(bytes(words, slot), x.at[t], dot); }
+#else
+typedef float Dot;
+struct Slot { Vector<float, 4> at[4]; };
+
+DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) {
+    Vector<float, 4> quad = levels<UNABSORBED_BIAS>(words, slot);
+    UNROLL for (int i = 0; i < 4; i++) dot = fmaf(quad.at[i], x.at[t].at[i], dot);
+    return dot;
+}
+#endif
+
+DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, const Parameters& p) {
+    Dot dots[PANELS][ROWS] = {};
+    UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
+        UNROLL for (int m = 0; m < ROWS; m++) {
+            const Prepared& prepared = x[m * p.chunks + chunk];
+            Slot activations = ((const Slot*)prepared.quads)[slot];
+            UNROLL for (int at = 0; at < 4 * PANELS; at++) {
+                int t = at / PANELS, panel = at % PANELS, i = slot * 16 + t * 4;
+                Dot& dot = dots[panel][m];
+                dot = add_quad(dot, fetched[panel].words[t], slot, activations, t);
+                if ((i + 4) % RUN != 0) continue;
+#if HAS_RUNS
+                Run run = prepared.runs[i / RUN][0];
+#else
+                Run run = {};
+#endif
+                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i), run);
+                dot = 0;
+            }
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+    u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
+    const uint4* streams[PANELS];
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        // A panel past the end repeats the last.
+        streams[panel] = weights + (u64)min(first_panel + panel, (p.n - 1) / 16) * p.panel_vectors;
+        u32 ahead = min(p.prefetch_vectors, p.panel_vectors);
+        if (threadIdx.x == 0 && ahead > 0) prefetch(streams[panel], 16 * ahead);
+    }
+    // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
+    u32 chunk = threadIdx.x / 16;
+    Fetched fetched[PANELS];
+    if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
+    load_table([](u32 bits) { return bits; });
+    await_earlier_kernels();
+    admit_next_kernel();
+
+    float acc[PANELS][ROWS] = {};
+    while (chunk < p.chunks) {
+        multiply_chunk(acc, fetched, (const Prepared*)scratch + first_m * p.chunks, chunk, p);
+        chunk += 2 * WARPS;
+        if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
+    }
+
+    __shared__ float sums[WARPS][ROWS][PANELS * 16];
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        UNROLL for (int m = 0; m < ROWS; m++) {
+            float both = acc[panel][m] + __shfl_xor_sync(~0u, acc[panel][m], 16);
+            if (threadIdx.x % 32 < 16) sums[threadIdx.x / 32][m][panel * 16 + threadIdx.x % 16] = both;
+        }
+    }
+    __syncthreads();
+    UNROLL for (int first = 0; first < ROWS * PANELS * 16; first += 32 * WARPS) {
+        u32 at = first + threadIdx.x, m = at / (PANELS * 16), column = at % (PANELS * 16), n = first_panel * 16 + column;
+        if (m >= ROWS || first_m + m >= p.m || n >= p.n) return;
+        float sum = 0;
+        UNROLL for (int warp = 0; warp < WARPS; warp++) sum += sums[warp][m][column];
+        u64 row = p.first_row + first_m + m;
+        store<OUTPUT>(y, row * p.y_stride + n, epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
+    }
+}
+
+#else
+
+// Tensor cores take 16 rows of levels as their A, and 8 rows of activations as their B. Levels
+// stay unscaled, so they are exact, and scales are applied to the f32 sums.
+//
+// `Levels` is a lane's share of two slots: `words[0]` is its upper row, `words[1]` the lower.
+// `dot_run` multiplies both slots, or if runs are shorter than 32, the one slot that is named.
+
+#if INTEGER
+
+typedef int Dot;
+struct Levels { u32 a[4]; };
+struct Activations { Vector<u32, 2> b; };
+
+DEVICE Levels unpack(const Words (&words)[2], int pair) {
+    Levels levels;
+    UNROLL for (int i = 0; i < 4; i++) levels.a[i] = bytes(words[i % 2], 2 * pair + i / 2);
+    return levels;
+}
+
+DEVICE Activations fetch(const Prepared& x, int pair) { return { x.fragments[pair][threadIdx.x % 32] }; }
+
+DEVICE void dot_run(Dot (&dot)[4], const Levels& w, const Activations& x, int slot) {
+    if (RUN == 32) mma_i8_k32(dot, w.a, x.b.at[0], x.b.at[1]);
+    else mma_i8_k16(dot, w.a[2 * slot], w.a[2 * slot + 1], x.b.at[slot]);
+}
+
+DEVICE u32 table_entry(u32 bits) { return bits; }
+
+#else
+
+typedef float Dot;
+struct Levels { u32 a[LEVEL_TERMS][2][4]; };
+struct Activations { Vector<u32, 4> b[X_TERMS]; };
+
+// A float level as two terms, the greater in the low half.
+DEVICE u32 table_entry(u32 bits) {
+    float level = __uint_as_float(bits);
+    u32 first = narrow<OPERAND>(level);
+    return first | narrow<OPERAND>(level - widen<OPERAND>(first)) << 16;
+}
+
+// One term of levels 0 and 2 of a quad, or with a shift of 8, of levels 1 and 3.
+DEVICE u32 level_pair(const Words& words, int slot, int shift, int term) {
+#if FLOAT_TABLE
+    u32 quad = codes(words, slot) >> shift;
+    return pick_bytes(table[quad & 0xff], table[quad >> 16 & 0xff], term == 0 ? 0x5410 : 0x7632);
+#else
+    // Under the exponent of 1024 in f16, or of 128 in bf16, a small integer counts as itself.
+    constexpr u32 BASE = OPERAND == F16 ? 0x6400 : 0x4300, BOTH = 0x10001;
+    auto subtract = [](u32 a, u32 b) { return OPERAND == F16 ? subtract_f16x2(a, b) : subtract_bf16x2(a, b); };
+    if (!BYTE_TABLE && BITS < 8) {
+        u32 lifted = mask_and_flip(raw_codes(words, slot) >> shift, ((1u << BITS) - 1) * BOTH, BASE * BOTH);
+        return subtract(lifted, ((int)BASE + UNABSORBED_BIAS - BIAS) * BOTH);
+    }
+    u32 pair = bytes(words, slot) >> shift;
+    if (OPERAND == F16) return subtract(mask_and_flip(pair, 0xff * BOTH, (BASE + 128) * BOTH), (BASE + 128) * BOTH);
+    // bf16 has room for seven bits. The sign turns the 128 that is subtracted into 256.
+    return subtract(mask_and_flip(pair, 0x7f * BOTH, BASE * BOTH), mask_and_flip(pair, 0x80 * BOTH, BASE * BOTH));
+#endif
+}
+
+DEVICE Levels unpack(const Words (&words)[2], int pair) {
+    Levels levels;
+    UNROLL for (int term = 0; term < LEVEL_TERMS; term++) {
+        UNROLL for (int i = 0; i < 8; i++) levels.a[term][i / 4][i % 4] = level_pair(words[i % 2], 2 * pair + i / 4, i / 2 % 2 * 8, term);
+    }
+    return levels;
+}
+
+DEVICE Activations fetch(const Prepared& x, int pair) {
+    Activations activations;
+    UNROLL for (int term = 0; term < X_TERMS; term++) activations.b[term] = x.fragments[term][pair][threadIdx.x % 32];
+    return activations;
+}
+
+DEVICE void dot_run(Dot (&dot)[4], const Levels& w, const Activations& x, int first_slot) {
+    auto add = [&](int level_term, int x_term) {
+        UNROLL for (int step = 0; step < (RUN + 15) / 16; step++) {
+            int slot = first_slot + step;
+            const u32* b = x.b[x_term].at + 2 * slot;
+            if (OPERAND == F16) mma_f16(dot, w.a[level_term][slot], b[0], b[1]);
+            else mma_bf16(dot, w.a[level_term][slot], b[0], b[1]);
+        }
+    };
+    // The product of the two lesser terms is too small to matter.
+    if (X_TERMS > 1) add(0, X_TERMS - 1);
+    if (LEVEL_TERMS > 1) add(LEVEL_TERMS - 1, 0);
+    add(0, 0);
+}
+
+#endif
+
+// A block multiplies ROWS rows of activations by WARPS * PANELS panels, over one slice of K.
+// Chunks of both pass through STAGES buffers in shared memory.
+//
+//                   TILES x 8 rows of activations
+//                  +---+---+---+---+
+//   warp 0  PANELS |   |   |   |   |   each cell is one 16 x 8 matrix instruction,
+//   warp 1  PANELS |   |   |   |   |   and four sums in each lane
+//   ...            +---+---+---+---+
+constexpr int TILES = ROWS / 8, THREADS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16;
+
+typedef Vector<float, 4> Sums[PANELS][TILES];
+
+struct Stage {
+    Prepared x[TILES];
+    uint4 weights[WARPS][PANELS][CHUNK_VECTORS];
+};
+
+// The padding keeps a warp's stores in different banks.
+struct Output { float sums[ROWS][COLUMNS + 4]; };
+
+static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES && sizeof(Output) <= SHARED_BYTES, "plans size shared memory");
+
+DEVICE void copy_weights(Stage& stage, const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        u32 at = chunk * CHUNK_VECTORS + threadIdx.x % 32;
+        const uint4* source = streams[panel] + at;
+        UNROLL for (int first = 0; first < CHUNK_VECTORS; first += 32) {
+            u32 i = first + threadIdx.x % 32;
+            if (i < CHUNK_VECTORS) copy_async(&stage.weights[threadIdx.x / 32][panel][i], source + first, at + first < p.panel_vectors);
+        }
+    }
+}
+
+DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 chunk, const Parameters& p) {
+    constexpr int LENGTH = sizeof(Prepared) / 16;
+    UNROLL for (int first = 0; first < TILES * LENGTH; first += THREADS) {
+        u32 i = first + threadIdx.x;
+        if (i < TILES * LENGTH) copy_async((uint4*)stage.x + i, (const uint4*)(x + i / LENGTH * p.chunks + chunk) + i % LENGTH, true);
+    }
+}
+
+DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u32 start) {
+    const auto& weights = stage.weights[threadIdx.x / 32];
+    u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    Words words[PANELS][2];
+    UNROLL for (int pair = 0; pair < CHUNK / 32; pair++) {
+        Levels levels[PANELS];
+        UNROLL for (int panel = 0; panel < PANELS; panel++) {
+            UNROLL for (int vector = 0; vector < VECTORS; vector++) {
+                // Each vector is loaded for the first slots that need it.
+                const uint4* rows = &weights[panel][FIELD_VECTORS + vector * 16];
+                if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
+            }
+            levels[panel] = unpack(words[panel], pair);
+        }
+        UNROLL for (int run = 0; run < 32 / RUN; run++) {
+            int i = pair * 32 + run * RUN;
+            Factors w[PANELS][2];
+            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i);
+            UNROLL for (int tile = 0; tile < TILES; tile++) {
+                Activations x = fetch(stage.x[tile], pair);
+                // A run that is shorter than a slot belongs to some of the lanes.
+                if (RUN < 16 && 4 * t / RUN != i % 16 / RUN) x = Activations();
+#if HAS_RUNS
+                Vector<Run, 2> runs = ((const Vector<Run, 2>*)stage.x[tile].runs[i / RUN])[t];
+#else
+                Vector<Run, 2> runs = {};
+#endif
+                UNROLL for (int panel = 0; panel < PANELS; panel++) {
+                    Dot dot[4] = {};
+                    dot_run(dot, levels[panel], x, i / 16 % 2);
+                    float* sums = acc[panel][tile].at;
+                    UNROLL for (int j = 0; j < 4; j++) sums[j] = fold(sums[j], dot[j], w[panel][j / 2], runs.at[j % 2]);
+                }
+            }
+        }
+    }
+}
+
+// Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
+// so that the result does not depend on which one that is. Only it returns true.
+DEVICE bool join_slices(Sums& acc, uint4* scratch, u32 rows, const Parameters& p) {
+    auto place = [&](u32 slice, int cell) {
+        return (float4*)(scratch + p.sums_at) + (((u64)blockIdx.x * gridDim.y + slice) * PANELS * TILES + cell) * THREADS + threadIdx.x;
+    };
+    auto is_padding = [&](int cell) { return cell % TILES * 8 + threadIdx.x % 4 * 2 >= rows; };
+    UNROLL for (int cell = 0; cell < PANELS * TILES; cell++) {
+        const float* sums = acc[cell / TILES][cell % TILES].at;
+        if (!is_padding(cell)) *place(blockIdx.y, cell) = make_float4(sums[0], sums[1], sums[2], sums[3]);
+        acc[cell / TILES][cell % TILES] = {};
+    }
+    __shared__ bool is_last;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        is_last = atomicAdd((u32*)(scratch + p.counts_at) + blockIdx.x, 1) == gridDim.y - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    if (!is_last) return false;
+    constexpr int AT_ONCE = PANELS * TILES < 4 ? 8 : PANELS * TILES < 16 ? 2 : 1;
+    for (u32 first = 0; first < gridDim.y; first += AT_ONCE) {
+        UNROLL for (int at = 0; at < AT_ONCE * PANELS * TILES; at++) {
+            u32 slice = first + at / (PANELS * TILES), cell = at % (PANELS * TILES);
+            float4 part = slice >= gridDim.y || is_padding(cell) ? make_float4(0, 0, 0, 0) : __ldcg(place(slice, cell));
+            float* sums = acc[cell / TILES][cell % TILES].at;
+            sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+        }
+    }
+    return true;
+}
+
+// Goes through shared memory, so that neighbouring threads write neighbouring outputs.
+DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PARAMETERS const Parameters& p) {
+    Output& output = *(Output*)dynamic_shared();
+    __syncthreads();
+    UNROLL for (int at = 0; at < PANELS * TILES * 4; at++) {
+        u32 panel = at / 4 / TILES, tile = at / 4 % TILES, j = at % 4;
+        u32 m = tile * 8 + threadIdx.x % 4 * 2 + j % 2, n = (threadIdx.x / 32 * PANELS + panel) * 16 + threadIdx.x % 32 / 4 + j / 2 * 8;
+        output.sums[m][n] = acc[panel][tile].at[j];
+    }
+    __syncthreads();
+    u32 rows = min((u32)ROWS, p.m - first_m), column = threadIdx.x % (COLUMNS / 4) * 4, n = first_n + column;
+    for (u32 m = threadIdx.x / (COLUMNS / 4); m < rows; m += THREADS / (COLUMNS / 4)) {
+        u64 row = p.first_row + first_m + m;
+        Vector<float, 4> quad = *(const Vector<float, 4>*)&output.sums[m][column];
+        UNROLL for (int j = 0; j < 4; j++) {
+            if (n + j < p.n) quad.at[j] = epilogue(quad.at[j], row, n + j, y, TENSOR_ARGUMENTS p);
+        }
+        if (n + 4 <= p.n) {
+            store_quad<OUTPUT>(y, row * p.y_stride + n, quad);
+        } else {
+            UNROLL for (int j = 0; j < 3; j++) if (n + j < p.n) store<OUTPUT>(y, row * p.y_stride + n + j, quad.at[j]);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+    // Blocks that read the same weights run side by side.
+    u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_n = blockIdx.x / row_tiles * COLUMNS;
+    u32 first = blockIdx.y * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);
+    const Prepared* x = (const Prepared*)scratch + first_m / 8 * p.chunks;
+    Stage* stages = (Stage*)dynamic_shared();
+
+    const uint4* streams[PANELS];
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        // A panel past the end repeats the last.
+        streams[panel] = weights + (u64)min(first_n / 16 + threadIdx.x / 32 * PANELS + panel, (p.n - 1) / 16) * p.panel_vectors;
+    }
+    UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
+        if (first + stage < end) copy_weights(stages[stage], streams, first + stage, p);
+    }
+    u32 ahead = (first + STAGES - 1) * CHUNK_VECTORS;
+    u32 ahead_end = min(min(first * CHUNK_VECTORS + p.prefetch_vectors, end * CHUNK_VECTORS), p.panel_vectors);
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        if (threadIdx.x % 32 == 0 && ahead < ahead_end) prefetch(streams[panel] + ahead, 16 * (ahead_end - ahead));
+    }
+    load_table([](u32 bits) { return table_entry(bits); });
+    await_earlier_kernels();
+    admit_next_kernel();
+    UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
+        if (first + stage < end) copy_activations(stages[stage], x, first + stage, p);
+        commit_copies();
+    }
+
+    Sums acc = {};
+    for (u32 chunk = first, current = 0, vacant = STAGES - 1; chunk < end; chunk++) {
+        await_copies<STAGES - 2>();
+        __syncthreads();
+        if (chunk + STAGES - 1 < end) {
+            copy_weights(stages[vacant], streams, chunk + STAGES - 1, p);
+            copy_activations(stages[vacant], x, chunk + STAGES - 1, p);
+        }
+        commit_copies();
+        multiply_chunk(acc, stages[current], chunk * CHUNK);
+        vacant = current;
+        current = current == STAGES - 1 ? 0 : current + 1;
+    }
+    if (gridDim.y == 1 || join_slices(acc, scratch, p.m - first_m, p)) finish(acc, first_m, first_n, y, TENSOR_ARGUMENTS p);
+}
+
+#endif
+#endif
