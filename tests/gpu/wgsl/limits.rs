@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use nibblesmith::Epilogue;
 use nibblesmith::gpu::{Element, Fused, Matmul, Plan, Resource, Target, Tensor};
+use nibblesmith_dsl::gpu::ELEMENTS;
 use wgpu::{Features, Limits};
 
 use super::{Wgpu, open, open_with};
@@ -53,6 +54,35 @@ fn plans_for_an_output_layer_stay_within_the_default_limits() {
         assert_eq!(plan.dispatches.last().unwrap().bindings[0].resource, Resource::Weights(2));
     }
     check_limits(&matmul.plan_dequantize(&tensor(n * k)).unwrap(), 4 * (n * k) as u64);
+}
+
+#[test]
+fn no_binding_exceeds_the_limit_or_its_buffer() {
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..500 {
+        let (limit, [m, n]) = (rng.u64(4096..9000), [rng.usize(1..90), rng.usize(1..900)]);
+        let (k, target) = (32 * rng.usize(1..9), Target::wgsl().binding_bytes(limit as usize));
+        let mut strided = |rows: usize, width: usize| {
+            let (stride, element) = (width + rng.usize(..700), rng.choice(ELEMENTS).unwrap());
+            let len = (rows - 1) * stride + width;
+            Tensor::new((len * element.bytes()) as u64, element, len).strided(rows, stride)
+        };
+        let (x, y, all) = (strided(m, k), strided(m, n), strided(n, k));
+        let matmul = Matmul::new::<Floats>(&target, [n, k]).unwrap();
+        let product = matmul.plan(&x, &Fused::none(), &y).unwrap();
+        for (plan, y) in [(product, y), (matmul.plan_dequantize(&all).unwrap(), all)] {
+            for binding in plan.dispatches.iter().flat_map(|dispatch| &dispatch.bindings) {
+                let bytes = match binding.resource {
+                    Resource::Input(_) => x.buffer().next_multiple_of(4),
+                    Resource::Output(_) => y.buffer().next_multiple_of(4),
+                    Resource::Scratch => plan.scratch_bytes,
+                    _ => limit,
+                };
+                let fits = binding.bytes <= limit && binding.offset + binding.bytes <= bytes;
+                assert!(fits, "{binding:?} for {m}x{n}x{k} within {limit} bytes");
+            }
+        }
+    }
 }
 
 #[derive(Epilogue)]
