@@ -28,8 +28,13 @@ pub fn open() -> Option<Browser> {
     let (server, profile) = (Server::start(), TempDir::new().unwrap());
     let start = |program: &str| {
         let mut command = Command::new(program);
-        // Root cannot have the sandbox. The browser sees no page but ours, and finds no other host.
-        command.args(["--headless", "--no-sandbox", "--enable-unsafe-webgpu", "--no-first-run"]);
+        // Chromium refuses to start its sandbox as root, who would own the profile.
+        #[cfg(unix)]
+        if std::os::unix::fs::MetadataExt::uid(&profile.path().metadata().unwrap()) == 0 {
+            command.arg("--no-sandbox");
+        }
+        // The browser sees no page but ours, and finds no other host.
+        command.args(["--headless", "--enable-unsafe-webgpu", "--no-first-run"]);
         command.args(["--disable-background-networking", "--no-proxy-server"]);
         command.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
         command.arg(format!("--user-data-dir={}", profile.path().display())).arg(&server.address);
@@ -59,11 +64,11 @@ impl Browser {
         outputs: &mut [Vec<u8>],
     ) {
         let scratch = [vec![0xff; plan.scratch_bytes as usize]];
-        let kinds: [(fn(usize) -> Resource, &[Vec<u8>]); 4] = [
-            (Resource::Weights, shards),
+        let kinds = [
+            (Resource::Weights as fn(_) -> _, shards),
             (Resource::Input, inputs),
-            (Resource::Output, outputs),
-            (|_| Resource::Scratch, &scratch),
+            (Resource::Output, &*outputs),
+            (|_| Resource::Scratch, &scratch[..]),
         ];
         let (mut buffers, mut contents) = (Vec::new(), Vec::new());
         for (resource, all) in kinds {
