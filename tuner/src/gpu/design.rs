@@ -72,7 +72,7 @@ impl Design<'_> {
             self.groups().iter().flat_map(|group| self.tiles(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.epilogues(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.chains(group, &mut random)).collect(),
-            self.groups().iter().flat_map(|group| self.large(group[0])).collect(),
+            self.groups().iter().flat_map(|group| self.large(group)).collect(),
             operations.map(|index| (None, Trial::Operation(index))).collect(),
         ];
         kinds[..3].iter_mut().for_each(|kind| random.shuffle(kind));
@@ -108,19 +108,23 @@ impl Design<'_> {
 
     /// Each tile that is a default, split and whole. The types take turns until all have had one.
     fn defaults(&self, kernel: usize) -> Vec<Entry> {
-        let mut entries = Vec::new();
-        let tile_for = |m| {
-            gpu_tile(self.candidates(kernel, self.elements[0], self.shape(kernel, m, WIDTHS[0]))[0])
-        };
-        let mut rows = ROWS.to_vec();
-        rows.dedup_by_key(|m| tile_for(*m));
-        for (turn, &m) in rows.iter().cycle().take(rows.len().max(self.elements.len())).enumerate()
-        {
-            for element in self.elements_for(kernel + turn) {
-                let shapes = WIDTHS.map(|n| self.shape(kernel, m, n));
-                entries.extend(
-                    shapes.map(|shape| self.default(kernel, Check::Ragged, element, shape)),
-                );
+        let (mut entries, mut tiles, mut types) = (Vec::new(), HashSet::new(), HashSet::new());
+        for (turn, m) in ROWS.into_iter().enumerate() {
+            // A type that needs more memory can have another default than the others.
+            for next in 0..self.elements.len() {
+                let element = self.element(kernel + turn + next);
+                for shape in WIDTHS.map(|n| self.shape(kernel, m, n)) {
+                    let variant = self.candidates(kernel, element, shape)[0];
+                    let tile = (gpu_tile(variant), self.is_deep.then_some(element));
+                    let is_due = turn + 1 == ROWS.len() && !types.contains(&element);
+                    if tiles.insert(tile) || is_due {
+                        types.insert(element);
+                        let shapes = WIDTHS.map(|n| self.shape(kernel, m, n));
+                        entries.extend(
+                            shapes.map(|shape| self.default(kernel, Check::Ragged, element, shape)),
+                        );
+                    }
+                }
             }
         }
         let mut seen = HashSet::new();
@@ -197,7 +201,10 @@ impl Design<'_> {
     }
 
     /// An output layer and a feed-forward layer of a real model, unless a CPU would have to run them.
-    fn large(&self, kernel: usize) -> Vec<Entry> {
+    fn large(&self, group: &[usize]) -> Vec<Entry> {
+        // At four bits, the output layer is more than WebGPU binds at once.
+        let is_usual = |kernel: &&usize| self.kernels[**kernel].0.numerics().code_bits == 4;
+        let kernel = *group.iter().find(is_usual).unwrap_or(&group[0]);
         let sizes: &[[usize; 3]] = if self.gpu.software {
             &[[1, 1031, 1024], [19, 531, 1024]]
         } else {
@@ -237,5 +244,63 @@ impl Design<'_> {
     fn elements_for(&self, turn: usize) -> impl Iterator<Item = Element> {
         (0..if self.is_deep { self.elements.len() } else { 1 })
             .map(move |next| self.element(turn + next))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nibblesmith::gpu::Target;
+    use nibblesmith_dsl::gpu::ELEMENTS;
+
+    use super::*;
+
+    #[test]
+    fn every_tile_has_a_check_and_every_kernel_its_defaults_and_all_types() {
+        let signatures = UNUSUAL.iter().flat_map(|(_, numerics, modes)| {
+            modes.iter().map(move |mode| format!("{numerics} activations={mode}").parse().unwrap())
+        });
+        let signatures: Vec<Signature> = signatures.collect();
+        for target in [Target::cuda(), Target::wgsl()] {
+            let gpu = &Gpu {
+                index: 0,
+                target,
+                software: false,
+                compiler: String::new(),
+                lacks_clock: None,
+                cache_bytes: None,
+                free_bytes: None,
+                most_workers: 1,
+            };
+            let kernels = signatures.iter().map(|signature| (signature, Vec::new())).collect();
+            let entries = Design { gpu, kernels, elements: &ELEMENTS, is_deep: false }.trials();
+            let trials = entries.iter().filter_map(|(_, trial)| trial.kernel());
+            let ragged = Vec::from_iter(trials.filter(|trial| trial.check == Check::Ragged));
+            let tiles: HashSet<_> = ragged.iter().map(|trial| gpu_tile(trial.variant)).collect();
+            for signature in &signatures {
+                let own =
+                    Vec::from_iter(ragged.iter().filter(|trial| trial.signature == *signature));
+                assert!(
+                    ELEMENTS
+                        .iter()
+                        .all(|element| own.iter().any(|trial| trial.variant.input == *element))
+                );
+                for m in [1, 3, 7, 12, 20, 50, 100, 2000] {
+                    let candidates =
+                        |input| gpu.candidates(signature, input, Shape { m, n: 4096, k: 6144 });
+                    assert!(
+                        candidates(Element::F16)
+                            .iter()
+                            .all(|variant| tiles.contains(&gpu_tile(*variant)))
+                    );
+                    let is_default = |variant: Variant| {
+                        gpu_tile(variant) == gpu_tile(candidates(variant.input)[0])
+                    };
+                    assert!(
+                        own.iter().any(|trial| is_default(trial.variant)),
+                        "{signature} at m = {m}"
+                    );
+                }
+            }
+        }
     }
 }
