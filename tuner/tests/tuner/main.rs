@@ -5,7 +5,12 @@ mod broken_candidates;
 mod command_line;
 mod database;
 mod db;
+#[path = "../../../tests/cuda/emulator/mod.rs"]
+mod emulator;
+mod gpus;
 mod history;
 mod model;
 mod sandbox;
+#[path = "../../../tests/common/skip.rs"]
+mod skip;
 mod user_crate;

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::gpus::with_emulator;
 use crate::sandbox::{QUICK, Sandbox};
 
 /// A ggml type's id, and the bytes of 32 weights.
@@ -79,6 +80,20 @@ fn time_per_token_counts_each_matmul_as_often_as_it_runs() {
         assert!((generation[of_total].as_f64().unwrap() - one).abs() < 0.01, "{generation}");
         assert!((prompt[of_total].as_f64().unwrap() - many / 512.0).abs() < 0.01, "{prompt}");
     }
+}
+
+#[test]
+fn a_model_is_tuned_on_a_gpu_with_its_own_weights() {
+    let Some(sandbox) = with_emulator(Sandbox::without_rustc()) else { return };
+    sandbox.write("model.gguf", gguf(&[("output.weight", Q4_0, &[32, 256])]));
+    let lines =
+        sandbox.run("tune model.gguf --json --backend cuda --weight-mib 0 --budget 50ms").json();
+    assert_eq!(cases(&sandbox), ["q4_0 1 32 256 output.weight"]);
+    let [case, generation, _] = &lines[..] else { panic!("{lines:?}") };
+    assert_eq!(
+        (&generation["tuned_us"], &generation["software"]),
+        (&case["median_us"], &json!(true))
+    );
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A temporary folder to run the command in.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -17,7 +18,7 @@ pub const DATABASE: &str = ".nibblesmith/measurements.db";
 
 pub struct Sandbox {
     folder: TempDir,
-    rustc: Option<PathBuf>,
+    variables: Vec<(&'static str, OsString)>,
 }
 
 /// What a finished command left.
@@ -29,7 +30,7 @@ pub struct Ran {
 
 impl Sandbox {
     pub fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), rustc: None }
+        Self { folder: tempfile::tempdir().unwrap(), variables: Vec::new() }
     }
 
     /// Most tests need no compiler, and are quicker without.
@@ -38,7 +39,13 @@ impl Sandbox {
     }
 
     pub fn with_rustc(self, name: &str) -> Self {
-        Self { rustc: Some(self.path(name)), ..self }
+        let path = self.path(name);
+        self.with_variable("RUSTC", path)
+    }
+
+    pub fn with_variable(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.variables.push((name, value.into()));
+        self
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -61,7 +68,7 @@ impl Sandbox {
         command.env("CARGO_NET_OFFLINE", "true");
         // Kept between runs, so that the dependencies of a user's crate are built once.
         command.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("user-crate"));
-        command.envs(self.rustc.iter().map(|rustc| ("RUSTC", rustc)));
+        command.envs(self.variables.iter().cloned());
         command
     }
 

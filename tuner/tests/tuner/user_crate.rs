@@ -14,12 +14,12 @@ struct Report {
     result: String,
 }
 
-fn user_crate(name: &str, main: &str) -> Sandbox {
+pub fn user_crate(name: &str, features: &str, main: &str) -> Sandbox {
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let sandbox = Sandbox::new();
     let manifest = format!(
         "[package]\nname = {name:?}\nedition = \"2024\"\n\
-         [dependencies]\nnibblesmith = {{ path = {repository:?} }}\n\
+         [dependencies]\nnibblesmith = {{ path = {repository:?}, features = [{features}] }}\n\
          [profile.dev]\ndebug = false\n[workspace]\n"
     );
     sandbox.write("Cargo.toml", manifest);
@@ -42,7 +42,7 @@ fn build_and_run(sandbox: &Sandbox) -> Vec<Report> {
 
 #[test]
 fn the_next_build_runs_the_winners() {
-    let sandbox = user_crate("cycle", include_str!("fixtures/program.rs"));
+    let sandbox = user_crate("cycle", "", include_str!("fixtures/program.rs"));
     let untuned = build_and_run(&sandbox);
     assert!(untuned.iter().all(|report| !report.tuned), "{untuned:?}");
 
@@ -74,7 +74,7 @@ fn the_next_build_runs_the_winners() {
 
 #[test]
 fn a_crate_that_does_not_compile_is_an_error_with_cargos_words() {
-    let sandbox = user_crate("faulty", "fn main() { undefined_function() }");
+    let sandbox = user_crate("faulty", "", "fn main() { undefined_function() }");
     let ran = sandbox.run(&format!("tune {QUICK}"));
     ran.fails(1, "`cargo check` failed");
     ran.fails(1, "undefined_function");
