@@ -18,6 +18,7 @@ use crate::variant::gpu_tile;
 use crate::worker::as_text;
 
 #[derive(Clone, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "nearly all trials are the large kind")]
 pub enum Trial {
     Kernel(KernelTrial),
     /// An index into [`OPERATIONS`].
