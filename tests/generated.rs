@@ -2,10 +2,13 @@
 
 use std::path::Path;
 
+use nibblesmith::affine::{Affine, Burn, Granularity, I4x2};
 use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K};
-use nibblesmith::gpu::{Dialect, Element, Fused, Matmul, Plan, Target, Tensor};
+use nibblesmith::gpu::{
+    Array, Dialect, Element, Fused, Matmul, Number, Plan, Scales, Target, Tensor,
+};
 use nibblesmith::{Epilogue, Kernel, Scheme};
-use nibblesmith_dsl::variant::Tile;
+use nibblesmith_dsl::variant::{Isa, Tile};
 
 #[test]
 fn the_samples_are_what_the_templates_give() {
@@ -60,6 +63,18 @@ fn the_cuda_samples_are_what_plans_give() {
     let (target, gate) = (Target::cuda(), Gate::on_gpu(Tensor::new((), Element::F32, 256)));
     check("cuda/q4_0_i8_matvec.cu", plan::<Integers>(&target, 1, &gate).source());
     check("cuda/q4_k_f32_mma.cu", plan::<Floats>(&target, 16, &Fused::none()).source());
+}
+
+#[test]
+fn the_affine_samples_are_current() {
+    check("simd/affine_f32_avx2.rs", &nibblesmith_templates::affine::source(Isa::Avx2, "f32"));
+    let affine = Affine::<I4x2>::new(Granularity::Group { axis: 1, size: 32 });
+    let [values, scales] = [256 * 256, 256 * 8].map(|len| Array::new((), Number::F16, len));
+    let scales = Scales::new(scales).with_zero_points(Array::new((), Number::I8, 256 * 8));
+    let cuda = affine.plan_quantize(&Target::cuda(), &values, &[256, 256], Some(&scales));
+    check("cuda/affine_quantize_f16_i4.cu", cuda.unwrap().source());
+    let wgsl = Burn::Affine.plan_dequantize(&Target::wgsl(), &Array::new((), Number::F32, 256));
+    check("wgsl/affine_dequantize_burn.wgsl", wgsl.unwrap().source());
 }
 
 fn check(name: &str, source: &str) {

@@ -81,13 +81,12 @@ fn numbers<B>(name: &'static str, array: Array<B>) -> Argument<'static, B> {
     Argument { name, buffer: array.buffer, alignment: array.number.bits() as u64 / 8 }
 }
 
-fn inputs<B>(first: Argument<'static, B>, scales: Option<Scales<B>>) -> Vec<Argument<'static, B>> {
-    let mut inputs = vec![first];
-    if let Some(Scales { scales, zero_points }) = scales {
-        inputs.push(numbers("the tensor of scales", scales));
-        inputs.extend(zero_points.map(|zeros| numbers("the tensor of zero points", zeros)));
-    }
-    inputs
+fn inputs<B: Copy>(
+    first: Argument<'static, B>,
+    scales: Option<Scales<B>>,
+) -> Vec<Argument<'static, B>> {
+    let parameters = scales.iter().flat_map(Scales::named);
+    [first].into_iter().chain(parameters.map(|(name, array)| numbers(name, *array))).collect()
 }
 
 /// The types that have a [`Number`]. Not nameable outside, so nobody adds one.

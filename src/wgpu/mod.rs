@@ -29,6 +29,7 @@
 //! # Ok(()) }
 //! ```
 
+mod affine;
 mod buffers;
 mod context;
 mod device;

@@ -1,8 +1,8 @@
 //! Affine quantization: the golden cases, and the seeded ones of `nibblesmith verify`.
 
-#[path = "../../tuner/src/affine/cases.rs"]
+#[path = "../../tuner/src/gpu/affine/cases.rs"]
 mod cases;
-#[path = "../../tuner/src/affine/device.rs"]
+#[path = "../../tuner/src/gpu/affine/device.rs"]
 mod device;
 
 use device::{Call, Device, Layout, Numbers};
@@ -11,8 +11,8 @@ use nibblesmith::gpu::{Array, Number, Scales, Target};
 use safetensors::Dtype;
 
 use crate::case::{self, Case, Tensor};
-use crate::cuda;
 use crate::golden_affine::{self as golden, Check, Scalar};
+use crate::{browser, cuda, wgsl};
 
 #[test]
 fn golden_cases_on_cuda() {
@@ -24,6 +24,72 @@ fn golden_cases_on_cuda() {
 fn seeded_cases_on_cuda() {
     let Some(mut gpu) = cuda::open() else { return };
     check_seeded(device::Cuda(&gpu.stream, &mut gpu.context), 13);
+}
+
+#[test]
+fn golden_cases_in_wgsl() {
+    let Some(mut gpu) = wgsl::open_plain() else { return };
+    check_golden(device::Wgpu(&gpu.device, &gpu.queue, &mut gpu.context));
+}
+
+#[test]
+fn seeded_cases_in_wgsl_over_small_bindings() {
+    let Some(mut gpu) = wgsl::open_plain() else { return };
+    gpu.context.set_target(Target::wgsl().binding_bytes(9 << 10)).unwrap();
+    check_seeded(device::Wgpu(&gpu.device, &gpu.queue, &mut gpu.context), 26);
+}
+
+#[test]
+fn seeded_cases_in_a_browser() {
+    let Some(browser) = browser::open() else { return };
+    check_seeded(browser, 13);
+}
+
+impl Device for browser::Browser {
+    const HAS_F64: bool = false;
+
+    fn run<Q: Storage>(&mut self, call: &Call<Q>, results: &mut [u8]) -> device::Result<()> {
+        let (target, values, scales) =
+            (&self.target, call.values(()), call.scales(std::iter::repeat(())));
+        let plan = match (&call.layout, call.quantizes) {
+            (Layout::Affine(a, shape), true) => {
+                a.plan_quantize(target, &values, shape, scales.as_ref())
+            }
+            (Layout::Affine(a, shape), false) => {
+                a.plan_dequantize(target, shape, scales.as_ref(), &values)
+            }
+            (Layout::Burn(burn), true) => burn.plan_quantize(target, &values, &scales.unwrap()),
+            (Layout::Burn(burn), false) => burn.plan_dequantize(target, &values),
+        }?;
+        let (inputs, mut outputs) =
+            (Vec::from_iter(call.inputs().map(Vec::from)), [results.to_vec()]);
+        Self::run(self, &plan, &[], &inputs, &mut outputs);
+        results.copy_from_slice(&outputs[0]);
+        Ok(())
+    }
+}
+
+#[test]
+fn large_tensors_stay_within_the_default_limits_of_webgpu() {
+    let (shape, len) = ([128_256, 4096], 128_256 * 4096);
+    let affine = Affine::<U4x2>::new(Granularity::Group { axis: 1, size: 2 });
+    let (values, scales) = (Array::new((), Number::F32, len), Array::new((), Number::F32, len / 2));
+    let (target, scales) = (Target::wgsl(), Scales::new(scales));
+    for (plan, output_bytes) in [
+        (affine.plan_quantize(&target, &values, &shape, Some(&scales)), len / 2),
+        (affine.plan_dequantize(&target, &shape, Some(&scales), &values), len * 4),
+    ] {
+        let mut written = 0;
+        for dispatch in plan.unwrap().dispatches {
+            assert!(dispatch.grid[0] <= 65535);
+            assert!(dispatch.bindings.iter().all(|b| b.bytes <= 128 << 20 && b.offset % 256 == 0));
+            assert_eq!(dispatch.bindings[1].offset, written);
+            written += dispatch.bindings[1].bytes;
+        }
+        assert_eq!(written, output_bytes as u64);
+    }
+    let error = Burn::Affine.plan_dequantize(&target, &Array::new((), Number::F16, 1 << 32));
+    assert!(error.unwrap_err().to_string().contains("up to 4294967295 elements"));
 }
 
 /// `NIBBLESMITH_TEST_SEEDS` names other cases than the first `count`.

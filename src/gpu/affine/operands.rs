@@ -69,6 +69,11 @@ impl<B> Array<B> {
         Self { buffer, number, len }
     }
 
+    /// The buffer that it was made with.
+    pub fn buffer(&self) -> &B {
+        &self.buffer
+    }
+
     pub(super) fn without_buffer(&self) -> Array<()> {
         Array::new((), self.number, self.len)
     }
@@ -77,8 +82,8 @@ impl<B> Array<B> {
 /// The scale and the zero point of each block, on the device. Their values cannot be checked.
 #[derive(Clone, Copy, Debug)]
 pub struct Scales<B> {
-    pub(crate) scales: Array<B>,
-    pub(crate) zero_points: Option<Array<B>>,
+    pub(super) scales: Array<B>,
+    pub(super) zero_points: Option<Array<B>>,
 }
 
 impl<B> Scales<B> {
@@ -91,6 +96,13 @@ impl<B> Scales<B> {
     #[must_use]
     pub fn with_zero_points(self, zero_points: impl Into<Array<B>>) -> Self {
         Self { zero_points: Some(zero_points.into()), ..self }
+    }
+
+    /// A plan's inputs after the first, with their names in errors.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, &Array<B>)> {
+        let zeros = self.zero_points.iter().map(|zeros| ("the tensor of zero points", zeros));
+        [("the tensor of scales", &self.scales)].into_iter().chain(zeros)
     }
 
     pub(super) fn without_buffers(&self) -> Scales<()> {

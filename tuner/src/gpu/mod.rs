@@ -1,6 +1,7 @@
 //! The GPU back ends. A command only describes the device; workers run kernels on it.
 
 mod adapters;
+mod affine;
 mod array;
 mod checks;
 mod cubins;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use cudarc::driver::CudaStream;
 
+use super::affine;
+
 /// One check, which runs in a worker. Any error counts as its failure.
 pub struct Operation {
     /// Operations of one name share a row of the results.
@@ -13,10 +15,18 @@ pub struct Operation {
 }
 
 /// The device, as a program would hold it.
-#[allow(dead_code, reason = "only operations read it")]
 pub enum Launcher<'a> {
     Cuda(&'a mut nibblesmith::cuda::Context, &'a Arc<CudaStream>),
     Wgsl(&'a mut nibblesmith::wgpu::Context, &'a wgpu::Device, &'a wgpu::Queue),
 }
 
-pub const OPERATIONS: &[Operation] = &[];
+pub const OPERATIONS: &[Operation] = &[
+    Operation { name: "affine", check: affine::check::<0> },
+    Operation { name: "affine", check: affine::check::<1> },
+    Operation { name: "affine", check: affine::check::<2> },
+    Operation { name: "affine", check: affine::check::<3> },
+    Operation { name: "affine", check: affine::check::<4> },
+    Operation { name: "affine", check: affine::check::<5> },
+    Operation { name: "affine", check: affine::check::<6> },
+    Operation { name: "affine", check: affine::check::<7> },
+];

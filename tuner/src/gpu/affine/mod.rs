@@ -1,0 +1,24 @@
+//! What `verify` checks of affine quantization on a GPU.
+
+mod cases;
+mod device;
+
+use anyhow::{Error, Result};
+
+use super::operations::Launcher;
+
+/// Each case compiles two programs, so they are shared out among workers.
+const CASES_IN_A_PART: usize = 4;
+
+pub fn check<const PART: usize>(launcher: Launcher) -> Result<()> {
+    let mut seeds = PART * CASES_IN_A_PART..(PART + 1) * CASES_IN_A_PART;
+    let outcome = match launcher {
+        Launcher::Cuda(context, stream) => {
+            seeds.try_for_each(|seed| cases::check(&mut device::Cuda(stream, context), seed))
+        }
+        Launcher::Wgsl(context, device, queue) => {
+            seeds.try_for_each(|seed| cases::check(&mut device::Wgpu(device, queue, context), seed))
+        }
+    };
+    outcome.map_err(Error::from_boxed)
+}
