@@ -51,7 +51,7 @@ pub fn matmul(
     };
     let levels = (0..=u8::MAX >> (8 - numerics.code_bits)).map(|code| numerics.level(code).abs());
     let peak = levels.filter(|level| level.is_finite()).fold(0.0, f32::max);
-    let relative = 2f64.powi(-16) + k as f64 * 2f64.powi(-25);
+    let relative = 2f64.powi(-15) + k as f64 * 2f64.powi(-24);
     // Below these, a GPU may flush to zero.
     let (least_x, least_term) = (2f64.powi(-100), 2f64.powi(-126));
 
