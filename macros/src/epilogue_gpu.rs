@@ -2,7 +2,7 @@
 //! that is both CUDA and WGSL.
 
 use nibblesmith_dsl::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
-use proc_macro2::TokenStream;
+use proc_macro2::{Span, TokenStream};
 use quote::quote;
 use syn::DeriveInput;
 use syn::ext::IdentExt;
@@ -12,6 +12,9 @@ pub fn constructor(input: &DeriveInput, epilogue: &Epilogue) -> TokenStream {
     let (generics, arguments, bounds) = input.generics.split_for_impl();
     let (mut parameters, mut values, mut operands) = (Vec::new(), Vec::new(), Vec::new());
     for Operand { name, extent, optional } in &epilogue.operands {
+        // With the field's span, lints that the struct allows would fire on the parameter.
+        let mut name = name.clone();
+        name.set_span(Span::call_site());
         let tensor = quote!(::nibblesmith::gpu::Tensor<__Buffer>);
         let (parameter, value) = match (*extent == Extent::Scalar, optional) {
             (true, false) => (quote!(f32), quote!(gpu::Value::Scalar(#name))),
@@ -37,6 +40,7 @@ pub fn constructor(input: &DeriveInput, epilogue: &Epilogue) -> TokenStream {
     quote! {
         impl #generics #name #arguments #bounds {
             /// This epilogue for a GPU kernel, with device buffers in place of slices.
+            #[allow(clippy::too_many_arguments)]
             #visibility fn on_gpu<__Buffer>(#(#parameters),*) -> ::nibblesmith::gpu::Fused<__Buffer> {
                 use ::nibblesmith::internal::gpu;
                 let __formula = &gpu::Formula { expression: #expression, operands: &[#(#operands),*] };

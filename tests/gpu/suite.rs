@@ -27,7 +27,8 @@ macro_rules! suite {
             gaps_between_rows_are_neither_read_nor_written,
             empty_sizes,
             sums_that_overflow_narrow_accumulators,
-            epilogues_agree_with_the_cpu
+            epilogues_agree_with_the_cpu,
+            an_epilogue_with_many_odd_names
         );
     };
     ($open:path: $($test:ident),*) => {$(
@@ -357,6 +358,37 @@ pub fn epilogues_agree_with_the_cpu(device: &mut impl Device) {
         device.matmul(&case.weights, &x, &Functions, &[], &mut y).unwrap();
         compare(&Functions, &acc, &acc, &y, n);
     }
+}
+
+/// What is derived from it must set off no lint either.
+#[derive(Epilogue)]
+#[epilogue(acc + a + 2 * b + 4 * c + 8 * p + 16 * gpu + 32 * größe + 64 * K + r#type[n])]
+#[allow(non_snake_case)]
+struct Names<'a> {
+    a: f32,
+    b: f32,
+    c: f32,
+    p: f32,
+    gpu: f32,
+    größe: f32,
+    K: f32,
+    r#type: &'a [f32],
+}
+
+struct FuseNames;
+
+impl Fuse for FuseNames {
+    fn fuse<B: Clone>(&self, operands: &[Tensor<B>]) -> Fused<B> {
+        Names::on_gpu(1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, operands[0].clone())
+    }
+}
+
+pub fn an_epilogue_with_many_odd_names(device: &mut impl Device) {
+    let weights = uniform::<Floats>(device, &[1.0], &[0x99; 16], [1, 1]);
+    let [x, column, mut y] =
+        [&[1.0; 32][..], &[0.5], &[POISON]].map(|values| Host::new(values, Element::F32));
+    device.matmul(&weights, &x, &FuseNames, &[column], &mut y).unwrap();
+    assert_eq!(y.values(), [32.0 + 769.0 + 0.5]);
 }
 
 fn compare(epilogue: &impl Epilogue, acc: &Host, old: &Host, got: &Host, n: usize) {
