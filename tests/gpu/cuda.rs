@@ -129,6 +129,21 @@ fn padding_stays_finite_beside_a_level_that_is_not() {
     case.check(&mut device, Element::F32);
 }
 
+#[test]
+fn more_rows_than_one_batch() {
+    let Some(mut device) = open() else { return };
+    let (m, k) = (131_077, 32);
+    for variant in ["matvec_m4_p1_w2", "mma_m64_p1_w4_s2_k1"] {
+        let numerics = signature(Q4_0_NUMERICS, "f32");
+        let inputs = Inputs::new(&numerics, [m, 1, k], Fill::Random, &mut Rng::with_seed(1));
+        let mut case = Case::new(&device, inputs, Element::F32);
+        case.force(format!("cuda-f32_{variant}").parse().unwrap());
+        let [x, y] = [m * k, m].map(|len| Tensor::new((), Element::F32, len));
+        assert_eq!(case.weights.matmul.plan(&x, &Fused::none(), &y).unwrap().dispatches.len(), 4);
+        case.check(&mut device, Element::F32);
+    }
+}
+
 /// Blocks of Q4_0 whose weights are all 2.
 fn twos(count: usize) -> Vec<u8> {
     [&[0x00, 0x3c][..], &[0xaa; 16]].concat().repeat(count)
