@@ -28,7 +28,8 @@ macro_rules! suite {
             empty_sizes,
             sums_that_overflow_narrow_accumulators,
             epilogues_agree_with_the_cpu,
-            an_epilogue_with_many_odd_names
+            an_epilogue_with_many_odd_names,
+            roundings_that_all_go_one_way
         );
     };
     ($open:path: $($test:ident),*) => {$(
@@ -56,13 +57,22 @@ pub struct Case {
 
 impl Case {
     pub fn new(device: &impl Device, inputs: Inputs, element: Element) -> Self {
+        Self::with_weights(device, inputs, element, Inputs::read)
+    }
+
+    fn with_weights(
+        device: &impl Device,
+        inputs: Inputs,
+        element: Element,
+        read: fn(&Inputs, usize, usize, usize, &mut [Words]),
+    ) -> Self {
         let (signature, [_, n, k]) = (&inputs.signature, inputs.shape);
         // SAFETY: these are the real templates.
         let kernel = unsafe {
             GpuKernel::rendered(signature, Default::default(), nibblesmith_templates::gpu_body)
         };
         let matmul = internal::matmul_for(kernel, &device.target(), [n, k]).unwrap();
-        let read = |row, block, lane, words: &mut [Words]| inputs.read(row, block, lane, words);
+        let read = |row, block, lane, words: &mut [Words]| read(&inputs, row, block, lane, words);
         let (shards, x) =
             (internal::pack_records(&matmul, &read).unwrap(), Host::new(&inputs.x, element));
         let expected = bound::matmul(signature, inputs.shape, &x.values(), read);
@@ -389,6 +399,29 @@ pub fn an_epilogue_with_many_odd_names(device: &mut impl Device) {
         [&[1.0; 32][..], &[0.5], &[POISON]].map(|values| Host::new(values, Element::F32));
     device.matmul(&weights, &x, &FuseNames, &[column], &mut y).unwrap();
     assert_eq!(y.values(), [32.0 + 769.0 + 0.5]);
+}
+
+/// The worst cases of the error bound, which random data stays far from.
+pub fn roundings_that_all_go_one_way(device: &mut impl Device) {
+    // Two bf16 terms leave the most of this one out, and the lesser is as large as it can be.
+    let awkward = f32::from_bits(0x3f80_7fbf);
+    // Added to 1, each of these is lost.
+    let mut fading = vec![0.99 * 2f32.powi(-24); 4096];
+    fading[0] = 1.0;
+    for (level, row) in [(awkward, vec![awkward; 32]), (1.0, fading)] {
+        let numerics = format!("block=32 bits=1 map=floats:{level},{} scale=f16/32", -level);
+        let (shape, mut rng) = ([9, 1, row.len()], Rng::with_seed(6));
+        let mut inputs = Inputs::new(&signature(&numerics, "f32"), shape, Fill::Random, &mut rng);
+        inputs.x = row.repeat(9);
+        let mut case = Case::with_weights(device, inputs, Element::F32, |_, _, _, lane, words| {
+            let (codes, scale) = words.split_at_mut(8);
+            codes.iter_mut().for_each(|quad| quad[lane] = 0);
+            scale[0][lane] = f16::ONE.to_bits().into();
+        });
+        let default = case.weights.matmul.variant(9, Element::F32);
+        case.force(format!("{}_k1", default.rsplit_once("_k").unwrap().0).parse().unwrap());
+        case.check(device, Element::F32);
+    }
 }
 
 fn compare(epilogue: &impl Epilogue, acc: &Host, old: &Host, got: &Host, n: usize) {
