@@ -1,12 +1,15 @@
 //! Builds ggml, tunes our kernels, times the two in alternating rounds, and rewrites
-//! `results/ggml.md` and `results/ggml.svg`. Needs bash, cmake and a C++ compiler, and a machine
-//! that is otherwise idle.
+//! `results/ggml.md` and `results/ggml.svg`. The times also go into the tuner's database, for
+//! `nibblesmith report`. Needs bash, cmake and a C++ compiler, and a machine that is otherwise idle.
 //!
 //! `cargo bench --bench ggml`; `ROUNDS` sets the number of rounds (9).
 
+#[path = "../../tuner/src/ceilings/bandwidth.rs"]
 mod bandwidth;
 mod report;
 mod side;
+#[path = "../../tuner/src/ceilings/together.rs"]
+mod together;
 
 use std::error::Error;
 use std::fs::File;
@@ -86,7 +89,11 @@ fn main() -> Result<()> {
             tables.push(compare(&tuner, peer.trim().as_ref(), isa, threads, rounds)?);
         }
     }
-    report::write(&tables, rounds, &root.join("results"))
+    report::write(&tables, rounds, &root.join("results"))?;
+    let lines = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ggml.jsonl");
+    std::fs::write(&lines, report::json_lines(&tables))?;
+    eprint!("{}", output(Command::new(tuner).args(["db", "import"]).arg(lines))?);
+    Ok(())
 }
 
 fn compare(tuner: &Path, peer: &Path, isa: Isa, threads: usize, rounds: usize) -> Result<Table> {
@@ -114,7 +121,7 @@ fn compare(tuner: &Path, peer: &Path, isa: Isa, threads: usize, rounds: usize) -
             ours.round()?;
         }
         if m == 1 {
-            table.bandwidths.push(bandwidth::measure(WEIGHT_MIB << 20, threads));
+            table.bandwidths.push(bandwidth::measure(WEIGHT_MIB << 20, threads, 3)?);
         }
         let variant = ours.greeting.clone();
         let row =

@@ -1,12 +1,15 @@
-//! The comparison as a table and a plot.
+//! The comparison as a table, a plot and JSON.
 
 use std::fmt::Write;
 use std::path::Path;
 
 use nibblesmith::internal::device;
 use plotters::prelude::*;
+use serde_json::json;
 
 use super::{BATCHES, FORMATS, Result, Row, SIZE, Table, WEIGHT_MIB, median};
+
+const PEER: &str = "ggml 0.26";
 
 /// One for each batch size, from Okabe and Ito's palette for colour-blind readers.
 const COLOURS: [RGBColor; 4] =
@@ -17,7 +20,7 @@ pub fn write(tables: &[Table], rounds: usize, folder: &Path) -> Result<()> {
         "# Against ggml\n\n\
          Written by `cargo bench --bench ggml` on {} ({}).\n\n\
          ![Speed as a multiple of ggml's](ggml.svg)\n\n\
-         N = K = {SIZE} with `i8` activations, whose quantization is timed on both sides. Ours is tuned and rebuilt; ggml 0.26\n\
+         N = K = {SIZE} with `i8` activations, whose quantization is timed on both sides. Ours is tuned and rebuilt; {PEER}\n\
          is built for the same instruction set and uses the fastest of its weight layouts. Up to M = 16,\n\
          {WEIGHT_MIB} MiB of weights rotate, so they come from memory. The two programs alternate for {rounds} rounds.\n\
          Times are the median round, *ratio* is the median of the rounds' ratios, and *best* compares each\n\
@@ -33,6 +36,20 @@ pub fn write(tables: &[Table], rounds: usize, folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder)?;
     std::fs::write(folder.join("ggml.md"), page)?;
     plot(tables, &folder.join("ggml.svg"))
+}
+
+/// For `nibblesmith db import`. Our time comes from the rounds' ratio, as in the table.
+pub fn json_lines(tables: &[Table]) -> String {
+    let line = |table: &Table, row: &Row| {
+        let theirs = median(&row.theirs);
+        let object = json!({
+            "peer": PEER, "format": row.format, "activations": "i8", "isa": table.isa.name(),
+            "m": row.m, "n": SIZE, "k": SIZE, "threads": table.threads,
+            "median_us": theirs, "ours_us": theirs / row.ratio(),
+        });
+        format!("{object}\n")
+    };
+    tables.iter().flat_map(|table| table.rows.iter().map(move |row| line(table, row))).collect()
 }
 
 fn title(table: &Table) -> String {

@@ -12,23 +12,19 @@ use nibblesmith_dsl::gpu::{self, Element};
 use nibblesmith_dsl::signature::Mode;
 use nibblesmith_dsl::variant::Isa;
 
+use crate::commands::completions::Completions;
+use crate::commands::db::Db;
+use crate::commands::report::Report;
 use crate::shape::Shape;
+use crate::suggest::did_you_mean;
 
 const MAX_THREADS: u64 = 1024;
 const MAX_WEIGHT_MIB: u64 = 1 << 20;
 const MAX_BUDGET: Duration = Duration::from_secs(30 * 24 * 3600);
 
-const EXAMPLES: &str = "\
-Examples:
-  nibblesmith tune
-  nibblesmith tune model.gguf --budget 2m
-  nibblesmith bench --scheme q4_k --shape 1x4096x4096 --threads 1 --json
-  nibblesmith verify --backend cuda
-  nibblesmith emit --scheme my_format.rs --isa avx2";
-
 /// Times nibblesmith's kernels on this machine and locks in the fastest.
 #[derive(Parser)]
-#[command(name = "nibblesmith", version, after_help = EXAMPLES)]
+#[command(name = "nibblesmith", version)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -46,8 +42,12 @@ pub enum Command {
     Emit(Emit),
     /// List instruction sets and GPUs, and why one is unavailable
     Devices(Devices),
+    /// Draw the measurements as plots and one HTML page
+    Report(Report),
     /// List, export, merge and prune the measurements
-    Db(crate::commands::db::Db),
+    Db(Db),
+    /// Print a script that completes commands and flags in a shell
+    Completions(Completions),
     /// Run candidates for another process
     #[command(hide = true)]
     Worker,
@@ -69,7 +69,7 @@ pub struct Selection {
     #[arg(long, ignore_case = true, default_value = "cpu")]
     pub backend: Backend,
     /// An instruction set such as avx2; repeatable [default: the best here; for verify, all]
-    #[arg(long = "isa", value_name = "SET")]
+    #[arg(long = "isa", value_name = "SET", value_parser = isa)]
     pub isas: Vec<Isa>,
     /// On a GPU, the type of x and y: f32, f16 or bf16; repeatable [default: f32; for verify, all]
     #[arg(long = "element", value_name = "TYPE")]
@@ -240,6 +240,10 @@ impl Command {
         }
         Ok(())
     }
+}
+
+fn isa(text: &str) -> Result<Isa, String> {
+    text.parse().map_err(|error| format!("{error}{}", did_you_mean(text, Isa::ALL.map(Isa::name))))
 }
 
 fn budget(text: &str) -> Result<Duration, String> {

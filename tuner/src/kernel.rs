@@ -16,6 +16,7 @@ use crate::builtin::{self, Format, same_name};
 use crate::cli::{Activations, Backend, Selection, WrongUsage, distinct};
 use crate::gpu::design::UNUSUAL;
 use crate::project::{Project, Workspace};
+use crate::suggest::did_you_mean;
 use crate::{console, discover};
 
 #[derive(Clone)]
@@ -203,8 +204,12 @@ impl<'a> Catalog<'a> {
         let derived = self.derived.iter().map(|found| found.scheme.as_str());
         let known = distinct(builtin::FORMATS.iter().map(|format| format.name).chain(derived));
         bail!(WrongUsage(format!(
-            "no scheme is named `{name}`; give a .rs file or one of {}",
-            known.join(", ")
+            "no scheme is named `{name}`; give a .rs file or one of {}{}",
+            known.join(", "),
+            did_you_mean(
+                name,
+                known.iter().copied().chain(self.derived.iter().map(|found| &*found.name))
+            )
         )))
     }
 

@@ -4,11 +4,13 @@ mod archive;
 mod builtin;
 mod candidate;
 mod case;
+mod ceilings;
 mod cli;
 mod commands;
 mod compiler;
 mod console;
 mod discover;
+mod examples;
 mod gpu;
 mod hardware;
 mod kernel;
@@ -19,6 +21,7 @@ mod plots;
 mod pool;
 mod project;
 mod relock;
+mod report;
 mod search;
 mod session;
 mod shape;
@@ -30,12 +33,13 @@ mod worker;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 
 use crate::cli::{Backend, Cli, Command, WrongUsage};
 
 fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let matches = examples::attach(Cli::command()).get_matches();
+    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let result = command.check_flags().and_then(|()| match command {
         Command::Tune(arguments) => commands::tune::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
@@ -48,6 +52,8 @@ fn main() -> ExitCode {
         }
         Command::Emit(arguments) => commands::emit::run(&arguments),
         Command::Devices(arguments) => commands::devices::run(&arguments),
+        Command::Report(arguments) => commands::report::run(&arguments),
+        Command::Completions(arguments) => commands::completions::run(&arguments),
         Command::Db(arguments) => commands::db::run(&arguments),
         Command::Worker => worker::serve(),
     });

@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::GENERATOR_VERSION;
 use sqlx::migrate::MigrateError;
-use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
-use sqlx::{Connection, Row, Sqlite, SqliteConnection};
+use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions};
+use sqlx::{Connection, Sqlite, SqliteConnection};
 use tokio::runtime::Runtime;
 
 use crate::candidate::{Candidate, Failure};
@@ -15,7 +15,6 @@ use crate::case::{Case, Finding};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::search::{Measurement, Phase};
-use crate::shape::Shape;
 use crate::worker::Footprint;
 
 pub const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Nibb");
@@ -28,17 +27,6 @@ pub struct Store {
     runtime: Runtime,
     path: PathBuf,
     run_id: String,
-}
-
-/// A finished search, as the plots show it.
-pub struct Winner {
-    pub kernel: String,
-    pub isa: String,
-    /// `None` on a GPU.
-    pub threads: Option<usize>,
-    pub shape: Shape,
-    pub median_us: f64,
-    pub default_us: Option<f64>,
 }
 
 impl Store {
@@ -65,6 +53,10 @@ impl Store {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn run_id(&self) -> &str {
+        &self.run_id
     }
 
     /// Returns the case's id.
@@ -158,29 +150,25 @@ impl Store {
         self.commit([add_kernel(kernel), statement])
     }
 
-    /// The winners of this run, in the order they were found.
-    pub fn winners(&mut self) -> Result<Vec<Winner>> {
-        let query = sqlx::query(
-            "SELECT coalesce(kernel, scheme) || ' ' || activations AS kernel, isa, threads,
-                 backend = 'cpu' AS is_cpu, m, n, k, median_us, default_us
-             FROM winners JOIN cases ON cases.id = case_id JOIN kernels USING (fingerprint)
-                 JOIN runs ON runs.id = run_id
-             WHERE run_id = ? ORDER BY winners.rowid",
-        )
-        .bind(&self.run_id)
-        .try_map(|row: SqliteRow| {
-            let size = |column: &str| row.try_get(column).map(|size: u32| size as usize);
-            Ok(Winner {
-                kernel: row.try_get("kernel")?,
-                isa: row.try_get("isa")?,
-                threads: row.try_get::<bool, _>("is_cpu")?.then_some(size("threads")?),
-                shape: Shape { m: size("m")?, n: size("n")?, k: size("k")? },
-                median_us: row.try_get("median_us")?,
-                default_us: row.try_get("default_us")?,
-            })
-        });
-        let winners = self.runtime.block_on(query.fetch_all(&mut self.connection));
-        winners.map_err(plain).with_context(|| trouble(&self.path))
+    /// Each ceiling is a resource, and its GB/s or GFLOP/s.
+    pub fn add_ceilings(
+        &mut self,
+        isa: &str,
+        threads: usize,
+        ceilings: impl IntoIterator<Item = (&'static str, f64)>,
+    ) -> Result<()> {
+        let run_id = self.run_id.clone();
+        self.commit(ceilings.into_iter().map(|(resource, giga_per_s)| {
+            sqlx::query(
+                "INSERT INTO ceilings (run_id, isa, threads, resource, giga_per_s)
+                 VALUES (?, ?, ?, ?, ?)",
+            )
+            .bind(&run_id)
+            .bind(isa)
+            .bind(threads as i64)
+            .bind(resource)
+            .bind(giga_per_s)
+        }))
     }
 
     fn commit(&mut self, statements: impl IntoIterator<Item = Statement>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The database as a whole, for the commands that read, join and thin it out.
 
 pub mod export;
+pub mod history;
 pub mod merge;
 pub mod peers;
 pub mod prune;

@@ -13,8 +13,7 @@ use crate::project::Project;
 use crate::session::Session;
 use crate::store::Store;
 use crate::variant::Variant;
-use crate::worker::Worker;
-use crate::{console, lock_file};
+use crate::{ceilings, console, lock_file};
 
 const DEFAULT_ALLOWANCE: Duration = Duration::from_millis(600);
 const CPU_WEIGHT_MIB: u64 = 1024;
@@ -35,15 +34,16 @@ pub fn run(arguments: &Bench) -> Result<()> {
 
     let (mut cubins, mut copy_gb_s) = (None, None);
     let mut pools = match hardware.gpu() {
-        None => cpu_pools(&project, &cases, &mut winners, &threads, &mut store)?,
+        None => {
+            ceilings::measure_cpu(&mut store, &cases, weight_mib)?;
+            cpu_pools(&project, &cases, &mut winners, &threads, &mut store)?
+        }
         Some(gpu) => {
-            gpu.require_memory("measuring the copy bandwidth", 2 * gpu.copy_bytes() as u64)?;
             let wanted = wanted(&cases, &winners);
             let mut pools = Pool::covering(&wanted);
             cubins = project.cubins(gpu)?;
             pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
-            copy_gb_s =
-                Some(Worker::for_gpu(gpu, cubins.as_ref()).copy_bandwidth(gpu.copy_bytes())?);
+            copy_gb_s = Some(ceilings::measure_gpu(&mut store, &cases, gpu, cubins.as_ref())?);
             pools
         }
     };

@@ -1,10 +1,12 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod completions;
 pub mod db;
 pub mod devices;
 pub mod emit;
 pub mod emit_gpu;
+pub mod report;
 pub mod tune;
 pub mod verify;
 pub mod verify_gpu;

@@ -13,7 +13,7 @@ use crate::model::Model;
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::session::Session;
-use crate::{console, lock_file, machine, plots};
+use crate::{ceilings, console, lock_file, machine, report};
 
 pub fn run(arguments: &Tune) -> Result<()> {
     let Tune { selection, running, .. } = arguments;
@@ -50,9 +50,16 @@ pub fn run(arguments: &Tune) -> Result<()> {
     if let Some(gpu) = hardware.gpu() {
         cubins = project.cubins(gpu)?;
         pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
+        // Only a plot needs it, so tuning goes on without.
+        if !gpu.software
+            && let Err(error) = ceilings::measure_gpu(&mut store, &cases, gpu, cubins.as_ref())
+        {
+            console::note(format_args!("warning: the roofline gets no bandwidth: {error:#}"));
+        }
     } else {
         pool::fill(&mut pools, project.compiler()?.as_ref())?;
         pool::check(&mut pools, &threads, &mut store)?;
+        ceilings::measure_cpu(&mut store, &cases, weight_mib)?;
     }
     let session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget);
     let findings = search(session, &cases, arguments.budget)?;
@@ -64,7 +71,7 @@ pub fn run(arguments: &Tune) -> Result<()> {
     if !findings.is_empty() {
         let mut written =
             Vec::from_iter(lock_file::publish(&project, &catalog, hardware.device(), &findings)?);
-        let plots = plots::draw(&hardware.title(), &store.winners()?, &plot_folder)?;
+        let plots = report::draw_run(store.path(), store.run_id(), &plot_folder)?;
         written.push(store.path());
         for path in written.into_iter().chain(plots.iter().map(AsRef::as_ref)) {
             console::note(format_args!("wrote {}", project.shorten(path).display()));

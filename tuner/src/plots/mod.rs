@@ -1,56 +1,46 @@
-//! SVG plots, drawn from what the database holds.
+//! SVG plots. They know numbers and labels, and nothing of the database.
 
-mod gains;
-mod throughput;
+mod axis;
+mod canvas;
+pub mod curves;
+pub mod progress;
+pub mod ratios;
+pub mod tiles;
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result};
-use plotters::prelude::*;
-
-use crate::store::Winner;
-
-/// Okabe and Ito's colours, which colour-blind readers can tell apart, without the pale yellow.
-const COLOURS: [RGBColor; 7] = [
-    RGBColor(0, 114, 178),
-    RGBColor(230, 159, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(213, 94, 0),
-    RGBColor(204, 121, 167),
-    RGBColor(86, 180, 233),
-    RGBColor(0, 0, 0),
-];
-const GRID: RGBColor = RGBColor(225, 225, 225);
-
-const TITLE: (&str, u32) = ("sans-serif", 22);
-const TEXT: (&str, u32) = ("sans-serif", 16);
-
-/// Writes every plot of some winners of one device into `folder`, and returns the files.
-pub fn draw(device: &str, winners: &[Winner], folder: &Path) -> Result<Vec<PathBuf>> {
-    let plots = [
-        ("throughput.svg", throughput::svg(device, winners)?),
-        ("default-vs-tuned.svg", gains::svg(device, winners)?),
-    ];
-    let write = |(name, svg)| {
-        let path = folder.join(name);
-        fs::write(&path, svg).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(path)
-    };
-    plots.into_iter().map(write).collect()
+/// What a plot says about itself, so that its file can stand alone.
+pub struct Heading {
+    pub title: String,
+    pub subtitle: String,
 }
 
-/// What times must share to be drawn together.
-fn setting(winner: &Winner) -> String {
-    match winner.threads {
-        None => winner.isa.clone(),
-        Some(1) => format!("{}, 1 thread", winner.isa),
-        Some(threads) => format!("{}, {threads} threads", winner.isa),
+/// Three significant digits, or all those before the point.
+pub fn rounded(value: f64) -> String {
+    let decimals = (2.0 - (1.0005 * value).log10().floor()).clamp(0.0, 6.0) as usize;
+    format!("{value:.decimals$}")
+}
+
+pub fn times(ratio: f64) -> String {
+    format!("{ratio:.2}×")
+}
+
+pub fn duration(microseconds: f64) -> String {
+    match microseconds {
+        ..999.5 => format!("{} µs", rounded(microseconds)),
+        ..999.5e3 => format!("{} ms", rounded(microseconds / 1e3)),
+        _ => format!("{} s", rounded(microseconds / 1e6)),
     }
 }
 
-/// Room for the longest of `lines`. It is an estimate, since the viewer picks the font.
-fn text_width(lines: &[impl AsRef<str>]) -> u32 {
-    let longest = lines.iter().map(|line| line.as_ref().chars().count()).max().unwrap_or(0);
-    8 * (longest as u32 + 2)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_keep_three_digits() {
+        assert_eq!(
+            [0.01234, 9.999, 63.44, 4096.4].map(rounded),
+            ["0.0123", "10.0", "63.4", "4096"]
+        );
+        assert_eq!([529.3, 999.7, 2.5e6].map(duration), ["529 µs", "1.00 ms", "2.50 s"]);
+    }
 }

@@ -8,8 +8,10 @@ mod db;
 #[path = "../../../tests/cuda/emulator/mod.rs"]
 mod emulator;
 mod gpus;
+mod help;
 mod history;
 mod model;
+mod report;
 mod sandbox;
 #[path = "../../../tests/common/skip.rs"]
 mod skip;

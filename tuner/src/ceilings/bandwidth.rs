@@ -1,27 +1,31 @@
 //! How fast this machine reads memory, which bounds a product with one row.
 
 use std::hint::black_box;
-use std::time::Instant;
+use std::io;
 
-/// GB/s with the best of several ways to read, so that the bound is not an easy one.
-pub fn measure(bytes: usize, threads: usize) -> f64 {
-    let mut memory = memmap2::MmapMut::map_anon(bytes).expect("memory to read");
+use super::together;
+
+/// GB/s with the best of several ways to read, so that the bound is not an easy one. Each way
+/// counts with the median of `passes`, which is odd.
+pub fn measure(bytes: usize, threads: usize, passes: usize) -> io::Result<f64> {
+    let mut memory = memmap2::MmapMut::map_anon(bytes)?;
     #[cfg(target_os = "linux")]
     memory.advise(memmap2::Advice::HugePage).ok();
     memory.fill(1);
-    let pass = |(streams, ahead)| {
-        let start = Instant::now();
-        std::thread::scope(|scope| {
-            for share in memory.chunks(bytes.div_ceil(threads)) {
-                scope.spawn(move || black_box(read(share, streams, ahead)));
-            }
-        });
-        bytes as f64 / start.elapsed().as_secs_f64() / 1e9
+    let share = bytes / threads;
+    let median_seconds = |(streams, ahead)| {
+        let read_share = |thread: usize| {
+            black_box(read(&memory[thread * share..][..share], streams, ahead));
+        };
+        let mut seconds =
+            Vec::from_iter((0..passes).map(|_| together::seconds(threads, read_share)));
+        seconds.sort_by(f64::total_cmp);
+        seconds[passes / 2]
     };
     let ways = [1, 2, 4]
         .into_iter()
         .flat_map(|streams| [0, 1024, 2048, 8192].map(|ahead| (streams, ahead)));
-    ways.map(|way| super::median(&[way; 3].map(pass))).fold(0.0, f64::max)
+    Ok(bytes as f64 / ways.map(median_seconds).fold(f64::INFINITY, f64::min) / 1e9)
 }
 
 /// Touches every cache line, in `streams` places at once, prefetching `ahead` bytes.

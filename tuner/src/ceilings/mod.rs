@@ -1,0 +1,71 @@
+//! What a device can do at most, measured briefly for the roofline.
+
+mod bandwidth;
+#[cfg(target_arch = "x86_64")]
+mod peak;
+mod together;
+
+use anyhow::Result;
+
+use crate::case::Case;
+use crate::cli::distinct;
+use crate::gpu::{Cubins, Gpu};
+use crate::hardware::Set;
+use crate::store::Store;
+use crate::worker::Worker;
+use crate::{console, machine};
+
+/// With less to read, a thread's pass is too short to time.
+const MIN_MIB_A_THREAD: u64 = 16;
+
+/// Stores the CPU's ceilings for each setting of `cases`. Memory is no limit to one hot copy of
+/// the weights, so with a `weight_mib` of 0 it is not measured.
+pub fn measure_cpu(store: &mut Store, cases: &[Case], weight_mib: u64) -> Result<()> {
+    let (sets, counts) = (
+        distinct(cases.iter().map(|case| case.set)),
+        distinct(cases.iter().map(|case| case.threads)),
+    );
+    for threads in counts {
+        let read = (weight_mib > 0).then(|| read_bandwidth(threads)).flatten();
+        for &set in &sets {
+            let ceilings = peaks(set, threads).into_iter().chain(read.map(|read| ("read", read)));
+            store.add_ceilings(&set.name(), threads, ceilings)?;
+        }
+    }
+    Ok(())
+}
+
+/// Stores a GPU's copy bandwidth for each setting of `cases`, and returns it in GB/s.
+pub fn measure_gpu(
+    store: &mut Store,
+    cases: &[Case],
+    gpu: &Gpu,
+    cubins: Option<&Cubins>,
+) -> Result<f64> {
+    gpu.require_memory("measuring the copy bandwidth", 2 * gpu.copy_bytes() as u64)?;
+    let copy = Worker::for_gpu(gpu, cubins).copy_bandwidth(gpu.copy_bytes())?;
+    for (set, threads) in distinct(cases.iter().map(|case| (case.set, case.threads))) {
+        store.add_ceilings(&set.name(), threads, [("copy", copy)])?;
+    }
+    Ok(copy)
+}
+
+fn read_bandwidth(threads: usize) -> Option<f64> {
+    let wanted = machine::uncached_weight_mib().max(MIN_MIB_A_THREAD * threads as u64) << 20;
+    let bytes = wanted.min(machine::memory().map_or(u64::MAX, |all| all / 4));
+    let warn = |error: &_| {
+        console::note(format_args!("warning: cannot measure the memory's bandwidth: {error}"))
+    };
+    bandwidth::measure(bytes as usize, threads, 1).inspect_err(warn).ok()
+}
+
+#[cfg(target_arch = "x86_64")]
+fn peaks(set: Set, threads: usize) -> Vec<(&'static str, f64)> {
+    if let Set::Cpu(isa) = set { peak::measure(isa, threads) } else { Vec::new() }
+}
+
+/// No roof is better than one that is too low, as a loop in plain Rust would give.
+#[cfg(not(target_arch = "x86_64"))]
+fn peaks(_: Set, _: usize) -> Vec<(&'static str, f64)> {
+    Vec::new()
+}

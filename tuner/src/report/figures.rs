@@ -1,0 +1,296 @@
+//! The plots that sum up one device, each with a sentence on what it shows.
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::timing::Timing;
+use crate::archive::history::{History, Peer};
+use crate::archive::records::Device;
+use crate::builtin::same_name;
+use crate::cli::distinct;
+use crate::plots::curves::{self, Panel, Point, Roof};
+use crate::plots::ratios::{self, Row};
+use crate::plots::{Heading, duration, rounded, times};
+
+#[derive(Serialize)]
+pub struct Figure {
+    /// Its file's name, without the extension.
+    pub name: String,
+    pub svg: String,
+    pub caption: String,
+    pub headline: Option<Headline>,
+}
+
+/// A figure for the top of the page.
+#[derive(Serialize)]
+pub struct Headline {
+    pub label: String,
+    pub value: String,
+    pub detail: String,
+}
+
+/// One device's timings. A plot with nothing to show is `None`.
+pub struct Subject<'a> {
+    pub history: &'a History,
+    pub device: &'a Device,
+    pub timings: &'a [Timing<'a>],
+}
+
+impl Subject<'_> {
+    pub fn throughput(&self) -> Result<Option<Figure>> {
+        let fastest = self.timings.iter().max_by(|a, b| a.gflops().total_cmp(&b.gflops()));
+        let Some(fastest) = fastest else { return Ok(None) };
+        let caption = |timing: &Timing| {
+            let shape = timing.problem.shape;
+            format!("N = {}, K = {}, {}", shape.n, shape.k, timing.attempt.setting())
+        };
+        let panels =
+            self.panels(caption, |timing| timing.problem.shape.m as f64, |_| Roof::default());
+        Ok(Some(Figure {
+            name: "throughput".into(),
+            svg: curves::throughput(&self.heading("Throughput against M"), &panels)?,
+            caption:
+                "M = 1 is one token being generated, and a large M is a prompt. A multiplication \
+                      and an addition count as two operations, in integers too."
+                    .into(),
+            headline: Some(Headline {
+                label: "Highest throughput".into(),
+                value: format!("{} GFLOP/s", rounded(fastest.gflops())),
+                detail: fastest.attempt.title(),
+            }),
+        }))
+    }
+
+    pub fn roofline(&self) -> Result<Option<Figure>> {
+        let intensity =
+            |timing: &Timing| 2.0 * timing.problem.shape.multiply_adds() / timing.bytes();
+        let panels =
+            self.panels(|timing| timing.attempt.setting(), intensity, |timings| self.roof(timings));
+        if panels.iter().all(|panel| panel.roof.bandwidth.is_none() && panel.roof.peaks.is_empty())
+        {
+            return Ok(None);
+        }
+        let mut caption = String::from(
+            "The slope is what memory delivers and a level line is what the arithmetic units can do, \
+             each the best that the tuner has measured on this device. The gap above a point is the \
+             most that a better kernel could gain.",
+        );
+        let cached = self.timings.iter().filter(|timing| timing.may_be_cached()).count();
+        if cached > 0 {
+            caption += &format!(
+                " For {cached} of the {} points, under 64 MiB of weights rotated, so they may have \
+                 come from a cache and can lie above the slope.",
+                self.timings.len()
+            );
+        }
+        let share = |timing: &Timing| {
+            let (name, bandwidth) = self.roof(&[*timing]).bandwidth?;
+            Some((timing.bytes() / timing.outcome.median_us / 1e3 / bandwidth, name))
+        };
+        let single = self
+            .timings
+            .iter()
+            .filter(|timing| timing.problem.shape.m == 1 && !timing.may_be_cached());
+        let (shares, names): (Vec<f64>, Vec<String>) = single.filter_map(share).unzip();
+        let headline = names.first().map(|name| Headline {
+            label: "Memory in use at M = 1".into(),
+            value: format!("{:.0}%", 100.0 * geometric_mean(shares.iter().copied())),
+            detail: format!("of the measured {name}, over {}", count(shares.len(), "problem")),
+        });
+        let svg = curves::roofline(&self.heading("Roofline"), &panels)?;
+        Ok(Some(Figure { name: "roofline".into(), svg, caption, headline }))
+    }
+
+    pub fn gains(&self) -> Result<Option<Figure>> {
+        let settings = distinct(self.timings.iter().map(|timing| timing.attempt.setting()));
+        let row = |timing: &Timing| {
+            let (shape, setting) = (timing.problem.shape, timing.attempt.setting());
+            Some(Row {
+                group: timing.attempt.series(),
+                label: if settings.len() == 1 {
+                    shape.to_string()
+                } else {
+                    format!("{shape}, {setting}")
+                },
+                speeds: [shape.gflops(timing.outcome.default_us?), timing.gflops()],
+                tooltip: timing.tooltip(),
+            })
+        };
+        let rows = Vec::from_iter(self.timings.iter().filter_map(row));
+        let Some(most) = rows.iter().map(Row::ratio).reduce(f64::max) else { return Ok(None) };
+        let beaten = rows.iter().filter(|row| row.ratio() > 1.0 + 1e-9).count();
+        let mut heading = self.heading("Tuned against default");
+        if let [only] = &settings[..] {
+            heading.subtitle += &format!(", {only}");
+        }
+        Ok(Some(Figure {
+            name: "default-vs-tuned".into(),
+            svg: ratios::svg(&heading, ["default", "tuned"], &rows)?,
+            caption: format!(
+                "A variant beat the default in {beaten} of {}. The two were timed in alternation, \
+                 and at 1.00× the default stayed, since no gain cleared the noise.",
+                count(rows.len(), "problem")
+            ),
+            headline: Some(Headline {
+                label: "Gain from tuning".into(),
+                value: times(geometric_mean(rows.iter().map(Row::ratio))),
+                detail: format!(
+                    "over {}, and {} at most",
+                    count(rows.len(), "problem"),
+                    times(most)
+                ),
+            }),
+        }))
+    }
+
+    /// One for each peer.
+    pub fn peers(&self) -> Result<Vec<Figure>> {
+        let mut peers =
+            Vec::from_iter(self.history.peers.iter().filter(|peer| peer.device == *self.device));
+        let key = |Peer { time, .. }: &Peer| {
+            let size = [time.shape.n, time.shape.k, time.shape.m];
+            (
+                time.peer.clone(),
+                time.scheme.to_lowercase(),
+                time.activations.clone(),
+                time.isa.clone(),
+                time.threads,
+                size,
+            )
+        };
+        peers.sort_by_cached_key(|peer| key(peer));
+        peers.dedup_by_key(|peer| key(peer));
+        let figures =
+            peers.chunk_by(|a, b| a.time.peer == b.time.peer).map(|times| self.peer(times));
+        figures.filter_map(Result::transpose).collect()
+    }
+
+    fn peer(&self, peers: &[&Peer]) -> Result<Option<Figure>> {
+        let name = &peers[0].time.peer;
+        let (rows, is_paired): (Vec<Row>, Vec<bool>) = peers
+            .iter()
+            .filter_map(|peer| Some((self.against(peer)?, peer.time.ours_us.is_some())))
+            .unzip();
+        if rows.is_empty() {
+            return Ok(None);
+        }
+        let mut caption = match is_paired.iter().filter(|is_paired| !**is_paired).count() {
+            0 => "The two were timed in alternation.".into(),
+            apart => format!(
+                "In {apart} of {} the two were timed at different moments, so the ratio includes any \
+                 change in the machine's speed.",
+                count(rows.len(), "problem")
+            ),
+        };
+        if rows.len() < peers.len() {
+            caption +=
+                &format!(" We have no time for {} more of the peer's.", peers.len() - rows.len());
+        }
+        let least = rows.iter().map(Row::ratio).fold(f64::INFINITY, f64::min);
+        Ok(Some(Figure {
+            name: format!("against-{name}"),
+            svg: ratios::svg(&self.heading(&format!("Against {name}")), ["peer", "ours"], &rows)?,
+            caption,
+            headline: Some(Headline {
+                label: format!("Against {name}"),
+                value: times(geometric_mean(rows.iter().map(Row::ratio))),
+                detail: format!(
+                    "over {}, and {} at least",
+                    count(rows.len(), "problem"),
+                    times(least)
+                ),
+            }),
+        }))
+    }
+
+    /// Our side is the line's own, or else our fastest time that agrees with all that it states.
+    fn against(&self, Peer { time, .. }: &Peer) -> Option<Row> {
+        let agrees = |Timing { problem, .. }: &&Timing| {
+            same_name(&problem.scheme, &time.scheme)
+                && problem.shape == time.shape
+                && time.threads.is_none_or(|threads| threads as usize == problem.threads)
+                && time.isa.as_ref().is_none_or(|isa| same_name(isa, &problem.isa))
+                && time
+                    .activations
+                    .as_ref()
+                    .is_none_or(|mode| same_name(mode, &problem.activations))
+        };
+        let stored = self.timings.iter().filter(agrees).map(|timing| timing.outcome.median_us);
+        let ours_us = time.ours_us.or(stored.reduce(f64::min))?;
+        let threads = time
+            .threads
+            .filter(|_| self.device.backend == "cpu")
+            .map(|threads| count(threads as usize, "thread"));
+        let label = [Some(time.shape.to_string()), time.isa.clone(), threads];
+        Some(Row {
+            group: Vec::from_iter([&time.scheme].into_iter().chain(&time.activations).cloned())
+                .join(" "),
+            label: Vec::from_iter(label.into_iter().flatten()).join(", "),
+            speeds: [time.median_us, ours_us].map(|us| time.shape.gflops(us)),
+            tooltip: format!(
+                "{}: {}; ours: {}",
+                time.peer,
+                duration(time.median_us),
+                duration(ours_us)
+            ),
+        })
+    }
+
+    fn heading(&self, title: &str) -> Heading {
+        Heading { title: title.into(), subtitle: self.device.to_string() }
+    }
+
+    /// Timings with the same caption share a panel.
+    fn panels(
+        &self,
+        caption: impl Fn(&Timing) -> String,
+        x: impl Fn(&Timing) -> f64,
+        roof: impl Fn(&[Timing]) -> Roof,
+    ) -> Vec<Panel> {
+        let point = |timing: &Timing| Point {
+            kernel: timing.attempt.series(),
+            line: (timing.problem.shape.n, timing.problem.shape.k),
+            x: x(timing),
+            gflops: timing.gflops(),
+            tooltip: timing.tooltip(),
+        };
+        let panel = |wanted: String| {
+            let shown = Vec::from_iter(
+                self.timings.iter().copied().filter(|timing| caption(timing) == wanted),
+            );
+            Panel { caption: wanted, points: shown.iter().map(point).collect(), roof: roof(&shown) }
+        };
+        distinct(self.timings.iter().map(&caption)).into_iter().map(panel).collect()
+    }
+
+    /// `timings` share a setting.
+    fn roof(&self, timings: &[Timing]) -> Roof {
+        let (mut roof, problem) = (Roof::default(), timings[0].problem);
+        for ceiling in &self.history.ceilings {
+            if (&ceiling.device, &ceiling.isa, ceiling.threads)
+                != (self.device, &problem.isa, problem.threads)
+            {
+                continue;
+            }
+            let is_used =
+                |mode: &str| timings.iter().any(|timing| timing.problem.activations == mode);
+            match ceiling.resource.as_str() {
+                way @ ("read" | "copy") => {
+                    roof.bandwidth = Some((format!("{way} bandwidth"), ceiling.giga_per_s))
+                }
+                mode if self.device.backend == "cpu" && !is_used(mode) => {}
+                mode => roof.peaks.push((mode.into(), ceiling.giga_per_s)),
+            }
+        }
+        roof
+    }
+}
+
+pub fn geometric_mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
+    let count = values.len() as f64;
+    (values.map(f64::ln).sum::<f64>() / count).exp()
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

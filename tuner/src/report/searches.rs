@@ -1,0 +1,135 @@
+//! Each problem's result, and the search behind it.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::figures::Figure;
+use crate::archive::history::{Attempt, History};
+use crate::plots::progress::{self, Runner};
+use crate::plots::tiles::{self, Cell};
+use crate::plots::{Heading, duration, rounded, times};
+
+/// A row of the page's table of results.
+#[derive(Serialize)]
+pub struct Search {
+    kernel: String,
+    shape: String,
+    setting: String,
+    variant: String,
+    time: String,
+    gflops: String,
+    gain: String,
+    pub figures: Vec<Figure>,
+    #[serde(skip)]
+    pub speedup: f64,
+    /// Whether its figures show without a click.
+    pub is_open: bool,
+}
+
+impl Search {
+    pub fn new(history: &History, attempt: &Attempt) -> Result<Self> {
+        let (shape, outcome) = (attempt.problem.shape, attempt.outcome.as_ref());
+        let speedup = outcome.and_then(|outcome| Some(outcome.default_us? / outcome.median_us));
+        let mut figures = Vec::new();
+        if attempt.command == "tune" {
+            figures.extend(heat_map(history, attempt)?);
+            figures.extend(race(history, attempt)?);
+        }
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "–".into());
+        Ok(Self {
+            kernel: attempt.series(),
+            shape: shape.to_string(),
+            setting: attempt.setting(),
+            variant: outcome.map_or("did not finish".into(), |outcome| outcome.variant.clone()),
+            time: or_dash(outcome.map(|outcome| duration(outcome.median_us))),
+            gflops: or_dash(outcome.map(|outcome| rounded(shape.gflops(outcome.median_us)))),
+            gain: or_dash(speedup.map(times)),
+            figures,
+            speedup: speedup.unwrap_or(0.0),
+            is_open: false,
+        })
+    }
+}
+
+/// Has the newest figure of each variant from every search of the problem, shards included.
+fn heat_map(history: &History, attempt: &Attempt) -> Result<Option<Figure>> {
+    let is_alike = |other: &&Attempt| {
+        (&other.device, &other.problem, &other.command, &other.default_variant)
+            == (&attempt.device, &attempt.problem, &attempt.command, &attempt.default_variant)
+    };
+    let mut speeds: BTreeMap<&str, Option<f64>> = BTreeMap::new();
+    // Later entries replace earlier ones, and the search that is shown has the last word.
+    for search in history.attempts.iter().rev().filter(is_alike).chain([attempt]) {
+        speeds.extend(
+            history.laps(search).iter().map(|lap| (&*lap.variant, Some(1.0 / lap.relative))),
+        );
+        let failures = history.failures.iter().filter(|failure| {
+            (&failure.run_id, &failure.fingerprint) == (&search.run_id, &search.problem.fingerprint)
+                && failure.case_id.as_ref().is_none_or(|case_id| *case_id == search.case_id)
+                && failure.variant.split('_').next() == Some(&search.problem.isa)
+        });
+        speeds.extend(failures.map(|failure| (&*failure.variant, None)));
+    }
+    if speeds.len() < 2 {
+        return Ok(None);
+    }
+    let mut caption = String::from(
+        "A row's words and then a column's spell a variant. Each figure is the variant's latest, and \
+         one that was dropped early rests on few samples. A variant wins only if its gain clears \
+         the noise.",
+    );
+    if speeds.get(&*attempt.default_variant) == Some(&None) {
+        caption += " The default failed, so the first variant that worked stands in for it.";
+    }
+    let cell = |(variant, speed): (&str, _)| Cell {
+        variant: variant.into(),
+        speed,
+        is_default: variant == attempt.default_variant,
+        is_winner: has_won(attempt, variant),
+    };
+    let svg = tiles::svg(
+        &heading("The space of variants", attempt),
+        &Vec::from_iter(speeds.into_iter().map(cell)),
+    )?;
+    Ok(Some(Figure { name: format!("{}-tiles", attempt.title()), svg, caption, headline: None }))
+}
+
+fn race(history: &History, attempt: &Attempt) -> Result<Option<Figure>> {
+    let mut laps: BTreeMap<&str, Vec<(f64, f64)>> = BTreeMap::new();
+    let mut samples = 0.0;
+    for stage in history.laps(attempt).chunk_by(|a, b| a.stage == b.stage) {
+        samples += stage.iter().map(|lap| lap.samples).sum::<f64>();
+        for lap in stage.iter().filter(|lap| lap.variant != attempt.default_variant) {
+            laps.entry(&lap.variant).or_default().push((samples, 1.0 / lap.relative));
+        }
+    }
+    if laps.is_empty() {
+        return Ok(None);
+    }
+    let runner = |(variant, laps): (&str, _)| Runner {
+        variant: variant.into(),
+        is_winner: has_won(attempt, variant),
+        laps,
+    };
+    Ok(Some(Figure {
+        name: format!("{}-progress", attempt.title()),
+        svg: progress::svg(
+            &heading("Progress of the search", attempt),
+            &Vec::from_iter(laps.into_iter().map(runner)),
+        )?,
+        caption:
+            "A dot is a variant at the end of a stage, and its line ends where it was dropped."
+                .into(),
+        headline: None,
+    }))
+}
+
+fn has_won(attempt: &Attempt, variant: &str) -> bool {
+    attempt.outcome.as_ref().is_some_and(|outcome| outcome.variant == variant)
+}
+
+fn heading(title: &str, attempt: &Attempt) -> Heading {
+    Heading { title: title.into(), subtitle: format!("{}, on {}", attempt.title(), attempt.device) }
+}

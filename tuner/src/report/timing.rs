@@ -1,0 +1,88 @@
+//! Finished cases, and which of them a report shows.
+
+use std::collections::HashSet;
+
+use crate::archive::history::{Attempt, Outcome};
+use crate::archive::records::Problem;
+use crate::plots::{duration, rounded};
+
+/// Weights that fill less than this may have stayed in a cache. The tuner's default is never less.
+const UNCACHED_BYTES: f64 = (64 << 20) as f64;
+
+#[derive(Clone, Copy)]
+pub struct Timing<'a> {
+    pub attempt: &'a Attempt,
+    pub problem: &'a Problem,
+    pub outcome: &'a Outcome,
+}
+
+/// One of `attempts` for each problem, in reading order: the current winner, or else the newest
+/// that finished, or else the newest. Those of an older generator than the newest are left out.
+pub fn representatives<'a>(attempts: impl Iterator<Item = &'a Attempt>) -> Vec<&'a Attempt> {
+    let mut attempts = Vec::from_iter(attempts);
+    let generator = attempts.iter().map(|attempt| attempt.generator).max();
+    attempts.sort_by_key(|attempt| {
+        attempt.outcome.as_ref().map_or(2, |outcome| u8::from(!outcome.is_best))
+    });
+    let mut seen = HashSet::new();
+    attempts.retain(|attempt| {
+        Some(attempt.generator) == generator && seen.insert(order(&attempt.problem))
+    });
+    attempts.sort_by_key(|attempt| order(&attempt.problem));
+    attempts
+}
+
+pub fn finished<'a>(attempts: &[&'a Attempt]) -> Vec<Timing<'a>> {
+    let timing = |&attempt: &&'a Attempt| {
+        Some(Timing { attempt, problem: &attempt.problem, outcome: attempt.outcome.as_ref()? })
+    };
+    attempts.iter().filter_map(timing).collect()
+}
+
+pub fn order(problem: &Problem) -> impl Ord + std::hash::Hash + '_ {
+    let Problem { scheme, kernel, activations, fingerprint, isa, threads, shape } = problem;
+    (scheme, kernel, activations, fingerprint, isa, threads, [shape.n, shape.k, shape.m])
+}
+
+impl Attempt {
+    /// The kernel and its mode.
+    pub fn series(&self) -> String {
+        format!("{} {}", self.problem.name(), self.problem.activations)
+    }
+
+    /// What times must share to be drawn together.
+    pub fn setting(&self) -> String {
+        let Problem { isa, threads, .. } = &self.problem;
+        match threads {
+            _ if self.device.backend != "cpu" => isa.clone(),
+            1 => format!("{isa}, 1 thread"),
+            _ => format!("{isa}, {threads} threads"),
+        }
+    }
+
+    pub fn title(&self) -> String {
+        format!("{}, {}, {}", self.series(), self.problem.shape, self.setting())
+    }
+}
+
+impl Timing<'_> {
+    pub fn gflops(&self) -> f64 {
+        self.problem.shape.gflops(self.outcome.median_us)
+    }
+
+    /// What a call must move at least: the packed weights, the activations and the output.
+    pub fn bytes(&self) -> f64 {
+        let element = if self.problem.isa.ends_with("f16") { 2.0 } else { 4.0 };
+        let [m, n, k] = self.problem.shape.sizes().map(|size| size as f64);
+        self.attempt.packed_bytes + element * m * (k + n)
+    }
+
+    pub fn may_be_cached(&self) -> bool {
+        self.attempt.packed_bytes * self.attempt.copies < UNCACHED_BYTES
+    }
+
+    pub fn tooltip(&self) -> String {
+        let (time, speed) = (duration(self.outcome.median_us), rounded(self.gflops()));
+        format!("{}: {time}, {speed} GFLOP/s, {}", self.attempt.title(), self.outcome.variant)
+    }
+}
