@@ -28,27 +28,60 @@ pub fn measure(bytes: usize, threads: usize, passes: usize) -> io::Result<f64> {
     Ok(bytes as f64 / ways.map(median_seconds).fold(f64::INFINITY, f64::min) / 1e9)
 }
 
-/// Touches every cache line, in `streams` places at once, prefetching `ahead` bytes.
+/// Touches every cache line, in `streams` places at once, prefetching `ahead` bytes. It is
+/// assembly, so that a debug build finds the same bound.
+#[cfg(target_arch = "x86_64")]
 fn read(bytes: &[u8], streams: usize, ahead: usize) -> u8 {
     let (len, mut sum) = (bytes.len() / streams, 0);
-    for at in (0..len).step_by(64) {
-        for stream in 0..streams {
-            let byte = &bytes[stream * len + at];
-            if ahead > 0 {
-                prefetch(std::ptr::from_ref(byte).wrapping_add(ahead));
-            }
-            sum ^= byte;
-        }
+    if len == 0 {
+        return sum;
+    }
+    // SAFETY: it reads at `stream * len + at` for `stream < streams` and `at < len`, which is
+    // within `bytes`. A prefetch never faults.
+    unsafe {
+        std::arch::asm!(
+            "2:",
+            "lea {byte}, [{start} + {at}]",
+            "mov {left}, {streams}",
+            "3:",
+            "prefetcht0 [{byte} + {ahead}]",
+            "xor {sum}, [{byte}]",
+            "add {byte}, {len}",
+            "dec {left}",
+            "jnz 3b",
+            "add {at}, 64",
+            "cmp {at}, {len}",
+            "jb 2b",
+            start = in(reg) bytes.as_ptr(),
+            len = in(reg) len,
+            streams = in(reg) streams,
+            ahead = in(reg) ahead,
+            at = inout(reg) 0usize => _,
+            byte = out(reg) _,
+            left = out(reg) _,
+            sum = inout(reg_byte) sum,
+            options(readonly, nostack),
+        );
     }
     sum
 }
 
-#[cfg(target_arch = "x86_64")]
-fn prefetch(at: *const u8) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(at.cast()) }
+#[cfg(not(target_arch = "x86_64"))]
+fn read(bytes: &[u8], streams: usize, _ahead: usize) -> u8 {
+    let len = bytes.len() / streams;
+    let lines =
+        (0..len).step_by(64).flat_map(|at| (0..streams).map(move |stream| stream * len + at));
+    lines.fold(0, |sum, at| sum ^ bytes[at])
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-fn prefetch(_: *const u8) {}
+#[cfg(test)]
+#[test]
+fn every_line_is_read_once() {
+    for (streams, line) in
+        [1, 2, 4].into_iter().flat_map(|streams| (0..8).map(move |line| (streams, line)))
+    {
+        let mut bytes = [0; 8 * 64];
+        bytes[64 * line] = 7;
+        assert_eq!(read(&bytes, streams, 1024), 7);
+    }
+}

@@ -81,6 +81,14 @@ impl<'a> Canvas<'a> {
         Ok(self.area.draw(&Rectangle::new(corners, style))?)
     }
 
+    pub fn outline(&self, [(x, y), (right, bottom)]: [Pixel; 2]) -> Result<()> {
+        // One side twice, so that the first corner is joined like the others.
+        self.line(
+            [(x, y), (right, y), (right, bottom), (x, bottom), (x, y), (right, y)],
+            INK.stroke_width(3),
+        )
+    }
+
     /// Shapes tell series apart where colours repeat, or are not seen.
     pub fn marker(&self, series: usize, (x, y): Pixel) -> Result<()> {
         let shapes: [&[Pixel]; 5] = [

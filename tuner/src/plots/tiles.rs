@@ -121,7 +121,7 @@ fn draw(
         mark_default(canvas, (left, top))?;
     }
     if cell.is_winner {
-        canvas.rectangle(corners, INK.stroke_width(2))?;
+        canvas.outline(corners)?;
     }
     Ok(())
 }
@@ -149,7 +149,7 @@ fn legend(canvas: &Canvas, y: i32) -> Result<()> {
         canvas.text(&format!("{speed}×"), (x + 20, y + 28), HPos::Center, MUTED)?;
     }
     canvas.text("speed over the default (ratio)", (322, y + 8), HPos::Left, MUTED)?;
-    canvas.rectangle([(540, y), (564, y + 14)], INK.stroke_width(2))?;
+    canvas.outline([(540, y), (564, y + 14)])?;
     canvas.text("winner", (572, y + 8), HPos::Left, MUTED)?;
     canvas.rectangle([(640, y), (664, y + 14)], EVEN.filled())?;
     mark_default(canvas, (640, y))?;

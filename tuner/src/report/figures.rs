@@ -12,6 +12,9 @@ use crate::plots::curves::{self, Panel, Point, Roof};
 use crate::plots::ratios::{self, Row};
 use crate::plots::{Heading, duration, rounded, times};
 
+/// A kernel only reads, which can be a little faster than the copy that a GPU's roof comes from.
+const ROOF_TOLERANCE: f64 = 1.15;
+
 #[derive(Serialize)]
 pub struct Figure {
     /// Its file's name, without the extension.
@@ -87,13 +90,19 @@ impl Subject<'_> {
             let (name, bandwidth) = self.roof(&[*timing]).bandwidth?;
             Some((timing.bytes() / timing.outcome.median_us / 1e3 / bandwidth, name))
         };
+        let uncached = self.timings.iter().filter(|timing| !timing.may_be_cached());
+        let is_too_low = uncached.filter_map(share).any(|(share, _)| share > ROOF_TOLERANCE);
+        if is_too_low {
+            caption += " A point from memory lies above the slope, so the slope is too low: the \
+                        device may have been busy when it was measured.";
+        }
         let single = self
             .timings
             .iter()
             .filter(|timing| timing.problem.shape.m == 1 && !timing.may_be_cached());
         let (shares, names): (Vec<f64>, Vec<String>) = single.filter_map(share).unzip();
-        let headline = names.first().map(|name| Headline {
-            label: "Memory in use at M = 1".into(),
+        let headline = names.first().filter(|_| !is_too_low).map(|name| Headline {
+            label: "Bandwidth at M = 1".into(),
             value: format!("{:.0}%", 100.0 * geometric_mean(shares.iter().copied())),
             detail: format!("of the measured {name}, over {}", count(shares.len(), "problem")),
         });

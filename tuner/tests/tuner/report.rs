@@ -116,6 +116,10 @@ fn the_figures_follow_from_the_times() {
     }
     // 500 kB in 50 µs are 10 GB/s.
     has(&page, &[">80.0 GFLOP", ">50%<", ">1.41×<", "in 1 of 2 problems", "no time for 1 more"]);
+    assert!(!page.contains("the slope is too low"));
+    sandbox.sql("UPDATE ceilings SET giga_per_s = 5 WHERE resource = 'read'");
+    let page = report(&sandbox, "").page;
+    assert!(page.contains("the slope is too low") && !page.contains("Bandwidth at M = 1"));
 }
 
 #[test]
