@@ -59,9 +59,7 @@ pub fn draw_run(database: &Path, run_id: &str, folder: &Path) -> Result<Vec<Path
     let attempts =
         timing::representatives(history.attempts.iter().filter(|attempt| attempt.run_id == run_id));
     let mut files = Files::default();
-    if let Some(device) =
-        attempts.first().map(|attempt| &attempt.device).filter(|device| !device.software)
-    {
+    if let Some(device) = attempts.first().map(|attempt| &attempt.device) {
         let subject = Subject { history: &history, device, timings: &timing::finished(&attempts) };
         files.save_figures(
             folder,
