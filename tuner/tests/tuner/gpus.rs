@@ -124,6 +124,8 @@ fn bench_gives_the_share_of_the_copy_bandwidth_for_each_type() {
             "{line}"
         );
     }
+    let ceilings = sandbox.sql("SELECT isa FROM ceilings WHERE resource = 'copy' ORDER BY 1");
+    assert_eq!(ceilings, ["cuda-bf16", "cuda-f32"]);
     let past_the_cache =
         "SELECT DISTINCT format('%d', copies * packed_bytes >= 4 * 256 * 1024) FROM cases";
     assert_eq!(sandbox.sql(past_the_cache), ["1"]);

@@ -62,6 +62,12 @@ fn the_next_build_runs_the_winners() {
     }
     assert!(tuned[1].variant.starts_with("portable_2x32_direct"), "{tuned:?}");
 
+    std::fs::remove_file(sandbox.path(FILE_NAME)).unwrap();
+    assert_eq!(build_and_run(&sandbox), untuned);
+    sandbox.run("db lock").succeeds();
+    let tuned = build_and_run(&sandbox);
+    assert!(tuned.iter().all(|report| report.tuned), "{tuned:?}");
+
     let off_menu = "portable_1x64_direct_k64";
     sandbox.write(FILE_NAME, sandbox.read(FILE_NAME).replace(&tuned[0].variant, off_menu));
     let expected =
