@@ -12,7 +12,8 @@ use super::parameters::{Parameters, Place};
 use super::pipelines::{Pipeline, Pipelines};
 use crate::error::ensure;
 use crate::gpu::{Backend, Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
-use crate::{Kernel, Result};
+use crate::kernel::KernelSpec;
+use crate::{Format, Kernel, Result, choice};
 
 /// Compiled kernels and scratch memory for one device.
 pub struct Context {
@@ -73,7 +74,21 @@ impl Context {
     /// # Errors
     /// As [`Matmul::new`] and [`Matmul::pack`], and if the device lacks the memory.
     pub fn pack<K: Kernel>(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        let matmul = Matmul::new::<K>(&self.target, shape)?;
+        self.pack_spec(choice::only(K::specs(), "pack_as")?, bytes, shape)
+    }
+
+    /// Like [`pack`](Self::pack), for the scheme that `format` picks, as in [`Kernel::pack_as`].
+    pub fn pack_as<'a, K: Kernel>(
+        &self,
+        format: impl Into<Format<'a>>,
+        bytes: &[u8],
+        shape: [usize; 2],
+    ) -> Result<Packed> {
+        format.into().with(K::specs(), |spec| self.pack_spec(spec, bytes, shape))
+    }
+
+    fn pack_spec(&self, spec: &KernelSpec, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
+        let matmul = Matmul::of(spec, &self.target, shape)?;
         let shards = matmul.pack(bytes)?;
         upload(self, matmul, &shards)
     }

@@ -116,6 +116,31 @@ impl Device for Wgpu {
 
 suite!(open);
 
+#[test]
+fn a_list_packs_as_the_chosen_scheme() {
+    use nibblesmith::formats::{Iq4Nl, Q4_0};
+    use nibblesmith::gpu::{Element, Tensor};
+
+    #[derive(nibblesmith::Kernel)]
+    #[kernel(weights = [Q4_0, Iq4Nl], backends = wgsl)]
+    struct Listed;
+
+    let Some(mut gpu) = open() else { return };
+    let block = [&[0x00, 0x3c][..], &[0xaa; 16]].concat();
+    assert!(
+        gpu.context.pack::<Listed>(&block, [1, 32]).unwrap_err().to_string().contains("pack_as")
+    );
+    let (x, y) = (gpu.copy(&1f32.to_le_bytes().repeat(32)), gpu.copy(&[0; 4]));
+    for (name, weight) in [("q4_0", 2f32), ("iq4_nl", 25.0)] {
+        let w = gpu.context.pack_as::<Listed>(name, &block, [1, 32]).unwrap();
+        let [input, output] = [(&x, 32), (&y, 1)]
+            .map(|(buffer, len)| Tensor::new(buffer.slice(..), Element::F32, len));
+        let mut commands = gpu.encoder();
+        gpu.context.matmul(&mut commands, &w, input, output).unwrap();
+        assert_eq!(gpu.finish(commands, &y, 4), (32.0 * weight).to_le_bytes());
+    }
+}
+
 mod without_optional_features {
     suite!(super::open_plain:
         awkward_numerics,
