@@ -141,7 +141,11 @@ fn write_field(field: Field, values: &[Words], out: &mut [u8]) {
             u16::from_le_bytes([first[lane] as u8, second[lane] as u8]).to_ne_bytes()
         })
     };
+    let nibbles = |[first, second]: &[Words; 2]| {
+        std::array::from_fn(|lane| [(first[lane] | second[lane] << 4) as u8])
+    };
     match (field.bits, field.bundle) {
+        (4, _) => write(out, values.as_chunks().0.iter().map(nibbles)),
         (8, 2) => write(out, values.as_chunks().0.iter().map(pair)),
         (8, _) => write(out, values.iter().map(|words| words.map(|word| [word as u8]))),
         (16, _) => {

@@ -208,3 +208,20 @@ fn a_row_out_of_range_or_of_the_wrong_length_is_an_error() {
     let empty = Few::pack_as("q4_0", &[], [usize::MAX, 0]).unwrap();
     empty.dequantize_row(usize::MAX - 1, &mut out[..0]).unwrap();
 }
+
+#[test]
+fn packed_weights_are_at_most_a_tenth_larger_than_the_file() {
+    let [n, k] = [32, 512];
+    for format in FORMATS {
+        let bytes = vec![0; n * k / format.block * format.block_bytes];
+        let most = match format.name {
+            // Two bits for each digit.
+            "tq1_0" => bytes.len() * 66 / 54,
+            // Two bytes for each scale.
+            "nvfp4" => bytes.len() * 40 / 36,
+            _ => bytes.len() * 11 / 10,
+        };
+        let size = Linear::pack_as(format.name, &bytes, [n, k]).unwrap().size_in_bytes();
+        assert!(size <= most, "{} grows from {} to {size} bytes", format.name, bytes.len());
+    }
+}

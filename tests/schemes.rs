@@ -156,7 +156,7 @@ lowers! {
     #[unpack(flag: [u1; 2] = |g| flags >> g)]
     { d: f16, flags: u16, qs: [u8; 8] }
 
-    block_shorter_than_a_load: "block=4 bits=2 map=linear:-2 scale=f32/4"
+    block_shorter_than_a_load: "block=4 bits=2 map=linear:-2 scale=bf16/4"
     #[scheme(block = 4, value = q[i] - 2)]
     #[unpack(q: [u2; 4] = |i| qs >> 2 * i)]
     { qs: u8 }
@@ -172,7 +172,7 @@ lowers! {
     #[unpack(three: [u7; 4] = |j| bits(qs, 7 * j), sign: [u1; 12] = |i| bits(qs, 28 + i))]
     { d: f16, qs: [u8; 6] }
 
-    digits_in_a_block_shorter_than_a_load: "block=4 bits=2 map=linear:0 scale=f32/4"
+    digits_in_a_block_shorter_than_a_load: "block=4 bits=2 map=linear:0 scale=bf16/4"
     #[scheme(block = 4, value = TRIT[qs][i])]
     #[table(TRIT: [[u8; 4]; 256] = |b, t| b / pow(3, t) % 3)]
     { qs: u8 }
@@ -198,7 +198,7 @@ fn built_in_formats_keep_their_scales_small() {
     assert_eq!(formats::Tq1_0::NUMERICS, formats::Tq2_0::NUMERICS);
     assert_eq!(
         formats::Mxfp4::NUMERICS,
-        "block=32 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=f32/32"
+        "block=32 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=bf16/32"
     );
     assert!(Iq4Nl::NUMERICS.starts_with("block=32 bits=4 map=integers:-127,-104,"));
 }
@@ -316,8 +316,8 @@ fn public_schemes_may_share_a_name_and_lie_in_a_function() {
             Twin! { [collect] 0 }.1
         }};
     }
-    assert_eq!(block_of!(4, u8), "block=4 bits=8 map=linear:0 scale=f32/4");
-    assert_eq!(block_of!(4 + 4, i8), "block=8 bits=8 map=linear:-128 scale=f32/8");
+    assert_eq!(block_of!(4, u8), "block=4 bits=8 map=linear:0 scale=bf16/4");
+    assert_eq!(block_of!(4 + 4, i8), "block=8 bits=8 map=linear:-128 scale=bf16/8");
 }
 
 /// Whatever the front end accepts must be safe to evaluate, and it must never panic itself.

@@ -105,7 +105,11 @@ impl PanelLayout {
             end += numerics.block / part.group * bits * PANEL / 8;
             Field { part, at, bits, signed, bundle }
         };
-        let small_bits = |_: Small| 8;
+        // Kernels cut out a nibble with a shift and a mask. Other widths would save little more.
+        let small_bits = |small: Small| {
+            let in_pairs = numerics.block.is_multiple_of(2 * small.group);
+            if in_pairs && small.min >= 0 && small.max < 16 { 4 } else { 8 }
+        };
         let zero = numerics.zero.zip(record.zero);
         let zero = zero.map(|(zero, part)| field(part, small_bits(zero), zero.is_signed(), 1));
         let mut fields = |factor: Factor, parts: FactorParts, in_pairs: bool| FactorFields {

@@ -31,6 +31,8 @@ fn the_built_in_numerics_and_the_edges_of_every_range() {
         ("block=256 bits=6 map=linear:-32 scale=f16/256*-128..127/16", "i8/256"),
         (q4_k, "i8/256"),
         (q4_k, "f32"),
+        ("block=256 bits=2 map=linear:0 scale=f16/256*0..15/16 offset=f16/256*0..15/16", "i8/256"),
+        ("block=64 bits=4 map=linear:0 zero=0..15/32 scale=f16/64 offset=f16/32*0..15/32", "i8/64"),
         (iq4_nl, "i8/32"),
         (iq4_nl, "f32"),
         ("block=32 bits=5 map=linear:-16 scale=f16/32 offset=f16/32", "i8/32"),

@@ -137,7 +137,7 @@ impl LoweredFactor {
         }
         let mut float = Series::new(context, &product.into_expr().expect("it has a factor"))?;
         let factor = Factor {
-            float: Float { group: float.group, format: float.choose_format() },
+            float: Float { group: float.group, format: float.choose_format(context) },
             small: small.as_ref().and_then(Series::small),
         };
         Ok(Self { factor, float, small })

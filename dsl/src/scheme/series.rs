@@ -26,6 +26,9 @@ pub(super) struct Series {
 /// The groups that share a calculation.
 struct Case {
     calculation: Calculation,
+    /// What it calculates, and the types of the inputs.
+    expr: Expr,
+    types: Vec<Type>,
     /// The number of each group, and its inputs.
     groups: Vec<(usize, Vec<Element>)>,
 }
@@ -36,20 +39,21 @@ impl Series {
     }
 
     pub fn with_group(context: &Context, expr: &Expr, group: usize) -> syn::Result<Self> {
-        let (mut shapes, mut cases, mut ranges) = (Vec::new(), Vec::<Case>::new(), Vec::new());
+        let (mut cases, mut ranges) = (Vec::<Case>::new(), Vec::new());
         let mut compiler = Compiler { context, types: Vec::new(), entries: 0 };
         for number in 0..context.block / group {
             let residual = context.specialize(expr, number * group)?;
-            let shape = (context.input_types(&residual), residual.expr);
+            let (types, expr) = (context.input_types(&residual), residual.expr);
             let member = (number, residual.inputs);
-            if let Some(case) = shapes.iter().position(|known| *known == shape) {
-                cases[case].groups.push(member);
+            if let Some(case) =
+                cases.iter_mut().find(|case| case.types == types && case.expr == expr)
+            {
+                case.groups.push(member);
                 continue;
             }
-            compiler.types.clone_from(&shape.0);
-            let (calculation, range) = compiler.compile(&shape.1)?;
-            cases.push(Case { calculation, groups: vec![member] });
-            shapes.push(shape);
+            compiler.types.clone_from(&types);
+            let (calculation, range) = compiler.compile(&expr)?;
+            cases.push(Case { calculation, expr, types, groups: vec![member] });
             ranges.push(range);
         }
         Ok(Self { group, range: ranges.into_iter().reduce(union).flatten(), cases })
@@ -63,7 +67,7 @@ impl Series {
     }
 
     /// Chooses a float's format. A bare or negated field keeps its own, and is only copied.
-    pub fn choose_format(&mut self) -> FloatFormat {
+    pub fn choose_format(&mut self, context: &Context) -> FloatFormat {
         let copy = |case: &Case| match &case.calculation {
             Calculation::Float { format, .. } => Some((*format, 0)),
             Calculation::Negate(inner) => match **inner {
@@ -74,12 +78,28 @@ impl Series {
         };
         let copies = self.cases.iter().map(copy).collect::<Option<Vec<_>>>();
         let Some(copies) = copies.filter(|all| all.iter().all(|copy| copy.0 == all[0].0)) else {
-            return FloatFormat::F32;
+            return self.narrow(context).unwrap_or(FloatFormat::F32);
         };
         for (case, &(_, flip)) in self.cases.iter_mut().zip(&copies) {
             case.calculation = Calculation::Copy { flip };
         }
         copies[0].0
+    }
+
+    /// Has it give `bf16` bits, if that holds every value that it can have.
+    fn narrow(&mut self, context: &Context) -> Option<FloatFormat> {
+        let widths =
+            self.cases.iter().map(|case| case.types.iter().map(|ty| ty.width()).sum::<u32>());
+        let entries = widths.map(|width| (width <= MAX_LOOKUP_BITS).then(|| 1 << width));
+        if entries.sum::<Option<usize>>()? > MAX_LOOKUP_ENTRIES {
+            return None;
+        }
+        let narrowed = self.cases.iter().map(|case| case.as_bf16(context));
+        let narrowed = narrowed.collect::<Option<Vec<_>>>()?;
+        for (case, calculation) in self.cases.iter_mut().zip(narrowed) {
+            case.calculation = calculation;
+        }
+        Some(FloatFormat::Bf16)
     }
 
     /// The steps that write its words, from `first` on.
@@ -90,11 +110,30 @@ impl Series {
             index: first + number,
             inputs: inputs.into_iter().map(gather).collect(),
         };
-        let batch = |Case { calculation, groups }| Batch {
+        let batch = |Case { calculation, groups, .. }| Batch {
             calculation,
             words: groups.into_iter().map(word).collect(),
         };
         self.cases.into_iter().map(batch).collect()
+    }
+}
+
+impl Case {
+    fn as_bf16(&self, context: &Context) -> Option<Calculation> {
+        let inputs: Vec<_> = self.types.iter().copied().enumerate().collect();
+        let upper_half = |value| match value {
+            Number::Float(value) if value.to_bits() as u16 == 0 => {
+                Some(Number::Integer((value.to_bits() >> 16).into()))
+            }
+            _ => None,
+        };
+        let values = context.tabulate(&self.expr, &inputs).ok()?;
+        let table: Vec<_> = values.into_iter().map(upper_half).collect::<Option<_>>()?;
+        let inputs = inputs.into_iter().map(|(input, ty)| (input, ty.width())).collect();
+        Some(match table[..] {
+            [only] => Calculation::Constant(only),
+            _ => Calculation::Lookup { inputs, table },
+        })
     }
 }
 

@@ -40,7 +40,11 @@ context! {
     struct Field {
         name: String,
         at: usize,
+        /// The values that can be loaded, and the cells that hold them.
         count: usize,
+        cells: usize,
+        /// For cells of two nibbles, whether a load takes `"one"` or `"both"`.
+        nibbles: Option<&'static str>,
         lane_type: String,
         vector_type: &'static str,
         load: String,
@@ -184,6 +188,8 @@ fn describe_fields(numerics: &Numerics, layout: &PanelLayout, is_integer: bool) 
         name: name.into(),
         at: field.at,
         count: numerics.block / field.part.group / field.bundle,
+        cells: numerics.block / field.part.group / field.per_cell(),
+        nibbles: (field.bits == 4).then_some(if field.bundle == 2 { "both" } else { "one" }),
         lane_type: format!("u{}", 8 * field.cell_bytes()),
         vector_type,
         load,
@@ -191,7 +197,7 @@ fn describe_fields(numerics: &Numerics, layout: &PanelLayout, is_integer: bool) 
     let small = |name: &str, (small, stored): (numerics::Small, panel::Field), as_factors: bool| {
         let form = if as_factors {
             "_factors"
-        } else if stored.bundle == 2 {
+        } else if stored.cell_bytes() == 2 {
             "_pairs"
         } else {
             ""
