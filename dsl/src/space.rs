@@ -152,8 +152,7 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     };
     // Decoding to floats costs so much more than unpacking that expanding pays sooner.
     let few = if float { 8 } else { 24 };
-    // One row reads one panel at a time. With two, the start of the second is never prefetched,
-    // which costs a third of the speed when K is short.
+    // One row reads one panel at a time, since a single stream comes from memory fastest.
     let one = (1, direct(1, 16));
     match isa {
         Isa::Portable => vec![(2, direct(1, 16)), (usize::MAX, expanded(4, 16, 512))],

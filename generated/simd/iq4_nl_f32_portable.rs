@@ -202,7 +202,7 @@ pub unsafe extern "C" fn expand(panel: *const u8, blocks: usize, out: *mut u8) {
 /// The CPU has this instruction set. `x` holds `blocks` prepared blocks of each row, block by
 /// block. Each of `panels` holds `blocks` packed blocks. The rows of `y` lie `stride`
 /// floats apart, and are aligned to 64 bytes.
-pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize) {
+pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -249,7 +249,7 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
 /// The CPU has this instruction set. `x` holds `blocks` prepared blocks of each row, block by
 /// block. Each of `panels` holds `blocks` expanded blocks. The rows of `y` lie `stride`
 /// floats apart, and are aligned to 64 bytes.
-pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize) {
+pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {

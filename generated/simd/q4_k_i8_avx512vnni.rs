@@ -221,12 +221,14 @@ pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, row
 /// x1 | y1_0 y1_1
 /// ```
 ///
+/// The next call's blocks start `skip` bytes after the end of these, in each panel. It is only a hint.
+///
 /// # Safety
 /// The CPU has this instruction set. `x` holds `blocks` prepared blocks of each row, block by
 /// block. Each of `panels` holds `blocks` packed blocks. The rows of `y` lie `stride`
 /// floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize) {
+pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, skip: isize) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -235,7 +237,12 @@ pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8
         let mut y1_0 = *output(1, 0);
         let mut y1_1 = *output(1, 1);
         let panels = *panels.cast::<[*const Packed; 2]>();
+        // Prefetching is this many blocks ahead, which may be some calls and a rest.
+        const AHEAD: usize = 3;
+        let (calls, rest) = (AHEAD / blocks.max(1), AHEAD % blocks.max(1));
         for block in 0..blocks {
+            let skips = calls + usize::from(block + rest >= blocks);
+            let lead = skips.wrapping_mul(skip as usize).wrapping_add(AHEAD * size_of::<Packed>());
             let x = &*x.cast::<[Prepared; 2]>().add(block);
             let w0 = &*panels[0].add(block);
             let w1 = &*panels[1].add(block);
@@ -245,13 +252,13 @@ pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8
                 let mut sum1_0 = splat(0);
                 let mut sum1_1 = splat(0);
                 for step in 8 * round..8 * (round + 1) {
-                    let ahead = core::ptr::from_ref(w0).cast::<u8>().wrapping_add(6144 + step * 296);
+                    let ahead = core::ptr::from_ref(w0).cast::<u8>().wrapping_add(lead).wrapping_add(step * 296);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));
                     prefetch(ahead.wrapping_add(192));
                     prefetch(ahead.wrapping_add(256));
-                    let ahead = core::ptr::from_ref(w1).cast::<u8>().wrapping_add(6144 + step * 296);
+                    let ahead = core::ptr::from_ref(w1).cast::<u8>().wrapping_add(lead).wrapping_add(step * 296);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));

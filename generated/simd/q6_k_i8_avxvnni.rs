@@ -220,7 +220,7 @@ pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, row
 /// block. Each of `panels` holds `blocks` packed blocks. The rows of `y` lie `stride`
 /// floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize) {
+pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {

@@ -40,6 +40,9 @@ impl Plan<'_> {
                 let (next_strip, next_block) = following(blocking, &columns, strip + tile.n, &slab);
                 let upcoming =
                     (next_strip / PANEL..).take(if tile.expanded { tile.n / PANEL } else { 0 });
+                let skip = offset(next_strip / PANEL, next_block)
+                    .wrapping_sub(offset(strip / PANEL, slab.end))
+                    as isize;
                 let share = slab_bytes.div_ceil(tiles).next_multiple_of(LINE);
                 for index in 0..tiles {
                     for start in
@@ -59,6 +62,7 @@ impl Plan<'_> {
                             slab.len(),
                             y.as_mut_ptr(),
                             blocking.window,
+                            skip,
                         )
                     };
                 }

@@ -29,8 +29,8 @@ pub struct Routines {
     pub expand: Option<unsafe extern "C" fn(*const u8, usize, *mut u8)>,
     /// The size of an expanded block of one panel.
     pub expanded_bytes: usize,
-    /// `(x, panels, blocks, y, stride)`
-    pub multiply: unsafe extern "C" fn(*const u8, *const *const u8, usize, *mut f32, usize),
+    /// `(x, panels, blocks, y, stride, skip)`
+    pub multiply: unsafe extern "C" fn(*const u8, *const *const u8, usize, *mut f32, usize, isize),
 }
 
 /// Memory that is kept from call to call. Its contents never reach a result.

@@ -96,6 +96,8 @@ context! {
         panels: Vec<usize>,
         vectors: Vec<Vector>,
         prefetch_distance: usize,
+        /// That distance in blocks, if the tile's panels do not continue one another in memory.
+        blocks_ahead: Option<usize>,
     }
 
     struct Vector { index: usize, panel: usize, part: usize }
@@ -110,7 +112,11 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
     let is_integer = signature.mode() != Mode::F32;
     let narrow = is_integer && operations::has_narrow_partials(isa);
     let (digits, most_quads) = describe_digits(numerics, narrow);
-    let tiles: Vec<Tile> = tiles.iter().filter(|tile| tile.isa == isa).map(describe_tile).collect();
+    let tiles: Vec<Tile> = tiles
+        .iter()
+        .filter(|tile| tile.isa == isa)
+        .map(|tile| describe_tile(tile, &layout))
+        .collect();
     let groups = |fields: FactorFields| Groups {
         float: fields.float.part.group,
         small: fields.small.map(|small| small.part.group * small.bundle),
@@ -151,7 +157,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
     }
 }
 
-fn describe_tile(tile: &variant::Tile) -> Tile {
+fn describe_tile(tile: &variant::Tile, layout: &PanelLayout) -> Tile {
     let parts = PANEL / tile.isa.lanes();
     let vector = |index| Vector { index, panel: index / parts, part: index % parts };
     Tile {
@@ -161,6 +167,8 @@ fn describe_tile(tile: &variant::Tile) -> Tile {
         expanded: tile.expanded,
         source: if tile.expanded { "Expanded" } else { "Packed" },
         prefetch_distance: prefetch_distance(tile),
+        blocks_ahead: (!tile.expanded && tile.n > PANEL)
+            .then(|| prefetch_distance(tile).div_ceil(layout.bytes)),
         rows: (0..tile.m).collect(),
         panels: (0..tile.n / PANEL).collect(),
         vectors: (0..tile.n / tile.isa.lanes()).map(vector).collect(),
