@@ -16,6 +16,9 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const SHAPE: [usize; 2] = [4096, 4096];
 
+/// The kernel that the program always has.
+const FIRST: (&str, &str) = ("Q4_0", "i8(group = 16)");
+
 fn main() -> Result<()> {
     // `cargo test --all-targets` runs benchmarks too, without this flag.
     if !std::env::args().any(|argument| argument == "--bench") {
@@ -47,6 +50,12 @@ fn main() -> Result<()> {
         })*};
     }
     rows!(Q4_0, Q8_0, Q4K, Q6K, Iq4Nl);
+    let base = program.build(&[FIRST])?;
+    let list = program.build(&[FIRST, ("[ggml]", "[i8, f32]")])? - base;
+    writeln!(
+        page,
+        "\nOne kernel with `weights = [ggml], activations = [i8, f32]` adds {list:.0} s."
+    )?;
     print!("{page}");
     Ok(std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("results/costs.md"), page)?)
 }
@@ -81,20 +90,19 @@ impl Program {
     }
 
     fn added_seconds(&self, scheme: &str, mode: &str) -> Result<f64> {
-        let first = ("Q4_0", "i8(group = 16)");
-        median_of(3, || Ok(-self.build(&[first])? + self.build(&[first, (scheme, mode)])?))
+        median_of(3, || Ok(-self.build(&[FIRST])? + self.build(&[FIRST, (scheme, mode)])?))
     }
 
     fn build(&self, kernels: &[(&str, &str)]) -> Result<f64> {
-        let mut source = String::from("use nibblesmith::{Kernel, formats};\nfn main() {\n");
+        let mut source = String::from("use nibblesmith::{Kernel, formats::*};\nfn main() {\n");
         for (scheme, mode) in kernels {
             writeln!(
                 source,
-                "{{ #[derive(Kernel)] #[kernel(weights = formats::{scheme}, activations = {mode})] struct K;"
+                "{{ #[derive(Kernel)] #[kernel(weights = {scheme}, activations = {mode})] struct K;"
             )?;
             writeln!(
                 source,
-                "K::pack(&[], [0, 0]).unwrap().matmul::<f32>(&[], &mut []).unwrap(); }}"
+                "K::pack_as(2, &[], [0, 0]).unwrap().matmul::<f32>(&[], &mut []).unwrap(); }}"
             )?;
         }
         std::fs::write(self.0.path().join("main.rs"), source + "}")?;
