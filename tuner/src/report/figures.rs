@@ -78,6 +78,9 @@ impl Subject<'_> {
              each the best that the tuner has measured on this device. The gap above a point is the \
              most that a better kernel could gain.",
         );
+        if panels.iter().any(|panel| panel.roof.peaks.is_empty()) {
+            caption += " Without a level line, the arithmetic limit was not measured.";
+        }
         let cached = self.timings.iter().filter(|timing| timing.may_be_cached()).count();
         if cached > 0 {
             caption += &format!(
