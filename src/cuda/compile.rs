@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char};
 
 use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys;
+use cudarc::nvrtc::{Ptx, sys};
 
 use super::libraries::has_nvrtc;
 use crate::error::ensure;
@@ -40,10 +40,20 @@ pub fn cubin(plan: &Plan, architecture: u32) -> Result<Compiled> {
     Ok(Compiled { cubin, log: program.log() })
 }
 
+/// Machine code, or for a device that is newer than NVRTC, PTX for the driver to compile.
+pub(super) fn for_device(plan: &Plan, architecture: u32) -> Result<Ptx> {
+    match cubin(plan, architecture) {
+        Ok(compiled) => Ok(Ptx::from_binary(compiled.cubin)),
+        Err(error) if architecture > 90 => ptx(plan, 90).map(Ptx::from_src).map_err(|_| error),
+        Err(error) => Err(error),
+    }
+}
+
 struct Program(sys::nvrtcProgram);
 
 impl Program {
     fn compile(plan: &Plan, options: &[String]) -> Result<Self> {
+        ensure!(plan.source().contains("__global__"), "{} is not a CUDA plan", plan.name());
         ensure!(
             has_nvrtc(),
             "NVRTC (libnvrtc.so or nvrtc64_*.dll) was not found; install the CUDA toolkit or the \

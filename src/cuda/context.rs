@@ -109,10 +109,14 @@ impl Context {
 
     /// Runs `ptx` for the plans with this [name](Plan::name), in place of compiling their source.
     ///
+    /// # Errors
+    /// If code of that name is loaded already, or the driver refuses this.
+    ///
     /// # Safety
     /// It is what [`ptx`](super::ptx), or `nibblesmith emit`, made under that name.
     pub unsafe fn use_ptx(&mut self, name: &str, ptx: &str) -> Result<()> {
         ensure!(!ptx.contains('\0'), "the PTX for {name} is not text");
+        ensure!(!self.modules.contains_key(name), "{name} is loaded already");
         // PTX for sm_80 runs on later devices too, but does not wait for earlier kernels.
         self.load(name, Ptx::from_src(ptx), ptx.contains("griddepcontrol.wait"))
     }
@@ -143,8 +147,7 @@ impl Context {
             return Ok(());
         }
         if !self.modules.contains_key(plan.name()) {
-            let cubin = compile::cubin(plan, self.architecture)?.cubin;
-            self.load(plan.name(), Ptx::from_binary(cubin), true)?;
+            self.load(plan.name(), compile::for_device(plan, self.architecture)?, true)?;
         }
         self.reserve(plan.scratch_bytes)?;
 

@@ -120,8 +120,9 @@ pub fn dequantize(matmul: &Matmul, y: &Tensor<()>, stride: usize) -> Result<Plan
         shared_bytes: 0,
         bindings: vec![weights(matmul), Binding::write(Resource::Output(0), y.bytes())],
         parameters: [n, k, stride, chunks, matmul.panel_bytes / VECTOR_BYTES]
-            .map(|size| size as u32)
-            .into(),
+            .map(|size| word(size as u64))
+            .into_iter()
+            .collect::<Result<_>>()?,
     };
     let dispatches = if threads == 0 { Vec::new() } else { vec![dispatch] };
     Ok(Plan { program, dispatches, scratch_bytes: 0 })
