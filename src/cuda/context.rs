@@ -128,8 +128,7 @@ impl Context {
                 .context()
                 .load_module(code)
                 .map_err(failed(&format!("loading {name}")))?;
-            let overlaps =
-                waits && self.architecture >= 90 && std::env::var_os("NO_OVERLAP").is_none();
+            let overlaps = waits && self.architecture >= 90;
             self.modules.insert(name.into(), Loaded { module: Module::new(module), overlaps });
         }
         Ok(())

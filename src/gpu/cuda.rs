@@ -55,13 +55,15 @@ pub fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
         plan.scratch_bytes = plan.scratch_bytes.max(scratch.bytes);
 
         let streams = n.div_ceil(PANEL) as u64 * slices as u64;
-        let budget = std::env::var("PREFETCH_MIB")
-            .map_or(PREFETCH_BYTES, |t| t.parse::<u64>().unwrap() << 20);
         let vectors = |bytes: u64| bytes / VECTOR_BYTES as u64;
         let sizes = [rows, n, k, first_row, x_stride, y_stride, chunks, slice_chunks];
-        let places =
-            [matmul.panel_bytes as u64, (budget / streams).min(64 << 10), sums_at, counts_at]
-                .map(vectors);
+        let places = [
+            matmul.panel_bytes as u64,
+            (PREFETCH_BYTES / streams).min(64 << 10),
+            sums_at,
+            counts_at,
+        ]
+        .map(vectors);
         let words = sizes.map(|size| size as u64).into_iter().chain(places).chain([counts]);
         let mut parameters = words.map(word).collect::<Result<Vec<u32>>>()?;
         parameters.extend(&call.scalars);
