@@ -7,7 +7,7 @@ use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::panel::{PANEL, PanelLayout};
 use serde::Serialize;
 
-use crate::cli::{Selection, WrongUsage, distinct};
+use crate::cli::{Activations, Selection, WrongUsage, distinct};
 use crate::gpu::GpuLabel;
 use crate::hardware::Set;
 use crate::kernel::Kernel;
@@ -119,6 +119,23 @@ impl<'a> Case<'a> {
                 .map(Variant::Gpu)
                 .collect(),
         }
+    }
+
+    /// Whether `variant` would expand more weights at once than a cache of this size can keep
+    /// beside the activations, which defeats the point of expanding them.
+    pub fn overflows(&self, variant: Variant, cache_bytes: u64) -> bool {
+        let Some(variant) = variant.cpu().filter(|variant| variant.tile.expanded) else {
+            return false;
+        };
+        let bytes = if self.kernel.activations() == Activations::F32 { 4 } else { 1 };
+        // The driver cuts K into even slabs.
+        let slab = self.shape.k / self.shape.k.div_ceil(variant.depth);
+        (variant.tile.n * slab * bytes) as u64 > cache_bytes / 2
+    }
+
+    /// In proportion to the time of a call. Below four rows, reading the weights takes the time.
+    pub fn cost(&self) -> f64 {
+        self.shape.multiply_adds() * (4.0 / self.shape.m as f64).max(1.0)
     }
 
     pub fn shares_weights_with(&self, other: &Self) -> bool {

@@ -15,7 +15,9 @@ use nibblesmith_dsl::variant::Isa;
 use crate::commands::completions::Completions;
 use crate::commands::db::Db;
 use crate::commands::report::Report;
+use crate::search::Strategy;
 use crate::shape::Shape;
+use crate::shard::Shard;
 use crate::suggest::did_you_mean;
 
 const MAX_THREADS: u64 = 1024;
@@ -38,6 +40,8 @@ pub enum Command {
     Bench(Bench),
     /// Check every variant against the reference on this machine
     Verify(Verify),
+    /// Say which variant a kernel gets, and why
+    Explain(Explain),
     /// Print generated source
     Emit(Emit),
     /// List instruction sets and GPUs, and why one is unavailable
@@ -103,6 +107,11 @@ pub struct Tune {
     pub selection: Selection,
     #[command(flatten)]
     pub running: Running,
+    #[command(flatten)]
+    pub searching: Searching,
+    /// Measure nothing, and fail if the lock file lacks a current winner for a kernel
+    #[arg(long, conflicts_with_all = ["strategy", "fresh", "shard"])]
+    pub check: bool,
     /// The time to spend measuring, in all, such as 90s or 2m
     #[arg(long, value_name = "TIME", value_parser = budget, default_value = "60s")]
     pub budget: Duration,
@@ -113,6 +122,33 @@ pub struct Tune {
     /// The folder for the plots [default: .nibblesmith]
     #[arg(long, value_name = "DIR")]
     pub plots: Option<PathBuf>,
+}
+
+/// How `tune` searches.
+#[derive(Args, Clone, Copy)]
+pub struct Searching {
+    /// The order in which candidates are timed
+    #[arg(long, ignore_case = true, default_value = "guided")]
+    pub strategy: Strategy,
+    /// Time candidates again that the database already has
+    #[arg(long)]
+    pub fresh: bool,
+    /// Search only part I of N, and leave the lock file to `db merge` and `db lock`
+    #[arg(long, value_name = "I/N")]
+    pub shard: Option<Shard>,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// A thread count; repeatable [default: all cores]
+    #[arg(long, value_name = "COUNT")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_THREADS))]
+    pub threads: Vec<usize>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -154,6 +190,9 @@ pub struct Emit {
     /// The oldest compute capability that the PTX runs on [default: 80]
     #[arg(long, value_name = "NUMBER", requires = "ptx", value_parser = clap::value_parser!(u32).range(80..))]
     pub arch: Option<u32>,
+    /// Print one JSON object for each program
+    #[arg(long, conflicts_with = "out")]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -219,17 +258,18 @@ impl Selection {
 impl Command {
     /// Refuses flags that the back end would ignore.
     pub fn check_flags(&self) -> Result<()> {
-        let (selection, running) = match self {
+        let (selection, threads) = match self {
             Self::Tune(Tune { selection, running, .. })
             | Self::Bench(Bench { selection, running, .. })
-            | Self::Verify(Verify { selection, running, .. }) => (selection, Some(running)),
-            Self::Emit(Emit { selection, .. }) => (selection, None),
+            | Self::Verify(Verify { selection, running, .. }) => (selection, &running.threads[..]),
+            Self::Explain(Explain { selection, threads, .. }) => (selection, &threads[..]),
+            Self::Emit(Emit { selection, .. }) => (selection, &[][..]),
             _ => return Ok(()),
         };
         let (backend, is_cpu) = (selection.backend, selection.backend == Backend::Cpu);
         for (flag, is_given, applies) in [
             ("--isa", !selection.isas.is_empty(), is_cpu),
-            ("--threads", running.is_some_and(|running| !running.threads.is_empty()), is_cpu),
+            ("--threads", !threads.is_empty(), is_cpu),
             ("--element", !selection.elements.is_empty(), !is_cpu),
             ("--device", selection.device.is_some(), !is_cpu),
             ("--checks", matches!(self, Self::Verify(Verify { checks: Some(_), .. })), !is_cpu),

@@ -5,7 +5,7 @@ use nibblesmith_dsl::gpu::Element;
 use nibblesmith_dsl::lock::Device;
 use nibblesmith_dsl::variant::Isa;
 
-use crate::cli::{Running, Selection};
+use crate::cli::Selection;
 use crate::gpu::Gpu;
 use crate::machine;
 
@@ -53,8 +53,8 @@ impl Hardware {
     }
 
     /// One thread drives a GPU.
-    pub fn threads(&self, running: &Running) -> Result<Vec<usize>> {
-        self.gpu().map_or_else(|| machine::threads(&running.threads), |_| Ok(vec![1]))
+    pub fn threads(&self, asked: &[usize]) -> Result<Vec<usize>> {
+        self.gpu().map_or_else(|| machine::threads(asked), |_| Ok(vec![1]))
     }
 
     pub fn backend(&self) -> &'static str {

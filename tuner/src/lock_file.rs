@@ -23,22 +23,35 @@ pub fn read(path: &Path) -> Result<Lock> {
     if path.exists() { Lock::read(path).map_err(Error::msg) } else { Ok(Lock::default()) }
 }
 
+/// Fails now if [`replace`] would fail later for want of permission.
+pub fn require_writable(path: &Path) -> Result<()> {
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let probe = tempfile::tempfile_in(target.parent().unwrap_or(Path::new(".")));
+    probe.map(drop).with_context(|| format!("cannot write {}", path.display()))
+}
+
 /// The variant that a lock file gives a program in this case.
 pub fn winner(case: &Case) -> Result<Option<Variant>> {
+    let built_in = look_up(case, &read(&case.kernel.lock_path)?)?;
+    let given = run_time_lock()?.map(|lock| look_up(case, &lock)).transpose()?;
+    Ok(given.flatten().or(built_in))
+}
+
+/// The variant that `lock` has for this case.
+pub fn look_up(case: &Case, lock: &Lock) -> Result<Option<Variant>> {
     let Case { kernel, set, shape, threads, .. } = *case;
-    let lock = read(&kernel.lock_path)?;
-    let isa = match set {
-        Set::Cpu(isa) => isa,
-        Set::Gpu(gpu, input) => {
-            let matmul = gpu::matrix(&gpu::kernel(&kernel.signature, lock), &gpu.target, shape)?;
-            let (variant, is_tuned) = variant(&matmul, shape.m, input);
-            return Ok(is_tuned.then_some(Variant::Gpu(variant)));
+    Ok(match set {
+        Set::Cpu(isa) => {
+            choose(lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
+                .map(Variant::Cpu)
         }
-    };
-    let look_up = |lock: &Lock| {
-        choose(lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
-    };
-    Ok(run_time_lock()?.as_deref().and_then(look_up).or(look_up(&lock)).map(Variant::Cpu))
+        Set::Gpu(gpu, input) => {
+            let kernel = gpu::kernel(&kernel.signature, lock.clone());
+            let matmul = gpu::matrix(&kernel, &gpu.target, shape)?;
+            let (variant, is_tuned) = variant(&matmul, shape.m, input);
+            is_tuned.then_some(Variant::Gpu(variant))
+        }
+    })
 }
 
 /// Puts the winners where the next build finds them, and returns the files.

@@ -9,6 +9,8 @@ use sysinfo::System;
 
 use crate::cli::distinct;
 
+const BUSY_PERCENT: f32 = 25.0;
+
 /// Why this CPU cannot run `isa`, if it cannot.
 pub fn obstacle(isa: Isa) -> Option<String> {
     let missing = missing_features(isa);
@@ -39,10 +41,31 @@ pub fn memory() -> Option<u64> {
 
 /// Enough MiB of weights that none are still cached when their turn comes again.
 pub fn uncached_weight_mib() -> u64 {
-    let cache_kib = |index| {
-        let path = format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size");
-        fs::read_to_string(path).ok()?.trim().strip_suffix('K')?.parse::<u64>().ok()
-    };
     let wanted = (0..8).filter_map(cache_kib).max().map_or(256, |kib| (4 * kib / 1024).max(64));
     wanted.min(memory().map_or(u64::MAX, |bytes| (bytes >> 20) / 4))
+}
+
+/// The size of a core's second-level cache, where the system tells.
+pub fn second_level_bytes() -> Option<u64> {
+    let index = (0..8).find(|index| cache_property(*index, "level").as_deref() == Some("2"))?;
+    Some(cache_kib(index)? << 10)
+}
+
+/// How much of all processors other programs take, if that is enough to disturb a timing.
+pub fn busy_percent() -> Option<f32> {
+    let mut system = System::new();
+    system.refresh_cpu_usage();
+    // Sooner than its minimum, the system would give the same counters again.
+    std::thread::sleep(sysinfo::MINIMUM_CPU_UPDATE_INTERVAL.mul_f32(1.05));
+    system.refresh_cpu_usage();
+    Some(system.global_cpu_usage()).filter(|percent| *percent >= BUSY_PERCENT)
+}
+
+fn cache_kib(index: usize) -> Option<u64> {
+    cache_property(index, "size")?.strip_suffix('K')?.parse().ok()
+}
+
+fn cache_property(index: usize, name: &str) -> Option<String> {
+    let path = format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}");
+    Some(fs::read_to_string(path).ok()?.trim().into())
 }

@@ -1,6 +1,7 @@
 //! The `nibblesmith` command. `docs/tuning.md` is its manual.
 
 mod archive;
+mod budget;
 mod builtin;
 mod candidate;
 mod case;
@@ -20,11 +21,13 @@ mod model;
 mod plots;
 mod pool;
 mod project;
+mod recall;
 mod relock;
 mod report;
 mod search;
 mod session;
 mod shape;
+mod shard;
 mod statistics;
 mod store;
 mod suggest;
@@ -41,6 +44,8 @@ fn main() -> ExitCode {
     let matches = examples::attach(Cli::command()).get_matches();
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let result = command.check_flags().and_then(|()| match command {
+        Command::Tune(arguments) if arguments.check => commands::check::run(&arguments),
+        Command::Explain(arguments) => commands::explain::run(&arguments),
         Command::Tune(arguments) => commands::tune::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Verify(arguments) if arguments.selection.backend != Backend::Cpu => {

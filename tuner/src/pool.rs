@@ -105,6 +105,8 @@ impl<'a> Pool<'a> {
     }
 
     fn fill(&mut self, compiler: &str, codes: BTreeMap<Tile, Result<Code, Failure>>) {
+        // The driver around the tiles is this program's own.
+        let build = if cfg!(debug_assertions) { " (debug build)" } else { "" };
         for (tile, code) in codes {
             let source_hash = compiler::source_hash(&self.kernel.signature, tile);
             let variants = self
@@ -114,7 +116,7 @@ impl<'a> Pool<'a> {
             self.candidates.extend(variants.map(|&variant| Candidate {
                 variant,
                 source_hash: source_hash.clone(),
-                compiler: compiler.into(),
+                compiler: format!("{compiler}{build}"),
                 code: code.clone(),
             }));
         }
@@ -137,8 +139,7 @@ pub fn fill(pools: &mut [Pool], compiler: Option<&Compiler>) -> Result<()> {
 
 fn fill_from_menu(pool: &mut Pool) -> Result<()> {
     let tiles = pool.tiles().into_iter().filter(|tile| pool.has_on_menu(*tile));
-    let build = if cfg!(debug_assertions) { "menu (debug build)" } else { "menu" };
-    pool.fill(build, tiles.map(|tile| (tile, Ok(Code::Menu))).collect());
+    pool.fill("menu", tiles.map(|tile| (tile, Ok(Code::Menu))).collect());
     let name = pool.kernel.name();
     ensure!(
         !pool.candidates.is_empty(),

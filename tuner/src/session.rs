@@ -7,7 +7,7 @@ use indicatif::ProgressBar;
 
 use crate::candidate::Failure;
 use crate::case::{Case, Finding};
-use crate::console;
+use crate::cli::Searching;
 use crate::gpu::Cubins;
 use crate::hardware::Set;
 use crate::pool::Pool;
@@ -15,6 +15,7 @@ use crate::search::{self, Measurement, Outcome, Stopwatch};
 use crate::store::Store;
 use crate::variant::Variant;
 use crate::worker::{Footprint, Sample, TimeSetup, Worker};
+use crate::{console, machine, recall};
 
 pub struct Session<'a, 's> {
     store: &'s mut Store,
@@ -37,7 +38,14 @@ impl<'a, 's> Session<'a, 's> {
         budget: Duration,
     ) -> Self {
         // A GPU's times leave the host out.
-        if cfg!(debug_assertions) && pools.iter().any(|pool| pool.set.gpu().is_none()) {
+        let on_cpu = pools.iter().any(|pool| pool.set.gpu().is_none());
+        if on_cpu && let Some(percent) = machine::busy_percent() {
+            console::note(format_args!(
+                "warning: this machine is busy (other programs take {percent:.0}% of its \
+                 processors), so times may mislead"
+            ));
+        }
+        if cfg!(debug_assertions) && on_cpu {
             console::note("warning: this is a debug build, whose times mislead; use --release");
         }
         let bar = console::progress("timing", budget.as_millis() as u64);
@@ -55,10 +63,17 @@ impl<'a, 's> Session<'a, 's> {
     }
 
     /// Finds the fastest candidate. `None` if all have failed.
-    pub fn tune(&mut self, case: &'a Case<'a>, allowance: Duration) -> Result<Option<Finding<'a>>> {
-        let variants = case.candidates();
-        let found = self.measure(case, &variants, |stopwatch, working| {
-            search::fastest(stopwatch, working, allowance)
+    pub fn tune(
+        &mut self,
+        case: &'a Case<'a>,
+        candidates: &[Variant],
+        Searching { strategy, fresh, .. }: Searching,
+        allowance: Duration,
+    ) -> Result<Option<Finding<'a>>> {
+        let found = self.measure(case, candidates, |recorder, working| {
+            let Recorder { store, case_id, pool, .. } = recorder;
+            let knowledge = recall::knowledge(store, (case, case_id), pool, working, fresh)?;
+            search::fastest(recorder, working, strategy, &knowledge, allowance)
         })?;
         if let Some(finding) = &found {
             self.store.add_winner(finding)?;

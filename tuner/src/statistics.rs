@@ -26,6 +26,11 @@ pub fn median(values: &[f64]) -> f64 {
     quantile(values, 0.5)
 }
 
+/// Of two middle values the lesser, since a disturbance only ever adds time.
+pub fn lower_median(values: &[f64]) -> f64 {
+    sorted(values)[(values.len() - 1) / 2]
+}
+
 /// A value that the true median exceeds with a chance of about 3% or less, whatever the
 /// distribution. It takes five values or more.
 pub fn median_upper_bound(values: &[f64]) -> f64 {

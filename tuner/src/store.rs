@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::GENERATOR_VERSION;
 use sqlx::migrate::MigrateError;
-use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions};
-use sqlx::{Connection, Sqlite, SqliteConnection};
+use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqliteRow};
+use sqlx::{AssertSqlSafe, Connection, Sqlite, SqliteConnection};
 use tokio::runtime::Runtime;
 
 use crate::candidate::{Candidate, Failure};
@@ -15,6 +15,7 @@ use crate::case::{Case, Finding};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::search::{Measurement, Phase};
+use crate::shard::Shard;
 use crate::worker::Footprint;
 
 pub const APPLICATION_ID: i32 = i32::from_be_bytes(*b"Nibb");
@@ -169,6 +170,19 @@ impl Store {
             .bind(resource)
             .bind(giga_per_s)
         }))
+    }
+
+    /// Marks the run as one part of a search. Call it before adding cases.
+    pub fn set_shard(&mut self, shard: Shard) -> Result<()> {
+        let statement = sqlx::query("UPDATE runs SET shard = ? WHERE id = ?");
+        self.commit([statement.bind(shard.to_string()).bind(self.run_id.clone())])
+    }
+
+    /// The rows of a query whose one parameter is a case's id.
+    pub fn rows_about(&mut self, case_id: &str, sql: String) -> Result<Vec<SqliteRow>> {
+        let query = sqlx::query(AssertSqlSafe(sql)).bind(case_id);
+        let rows = self.runtime.block_on(query.fetch_all(&mut self.connection));
+        rows.map_err(plain).with_context(|| trouble(&self.path))
     }
 
     fn commit(&mut self, statements: impl IntoIterator<Item = Statement>) -> Result<()> {

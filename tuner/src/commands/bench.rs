@@ -21,7 +21,7 @@ const CPU_WEIGHT_MIB: u64 = 1024;
 pub fn run(arguments: &Bench) -> Result<()> {
     let Bench { selection, running, .. } = arguments;
     let hardware = Hardware::open_for_timing(selection)?;
-    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(running)?);
+    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(&running.threads)?);
     let uncached = hardware.gpu().map_or(CPU_WEIGHT_MIB, |gpu| gpu.uncached_weight_mib());
     let weight_mib = arguments.weight_mib.unwrap_or(uncached);
     let project = Project::locate()?;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use nibblesmith_dsl::variant::{Isa, Tile};
+use serde_json::json;
 
 use crate::case::{Case, fitting_shapes};
 use crate::cli::{Emit, distinct};
@@ -15,7 +16,7 @@ use crate::variant::Variant;
 use crate::{console, lock_file, machine};
 
 pub fn run(arguments: &Emit) -> Result<()> {
-    let Emit { selection, out, .. } = arguments;
+    let Emit { selection, out, json, .. } = arguments;
     // Any set can be printed, whether or not it runs here.
     let isas = if selection.isas.is_empty() { machine::isas(&[])? } else { selection.isas.clone() };
     let project = Project::locate()?;
@@ -28,12 +29,16 @@ pub fn run(arguments: &Emit) -> Result<()> {
         for isa in distinct(isas.iter().copied()) {
             let tiles = tiles(kernel, isa, &shapes)?;
             let source = nibblesmith_templates::source(&kernel.signature, isa, &tiles);
+            let name = kernel.name().to_lowercase().replace(", ", "_");
+            let stem = format!("{name}_{}_{isa}", kernel.activations().name());
+            if *json {
+                console::print_json(&json!({ "name": format!("{stem}.rs"), "source": source }))?;
+                continue;
+            }
             let Some(folder) = out else {
                 console::print(source.trim_end())?;
                 continue;
             };
-            let name = kernel.name().to_lowercase().replace(", ", "_");
-            let stem = format!("{name}_{}_{isa}", kernel.activations().name());
             // Kernels in different modules may have one name.
             let mut paths = (1..).map(|count| match count {
                 1 => folder.join(format!("{stem}.rs")),

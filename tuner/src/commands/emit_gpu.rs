@@ -3,6 +3,7 @@
 use anyhow::Result;
 use nibblesmith::gpu::{Dispatch, Element, Fused, Plan, Resource, Target, Tensor};
 use serde::Serialize;
+use serde_json::json;
 
 use crate::case::{default_shapes, fitting_shapes};
 use crate::cli::Emit;
@@ -49,7 +50,7 @@ struct Range {
 type Program = (Plan, Vec<Launch>);
 
 pub fn run(arguments: &Emit) -> Result<()> {
-    let Emit { selection, out, ptx, arch } = arguments;
+    let Emit { selection, out, ptx, arch, json } = arguments;
     let backend = selection.backend.gpu().expect("the back end is a GPU's");
     let target = match selection.device {
         Some(index) => Gpu::find(backend, index)?.target,
@@ -74,6 +75,11 @@ pub fn run(arguments: &Emit) -> Result<()> {
             .then(|| nibblesmith::cuda::ptx(&plan, arch.unwrap_or(OLDEST_ARCHITECTURE)))
             .transpose()?;
         let (name, text) = (plan.name(), compiled.as_deref().unwrap_or(plan.source()));
+        if *json {
+            let name = format!("{name}.{extension}");
+            console::print_json(&json!({ "name": name, "source": text, "launches": launches }))?;
+            continue;
+        }
         let launches = launches.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
         let Some(folder) = out else {
             console::print(format_args!("// {name}.{extension}"))?;

@@ -1,11 +1,13 @@
 //! One module for each command.
 
 pub mod bench;
+pub mod check;
 pub mod completions;
 pub mod db;
 pub mod devices;
 pub mod emit;
 pub mod emit_gpu;
+pub mod explain;
 pub mod report;
 pub mod tune;
 pub mod verify;

@@ -1,10 +1,10 @@
 //! `nibblesmith tune`.
 
 use std::fs;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::budget::Budget;
 use crate::case::{Case, Finding, to_nanosecond};
 use crate::cli::{Tune, distinct};
 use crate::hardware::Hardware;
@@ -13,12 +13,18 @@ use crate::model::Model;
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::session::Session;
+use crate::shard::Shard;
+use crate::variant::Variant;
 use crate::{ceilings, console, lock_file, machine, report};
+
+/// The interquartile range, as a part of the median, beyond which a time is doubtful.
+const UNSTEADY: f64 = 0.1;
 
 pub fn run(arguments: &Tune) -> Result<()> {
     let Tune { selection, running, .. } = arguments;
+    let shard = arguments.searching.shard;
     let hardware = Hardware::open_for_timing(selection)?;
-    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(running)?);
+    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(&running.threads)?);
     let uncached = || {
         hardware.gpu().map_or_else(machine::uncached_weight_mib, |gpu| gpu.uncached_weight_mib())
     };
@@ -39,13 +45,17 @@ pub fn run(arguments: &Tune) -> Result<()> {
     cases.iter().try_for_each(|case| case.require_memory(weight_mib))?;
     for path in distinct(kernels.iter().map(|kernel| &kernel.lock_path)) {
         lock_file::read(path)?;
+        if shard.is_none() {
+            lock_file::require_writable(path)?;
+        }
     }
     let plot_folder = arguments.plots.clone().map_or_else(|| project.state_folder(), Ok)?;
     fs::create_dir_all(&plot_folder)
         .with_context(|| format!("cannot create {}", plot_folder.display()))?;
     let mut store = project.store(running.db.as_deref(), "tune", &hardware)?;
+    shard.map(|shard| store.set_shard(shard)).transpose()?;
 
-    let wanted = Vec::from_iter(cases.iter().map(|case| (case, case.candidates())));
+    let wanted = Vec::from_iter(cases.iter().map(|case| (case, candidates(case, shard))));
     let (mut pools, mut cubins) = (Pool::covering(&wanted), None);
     if let Some(gpu) = hardware.gpu() {
         cubins = project.cubins(gpu)?;
@@ -62,54 +72,88 @@ pub fn run(arguments: &Tune) -> Result<()> {
         ceilings::measure_cpu(&mut store, &cases, weight_mib)?;
     }
     let session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget);
-    let findings = search(session, &cases, arguments.budget)?;
+    let budget = Budget::new(arguments.budget, &cases, model.as_ref());
+    let findings = search(session, &wanted, &budget, arguments)?;
     for failure in pools.iter().flat_map(Pool::failures) {
         console::note(format_args!("warning: {failure}"));
     }
 
     // Files first, so that a closed pipe loses nothing.
     if !findings.is_empty() {
-        let mut written =
-            Vec::from_iter(lock_file::publish(&project, &catalog, hardware.device(), &findings)?);
+        // A shard's winner is only the best of its part.
+        let mut written = match shard {
+            Some(_) => Vec::new(),
+            None => lock_file::publish(&project, &catalog, hardware.device(), &findings)?,
+        };
         let plots = report::draw_run(store.path(), store.run_id(), &plot_folder)?;
         written.push(store.path());
         for path in written.into_iter().chain(plots.iter().map(AsRef::as_ref)) {
             console::note(format_args!("wrote {}", project.shorten(path).display()));
         }
-        print(&hardware, &findings, running.json)?;
+        print(&hardware, &findings, shard.is_none(), running.json)?;
     }
     let lost = cases.len() - findings.len();
     ensure!(lost == 0, "every candidate failed in {lost} of {} cases", cases.len());
     model.map_or(Ok(()), |model| model.summarize(&findings, running.json))
 }
 
-/// Time that one case leaves goes to the later ones.
+/// The variants to compile and time, the default first.
+fn candidates(case: &Case, shard: Option<Shard>) -> Vec<Variant> {
+    let mut all = case.candidates();
+    if let Some(shard) = shard {
+        all = shard.part(&all);
+    }
+    let (default, cache_bytes) = (all[0], machine::second_level_bytes().unwrap_or(u64::MAX));
+    all.retain(|variant| *variant == default || !case.overflows(*variant, cache_bytes));
+    all
+}
+
 fn search<'a>(
     mut session: Session<'a, '_>,
-    cases: &'a [Case<'a>],
-    budget: Duration,
+    wanted: &[(&'a Case<'a>, Vec<Variant>)],
+    budget: &Budget,
+    arguments: &Tune,
 ) -> Result<Vec<Finding<'a>>> {
-    // Large problems need more time, but fewer of their long calls make a steady sample. Below
-    // four rows, reading the weights takes the time.
-    let need =
-        |case: &Case| (case.shape.multiply_adds() * (4.0 / case.shape.m as f64).max(1.0)).sqrt();
-    let mut findings = Vec::new();
-    for (index, case) in cases.iter().enumerate() {
-        let share = need(case) / cases[index..].iter().map(need).sum::<f64>();
-        let allowance = budget.saturating_sub(session.spent()).mul_f64(share);
-        findings.extend(session.tune(case, allowance)?);
+    let (mut findings, mut recalled) = (Vec::new(), 0);
+    for (index, (case, candidates)) in wanted.iter().enumerate() {
+        let spent = session.spent();
+        let allowance = budget.allowance(index, spent);
+        let finding = session.tune(case, candidates, arguments.searching, allowance)?;
+        recalled += usize::from(finding.is_some() && session.spent() == spent);
+        findings.extend(finding);
+    }
+    let (spent, total) = (session.spent(), arguments.budget);
+    drop(session);
+    console::note(format_args!("measured for {spent:.1?} of the budget of {total:?}"));
+    if recalled > 0 {
+        console::note(format_args!(
+            "note: the database had {recalled} of {} results; --fresh times them again",
+            wanted.len()
+        ));
+    }
+    let is_unsteady = |finding: &&Finding| finding.time.spread > UNSTEADY * finding.time.median;
+    let unsteady = findings.iter().filter(is_unsteady).count();
+    if unsteady > 0 {
+        console::note(format_args!(
+            "warning: the samples of {unsteady} of {} results spread by more than {}%; \
+             tune with --fresh when the machine is quiet",
+            findings.len(),
+            100.0 * UNSTEADY
+        ));
     }
     Ok(findings)
 }
 
-fn print(hardware: &Hardware, findings: &[Finding], json: bool) -> Result<()> {
+fn print(hardware: &Hardware, findings: &[Finding], is_locked: bool, json: bool) -> Result<()> {
     let untimed: usize = findings.iter().map(|finding| finding.untimed).sum();
     if untimed > 0 {
-        console::note(format_args!("note: a larger --budget would time {untimed} more candidates"));
+        console::note(format_args!(
+            "note: running this again would time up to {untimed} more candidates"
+        ));
     }
     if json {
         return findings.iter().try_for_each(|finding| {
-            let mut line = finding.line(true);
+            let mut line = finding.line(is_locked);
             line.default_us = finding.default_us.map(to_nanosecond);
             console::print_json(&line)
         });

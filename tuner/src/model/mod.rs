@@ -112,6 +112,23 @@ impl Model {
         cases
     }
 
+    /// Each case's part of the time that the model spends in matmuls. Its stages count equally.
+    pub fn shares(&self, cases: &[Case]) -> Vec<f64> {
+        let mut shares = vec![0.0; cases.len()];
+        for (_, tokens) in STAGES {
+            let time = |case: &Case| {
+                let format = case.tensor.as_ref().map(|tensor| &*tensor.format);
+                let alike = self.matrices.iter().filter(|it| Some(it.format.name) == format);
+                let work =
+                    alike.map(|it| it.work(tokens)).filter(|(shape, _)| *shape == case.shape);
+                work.map(|(_, calls)| calls as f64 * case.cost()).sum::<f64>()
+            };
+            let total = cases.iter().map(time).sum::<f64>() * STAGES.len() as f64;
+            shares.iter_mut().zip(cases).for_each(|(share, case)| *share += time(case) / total);
+        }
+        shares
+    }
+
     fn formats(&self) -> impl Iterator<Item = &'static Format> {
         let names = distinct(self.matrices.iter().map(|matrix| matrix.format.name));
         names.into_iter().filter_map(builtin::format)

@@ -10,9 +10,11 @@ mod emulator;
 mod gpus;
 mod help;
 mod history;
+mod lock_files;
 mod model;
 mod report;
 mod sandbox;
+mod searching;
 #[path = "../../../tests/common/skip.rs"]
 mod skip;
 mod user_crate;

@@ -1,0 +1,35 @@
+//! Divides the time for measuring among cases.
+
+use std::time::Duration;
+
+use crate::case::Case;
+use crate::model::Model;
+
+/// The part of a model's budget that follows its time. The rest keeps rare matmuls from starving.
+const BY_USE: f64 = 0.8;
+
+pub struct Budget {
+    total: Duration,
+    shares: Vec<f64>,
+}
+
+impl Budget {
+    pub fn new(total: Duration, cases: &[Case], model: Option<&Model>) -> Self {
+        // Large problems need more time, but fewer of their long calls make a steady sample.
+        let needs = cases.iter().map(|case| case.cost().sqrt());
+        let all: f64 = needs.clone().sum();
+        let mut shares = Vec::from_iter(needs.map(|need| need / all));
+        for (share, used) in shares.iter_mut().zip(model.map_or(Vec::new(), |it| it.shares(cases)))
+        {
+            *share += BY_USE * (used - *share);
+        }
+        Self { total, shares }
+    }
+
+    /// What earlier cases have left, or overdrawn, is divided among this and the later ones.
+    pub fn allowance(&self, index: usize, spent: Duration) -> Duration {
+        let share = self.shares[index] / self.shares[index..].iter().sum::<f64>();
+        Duration::try_from_secs_f64(self.total.saturating_sub(spent).as_secs_f64() * share)
+            .unwrap_or_default()
+    }
+}

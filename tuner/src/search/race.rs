@@ -1,0 +1,255 @@
+//! The three parts of a search: screening, heats and the final.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::guide::Guide;
+use super::{Knowledge, MAX_ROUNDS, MIN_SAMPLES, Measurement, Outcome, Phase, Stopwatch, Strategy};
+use crate::statistics::{Summary, lower_median, median, median_upper_bound};
+use crate::variant::Variant;
+
+/// Challengers between two samples of the baseline.
+const HEAT: usize = 4;
+/// The shares of the time after which screening and the heats end. The final gets the rest.
+const SCREENING_END: f64 = 0.4;
+const EXHAUSTIVE_END: f64 = 0.6;
+const HEATS_END: f64 = 0.7;
+/// With fewer, one disturbed sample would be the end of a candidate.
+const SCREENING_ROUNDS: usize = 2;
+/// A challenger this much slower than the leader is dropped, whatever its rank.
+const HOPELESS: f64 = 1.5;
+/// A challenger this much slower than an earlier search's winner gets no final.
+const OUTCLASSED: f64 = 1.1;
+const MAX_PAIRS: usize = 100;
+/// A challenger must take less than this share of the time of the variant that it replaces.
+const WORTHWHILE: f64 = 0.99;
+/// A longer stage is recorded in parts, so that little is lost if the process is killed.
+const LONGEST_UNRECORDED: Duration = Duration::from_secs(1);
+
+pub struct Race<'a, S> {
+    stopwatch: &'a mut S,
+    baseline: Variant,
+    length: Duration,
+    knowledge: &'a Knowledge,
+    /// Every challenger's ratios to the baseline so far.
+    ratios: BTreeMap<Variant, Vec<f64>>,
+    random: fastrand::Rng,
+}
+
+/// A variant's samples, and the ratio of each to the baseline.
+#[derive(Default)]
+struct Laps {
+    times: Vec<f64>,
+    ratios: Vec<f64>,
+}
+
+impl Laps {
+    fn push(&mut self, time: f64, baseline: f64) {
+        self.times.push(time);
+        self.ratios.push(time / baseline);
+    }
+
+    fn measurement(&self, variant: Variant, phase: Phase) -> Measurement {
+        Measurement {
+            variant,
+            phase,
+            time: Summary::of(&self.times),
+            relative: median(&self.ratios),
+        }
+    }
+}
+
+impl<'a, S: Stopwatch> Race<'a, S> {
+    pub fn new(
+        stopwatch: &'a mut S,
+        baseline: Variant,
+        length: Duration,
+        knowledge: &'a Knowledge,
+    ) -> Self {
+        let (ratios, random) = (knowledge.pending.clone(), fastrand::Rng::with_seed(0));
+        Self { stopwatch, baseline, length, knowledge, ratios, random }
+    }
+
+    pub fn run(
+        mut self,
+        candidates: &[Variant],
+        strategy: Strategy,
+        allowance: Duration,
+    ) -> Result<Outcome> {
+        // The first calls pay for growing the scratch.
+        let start = self.stopwatch.spent();
+        self.sample(self.baseline)?;
+        let lap = (self.stopwatch.spent() - start).max(self.length);
+        // With long calls, the shortest final needs more than its share.
+        let spare = allowance.saturating_sub(lap * 2 * (MIN_SAMPLES as u32 + 1));
+        let end = |share| allowance.mul_f64(share).min(spare);
+        let share = if strategy == Strategy::Exhaustive { EXHAUSTIVE_END } else { SCREENING_END };
+        let untimed = self.screen(candidates, strategy, lap, end(share))?;
+        let challenger = self.heats(end(HEATS_END))?;
+        let relative = |outcome: &Outcome| outcome.time.median / outcome.baseline_us;
+        let outcome = match self.knowledge.settled.filter(|settled| settled.winner != challenger) {
+            None => self.final_pairs(challenger, allowance)?,
+            Some(settled) if self.score(challenger) > OUTCLASSED * relative(&settled) => settled,
+            Some(settled) => {
+                let new = self.final_pairs(challenger, allowance)?;
+                let is_better = relative(&new) < WORTHWHILE * relative(&settled);
+                if is_better && new.winner == challenger { new } else { settled }
+            }
+        };
+        Ok(Outcome { untimed, ..outcome })
+    }
+
+    fn sample(&mut self, variant: Variant) -> Result<f64> {
+        self.stopwatch.sample(variant, self.length)
+    }
+
+    fn score(&self, variant: Variant) -> f64 {
+        lower_median(&self.ratios[&variant])
+    }
+
+    /// Gives candidates that have never run their first samples. Returns how many it left.
+    fn screen(
+        &mut self,
+        candidates: &[Variant],
+        strategy: Strategy,
+        lap: Duration,
+        deadline: Duration,
+    ) -> Result<usize> {
+        let Knowledge { judged, hints, .. } = self.knowledge;
+        let mut waiting = candidates[1..].to_vec();
+        waiting.retain(|it| !self.ratios.contains_key(it) && !judged.contains_key(it));
+        self.random.shuffle(&mut waiting);
+        let mut guide = Guide::new(candidates, hints);
+        judged.iter().for_each(|(variant, ratio)| guide.observe(*variant, *ratio));
+        self.ratios.keys().for_each(|variant| guide.observe(*variant, self.score(*variant)));
+        let (rounds, deadline) = match strategy {
+            Strategy::Exhaustive => {
+                let round = lap * (waiting.len() + waiting.len().div_ceil(HEAT)).max(1) as u32;
+                let rounds = deadline.div_duration_f64(round) as usize;
+                (rounds.clamp(SCREENING_ROUNDS, MAX_ROUNDS), Duration::MAX)
+            }
+            _ => (SCREENING_ROUNDS, deadline),
+        };
+        while !waiting.is_empty() && (self.ratios.is_empty() || self.stopwatch.spent() < deadline) {
+            let mut heat = match strategy {
+                Strategy::Guided => guide.suggest(&waiting, HEAT),
+                _ => waiting[..HEAT.min(waiting.len())].to_vec(),
+            };
+            self.stage(&mut heat, rounds, deadline, deadline)?;
+            for variant in heat.into_iter().filter(|variant| self.ratios.contains_key(variant)) {
+                guide.observe(variant, self.score(variant));
+                waiting.retain(|other| *other != variant);
+            }
+        }
+        Ok(waiting.len())
+    }
+
+    /// Halves the field until one is left.
+    fn heats(&mut self, deadline: Duration) -> Result<Variant> {
+        let mut field = Vec::from_iter(self.ratios.keys().copied());
+        // Screening is too rough to choose among a few.
+        let mut places = field.len().div_ceil(2).max(HEAT);
+        loop {
+            field.sort_by(|a, b| self.score(*a).total_cmp(&self.score(*b)));
+            field.truncate(places);
+            let limit = HOPELESS * self.score(field[0]);
+            field.retain(|variant| self.score(*variant) <= limit);
+            let now = self.stopwatch.spent();
+            if field.len() == 1 || now >= deadline {
+                return Ok(field[0]);
+            }
+            let stages_left = field.len().next_power_of_two().ilog2();
+            self.stage(&mut field, MAX_ROUNDS, now + (deadline - now) / stages_left, deadline)?;
+            places = field.len().div_ceil(2);
+        }
+    }
+
+    /// Runs whole rounds until `stage_end`, but stops within a round at `deadline`.
+    fn stage(
+        &mut self,
+        field: &mut [Variant],
+        rounds: usize,
+        stage_end: Duration,
+        deadline: Duration,
+    ) -> Result<()> {
+        let mut laps: BTreeMap<Variant, Laps> = BTreeMap::new();
+        let mut recorded = self.stopwatch.spent();
+        let mut before = self.sample(self.baseline)?;
+        'rounds: for _ in 0..rounds {
+            for heat in field.chunks(HEAT) {
+                let mut times = Vec::new();
+                for variant in heat {
+                    if times.is_empty() || self.stopwatch.spent() < deadline {
+                        times.push(self.sample(*variant)?);
+                    }
+                }
+                let after = self.sample(self.baseline)?;
+                laps.entry(self.baseline).or_default().push(after, after);
+                for (variant, time) in heat.iter().zip(times) {
+                    // A disturbance only ever adds time, so the lesser is the truer.
+                    laps.entry(*variant).or_default().push(time, before.min(after));
+                }
+                before = after;
+                let now = self.stopwatch.spent();
+                if now >= deadline {
+                    break 'rounds;
+                }
+                if now - recorded >= LONGEST_UNRECORDED {
+                    self.record(std::mem::take(&mut laps))?;
+                    recorded = now;
+                }
+            }
+            if self.stopwatch.spent() >= stage_end {
+                break;
+            }
+            self.random.shuffle(field);
+        }
+        self.record(laps)
+    }
+
+    fn record(&mut self, laps: BTreeMap<Variant, Laps>) -> Result<()> {
+        let measurements = Vec::from_iter(
+            laps.iter().map(|(variant, laps)| laps.measurement(*variant, Phase::Heat)),
+        );
+        for (variant, laps) in laps.into_iter().filter(|(variant, _)| *variant != self.baseline) {
+            self.ratios.entry(variant).or_default().extend(laps.ratios);
+        }
+        if measurements.is_empty() { Ok(()) } else { self.stopwatch.record(&measurements) }
+    }
+
+    /// Decides on fresh samples, since the luck that helped the challenger here is in its old ones.
+    fn final_pairs(&mut self, challenger: Variant, deadline: Duration) -> Result<Outcome> {
+        let (mut held, mut challenged) = (Laps::default(), Laps::default());
+        let start = self.stopwatch.spent();
+        for pair in 0..MAX_PAIRS {
+            let now = self.stopwatch.spent();
+            if pair >= MIN_SAMPLES && now + (now - start) / pair as u32 > deadline {
+                break;
+            }
+            // Taking turns to go first cancels a steady drift.
+            let (baseline_time, challenger_time) = if pair % 2 == 0 {
+                (self.sample(self.baseline)?, self.sample(challenger)?)
+            } else {
+                let first = self.sample(challenger)?;
+                (self.sample(self.baseline)?, first)
+            };
+            held.push(baseline_time, baseline_time);
+            challenged.push(challenger_time, baseline_time);
+        }
+        let is_clear = median_upper_bound(&challenged.ratios) < 1.0;
+        let held = held.measurement(self.baseline, Phase::Final);
+        let challenged = challenged.measurement(challenger, Phase::Final);
+        let best = if is_clear && challenged.relative < WORTHWHILE { &challenged } else { &held };
+        let outcome = Outcome {
+            winner: best.variant,
+            time: best.time,
+            // From the paired ratio: under drift, two medians may come from different moments.
+            baseline_us: best.time.median / best.relative,
+            untimed: 0,
+        };
+        self.stopwatch.record(&[held, challenged])?;
+        Ok(outcome)
+    }
+}

@@ -1,0 +1,151 @@
+//! Resuming, reusing measurements, shards, and a machine in trouble.
+
+use std::collections::BTreeSet;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use nibblesmith_dsl::lock::FILE_NAME;
+
+use crate::sandbox::{DATABASE, QUICK, Ran, Sandbox};
+use crate::skip::skip;
+
+/// Without `rustc`, it has the default and four other candidates.
+fn tune(flags: &str) -> String {
+    format!("tune --json --scheme q4_0 --shape 8x32x64 {QUICK} --strategy exhaustive{flags}")
+}
+
+/// The variants that the newest run has timed, other than its default.
+fn last_timed(sandbox: &Sandbox) -> Vec<String> {
+    sandbox.sql(
+        "SELECT DISTINCT variant FROM measurements JOIN cases ON id = case_id
+         WHERE variant != default_variant
+             AND run_id = (SELECT id FROM runs ORDER BY started_at DESC LIMIT 1) ORDER BY 1",
+    )
+}
+
+#[test]
+fn only_new_or_changed_candidates_are_timed_again() {
+    let sandbox = Sandbox::without_rustc();
+    let first = sandbox.run(&tune("")).json();
+    let all = last_timed(&sandbox);
+    assert_eq!(all.len(), 4);
+    let again = sandbox.run(&tune(""));
+    assert!(again.stderr.contains("the database had 1 of 1 results"), "{}", again.stderr);
+    assert_eq!((again.json(), last_timed(&sandbox)), (first.clone(), Vec::new()));
+
+    let loser = all.iter().find(|variant| first[0]["variant"] != **variant).unwrap();
+    let stored = fs::read(sandbox.path(DATABASE)).unwrap();
+    for change in ["DELETE FROM measurements", "UPDATE measurements SET source_hash = 'old'"] {
+        sandbox.write(DATABASE, &stored);
+        sandbox.sql(&format!("{change} WHERE variant = '{loser}'"));
+        sandbox.run(&tune("")).succeeds();
+        assert_eq!(last_timed(&sandbox), [loser.as_str()]);
+    }
+    for other in [tune(" --fresh"), tune("").replace("mib 0", "mib 1")] {
+        sandbox.run(&other).succeeds();
+        assert_eq!(last_timed(&sandbox), all, "{other}");
+    }
+}
+
+#[test]
+fn a_killed_tuner_leaves_whole_files_and_the_same_command_resumes() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune("").replace("8x32x64", "1x32x64")).succeeds();
+    let lock = sandbox.read(FILE_NAME);
+    let command = tune(" --shape 8x48x64").replace("20ms", "3s");
+    let count = |sql: &str| sandbox.sql(&format!("SELECT 'row' FROM {sql}")).len();
+    let mut tuner = sandbox.tuner(&command).stderr(Stdio::null()).spawn().unwrap();
+    let start = Instant::now();
+    while count("timings WHERE n = 48") == 0 && start.elapsed() < Duration::from_secs(120) {
+        thread::sleep(Duration::from_millis(20));
+    }
+    tuner.kill().unwrap();
+    tuner.wait().unwrap();
+    assert_eq!(sandbox.sql("PRAGMA integrity_check"), ["ok"]);
+    assert_eq!(sandbox.read(FILE_NAME), lock);
+    let (finished, begun) =
+        (count("timings WHERE m = 8 AND n = 32"), count("timings WHERE n = 48"));
+    assert!(finished > 0 && begun > 0);
+
+    assert_eq!(sandbox.run(&command).json().len(), 2);
+    assert_eq!(count("timings WHERE m = 8 AND n = 32"), finished);
+    assert!(count("timings WHERE n = 48") > begun);
+    assert_eq!(sandbox.locked().len(), 3);
+}
+
+#[test]
+fn shards_divide_the_candidates_and_their_best_winner_is_locked() {
+    let sandbox = Sandbox::without_rustc();
+    let shards = [1, 2, 3].map(|index| {
+        let line =
+            sandbox.run(&tune(&format!(" --shard {index}/3 --db {index}.db"))).json().remove(0);
+        let ratio = line["median_us"].as_f64().unwrap() / line["default_us"].as_f64().unwrap();
+        (line["variant"].as_str().unwrap().to_owned(), ratio)
+    });
+    assert!(!sandbox.path(FILE_NAME).exists());
+    sandbox.run("db merge 3.db 1.db 2.db 1.db").succeeds();
+    let timed = sandbox.sql(
+        "SELECT variant FROM measurements JOIN attempts USING (case_id)
+         WHERE variant != default_variant GROUP BY variant, shard",
+    );
+    assert_eq!((timed.len(), BTreeSet::from_iter(&timed).len()), (4, 4));
+    assert_eq!(sandbox.sql("SELECT shard FROM runs ORDER BY 1"), ["1/3", "2/3", "3/3"]);
+    sandbox.run("db lock").succeeds();
+    let best = shards.iter().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
+    assert_eq!(sandbox.locked()[0].variant, best.0);
+    for shard in ["0/3", "4/3", "3"] {
+        sandbox.run(&tune(&format!(" --shard {shard}"))).fails(2, "I from 1 to N");
+    }
+}
+
+#[test]
+fn a_busy_machine_gets_a_warning() {
+    let (sandbox, is_over) = (Sandbox::without_rustc(), AtomicBool::new(false));
+    let mut system = sysinfo::System::new();
+    system.refresh_cpu_usage();
+    let cores = thread::available_parallelism().unwrap().get();
+    if 2 * cores < system.cpus().len() {
+        return skip("this process cannot occupy half of the processors");
+    }
+    let output = thread::scope(|scope| {
+        for _ in 0..cores {
+            scope.spawn(|| {
+                while !is_over.load(Ordering::Relaxed) {
+                    std::hint::spin_loop();
+                }
+            });
+        }
+        let output = sandbox.tuner(&tune("")).output();
+        is_over.store(true, Ordering::Relaxed);
+        output
+    });
+    Ran::from(output.unwrap()).fails(0, "this machine is busy");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_disk_that_takes_no_more_is_an_error_and_spoils_nothing() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune("")).succeeds();
+    let files = || [DATABASE, FILE_NAME].map(|name| fs::read(sandbox.path(name)).unwrap());
+    let before = files();
+    // With the signal ignored, writing past the limit fails as it does on a full disk.
+    sandbox.write("full.sh", "trap '' XFSZ; ulimit -f 4; exec \"$TUNER\" \"$@\"");
+    let mut shell = sandbox.command("sh", &format!("full.sh {}", tune(" --fresh")));
+    let ran = Ran::from(shell.env("TUNER", env!("CARGO_BIN_EXE_nibblesmith")).output().unwrap());
+    ran.fails(1, "cannot use the database");
+    assert!(files() == before);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_folder_that_takes_no_files_is_refused_before_anything_is_timed() {
+    let sandbox = Sandbox::without_rustc();
+    let mut tuner = sandbox.tuner(&tune(" --db"));
+    // Permissions would not stop root.
+    tuner.arg(sandbox.path(DATABASE)).current_dir("/proc");
+    Ran::from(tuner.output().unwrap()).fails(1, "cannot write /proc/nibblesmith.lock");
+    assert!(!sandbox.path(DATABASE).exists());
+}
