@@ -4,7 +4,9 @@
 
 Both sides take and give bf16, rotate their weights past L2, and are timed with device events
 around the replay of a graph. They alternate in rounds. The lock file of the current folder, if
-there is one, chooses our variants.
+there is one, chooses our variants. With `--peers FILE`, the report can draw the comparison:
+
+    nibblesmith db import FILE --device cuda && nibblesmith report
 """
 
 import argparse
@@ -15,6 +17,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import product
+from pathlib import Path
 
 import torch
 
@@ -77,7 +81,8 @@ def time_ours(binary: str, scheme: str, mode: str, shapes: list[str]) -> dict[in
     return {row["m"]: row["median_us"] for row in rows}
 
 
-def compare(binary: str, n: int, k: int, rows: list[int], rounds: int) -> None:
+def compare(binary: str, n: int, k: int, rows: list[int], rounds: int) -> list[str]:
+    """Prints a table, and returns the same times as lines for `db import`."""
     # Of the forms of one peer, the fastest counts.
     peers = {f"int4, group {g}": [int4_calls(n, k, g, t) for t in INNER_K_TILES] for g in GROUPS}
     int4 = list(peers)
@@ -95,12 +100,19 @@ def compare(binary: str, n: int, k: int, rows: list[int], rounds: int) -> None:
 
     print(f"\nN = {n}, K = {k}\n\n| M | {' | '.join([*peers, *ours])} |")
     print("|---" * (1 + len(peers) + len(ours)) + "|")
+    lines = []
     for m in rows:
         median = {name: statistics.median(times[name, m]) for name in [*peers, *ours]}
         best = min(median[name] for name in int4)
         cells = [f"{median[name]:.1f}" for name in peers]
         cells += [f"{median[name]:.1f} ({best / median[name]:.2f}x)" for name in ours]
         print(f"| {m} | {' | '.join(cells)} |", flush=True)
+        for peer, (name, (scheme, mode)) in product(peers, ours.items()):
+            line = {"peer": f"PyTorch {torch.__version__} {peer}", "format": scheme}
+            problem = {"activations": mode, "isa": "cuda-bf16", "m": m, "n": n, "k": k}
+            pair = {"median_us": median[peer], "ours_us": median[name]}
+            lines.append(json.dumps({**line, **problem, **pair}) + "\n")
+    return lines
 
 
 def matrix(text: str) -> tuple[int, int]:
@@ -114,13 +126,17 @@ def main() -> None:
     parser.add_argument("--matrix", type=matrix, action="append", metavar="NxK")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", type=Path, metavar="FILE", help="write lines for `db import`")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA device")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     print("Microseconds a call, and our speed as a multiple of the faster int4's")
+    lines = []
     for n, k in arguments.matrix or [(14336, 4096)]:
-        compare(arguments.binary, n, k, arguments.rows, arguments.rounds)
+        lines += compare(arguments.binary, n, k, arguments.rows, arguments.rounds)
+        if arguments.peers:
+            arguments.peers.write_text("".join(lines))
 
 
 if __name__ == "__main__":
