@@ -93,6 +93,14 @@ impl Wgsl {
         Ok(compile(&mut self.context, plan).map_err(|error| FailureKind::Compile.because(error))?)
     }
 
+    fn submit(&mut self) -> Result<()> {
+        let Commands { pass, encoder } =
+            std::mem::replace(&mut self.commands, Commands::new(&self.device));
+        drop(pass);
+        self.checked("submitting", || self.queue.submit([encoder.finish()])).map_err(refused)?;
+        Ok(())
+    }
+
     fn wait(&self) -> Result<()> {
         self.device.poll(wgpu::PollType::wait_indefinitely()).map(drop).map_err(lost)
     }
@@ -124,9 +132,7 @@ impl Device for Wgsl {
         let staging =
             self.allocate(buffer.size(), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
         self.commands.encoder().copy_buffer_to_buffer(buffer, 0, &staging, 0, buffer.size());
-        let commands = std::mem::replace(&mut self.commands, Commands::new(&self.device));
-        self.checked("submitting", || self.queue.submit([commands.encoder.finish()]))
-            .map_err(refused)?;
+        self.submit()?;
         let (sender, mapped) = mpsc::channel();
         staging.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
         self.wait()?;
@@ -198,6 +204,9 @@ impl Device for Wgsl {
         self.commands.pass = Some(pass.forget_lifetime());
         (0..repeats.timed).try_for_each(|_| work(self))?;
 
+        // Metal may resolve a timestamp before the pass has written it.
+        self.submit()?;
+        self.wait()?;
         let stamps = self.allocate(16, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
         self.commands.encoder().resolve_query_set(query_set, 0..2, &stamps, 0);
         let bytes = self.download(&stamps)?;
