@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char};
 
 use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::{Ptx, sys};
+use cudarc::nvrtc::sys;
 
 use super::libraries::has_nvrtc;
 use crate::error::ensure;
@@ -41,10 +41,13 @@ pub fn cubin(plan: &Plan, architecture: u32) -> Result<Compiled> {
 }
 
 /// Machine code, or for a device that is newer than NVRTC, PTX for the driver to compile.
-pub(super) fn for_device(plan: &Plan, architecture: u32) -> Result<Ptx> {
+pub fn for_device(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
     match cubin(plan, architecture) {
-        Ok(compiled) => Ok(Ptx::from_binary(compiled.cubin)),
-        Err(error) if architecture > 90 => ptx(plan, 90).map(Ptx::from_src).map_err(|_| error),
+        Ok(compiled) => Ok(compiled.cubin),
+        // The driver reads text up to a NUL.
+        Err(error) if architecture > 90 => {
+            ptx(plan, 90).map(|text| (text + "\0").into_bytes()).map_err(|_| error)
+        }
         Err(error) => Err(error),
     }
 }

@@ -146,7 +146,8 @@ impl Context {
             return Ok(());
         }
         if !self.modules.contains_key(plan.name()) {
-            self.load(plan.name(), compile::for_device(plan, self.architecture)?, true)?;
+            let code = compile::for_device(plan, self.architecture)?;
+            self.load(plan.name(), Ptx::from_binary(code), true)?;
         }
         self.reserve(plan.scratch_bytes)?;
 
@@ -253,7 +254,7 @@ pub unsafe fn run(
 /// Takes machine code that was compiled ahead, perhaps on another thread.
 ///
 /// # Safety
-/// It is the [`cubin`](compile::cubin) of `plan` for this device.
+/// It is what [`for_device`](compile::for_device) made of `plan` for this device.
 pub unsafe fn load_cubin(context: &mut Context, plan: &Plan, cubin: Vec<u8>) -> Result<()> {
     context.load(plan.name(), Ptx::from_binary(cubin), true)
 }

@@ -39,7 +39,10 @@ pub(super) fn describe(context: &CudaContext) -> Result<(u32, Target)> {
         "{name} has compute capability {major}.{minor}, and these kernels need 8.0 or later"
     );
     let size = |attribute| context.attribute(attribute).map(|size| size as usize).map_err(asking());
-    let target = Target::cuda().named(&format!("sm_{architecture}"), &name);
+    // An emulator's winners must not pass to a real device of the capability that it claims.
+    let design =
+        if name.contains("emulator") { "software".into() } else { format!("sm_{architecture}") };
+    let target = Target::cuda().named(&design, &name);
     Ok((architecture, target.processors(size(PROCESSORS)?).shared_bytes(size(SHARED_BYTES)?)))
 }
 

@@ -41,6 +41,6 @@ pub use device::open;
 
 /// What the tuner and the tests use.
 pub(crate) mod internal {
-    pub use super::compile::{Compiled, cubin};
+    pub use super::compile::{Compiled, cubin, for_device};
     pub use super::context::{load_cubin, run, upload};
 }

@@ -160,11 +160,14 @@ Status cuInit(unsigned) { return has_fault("no_device") ? NO_DEVICE : SUCCESS; }
 Status cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
 Status cuDeviceGetCount(int* count) { return *count = !has_fault("no_device"), SUCCESS; }
 Status cuDeviceGet(int* handle, int ordinal) { return *handle = 0, ordinal == 0 ? cuInit(0) : INVALID_DEVICE; }
-Status cuDeviceGetName(char* name, int size, int) { return snprintf(name, size, "nibblesmith CUDA emulator"), SUCCESS; }
+Status cuDeviceGetName(char* name, int size, int) {
+    return snprintf(name, size, has_fault("future_gpu") ? "Future GPU" : "nibblesmith CUDA emulator"), SUCCESS;
+}
 Status cuDeviceGetUuid_v2(char* uuid, int) { return memcpy(uuid, "nibblesmith CUDA", 16), SUCCESS; }
 Status cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = capacity(), SUCCESS; }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int) {
+    const int capability = has_fault("old_device") ? 75 : has_fault("future_gpu") ? 120 : 90;
     const int attributes[][2] = {
         {1, 1024}, {2, 1024}, {3, 1024}, {4, 64},      // threads in a block; along x, y and z
         {5, 0x7fffffff}, {6, 65535}, {7, 65535},       // blocks along x, y and z
@@ -175,7 +178,8 @@ Status cuDeviceGetAttribute(int* value, int attribute, int) {
         {13, 1000000}, {36, 1000000}, {37, 64},        // clock and memory clock in kHz; bus width
         {16, 4}, {39, 2048}, {106, 32},                // multiprocessors; threads and blocks on each
         {38, 256 << 10},                               // L2
-        {75, has_fault("old_device") ? 7 : 9}, {76, has_fault("old_device") ? 5 : 0},  // compute capability
+        {75, capability / 10}, {76, capability % 10},  // compute capability
+        {20, 0},                                       // compute mode: processes share it
         {115, 1},                                      // memory pools
     };
     for (auto [number, known] : attributes)

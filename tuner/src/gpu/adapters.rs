@@ -70,6 +70,7 @@ fn description(index: usize, adapter: &Adapter) -> Result<Gpu> {
         software: info.device_type == DeviceType::Cpu,
         compiler: format!("{} {} {}", info.backend, info.driver, info.driver_info).trim().into(),
         lacks_clock: (!has_clock).then(|| "it lacks timestamp queries".into()),
+        compute_capability: None,
         cache_bytes: None,
         free_bytes: None,
         most_workers: MOST_WORKERS,

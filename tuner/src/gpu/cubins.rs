@@ -8,8 +8,8 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use nibblesmith::gpu::{Backend, Plan, Target};
-use nibblesmith::internal::cuda::cubin;
+use nibblesmith::gpu::{Plan, Target};
+use nibblesmith::internal::cuda::for_device;
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::stable_hash;
 use serde::{Deserialize, Serialize};
@@ -27,9 +27,8 @@ pub struct Cubins {
 impl Cubins {
     /// `None` for a back end whose driver compiles.
     pub fn new(gpu: &Gpu, cache: &Path) -> Option<Self> {
-        let device = Some(gpu.device()).filter(|_| gpu.backend() == Backend::Cuda)?;
-        let architecture = device.microarchitecture.strip_prefix("sm_")?.parse().ok()?;
-        let key = stable_hash(&format!("{} {}", device.name, gpu.compiler));
+        let architecture = gpu.compute_capability?;
+        let key = stable_hash(&format!("{} {}", gpu.device().name, gpu.compiler));
         Some(Self {
             folder: cache.join(format!("sm_{architecture}_{key:016x}")).into(),
             architecture,
@@ -50,9 +49,8 @@ impl Cubins {
         if let Ok(code) = fs::read(&path) {
             return Ok(code);
         }
-        let code = cubin(plan, self.architecture)
-            .map_err(|error| FailureKind::Compile.because(error))?
-            .cubin;
+        let code = for_device(plan, self.architecture)
+            .map_err(|error| FailureKind::Compile.because(error))?;
         // Written aside and renamed, so that the cache never holds a part.
         let keep = || {
             fs::create_dir_all(folder)?;

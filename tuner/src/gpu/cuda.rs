@@ -12,6 +12,7 @@ use cudarc::nvrtc::sys as nvrtc;
 use nibblesmith::cuda::{Context, Input, Output, Packed, open};
 use nibblesmith::gpu::{Matmul, Plan, Target};
 use nibblesmith::internal::cuda::{load_cubin, run, upload};
+use nibblesmith::internal::gpu::description;
 
 use super::array::Array;
 use super::cubins::Cubins;
@@ -36,16 +37,17 @@ pub fn describe(index: usize) -> Result<Gpu> {
     let target = Context::new(device.default_stream())?.target().clone();
     let attribute =
         |attribute| device.attribute(attribute).map_err(failed("asking about the device"));
-    let software = device.name().is_ok_and(|name| name.contains("emulator"));
+    let software = description(&target).device.microarchitecture == "software";
+    let (major, minor) = device.compute_capability().map_err(failed("asking about the device"))?;
     let free_bytes = device.mem_get_info().map_err(failed("asking about the device"))?.0;
-    let is_exclusive =
-        !software && attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? != 0;
+    let is_exclusive = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? != 0;
     Ok(Gpu {
         index,
         target,
         software,
         compiler: nvrtc_version()?,
         lacks_clock: None,
+        compute_capability: Some((10 * major + minor) as u32),
         cache_bytes: Some(attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64),
         free_bytes: Some(free_bytes as u64),
         most_workers: if is_exclusive { 1 } else { (free_bytes >> 30).clamp(1, MOST_WORKERS) },

@@ -267,6 +267,7 @@ mod tests {
                 software: false,
                 compiler: String::new(),
                 lacks_clock: None,
+                compute_capability: None,
                 cache_bytes: None,
                 free_bytes: None,
                 most_workers: 1,

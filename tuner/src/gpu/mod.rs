@@ -51,6 +51,8 @@ pub struct Gpu {
     pub compiler: String,
     /// Why it cannot be timed, if it cannot.
     pub lacks_clock: Option<String>,
+    /// Of a CUDA device, such as 90.
+    compute_capability: Option<u32>,
     cache_bytes: Option<u64>,
     free_bytes: Option<u64>,
     /// How many processes may check kernels on it at once.

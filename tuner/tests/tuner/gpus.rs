@@ -70,7 +70,7 @@ fn tuning_outlives_broken_candidates_and_marks_its_times_as_software() {
         (&first["isa"], &first["threads"], &first["software"]),
         (&json!("cuda-f32"), &json!(1), &json!(true))
     );
-    assert!(sandbox.read(FILE_NAME).contains("device sm_90 nibblesmith CUDA emulator\n"));
+    assert!(sandbox.read(FILE_NAME).contains("device software nibblesmith CUDA emulator\n"));
     assert!(sandbox.locked()[0].note.contains("software"));
     assert!(sandbox.read(".nibblesmith/throughput.svg").contains("software"));
     assert_eq!(
@@ -92,6 +92,26 @@ fn tuning_outlives_broken_candidates_and_marks_its_times_as_software() {
     );
     assert_eq!(winner["variant"], sandbox.locked()[0].variant);
     assert!(!sandbox.sql("SELECT variant FROM failures").contains(&sandbox.locked()[0].variant));
+}
+
+/// Hardware is given 20 seconds to answer, and software 120.
+#[test]
+fn tuning_outlives_a_hang_on_a_gpu_that_is_newer_than_nvrtc() {
+    let Some(sandbox) = emulated() else { return };
+    let sandbox = sandbox.with_variable("NIBBLESMITH_EMULATOR_FAULT", "future_gpu");
+    let tune = format!("tune --json --backend cuda {SMALL} {QUICK}");
+    assert_eq!(sandbox.run(&tune).json()[0]["software"], false);
+    assert!(sandbox.read(FILE_NAME).contains("device sm_120 Future GPU\n"));
+    assert_eq!(sandbox.sql("SELECT resource FROM ceilings"), ["copy"]);
+
+    spoil(&sandbox, "matvec_m1_p1_w4", |source| {
+        format!("extern \"C\" int pause();\n{}", finishing_with("pause()")(source))
+    });
+    let winner = sandbox.run(&tune).json().remove(0);
+    let failures = sandbox.sql("SELECT variant || ' ' || kind FROM failures");
+    assert_eq!(failures, ["cuda-f32_matvec_m1_p1_w4 hang"]);
+    assert_ne!(winner["variant"], "cuda-f32_matvec_m1_p1_w4");
+    assert_eq!(winner["variant"], sandbox.locked()[0].variant);
 }
 
 #[test]
