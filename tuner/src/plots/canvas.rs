@@ -129,7 +129,7 @@ impl<'a> Canvas<'a> {
             .margin(8)
             .margin_right(MARGIN + 4)
             .x_label_area_size(44)
-            .y_label_area_size(68)
+            .y_label_area_size(78)
             .build_cartesian_2d(x.0, y.0)?;
         chart
             .configure_mesh()

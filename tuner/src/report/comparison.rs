@@ -1,5 +1,7 @@
 //! Two devices, or two runs, on the problems that both have timed.
 
+use std::cell::Cell;
+
 use anyhow::{Result, bail, ensure};
 
 use super::figures::{Figure, count, geometric_mean};
@@ -26,8 +28,7 @@ pub fn asked(history: &History, names: [&str; 2]) -> Result<Figure> {
     figure(&a, &b)?.ok_or(WrongUsage(complaint).into())
 }
 
-/// The newest of `devices` against the next that shares a problem with it. Failing that, the
-/// same with runs of one device.
+/// The newest two of `devices` that share a problem. Failing that, two runs of one device.
 pub fn unasked(history: &History, devices: &[Device]) -> Result<Option<Figure>> {
     let devices = Vec::from_iter(devices.iter().filter(|device| !device.software));
     let whole = Vec::from_iter(devices.iter().map(|device| Side::of_device(history, device)));
@@ -38,9 +39,11 @@ pub fn unasked(history: &History, devices: &[Device]) -> Result<Option<Figure>> 
     });
     for mut sides in [whole].into_iter().chain(runs) {
         sides.retain(|side| !side.timings.is_empty());
-        for older in sides.iter().skip(1) {
-            if let Some(figure) = figure(older, &sides[0])? {
-                return Ok(Some(figure));
+        for (index, newer) in sides.iter().enumerate() {
+            for older in &sides[index + 1..] {
+                if let Some(figure) = figure(older, newer)? {
+                    return Ok(Some(figure));
+                }
             }
         }
     }
@@ -96,11 +99,11 @@ fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
             && (x.attempt.series(), x.attempt.setting())
                 == (y.attempt.series(), y.attempt.setting())
     };
-    let row = |group, label, pair: [&Timing; 2]| Row {
-        group,
-        label,
-        speeds: pair.map(Timing::gflops),
-        tooltip: format!("A: {}. B: {}", pair[0].tooltip(), pair[1].tooltip()),
+    let unfair = Cell::new(0);
+    let row = |group, label, pair: [&Timing; 2]| {
+        unfair.set(unfair.get() + usize::from(pair[0].may_be_cached() != pair[1].may_be_cached()));
+        let tooltip = format!("A: {}. B: {}", pair[0].tooltip(), pair[1].tooltip());
+        Row { group, label, speeds: pair.map(Timing::gflops), tooltip }
     };
     let alike = a.timings.iter().filter_map(|x| {
         let y = b.timings.iter().find(|y| is_same(x, y))?;
@@ -129,13 +132,19 @@ fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
     }
     let heading =
         Heading { title: "B against A".into(), subtitle: format!("A: {}. B: {}", a.name, b.name) };
-    let caption = format!(
+    let mut caption = format!(
         "{}. B has {} the speed of A over {}, {method}. They were timed at different moments, so \
          small differences may be noise.",
         heading.subtitle,
         times(geometric_mean(rows.iter().map(Row::ratio))),
         count(rows.len(), "problem")
     );
+    if unfair.get() > 0 {
+        caption += &format!(
+            " In {} of them, only one side's weights were few enough to stay in a cache.",
+            unfair.get()
+        );
+    }
     let svg = ratios::svg(&heading, ["A", "B"], &rows)?;
     Ok(Some(Figure { name: "comparison".into(), svg, caption, headline: None }))
 }

@@ -153,6 +153,20 @@ fn devices_and_runs_are_compared_and_software_is_never_shown() {
 }
 
 #[test]
+fn a_comparison_passes_over_an_unrelated_run_and_warns_of_cached_weights() {
+    let sandbox = history::with(&[
+        SEARCH,
+        Search { id: "later", days_ago: 2, ..SEARCH },
+        Search { id: "unrelated", days_ago: 1, m: 7, ..SEARCH },
+    ]);
+    let (warning, before) = ("only one side", report(&sandbox, ""));
+    has(&before.plots["comparison.svg"], &["|A: tune first", "B: tune later"]);
+    assert!(!before.page.contains(warning));
+    sandbox.sql("UPDATE cases SET copies = 1 WHERE id = 'later'");
+    has(&report(&sandbox, "").page, &[warning]);
+}
+
+#[test]
 fn an_empty_partial_or_absurd_database_gives_a_page() {
     let empty = Sandbox::without_rustc();
     empty.run("report").fails(1, "there is no such file");
