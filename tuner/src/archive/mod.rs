@@ -42,6 +42,10 @@ pub fn locate(asked: Option<&Path>) -> Result<PathBuf> {
 impl Archive {
     /// Opens or creates a database, to change it.
     pub fn edit(path: &Path) -> Result<Self> {
+        // Opening reads only a few pages, and would miss damage in the others.
+        if path.exists() {
+            Self::snapshot(path)?;
+        }
         Self::open(path, None).with_context(|| trouble(path))
     }
 

@@ -1,11 +1,14 @@
 //! Other libraries' times, read from the JSON lines that their benchmarks print.
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nibblesmith::gpu::Backend;
+use nibblesmith_dsl::gpu::BACKENDS;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::records::Device;
 use super::{Archive, trouble};
+use crate::builtin::same_name;
 use crate::shape::{MAX_SIZE, Shape};
 use crate::store::random_id;
 
@@ -25,6 +28,14 @@ pub struct PeerTime {
     pub ours_us: Option<f64>,
 }
 
+impl PeerTime {
+    /// The GPU back end that its `isa` names, if any.
+    pub fn gpu_backend(&self) -> Option<&'static str> {
+        let first_word = self.isa.as_ref()?.split('-').next()?;
+        BACKENDS.into_iter().map(Backend::name).find(|name| same_name(name, first_word))
+    }
+}
+
 /// An error names the line.
 pub fn parse(text: &str) -> Result<Vec<PeerTime>> {
     let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
@@ -33,8 +44,16 @@ pub fn parse(text: &str) -> Result<Vec<PeerTime>> {
 }
 
 fn parse_line(line: &str) -> Result<PeerTime> {
-    let time: PeerTime = serde_json::from_str(line)
+    ensure!(
+        line.trim_start().starts_with('{') && line.trim_end().ends_with('}'),
+        "each line must be one whole JSON object, with no array around them and no comma after"
+    );
+    let mut time: PeerTime = serde_json::from_str(line)
         .map_err(|error| anyhow!(error.to_string().replace(" at line 1 ", " at ")))?;
+    for (field, name) in [("peer", &mut time.peer), ("format", &mut time.scheme)] {
+        *name = Vec::from_iter(name.split_whitespace()).join(" ");
+        ensure!(!name.is_empty(), "`{field}` is empty");
+    }
     for size in time.shape.sizes() {
         ensure!((1..=MAX_SIZE).contains(&size), "a size is from 1 to {MAX_SIZE}, not {size}");
     }

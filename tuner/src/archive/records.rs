@@ -129,8 +129,8 @@ impl Device {
 impl Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { backend, microarchitecture, device, software } = self;
-        let software = if *software { "; software, not a GPU" } else { "" };
-        f.write_str(&printable(&format!("{device} ({backend}, {microarchitecture}{software})")))
+        let design = if *software { "software, not a GPU" } else { microarchitecture };
+        f.write_str(&printable(&format!("{device} ({backend}, {design})")))
     }
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use serde::Serialize;
 use serde_json::json;
@@ -14,6 +14,7 @@ use crate::archive::records::{Device, Winner, printable};
 use crate::archive::{self, Archive, merge, peers, prune};
 use crate::builtin::same_name;
 use crate::cli::{WrongUsage, distinct};
+use crate::plots::rounded;
 use crate::project::Project;
 use crate::suggest::did_you_mean;
 use crate::{console, relock};
@@ -179,7 +180,7 @@ fn list(winners: &[Winner], json: bool) -> Result<()> {
                 problem.threads.to_string(),
                 winner.variant.clone(),
                 format!("{median_us:.1}"),
-                format!("{:.1}", problem.shape.gflops(*median_us)),
+                rounded(problem.shape.gflops(*median_us)),
                 speedup.unwrap_or_else(|| "-".into()),
                 winner.started_at.chars().take(10).collect(),
             ]
@@ -216,6 +217,12 @@ fn import(path: &Path, files: &[PathBuf], device: Option<&str>, json: bool) -> R
         Some(words) => Device::named(&Archive::snapshot(path)?.devices()?, words)?,
         None => Device::this_cpu(),
     };
+    let mut backends = times.iter().filter_map(peers::PeerTime::gpu_backend);
+    if let Some(backend) = backends.find(|backend| *backend != device.backend) {
+        bail!(WrongUsage(format!(
+            "these times are of {backend}, and not of {device}; name their GPU with --device"
+        )));
+    }
     let (read, added) = (times.len(), Archive::edit(path)?.import(&device, &times)?);
     if json {
         return console::print_json(

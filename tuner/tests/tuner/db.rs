@@ -37,7 +37,7 @@ fn the_list_has_the_newest_finished_search_of_each_problem() {
     assert_eq!(column(&sandbox, "list --scheme Q4K", "run_id"), json!(["second"]));
     assert_eq!(column(&sandbox, "list --device beta", "software"), json!([true]));
     assert_eq!(column(&sandbox, "runs", "id"), json!(["killed", "second", "other", "first"]));
-    assert!(sandbox.run("db list").stdout.contains("Beta 2 (cpu, design-1; software, not a GPU)"));
+    assert!(sandbox.run("db list").stdout.contains("Beta 2 (cpu, software, not a GPU)"));
     sandbox.run("db list --scheme iq4_ln").fails(2, "did you mean `iq4_nl`?");
     sandbox.run("db list --device alhpa").fails(2, "did you mean `Alpha`?");
     sandbox.run("db export winers").fails(2, "did you mean `winners`?");
@@ -118,6 +118,20 @@ fn one_bad_source_stops_the_whole_merge() {
     ] {
         bad.write(DATABASE, contents);
         refuses(&bad, message);
+    }
+}
+
+#[test]
+fn no_command_writes_to_a_database_with_damage_that_opening_misses() {
+    let (sandbox, sound) = (history::with(&[SEARCH]), history::with(&[]));
+    let mut damaged = bytes(&sandbox);
+    let id = damaged.windows(10).position(|window| window == b"firstfirst").unwrap();
+    damaged[id] = b'w';
+    sandbox.write(DATABASE, &damaged);
+    sandbox.write("peer.jsonl", r#"{"peer":"a","format":"b","m":1,"n":1,"k":1,"median_us":1}"#);
+    for command in ["import peer.jsonl", &format!("merge {}", file(&sound)), "prune"] {
+        sandbox.run(&format!("db {command}")).fails(1, "it is corrupt");
+        assert!(bytes(&sandbox) == damaged, "{command}");
     }
 }
 
@@ -226,11 +240,16 @@ fn peers_are_imported_once_and_a_bad_line_stops_all() {
         (line.replace("160", "0"), "line 3: a time is from"),
         (line.replace("\"m\":1", "\"m\":0"), "line 3: a size is from"),
         (line.replace("peer", "name"), "line 3: missing field `peer`"),
+        (line.replace("ggml 0.26", " "), "line 3: `peer` is empty"),
+        (format!("[{line}]"), "line 3: each line must be one whole JSON object"),
     ] {
         sandbox.write("peer.jsonl", format!("{line}\n\n{bad}"));
         sandbox.run("db import peer.jsonl").fails(1, message);
     }
-    sandbox.write("peer.jsonl", format!("\u{feff}{line}\r\n"));
+    sandbox.write("peer.jsonl", line.replace("\"layout\":\"CPU\"", "\"isa\":\"cuda-bf16\""));
+    sandbox.run("db import peer.jsonl").fails(2, "name their GPU with --device");
+    let spaced = line.replace("ggml 0.26", " ggml\u{a0}0.26 ");
+    sandbox.write("peer.jsonl", format!("\u{feff}{line}\r\n{spaced}"));
     for added in [1, 0] {
         assert_eq!(column(&sandbox, "import peer.jsonl --device alpha", "added"), json!([added]));
     }
