@@ -254,3 +254,25 @@ impl Finding<'_> {
 pub fn to_nanosecond(microseconds: f64) -> f64 {
     (microseconds * 1e3).round() / 1e3
 }
+
+#[cfg(test)]
+mod tests {
+    use nibblesmith_dsl::signature::Mode;
+    use nibblesmith_dsl::variant::Isa;
+
+    use super::*;
+
+    #[test]
+    fn expanded_weights_may_fill_half_of_the_cache() {
+        let overflows = |mode, k, variant: &str| {
+            let (kernel, shape) = (&Kernel::of_format("q4_0", mode), Shape { m: 64, n: 64, k });
+            let case = Case { kernel, set: Set::Cpu(Isa::Avx2), threads: 1, shape, tensor: None };
+            case.overflows(variant.parse().unwrap(), 128 << 10)
+        };
+        assert!(overflows(Mode::F32, 4096, "avx2_3x32_expanded_k1024"));
+        assert!(!overflows(Mode::F32, 4096, "avx2_3x32_expanded_k512"));
+        assert!(!overflows(Mode::F32, 512, "avx2_3x32_expanded_k1024"));
+        assert!(!overflows(Mode::F32, 4096, "avx2_3x32_direct_k4096"));
+        assert!(!overflows(Mode::I8 { group: 32 }, 4096, "avx2_3x32_expanded_k1024"));
+    }
+}

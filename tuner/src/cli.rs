@@ -41,7 +41,7 @@ pub enum Command {
     /// Check every variant against the reference on this machine
     Verify(Verify),
     /// Say which variant a kernel gets, and why
-    Explain(Explain),
+    Why(Why),
     /// Print generated source
     Emit(Emit),
     /// List instruction sets and GPUs, and why one is unavailable
@@ -139,7 +139,7 @@ pub struct Searching {
 }
 
 #[derive(Args)]
-pub struct Explain {
+pub struct Why {
     #[command(flatten)]
     pub selection: Selection,
     /// A thread count; repeatable [default: all cores]
@@ -262,7 +262,7 @@ impl Command {
             Self::Tune(Tune { selection, running, .. })
             | Self::Bench(Bench { selection, running, .. })
             | Self::Verify(Verify { selection, running, .. }) => (selection, &running.threads[..]),
-            Self::Explain(Explain { selection, threads, .. }) => (selection, &threads[..]),
+            Self::Why(Why { selection, threads, .. }) => (selection, &threads[..]),
             Self::Emit(Emit { selection, .. }) => (selection, &[][..]),
             _ => return Ok(()),
         };

@@ -11,7 +11,7 @@ const EXAMPLES: &[&str] = &[
     "tune --strategy exhaustive --fresh",
     "tune --shard 2/8 --db shard-2.db",
     "tune --check",
-    "explain --scheme q4_k --shape 1x4096x4096",
+    "why --scheme q4_k --shape 1x4096x4096",
     "bench --scheme q4_k --shape 1x4096x4096 --threads 1 --json",
     "bench --backend wgsl",
     "verify --backend cuda",

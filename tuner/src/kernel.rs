@@ -30,6 +30,17 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    #[cfg(test)]
+    pub fn of_format(name: &str, mode: Mode) -> Self {
+        Self {
+            scheme: name.into(),
+            signature: Signature::new(builtin::format(name).unwrap().numerics(), mode).unwrap(),
+            lock_path: PathBuf::new(),
+            tiling: Tiling::default(),
+            structs: Vec::new(),
+        }
+    }
+
     pub fn space(&self, isa: Isa) -> Space {
         Space::new(&self.signature, isa, &self.tiling)
     }

@@ -45,7 +45,7 @@ fn main() -> ExitCode {
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
     let result = command.check_flags().and_then(|()| match command {
         Command::Tune(arguments) if arguments.check => commands::check::run(&arguments),
-        Command::Explain(arguments) => commands::explain::run(&arguments),
+        Command::Why(arguments) => commands::why::run(&arguments),
         Command::Tune(arguments) => commands::tune::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Verify(arguments) if arguments.selection.backend != Backend::Cpu => {

@@ -218,6 +218,10 @@ pub async fn connect(path: &Path) -> Result<SqliteConnection> {
         owner == APPLICATION_ID || (owner, tables) == (0, 0),
         "it belongs to another program; name another file with --db"
     );
+    // Reading the schema does not show a damaged page, and writing would spread the damage.
+    let check = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&mut *transaction);
+    let verdict: String = check.await.map_err(plain)?;
+    ensure!(verdict == "ok", "database disk image is malformed; name another file with --db");
     match sqlx::migrate!().run(&mut *transaction).await {
         Err(MigrateError::VersionMissing(version)) => bail!(
             "a newer nibblesmith wrote it (schema {version}); update, or name another file with --db"

@@ -142,3 +142,37 @@ impl Matrix {
         (Shape { m, n: self.n, k: self.k }, calls)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use nibblesmith_dsl::signature::Mode;
+    use nibblesmith_dsl::variant::Isa;
+
+    use super::*;
+    use crate::budget::Budget;
+
+    #[test]
+    fn the_budget_follows_how_often_a_matmul_runs() {
+        let format = builtin::format("q4_0").unwrap();
+        let matrix = |(n, k)| {
+            let (file, name) = (Default::default(), String::new());
+            let tensor = ModelTensor { file, name, format: format.name.into(), offset: 0 };
+            Matrix { format, tensor, role: Role::Layer { matrices: 1, used: 1 }, n, k }
+        };
+        // Both shapes are the same work, but nine layers have the second.
+        let matrices = [(32, 64)].into_iter().chain([(64, 32); 9]).map(matrix).collect();
+        let model = Model { path: PathBuf::new(), matrices, lacking: BTreeMap::new() };
+        let kernels = [Kernel::of_format("q4_0", Mode::F32)];
+        let cases = model.cases(&kernels, &[Set::Cpu(Isa::Portable)], &[1]);
+        let budget = Budget::new(Duration::from_secs(100), &cases, Some(&model));
+        let mut spent = Duration::ZERO;
+        let seconds = [0, 1, 2, 3].map(|index| {
+            let allowance = budget.allowance(index, spent);
+            spent += allowance;
+            allowance.as_secs_f64().round()
+        });
+        assert_eq!(seconds, [5.0, 13.0, 37.0, 45.0]);
+    }
+}

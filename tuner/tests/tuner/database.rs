@@ -80,6 +80,13 @@ fn a_corrupt_database_is_refused() {
     let whole = fs::read(sandbox.path(DATABASE)).unwrap();
     sandbox.write(DATABASE, &whole[..whole.len() / 2]);
     is_refused_untouched(&sandbox, "measurements.db: database disk image is malformed");
+    sandbox.write(DATABASE, &whole);
+    // Tuning would never read this table.
+    let page = sandbox.sql("SELECT format('%d', rootpage) FROM sqlite_schema WHERE name = 'peers'");
+    let mut damaged = whole.clone();
+    damaged[4096 * (page[0].parse::<usize>().unwrap() - 1)..][..4096].fill(0xff);
+    sandbox.write(DATABASE, damaged);
+    is_refused_untouched(&sandbox, "measurements.db: database disk image is malformed");
     sandbox.write(DATABASE, "some notes");
     is_refused_untouched(&sandbox, "measurements.db: file is not a database");
 }

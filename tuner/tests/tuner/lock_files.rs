@@ -1,4 +1,4 @@
-//! `tune --check` and `explain`, on lock files written here.
+//! `tune --check` and `why`, on lock files written here.
 
 use nibblesmith::Scheme;
 use nibblesmith::formats::Q4_0;
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::sandbox::Sandbox;
 
-const EXPLAIN: &str = "explain --json --scheme q4_0 --shape 1x64x64 --isa portable --threads 1";
+const WHY: &str = "why --json --scheme q4_0 --shape 1x64x64 --isa portable --threads 1";
 
 /// `HERE` stands for this device, and `Q4` for Q4_0's fingerprint.
 fn lock(lines: &str) -> String {
@@ -52,9 +52,9 @@ fn check_wants_a_current_winner_on_every_device_and_writes_nothing() {
 }
 
 #[test]
-fn explain_gives_each_entry_its_reason() {
+fn why_gives_each_entry_its_reason() {
     let sandbox = Sandbox::without_rustc();
-    let untuned = sandbox.run(EXPLAIN).json().remove(0);
+    let untuned = sandbox.run(WHY).json().remove(0);
     assert_eq!(untuned["reason"], "the default, since there is no nibblesmith.lock");
     let entries = [
         ("Q4 1x64x64 threads=1 portable_1x32_direct_k64", "chosen"),
@@ -69,7 +69,7 @@ fn explain_gives_each_entry_its_reason() {
     let text = lock(&format!("device HERE\n{}", entries.map(|(line, _)| line).join("\n")));
     // As an editor on Windows would save it.
     sandbox.write(FILE_NAME, format!("\u{feff}# ours\r\n{}", text.replace('\n', "\r\n")));
-    let tuned = sandbox.run(EXPLAIN).json().remove(0);
+    let tuned = sandbox.run(WHY).json().remove(0);
     assert_eq!(tuned["variant"], "portable_1x32_direct_k64");
     assert_eq!(verdicts(&tuned).len(), entries.len());
     for (verdict, (line, expected)) in verdicts(&tuned).into_iter().zip(entries) {
@@ -78,7 +78,7 @@ fn explain_gives_each_entry_its_reason() {
 }
 
 #[test]
-fn explain_knows_that_a_lock_file_given_at_run_time_needs_compiled_tiles() {
+fn why_knows_that_a_lock_file_given_at_run_time_needs_compiled_tiles() {
     let sandbox = Sandbox::without_rustc().with_variable("NIBBLESMITH_LOCK", "given.lock");
     let entry =
         |tile| lock(&format!("device HERE\nQ4 1x64x64 threads=1 portable_{tile}_direct_k64"));
@@ -88,7 +88,7 @@ fn explain_knows_that_a_lock_file_given_at_run_time_needs_compiled_tiles() {
         ("1x64", ["the build does not have its tile", "chosen"]),
     ] {
         sandbox.write("given.lock", entry(given));
-        assert_eq!(verdicts(&sandbox.run(EXPLAIN).json()[0]), expected);
+        assert_eq!(verdicts(&sandbox.run(WHY).json()[0]), expected);
     }
 }
 

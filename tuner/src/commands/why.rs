@@ -1,4 +1,4 @@
-//! `nibblesmith explain`.
+//! `nibblesmith why`.
 
 use anyhow::Result;
 use nibblesmith::internal::run_time_lock;
@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::archive::records::printable;
 use crate::case::Case;
-use crate::cli::Explain;
+use crate::cli::Why;
 use crate::hardware::{Hardware, Set};
 use crate::kernel::{Catalog, Modes};
 use crate::project::Project;
@@ -39,7 +39,7 @@ struct Verdict {
     verdict: &'static str,
 }
 
-pub fn run(Explain { selection, threads, json }: &Explain) -> Result<()> {
+pub fn run(Why { selection, threads, json }: &Why) -> Result<()> {
     let hardware = Hardware::open(selection)?;
     let (sets, threads) = (hardware.sets(selection)?, hardware.threads(threads)?);
     let project = Project::locate()?;
