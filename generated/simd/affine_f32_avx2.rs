@@ -3,19 +3,85 @@
 //
 // A step is 32 elements, which are whole bytes in any storage. It takes 4 vectors: its
 // parts. Each stage picks its operation once a step, so one loop serves every type and convention.
+// The most common jobs get copies of it in which that is decided.
 
 type Float = f32;
+const STEP: usize = 32;
 const LANES: usize = 8;
 const PARTS: usize = 4;
+
+/// The loop for a job.
+pub fn kernel(job: &Job<Float>, direction: Direction) -> Kernel<Float> {
+    match (direction, job) {
+        (Direction::Quantize, Job { real: Precision::F32, encoding: Encoding::U8 | Encoding::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<1>,
+        (Direction::Quantize, Job { real: Precision::F16, encoding: Encoding::U8 | Encoding::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<2>,
+        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Encoding::U8 | Encoding::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<3>,
+        (Direction::Quantize, Job { real: Precision::F32, encoding: Encoding::U4 | Encoding::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<4>,
+        (Direction::Quantize, Job { real: Precision::F16, encoding: Encoding::U4 | Encoding::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<5>,
+        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Encoding::U4 | Encoding::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<6>,
+        (Direction::Quantize, Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => quantize::<7>,
+        (Direction::Quantize, Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => quantize::<8>,
+        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => quantize::<9>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::U8, arithmetic: Precision::F32, .. }) => dequantize::<10>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::U8, arithmetic: Precision::F32, .. }) => dequantize::<11>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::U8, arithmetic: Precision::F32, .. }) => dequantize::<12>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::I8, arithmetic: Precision::F32, .. }) => dequantize::<13>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::I8, arithmetic: Precision::F32, .. }) => dequantize::<14>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::I8, arithmetic: Precision::F32, .. }) => dequantize::<15>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::U4, arithmetic: Precision::F32, .. }) => dequantize::<16>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::U4, arithmetic: Precision::F32, .. }) => dequantize::<17>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::U4, arithmetic: Precision::F32, .. }) => dequantize::<18>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::I4, arithmetic: Precision::F32, .. }) => dequantize::<19>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::I4, arithmetic: Precision::F32, .. }) => dequantize::<20>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::I4, arithmetic: Precision::F32, .. }) => dequantize::<21>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<22>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<23>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<24>,
+        (Direction::Quantize, _) => quantize::<0>,
+        (Direction::Dequantize, _) => dequantize::<0>,
+    }
+}
+
+/// The same job, with constants for what `kernel` matched.
+#[inline(always)]
+fn fix<const FIXED: usize>(job: Job<Float>) -> Job<Float> {
+    match FIXED {
+        1 => Job { real: Precision::F32, encoding: Encoding::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        2 => Job { real: Precision::F16, encoding: Encoding::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        3 => Job { real: Precision::Bf16, encoding: Encoding::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        4 => Job { real: Precision::F32, encoding: Encoding::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        5 => Job { real: Precision::F16, encoding: Encoding::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        6 => Job { real: Precision::Bf16, encoding: Encoding::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        7 => Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
+        8 => Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
+        9 => Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
+        10 => Job { real: Precision::F32, encoding: Encoding::U8, arithmetic: Precision::F32, ..job },
+        11 => Job { real: Precision::F16, encoding: Encoding::U8, arithmetic: Precision::F32, ..job },
+        12 => Job { real: Precision::Bf16, encoding: Encoding::U8, arithmetic: Precision::F32, ..job },
+        13 => Job { real: Precision::F32, encoding: Encoding::I8, arithmetic: Precision::F32, ..job },
+        14 => Job { real: Precision::F16, encoding: Encoding::I8, arithmetic: Precision::F32, ..job },
+        15 => Job { real: Precision::Bf16, encoding: Encoding::I8, arithmetic: Precision::F32, ..job },
+        16 => Job { real: Precision::F32, encoding: Encoding::U4, arithmetic: Precision::F32, ..job },
+        17 => Job { real: Precision::F16, encoding: Encoding::U4, arithmetic: Precision::F32, ..job },
+        18 => Job { real: Precision::Bf16, encoding: Encoding::U4, arithmetic: Precision::F32, ..job },
+        19 => Job { real: Precision::F32, encoding: Encoding::I4, arithmetic: Precision::F32, ..job },
+        20 => Job { real: Precision::F16, encoding: Encoding::I4, arithmetic: Precision::F32, ..job },
+        21 => Job { real: Precision::Bf16, encoding: Encoding::I4, arithmetic: Precision::F32, ..job },
+        22 => Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
+        23 => Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
+        24 => Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
+        _ => job,
+    }
+}
 
 /// Quantizes whole steps.
 ///
 /// # Safety
 /// That of `Kernel`.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub unsafe fn quantize(job: &Job<Float>, parameters: Parameters<Float>, x: *const u8, q: *mut u8, steps: usize) {
-    let (job, Parameters { shift, phase, .. }) = (*job, parameters);
-    let (low, high) = (splat(job.low), splat(job.high));
+unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<Float>, x: *const u8, q: *mut u8, steps: usize) {
+    let (job, mut current) = (fix::<FIXED>(*job), 0);
+    let Parameters { scales: scales_from, zeros: zeros_from, block, mut left } = parameters;
     for step in 0..steps {
         // SAFETY: the caller vouches for the length.
         let mut v = unsafe {
@@ -29,20 +95,28 @@ pub unsafe fn quantize(job: &Job<Float>, parameters: Parameters<Float>, x: *cons
         let (mut scales, mut zeros) = ([splat(0.0); PARTS], [splat(0.0); PARTS]);
         // SAFETY: the caller vouches for the parameters of every element.
         unsafe {
-            match shift {
-                0 => {
-                    scales = read::<_, 128>(parameters.scales.cast(), step);
-                    zeros = read::<_, 128>(parameters.zeros.cast(), step);
-                }
-                1..5 => {
-                    for part in 0..PARTS {
-                        let at = (phase + (step * PARTS + part) * LANES) >> shift;
-                        (scales[part], zeros[part]) = (splat(*parameters.scales.add(at)), splat(*parameters.zeros.add(at)));
+            let shared = |at: usize| (splat(*scales_from.add(at)), splat(*zeros_from.add(at)));
+            if block >= STEP {
+                let (scale, zero) = shared(current);
+                (scales, zeros) = ([scale; PARTS], [zero; PARTS]);
+                if left <= STEP {
+                    current += 1;
+                    if left < STEP {
+                        let (next_scale, next_zero) = shared(current);
+                        for part in 0..PARTS {
+                            scales[part] = switch_at(left, part, scale, next_scale);
+                            zeros[part] = switch_at(left, part, zero, next_zero);
+                        }
                     }
+                    left += block;
                 }
-                _ => {
-                    let at = (phase + step * PARTS * LANES) >> shift;
-                    (scales, zeros) = ([splat(*parameters.scales.add(at)); PARTS], [splat(*parameters.zeros.add(at)); PARTS]);
+                left -= STEP;
+            } else if block == 1 {
+                scales = read::<_, 128>(scales_from.cast(), step);
+                zeros = read::<_, 128>(zeros_from.cast(), step);
+            } else {
+                for part in 0..PARTS {
+                    (scales[part], zeros[part]) = shared((step * STEP + part * LANES) >> block.trailing_zeros());
                 }
             }
         }
@@ -60,8 +134,11 @@ pub unsafe fn quantize(job: &Job<Float>, parameters: Parameters<Float>, x: *cons
         narrow(&mut v, job.arithmetic);
         if job.adds_first {
             for part in 0..PARTS {
-                // Unlike a sum, this leaves -0 as it is when the zero point is 0.
-                v[part] = subtract(v[part], subtract(splat(0.0), zeros[part]));
+                // FP8 has a -0, which a sum with the zero point 0 would lose.
+                v[part] = match job.encoding {
+                    Encoding::E4M3 | Encoding::E5M2 => subtract(v[part], subtract(splat(0.0), zeros[part])),
+                    _ => add(v[part], zeros[part]),
+                };
             }
             narrow(&mut v, job.arithmetic);
         }
@@ -84,56 +161,37 @@ pub unsafe fn quantize(job: &Job<Float>, parameters: Parameters<Float>, x: *cons
             }
         }
 
-        let mut codes = [splat_code(0); PARTS];
-        match job.encoding {
-            Encoding::U2 | Encoding::I2 => {
-                for part in 0..PARTS {
-                    codes[part] = to_code(clamp(replace_nan(v[part], zeros[part]), low, high));
+        // SAFETY: the caller vouches for the room, and for its alignment if it streams.
+        unsafe {
+            match job.encoding {
+                Encoding::U2 | Encoding::I2 => {
+                    let codes = pack_2(to_8_bits(v, zeros, &job));
+                    write::<_, 8>(q, step, codes, job.streams);
                 }
-                // SAFETY: the caller vouches for the room, and for its alignment if it streams.
-                unsafe { write::<_, 8>(q, step, pack_2(codes), job.streams) };
-            }
-            Encoding::U4 | Encoding::I4 => {
-                for part in 0..PARTS {
-                    codes[part] = to_code(clamp(replace_nan(v[part], zeros[part]), low, high));
+                Encoding::U4 | Encoding::I4 => {
+                    let codes = pack_4(to_8_bits(v, zeros, &job));
+                    write::<_, 16>(q, step, codes, job.streams);
                 }
-                // SAFETY: the caller vouches for the room, and for its alignment if it streams.
-                unsafe { write::<_, 16>(q, step, pack_4(codes), job.streams) };
-            }
-            Encoding::U8 | Encoding::I8 => {
-                for part in 0..PARTS {
-                    codes[part] = to_code(clamp(replace_nan(v[part], zeros[part]), low, high));
+                Encoding::U8 | Encoding::I8 => {
+                    let codes = to_8_bits(v, zeros, &job);
+                    write::<_, 32>(q, step, codes, job.streams);
                 }
-                // SAFETY: the caller vouches for the room, and for its alignment if it streams.
-                unsafe { write::<_, 32>(q, step, pack_8(codes), job.streams) };
-            }
-            Encoding::U16 | Encoding::I16 => {
-                for part in 0..PARTS {
-                    codes[part] = to_code(clamp(replace_nan(v[part], zeros[part]), low, high));
+                Encoding::U16 | Encoding::I16 => {
+                    let codes = to_16_bits(v, zeros, &job);
+                    write::<_, 64>(q, step, codes, job.streams);
                 }
-                // SAFETY: the caller vouches for the room, and for its alignment if it streams.
-                unsafe { write::<_, 64>(q, step, pack_16(codes), job.streams) };
-            }
-            Encoding::U32 | Encoding::I32 => {
-                for part in 0..PARTS {
-                    codes[part] = to_wide_code(replace_nan(v[part], zeros[part]), low, high, job.limits);
+                Encoding::U32 | Encoding::I32 => {
+                    let codes = to_32_bits(v, zeros, &job);
+                    write::<_, 128>(q, step, codes, job.streams);
                 }
-                // SAFETY: the caller vouches for the room, and for its alignment if it streams.
-                unsafe { write::<_, 128>(q, step, pack_32(codes), job.streams) };
-            }
-            Encoding::E4M3 => {
-                for part in 0..PARTS {
-                    codes[part] = to_fp8::<3, 7>(clamp(v[part], low, high), v[part]);
+                Encoding::E4M3 => {
+                    let codes = to_fp8::<3, 7>(v, &job);
+                    write::<_, 32>(q, step, codes, job.streams);
                 }
-                // SAFETY: the caller vouches for the room, and for its alignment if it streams.
-                unsafe { write::<_, 32>(q, step, pack_8(codes), job.streams) };
-            }
-            Encoding::E5M2 => {
-                for part in 0..PARTS {
-                    codes[part] = to_fp8::<2, 15>(clamp(v[part], low, high), v[part]);
+                Encoding::E5M2 => {
+                    let codes = to_fp8::<2, 15>(v, &job);
+                    write::<_, 32>(q, step, codes, job.streams);
                 }
-                // SAFETY: the caller vouches for the room, and for its alignment if it streams.
-                unsafe { write::<_, 32>(q, step, pack_8(codes), job.streams) };
             }
         }
     }
@@ -144,8 +202,9 @@ pub unsafe fn quantize(job: &Job<Float>, parameters: Parameters<Float>, x: *cons
 /// # Safety
 /// That of `Kernel`.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub unsafe fn dequantize(job: &Job<Float>, parameters: Parameters<Float>, q: *const u8, y: *mut u8, steps: usize) {
-    let (job, Parameters { shift, phase, .. }) = (*job, parameters);
+unsafe fn dequantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<Float>, q: *const u8, y: *mut u8, steps: usize) {
+    let (job, mut current) = (fix::<FIXED>(*job), 0);
+    let Parameters { scales: scales_from, zeros: zeros_from, block, mut left } = parameters;
     for step in 0..steps {
         // SAFETY: the caller vouches for the length.
         let mut v = unsafe {
@@ -167,20 +226,28 @@ pub unsafe fn dequantize(job: &Job<Float>, parameters: Parameters<Float>, q: *co
         let (mut scales, mut zeros) = ([splat(0.0); PARTS], [splat(0.0); PARTS]);
         // SAFETY: the caller vouches for the parameters of every element.
         unsafe {
-            match shift {
-                0 => {
-                    scales = read::<_, 128>(parameters.scales.cast(), step);
-                    zeros = read::<_, 128>(parameters.zeros.cast(), step);
-                }
-                1..5 => {
-                    for part in 0..PARTS {
-                        let at = (phase + (step * PARTS + part) * LANES) >> shift;
-                        (scales[part], zeros[part]) = (splat(*parameters.scales.add(at)), splat(*parameters.zeros.add(at)));
+            let shared = |at: usize| (splat(*scales_from.add(at)), splat(*zeros_from.add(at)));
+            if block >= STEP {
+                let (scale, zero) = shared(current);
+                (scales, zeros) = ([scale; PARTS], [zero; PARTS]);
+                if left <= STEP {
+                    current += 1;
+                    if left < STEP {
+                        let (next_scale, next_zero) = shared(current);
+                        for part in 0..PARTS {
+                            scales[part] = switch_at(left, part, scale, next_scale);
+                            zeros[part] = switch_at(left, part, zero, next_zero);
+                        }
                     }
+                    left += block;
                 }
-                _ => {
-                    let at = (phase + step * PARTS * LANES) >> shift;
-                    (scales, zeros) = ([splat(*parameters.scales.add(at)); PARTS], [splat(*parameters.zeros.add(at)); PARTS]);
+                left -= STEP;
+            } else if block == 1 {
+                scales = read::<_, 128>(scales_from.cast(), step);
+                zeros = read::<_, 128>(zeros_from.cast(), step);
+            } else {
+                for part in 0..PARTS {
+                    (scales[part], zeros[part]) = shared((step * STEP + part * LANES) >> block.trailing_zeros());
                 }
             }
         }
@@ -267,8 +334,12 @@ fn prefetch(at: *const u8) {
 /// Both are valid, `to` is aligned, and a fence follows before it is used.
 #[inline(always)]
 unsafe fn stream(to: *mut u8, from: *const u8) {
-    // SAFETY: the caller's promise.
-    unsafe { core::arch::x86_64::_mm_stream_si128(to.cast(), read::<_, 16>(from, 0)) }
+    // The intrinsic has the SSE encoding, which some processors are slow to mix with AVX.
+    // SAFETY: the caller's promise; only kernels for AVX2 call this.
+    unsafe {
+        let value: core::arch::x86_64::__m128i = read::<_, 16>(from, 0);
+        core::arch::asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) value, options(nostack, preserves_flags));
+    }
 }
 
 // The operations on vectors.
@@ -315,6 +386,14 @@ fn divide(a: Floats, b: Floats) -> Floats {
     _mm256_div_ps(a, b)
 }
 
+/// `before` for the elements of a step up to `count`, and `after` from there on.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn switch_at(count: usize, part: usize, before: Floats, after: Floats) -> Floats {
+    let elements = _mm256_add_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), splat_code((part * LANES) as i32));
+    _mm256_blendv_ps(after, before, _mm256_castsi256_ps(_mm256_sub_epi32(elements, splat_code(count as i32))))
+}
+
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn round_even(v: Floats) -> Floats {
@@ -331,14 +410,21 @@ fn round_away(v: Floats) -> Floats {
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn clamp(v: Floats, low: Floats, high: Floats) -> Floats {
-    _mm256_min_ps(_mm256_max_ps(v, low), high)
+fn clamp(v: Floats, job: &Job<Float>) -> Floats {
+    _mm256_min_ps(_mm256_max_ps(v, splat(job.low)), splat(job.high))
 }
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn is_nan(v: Floats) -> Floats {
     _mm256_cmp_ps::<_CMP_UNORD_Q>(v, v)
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn has_nan(v: [Floats; PARTS]) -> bool {
+    let pairs = [_mm256_cmp_ps::<_CMP_UNORD_Q>(v[0], v[1]), _mm256_cmp_ps::<_CMP_UNORD_Q>(v[2], v[3])];
+    _mm256_movemask_ps(_mm256_or_ps(pairs[0], pairs[1])) != 0
 }
 
 #[inline]
@@ -353,80 +439,126 @@ fn replace_codes(codes: Codes, with: i32, mask: Floats) -> Codes {
     _mm256_blendv_epi8(codes, splat_code(with), _mm256_castps_si256(mask))
 }
 
+/// The limits may be no floats; `low` and `high` are the nearest within them.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn to_code(v: Floats) -> Codes {
-    _mm256_cvttps_epi32(v)
+fn to_32_bits(v: [Floats; PARTS], zeros: [Floats; PARTS], job: &Job<Float>) -> [Codes; PARTS] {
+    let mut out = [splat_code(0); PARTS];
+    for part in 0..PARTS {
+        let v = replace_nan(v[part], zeros[part]);
+        let wraps = _mm256_cmp_ps::<_CMP_GE_OQ>(v, splat(2147483648.0));
+        let codes = _mm256_cvttps_epi32(subtract(v, _mm256_and_ps(wraps, splat(4294967296.0))));
+        let codes = replace_codes(codes, job.limits[0] as i32, _mm256_cmp_ps::<_CMP_LT_OQ>(v, splat(job.low)));
+        out[part] = replace_codes(codes, job.limits[1] as i32, _mm256_cmp_ps::<_CMP_GT_OQ>(v, splat(job.high)));
+    }
+    out
 }
 
-/// The limits of 32-bit codes may be no floats; `low` and `high` are the nearest within them.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn to_wide_code(v: Floats, low: Floats, high: Floats, limits: [i64; 2]) -> Codes {
-    let wraps = _mm256_cmp_ps::<_CMP_GE_OQ>(v, splat(2147483648.0));
-    let codes = to_code(subtract(v, _mm256_and_ps(wraps, splat(4294967296.0))));
-    let codes = replace_codes(codes, limits[0] as i32, _mm256_cmp_ps::<_CMP_LT_OQ>(v, low));
-    replace_codes(codes, limits[1] as i32, _mm256_cmp_ps::<_CMP_GT_OQ>(v, high))
+fn to_16_bits(v: [Floats; PARTS], zeros: [Floats; PARTS], job: &Job<Float>) -> [Codes; 2] {
+    let mut codes = [splat_code(0); PARTS];
+    for part in 0..PARTS {
+        let clamped = clamp(replace_nan(v[part], zeros[part]), job);
+        codes[part] = _mm256_and_si256(_mm256_cvttps_epi32(clamped), splat_code(0xffff));
+    }
+    unsigned_halves(codes)
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn unsigned_halves(v: [Codes; PARTS]) -> [Codes; 2] {
+    let [first, second] = [_mm256_packus_epi32(v[0], v[1]), _mm256_packus_epi32(v[2], v[3])];
+    [_mm256_permute4x64_epi64::<0b11_01_10_00>(first), _mm256_permute4x64_epi64::<0b11_01_10_00>(second)]
+}
+
+/// Saturates to `i16`. Packing works on each half of a vector, so the order is mixed.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn mixed_halves(v: [Codes; PARTS]) -> [Codes; 2] {
+    [_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3])]
+}
+
+/// Orders the bytes that were packed from `mixed_halves`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn unmix(bytes: Codes) -> Codes {
+    _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+}
+
+/// Clamps after packing, when there are fewer vectors.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn to_8_bits(v: [Floats; PARTS], zeros: [Floats; PARTS], job: &Job<Float>) -> Codes {
+    let mut codes = [splat_code(0); PARTS];
+    for part in 0..PARTS {
+        codes[part] = _mm256_cvttps_epi32(v[part]);
+    }
+    let [mut first, mut second] = mixed_halves(codes);
+    // NaN, and all that is no `i32`, has become the least integer.
+    if _mm256_movemask_epi8(_mm256_cmpeq_epi16(_mm256_min_epi16(first, second), _mm256_set1_epi16(i16::MIN))) != 0 {
+        for part in 0..PARTS {
+            codes[part] = _mm256_cvttps_epi32(clamp(replace_nan(v[part], zeros[part]), job));
+        }
+        [first, second] = mixed_halves(codes);
+    }
+    let [low, high] = job.limits;
+    let lows = _mm256_set1_epi16(low as i16);
+    let above_low = _mm256_packus_epi16(_mm256_subs_epi16(first, lows), _mm256_subs_epi16(second, lows));
+    unmix(_mm256_add_epi8(_mm256_min_epu8(above_low, _mm256_set1_epi8((high - low) as i8)), _mm256_set1_epi8(low as i8)))
+}
+
+/// Clamps only if it must.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn to_fp8<const MANTISSA: i32, const BIAS: i32>(v: [Floats; PARTS], job: &Job<Float>) -> Codes {
+    let mut peak = splat_code(0);
+    for part in 0..PARTS {
+        peak = _mm256_max_epu32(peak, _mm256_castps_si256(_mm256_andnot_ps(splat(-0.0), v[part])));
+    }
+    // As integers, NaN is the greatest, and a negative bound is below all.
+    let bound = splat_code(job.high.min(-job.low).to_bits() as i32);
+    if _mm256_movemask_epi8(_mm256_cmpgt_epi32(bound, peak)) == -1 {
+        return round_to_fp8::<MANTISSA, BIAS>(v);
+    }
+    let (mut clamped, mut nans) = (v, [splat_code(0); PARTS]);
+    for part in 0..PARTS {
+        (clamped[part], nans[part]) = (clamp(v[part], job), _mm256_castps_si256(is_nan(v[part])));
+    }
+    let [first, second] = mixed_halves(nans);
+    _mm256_blendv_epi8(round_to_fp8::<MANTISSA, BIAS>(clamped), _mm256_set1_epi8(0x7f), unmix(_mm256_packs_epi16(first, second)))
 }
 
 /// Adding a power of two whose last place is the FP8's makes the processor do the rounding.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn to_fp8<const MANTISSA: i32, const BIAS: i32>(v: Floats, unclamped: Floats) -> Codes {
-    let magnitude = _mm256_andnot_ps(splat(-0.0), v);
-    let least_normal = splat_code((128 - BIAS) << 23);
-    let exponent = _mm256_castps_si256(_mm256_and_ps(v, splat(f32::INFINITY)));
-    let exponent = _mm256_max_epi32(exponent, least_normal);
-    let power = _mm256_add_epi32(exponent, splat_code((23 - MANTISSA) << 23));
-    let sum = _mm256_castps_si256(add(magnitude, _mm256_castsi256_ps(power)));
-    let binades = _mm256_srlv_epi32(_mm256_sub_epi32(exponent, least_normal), splat_code(23 - MANTISSA));
-    let codes = _mm256_add_epi32(_mm256_sub_epi32(sum, power), binades);
-    let sign = _mm256_srli_epi32::<24>(_mm256_castps_si256(_mm256_and_ps(v, splat(-0.0))));
-    replace_codes(_mm256_or_si256(codes, sign), 0x7f, is_nan(unclamped))
+fn round_to_fp8<const MANTISSA: i32, const BIAS: i32>(v: [Floats; PARTS]) -> Codes {
+    let least_normal = (128 - BIAS) << 23;
+    let (mut codes, mut signs) = ([splat_code(0); PARTS], [splat_code(0); PARTS]);
+    for part in 0..PARTS {
+        signs[part] = _mm256_castps_si256(v[part]);
+        let exponent = _mm256_max_epi32(_mm256_and_si256(signs[part], splat_code(0x7f80_0000)), splat_code(least_normal));
+        let power = _mm256_add_epi32(exponent, splat_code((23 - MANTISSA) << 23));
+        let sum = _mm256_castps_si256(add(_mm256_andnot_ps(splat(-0.0), v[part]), _mm256_castsi256_ps(power)));
+        codes[part] = _mm256_add_epi32(_mm256_sub_epi32(sum, power), _mm256_srlv_epi32(exponent, splat_code(23 - MANTISSA)));
+    }
+    let (codes, signs) = (mixed_halves(codes), mixed_halves(signs));
+    let excess = _mm256_set1_epi16((least_normal >> (23 - MANTISSA)) as i16);
+    let magnitudes = _mm256_packs_epi16(_mm256_sub_epi16(codes[0], excess), _mm256_sub_epi16(codes[1], excess));
+    unmix(_mm256_or_si256(magnitudes, _mm256_and_si256(_mm256_packs_epi16(signs[0], signs[1]), _mm256_set1_epi8(i8::MIN))))
 }
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn pack_32(codes: [Codes; PARTS]) -> [Codes; PARTS] {
-    codes
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn pack_16(codes: [Codes; PARTS]) -> [Codes; 2] {
-    [low_halves(codes[0], codes[1]), low_halves(codes[2], codes[3])]
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn low_halves(a: Codes, b: Codes) -> Codes {
-    let mask = splat_code(0xffff);
-    let halves = _mm256_packus_epi32(_mm256_and_si256(a, mask), _mm256_and_si256(b, mask));
-    _mm256_permute4x64_epi64::<0b11_01_10_00>(halves)
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn pack_8(codes: [Codes; PARTS]) -> Codes {
-    let mask = _mm256_set1_epi16(0xff);
-    let first = _mm256_and_si256(_mm256_packs_epi32(codes[0], codes[1]), mask);
-    let second = _mm256_and_si256(_mm256_packs_epi32(codes[2], codes[3]), mask);
-    _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn pack_4(codes: [Codes; PARTS]) -> __m128i {
-    let nibbles = _mm256_and_si256(pack_8(codes), _mm256_set1_epi8(15));
-    let pairs = _mm256_maddubs_epi16(nibbles, _mm256_set1_epi16(0x1001));
+fn pack_4(bytes: Codes) -> __m128i {
+    let pairs = _mm256_maddubs_epi16(_mm256_and_si256(bytes, _mm256_set1_epi8(15)), _mm256_set1_epi16(0x1001));
     _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256::<1>(pairs))
 }
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn pack_2(codes: [Codes; PARTS]) -> i64 {
-    let fields = _mm256_and_si256(pack_8(codes), _mm256_set1_epi8(3));
-    let pairs = _mm256_maddubs_epi16(fields, _mm256_set1_epi16(0x0401));
+fn pack_2(bytes: Codes) -> i64 {
+    let pairs = _mm256_maddubs_epi16(_mm256_and_si256(bytes, _mm256_set1_epi8(3)), _mm256_set1_epi16(0x0401));
     let quads = _mm256_madd_epi16(pairs, splat_code(0x0010_0001));
     let quads = _mm_packus_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256::<1>(quads));
     _mm_cvtsi128_si64(_mm_packus_epi16(quads, quads))
@@ -546,13 +678,16 @@ fn unpack_i32(codes: [Codes; PARTS]) -> [Floats; PARTS] {
 /// Read as an `f16`, whose exponent has one more bit, the value is 256 times too small.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn unpack_e4m3(codes: [i64; PARTS]) -> [Floats; PARTS] {
+fn unpack_e4m3(codes: [__m128i; 2]) -> [Floats; PARTS] {
     let mut v = [splat(0.0); PARTS];
-    for part in 0..PARTS {
-        let spread = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(codes[part])));
-        let is_nan = _mm_cmpeq_epi16(_mm_and_si128(spread, _mm_set1_epi16(0x3f80)), _mm_set1_epi16(0x3f80));
-        let half = _mm_or_si128(_mm_andnot_si128(_mm_set1_epi16(0x4000), spread), is_nan);
-        v[part] = multiply(_mm256_cvtph_ps(half), splat(256.0));
+    for pair in 0..2 {
+        let spread = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes[pair]));
+        // Only NaN's bits carry into that one, which then makes the `f16` a NaN too.
+        let spread = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), spread);
+        let carry = _mm256_and_si256(_mm256_add_epi16(spread, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+        let halves = _mm256_or_si256(spread, carry);
+        v[2 * pair] = multiply(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), splat(256.0));
+        v[2 * pair + 1] = multiply(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)), splat(256.0));
     }
     v
 }
@@ -595,10 +730,12 @@ fn load_f16(x: [__m128i; PARTS]) -> [Floats; PARTS] {
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn load_bf16(x: [__m128i; PARTS]) -> [Floats; PARTS] {
+fn load_bf16(x: [Codes; 2]) -> [Floats; PARTS] {
     let mut v = [splat(0.0); PARTS];
-    for part in 0..PARTS {
-        v[part] = _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(x[part])));
+    for pair in 0..2 {
+        let (zeros, mixed) = (splat_code(0), _mm256_permute4x64_epi64::<0b11_01_10_00>(x[pair]));
+        v[2 * pair] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(zeros, mixed));
+        v[2 * pair + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(zeros, mixed));
     }
     v
 }
@@ -632,14 +769,17 @@ fn to_f16(v: [Floats; PARTS]) -> [__m128i; PARTS] {
 
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn to_bf16(v: [Floats; PARTS]) -> [__m128i; PARTS] {
-    let mut out = [_mm_setzero_si128(); PARTS];
+fn to_bf16(v: [Floats; PARTS]) -> [Codes; 2] {
+    let mut halves = [splat_code(0); PARTS];
     for part in 0..PARTS {
         let bits = _mm256_castps_si256(v[part]);
         let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), splat_code(1));
-        let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, splat_code(0x7fff)));
-        let halves = _mm256_srai_epi32::<16>(_mm256_or_si256(rounded, _mm256_castps_si256(is_nan(v[part]))));
-        out[part] = _mm_packs_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+        halves[part] = _mm256_srli_epi32::<16>(_mm256_add_epi32(bits, _mm256_add_epi32(odd, splat_code(0x7fff))));
     }
-    out
+    if has_nan(v) {
+        for part in 0..PARTS {
+            halves[part] = replace_codes(halves[part], 0xffff, is_nan(v[part]));
+        }
+    }
+    unsigned_halves(halves)
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::granularity::{Axis, Run, Tiling};
-use super::kernels::{Direction, Job, Kernel, Kernels, Parameters, STEP, VECTOR, fence};
+use super::kernels::{Direction, Job, Kernel, Kernels, Parameters, STEP, fence};
 use crate::Result;
 use crate::pool::{Disjoint, Pool};
 use crate::settings::active_isa;
@@ -17,6 +17,8 @@ const TASK: usize = 1 << 16;
 /// spread out, one for each element, this many at a time.
 const SHORT: usize = 128;
 const SPREAD: usize = 512;
+/// Spreading writes this many at once.
+const VECTOR: usize = 8;
 /// From this much memory read and written, a result would not stay in the caches anyway.
 const STREAM_BYTES: usize = 24 << 20;
 
@@ -46,7 +48,7 @@ pub(super) fn run<T: Kernels>(
         Some((tiling, [scales, zeros])) => (tiling, Table { scales, zeros }),
         None => (tiling, table),
     };
-    let kernel = T::kernel(active_isa()?, direction);
+    let kernel = T::kernel(active_isa()?, &job, direction);
     let walk = Walk { kernel, job, tiling, table, from_bits, to_bits };
 
     let to = Disjoint::new(to);
@@ -108,7 +110,7 @@ fn spread<T: Kernels>(
 }
 
 struct Walk<'a, T> {
-    /// For an instruction set that was detected.
+    /// For the job, and for an instruction set that was detected.
     kernel: Kernel<T>,
     /// It streams only if the output is aligned for that.
     job: Job<T>,
@@ -126,14 +128,14 @@ impl<T: Kernels> Walk<'_, T> {
         while at < elements.end {
             let left = elements.end - at;
             let (count, parameters) = self.in_place(at, left).unwrap_or_else(|| {
-                // Where runs are long, only the step in which one ends needs this.
+                // Where rows are long, only the step in which one ends needs this.
                 let Axis { len, block, .. } = self.tiling.axes[0];
-                let run = if block == 1 { len } else { block };
-                let count = if run >= 2 * SHORT { STEP } else { SPREAD };
+                let rare = len >= 2 * SHORT && (block == 1 || block >= STEP);
+                let count = if rare { STEP } else { SPREAD };
                 let count = count.min(if left < STEP { left } else { left / STEP * STEP });
                 spread(self.tiling, self.table, at..at + count, &mut scales, &mut zeros);
                 let (scales, zeros) = (scales.as_ptr(), zeros.as_ptr());
-                (count, Parameters { scales, zeros, shift: 0, phase: 0 })
+                (count, Parameters { scales, zeros, block: 1, left: 1 })
             });
             let (source, target);
             (source, from) = from.split_at(byte_len(count, self.from_bits));
@@ -161,17 +163,13 @@ impl<T: Kernels> Walk<'_, T> {
         let Axis { len, block, .. } = self.tiling.axes[0];
         let (row, column) = (at / len, at % len);
         let (first, phase) = (self.tiling.row_start(row) + column / block, column % block);
-        let regular = block.is_power_of_two() && phase.is_multiple_of(block.clamp(VECTOR, STEP));
-        let (reach, shift, phase) = match block {
-            1 => (len, 0, 0),
-            VECTOR.. if regular => (len, block.ilog2(), phase),
-            _ => (block - phase, usize::BITS - 1, 0),
-        };
-        let count = reach.min(len - column).min(left) / STEP * STEP;
-        (count >= SHORT).then(|| {
-            let used = first..=first + ((phase + count - 1) >> shift);
+        let supported = block >= STEP || matches!(block, 1 | 8 | 16) && phase == 0;
+        let count = left.min(len - column) / STEP * STEP;
+        (supported && count >= SHORT).then(|| {
+            let used = first..=first + (phase + count - 1) / block;
             let (scales, zeros) = (&self.table.scales[used.clone()], &self.table.zeros[used]);
-            (count, Parameters { scales: scales.as_ptr(), zeros: zeros.as_ptr(), shift, phase })
+            let (scales, zeros) = (scales.as_ptr(), zeros.as_ptr());
+            (count, Parameters { scales, zeros, block, left: block - phase })
         })
     }
 

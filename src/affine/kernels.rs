@@ -9,13 +9,12 @@ nibblesmith_macros::affine_kernels!();
 
 /// The elements of one round of an inner loop.
 pub(super) const STEP: usize = 32;
-/// The fewest elements, more than one, that can share a parameter without its being repeated.
-pub(super) const VECTOR: usize = 8;
 
 /// Converts `steps` steps from the first pointer to the second.
 ///
 /// # Safety
-/// The processor has the kernel's instruction set. The pointers are valid for that many steps of
+/// The processor has the kernel's instruction set, and the job has the types that it was picked
+/// for. The pointers are valid for that many steps of
 /// the job's types, and the parameters for each of their elements. If the job streams, the second
 /// pointer is aligned to 16 bytes, and [`fence`] is called before what it points to is used.
 pub(super) type Kernel<T> = unsafe fn(&Job<T>, Parameters<T>, *const u8, *mut u8, steps: usize);
@@ -41,14 +40,14 @@ pub(crate) struct Job<T> {
     pub streams: bool,
 }
 
-/// Element `i` has the scale and zero point at `(phase + i) >> shift`. Either both are 0, or
-/// `phase` and `1 << shift` are multiples of [`VECTOR`]; of [`STEP`] if the latter is.
+/// The first `left` elements have the first scale and zero point, and each `block` more the next.
+/// `block` is at least [`STEP`], and `left` from 1 to that; or both are 1, 8 or 16.
 #[derive(Clone, Copy)]
 pub(super) struct Parameters<T> {
     pub scales: *const T,
     pub zeros: *const T,
-    pub shift: u32,
-    pub phase: usize,
+    pub block: usize,
+    pub left: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,7 +67,7 @@ pub(crate) trait Float: Copy + Default + Send + Sync {
 /// The kernels of a [`Float`].
 pub(super) trait Kernels: Float {
     /// One that a processor with `isa` can run.
-    fn kernel(isa: Isa, direction: Direction) -> Kernel<Self>;
+    fn kernel(isa: Isa, job: &Job<Self>, direction: Direction) -> Kernel<Self>;
 }
 
 macro_rules! float {
@@ -88,15 +87,12 @@ macro_rules! float {
         }
 
         impl Kernels for $type {
-            fn kernel(isa: Isa, direction: Direction) -> Kernel<Self> {
-                let pair: [Kernel<Self>; 2] = match isa {
+            fn kernel(isa: Isa, job: &Job<Self>, direction: Direction) -> Kernel<Self> {
+                match isa {
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx2 | Isa::AvxVnni | Isa::Avx512Vnni => {
-                        [$avx2::quantize, $avx2::dequantize]
-                    }
-                    _ => [$portable::quantize, $portable::dequantize],
-                };
-                pair[direction as usize]
+                    Isa::Avx2 | Isa::AvxVnni | Isa::Avx512Vnni => $avx2::kernel(job, direction),
+                    _ => $portable::kernel(job, direction),
+                }
             }
         }
     };

@@ -153,6 +153,8 @@ struct Case<'a> {
     range: [i64; 2],
     scales: Vec<f64>,
     zeros: Vec<i64>,
+    /// Whether all values are ordinary, for which kernels have shortcuts.
+    tame: bool,
     /// Of each element.
     parameters: Vec<usize>,
 }
@@ -169,7 +171,7 @@ impl<'a> Case<'a> {
             rng.choice(digits).unwrap() * 2f64.powi(rng.i32(-12..4))
         };
         let zero = |rng: &mut Rng| rng.i64(least..=greatest) >> rng.choice([0, 0, 8, 63]).unwrap();
-        let low = rng.i64(least..greatest);
+        let low = if rng.u8(..4) == 0 { 0 } else { rng.i64(least..greatest) };
         Self {
             kind,
             shape,
@@ -185,6 +187,7 @@ impl<'a> Case<'a> {
             range: if rng.u8(..3) == 0 { [low, rng.i64(low + 1..=greatest)] } else { kind.limits },
             scales: (0..count).map(|_| scale(rng)).collect(),
             zeros: (0..count).map(|_| zero(rng)).collect(),
+            tame: rng.u8(..3) == 0,
             parameters,
         }
     }
@@ -193,6 +196,9 @@ impl<'a> Case<'a> {
     fn value(&self, at: usize, rng: &mut Rng) -> f64 {
         let reach = (self.kind.limits[1] - self.kind.limits[0]) >> rng.u32(..18) | 1;
         let tie = rng.i64(-2 * reach..=2 * reach) as f64 / 2.0 * self.scales[at];
+        if self.tame {
+            return tie / [1.0, 4.0][usize::from(self.kind.mantissa_bits.is_some())];
+        }
         match rng.u8(..10) {
             0 => rng
                 .choice([f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -0.0])
@@ -212,7 +218,7 @@ impl<'a> Case<'a> {
         rng: &mut Rng,
         real: fn(f64) -> R,
     ) {
-        let Self { kind, shape, convention, range, scales, zeros, parameters } = self;
+        let Self { kind, shape, convention, range, scales, zeros, parameters, .. } = self;
         let describe = |at: usize| {
             let (scale, zero) = (scales[parameters[at]], zeros[parameters[at]]);
             format!(

@@ -1,12 +1,6 @@
 type Floats = Float;
 
-type Codes = i32;
-
 fn splat(x: Float) -> Floats {
-    x
-}
-
-fn splat_code(x: i32) -> Codes {
     x
 }
 
@@ -35,6 +29,11 @@ fn divide(a: Floats, b: Floats) -> Floats {
     a / b
 }
 
+/// `before` for the elements of a step up to `count`, and `after` from there on.
+fn switch_at(count: usize, part: usize, before: Floats, after: Floats) -> Floats {
+    if (part as i32) < count as i32 { before } else { after }
+}
+
 fn round_even(v: Floats) -> Floats {
     v.round_ties_even()
 }
@@ -43,25 +42,35 @@ fn round_away(v: Floats) -> Floats {
     v.round()
 }
 
-fn clamp(v: Floats, low: Floats, high: Floats) -> Floats {
-    let v = if v > low { v } else { low };
-    if v < high { v } else { high }
+fn clamp(v: Floats, job: &Job<Float>) -> Floats {
+    let v = if v > job.low { v } else { job.low };
+    if v < job.high { v } else { job.high }
 }
 
-fn replace_nan(v: Floats, with: Floats) -> Floats {
-    if v.is_nan() { with } else { v }
+fn replace_nans(mut v: [Floats; PARTS], with: [Floats; PARTS]) -> [Floats; PARTS] {
+    for part in 0..PARTS {
+        v[part] = if v[part].is_nan() { with[part] } else { v[part] };
+    }
+    v
 }
 
 /// The sum has the integer in its lowest bits. A cast would saturate, and not be vectorized.
-fn to_code(v: Floats) -> Codes {
-    let power = (3u64 << (Float::MANTISSA_DIGITS - 2)) as Float;
-    (v + power).to_bits().wrapping_sub(power.to_bits()) as i32
+fn low_bits(v: Floats) -> u16 {
+    (v + (3u64 << (Float::MANTISSA_DIGITS - 2)) as Float).to_bits() as u16
 }
 
-/// The limits of 32-bit codes may be no `f32`.
-fn to_wide_code(v: Floats, _: Floats, _: Floats, limits: [i64; 2]) -> Codes {
-    let clamped = (v as f64).max(limits[0] as f64).min(limits[1] as f64);
-    (clamped + (3u64 << 51) as f64).to_bits() as i32
+fn to_8_bits(v: [Floats; PARTS], zeros: [Floats; PARTS], job: &Job<Float>) -> [u8; PARTS] {
+    each(replace_nans(v, zeros), |v| low_bits(clamp(v, job)) as u8)
+}
+
+fn to_16_bits(v: [Floats; PARTS], zeros: [Floats; PARTS], job: &Job<Float>) -> [u16; PARTS] {
+    each(replace_nans(v, zeros), |v| low_bits(clamp(v, job)))
+}
+
+/// The limits may be no `f32`.
+fn to_32_bits(v: [Floats; PARTS], zeros: [Floats; PARTS], job: &Job<Float>) -> [u32; PARTS] {
+    let (low, high) = (job.limits[0] as f64, job.limits[1] as f64);
+    each(replace_nans(v, zeros), |v| ((v as f64).max(low).min(high) + (3u64 << 51) as f64).to_bits() as u32)
 }
 
 /// Adding a power of two whose last place is the small float's makes the processor do the rounding.
@@ -72,10 +81,12 @@ fn round_magnitude<const MANTISSA: u32, const BIAS: u32>(magnitude: f32) -> u32 
     (magnitude + f32::from_bits(power)).to_bits() - power + ((exponent - least_normal) >> (23 - MANTISSA))
 }
 
-fn to_fp8<const MANTISSA: u32, const BIAS: u32>(v: Floats, unclamped: Floats) -> Codes {
-    let v = v as f32;
-    let code = round_magnitude::<MANTISSA, BIAS>(v.abs()) | v.to_bits() >> 31 << 7;
-    if unclamped.is_nan() { 0x7f } else { code as i32 }
+fn to_fp8<const MANTISSA: u32, const BIAS: u32>(v: [Floats; PARTS], job: &Job<Float>) -> [u8; PARTS] {
+    each(v, |v| {
+        let clamped = clamp(v, job) as f32;
+        let code = round_magnitude::<MANTISSA, BIAS>(clamped.abs()) | clamped.to_bits() >> 31 << 7;
+        if v.is_nan() { 0x7f } else { code as u8 }
+    })
 }
 
 fn from_half(bits: u16) -> Float {
@@ -91,10 +102,10 @@ fn to_half(v: f32) -> u16 {
     if v.is_nan() { 0x7fff } else { (magnitude | v.to_bits() >> 31 << 15) as u16 }
 }
 
-fn pack_fields<const BITS: usize, const BYTES: usize>(codes: [Codes; PARTS]) -> [u8; BYTES] {
+fn pack_fields<const BITS: usize, const BYTES: usize>(codes: [u8; PARTS]) -> [u8; BYTES] {
     let mut bytes = [0; BYTES];
     for part in 0..PARTS {
-        bytes[part * BITS / 8] |= (codes[part] as u8 & ((1 << BITS) - 1)) << (part * BITS % 8);
+        bytes[part * BITS / 8] |= (codes[part] & ((1 << BITS) - 1)) << (part * BITS % 8);
     }
     bytes
 }
@@ -108,23 +119,11 @@ fn fields_on_top<const BITS: usize, const BYTES: usize>(bytes: [u8; BYTES]) -> [
     fields
 }
 
-fn pack_32(codes: [Codes; PARTS]) -> [Codes; PARTS] {
-    codes
-}
-
-fn pack_16(codes: [Codes; PARTS]) -> [u16; PARTS] {
-    each(codes, |code| code as u16)
-}
-
-fn pack_8(codes: [Codes; PARTS]) -> [u8; PARTS] {
-    each(codes, |code| code as u8)
-}
-
-fn pack_4(codes: [Codes; PARTS]) -> [u8; PARTS / 2] {
+fn pack_4(codes: [u8; PARTS]) -> [u8; PARTS / 2] {
     pack_fields::<4, _>(codes)
 }
 
-fn pack_2(codes: [Codes; PARTS]) -> [u8; PARTS / 4] {
+fn pack_2(codes: [u8; PARTS]) -> [u8; PARTS / 4] {
     pack_fields::<2, _>(codes)
 }
 

@@ -10,6 +10,10 @@ fn prefetch(at: *const u8) {
 /// Both are valid, `to` is aligned, and a fence follows before it is used.
 #[inline(always)]
 unsafe fn stream(to: *mut u8, from: *const u8) {
-    // SAFETY: the caller's promise.
-    unsafe { core::arch::x86_64::_mm_stream_si128(to.cast(), read::<_, 16>(from, 0)) }
+    // The intrinsic has the SSE encoding, which some processors are slow to mix with AVX.
+    // SAFETY: the caller's promise; only kernels for AVX2 call this.
+    unsafe {
+        let value: core::arch::x86_64::__m128i = read::<_, 16>(from, 0);
+        core::arch::asm!("vmovntdq [{}], {}", in(reg) to, in(xmm_reg) value, options(nostack, preserves_flags));
+    }
 }

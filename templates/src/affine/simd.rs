@@ -33,13 +33,14 @@ context! {
         mantissa_bits: usize,
         bias: usize,
     }
+    // A loop in which some fields of the job are constants. The pattern matches jobs that it fits.
+    struct LoopCopy { variant: &'static str, function: String, pattern: String, fields: String }
     struct Module {
         isa: &'static str,
         float: &'static str,
         target_feature: String,
         inline_feature: String,
         step: usize,
-        step_shift: u32,
         lanes: usize,
         parts: usize,
         parameter_bytes: usize,
@@ -48,6 +49,7 @@ context! {
         encodings: Vec<Choice>,
         roundings: Vec<Choice>,
         storages: Vec<Storage>,
+        copies: Vec<LoopCopy>,
     }
 }
 
@@ -84,7 +86,6 @@ pub fn source(isa: Isa, float: &'static str) -> String {
         target_feature,
         inline_feature,
         step: STEP,
-        step_shift: STEP.ilog2(),
         lanes,
         parts: STEP / lanes,
         parameter_bytes: STEP * if float == "f64" { 8 } else { 4 },
@@ -93,9 +94,37 @@ pub fn source(isa: Isa, float: &'static str) -> String {
         encodings: encodings.map(|(variant, bits)| choice(&variant, bits)).collect(),
         roundings: vec![rounding("TiesToEven", "even"), rounding("TiesAway", "away")],
         storages: INTEGER_BITS.map(integer).into_iter().chain(FP8.map(fp8)).collect(),
+        copies: if lanes > 1 { copies() } else { Vec::new() },
     };
     let kernels = render("module.rs", &module);
     indent(&format!("{kernels}\n{memory}\n// The operations on vectors.\n\n{operations}"))
+}
+
+/// Copies for the narrow types, which leave so little time for an element that branches count.
+fn copies() -> Vec<LoopCopy> {
+    const EVEN: &str = ", rounding: Some(Rounding::TiesToEven)";
+    // The first of the encodings stands for all.
+    let menu: [(_, &[_], _); _] = [
+        ("Quantize", &["U8", "I8"], EVEN),
+        ("Quantize", &["U4", "I4"], EVEN),
+        ("Quantize", &["E4M3"], ""),
+        ("Dequantize", &["U8"], ""),
+        ("Dequantize", &["I8"], ""),
+        ("Dequantize", &["U4"], ""),
+        ("Dequantize", &["I4"], ""),
+        ("Dequantize", &["E4M3"], ""),
+    ];
+    let mut copies = Vec::new();
+    for (variant, encodings, rounding) in menu {
+        for real in ["F32", "F16", "Bf16"] {
+            let [pattern, fields] = [encodings, &encodings[..1]].map(|encodings| {
+                let encodings = encodings.join(" | Encoding::");
+                format!("real: Precision::{real}, encoding: Encoding::{encodings}, arithmetic: Precision::F32{rounding}")
+            });
+            copies.push(LoopCopy { variant, function: variant.to_lowercase(), pattern, fields });
+        }
+    }
+    copies
 }
 
 fn choice(variant: &str, bits: usize) -> Choice {
