@@ -1,0 +1,40 @@
+//! PyTorch and ONNX Runtime, in a Python process that waits while the other sides are timed.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+
+use super::Result;
+
+pub struct Peers {
+    process: Child,
+    pub versions: String,
+}
+
+impl Peers {
+    pub fn start(python: &std::ffi::OsStr, threads: usize) -> Result<Self> {
+        let process = Command::new(python)
+            .args([
+                concat!(env!("CARGO_MANIFEST_DIR"), "/benches/affine/peers.py"),
+                &threads.to_string(),
+            ])
+            // PyTorch allocates its results. With these, glibc hands it the same pages again.
+            .envs([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "17179869184")])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut peers = Self { process, versions: String::new() };
+        peers.versions = peers.answer()?;
+        Ok(peers)
+    }
+
+    pub fn ask(&mut self, line: &str) -> Result<Vec<f64>> {
+        writeln!(self.process.stdin.as_mut().ok_or("no pipe")?, "{line}")?;
+        self.answer()?.split_whitespace().map(|time| Ok(time.parse()?)).collect()
+    }
+
+    /// It prints one line and then waits, so no more than that is buffered.
+    fn answer(&mut self) -> Result<String> {
+        let output = BufReader::new(self.process.stdout.as_mut().ok_or("no pipe")?);
+        Ok(output.lines().next().ok_or("Python ended early")??)
+    }
+}
