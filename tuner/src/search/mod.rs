@@ -8,6 +8,8 @@ mod guide;
 pub mod hints;
 mod race;
 #[cfg(test)]
+mod replay;
+#[cfg(test)]
 mod simulation;
 
 use std::collections::BTreeMap;
