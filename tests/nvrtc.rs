@@ -19,7 +19,7 @@ const N: usize = 14336;
 const K: usize = 4096;
 
 /// The rows of each default tile.
-const ROWS: [usize; 5] = [1, 8, 16, 32, 64];
+const ROWS: [usize; 6] = [1, 2, 8, 16, 32, 64];
 
 #[derive(Epilogue)]
 #[epilogue(gelu(acc * scale + bias[n]) + silu(y[m][n]))]
@@ -94,7 +94,7 @@ fn check_defaults(architecture: u32, target: Target) {
             (index + architecture as usize / 10..).zip([format!("i8/{block}"), "f32".into()])
         {
             let matmul = matmul(&format!("{numerics} activations={mode}"), &target);
-            let sample = (if turn % 2 == 0 { 64 } else { ROWS[turn / 2 % 4] }, ELEMENTS[turn % 3]);
+            let sample = (if turn % 2 == 0 { 64 } else { ROWS[turn / 2 % 5] }, ELEMENTS[turn % 3]);
             let cases = ROWS.into_iter().flat_map(|m| ELEMENTS.map(|element| (m, element)));
             for (m, element) in cases.filter(|case| all || *case == sample) {
                 faults.extend(fault(&plan(&matmul, m, element, &Fused::none()), architecture));

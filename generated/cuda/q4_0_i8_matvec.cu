@@ -2,7 +2,7 @@
 #define OUTPUT F16
 #define ROWS 1
 #define PANELS 1
-#define WARPS 4
+#define WARPS 2
 #define STAGES 0
 #define PREPARED_BYTES 160
 #define TENSOR_PARAMETERS const void* tensor0,
@@ -140,13 +140,6 @@ DEVICE uint4 load_once(const uint4* global) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
         : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(global));
     return v;
-}
-
-// Asks L2 for `bytes` bytes, a multiple of 16. Before sm_90 it would be of no use: see below.
-DEVICE void prefetch(const void* global, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
-#endif
 }
 
 // From sm_90 on, a kernel can be launched so that it starts before the one ahead of it has ended.
@@ -334,7 +327,6 @@ struct Parameters {
     u32 chunks;         // of a row
     u32 slice_chunks;   // that one block takes
     u32 panel_vectors;
-    u32 prefetch_vectors;
     u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
     SCALARS
 };
@@ -523,8 +515,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply(const uint4* _
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         // A panel past the end repeats the last.
         streams[panel] = weights + (u64)min(first_panel + panel, (p.n - 1) / 16) * p.panel_vectors;
-        u32 ahead = min(p.prefetch_vectors, p.panel_vectors);
-        if (threadIdx.x == 0 && ahead > 0) prefetch(streams[panel], 16 * ahead);
     }
     // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
     u32 chunk = threadIdx.x / 16;
@@ -803,11 +793,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) multiply(const uint4* __re
     }
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
         if (first + stage < end) copy_weights(stages[stage], streams, first + stage, p);
-    }
-    u32 ahead = (first + STAGES - 1) * CHUNK_VECTORS;
-    u32 ahead_end = min(min(first * CHUNK_VECTORS + p.prefetch_vectors, end * CHUNK_VECTORS), p.panel_vectors);
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        if (threadIdx.x % 32 == 0 && ahead < ahead_end) prefetch(streams[panel] + ahead, 16 * (ahead_end - ahead));
     }
     load_table([](u32 bits) { return table_entry(bits); });
     await_earlier_kernels();

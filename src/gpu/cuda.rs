@@ -19,9 +19,6 @@ use crate::{Error, Result};
 /// More rows than fit this much scratch are multiplied in batches.
 const PREPARED_BYTES: u64 = 64 << 20;
 
-/// How much of the weights is fetched into L2 while earlier kernels end.
-const PREFETCH_BYTES: u64 = 8 << 20;
-
 /// The threads of `prepare` and `dequantize`.
 const THREADS: u64 = 256;
 
@@ -54,16 +51,9 @@ pub fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
         let scratch = Binding::write(Resource::Scratch, (counts_at + 4 * counts).max(16));
         plan.scratch_bytes = plan.scratch_bytes.max(scratch.bytes);
 
-        let streams = n.div_ceil(PANEL) as u64 * slices as u64;
         let vectors = |bytes: u64| bytes / VECTOR_BYTES as u64;
         let sizes = [rows, n, k, first_row, x_stride, y_stride, chunks, slice_chunks];
-        let places = [
-            matmul.panel_bytes as u64,
-            (PREFETCH_BYTES / streams).min(64 << 10),
-            sums_at,
-            counts_at,
-        ]
-        .map(vectors);
+        let places = [matmul.panel_bytes as u64, sums_at, counts_at].map(vectors);
         let words = sizes.map(|size| size as u64).into_iter().chain(places).chain([counts]);
         let mut parameters = words.map(word).collect::<Result<Vec<u32>>>()?;
         parameters.extend(&call.scalars);

@@ -5,7 +5,6 @@ struct Parameters {
     u32 chunks;         // of a row
     u32 slice_chunks;   // that one block takes
     u32 panel_vectors;
-    u32 prefetch_vectors;
     u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
     SCALARS
 };

@@ -66,8 +66,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply(const uint4* _
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         // A panel past the end repeats the last.
         streams[panel] = weights + (u64)min(first_panel + panel, (p.n - 1) / 16) * p.panel_vectors;
-        u32 ahead = min(p.prefetch_vectors, p.panel_vectors);
-        if (threadIdx.x == 0 && ahead > 0) prefetch(streams[panel], 16 * ahead);
     }
     // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
     u32 chunk = threadIdx.x / 16;

@@ -150,11 +150,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) multiply(const uint4* __re
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
         if (first + stage < end) copy_weights(stages[stage], streams, first + stage, p);
     }
-    u32 ahead = (first + STAGES - 1) * CHUNK_VECTORS;
-    u32 ahead_end = min(min(first * CHUNK_VECTORS + p.prefetch_vectors, end * CHUNK_VECTORS), p.panel_vectors);
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        if (threadIdx.x % 32 == 0 && ahead < ahead_end) prefetch(streams[panel] + ahead, 16 * (ahead_end - ahead));
-    }
     load_table([](u32 bits) { return table_entry(bits); });
     await_earlier_kernels();
     admit_next_kernel();

@@ -128,13 +128,6 @@ DEVICE uint4 load_once(const uint4* global) {
     return v;
 }
 
-// Asks L2 for `bytes` bytes, a multiple of 16. Before sm_90 it would be of no use: see below.
-DEVICE void prefetch(const void* global, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(global), "r"(bytes));
-#endif
-}
-
 // From sm_90 on, a kernel can be launched so that it starts before the one ahead of it has ended.
 // Every thread must then call `await_earlier_kernels` before it touches anything but weights.
 DEVICE void admit_next_kernel() {

@@ -155,31 +155,32 @@ impl Config {
             && fits(tile, problem)
     }
 
+    /// The rules come from timing every candidate on an H200.
     pub(super) fn default_for(problem: &Problem) -> Self {
-        let [m, ..] = problem.shape;
-        let matvec = Tile { rows: m.next_power_of_two().min(4), panels: 1, warps: 4, stages: 0 };
-        if m == 1 && problem.layout.is_integer() {
-            return Self { tile: matvec, split: 1 };
+        let (layout, [m, n, _]) = (problem.layout, problem.shape);
+        let matvec = Self { tile: default_matvec(problem), split: 1 };
+        if m == 1 || m == 2 && layout.is_integer() {
+            return matvec;
         }
-        let rows = m.min(64).next_power_of_two().max(MMA_ROWS);
-        let panels = if rows >= 32 { 2 } else { 1 };
-        let tiles = [
-            (rows, panels, 4),
-            (rows, panels, 3),
-            (rows, panels, 2),
-            (rows.min(32), 1, 2),
-            (8, 1, 2),
-        ]
-        .map(|(rows, panels, stages)| Tile { rows, panels, warps: 4, stages });
-        // Two blocks on a multiprocessor hide each other's barriers.
+        let large = Tile { rows: 64, panels: 2, warps: 4, stages: 3 };
+        // Its split of K is costly, so it needs a matrix that nearly fills the device. With the
+        // longer chunks it would spill.
+        let fills =
+            m > 32 && layout.chunk == 128 && large.count(m, n) >= problem.target.processors / 2;
+        let rows = m.min(32).next_power_of_two().max(MMA_ROWS);
+        let small = Tile { rows, panels: 1, warps: 8, stages: 3 };
+        let (tile, blocks) =
+            if fills { (large, 2) } else { (small, if rows < 32 { 4 } else { 3 }) };
         let roomy = |tile: &Tile| {
-            2 * (tile.shared_bytes(problem.layout, problem.input) + 2 * STATIC_SHARED_BYTES)
+            blocks * (tile.shared_bytes(layout, problem.input) + 2 * STATIC_SHARED_BYTES)
                 <= problem.target.shared_bytes
         };
-        let fitting = || tiles.into_iter().find(|tile| fits(*tile, problem));
-        match tiles.into_iter().find(roomy).or_else(fitting) {
-            Some(tile) => Self { tile, split: split_for(tile, problem, 3) },
-            None => Self { tile: matvec, split: 1 },
+        let least = Tile { rows: MMA_ROWS, panels: 1, warps: 4, stages: 2 };
+        let shallow = [tile, small, least].map(|tile| Tile { stages: 2, ..tile });
+        let fitting = || shallow.into_iter().find(|tile| fits(*tile, problem));
+        match Some(tile).filter(roomy).or_else(fitting) {
+            Some(tile) => Self { tile, split: split_for(tile, problem, blocks) },
+            None => matvec,
         }
     }
 
@@ -208,17 +209,29 @@ impl Config {
     }
 }
 
+/// Enough warps to load a whole row at once, or two panels in two turns if panels are plenty.
+fn default_matvec(problem: &Problem) -> Tile {
+    let (layout, [m, n, k]) = (problem.layout, problem.shape);
+    let warps = k.div_ceil(2 * layout.chunk).clamp(2, 16).next_power_of_two();
+    let rows = m.clamp(1, 4).next_power_of_two();
+    let light = rows == 1 && layout.is_integer() && layout.vectors(layout.chunk) <= 8;
+    if light && n / PANEL / 4 >= problem.target.processors {
+        return Tile { rows, panels: 2, warps: (warps / 2).max(2), stages: 0 };
+    }
+    Tile { rows, panels: 1, warps, stages: 0 }
+}
+
 fn fits(tile: Tile, problem: &Problem) -> bool {
     !tile.is_mma()
         || tile.shared_bytes(problem.layout, problem.input) + STATIC_SHARED_BYTES
             <= problem.target.shared_bytes
 }
 
-/// The split that gives each multiprocessor up to `blocks` blocks, of at least 256 weights a row.
+/// The split that gives each multiprocessor up to `blocks` blocks, of at least 512 weights a row.
 fn split_for(tile: Tile, problem: &Problem, blocks: usize) -> usize {
     let [m, n, k] = problem.shape;
     let wanted = problem.target.processors.saturating_mul(blocks) / tile.count(m, n).max(1);
-    let split = wanted.min(k / 256).clamp(1, MAX_SPLIT);
+    let split = wanted.min(k / 512).clamp(1, MAX_SPLIT);
     Config { tile, split }.slices(k.div_ceil(problem.layout.chunk)).1
 }
 

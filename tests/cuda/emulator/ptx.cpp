@@ -156,9 +156,3 @@ void load_matrix(unsigned& upper, unsigned& lower, const void* row, int line) {
     Operands operands = {(const unsigned*)row, {&upper, &lower}, line};
     join_warp(LOAD, ~0u, &operands, line);
 }
-
-void prefetch(const void* global, unsigned bytes, int line) {
-    if (size_t(global) % 16 || bytes % 16) fail(MISALIGNED_ADDRESS, "line %d: prefetch of %u bytes at %p", line, bytes, global);
-    auto start = (const volatile char*)global;
-    if (bytes) (void)(start[0] + start[bytes - 1]);
-}

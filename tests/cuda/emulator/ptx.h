@@ -25,7 +25,6 @@ namespace emulator { void deliver_copies(unsigned pending); }
 template <int PENDING> void await_copies() { emulator::deliver_copies(PENDING); }
 
 inline uint4 load_once(const uint4* global) { return *global; }
-void prefetch(const void* global, unsigned bytes, int line = __builtin_LINE());
 
 // Kernels never overlap here.
 inline void admit_next_kernel() {}

@@ -15,6 +15,7 @@ pub mod queue;
 mod station;
 mod timer;
 mod trial;
+mod warmer;
 mod wgsl;
 
 use std::sync::Arc;

@@ -14,6 +14,7 @@ use super::array::Array;
 use super::device::{Device, Repeats};
 use super::epilogues::Finish;
 use super::operations::Launcher;
+use super::warmer::Warmer;
 use crate::candidate::FailureKind;
 
 /// A transfer command cannot stand between a pass's timestamps.
@@ -34,6 +35,8 @@ pub struct Wgsl {
     commands: Commands,
     device: wgpu::Device,
     queue: wgpu::Queue,
+    /// `None` for a software adapter.
+    warmer: Option<Warmer>,
 }
 
 /// What is not yet submitted.
@@ -62,8 +65,11 @@ impl Commands {
 
 impl Wgsl {
     pub fn open(index: usize) -> Result<Self> {
-        let (device, queue) = adapters::open(&adapters::adapter(index)?)?;
+        let adapter = adapters::adapter(index)?;
+        let (device, queue) = adapters::open(&adapter)?;
+        let is_hardware = adapter.get_info().device_type != wgpu::DeviceType::Cpu;
         Ok(Self {
+            warmer: is_hardware.then(|| Warmer::new(&device, &queue)),
             context: Context::new(&device, &queue)?,
             commands: Commands::new(&device),
             device,
@@ -93,17 +99,33 @@ impl Wgsl {
         Ok(compile(&mut self.context, plan).map_err(|error| FailureKind::Compile.because(error))?)
     }
 
-    fn submit(&mut self) -> Result<()> {
+    fn finish(&mut self) -> Result<wgpu::CommandBuffer> {
         let Commands { pass, encoder } =
             std::mem::replace(&mut self.commands, Commands::new(&self.device));
         drop(pass);
-        self.checked("submitting", || self.queue.submit([encoder.finish()])).map_err(refused)?;
-        Ok(())
+        self.checked("recording", || encoder.finish()).map_err(refused)
+    }
+
+    fn submit(&self, commands: wgpu::CommandBuffer) -> Result<()> {
+        self.checked("submitting", || self.queue.submit([commands])).map(drop).map_err(refused)
     }
 
     fn wait(&self) -> Result<()> {
         self.device.poll(wgpu::PollType::wait_indefinitely()).map(drop).map_err(lost)
     }
+}
+
+/// For a source with one entry point.
+pub(super) fn pipeline(device: &wgpu::Device, source: &str) -> wgpu::ComputePipeline {
+    let source = wgpu::ShaderSource::Wgsl(source.into());
+    device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label: None,
+        layout: None,
+        module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
+        entry_point: None,
+        compilation_options: Default::default(),
+        cache: None,
+    })
 }
 
 impl Device for Wgsl {
@@ -132,7 +154,8 @@ impl Device for Wgsl {
         let staging =
             self.allocate(buffer.size(), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
         self.commands.encoder().copy_buffer_to_buffer(buffer, 0, &staging, 0, buffer.size());
-        self.submit()?;
+        let commands = self.finish()?;
+        self.submit(commands)?;
         let (sender, mapped) = mpsc::channel();
         staging.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
         self.wait()?;
@@ -204,9 +227,14 @@ impl Device for Wgsl {
         self.commands.pass = Some(pass.forget_lifetime());
         (0..repeats.timed).try_for_each(|_| work(self))?;
 
-        // Metal may resolve a timestamp before the pass has written it.
-        self.submit()?;
-        self.wait()?;
+        // Metal may resolve a timestamp before the pass has written it, so that comes after a wait.
+        let (commands, mut warmer) = (self.finish()?, self.warmer.take());
+        let run = || self.submit(commands).and_then(|()| self.wait());
+        match &mut warmer {
+            Some(warmer) => warmer.interrupt(run)?,
+            None => run()?,
+        }
+        self.warmer = warmer;
         let stamps = self.allocate(16, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
         self.commands.encoder().resolve_query_set(query_set, 0..2, &stamps, 0);
         let bytes = self.download(&stamps)?;
@@ -215,17 +243,7 @@ impl Device for Wgsl {
     }
 
     fn time_copy(&mut self, from: &Buffer, to: &mut Buffer, repeats: Repeats) -> Result<f64> {
-        let source = wgpu::ShaderSource::Wgsl(COPY_SOURCE.into());
-        let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: None,
-            layout: None,
-            module: &self
-                .device
-                .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
-            entry_point: None,
-            compilation_options: Default::default(),
-            cache: None,
-        });
+        let pipeline = pipeline(&self.device, COPY_SOURCE);
         let layout = &pipeline.get_bind_group_layout(0);
         self.time(&mut None, repeats, |gpu| {
             for start in (0..from.size()).step_by(COPY_DISPATCH_BYTES as usize) {
