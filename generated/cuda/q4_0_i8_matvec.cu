@@ -2,7 +2,7 @@
 #define OUTPUT F16
 #define ROWS 1
 #define PANELS 1
-#define WARPS 2
+#define WARPS 4
 #define STAGES 0
 #define PREPARED_BYTES 160
 #define TENSOR_PARAMETERS const void* tensor0,
@@ -683,28 +683,29 @@ DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 chunk, const P
     }
 }
 
-DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u32 start) {
+// The 128 weights of a row that are one `part` of the chunk. Their codes are BITS vectors.
+DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part) {
     const auto& weights = stage.weights[threadIdx.x / 32];
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Words words[PANELS][2];
-    UNROLL for (int pair = 0; pair < CHUNK / 32; pair++) {
+    UNROLL for (int pair = 0; pair < 4; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
-            UNROLL for (int vector = 0; vector < VECTORS; vector++) {
+            UNROLL for (int vector = 0; vector < BITS; vector++) {
                 // Each vector is loaded for the first slots that need it.
-                const uint4* rows = &weights[panel][FIELD_VECTORS + vector * 16];
+                const uint4* rows = &weights[panel][FIELD_VECTORS + (part * BITS + vector) * 16];
                 if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
             }
             levels[panel] = unpack(words[panel], pair);
         }
         UNROLL for (int run = 0; run < 32 / RUN; run++) {
-            int i = pair * 32 + run * RUN;
+            u32 in_pair = run * RUN, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
             UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
-                Activations x = fetch(stage.x[tile], pair);
+                Activations x = fetch(stage.x[tile], part * 4 + pair);
                 // A run that is shorter than a slot belongs to some of the lanes.
-                if (RUN < 16 && 4 * t / RUN != i % 16 / RUN) x = Activations();
+                if (RUN < 16 && 4 * t / RUN != in_pair % 16 / RUN) x = Activations();
 #if HAS_RUNS
                 Vector<Run, 2> runs = ((const Vector<Run, 2>*)stage.x[tile].runs[i / RUN])[t];
 #else
@@ -712,7 +713,7 @@ DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u32 start) {
 #endif
                 UNROLL for (int panel = 0; panel < PANELS; panel++) {
                     Dot dot[4] = {};
-                    dot_run(dot, levels[panel], x, i / 16 % 2);
+                    dot_run(dot, levels[panel], x, in_pair / 16);
                     float* sums = acc[panel][tile].at;
                     UNROLL for (int j = 0; j < 4; j++) sums[j] = fold(sums[j], dot[j], w[panel][j / 2], runs.at[j % 2]);
                 }
@@ -811,7 +812,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) multiply(const uint4* __re
             copy_activations(stages[vacant], x, chunk + STAGES - 1, p);
         }
         commit_copies();
-        multiply_chunk(acc, stages[current], chunk * CHUNK);
+        // With more code in a row, ptxas loads so far ahead that it spills.
+        _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part);
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use super::layout::Layout;
+use super::layout::{Layout, MAX_RUN};
 use super::levels::Table;
 use super::variant::numbers;
 use super::{Element, Problem};
@@ -163,10 +163,13 @@ impl Config {
             return matvec;
         }
         let large = Tile { rows: 64, panels: 2, warps: 4, stages: 3 };
-        // Its split of K is costly, so it needs a matrix that nearly fills the device. With the
-        // longer chunks it would spill.
-        let fills =
-            m > 32 && layout.chunk == 128 && large.count(m, n) >= problem.target.processors / 2;
+        // It has no registers to spare for more scales or terms. And its split of K is costly, so
+        // it needs a matrix that nearly fills the device.
+        let Operands { x_terms, level_terms, .. } = Operands::new(layout, problem.input);
+        let light = layout.is_integer() || x_terms * level_terms == 1;
+        let fills = m > 32
+            && (light && layout.run == MAX_RUN && layout.chunk == 128)
+            && large.count(m, n) >= problem.target.processors / 2;
         let rows = m.min(32).next_power_of_two().max(MMA_ROWS);
         let small = Tile { rows, panels: 1, warps: 8, stages: 3 };
         let (tile, blocks) =
@@ -209,14 +212,15 @@ impl Config {
     }
 }
 
-/// Enough warps to load a whole row at once, or two panels in two turns if panels are plenty.
+/// Warps to load up to 4096 weights of a row at once, or half as many on two panels if panels are
+/// plenty.
 fn default_matvec(problem: &Problem) -> Tile {
     let (layout, [m, n, k]) = (problem.layout, problem.shape);
-    let warps = k.div_ceil(2 * layout.chunk).clamp(2, 16).next_power_of_two();
+    let warps = k.div_ceil(2 * layout.chunk).clamp(4, 2048 / layout.chunk).next_power_of_two();
     let rows = m.clamp(1, 4).next_power_of_two();
     let light = rows == 1 && layout.is_integer() && layout.vectors(layout.chunk) <= 8;
     if light && n / PANEL / 4 >= problem.target.processors {
-        return Tile { rows, panels: 2, warps: (warps / 2).max(2), stages: 0 };
+        return Tile { rows, panels: 2, warps: (warps / 2).max(4), stages: 0 };
     }
     Tile { rows, panels: 1, warps, stages: 0 }
 }
