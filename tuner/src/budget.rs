@@ -1,4 +1,4 @@
-//! Divides the time for measuring among cases.
+//! Divides the time of a run among cases.
 
 use std::time::Duration;
 

@@ -112,7 +112,7 @@ pub struct Tune {
     /// Measure nothing, and fail if the lock file lacks a current winner for a kernel
     #[arg(long, conflicts_with_all = ["strategy", "fresh", "shard"])]
     pub check: bool,
-    /// The time to spend measuring, in all, such as 90s or 2m
+    /// The time that the run may take, such as 90s or 2m
     #[arg(long, value_name = "TIME", value_parser = budget, default_value = "60s")]
     pub budget: Duration,
     /// Rotate through copies of the weights that fill this many MiB; 0 keeps one copy hot

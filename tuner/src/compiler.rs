@@ -58,6 +58,24 @@ impl Compiler {
             .concat())
     }
 
+    /// Where [`Self::compile_one`] puts the tile.
+    pub fn promise(&self, signature: &Signature, tile: Tile) -> Code {
+        let source = nibblesmith_templates::library(signature, &[tile]);
+        Code::Library(self.cache.join(self.file_name(signature, &source)).into())
+    }
+
+    /// An error that is a [`Failure`] is the tile's.
+    pub fn compile_one(&self, signature: &Signature, tile: Tile) -> Result<()> {
+        let code = self.library(signature, &[tile]);
+        code.with_context(|| format!("cannot compile into {}", self.cache.display()))??;
+        Ok(())
+    }
+
+    fn file_name(&self, signature: &Signature, source: &str) -> String {
+        let key = stable_hash(&format!("{}{FLAGS}{source}", self.identity));
+        format!("{}_{key:016x}.{DLL_EXTENSION}", signature.label())
+    }
+
     fn batch(&self, signature: &Signature, tiles: &[Tile]) -> Result<Vec<Result<Code, Failure>>> {
         match self.library(signature, tiles)? {
             // One bad tile must not take its batch with it.
@@ -70,8 +88,7 @@ impl Compiler {
 
     fn library(&self, signature: &Signature, tiles: &[Tile]) -> Result<Result<Code, Failure>> {
         let source = nibblesmith_templates::library(signature, tiles);
-        let key = stable_hash(&format!("{}{FLAGS}{source}", self.identity));
-        let name = format!("{}_{key:016x}.{DLL_EXTENSION}", signature.label());
+        let name = self.file_name(signature, &source);
         let library = self.cache.join(&name);
         if !library.is_file() {
             fs::create_dir_all(&self.cache)?;

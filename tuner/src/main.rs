@@ -31,6 +31,7 @@ mod shard;
 mod statistics;
 mod store;
 mod suggest;
+mod supply;
 mod variant;
 mod worker;
 

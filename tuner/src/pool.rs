@@ -1,5 +1,6 @@
 //! Gets code for the variants that a command wants, and checks it.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 
@@ -29,6 +30,10 @@ pub struct Pool<'a> {
     pub shapes: Vec<Shape>,
     /// The wanted variants for which there is code, or a failure in its place.
     pub candidates: Vec<Candidate>,
+    /// How each variant of a GPU is checked.
+    pub trials: BTreeMap<Variant, KernelTrial>,
+    /// Where candidates are checked one at a time, those that have passed.
+    pub passed: BTreeSet<Variant>,
 }
 
 impl<'a> Pool<'a> {
@@ -38,7 +43,8 @@ impl<'a> Pool<'a> {
         wanted: impl IntoIterator<Item = Variant>,
     ) -> Self {
         let wanted = wanted.into_iter().collect();
-        Self { kernel, set, wanted, shapes: Vec::new(), candidates: Vec::new() }
+        let (shapes, candidates, trials, passed) = Default::default();
+        Self { kernel, set, wanted, shapes, candidates, trials, passed }
     }
 
     /// Pools that hold the variants wanted for each case.
@@ -60,6 +66,16 @@ impl<'a> Pool<'a> {
     /// The candidate for `variant`, unless it has failed or there is none.
     pub fn working(&self, variant: Variant) -> Option<&Candidate> {
         self.candidates.iter().find(|found| found.variant == variant && found.code.is_ok())
+    }
+
+    pub fn check_setup(&self, threads: &[usize]) -> CheckSetup {
+        let depths = self.wanted.iter().filter_map(|variant| Some(variant.cpu()?.depth));
+        CheckSetup {
+            signature: self.kernel.signature.to_string(),
+            deepest: depths.max().unwrap_or(0),
+            threads: threads.to_vec(),
+            shapes: self.shapes.clone(),
+        }
     }
 
     /// Records a failure, and keeps the candidate from running again.
@@ -155,23 +171,12 @@ pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result
     let bar = console::progress("checking", count as u64);
     for pool in pools {
         let Set::Cpu(isa) = pool.set else { continue };
-        let setup = CheckSetup {
-            signature: pool.kernel.signature.to_string(),
-            deepest: pool
-                .wanted
-                .iter()
-                .filter_map(|variant| Some(variant.cpu()?.depth))
-                .max()
-                .unwrap_or(0),
-            threads: threads.to_vec(),
-            shapes: pool.shapes.clone(),
-        };
         for candidate in &pool.candidates {
             if let Err(failure) = &candidate.code {
                 store.add_failure(pool.kernel, None, candidate, failure)?;
             }
         }
-        let mut worker = Worker::for_checks(isa, setup);
+        let mut worker = Worker::for_checks(isa, pool.check_setup(threads));
         for index in 0..pool.candidates.len() {
             let candidate = &pool.candidates[index];
             bar.set_message(format!("{} {}", pool.kernel.name(), candidate.variant));
@@ -186,7 +191,37 @@ pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result
     Ok(())
 }
 
-/// [`fill`] and [`check`] for a GPU. A variant is checked near the first case that could run it.
+/// Lists the wanted variants, and leaves compiling and checking them for later.
+pub fn promise(pools: &mut [Pool], compiler: Option<&Compiler>) -> Result<()> {
+    let Some(compiler) = compiler else { return fill(pools, None) };
+    for pool in pools {
+        let promised = |tile| (tile, Ok(compiler.promise(&pool.kernel.signature, tile)));
+        pool.fill(compiler.version(), pool.tiles().into_iter().map(promised).collect());
+    }
+    Ok(())
+}
+
+/// [`promise`] for a GPU. A variant is checked near the first case that could run it.
+pub fn promise_on(gpu: &Gpu, wanted: &[(&Case, Vec<Variant>)], pools: &mut [Pool]) -> Result<()> {
+    for pool in pools {
+        let signature = &pool.kernel.signature;
+        let kernel = gpu::kernel(signature, Lock::default());
+        for (case, variants) in Vec::from_iter(wanted.iter().filter(|(case, _)| pool.serves(case)))
+        {
+            for variant in variants.iter().filter_map(|variant| variant.gpu()) {
+                if let Entry::Vacant(place) = pool.trials.entry(Variant::Gpu(variant)) {
+                    let trial = KernelTrial::new(signature, Check::Ragged, variant, case.shape);
+                    let plan = trial.plan(&kernel, &gpu.target)?;
+                    pool.candidates.push(gpu_candidate(gpu, &trial, plan.source()));
+                    place.insert(trial);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// [`fill`] and [`check`] for a GPU.
 pub fn fill_and_check_on(
     gpu: &Gpu,
     cubins: Option<&Cubins>,
@@ -194,28 +229,12 @@ pub fn fill_and_check_on(
     pools: &mut [Pool],
     store: &mut Store,
 ) -> Result<()> {
+    promise_on(gpu, wanted, pools)?;
     let (mut trials, mut owners) = (Vec::new(), Vec::new());
-    for (index, pool) in pools.iter_mut().enumerate() {
-        let kernel = gpu::kernel(&pool.kernel.signature, Lock::default());
-        for (case, variants) in Vec::from_iter(wanted.iter().filter(|(case, _)| pool.serves(case)))
-        {
-            for variant in variants.iter().filter_map(|variant| variant.gpu()) {
-                if pool.working(Variant::Gpu(variant)).is_none() {
-                    let trial = KernelTrial::new(
-                        &pool.kernel.signature,
-                        Check::Ragged,
-                        variant,
-                        case.shape,
-                    );
-                    pool.candidates.push(gpu_candidate(
-                        gpu,
-                        &trial,
-                        trial.plan(&kernel, &gpu.target)?.source(),
-                    ));
-                    trials.push(Trial::Kernel(trial));
-                    owners.push((index, Variant::Gpu(variant)));
-                }
-            }
+    for (index, pool) in pools.iter().enumerate() {
+        for (variant, trial) in &pool.trials {
+            trials.push(Trial::Kernel(trial.clone()));
+            owners.push((index, *variant));
         }
     }
     gpu::queue::run(gpu, cubins, &trials, |trial, outcome| {

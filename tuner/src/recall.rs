@@ -25,7 +25,8 @@ const TWINS: &str = "
         FROM keyed AS new JOIN keyed AS old USING (
             fingerprint, n, k, m, threads, isa, copies, release, microarchitecture, device, command
         )
-        WHERE new.id = ?1 AND old.kernel IS new.kernel AND old.default_variant = new.default_variant
+        WHERE new.id = ?1 AND old.kernel IS new.kernel AND old.tensor IS new.tensor
+            AND old.default_variant = new.default_variant
     )";
 
 /// The newest searches in the set and mode of case `?1`, on any device.

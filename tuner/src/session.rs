@@ -13,14 +13,16 @@ use crate::hardware::Set;
 use crate::pool::Pool;
 use crate::search::{self, Measurement, Outcome, Stopwatch};
 use crate::store::Store;
+use crate::supply::Supply;
 use crate::variant::Variant;
 use crate::worker::{Footprint, Sample, TimeSetup, Worker};
 use crate::{console, machine, recall};
 
 pub struct Session<'a, 's> {
     store: &'s mut Store,
-    /// Checked candidates for every case.
+    /// Candidates for every case. Without a supply, they are compiled and checked already.
     pools: &'s mut [Pool<'a>],
+    supply: Option<Supply<'a>>,
     weight_mib: u64,
     cubins: Option<Cubins>,
     /// The last case's worker, which holds its weights.
@@ -49,7 +51,21 @@ impl<'a, 's> Session<'a, 's> {
             console::note("warning: this is a debug build, whose times mislead; use --release");
         }
         let bar = console::progress("timing", budget.as_millis() as u64);
-        Self { store, pools, weight_mib, cubins, loaded: None, spent: Duration::ZERO, bar }
+        Self {
+            store,
+            pools,
+            supply: None,
+            weight_mib,
+            cubins,
+            loaded: None,
+            spent: Duration::ZERO,
+            bar,
+        }
+    }
+
+    /// With a supply, allowances are wall time. Without, they count only samples.
+    pub fn supplied_by(self, supply: Option<Supply<'a>>) -> Self {
+        Self { supply, ..self }
     }
 
     /// The time spent measuring so far.
@@ -106,6 +122,7 @@ impl<'a, 's> Session<'a, 's> {
             case.shape,
             case.threads
         ));
+        let start = Instant::now();
         self.load(case)?;
         let (_, worker, footprint) = self.loaded.as_mut().expect("it was just loaded");
         let footprint = *footprint;
@@ -117,7 +134,10 @@ impl<'a, 's> Session<'a, 's> {
             worker,
             pool: pool.expect("the pools cover the cases"),
             store: self.store,
+            supply: self.supply.as_mut(),
             bar: &self.bar,
+            start,
+            shown: Duration::ZERO,
             stages: 0,
             spent: Duration::ZERO,
         };
@@ -125,7 +145,10 @@ impl<'a, 's> Session<'a, 's> {
             let works = |variant: &Variant| recorder.pool.working(*variant).is_some();
             let working: Vec<Variant> = variants.iter().copied().filter(works).collect();
             let Some(&baseline) = working.first() else { break None };
-            match method(&mut recorder, &working) {
+            // A winner from the database has not been checked in this run.
+            let checked = method(&mut recorder, &working)
+                .and_then(|outcome| recorder.prepare(outcome.winner, &[]).map(|()| outcome));
+            match checked {
                 Err(error) if error.is::<Failure>() => {}
                 outcome => break Some((baseline, outcome?)),
             }
@@ -163,25 +186,31 @@ impl<'a, 's> Session<'a, 's> {
 
 /// The stopwatch of one case.
 struct Recorder<'a, 'r> {
-    case: &'r Case<'a>,
+    case: &'a Case<'a>,
     case_id: &'r str,
     worker: &'r mut Worker,
     pool: &'r mut Pool<'a>,
     store: &'r mut Store,
+    supply: Option<&'r mut Supply<'a>>,
     bar: &'r ProgressBar,
+    start: Instant,
+    /// How far this case has moved the bar.
+    shown: Duration,
     stages: u32,
     spent: Duration,
 }
 
 impl Stopwatch for Recorder<'_, '_> {
     fn sample(&mut self, variant: Variant, length: Duration) -> Result<f64> {
+        self.prepare(variant, &[])?;
         let candidate = self.pool.working(variant).context("only working variants are timed")?;
         let start = Instant::now();
         match self.worker.time(candidate, self.case.shape, self.case.threads, length) {
             Ok(Sample { microseconds, preparing }) => {
-                let before = self.spent;
                 self.spent += start.elapsed().saturating_sub(preparing);
-                self.bar.inc((self.spent.as_millis() - before.as_millis()) as u64);
+                let now = self.spent + self.overhead();
+                self.bar.inc((now.as_millis() - self.shown.as_millis()) as u64);
+                self.shown = now;
                 Ok(microseconds)
             }
             Err(error) => {
@@ -194,6 +223,26 @@ impl Stopwatch for Recorder<'_, '_> {
 
     fn spent(&self) -> Duration {
         self.spent
+    }
+
+    fn overhead(&self) -> Duration {
+        self.supply.as_ref().map_or(Duration::ZERO, |_| self.start.elapsed() - self.spent)
+    }
+
+    fn is_ready(&self, variant: Variant) -> bool {
+        self.supply.is_none() || self.pool.passed.contains(&variant)
+    }
+
+    fn prepare(&mut self, variant: Variant, next: &[Variant]) -> Result<()> {
+        let is_ready = self.is_ready(variant);
+        let Some(supply) = self.supply.as_mut().filter(|_| !is_ready) else { return Ok(()) };
+        if let Err(error) = supply.prepare(self.case, self.pool, variant, next) {
+            let failure: Failure = error.downcast()?;
+            self.pool.disqualify(self.store, None, variant, failure.clone())?;
+            return Err(failure.into());
+        }
+        self.pool.passed.insert(variant);
+        Ok(())
     }
 
     fn record(&mut self, measurements: &[Measurement]) -> Result<()> {

@@ -1,6 +1,7 @@
 //! `nibblesmith tune`.
 
 use std::fs;
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -12,15 +13,20 @@ use crate::kernel::{Catalog, Modes};
 use crate::model::Model;
 use crate::pool::{self, Pool};
 use crate::project::Project;
+use crate::search::Strategy;
 use crate::session::Session;
 use crate::shard::Shard;
+use crate::supply::Supply;
 use crate::variant::Variant;
 use crate::{ceilings, console, lock_file, machine, report};
 
 /// The interquartile range, as a part of the median, beyond which a time is doubtful.
 const UNSTEADY: f64 = 0.1;
+/// A run that takes more than this times its budget says why.
+const OVERRUN: f64 = 1.1;
 
 pub fn run(arguments: &Tune) -> Result<()> {
+    let mut start = Instant::now();
     let Tune { selection, running, .. } = arguments;
     let shard = arguments.searching.shard;
     let hardware = Hardware::open_for_timing(selection)?;
@@ -31,7 +37,10 @@ pub fn run(arguments: &Tune) -> Result<()> {
     let weight_mib = arguments.weight_mib.unwrap_or_else(uncached);
     let model = arguments.model.as_deref().map(Model::read).transpose()?;
     let project = Project::locate()?;
+    let before_cargo = Instant::now();
     let catalog = Catalog::load_whole(&project, selection)?;
+    // The crate's own build is not the tuner's to shorten.
+    start += before_cargo.elapsed();
     let kernels = match &model {
         Some(model) => model.kernels(&catalog)?,
         None => catalog.selected(Modes::Fastest)?,
@@ -56,10 +65,16 @@ pub fn run(arguments: &Tune) -> Result<()> {
     shard.map(|shard| store.set_shard(shard)).transpose()?;
 
     let wanted = Vec::from_iter(cases.iter().map(|case| (case, candidates(case, shard))));
-    let (mut pools, mut cubins) = (Pool::covering(&wanted), None);
+    let (mut pools, mut cubins, mut compiler) = (Pool::covering(&wanted), None, None);
+    // It needs every candidate whatever that takes, and all at once is the quickest way.
+    let is_exhaustive = arguments.searching.strategy == Strategy::Exhaustive;
     if let Some(gpu) = hardware.gpu() {
         cubins = project.cubins(gpu)?;
-        pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
+        if is_exhaustive {
+            pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
+        } else {
+            pool::promise_on(gpu, &wanted, &mut pools)?;
+        }
         // Only a plot needs it, so tuning goes on without.
         if !gpu.software
             && let Err(error) = ceilings::measure_gpu(&mut store, &cases, gpu, cubins.as_ref())
@@ -67,13 +82,20 @@ pub fn run(arguments: &Tune) -> Result<()> {
             console::note(format_args!("warning: the roofline gets no bandwidth: {error:#}"));
         }
     } else {
-        pool::fill(&mut pools, project.compiler()?.as_ref())?;
-        pool::check(&mut pools, &threads, &mut store)?;
+        compiler = project.compiler()?;
+        if is_exhaustive {
+            pool::fill(&mut pools, compiler.as_ref())?;
+            pool::check(&mut pools, &threads, &mut store)?;
+        } else {
+            pool::promise(&mut pools, compiler.as_ref())?;
+        }
         ceilings::measure_cpu(&mut store, &cases, weight_mib)?;
     }
-    let session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget);
+    let supply = (!is_exhaustive).then(|| Supply::new(compiler, cubins.clone(), &threads));
+    let session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget)
+        .supplied_by(supply);
     let budget = Budget::new(arguments.budget, &cases, model.as_ref());
-    let findings = search(session, &wanted, &budget, arguments)?;
+    let findings = search(session, &wanted, &budget, start, arguments)?;
     for failure in pools.iter().flat_map(Pool::failures) {
         console::note(format_args!("warning: {failure}"));
     }
@@ -112,19 +134,31 @@ fn search<'a>(
     mut session: Session<'a, '_>,
     wanted: &[(&'a Case<'a>, Vec<Variant>)],
     budget: &Budget,
+    start: Instant,
     arguments: &Tune,
 ) -> Result<Vec<Finding<'a>>> {
+    let is_exhaustive = arguments.searching.strategy == Strategy::Exhaustive;
     let (mut findings, mut recalled) = (Vec::new(), 0);
     for (index, (case, candidates)) in wanted.iter().enumerate() {
         let spent = session.spent();
-        let allowance = budget.allowance(index, spent);
+        let allowance =
+            budget.allowance(index, if is_exhaustive { spent } else { start.elapsed() });
         let finding = session.tune(case, candidates, arguments.searching, allowance)?;
         recalled += usize::from(finding.is_some() && session.spent() == spent);
         findings.extend(finding);
     }
     let (spent, total) = (session.spent(), arguments.budget);
     drop(session);
-    console::note(format_args!("measured for {spent:.1?} of the budget of {total:?}"));
+    let taken = start.elapsed();
+    console::note(format_args!(
+        "took {taken:.1?} on a budget of {total:?}, and measured for {spent:.1?}"
+    ));
+    if !is_exhaustive && taken > total.mul_f64(OVERRUN) {
+        console::note(
+            "note: the budget was too short: each problem needs its weights packed, and its \
+             default and one other candidate compiled, checked and timed",
+        );
+    }
     if recalled > 0 {
         console::note(format_args!(
             "note: the database had {recalled} of {} results; --fresh times them again",

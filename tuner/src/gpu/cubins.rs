@@ -5,7 +5,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nibblesmith::gpu::{Plan, Target};
@@ -14,7 +14,7 @@ use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::stable_hash;
 use serde::{Deserialize, Serialize};
 
-use super::{Gpu, Trial};
+use super::{Gpu, KernelTrial, Trial};
 use crate::candidate::FailureKind;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,14 +38,22 @@ impl Cubins {
     /// Compiles what a trial will ask for. It needs no device.
     pub fn compile_ahead(&self, trial: &Trial) -> Result<()> {
         let Some(trial) = trial.kernel() else { return Ok(()) };
-        // A source does not depend on the device, whose limits only refuse variants.
-        let roomy = Target::cuda().shared_bytes(1 << 30);
-        self.get(&trial.plan(&super::kernel(&trial.signature, Lock::default()), &roomy)?).map(drop)
+        self.get(&trial.plan(&super::kernel(&trial.signature, Lock::default()), &roomy())?)
+            .map(drop)
+    }
+
+    pub fn has(&self, trial: &KernelTrial) -> bool {
+        let kernel = super::kernel(&trial.signature, Lock::default());
+        trial.plan(&kernel, &roomy()).is_ok_and(|plan| self.path(&plan).is_file())
+    }
+
+    fn path(&self, plan: &Plan) -> PathBuf {
+        Path::new(&self.folder).join(format!("{}.cubin", plan.name()))
     }
 
     pub fn get(&self, plan: &Plan) -> Result<Vec<u8>> {
         let folder = Path::new(&self.folder);
-        let path = folder.join(format!("{}.cubin", plan.name()));
+        let path = self.path(plan);
         if let Ok(code) = fs::read(&path) {
             return Ok(code);
         }
@@ -61,4 +69,9 @@ impl Cubins {
         keep().with_context(|| format!("cannot compile into {}", folder.display()))?;
         Ok(code)
     }
+}
+
+/// A source does not depend on the device, whose limits only refuse variants.
+fn roomy() -> Target {
+    Target::cuda().shared_bytes(1 << 30)
 }

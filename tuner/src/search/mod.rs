@@ -74,6 +74,18 @@ pub trait Stopwatch {
     fn sample(&mut self, variant: Variant, length: Duration) -> Result<f64>;
     /// The time that all samples have taken.
     fn spent(&self) -> Duration;
+    /// The time besides samples that counts against the allowance.
+    fn overhead(&self) -> Duration {
+        Duration::ZERO
+    }
+    /// Whether `variant` is compiled and checked. If not, its first sample takes that time too.
+    fn is_ready(&self, _variant: Variant) -> bool {
+        true
+    }
+    /// Makes `variant` ready. `next` are likely to follow.
+    fn prepare(&mut self, _variant: Variant, _next: &[Variant]) -> Result<()> {
+        Ok(())
+    }
     /// Keeps the measurements of a stage.
     fn record(&mut self, measurements: &[Measurement]) -> Result<()>;
 }
@@ -88,8 +100,8 @@ pub struct Outcome {
     pub untimed: usize,
 }
 
-/// Searches until the stopwatch has spent `allowance`. The first candidate is the baseline,
-/// which wins unless another is clearly faster.
+/// Searches until samples and overhead have taken `allowance`. The first candidate is the
+/// baseline, which wins unless another is clearly faster.
 pub fn fastest(
     stopwatch: &mut impl Stopwatch,
     candidates: &[Variant],
@@ -103,14 +115,16 @@ pub fn fastest(
     {
         return Ok(settled);
     }
+    stopwatch.prepare(baseline, others)?;
+    let left = allowance.saturating_sub(stopwatch.overhead());
     // Short enough for a large field to have several rounds.
     let samples = (8 * candidates.len() as u32).max(300);
     let samples = if strategy == Strategy::Exhaustive { 4 * samples } else { samples };
-    let length = (allowance / samples).clamp(Duration::from_millis(1), Duration::from_millis(20));
+    let length = (left / samples).clamp(Duration::from_millis(1), Duration::from_millis(20));
     if others.is_empty() {
-        return time_alone(stopwatch, baseline, allowance.min(length * MAX_ROUNDS as u32));
+        return time_alone(stopwatch, baseline, left.min(length * MAX_ROUNDS as u32));
     }
-    Race::new(stopwatch, baseline, length, knowledge).run(candidates, strategy, allowance)
+    Race::new(stopwatch, baseline, length, knowledge, allowance).run(candidates, strategy)
 }
 
 /// Times one variant until the stopwatch has spent `allowance`.

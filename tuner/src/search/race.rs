@@ -16,6 +16,8 @@ const HEAT: usize = 4;
 const SCREENING_END: f64 = 0.4;
 const EXHAUSTIVE_END: f64 = 0.6;
 const HEATS_END: f64 = 0.7;
+/// The share of the allowance by which compiling and checking must be over.
+const PREPARING_END: f64 = 0.7;
 /// With fewer, one disturbed sample would be the end of a candidate.
 const SCREENING_ROUNDS: usize = 2;
 /// A challenger this much slower than the leader is dropped, whatever its rank.
@@ -33,6 +35,10 @@ pub struct Race<'a, S> {
     baseline: Variant,
     length: Duration,
     knowledge: &'a Knowledge,
+    allowance: Duration,
+    /// The latest start of the shortest final.
+    last_call: Duration,
+    longest_preparation: Duration,
     /// Every challenger's ratios to the baseline so far.
     ratios: BTreeMap<Variant, Vec<f64>>,
     random: fastrand::Rng,
@@ -67,27 +73,32 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         baseline: Variant,
         length: Duration,
         knowledge: &'a Knowledge,
+        allowance: Duration,
     ) -> Self {
         let (ratios, random) = (knowledge.pending.clone(), fastrand::Rng::with_seed(0));
-        Self { stopwatch, baseline, length, knowledge, ratios, random }
+        Self {
+            stopwatch,
+            baseline,
+            length,
+            knowledge,
+            allowance,
+            last_call: allowance,
+            longest_preparation: Duration::ZERO,
+            ratios,
+            random,
+        }
     }
 
-    pub fn run(
-        mut self,
-        candidates: &[Variant],
-        strategy: Strategy,
-        allowance: Duration,
-    ) -> Result<Outcome> {
+    pub fn run(mut self, candidates: &[Variant], strategy: Strategy) -> Result<Outcome> {
+        let allowance = self.allowance;
         // The first calls pay for growing the scratch.
         let start = self.stopwatch.spent();
         self.sample(self.baseline)?;
         let lap = (self.stopwatch.spent() - start).max(self.length);
         // With long calls, the shortest final needs more than its share.
-        let spare = allowance.saturating_sub(lap * 2 * (MIN_SAMPLES as u32 + 1));
-        let end = |share| allowance.mul_f64(share).min(spare);
-        let share = if strategy == Strategy::Exhaustive { EXHAUSTIVE_END } else { SCREENING_END };
-        let untimed = self.screen(candidates, strategy, lap, end(share))?;
-        let challenger = self.heats(end(HEATS_END))?;
+        self.last_call = allowance.saturating_sub(lap * 2 * (MIN_SAMPLES as u32 + 1));
+        let untimed = self.screen(candidates, strategy, lap)?;
+        let challenger = self.heats(self.end(HEATS_END))?;
         let relative = |outcome: &Outcome| outcome.time.median / outcome.baseline_us;
         let outcome = match self.knowledge.settled.filter(|settled| settled.winner != challenger) {
             None => self.final_pairs(challenger, allowance)?,
@@ -99,6 +110,35 @@ impl<'a, S: Stopwatch> Race<'a, S> {
             }
         };
         Ok(Outcome { untimed, ..outcome })
+    }
+
+    fn now(&self) -> Duration {
+        self.stopwatch.spent() + self.stopwatch.overhead()
+    }
+
+    /// When samples will have had `share` of the time that the overhead so far leaves them.
+    fn end(&self, share: f64) -> Duration {
+        let overhead = self.stopwatch.overhead();
+        (overhead + self.allowance.saturating_sub(overhead).mul_f64(share)).min(self.last_call)
+    }
+
+    fn can_afford(&self, variant: Variant) -> bool {
+        let deadline = self.allowance.mul_f64(PREPARING_END).min(self.last_call);
+        self.stopwatch.is_ready(variant) || self.now() + self.longest_preparation < deadline
+    }
+
+    /// Makes the first of `heat` ready, and as many others as the time allows. Returns those.
+    fn prepare(&mut self, heat: &[Variant], waiting: &[Variant]) -> Result<Vec<Variant>> {
+        let (next, mut ready) = ([heat, waiting].concat(), Vec::new());
+        for &variant in heat {
+            if ready.is_empty() || self.can_afford(variant) {
+                let start = self.now();
+                self.stopwatch.prepare(variant, &next)?;
+                self.longest_preparation = self.longest_preparation.max(self.now() - start);
+                ready.push(variant);
+            }
+        }
+        Ok(ready)
     }
 
     fn sample(&mut self, variant: Variant) -> Result<f64> {
@@ -115,7 +155,6 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         candidates: &[Variant],
         strategy: Strategy,
         lap: Duration,
-        deadline: Duration,
     ) -> Result<usize> {
         let Knowledge { judged, hints, .. } = self.knowledge;
         let mut waiting = candidates[1..].to_vec();
@@ -124,20 +163,31 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         let mut guide = Guide::new(candidates, hints);
         judged.iter().for_each(|(variant, ratio)| guide.observe(*variant, *ratio));
         self.ratios.keys().for_each(|variant| guide.observe(*variant, self.score(*variant)));
-        let (rounds, deadline) = match strategy {
+        let rounds = match strategy {
             Strategy::Exhaustive => {
                 let round = lap * (waiting.len() + waiting.len().div_ceil(HEAT)).max(1) as u32;
-                let rounds = deadline.div_duration_f64(round) as usize;
-                (rounds.clamp(SCREENING_ROUNDS, MAX_ROUNDS), Duration::MAX)
+                let rounds = self.end(EXHAUSTIVE_END).div_duration_f64(round) as usize;
+                rounds.clamp(SCREENING_ROUNDS, MAX_ROUNDS)
             }
-            _ => (SCREENING_ROUNDS, deadline),
+            _ => SCREENING_ROUNDS,
         };
-        while !waiting.is_empty() && (self.ratios.is_empty() || self.stopwatch.spent() < deadline) {
-            let mut heat = match strategy {
-                Strategy::Guided => guide.suggest(&waiting, HEAT),
-                _ => waiting[..HEAT.min(waiting.len())].to_vec(),
+        let deadline = |race: &Self| match strategy {
+            Strategy::Exhaustive => Duration::MAX,
+            _ => race.end(SCREENING_END),
+        };
+        // One challenger runs whatever the time, so that repeating a command always gets further.
+        while self.ratios.is_empty() || self.now() < deadline(self) {
+            let mut open = waiting.clone();
+            open.retain(|variant| self.ratios.is_empty() || self.can_afford(*variant));
+            if open.is_empty() {
+                break;
+            }
+            let heat = match strategy {
+                Strategy::Guided => guide.suggest(&open, HEAT),
+                _ => open[..HEAT.min(open.len())].to_vec(),
             };
-            self.stage(&mut heat, rounds, deadline, deadline)?;
+            let mut heat = self.prepare(&heat, &open)?;
+            self.stage(&mut heat, rounds, deadline(self), deadline(self))?;
             for variant in heat.into_iter().filter(|variant| self.ratios.contains_key(variant)) {
                 guide.observe(variant, self.score(variant));
                 waiting.retain(|other| *other != variant);
@@ -156,7 +206,7 @@ impl<'a, S: Stopwatch> Race<'a, S> {
             field.truncate(places);
             let limit = HOPELESS * self.score(field[0]);
             field.retain(|variant| self.score(*variant) <= limit);
-            let now = self.stopwatch.spent();
+            let now = self.now();
             if field.len() == 1 || now >= deadline {
                 return Ok(field[0]);
             }
@@ -175,13 +225,13 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         deadline: Duration,
     ) -> Result<()> {
         let mut laps: BTreeMap<Variant, Laps> = BTreeMap::new();
-        let mut recorded = self.stopwatch.spent();
+        let mut recorded = self.now();
         let mut before = self.sample(self.baseline)?;
         'rounds: for _ in 0..rounds {
             for heat in field.chunks(HEAT) {
                 let mut times = Vec::new();
                 for variant in heat {
-                    if times.is_empty() || self.stopwatch.spent() < deadline {
+                    if times.is_empty() || self.now() < deadline {
                         times.push(self.sample(*variant)?);
                     }
                 }
@@ -192,7 +242,7 @@ impl<'a, S: Stopwatch> Race<'a, S> {
                     laps.entry(*variant).or_default().push(time, before.min(after));
                 }
                 before = after;
-                let now = self.stopwatch.spent();
+                let now = self.now();
                 if now >= deadline {
                     break 'rounds;
                 }
@@ -201,7 +251,7 @@ impl<'a, S: Stopwatch> Race<'a, S> {
                     recorded = now;
                 }
             }
-            if self.stopwatch.spent() >= stage_end {
+            if self.now() >= stage_end {
                 break;
             }
             self.random.shuffle(field);
@@ -222,9 +272,9 @@ impl<'a, S: Stopwatch> Race<'a, S> {
     /// Decides on fresh samples, since the luck that helped the challenger here is in its old ones.
     fn final_pairs(&mut self, challenger: Variant, deadline: Duration) -> Result<Outcome> {
         let (mut held, mut challenged) = (Laps::default(), Laps::default());
-        let start = self.stopwatch.spent();
+        let start = self.now();
         for pair in 0..MAX_PAIRS {
-            let now = self.stopwatch.spent();
+            let now = self.now();
             if pair >= MIN_SAMPLES && now + (now - start) / pair as u32 > deadline {
                 break;
             }

@@ -11,10 +11,27 @@ struct Simulated {
     samples: Vec<usize>,
     spent: Duration,
     random: fastrand::Rng,
+    /// What compiling and checking one variant takes.
+    preparing: Duration,
+    ready: Vec<Variant>,
+}
+
+impl Simulated {
+    fn new(costs: &[f64], seed: u64) -> Self {
+        Self {
+            costs: costs.to_vec(),
+            samples: vec![0; costs.len()],
+            spent: Duration::ZERO,
+            random: fastrand::Rng::with_seed(seed),
+            preparing: Duration::ZERO,
+            ready: Vec::new(),
+        }
+    }
 }
 
 impl Stopwatch for Simulated {
     fn sample(&mut self, variant: Variant, length: Duration) -> Result<f64> {
+        self.prepare(variant, &[])?;
         let drift = 1.5 + 0.5 * (3.0 * self.spent.as_secs_f64()).sin();
         let stall = if self.random.u8(..20) == 0 { 2.0 } else { 1.0 };
         let time = self.costs[depth(variant)] * drift * stall * (1.0 + 0.04 * self.random.f64());
@@ -25,6 +42,21 @@ impl Stopwatch for Simulated {
 
     fn spent(&self) -> Duration {
         self.spent
+    }
+
+    fn overhead(&self) -> Duration {
+        self.preparing * self.ready.len() as u32
+    }
+
+    fn is_ready(&self, variant: Variant) -> bool {
+        self.preparing.is_zero() || self.ready.contains(&variant)
+    }
+
+    fn prepare(&mut self, variant: Variant, _: &[Variant]) -> Result<()> {
+        if !self.is_ready(variant) {
+            self.ready.push(variant);
+        }
+        Ok(())
     }
 
     fn record(&mut self, _: &[Measurement]) -> Result<()> {
@@ -51,12 +83,7 @@ fn search_with(
     knowledge: &Knowledge,
 ) -> (Outcome, Simulated) {
     let candidates: Vec<Variant> = (0..costs.len()).map(variant).collect();
-    let mut machine = Simulated {
-        costs: costs.to_vec(),
-        samples: vec![0; costs.len()],
-        spent: Duration::ZERO,
-        random: fastrand::Rng::with_seed(seed),
-    };
+    let mut machine = Simulated::new(costs, seed);
     (fastest(&mut machine, &candidates, strategy, knowledge, ALLOWANCE).unwrap(), machine)
 }
 
@@ -96,6 +123,25 @@ fn the_allowance_is_kept_to_a_tenth_whatever_a_call_takes() {
                 let (_, machine) =
                     search_with(&costs, seed as u64, strategy, &Knowledge::default());
                 assert!(machine.spent <= ALLOWANCE.mul_f64(1.1), "{call_us} {:?}", machine.spent);
+            }
+        }
+    }
+}
+
+#[test]
+fn compiling_counts_and_goes_only_as_far_as_the_allowance() {
+    let candidates = Vec::from_iter((0..200).map(variant));
+    for strategy in [Strategy::Guided, Strategy::Random] {
+        for call_us in [10.0, 3e3, 2e4] {
+            for (preparing_ms, at_least) in [(10, 8), (100, 5), (400, 3), (800, 2), (5000, 2)] {
+                let preparing = Duration::from_millis(preparing_ms);
+                let mut machine = Simulated { preparing, ..Simulated::new(&[call_us; 200], 0) };
+                fastest(&mut machine, &candidates, strategy, &Knowledge::default(), ALLOWANCE)
+                    .unwrap();
+                let (taken, count) = (machine.spent + machine.overhead(), machine.ready.len());
+                let what = format!("{call_us} {preparing:?}: {count} in {taken:?}");
+                assert!(count >= at_least, "{what}");
+                assert!(taken <= ALLOWANCE.mul_f64(1.1) || count == 2, "{what}");
             }
         }
     }

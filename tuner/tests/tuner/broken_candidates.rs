@@ -66,7 +66,8 @@ fn each_kind_of_failure_is_recorded_and_the_run_goes_on() {
         ("portable_2x32_direct", String::new()),
         ("portable_4x16_expanded", starting_with("portable_4x16_expanded", "return")),
     ]);
-    let ran = sandbox.run(&format!("tune --json --scheme q4_0 --shape 4x32x64 {QUICK}"));
+    let ran = sandbox
+        .run(&format!("tune --json --scheme q4_0 --shape 4x32x64 {QUICK} --strategy exhaustive"));
     assert!(
         ran.stderr.contains("portable_2x16_direct_k1024 gave a wrong answer"),
         "{}",
@@ -85,6 +86,24 @@ fn each_kind_of_failure_is_recorded_and_the_run_goes_on() {
         sandbox.sql("SELECT variant FROM measurements JOIN failures USING (variant)").is_empty()
     );
     assert_eq!(winner["variant"], sandbox.locked()[0].variant);
+}
+
+#[test]
+fn a_budget_that_is_too_short_gets_two_checked_candidates_and_the_next_run_one_more() {
+    let sandbox = spoiling(&[
+        ("portable_1x16_direct", "not Rust".into()),
+        ("portable_2x16_direct", off_by_one("portable_2x16_direct")),
+        ("portable_4x16_expanded", starting_with("portable_4x16_expanded", "return")),
+    ]);
+    let tune = format!("tune --scheme q4_0 --shape 4x32x64 {QUICK}").replace("20ms", "1ns");
+    for count in [2, 3] {
+        sandbox.run(&tune).fails(0, "the budget was too short");
+        assert_eq!(sandbox.sql("SELECT DISTINCT variant FROM measurements").len(), count);
+    }
+    let default = "SELECT DISTINCT kind FROM failures JOIN cases ON variant = default_variant";
+    assert_eq!(sandbox.sql(default), ["wrong"]);
+    let timed = sandbox.sql("SELECT variant FROM measurements").concat();
+    assert!(["1x16_direct", "2x16_direct", "4x16_expanded"].iter().all(|it| !timed.contains(it)));
 }
 
 #[test]

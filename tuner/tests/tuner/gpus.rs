@@ -63,7 +63,7 @@ fn finishing_with(formula: &str) -> impl Fn(&str) -> String {
 #[test]
 fn tuning_outlives_broken_candidates_and_marks_its_times_as_software() {
     let Some(sandbox) = emulated() else { return };
-    let tune = format!("tune --json --backend cuda {SMALL} {QUICK}");
+    let tune = format!("tune --json --backend cuda {SMALL} {QUICK} --strategy exhaustive");
     let first = sandbox.run(&tune).json().remove(0);
     assert!(first["default_us"].as_f64().unwrap() > 0.0);
     assert_eq!(
@@ -112,6 +112,29 @@ fn tuning_outlives_a_hang_on_a_gpu_that_is_newer_than_nvrtc() {
     assert_eq!(failures, ["cuda-f32_matvec_m1_p1_w4 hang"]);
     assert_ne!(winner["variant"], "cuda-f32_matvec_m1_p1_w4");
     assert_eq!(winner["variant"], sandbox.locked()[0].variant);
+}
+
+#[test]
+fn why_tells_which_entry_a_gpu_takes() {
+    let Some(sandbox) = emulated() else { return };
+    sandbox.run(&format!("tune --backend cuda {SMALL} {QUICK}")).succeeds();
+    let chosen = "cuda-f32_matvec_m1_p2_w8";
+    let lock = sandbox.read(FILE_NAME).replace(&sandbox.locked()[0].variant, chosen);
+    sandbox.write(FILE_NAME, &lock);
+    let why = |flags: &str, verdict: &str| {
+        let line = sandbox
+            .run(&format!("why --json --backend cuda --scheme q4_0 {flags}"))
+            .json()
+            .remove(0);
+        assert!(line["entries"][0]["verdict"].as_str().unwrap().contains(verdict), "{line}");
+        assert_eq!(line["tuned"], verdict == "chosen");
+        assert_eq!(line["variant"] == chosen, verdict == "chosen");
+    };
+    why("--shape 1x32x256", "chosen");
+    why("--shape 1x4096x4096", "too unlike");
+    why("--shape 1x32x256 --element bf16", "type of activations");
+    sandbox.write(FILE_NAME, lock.replace("device software", "device sm_90"));
+    why("--shape 1x32x256", "another microarchitecture");
 }
 
 #[test]

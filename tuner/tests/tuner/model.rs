@@ -97,6 +97,18 @@ fn a_model_is_tuned_on_a_gpu_with_its_own_weights() {
 }
 
 #[test]
+fn times_on_synthetic_weights_do_not_stand_for_a_models() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.write("model.gguf", gguf(&[("output.weight", Q4_0, &[40, 32])]));
+    let is_recalled = |what: &str| {
+        let ran = sandbox.run(&format!("tune {what} {QUICK} --strategy exhaustive")).succeeds();
+        ran.stderr.contains("the database had 1 of 1")
+    };
+    let runs = ["--scheme q4_0 --shape 1x40x32", "model.gguf", "model.gguf"];
+    assert_eq!(runs.map(is_recalled), [false, false, true]);
+}
+
+#[test]
 fn an_embedding_that_is_not_the_output_layer_is_no_matmul() {
     let (sandbox, _) =
         tune(gguf(&[("token_embd.weight", Q8_0, &[40, 32]), ("output.weight", Q4_0, &[40, 32])]));

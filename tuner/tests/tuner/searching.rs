@@ -1,7 +1,7 @@
 //! Resuming, reusing measurements, shards, and a machine in trouble.
 
 use std::collections::BTreeSet;
-use std::process::Stdio;
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -9,7 +9,6 @@ use std::{fs, thread};
 use nibblesmith_dsl::lock::FILE_NAME;
 
 use crate::sandbox::{DATABASE, QUICK, Ran, Sandbox};
-use crate::skip::skip;
 
 /// Without `rustc`, it has the default and four other candidates.
 fn tune(flags: &str) -> String {
@@ -31,7 +30,10 @@ fn only_new_or_changed_candidates_are_timed_again() {
     let first = sandbox.run(&tune("")).json();
     let all = last_timed(&sandbox);
     assert_eq!(all.len(), 4);
+    let lock = sandbox.read(FILE_NAME);
+    fs::remove_file(sandbox.path(FILE_NAME)).unwrap();
     let again = sandbox.run(&tune(""));
+    assert_eq!(sandbox.read(FILE_NAME), lock);
     assert!(again.stderr.contains("the database had 1 of 1 results"), "{}", again.stderr);
     assert_eq!((again.json(), last_timed(&sandbox)), (first.clone(), Vec::new()));
 
@@ -43,7 +45,8 @@ fn only_new_or_changed_candidates_are_timed_again() {
         sandbox.run(&tune("")).succeeds();
         assert_eq!(last_timed(&sandbox), [loser.as_str()]);
     }
-    for other in [tune(" --fresh"), tune("").replace("mib 0", "mib 1")] {
+    let changed = [("mib 0", "mib 1"), ("threads 1", "threads 2"), ("json", "json --fresh")];
+    for other in changed.map(|(old, new)| tune("").replace(old, new)) {
         sandbox.run(&other).succeeds();
         assert_eq!(last_timed(&sandbox), all, "{other}");
     }
@@ -51,27 +54,68 @@ fn only_new_or_changed_candidates_are_timed_again() {
 
 #[test]
 fn a_killed_tuner_leaves_whole_files_and_the_same_command_resumes() {
+    resumes_after(|mut command| command.spawn().unwrap(), |tuner| tuner.kill().unwrap());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn so_does_ctrl_c() {
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
+
+    let start = |tuner: Command| {
+        // A shell's background job would hand down that the signal is ignored.
+        let mut command = Command::new("env");
+        command.arg("--default-signal=INT").arg(tuner.get_program()).args(tuner.get_args());
+        for (name, value) in tuner.get_envs() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        command.current_dir(tuner.get_current_dir().unwrap()).stderr(Stdio::null());
+        command.process_group(0).spawn().unwrap()
+    };
+    // A terminal signals the whole group, workers too.
+    resumes_after(start, |tuner| {
+        let kill = format!("kill -s INT -- -{}", tuner.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert_eq!(tuner.wait().unwrap().signal(), Some(2));
+    });
+}
+
+fn resumes_after(start: impl Fn(Command) -> Child, stop: impl Fn(&mut Child)) {
     let sandbox = Sandbox::without_rustc();
     sandbox.run(&tune("").replace("8x32x64", "1x32x64")).succeeds();
     let lock = sandbox.read(FILE_NAME);
     let command = tune(" --shape 8x48x64").replace("20ms", "3s");
     let count = |sql: &str| sandbox.sql(&format!("SELECT 'row' FROM {sql}")).len();
-    let mut tuner = sandbox.tuner(&command).stderr(Stdio::null()).spawn().unwrap();
+    // However late the signal comes, the tuner cannot have written the lock file.
+    let guard = fs::File::create(sandbox.path(".nibblesmith/lock.guard")).unwrap();
+    guard.lock().unwrap();
+    let mut tuner = sandbox.tuner(&command);
+    tuner.stderr(Stdio::null());
+    let mut tuner = start(tuner);
     let start = Instant::now();
     while count("timings WHERE n = 48") == 0 && start.elapsed() < Duration::from_secs(120) {
         thread::sleep(Duration::from_millis(20));
     }
-    tuner.kill().unwrap();
+    stop(&mut tuner);
     tuner.wait().unwrap();
+    guard.unlock().unwrap();
     assert_eq!(sandbox.sql("PRAGMA integrity_check"), ["ok"]);
     assert_eq!(sandbox.read(FILE_NAME), lock);
     let (finished, begun) =
         (count("timings WHERE m = 8 AND n = 32"), count("timings WHERE n = 48"));
     assert!(finished > 0 && begun > 0);
+    let was_cut_short = count("winners") < 3;
 
-    assert_eq!(sandbox.run(&command).json().len(), 2);
+    let winners = sandbox.run(&command).json();
+    assert_eq!((winners.len(), count("failures")), (2, 0));
+    for (winner, entry) in winners.iter().zip(&sandbox.locked()[1..]) {
+        assert_eq!(winner["variant"], entry.variant);
+    }
     assert_eq!(count("timings WHERE m = 8 AND n = 32"), finished);
-    assert!(count("timings WHERE n = 48") > begun);
+    assert_eq!(count("timings WHERE n = 48") > begun, was_cut_short);
     assert_eq!(sandbox.locked().len(), 3);
 }
 
@@ -103,14 +147,9 @@ fn shards_divide_the_candidates_and_their_best_winner_is_locked() {
 #[test]
 fn a_busy_machine_gets_a_warning() {
     let (sandbox, is_over) = (Sandbox::without_rustc(), AtomicBool::new(false));
-    let mut system = sysinfo::System::new();
-    system.refresh_cpu_usage();
     let cores = thread::available_parallelism().unwrap().get();
-    if 2 * cores < system.cpus().len() {
-        return skip("this process cannot occupy half of the processors");
-    }
     let output = thread::scope(|scope| {
-        for _ in 0..cores {
+        for _ in 0..3 * cores {
             scope.spawn(|| {
                 while !is_over.load(Ordering::Relaxed) {
                     std::hint::spin_loop();
