@@ -104,13 +104,14 @@ fn tuning_outlives_a_hang_on_a_gpu_that_is_newer_than_nvrtc() {
     assert!(sandbox.read(FILE_NAME).contains("device sm_120 Future GPU\n"));
     assert_eq!(sandbox.sql("SELECT resource FROM ceilings"), ["copy"]);
 
-    spoil(&sandbox, "matvec_m1_p1_w4", |source| {
+    let default = sandbox.sql("SELECT default_variant FROM cases").remove(0);
+    spoil(&sandbox, &default, |source| {
         format!("extern \"C\" int pause();\n{}", finishing_with("pause()")(source))
     });
     let winner = sandbox.run(&tune).json().remove(0);
     let failures = sandbox.sql("SELECT variant || ' ' || kind FROM failures");
-    assert_eq!(failures, ["cuda-f32_matvec_m1_p1_w4 hang"]);
-    assert_ne!(winner["variant"], "cuda-f32_matvec_m1_p1_w4");
+    assert_eq!(failures, [format!("{default} hang")]);
+    assert_ne!(winner["variant"], default);
     assert_eq!(winner["variant"], sandbox.locked()[0].variant);
 }
 
@@ -118,7 +119,7 @@ fn tuning_outlives_a_hang_on_a_gpu_that_is_newer_than_nvrtc() {
 fn why_tells_which_entry_a_gpu_takes() {
     let Some(sandbox) = emulated() else { return };
     sandbox.run(&format!("tune --backend cuda {SMALL} {QUICK}")).succeeds();
-    let chosen = "cuda-f32_matvec_m1_p2_w8";
+    let chosen = "cuda-f32_matvec_m1_p2_w2";
     let lock = sandbox.read(FILE_NAME).replace(&sandbox.locked()[0].variant, chosen);
     sandbox.write(FILE_NAME, &lock);
     let why = |flags: &str, verdict: &str| {
