@@ -102,6 +102,11 @@ fn check_defaults(architecture: u32, target: Target) {
         }
     }
     let matmul = matmul("block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32", &target);
+    // On its own, ptxas spills here on both architectures.
+    let q5_k = "block=256 bits=5 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32";
+    let tight = self::matmul(&format!("{q5_k} activations=f32"), &target);
+    faults.extend(fault(&plan(&tight, 16, Element::F32, &Fused::none()), architecture));
+
     let heavy = Heavy::on_gpu(None, Tensor::new((), Element::F16, N));
     let dequantize = matmul.plan_dequantize(&Tensor::new((), Element::F16, N * K)).unwrap();
     for plan in [

@@ -352,6 +352,13 @@ DEVICE float op_gelu_tanh(float x) { return gate(x, op_sigmoid(x * (1.5957692f +
 
 DEVICE float epilogue(float acc, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
 
+// Defining LEAST_BLOCKS, for a multiprocessor, overrides the compiler's trade of registers for blocks.
+#ifdef LEAST_BLOCKS
+#define BOUNDS(threads) __launch_bounds__(threads, LEAST_BLOCKS)
+#else
+#define BOUNDS(threads) __launch_bounds__(threads)
+#endif
+
 // `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
 // whole tiles and chunks. Scratch has a `Prepared` for each chunk of each INTERLEAVED rows.
 constexpr int INTERLEAVED = STAGES == 0 ? 1 : 8;
@@ -509,7 +516,7 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
     const uint4* streams[PANELS];
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
@@ -780,7 +787,7 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
     // Blocks that read the same weights run side by side.
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_n = blockIdx.x / row_tiles * COLUMNS;
     u32 first = blockIdx.y * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);

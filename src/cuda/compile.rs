@@ -10,6 +10,9 @@ use crate::error::ensure;
 use crate::gpu::Plan;
 use crate::{Error, Result};
 
+/// Of a multiprocessor.
+const REGISTERS: u32 = 1 << 16;
+
 /// Machine code.
 pub struct Compiled {
     /// What the driver loads.
@@ -27,8 +30,37 @@ pub fn ptx(plan: &Plan, architecture: u32) -> Result<String> {
 }
 
 /// The plan's source for exactly one compute capability.
+///
+/// Left to itself, ptxas sometimes spills a few registers to fit one more block on a
+/// multiprocessor. It is then told to aim at fewer.
 pub fn cubin(plan: &Plan, architecture: u32) -> Result<Compiled> {
-    let options = [format!("-arch=sm_{architecture}"), "--ptxas-options=-v".into()];
+    let mut compiled = assemble(plan, architecture, None)?;
+    let multiply = plan.dispatches.iter().find(|dispatch| dispatch.entry == "multiply");
+    let (Some(dispatch), Some(registers)) = (multiply, spilling_registers(&compiled.log)) else {
+        return Ok(compiled);
+    };
+    let fitting = REGISTERS / (dispatch.threads * registers.next_multiple_of(8)).max(1);
+    for blocks in (1..fitting).rev() {
+        compiled = assemble(plan, architecture, Some(blocks))?;
+        if spilling_registers(&compiled.log).is_none() {
+            break;
+        }
+    }
+    Ok(compiled)
+}
+
+/// The registers of the first kernel in `log` that spills.
+fn spilling_registers(log: &str) -> Option<u32> {
+    let spills =
+        |line: &&str| line.contains("spill stores") && !line.contains(" 0 bytes spill stores");
+    let usage =
+        log.lines().skip_while(|line| !spills(line)).find_map(|line| line.split_once("Used "))?;
+    usage.1.split(' ').next()?.parse().ok()
+}
+
+fn assemble(plan: &Plan, architecture: u32, least_blocks: Option<u32>) -> Result<Compiled> {
+    let mut options = vec![format!("-arch=sm_{architecture}"), "--ptxas-options=-v".into()];
+    options.extend(least_blocks.map(|blocks| format!("-DLEAST_BLOCKS={blocks}")));
     let (program, mut size) = (Program::compile(plan, &options)?, 0);
     // SAFETY: the program is compiled and alive, and the buffer has the size that NVRTC asks for.
     let cubin = unsafe {

@@ -60,7 +60,7 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
     const uint4* streams[PANELS];
     UNROLL for (int panel = 0; panel < PANELS; panel++) {

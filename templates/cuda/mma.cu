@@ -136,7 +136,7 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
     // Blocks that read the same weights run side by side.
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_n = blockIdx.x / row_tiles * COLUMNS;
     u32 first = blockIdx.y * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);

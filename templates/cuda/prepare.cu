@@ -1,3 +1,10 @@
+// Defining LEAST_BLOCKS, for a multiprocessor, overrides the compiler's trade of registers for blocks.
+#ifdef LEAST_BLOCKS
+#define BOUNDS(threads) __launch_bounds__(threads, LEAST_BLOCKS)
+#else
+#define BOUNDS(threads) __launch_bounds__(threads)
+#endif
+
 // `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
 // whole tiles and chunks. Scratch has a `Prepared` for each chunk of each INTERLEAVED rows.
 constexpr int INTERLEAVED = STAGES == 0 ? 1 : 8;
