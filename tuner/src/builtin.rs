@@ -3,6 +3,7 @@
 use nibblesmith::internal::{KernelSpec, Routines, Words};
 use nibblesmith::{Kernel, Scheme, formats};
 use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::same_name;
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::variant::Tile;
 
@@ -75,12 +76,6 @@ impl Format {
 
 pub fn format(name: &str) -> Option<&'static Format> {
     FORMATS.iter().find(|format| same_name(format.name, name))
-}
-
-/// `Q4_K`, `q4k` and `Q4K` are one name.
-pub fn same_name(a: &str, b: &str) -> bool {
-    let plain = |name: &str| name.to_lowercase().replace(['_', '-'], "");
-    plain(a) == plain(b)
 }
 
 /// The tile's routines, if they were compiled into this program.

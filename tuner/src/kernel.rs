@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::same_name;
 use nibblesmith_dsl::scheme::Scheme;
 use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::Isa;
 use syn::punctuated::Punctuated;
 
-use crate::builtin::{self, Format, same_name};
+use crate::builtin::{self, Format};
 use crate::cli::{Activations, Backend, Selection, WrongUsage, distinct};
 use crate::gpu::design::UNUSUAL;
 use crate::project::{Project, Workspace};

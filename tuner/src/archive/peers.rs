@@ -3,12 +3,12 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use nibblesmith::gpu::Backend;
 use nibblesmith_dsl::gpu::BACKENDS;
+use nibblesmith_dsl::same_name;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::records::Device;
 use super::{Archive, trouble};
-use crate::builtin::same_name;
 use crate::shape::{MAX_SIZE, Shape};
 use crate::store::random_id;
 

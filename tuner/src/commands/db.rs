@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand};
+use nibblesmith_dsl::same_name;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::archive::records::{Device, Winner, printable};
 use crate::archive::{self, Archive, merge, peers, prune};
-use crate::builtin::same_name;
 use crate::cli::{WrongUsage, distinct};
 use crate::plots::rounded;
 use crate::project::Project;

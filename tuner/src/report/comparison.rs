@@ -3,12 +3,12 @@
 use std::cell::Cell;
 
 use anyhow::{Result, bail, ensure};
+use nibblesmith_dsl::same_name;
 
 use super::figures::{Figure, count, geometric_mean};
 use super::timing::{Timing, finished, representatives};
 use crate::archive::history::History;
 use crate::archive::records::{Device, Run, printable};
-use crate::builtin::same_name;
 use crate::cli::{WrongUsage, distinct};
 use crate::plots::ratios::{self, Row};
 use crate::plots::{Heading, times};

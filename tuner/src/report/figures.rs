@@ -1,12 +1,12 @@
 //! The plots that sum up one device, each with a sentence on what it shows.
 
 use anyhow::Result;
+use nibblesmith_dsl::same_name;
 use serde::Serialize;
 
 use super::timing::Timing;
 use crate::archive::history::{History, Peer};
 use crate::archive::records::Device;
-use crate::builtin::same_name;
 use crate::cli::distinct;
 use crate::plots::curves::{self, Panel, Point, Roof};
 use crate::plots::ratios::{self, Row};
