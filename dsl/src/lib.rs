@@ -11,6 +11,7 @@ pub mod gpu;
 #[cfg(feature = "parse")]
 pub mod kernel;
 pub mod lock;
+pub mod matrix;
 pub mod numerics;
 pub mod panel;
 pub mod record;

@@ -1,7 +1,7 @@
 //! A block with its layout removed: what a scheme's reader writes, and all that the
 //! decoder, the packer and the reference read.
 
-use crate::numerics::{Factor, Numerics, QUAD, Small};
+use crate::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small};
 use crate::panel::PANEL;
 
 /// One word of each of [`PANEL`] records. Records lie side by side, one in each lane, so
@@ -26,7 +26,9 @@ pub struct FactorParts {
     pub small: Option<Part>,
 }
 
-/// The words of a record. The codes come first, one to a byte, the earliest in the lowest.
+/// The words of a record. The codes come first, one to a byte, the earliest in the lowest;
+/// a plain float has a word to itself. Codebook indices come last, as well as the codes that they
+/// stand for, so that the record of [`Numerics::wide`] is the start of this one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecordLayout {
     numerics: Numerics,
@@ -34,8 +36,12 @@ pub struct RecordLayout {
     pub scale: FactorParts,
     /// The zero's words, in two's complement.
     pub zero: Option<Part>,
+    /// The float zero's words.
+    pub float_zero: Option<Part>,
     /// The offset's words.
     pub offset: Option<FactorParts>,
+    /// The indices into each codebook.
+    pub books: Vec<Part>,
     /// The length of a record.
     pub words: usize,
 }
@@ -43,19 +49,22 @@ pub struct RecordLayout {
 impl RecordLayout {
     /// The layout for `numerics`.
     pub fn new(numerics: &Numerics) -> Self {
-        let mut words = numerics.block / QUAD;
+        let is_plain = matches!(numerics.map, Map::Plain(_));
+        let mut words = numerics.block / if is_plain { 1 } else { QUAD };
         let mut part = |group: usize| {
             let first = words;
             words += numerics.block / group;
             Part { first, group }
         };
         let zero = numerics.zero.map(|zero| part(zero.group));
+        let float_zero = numerics.float_zero.map(|zero| part(zero.group));
         let mut parts = |factor: Factor| FactorParts {
             float: part(factor.float.group),
             small: factor.small.map(|small| part(small.group)),
         };
         let (scale, offset) = (parts(numerics.scale), numerics.offset.map(parts));
-        Self { numerics: numerics.clone(), scale, zero, offset, words }
+        let books = numerics.books.iter().map(|book| part(book.dimension)).collect();
+        Self { numerics: numerics.clone(), scale, zero, float_zero, offset, books, words }
     }
 
     /// The numerics that this is the layout of.
@@ -77,27 +86,67 @@ impl RecordLayout {
     /// `0..=max`, for every code and small integer and for the sign and digits of every float.
     pub fn synthesize(&self, words: &mut [Words], lane: usize, mut pick: impl FnMut(u32) -> u32) {
         let numerics = &self.numerics;
-        for word in &mut words[..numerics.block / QUAD] {
-            word[lane] =
-                u32::from_le_bytes([(); QUAD].map(|()| pick((1 << numerics.code_bits) - 1) as u8));
+        if let Map::Plain(format) = numerics.map {
+            for word in &mut words[..numerics.block] {
+                word[lane] = some_float(format, &mut pick);
+            }
+            words[self.scale.float.first][lane] = 1.0_f32.to_bits();
+            return;
         }
-        let mut fill = |part: Part, max: u32, word: &dyn Fn(u32) -> u32| {
+        for word in &mut words[..numerics.block / QUAD] {
+            let code = |()| pick((1 << numerics.code_bits) - 1) as u8;
+            word[lane] = u32::from_le_bytes([(); QUAD].map(code));
+        }
+        let mut fill = |part: Part, word: &mut dyn FnMut() -> u32| {
             for words in &mut words[part.first..][..numerics.block / part.group] {
-                words[lane] = word(pick(max));
+                words[lane] = word();
             }
         };
         let mut smalls: Vec<(Small, Part)> = numerics.zero.zip(self.zero).into_iter().collect();
+        let mut floats: Vec<(Float, Part)> =
+            numerics.float_zero.zip(self.float_zero).into_iter().collect();
         for (factor, parts) in numerics.factors().zip([self.scale].into_iter().chain(self.offset)) {
-            // Exponents stay in a narrow range that is finite and normal in every format.
-            let shift = 8 * factor.float.format.bytes() as u32 - 16;
-            let float = |bits: u32| (bits & 1) << (15 + shift) | ((0x3800 << shift) + (bits >> 1));
-            fill(parts.float, (0x800 << shift) - 1, &float);
+            floats.push((factor.float, parts.float));
             smalls.extend(factor.small.zip(parts.small));
         }
-        for (small, part) in smalls {
-            fill(part, small.max.abs_diff(small.min), &|above| (small.min + above as i32) as u32);
+        for (float, part) in floats {
+            fill(part, &mut || some_float(float.format, &mut pick));
+        }
+        for (Small { min, max, step, .. }, part) in smalls {
+            fill(part, &mut || (min + step * pick(((max - min) / step) as u32) as i32) as u32);
+        }
+        for (book, &part) in numerics.books.iter().zip(&self.books) {
+            fill(part, &mut || pick((1 << book.index_bits) - 1));
+        }
+        self.look_up_codes(words, lane);
+    }
+
+    /// Sets the codes in `lane` to those that its codebook indices stand for, if it has any.
+    pub fn look_up_codes(&self, words: &mut [Words], lane: usize) {
+        let mut code_bit = 0;
+        for (book, part) in self.numerics.books.iter().zip(&self.books) {
+            for i in (0..self.numerics.block).step_by(QUAD) {
+                let row = book.row(words[part.first + i / part.group][lane]);
+                let entries = u32::from_le_bytes(row.as_chunks().0[i % part.group / QUAD]);
+                let lower = if code_bit == 0 { 0 } else { words[i / QUAD][lane] };
+                words[i / QUAD][lane] = lower | entries << code_bit;
+            }
+            code_bit += book.width;
         }
     }
+}
+
+/// A finite, normal float of either sign, from a narrow range of exponents. One whose format is
+/// given fits all that it may be.
+fn some_float(format: FloatFormat, pick: &mut impl FnMut(u32) -> u32) -> u32 {
+    let (least, spread, sign, unused) = match format {
+        FloatFormat::E4m3 => (0x28, 0x1f, 7, 0),
+        FloatFormat::F16 | FloatFormat::Bf16 => (0x3800, 0x7ff, 15, 0),
+        FloatFormat::F32 => (0x3800 << 16, (0x800 << 16) - 1, 31, 0),
+        FloatFormat::Given => (0x3c00, 0x7ff, 15, 16),
+    };
+    let bits = pick(spread);
+    ((bits & 1) << sign | (least + (bits >> 1))) << unused
 }
 
 /// A view of one record. Methods take the position of a weight in the block.
@@ -110,8 +159,17 @@ pub struct Record<'a> {
 
 impl Record<'_> {
     /// The unsigned code.
-    pub fn code(&self, i: usize) -> u8 {
-        self.words[i / QUAD][self.lane].to_le_bytes()[i % QUAD]
+    pub fn code(&self, i: usize) -> u32 {
+        match self.layout.numerics.map {
+            Map::Plain(_) => self.words[i][self.lane],
+            _ => self.words[i / QUAD][self.lane].to_le_bytes()[i % QUAD].into(),
+        }
+    }
+
+    /// The float zero, if there is one.
+    pub fn float_zero(&self, i: usize) -> Option<f32> {
+        let format = self.layout.numerics.float_zero?.format;
+        Some(format.value(self.word(self.layout.float_zero?, i)))
     }
 
     /// The zero, or 0.
@@ -119,9 +177,14 @@ impl Record<'_> {
         self.layout.zero.map_or(0, |part| self.word(part, i) as i32)
     }
 
-    /// The scale's float and its integer, which is 1 if it has none.
+    /// The scale's float, times the gain, and its integer, which is 1 if it has none.
     pub fn scale(&self, i: usize) -> (f32, i32) {
-        self.factor(self.layout.numerics.scale, self.layout.scale, i)
+        let (float, small) = self.factor(self.layout.numerics.scale, self.layout.scale, i);
+        match self.layout.numerics.gain {
+            Gain::One => (float, small),
+            Gain::Fixed(gain) => (float * gain, small),
+            Gain::Given => unreachable!("a given gain is bound before it is read"),
+        }
     }
 
     /// The offset's float and its integer, which is 1 if it has none.
@@ -136,7 +199,8 @@ impl Record<'_> {
         let product = |(float, small): (f32, i32)| float * small as f32;
         for (index, run) in weights[..numerics.block].chunks_exact_mut(grain).enumerate() {
             let first = index * grain;
-            let (scale, zero) = (product(self.scale(first)), self.zero(first) as f32);
+            let scale = product(self.scale(first));
+            let zero = self.float_zero(first).unwrap_or(self.zero(first) as f32);
             for (i, weight) in run.iter_mut().enumerate() {
                 *weight = scale * (numerics.level(self.code(first + i)) - zero);
             }

@@ -1,5 +1,6 @@
 //! The definition of each mode's result. Every CPU kernel equals it bit for bit.
 
+use crate::matrix::Matrix;
 use crate::record::{RecordLayout, Words};
 use crate::signature::{ACTIVATION_MAX, Mode, Signature};
 
@@ -40,19 +41,39 @@ pub fn matmul(
         for (acc, at) in rows {
             for first in (0..block).step_by(span) {
                 let activations = &quantized[at + first..][..span];
-                let mut fold = |integers: &[i32], float: f32| {
-                    let sum: i32 =
-                        activations.iter().zip(&integers[first..]).map(|((_, a), w)| a * w).sum();
-                    *acc = (sum as f32).mul_add(float * activations[0].0, *acc);
+                let dot = |integers: &[i32]| {
+                    let products = activations.iter().zip(&integers[first..]);
+                    products.map(|((_, a), w)| a * w).sum::<i32>() as f32
                 };
-                fold(&scaled, record.scale(first).0);
+                let mut fold = |sum: f32, float: f32| {
+                    *acc = sum.mul_add(float * activations[0].0, *acc);
+                };
+                let centred = record.float_zero(first).map_or(dot(&scaled), |zero| {
+                    let sum: i32 = activations.iter().map(|(_, a)| a).sum();
+                    zero.mul_add(-sum as f32, dot(&scaled))
+                });
+                fold(centred, record.scale(first).0);
                 if let Some((float, _)) = record.offset(first) {
-                    fold(&offsets, float);
+                    fold(dot(&offsets), float);
                 }
             }
         }
     }
     y
+}
+
+/// Like [`matmul`], for a matrix whose records count places. `x` has `m` rows of its `k` columns.
+pub fn matmul_of(
+    signature: &Signature,
+    matrix: &Matrix,
+    m: usize,
+    x: &[f32],
+    read: impl Fn(usize, usize, usize, &mut [Words]),
+) -> Vec<f32> {
+    let places = matrix.places(signature.numerics());
+    let placed = |at: usize| matrix.column(at % places).map(|k| x[at / places * matrix.k + k]);
+    let x: Vec<f32> = (0..m * places).map(|at| placed(at).unwrap_or(0.0)).collect();
+    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read)
 }
 
 /// The scale and the code of each activation of one group.

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use crate::matrix::Matrix;
 use crate::numerics::{MAX_BLOCK, Numerics, QUAD};
 use crate::{GENERATOR_VERSION, gcd, stable_hash};
 
@@ -60,6 +61,11 @@ impl Signature {
         &self.numerics
     }
 
+    /// With [bound](Numerics::bound_to) numerics.
+    pub fn bound_to(&self, matrix: &Matrix) -> Self {
+        Self { numerics: self.numerics.bound_to(matrix), mode: self.mode }
+    }
+
     /// The activation mode.
     pub fn mode(&self) -> Mode {
         self.mode
@@ -70,7 +76,8 @@ impl Signature {
     pub fn span(&self) -> usize {
         let numerics = &self.numerics;
         let Mode::I8 { group } = self.mode else { return numerics.block };
-        let unchanging = numerics.factors().map(|factor| factor.float.group).fold(group, gcd);
+        let unchanging =
+            numerics.floats().iter().flatten().map(|float| float.group).fold(group, gcd);
         let level = numerics.integer_levels().into_iter().flatten().map(i32::abs).fold(1, i32::max);
         let zero = numerics.zero.map_or(0, |zero| zero.magnitude());
         let small = numerics.scale.small.map_or(1, |small| small.magnitude().max(1));

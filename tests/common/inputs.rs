@@ -36,8 +36,7 @@ pub struct Inputs {
 impl Inputs {
     pub fn new(signature: &Signature, [m, n, k]: [usize; 3], fill: Fill, rng: &mut Rng) -> Self {
         let (numerics, seed) = (signature.numerics(), rng.u64(..));
-        let by_level =
-            |a: &u32, b: &u32| numerics.level(*a as u8).total_cmp(&numerics.level(*b as u8));
+        let by_level = |a: &u32, b: &u32| numerics.level(*a).total_cmp(&numerics.level(*b));
         let codes = 0..1 << numerics.code_bits;
         let extremes = [codes.clone().min_by(by_level).unwrap(), codes.max_by(by_level).unwrap()];
         let first_kind = rng.usize(..7);
@@ -102,7 +101,7 @@ pub fn random_signature(code_bits: u32, rng: &mut Rng) -> Signature {
     let group = |rng: &mut Rng| if rng.bool() { block } else { *rng.choice(&groups).unwrap() };
     let small = |rng: &mut Rng| {
         let (min, max) = rng.choice([(0, 15), (0, 255), (-128, 127), (-32, 31), (1, 31)]).unwrap();
-        rng.bool().then_some(Small { group: *rng.choice(&groups).unwrap(), min, max })
+        rng.bool().then_some(Small { group: *rng.choice(&groups).unwrap(), min, max, step: 1 })
     };
     let factor = |rng: &mut Rng| {
         let format = rng.choice([FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32]).unwrap();
@@ -119,7 +118,7 @@ pub fn random_signature(code_bits: u32, rng: &mut Rng) -> Signature {
         _ => Map::Floats((0..codes).map(|_| rng.f32() - 0.5).collect()),
     };
     let (zero, offset) = (small(rng).filter(|_| rng.bool()), rng.bool().then(|| factor(rng)));
-    let numerics = Numerics { block, code_bits, map, zero, scale: factor(rng), offset };
+    let numerics = Numerics { zero, offset, ..Numerics::new(block, code_bits, map, factor(rng)) };
     let group = if rng.u8(..4) == 0 { 2 * block } else { group(rng) };
     let integer = rng.u8(..4) > 0 && numerics.integer_levels().is_some();
     Signature::new(numerics, if integer { Mode::I8 { group } } else { Mode::F32 }).unwrap()

@@ -49,7 +49,8 @@ pub fn matmul(
             .map(|(scale, code)| f64::from(scale) * f64::from(code))
             .collect(),
     };
-    let levels = (0..=u8::MAX >> (8 - numerics.code_bits)).map(|code| numerics.level(code).abs());
+    let levels =
+        (0..=u8::MAX >> (8 - numerics.code_bits)).map(|code| numerics.level(code.into()).abs());
     let peak = levels.filter(|level| level.is_finite()).fold(0.0, f32::max);
     let relative = 2f64.powi(-15) + k as f64 * 2f64.powi(-24);
     // Below these, a GPU may flush to zero.

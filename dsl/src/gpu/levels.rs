@@ -39,6 +39,7 @@ impl Levels {
                 let bytes = levels.iter().map(|level| (level - bias) as i8).collect();
                 Self { flip: 0, bias, table: Table::Bytes(bytes) }
             }
+            Map::Given | Map::Plain(_) => todo!("no scheme lowers to these yet"),
             Map::Floats(levels) => {
                 let flip = levels.iter().position(|level| level.is_finite()).unwrap_or(0);
                 let floats = (0..levels.len()).map(|stored| levels[stored ^ flip]).collect();
@@ -76,7 +77,7 @@ mod tests {
             let numerics: Numerics = format!("block=4 {map} scale=f16/4").parse().unwrap();
             let levels = Levels::new(&numerics);
             for code in 0..=u8::MAX >> (8 - numerics.code_bits) {
-                assert_eq!(levels.level(code ^ levels.flip), numerics.level(code), "{map}");
+                assert_eq!(levels.level(code ^ levels.flip), numerics.level(code.into()), "{map}");
             }
             assert!(levels.level(0).is_finite(), "{map}");
         }

@@ -1,8 +1,11 @@
 //! The form that every scheme lowers to: `w = scale * (map(code) - zero) + offset`.
 
+mod book;
 mod text;
 
 use crate::gcd;
+use crate::matrix::Matrix;
+pub use book::Book;
 
 /// The longest block, in weights.
 pub const MAX_BLOCK: usize = 4096;
@@ -15,16 +18,36 @@ pub const QUAD: usize = 4;
 pub struct Numerics {
     /// Weights in a block.
     pub block: usize,
-    /// Width of a code, 1 to 8.
+    /// Width of a code: 1 to 8, or that of a plain float.
     pub code_bits: u32,
     /// The level of each code.
     pub map: Map,
+    /// The codebooks that the codes are put together from. Without any, codes are stored.
+    pub books: Vec<Book>,
     /// Subtracted from the level. A constant zero is part of the map instead.
     pub zero: Option<Small>,
+    /// In place of an integer zero. The scale then has no small integer.
+    pub float_zero: Option<Float>,
     /// Multiplies the level.
     pub scale: Factor,
+    /// Multiplies the scale's float, before anything else does.
+    pub gain: Gain,
     /// Added last.
     pub offset: Option<Factor>,
+    /// Whether [`Matrix::repeat`] blocks in a row have the same scale, zero and offset, which are
+    /// then stored once. So one kernel serves every group length. Each group is the whole block.
+    pub repeats: bool,
+}
+
+/// A factor that all scales of a matrix have, so that they can stay in a narrow format.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gain {
+    /// There is none.
+    One,
+    /// It is part of the scheme.
+    Fixed(f32),
+    /// It is [`Matrix::gain`].
+    Given,
 }
 
 /// From an unsigned code to its level. Integer levels lie in `-255..=255`, at most 255 apart.
@@ -36,6 +59,10 @@ pub enum Map {
     Integers(Vec<i32>),
     /// One float for each code.
     Floats(Vec<f32>),
+    /// One float for each code, from [`Matrix::levels`].
+    Given,
+    /// The code is the weight's own bit pattern. The scale is always 1, and need not be stored.
+    Plain(FloatFormat),
 }
 
 /// A float, optionally times a small integer that has a group length of its own.
@@ -65,6 +92,8 @@ pub struct Small {
     pub min: i32,
     /// The greatest value.
     pub max: i32,
+    /// Every value is the least plus a multiple of this.
+    pub step: i32,
 }
 
 /// The float formats that packed weights hold.
@@ -76,12 +105,45 @@ pub enum FloatFormat {
     Bf16,
     /// IEEE single precision.
     F32,
+    /// The OCP byte, whose `0x7f` and `0xff` are NaN.
+    E4m3,
+    /// An `f32` in a record, which is known to fit one of [`Matrix::formats`].
+    Given,
 }
 
 impl Numerics {
+    /// `scale * map(code)`, and nothing else.
+    pub fn new(block: usize, code_bits: u32, map: Map, scale: Factor) -> Self {
+        let (books, gain, repeats) = (Vec::new(), Gain::One, false);
+        let (zero, float_zero, offset) = (None, None, None);
+        Self { block, code_bits, map, books, zero, float_zero, scale, gain, offset, repeats }
+    }
+
+    /// With the levels and the gain of `matrix` filled in, as decoding needs them.
+    pub fn bound_to(&self, matrix: &Matrix) -> Self {
+        let mut bound = self.clone();
+        if self.map == Map::Given {
+            bound.map = Map::Floats(matrix.levels.clone());
+        }
+        if self.gain == Gain::Given {
+            bound.gain = Gain::Fixed(matrix.gain);
+        }
+        bound
+    }
+
+    /// The same weights, with codes stored in place of codebook indices.
+    pub fn wide(&self) -> Self {
+        Self { books: Vec::new(), ..self.clone() }
+    }
+
+    /// The scale's float, the float zero and the offset's float, where it has them.
+    pub fn floats(&self) -> [Option<Float>; 3] {
+        [Some(self.scale.float), self.float_zero, self.offset.map(|offset| offset.float)]
+    }
+
     /// The length of every group that a part of the formula has.
     pub fn groups(&self) -> impl Iterator<Item = usize> {
-        let floats = self.factors().map(|factor| factor.float.group);
+        let floats = self.floats().into_iter().flatten().map(|float| float.group);
         floats.chain(self.smalls().map(|small| small.group))
     }
 
@@ -106,16 +168,18 @@ impl Numerics {
                 Some((0..1 << self.code_bits).map(|code| code + lowest).collect())
             }
             Map::Integers(levels) => Some(levels.clone()),
-            Map::Floats(_) => None,
+            Map::Floats(_) | Map::Given | Map::Plain(_) => None,
         }
     }
 
-    /// The level of `code`.
-    pub fn level(&self, code: u8) -> f32 {
+    /// The level of `code`. Given levels must have been [bound](Self::bound_to).
+    pub fn level(&self, code: u32) -> f32 {
         match &self.map {
-            Map::Linear(lowest) => (i32::from(code) + lowest) as f32,
-            Map::Integers(levels) => levels[usize::from(code)] as f32,
-            Map::Floats(levels) => levels[usize::from(code)],
+            Map::Linear(lowest) => (code as i32 + lowest) as f32,
+            Map::Integers(levels) => levels[code as usize] as f32,
+            Map::Floats(levels) => levels[code as usize],
+            Map::Plain(format) => format.value(code),
+            Map::Given => unreachable!("given levels are bound before they are read"),
         }
     }
 
@@ -123,7 +187,28 @@ impl Numerics {
     pub fn validate(&self) -> Result<(), String> {
         let require = |holds: bool, rule: &str| if holds { Ok(()) } else { Err(rule.to_owned()) };
         require((1..=MAX_BLOCK).contains(&self.block), "the block length is out of range")?;
+        if let Map::Plain(format) = self.map {
+            use FloatFormat::{Bf16, F16, F32};
+            let scale = Factor { float: Float { group: self.block, format: F32 }, small: None };
+            let plain = Self::new(self.block, 8 * format.bytes() as u32, Map::Plain(format), scale);
+            let holds = matches!(format, F16 | Bf16 | F32) && self.block.is_multiple_of(QUAD);
+            return require(holds && *self == plain, "plain floats have nothing but a unit scale");
+        }
         require((1..=8).contains(&self.code_bits), "codes have 1 to 8 bits")?;
+        Book::validate(self)?;
+        require(
+            self.float_zero.is_none() || self.zero.is_none() && self.scale.small.is_none(),
+            "a float zero has no integers beside it",
+        )?;
+        require(
+            !self.repeats || self.books.is_empty() && self.groups().all(|len| len == self.block),
+            "what repeats is the whole block's",
+        )?;
+        let mut formats = self.floats().into_iter().flatten().map(|float| float.format);
+        require(
+            self.repeats || formats.all(|format| format != FloatFormat::Given),
+            "only floats that repeat have a given format",
+        )?;
         require(
             self.groups()
                 .all(|group| group.is_multiple_of(QUAD) && self.block.is_multiple_of(group)),
@@ -135,6 +220,7 @@ impl Numerics {
             Map::Linear(lowest) => (-255..=256 - codes as i32).contains(lowest),
             Map::Integers(levels) => levels.len() == codes && Map::fits_integers(levels),
             Map::Floats(levels) => levels.len() == codes,
+            Map::Given | Map::Plain(_) => true,
         };
         require(valid_map, "the map has one level in range for each code")
     }
@@ -154,7 +240,8 @@ impl Small {
     /// Whether the range fits `u8` or `i8`.
     pub fn fits_byte(&self) -> bool {
         let limits = if self.is_signed() { -128..=127 } else { 0..=255 };
-        self.min <= self.max && limits.contains(&self.min) && limits.contains(&self.max)
+        let within = limits.contains(&self.min) && limits.contains(&self.max);
+        within && self.min <= self.max && self.step > 0 && (self.max - self.min) % self.step == 0
     }
 
     /// Whether it is stored as `i8`.
@@ -175,18 +262,27 @@ impl FloatFormat {
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
             Self::F32 => "f32",
+            Self::E4m3 => "e4m3",
+            Self::Given => "given",
         }
     }
 
-    /// The size of one value.
+    /// The size of one value; of a given format, the greatest.
     pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
+        match self {
+            Self::E4m3 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 | Self::Given => 4,
+        }
     }
 
     /// The value of a bit pattern.
     pub fn value(self, bits: u32) -> f32 {
         match self {
-            Self::F32 => f32::from_bits(bits),
+            Self::F32 | Self::Given => f32::from_bits(bits),
+            Self::E4m3 if bits & 0x7f == 0x7f => f32::NAN,
+            // Its exponent's bias is 8 less than that of `f16`.
+            Self::E4m3 => 256.0 * Self::F16.value((bits & 0x80) << 8 | (bits & 0x7f) << 7),
             Self::Bf16 => f32::from_bits(bits << 16),
             Self::F16 => {
                 let (sign, rest) = ((bits & 0x8000) << 16, bits & 0x7fff);

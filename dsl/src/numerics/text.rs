@@ -4,7 +4,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use super::{Factor, Float, FloatFormat, Map, Numerics, Small};
+use super::{Book, Factor, Float, FloatFormat, Gain, Map, Numerics, Small};
 
 impl Display for Numerics {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -13,25 +13,58 @@ impl Display for Numerics {
             Map::Linear(lowest) => write!(f, "linear:{lowest}"),
             Map::Integers(levels) => write!(f, "integers:{}", join(levels)),
             Map::Floats(levels) => write!(f, "floats:{}", join(levels)),
+            Map::Given => write!(f, "given"),
+            Map::Plain(format) => write!(f, "plain:{}", format.name()),
         }?;
         if let Some(zero) = self.zero {
             write!(f, " zero={zero}")?;
         }
+        if let Some(zero) = self.float_zero {
+            write!(f, " float_zero={zero}")?;
+        }
         write!(f, " scale={}", self.scale)?;
-        self.offset.map_or(Ok(()), |offset| write!(f, " offset={offset}"))
+        match self.gain {
+            Gain::One => Ok(()),
+            Gain::Fixed(gain) => write!(f, " gain={gain}"),
+            Gain::Given => write!(f, " gain=given"),
+        }?;
+        if let Some(offset) = self.offset {
+            write!(f, " offset={offset}")?;
+        }
+        if self.repeats {
+            write!(f, " repeats")?;
+        }
+        self.books.iter().try_for_each(|book| write!(f, " book={book}"))
+    }
+}
+
+/// `dimension:index_bits:width:entries`, with one hexadecimal digit for an entry, or two if it
+/// has over four bits.
+impl Display for Book {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}:{}:", self.dimension, self.index_bits, self.width)?;
+        let digits = self.width.div_ceil(4) as usize;
+        self.entries.iter().try_for_each(|entry| write!(f, "{entry:0digits$x}"))
+    }
+}
+
+impl Display for Float {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.format.name(), self.group)
     }
 }
 
 impl Display for Factor {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}", self.float.format.name(), self.float.group)?;
+        write!(f, "{}", self.float)?;
         self.small.map_or(Ok(()), |small| write!(f, "*{small}"))
     }
 }
 
 impl Display for Small {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}..{}/{}", self.min, self.max, self.group)
+        let step = if self.step == 1 { String::new() } else { format!(":{}", self.step) };
+        write!(f, "{}..{}{step}/{}", self.min, self.max, self.group)
     }
 }
 
@@ -52,15 +85,27 @@ impl FromStr for Numerics {
 fn parse(text: &str) -> Option<Numerics> {
     let part =
         |key: &str| text.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
+    let map = part("map")?;
+    let books = text.split(' ').filter_map(|word| word.strip_prefix("book="));
     Some(Numerics {
         block: part("block")?.parse().ok()?,
         code_bits: part("bits")?.parse().ok()?,
-        map: match part("map")?.split_once(':')? {
+        map: match map.split_once(':').unwrap_or((map, "")) {
             ("linear", lowest) => Map::Linear(lowest.parse().ok()?),
             ("integers", levels) => Map::Integers(list(levels)?),
             ("floats", levels) => Map::Floats(list(levels)?),
+            ("given", "") => Map::Given,
+            ("plain", name) => Map::Plain(format(name)?),
             _ => return None,
         },
+        books: books.map(book).collect::<Option<_>>()?,
+        float_zero: optional(part("float_zero"), float)?,
+        gain: match part("gain") {
+            None => Gain::One,
+            Some("given") => Gain::Given,
+            Some(gain) => Gain::Fixed(gain.parse().ok()?),
+        },
+        repeats: text.split(' ').any(|word| word == "repeats"),
         zero: optional(part("zero"), small)?,
         scale: factor(part("scale")?)?,
         offset: optional(part("offset"), factor)?,
@@ -78,19 +123,35 @@ fn list<T: FromStr>(text: &str) -> Option<Vec<T>> {
 
 fn factor(text: &str) -> Option<Factor> {
     let mut parts = text.splitn(2, '*');
-    let (name, group) = parts.next()?.split_once('/')?;
-    let formats = [FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32];
-    let format = formats.into_iter().find(|format| format.name() == name)?;
-    Some(Factor {
-        float: Float { group: group.parse().ok()?, format },
-        small: optional(parts.next(), small)?,
-    })
+    Some(Factor { float: float(parts.next()?)?, small: optional(parts.next(), small)? })
+}
+
+fn float(text: &str) -> Option<Float> {
+    let (name, group) = text.split_once('/')?;
+    Some(Float { group: group.parse().ok()?, format: format(name)? })
+}
+
+fn format(name: &str) -> Option<FloatFormat> {
+    use FloatFormat::{Bf16, E4m3, F16, F32, Given};
+    [F16, Bf16, F32, E4m3, Given].into_iter().find(|format| format.name() == name)
+}
+
+fn book(text: &str) -> Option<Book> {
+    let mut parts = text.splitn(4, ':');
+    let dimension = parts.next()?.parse().ok()?;
+    let (index_bits, width): (u32, u32) =
+        (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+    let entry = |digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
+    let entries = parts.next()?.as_bytes().chunks(if width > 4 { 2 } else { 1 }).map(entry);
+    Some(Book { dimension, index_bits, width, entries: entries.collect::<Option<_>>()? })
 }
 
 fn small(text: &str) -> Option<Small> {
     let (range, group) = text.split_once('/')?;
+    let (range, step) = range.split_once(':').unwrap_or((range, "1"));
     let (min, max) = range.split_once("..")?;
-    Some(Small { group: group.parse().ok()?, min: min.parse().ok()?, max: max.parse().ok()? })
+    let (min, max, step) = (min.parse().ok()?, max.parse().ok()?, step.parse().ok()?);
+    Some(Small { group: group.parse().ok()?, min, max, step })
 }
 
 #[cfg(test)]
@@ -103,6 +164,9 @@ mod tests {
             "block=32 bits=4 map=linear:-8 scale=f16/32",
             "block=256 bits=1 map=integers:-1,1 zero=0..3/16 scale=f32/64*-128..127/16 offset=bf16/256*0..63/32",
             "block=8 bits=2 map=floats:-1,-0,0.33333334,1 scale=f16/8",
+            "block=32 bits=4 map=given float_zero=given/32 scale=e4m3/32 gain=given repeats",
+            "block=32 bits=16 map=plain:bf16 scale=f32/32",
+            "block=8 bits=6 map=linear:0 scale=f16/8*1..31:2/4 gain=0.125 book=4:1:1:01101001 book=4:1:5:001f0203040a0607",
         ] {
             assert_eq!(text.parse::<Numerics>().unwrap().to_string(), text);
         }
@@ -118,6 +182,12 @@ mod tests {
             "block=32 bits=4 map=linear:0 scale=f16/2",
             "block=32 bits=4 map=linear:0 scale=f16/32*-1..255/16",
             "block=32 bits=4 map=linear:0 scale=f16/32 zero=x",
+            "block=32 bits=4 map=linear:0 scale=f16/32*0..7:2/16",
+            "block=32 bits=4 map=linear:0 scale=f16/16 repeats",
+            "block=32 bits=4 map=linear:0 scale=given/32",
+            "block=32 bits=16 map=plain:f32 scale=f32/32",
+            "block=32 bits=2 map=linear:0 scale=f16/32 book=4:1:1:01101001",
+            "block=32 bits=1 map=linear:0 scale=f16/32 book=4:1:1:0110100",
         ] {
             assert!(text.parse::<Numerics>().is_err(), "{text}");
         }

@@ -65,7 +65,7 @@ pub(super) fn encode(
     let (knobs, values) = knobs(context, &factors, &mut blank)?;
     let codes = (0..context.block / QUAD).map(|quad| blank.moves(&levels.quad(quad))).collect();
     let digits = digits.iter().map(|digits| invert(scope, digits, &mut blank)).collect();
-    let writable = levels.writable.iter().map(|&code| (numerics.level(code), code.into()));
+    let writable = levels.writable.iter().map(|&code| (numerics.level(code.into()), code.into()));
     Ok(Encoding {
         block: context.block,
         block_bytes: scope.block_bytes,

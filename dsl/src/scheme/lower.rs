@@ -36,12 +36,9 @@ pub(super) fn lower(
     let offset = offset.transpose()?;
 
     let numerics = Numerics {
-        block,
-        code_bits: levels.values.len().ilog2(),
-        map,
         zero: zero.as_ref().and_then(Series::small),
-        scale: scale.factor,
         offset: offset.as_ref().map(|offset| offset.factor),
+        ..Numerics::new(block, levels.values.len().ilog2(), map, scale.factor)
     };
     numerics.validate().map_err(|rule| syn::Error::new_spanned(&value.body.origin, rule))?;
     context.check_coverage(&users)?;

@@ -63,7 +63,7 @@ impl Series {
     pub fn small(&self) -> Option<Small> {
         let (min, max) = self.range?;
         let (min, max) = (min.try_into().ok()?, max.try_into().ok()?);
-        Some(Small { group: self.group, min, max }).filter(Small::fits_byte)
+        Some(Small { group: self.group, min, max, step: 1 }).filter(Small::fits_byte)
     }
 
     /// Chooses a float's format. A bare or negated field keeps its own, and is only copied.

@@ -87,7 +87,8 @@ impl Type {
             Self::Unsigned(_) | Self::Signed(_) => 1,
             Self::Float(FloatFormat::F16) => 0x3c00,
             Self::Float(FloatFormat::Bf16) => 0x3f80,
-            Self::Float(FloatFormat::F32) => 0x3f80_0000,
+            Self::Float(FloatFormat::F32 | FloatFormat::Given) => 0x3f80_0000,
+            Self::Float(FloatFormat::E4m3) => 0x38,
             Self::Mini { exponent, mantissa } => ((1 << (exponent - 1)) - 1) << mantissa,
         }
     }

@@ -110,7 +110,8 @@ pub fn degenerate_weights(numerics: &Numerics) -> Records {
     let [tiny, huge] = match numerics.scale.float.format {
         FloatFormat::F16 => [0x0003, 0x7bff],
         FloatFormat::Bf16 => [0x2b80, 0x4980],
-        FloatFormat::F32 => [0x2b80_0000, 0x4980_0000],
+        FloatFormat::F32 | FloatFormat::Given => [0x2b80_0000, 0x4980_0000],
+        FloatFormat::E4m3 => [0x01, 0x7e],
     };
     Box::new(move |row, block, lane, words| {
         extreme(row, block, lane, words);
