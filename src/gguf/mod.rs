@@ -36,7 +36,8 @@ use crate::error::ensure;
 use crate::{Error, Result};
 use header::Header;
 pub use tensor::Tensor;
-pub(crate) use types::type_name;
+#[doc(hidden)]
+pub use types::type_name;
 pub use value::{Array, Value};
 
 /// A GGUF file whose header has been read and checked. Tensor data is read on demand.

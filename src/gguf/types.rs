@@ -20,7 +20,7 @@ impl GgmlType {
 }
 
 /// ggml's name for a type id, in lower case.
-pub(crate) fn type_name(id: u32) -> Option<&'static str> {
+pub fn type_name(id: u32) -> Option<&'static str> {
     GgmlType::from_id(id).map(|known| known.name)
 }
 

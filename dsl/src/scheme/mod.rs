@@ -26,6 +26,7 @@ mod knobs;
 mod layout;
 mod levels;
 mod lower;
+pub mod picture;
 pub mod reader;
 mod resolve;
 mod scope;
