@@ -21,6 +21,10 @@ pub struct Kernel {
     pub ggml: bool,
     /// The modes that it accepts, the preferred one first.
     activations: Vec<Activations>,
+    /// What it computes.
+    pub op: Op,
+    /// Whether it has `packing = wide`: codes are stored in place of codebook indices.
+    pub wide: bool,
     /// Whether it has CPU kernels.
     pub cpu: bool,
     /// The GPU back ends that it has.
@@ -29,9 +33,19 @@ pub struct Kernel {
     pub tiling: Tiling,
 }
 
+/// The value of `op`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// A matrix product, the default.
+    Matmul,
+    /// A convolution.
+    Conv,
+}
+
 struct Activations {
     span: Span,
-    quantized: bool,
+    /// The mode, given its group.
+    mode: fn(usize) -> Mode,
     group: Option<usize>,
 }
 
@@ -47,13 +61,23 @@ impl Kernel {
         }
         let (mut weights, mut activations, mut backends, mut lists) =
             (None, None, None, [None, None, None]);
+        let (mut op, mut wide) = (None, None);
         for attribute in &input.attrs {
             if attribute.path().is_ident("kernel") {
                 attribute.parse_nested_meta(|meta| match key(&meta).as_str() {
                     "weights" => set(&mut weights, &meta, one_or_list::<Weights>),
                     "activations" => set(&mut activations, &meta, one_or_list::<Activations>),
                     "backends" => set(&mut backends, &meta, one_or_list::<Backend>),
-                    other => Err(meta.error(format!("unknown key `{other}`; the keys are `weights`, `activations` and `backends`"))),
+                    "op" => set(&mut op, &meta, |input| {
+                        either(input, [("matmul", Op::Matmul), ("conv", Op::Conv)])
+                    }),
+                    "packing" => set(&mut wide, &meta, |input| {
+                        either(input, [("compact", false), ("wide", true)])
+                    }),
+                    other => Err(meta.error(format!(
+                        "unknown key `{other}`; the keys are `weights`, `activations`, `backends`, \
+                         `op` and `packing`"
+                    ))),
                 })?;
             } else if attribute.path().is_ident("tiling") {
                 attribute.parse_nested_meta(|meta| {
@@ -71,7 +95,7 @@ impl Kernel {
             || Error::new(input.ident.span(), "name the scheme, as in `#[kernel(weights = Q4_0)]`");
         let [m, n, k] =
             lists.map(|list| list.into_iter().flatten().map(|Size(size)| size).collect());
-        let float = Activations { span: input.ident.span(), quantized: false, group: None };
+        let float = Activations { span: input.ident.span(), mode: |_| Mode::F32, group: None };
         let backends = backends.unwrap_or(vec![Backend(None)]);
         let has = |wanted| backends.iter().any(|Backend(backend)| *backend == wanted);
         let (lists, weights): (Vec<_>, Vec<_>) = weights
@@ -83,6 +107,8 @@ impl Kernel {
             cpu: has(None),
             gpus: gpu::BACKENDS.into_iter().filter(|backend| has(Some(*backend))).collect(),
             weights,
+            op: op.unwrap_or(Op::Matmul),
+            wide: wide.unwrap_or(false),
             ggml: !lists.is_empty(),
             activations: activations.unwrap_or(vec![float]),
             tiling: Tiling { m, n, k },
@@ -91,12 +117,13 @@ impl Kernel {
 
     /// `numerics` with the first of the kernel's modes that they allow.
     pub fn signature(&self, numerics: &Numerics) -> Result<Signature> {
-        let paired = self.activations.iter().map(|Activations { span, quantized, group }| {
-            let mode = if *quantized {
-                Mode::I8 { group: group.unwrap_or(numerics.block) }
-            } else {
-                Mode::F32
-            };
+        let paired = self.activations.iter().map(|Activations { span, mode, group }| {
+            let mode = mode(group.unwrap_or(numerics.block));
+            if !self.gpus.is_empty() && !mode.runs_on_gpus() {
+                let name = mode.name();
+                let message = format!("`{name}` activations run only on the `cpu` back end");
+                return Err(Error::new(*span, message));
+            }
             Signature::new(numerics.clone(), mode).map_err(|reason| Error::new(*span, reason))
         });
         paired.reduce(Result::or).expect("lists are not empty")
@@ -117,6 +144,15 @@ fn set<T>(
     }
     *slot = Some(parse(meta.value()?)?);
     Ok(())
+}
+
+/// The meaning of one of two words.
+fn either<T: Copy>(input: ParseStream, words: [(&str, T); 2]) -> Result<T> {
+    let [(first, _), (second, _)] = words;
+    let error = input.error(format!("write `{first}`, which is the default, or `{second}`"));
+    let name = input.parse::<Ident>().ok();
+    let found = words.iter().find(|(word, _)| name.as_ref().is_some_and(|name| name == word));
+    found.map(|(_, meaning)| *meaning).ok_or(error)
 }
 
 fn one_or_list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
@@ -152,21 +188,28 @@ impl Parse for Weights {
 impl Parse for Activations {
     fn parse(input: ParseStream) -> Result<Self> {
         let name: Ident = input.parse()?;
-        if name != "f32" && name != "i8" {
-            let message = format!(
-                "`{name}` activations are not supported; write `f32`, `i8` or `i8(group = 32)`"
-            );
-            return Err(Error::new(name.span(), message));
-        }
-        let mut activations = Self { span: name.span(), quantized: name == "i8", group: None };
+        let mode: fn(usize) -> Mode = match name.to_string().as_str() {
+            "f32" => |_| Mode::F32,
+            "i16" => |group| Mode::I16 { group },
+            "i8" => |group| Mode::I8 { group },
+            "quantized" => |_| Mode::Quantized,
+            _ => {
+                let message = format!(
+                    "`{name}` activations are not supported; write `f32`, `i16`, `i8`, \
+                     `i8(group = 32)` or `quantized`"
+                );
+                return Err(Error::new(name.span(), message));
+            }
+        };
+        let mut activations = Self { span: name.span(), mode, group: None };
         if input.peek(token::Paren) {
             let content;
             parenthesized!(content in input);
             let key: Ident = content.parse()?;
-            if key != "group" || !activations.quantized {
+            if key != "group" || mode(0).group().is_none() {
                 return Err(Error::new(
                     key.span(),
-                    "the only option is the group of `i8`, as in `i8(group = 32)`",
+                    "the only option is the group of `i8` or `i16`, as in `i8(group = 32)`",
                 ));
             }
             content.parse::<Token![=]>()?;

@@ -20,6 +20,48 @@ pub enum Mode {
         /// Activations that share a scale.
         group: usize,
     },
+    /// Quantized to 16 bits on the fly.
+    I16 {
+        /// Activations that share a scale.
+        group: usize,
+    },
+    /// The caller's bytes, with one scale and zero point.
+    Quantized,
+}
+
+impl Mode {
+    /// As `activations` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::I8 { .. } => "i8",
+            Self::I16 { .. } => "i16",
+            Self::Quantized => "quantized",
+        }
+    }
+
+    /// The activations that share a scale, if they are quantized on the fly.
+    pub fn group(self) -> Option<usize> {
+        match self {
+            Self::I8 { group } | Self::I16 { group } => Some(group),
+            Self::F32 | Self::Quantized => None,
+        }
+    }
+
+    /// The largest magnitude of an activation's integer, after any zero point is subtracted.
+    pub fn peak(self) -> Option<i32> {
+        match self {
+            Self::F32 => None,
+            Self::I8 { .. } => Some(ACTIVATION_MAX),
+            Self::I16 { .. } => Some(i16::MAX.into()),
+            Self::Quantized => Some(u8::MAX.into()),
+        }
+    }
+
+    /// Whether the GPU back ends have it.
+    pub fn runs_on_gpus(self) -> bool {
+        matches!(self, Self::F32 | Self::I8 { .. })
+    }
 }
 
 /// A valid pair of numerics and mode.
@@ -33,15 +75,28 @@ impl Signature {
     /// Pairs them, or says why the scheme cannot have that mode.
     pub fn new(numerics: Numerics, mode: Mode) -> Result<Self, String> {
         numerics.validate()?;
-        if let Mode::I8 { group } = mode {
-            let block = numerics.block;
-            if numerics.integer_levels().is_none() {
+        let levels = numerics.integer_levels();
+        if mode != Mode::F32 && levels.is_none() {
+            return Err(format!(
+                "`{}` activations need levels that are integers of at most 8 bits, and this \
+                 scheme's are not; use `f32`",
+                mode.name()
+            ));
+        }
+        if mode == Mode::Quantized {
+            let Numerics { zero, float_zero, offset, scale, .. } = numerics;
+            let has_more =
+                zero.or(scale.small).is_some() || float_zero.is_some() || offset.is_some();
+            if has_more || levels.into_iter().flatten().any(|level| i8::try_from(level).is_err()) {
                 return Err(
-                    "`i8` activations need levels that are integers of at most 8 bits, and \
-                            this scheme's are not; use `f32`"
+                    "`quantized` activations need weights that are one scale for each row \
+                            times a level from -128 to 127, as those of `Int8` are; use `i8`"
                         .into(),
                 );
             }
+        }
+        if let Some(group) = mode.group() {
+            let block = numerics.block;
             if !(QUAD..=MAX_BLOCK).contains(&group) || !group.is_multiple_of(QUAD) {
                 return Err(format!(
                     "an activation group is a multiple of 4 up to {MAX_BLOCK}, not {group}"
@@ -72,25 +127,47 @@ impl Signature {
     }
 
     /// The weights whose products are summed in integers before a fold into `f32`: a run in
-    /// which no float changes, cut short enough for the sum to fit `i32`.
+    /// which no float changes, cut short enough for the sum to fit `i32`. With 16-bit activations
+    /// there is no room for small integers in the sum, so they count as floats.
     pub fn span(&self) -> usize {
         let numerics = &self.numerics;
-        let Mode::I8 { group } = self.mode else { return numerics.block };
-        let unchanging =
-            numerics.floats().iter().flatten().map(|float| float.group).fold(group, gcd);
-        let level = numerics.integer_levels().into_iter().flatten().map(i32::abs).fold(1, i32::max);
-        let zero = numerics.zero.map_or(0, |zero| zero.magnitude());
-        let small = numerics.scale.small.map_or(1, |small| small.magnitude().max(1));
-        let fits = (i32::MAX / (ACTIVATION_MAX * (level + zero) * small)) as usize;
-        // At most 256, so that a sum of activations fits `i16`.
+        let Some(group) = self.mode.group() else { return numerics.block };
+        let (unchanging, small) = if let Mode::I16 { .. } = self.mode {
+            (gcd(group, numerics.grain()), 1)
+        } else {
+            let floats = numerics.floats().into_iter().flatten();
+            let small = numerics.scale.small.map_or(1, |small| small.magnitude().max(1));
+            (floats.map(|float| float.group).fold(group, gcd), small)
+        };
+        let fits = self.longest_sum() / small as usize;
+        // At most 256, so that a sum of activations fits `i16`, or an `f32` exactly if they are wide.
         let mut lengths = (QUAD..=fits.min(256)).rev().filter(|length| length.is_multiple_of(QUAD));
         lengths.find(|length| unchanging.is_multiple_of(*length)).unwrap_or(QUAD)
     }
 
+    /// How many products of an activation and a level less its zero always fit `i32` together.
+    fn longest_sum(&self) -> usize {
+        let levels = self.numerics.integer_levels().into_iter().flatten();
+        let level = levels.map(i32::abs).fold(1, i32::max);
+        let zero = self.numerics.zero.map_or(0, |zero| zero.magnitude());
+        (i32::MAX / (self.mode.peak().unwrap_or(1) * (level + zero))) as usize
+    }
+
+    /// Refuses rows of `k` weights if their sum, which `quantized` never splits, could overflow.
+    pub fn check_places(&self, k: usize) -> Result<(), String> {
+        let most = self.longest_sum() / self.numerics.block * self.numerics.block;
+        if self.mode == Mode::Quantized && k > most {
+            return Err(format!(
+                "a sum of {k} products could overflow 32 bits; with `quantized` activations a row \
+                 has at most {most} weights"
+            ));
+        }
+        Ok(())
+    }
+
     /// A short name that need not be unique, such as `u4b32_i8`.
     pub fn label(&self) -> String {
-        let mode = if self.mode == Mode::F32 { "f32" } else { "i8" };
-        format!("u{}b{}_{mode}", self.numerics.code_bits, self.numerics.block)
+        format!("u{}b{}_{}", self.numerics.code_bits, self.numerics.block, self.mode.name())
     }
 
     /// The key of this kernel's measurements and lock entries, such as `u4b32_i8_5c0e91d7`.
@@ -102,10 +179,8 @@ impl Signature {
 
 impl Display for Mode {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::F32 => write!(f, "f32"),
-            Self::I8 { group } => write!(f, "i8/{group}"),
-        }
+        write!(f, "{}", self.name())?;
+        self.group().map_or(Ok(()), |group| write!(f, "/{group}"))
     }
 }
 
@@ -121,9 +196,11 @@ impl FromStr for Signature {
     fn from_str(text: &str) -> Result<Self, String> {
         let malformed = || format!("`{text}` does not describe a kernel");
         let (numerics, mode) = text.split_once(" activations=").ok_or_else(malformed)?;
-        let mode = match mode.strip_prefix("i8/").map(str::parse) {
-            Some(Ok(group)) => Mode::I8 { group },
+        let mode = match mode.split_once('/').map(|(name, group)| (name, group.parse())) {
+            Some(("i8", Ok(group))) => Mode::I8 { group },
+            Some(("i16", Ok(group))) => Mode::I16 { group },
             None if mode == "f32" => Mode::F32,
+            None if mode == "quantized" => Mode::Quantized,
             _ => return Err(malformed()),
         };
         Self::new(numerics.parse()?, mode)
@@ -161,5 +238,28 @@ mod tests {
         assert_eq!(span("block=1024 bits=4 map=linear:0 scale=f16/1024 activations=i8/1024"), 256);
         let widest = "block=256 bits=8 map=linear:0 zero=-128..127/32 scale=f16/256*0..255/32 activations=i8/256";
         assert_eq!(span(widest), 128);
+    }
+
+    #[test]
+    fn a_span_of_16_bit_activations_ends_at_small_integers_and_before_an_overflow() {
+        let wide = |numerics: &str| span(&format!("block=256 {numerics} activations=i16/256"));
+        assert_eq!(wide("bits=4 map=linear:0 scale=f16/256*0..63/32"), 32);
+        assert_eq!(wide("bits=8 map=linear:0 scale=f16/256"), 256);
+        assert_eq!(wide("bits=8 map=linear:0 zero=-128..127/256 scale=f16/256"), 128);
+    }
+
+    #[test]
+    fn quantized_activations_take_only_symmetric_bytes() {
+        let parse = |rest| format!("block=32 bits=8 {rest} activations=quantized").parse();
+        let signature: Signature = parse("map=linear:-128 scale=f32/32").unwrap();
+        assert!(signature.check_places(65792).is_ok() && signature.check_places(65824).is_err());
+        for rest in [
+            "map=linear:0 scale=f32/32",
+            "map=linear:-128 zero=0..3/32 scale=f32/32",
+            "map=linear:-128 scale=f32/32*0..3/32",
+            "map=linear:-128 scale=f32/32 offset=f32/32",
+        ] {
+            assert!(parse(rest).is_err_and(|error| error.contains("one scale")), "{rest}");
+        }
     }
 }

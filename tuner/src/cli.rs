@@ -219,7 +219,7 @@ impl Activations {
     pub fn of(mode: Mode) -> Self {
         match mode {
             Mode::F32 => Self::F32,
-            Mode::I8 { .. } => Self::I8,
+            Mode::I8 { .. } | Mode::I16 { .. } | Mode::Quantized => Self::I8,
         }
     }
 

@@ -43,7 +43,7 @@ pub fn matmul(
 ) -> Vec<Expected> {
     let numerics = signature.numerics();
     let x: Vec<f64> = match signature.mode() {
-        Mode::F32 => x.iter().map(|&x| x.into()).collect(),
+        Mode::F32 | Mode::I16 { .. } | Mode::Quantized => x.iter().map(|&x| x.into()).collect(),
         Mode::I8 { group } => (0..m)
             .flat_map(|row| x[row * k..][..k].chunks(group).flat_map(reference::quantize))
             .map(|(scale, code)| f64::from(scale) * f64::from(code))
