@@ -12,7 +12,7 @@ use crate::panels::Panels;
 use crate::pool::{MAX_THREADS, Pool};
 use crate::rows::Geometry;
 use crate::unpack::Unpacker;
-use crate::{Epilogue, Float, Packed, Result, Rows, RowsMut, Variant};
+use crate::{Element, Epilogue, Float, Packed, Result, Rows, RowsMut, Variant};
 
 /// Threads and scratch memory. A call allocates only when a shape grows.
 ///
@@ -81,7 +81,7 @@ impl Context {
 
     /// Like [`Packed::matmul`], on slices or on [`Rows`] and [`RowsMut`]. `x` and `y` may have
     /// different types.
-    pub fn matmul<'a, X: Float, Y: Float>(
+    pub fn matmul<'a, X: Float, Y: Element>(
         &mut self,
         w: &Packed,
         x: impl Into<Rows<'a, X>>,
@@ -91,7 +91,7 @@ impl Context {
     }
 
     /// Like [`Packed::matmul_with`], on slices or on [`Rows`] and [`RowsMut`].
-    pub fn matmul_with<'a, X: Float, Y: Float>(
+    pub fn matmul_with<'a, X: Float, Y: Element>(
         &mut self,
         w: &Packed,
         x: impl Into<Rows<'a, X>>,
@@ -100,12 +100,10 @@ impl Context {
     ) -> Result<()> {
         let (x, y) = (x.into(), y.into());
         let geometry = Geometry::new(&x, &y, w.shape())?;
-        epilogue.check(geometry.m, w.panels.n)?;
         let variant = self.variant(w, geometry.m);
         // SAFETY: a `Packed` pairs panels with their kernel's routines, for a set that was detected.
         let plan = unsafe { Plan::new(&w.panels, variant.inner, w.routines(variant)) };
-        plan.run(&self.pool, &mut self.scratch, geometry, x.data, y.data, &epilogue);
-        Ok(())
+        plan.run(&self.pool, &mut self.scratch, geometry, x.data, y, &epilogue)
     }
 
     pub(crate) fn pool(&self) -> &Pool {
@@ -148,8 +146,7 @@ pub unsafe fn run(
     let geometry = Geometry::of((x.len(), None), (y.len(), None), [panels.n, panels.k])?;
     // SAFETY: the caller's promise.
     let plan = unsafe { Plan::new(panels, variant, *routines) };
-    plan.run(&context.pool, &mut context.scratch, geometry, x, y, &());
-    Ok(())
+    plan.run(&context.pool, &mut context.scratch, geometry, x, y.into(), &())
 }
 
 #[cfg(test)]

@@ -3,12 +3,14 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use crate::Element;
+
 /// `f32`, [`f16`](struct@f16) or [`bf16`].
 ///
 /// Inputs are converted to `f32`, which is exact. Each result is rounded once, to nearest with ties
 /// to even, after any epilogue.
 // Not `f64`, so that float literals are inferred to be `f32`.
-pub trait Float: Convert {}
+pub trait Float: Convert + Element {}
 
 impl Float for f32 {}
 impl Float for f16 {}

@@ -18,6 +18,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod driver;
+mod element;
 mod epilogue;
 mod error;
 mod float;
@@ -40,7 +41,8 @@ mod winners;
 
 pub use choice::Format;
 pub use context::Context;
-pub use epilogue::Epilogue;
+pub use element::Element;
+pub use epilogue::{Epilogue, Operand};
 pub use error::{Error, Result};
 pub use float::Float;
 pub use half::{bf16, f16};
@@ -87,6 +89,10 @@ pub mod internal {
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/kernels.md"))]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/epilogues.md")]
+struct EpilogueManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/gpu.md")]

@@ -1,21 +1,35 @@
 //! Views of row-major matrices whose rows may have gaps between them.
 
-use crate::Result;
+use crate::affine::internal::Quantizer;
 use crate::error::ensure;
+use crate::{Float, Result};
 
 /// Rows to read, for [`Context::matmul`](crate::Context::matmul). A reference to a slice, vector
-/// or array converts into rows without gaps.
+/// or array of floats converts into rows without gaps, and so does a
+/// [`View`](crate::affine::View) of codes.
 #[derive(Clone, Copy, Debug)]
 pub struct Rows<'a, T = f32> {
     pub(crate) data: &'a [T],
     pub(crate) strides: Option<Strides>,
+    /// What codes stand for, and their rows and columns. Floats have none.
+    pub(crate) coding: Option<(&'a Quantizer, [usize; 2])>,
 }
 
-/// Rows to write, like [`Rows`]. The gaps between them are left as they are.
+/// Rows to write, like [`Rows`]. The gaps between them are left as they are. Rows of codes come
+/// from [`Affine::view_mut`](crate::affine::Affine::view_mut).
 #[derive(Debug)]
 pub struct RowsMut<'a, T = f32> {
     pub(crate) data: &'a mut [T],
     pub(crate) strides: Option<Strides>,
+    /// Floats have none.
+    pub(crate) coding: Option<Coding<'a>>,
+}
+
+/// What the codes of an output stand for, after a call and, if that differs, before it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Coding<'a> {
+    pub new: &'a Quantizer,
+    pub old: Option<&'a Quantizer>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -24,29 +38,29 @@ pub(crate) struct Strides {
     pub stride: usize,
 }
 
-impl<'a, T> Rows<'a, T> {
+impl<'a, T: Float> Rows<'a, T> {
     /// `rows` rows that start `stride` values apart. The last needs no gap after it.
     pub fn strided(data: &'a [T], rows: usize, stride: usize) -> Self {
-        Self { data, strides: Some(Strides { rows, stride }) }
+        Self { data, strides: Some(Strides { rows, stride }), coding: None }
     }
 }
 
-impl<'a, T> RowsMut<'a, T> {
+impl<'a, T: Float> RowsMut<'a, T> {
     /// `rows` rows that start `stride` values apart. The last needs no gap after it.
     pub fn strided(data: &'a mut [T], rows: usize, stride: usize) -> Self {
-        Self { data, strides: Some(Strides { rows, stride }) }
+        Self { data, strides: Some(Strides { rows, stride }), coding: None }
     }
 }
 
-impl<'a, T, S: AsRef<[T]> + ?Sized> From<&'a S> for Rows<'a, T> {
+impl<'a, T: Float, S: AsRef<[T]> + ?Sized> From<&'a S> for Rows<'a, T> {
     fn from(data: &'a S) -> Self {
-        Self { data: data.as_ref(), strides: None }
+        Self { data: data.as_ref(), strides: None, coding: None }
     }
 }
 
-impl<'a, T, S: AsMut<[T]> + ?Sized> From<&'a mut S> for RowsMut<'a, T> {
+impl<'a, T: Float, S: AsMut<[T]> + ?Sized> From<&'a mut S> for RowsMut<'a, T> {
     fn from(data: &'a mut S) -> Self {
-        Self { data: data.as_mut(), strides: None }
+        Self { data: data.as_mut(), strides: None, coding: None }
     }
 }
 
@@ -61,7 +75,14 @@ pub(crate) struct Geometry {
 
 impl Geometry {
     pub fn new<X, Y>(x: &Rows<X>, y: &RowsMut<Y>, shape: [usize; 2]) -> Result<Self> {
-        Self::of((x.data.len(), x.strides), (y.data.len(), y.strides), shape)
+        let mut x_strides = x.strides;
+        if let Some((_, [rows, width])) = x.coding {
+            let k = shape[1];
+            ensure!(width == k, "the shape of x ends in {width}, but k = {k}");
+            let stride = checked_stride(("x", x.data.len()), None, ("m", rows), ("k", k))?;
+            x_strides = Some(Strides { rows, stride });
+        }
+        Self::of((x.data.len(), x_strides), (y.data.len(), y.strides), shape)
     }
 
     /// From the length and the strides of each side.

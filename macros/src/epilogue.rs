@@ -1,7 +1,7 @@
 //! Prints a checked epilogue as an `impl Epilogue`.
 
 use nibblesmith_dsl::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
-use proc_macro2::TokenStream;
+use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 use syn::DeriveInput;
 use syn::ext::IdentExt;
@@ -9,13 +9,14 @@ use syn::ext::IdentExt;
 pub fn derive(input: &DeriveInput) -> TokenStream {
     match Epilogue::parse(input) {
         Ok(epilogue) => {
-            let mut tokens = implement(input, &checks(&epilogue), &finish(&epilogue));
+            let (apply, reads_output) = apply(&epilogue);
+            let mut tokens = implement(input, &checks(&epilogue), reads_output, &apply);
             tokens.extend(crate::epilogue_gpu::constructor(input, &epilogue));
             tokens
         }
         Err(error) => {
             // An empty impl keeps every use of the struct from failing as well.
-            let mut tokens = implement(input, &quote!(), &quote!());
+            let mut tokens = implement(input, &quote!(), false, &quote!());
             tokens.extend(error.into_compile_error());
             tokens
         }
@@ -23,7 +24,12 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
 }
 
 // The parameters start with underscores because not every formula uses them all.
-fn implement(input: &DeriveInput, checks: &TokenStream, finish: &TokenStream) -> TokenStream {
+fn implement(
+    input: &DeriveInput,
+    checks: &TokenStream,
+    reads_output: bool,
+    apply: &TokenStream,
+) -> TokenStream {
     let name = &input.ident;
     let (parameters, arguments, bounds) = input.generics.split_for_impl();
     quote! {
@@ -35,53 +41,71 @@ fn implement(input: &DeriveInput, checks: &TokenStream, finish: &TokenStream) ->
             }
 
             #[inline(always)]
-            fn finish(&self, _row: usize, _column: usize, _n: usize, _acc: &[f32], _y: &mut [f32]) {
-                #finish
+            fn reads_output(&self) -> bool {
+                #reads_output
+            }
+
+            #[inline(always)]
+            fn apply(&self, _block: ::nibblesmith::internal::epilogue::Block<'_>) {
+                #apply
             }
         }
     }
 }
 
 fn checks(epilogue: &Epilogue) -> TokenStream {
-    let check = |Operand { name, extent, .. }: &Operand| {
+    let check = |Operand { name, extent, any_type, .. }: &Operand| {
+        let check = if *any_type { quote!(check_operand) } else { quote!(check_slice) };
         let (label, variant) = (name.unraw().to_string(), format_ident!("{extent:?}"));
         let runtime = quote!(::nibblesmith::internal::epilogue);
         (*extent != Extent::Scalar).then(
-            || quote!(#runtime::check_slice(#label, self.#name, #runtime::Extent::#variant, _m, _n)?;),
+            || quote!(#runtime::#check(#label, self.#name, #runtime::Extent::#variant, _m, _n)?;),
         )
     };
     epilogue.operands.iter().filter_map(check).collect()
 }
 
-/// A loop with no branches or bounds checks inside, which the compiler vectorizes.
-fn finish(epilogue: &Epilogue) -> TokenStream {
-    let mut printer = Printer { operands: &epilogue.operands, bindings: Vec::new() };
+/// An inner loop with no branches or bounds checks, which the compiler vectorizes, and whether it
+/// reads the output.
+fn apply(epilogue: &Epilogue) -> (TokenStream, bool) {
+    let operands = &epilogue.operands;
+    let mut printer =
+        Printer { operands, bindings: Vec::new(), rooms: Vec::new(), reads_output: false };
     let value = printer.expr(&epilogue.value);
-    let bindings = printer.bindings;
-    quote! {
-        use ::nibblesmith::internal::epilogue as runtime;
-        for run in runtime::Runs::new(_row, _column, _n, _acc, _y) {
+    let Printer { bindings, rooms, reads_output, .. } = printer;
+    let old = reads_output.then(|| quote!(let old = run.old_output();));
+    let tokens = quote! {
+        #(let mut #rooms = [0.0; ::nibblesmith::internal::epilogue::MAX_RUN];)*
+        for run in _block {
+            #old
             #(#bindings)*
-            for index in 0..run.acc.len() {
+            for index in 0..run.values.len() {
                 // In two statements, or clippy would ask the user for `+=`.
                 let value = #value;
-                run.y[index] = value;
+                run.values[index] = value;
             }
         }
-    }
+    };
+    (tokens, reads_output)
 }
 
 struct Printer<'a> {
     operands: &'a [Operand],
     /// Statements that fetch the operands before the loop.
     bindings: Vec<TokenStream>,
+    /// Where operands of other types than `f32` are converted. The compiler drops unused ones.
+    rooms: Vec<Ident>,
+    reads_output: bool,
 }
 
 impl Printer<'_> {
     fn expr(&mut self, expr: &Expr) -> TokenStream {
         match expr {
-            Expr::Acc => quote!(run.acc[index]),
-            Expr::OldOutput => quote!(run.y[index]),
+            Expr::Acc => quote!(run.values[index]),
+            Expr::OldOutput => {
+                self.reads_output = true;
+                quote!(old[index])
+            }
             Expr::Literal(value) => {
                 // As a decimal, 3.14159 would set off clippy in the user's crate.
                 let bits = value.to_bits();
@@ -104,7 +128,7 @@ impl Printer<'_> {
             Expr::Call(function, arguments) => {
                 let function = format_ident!("{}", function.name());
                 let arguments = arguments.iter().map(|argument| self.expr(argument));
-                quote!(runtime::#function(#(#arguments),*))
+                quote!(::nibblesmith::internal::epilogue::#function(#(#arguments),*))
             }
         }
     }
@@ -117,11 +141,12 @@ impl Printer<'_> {
 
     fn operand(&mut self, index: usize, if_absent: Option<Identity>) -> TokenStream {
         let Operand { name, extent, .. } = &self.operands[index];
+        let room = format_ident!("room{}", self.rooms.len());
         let select = |values: TokenStream| match extent {
             Extent::Scalar => values,
             Extent::PerRow => quote!(run.per_row(#values)),
-            Extent::PerColumn => quote!(run.per_column(#values)),
-            Extent::PerElement => quote!(run.per_element(#values)),
+            Extent::PerColumn => quote!(run.per_column(#values, &mut #room)),
+            Extent::PerElement => quote!(run.per_element(#values, &mut #room)),
         };
         let varies_in_run = matches!(extent, Extent::PerColumn | Extent::PerElement);
         let fetched = match if_absent.map(identities) {
@@ -129,13 +154,17 @@ impl Printer<'_> {
             Some(identities) => {
                 let present = select(quote!(values));
                 let absent = if varies_in_run {
-                    quote!(&#identities[..run.acc.len()])
+                    quote!(&#identities[..run.values.len()])
                 } else {
                     quote!(#identities[0])
                 };
-                quote!(self.#name.map_or(#absent, |values| #present))
+                quote! {
+                    // Not a closure, which would be compiled without the caller's target features.
+                    if let ::core::option::Option::Some(values) = self.#name { #present } else { #absent }
+                }
             }
         };
+        self.rooms.extend(varies_in_run.then_some(room));
         let local = format_ident!("operand{}", self.bindings.len());
         self.bindings.push(quote!(let #local = #fetched;));
         if varies_in_run { quote!(#local[index]) } else { quote!(#local) }
@@ -144,8 +173,8 @@ impl Printer<'_> {
 
 fn identities(identity: Identity) -> TokenStream {
     match identity {
-        Identity::NegativeZero => quote!(runtime::NEGATIVE_ZEROS),
-        Identity::Zero => quote!(runtime::ZEROS),
-        Identity::One => quote!(runtime::ONES),
+        Identity::NegativeZero => quote!(::nibblesmith::internal::epilogue::NEGATIVE_ZEROS),
+        Identity::Zero => quote!(::nibblesmith::internal::epilogue::ZEROS),
+        Identity::One => quote!(::nibblesmith::internal::epilogue::ONES),
     }
 }

@@ -11,7 +11,7 @@ pub fn constructor(input: &DeriveInput, epilogue: &Epilogue) -> TokenStream {
     let (name, visibility) = (&input.ident, &input.vis);
     let (generics, arguments, bounds) = input.generics.split_for_impl();
     let (mut parameters, mut values, mut operands) = (Vec::new(), Vec::new(), Vec::new());
-    for Operand { name, extent, optional } in &epilogue.operands {
+    for Operand { name, extent, optional, .. } in &epilogue.operands {
         // With the field's span, lints that the struct allows would fire on the parameter.
         let mut name = name.clone();
         name.set_span(Span::call_site());

@@ -2,12 +2,14 @@
 
 mod burn;
 mod choose;
+mod codec;
 mod convention;
 mod driver;
 mod granularity;
 mod kernels;
 mod quantizer;
 mod storage;
+mod view;
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -21,16 +23,18 @@ use kernels::Direction;
 use quantizer::{Quantizer, check_values};
 pub use storage::{E4M3, E5M2, I2, I2x4, I4, I4x2, Real, Storage, U2, U2x4, U4, U4x2};
 use storage::{bytes, bytes_mut};
+pub use view::{Code, View};
 
 use crate::pool::Pool;
 use crate::{Context, Result};
 
-/// What GPU plans share with the CPU.
+/// What products and GPU plans use.
 pub(crate) mod internal {
+    pub(crate) use super::codec::{Codec, Encoder};
     pub(crate) use super::granularity::{Axis, Tiling};
     pub(crate) use super::kernels::Direction;
     pub(crate) use super::quantizer::{Quantizer, check_values};
-    pub(crate) use super::storage::Encoding;
+    pub(crate) use super::storage::{Encoding, Plain, bytes, bytes_mut};
 }
 
 /// The map `value = (code - zero_point) * scale` between real tensors and codes stored as `Q`.

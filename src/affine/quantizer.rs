@@ -90,6 +90,30 @@ impl Quantizer {
 
     /// Checks all that does not concern the parameters.
     pub fn tiling(&self, shape: &[usize]) -> Result<Tiling> {
+        self.check_range()?;
+        Tiling::new(&self.granularity, shape)
+    }
+
+    /// Checks that a product can use it, without allocating after the first time.
+    pub fn check_per_tensor(&self, direction: Direction) -> Result<()> {
+        let (granularity, arithmetic) = (&self.granularity, self.convention.arithmetic);
+        let scales = self.scales.len();
+        let zero_points = self.zero_points.as_ref().map_or(1, Vec::len);
+        ensure!(
+            *granularity == Granularity::Tensor,
+            "it is {granularity:?}, but a kernel takes one scale for the whole tensor"
+        );
+        ensure!(scales == 1, "there are {scales} scales, but Tensor needs 1");
+        ensure!(zero_points == 1, "there are {zero_points} zero points, but Tensor needs 1");
+        ensure!(
+            arithmetic == Precision::F32,
+            "its arithmetic is in {arithmetic}, but a kernel computes in f32"
+        );
+        self.check_range()?;
+        self.table(&self.prepared.single, direction).map(drop)
+    }
+
+    fn check_range(&self) -> Result<()> {
         let ([low, high], Format { name, limits: [least, greatest], .. }) =
             (self.range, self.format);
         ensure!(
@@ -97,7 +121,7 @@ impl Quantizer {
             "the range {low}..={high} must be two or more of the codes of {name}, \
              {least}..={greatest}"
         );
-        Tiling::new(&self.granularity, shape)
+        Ok(())
     }
 
     pub fn job<T: Float>(&self, real: Precision) -> Job<T> {

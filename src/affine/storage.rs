@@ -68,12 +68,12 @@ impl Encoding {
     }
 }
 
-pub(super) fn bytes<T: Plain>(slice: &[T]) -> &[u8] {
+pub(crate) fn bytes<T: Plain>(slice: &[T]) -> &[u8] {
     // SAFETY: a `Plain` has no padding.
     unsafe { std::slice::from_raw_parts(slice.as_ptr().cast(), size_of_val(slice)) }
 }
 
-pub(super) fn bytes_mut<T: Plain>(slice: &mut [T]) -> &mut [u8] {
+pub(crate) fn bytes_mut<T: Plain>(slice: &mut [T]) -> &mut [u8] {
     // SAFETY: a `Plain` has no padding, and any bytes are one.
     unsafe { std::slice::from_raw_parts_mut(slice.as_mut_ptr().cast(), size_of_val(slice)) }
 }

@@ -19,7 +19,7 @@ impl Plan<'_> {
         band: &[u8],
         rows: usize,
         columns: Range<usize>,
-    ) -> &'s [f32] {
+    ) -> &'s mut [f32] {
         let (Panels { data, block_bytes, .. }, tile) = (self.panels, self.variant.tile);
         let (data, tiles) = (&data[..], rows.div_ceil(tile.m));
         let sums = aligned(&mut scratch.sums, tiles * tile.m * blocking.window);

@@ -2,6 +2,7 @@
 
 mod accumulate;
 mod blocking;
+mod finish;
 mod source;
 
 use std::ops::Range;
@@ -13,8 +14,9 @@ use crate::memory::aligned;
 use crate::panels::Panels;
 use crate::pool::{Disjoint, Pool};
 use crate::rows::Geometry;
-use crate::{Epilogue, Float};
+use crate::{Element, Epilogue, Float, Result, RowsMut};
 use blocking::{Blocking, Room};
+pub(crate) use finish::{Finisher, Sums};
 use source::{Matrix, Source};
 
 /// The entry points of one generated tile. `templates/simd` states their contracts.
@@ -49,8 +51,8 @@ struct ThreadScratch {
     widened: Vec<f32>,
 }
 
-/// Turns a run of one row's sums into output: `(row, first column, sums)`. No two runs overlap.
-type Finish<'a> = &'a (dyn Fn(usize, usize, &[f32]) + Sync);
+/// Turns a block of sums into output. No two blocks overlap.
+type Finish<'a> = &'a (dyn Fn(Sums) + Sync);
 
 /// Weights with the code that multiplies by them.
 pub(crate) struct Plan<'a> {
@@ -68,41 +70,27 @@ impl<'a> Plan<'a> {
     }
 
     /// Only the conversions and the last stage are compiled for each type and epilogue.
-    pub fn run<X: Float, Y: Float>(
+    pub fn run<X: Float, Y: Element>(
         &self,
         pool: &Pool,
         scratch: &mut Scratch,
         geometry: Geometry,
         x: &[X],
-        y: &mut [Y],
+        y: RowsMut<Y>,
         epilogue: &impl Epilogue,
-    ) {
+    ) -> Result<()> {
         let source = Matrix { values: x, stride: geometry.x_stride, k: self.panels.k };
-        let y = Disjoint::new(y);
-        self.run_stages(pool, scratch, geometry.m, &source, &|row, column, sums| {
-            let start = row * geometry.y_stride + column;
-            // SAFETY: runs do not overlap, and neither do the rows of `y`.
-            let y = unsafe { y.part(start..start + sums.len()) };
-            Y::update(y, |at, y| {
-                self.finish(epilogue, row, column + at, &sums[at..][..y.len()], y)
+        let shape = [geometry.m, self.panels.n];
+        let finisher = Finisher::new(&y, epilogue, shape, self.variant.tile.isa)?;
+        let y = Disjoint::new(y.data);
+        self.run_stages(pool, scratch, geometry.m, &source, &|sums| {
+            let Range { start, end } = sums.columns;
+            // SAFETY: blocks do not overlap, and neither do the rows of `y`.
+            finisher.block(sums, |row| unsafe {
+                y.part(row * geometry.y_stride + start..row * geometry.y_stride + end)
             });
         });
-    }
-
-    fn finish(
-        &self,
-        epilogue: &impl Epilogue,
-        row: usize,
-        column: usize,
-        sums: &[f32],
-        y: &mut [f32],
-    ) {
-        #[cfg(target_arch = "x86_64")]
-        if self.variant.tile.isa.features().contains(&"avx2") {
-            // SAFETY: the processor has the tile's instruction set; see `new`.
-            return unsafe { finish_with_avx2(epilogue, [row, column, self.panels.n], sums, y) };
-        }
-        epilogue.finish(row, column, self.panels.n, sums, y);
+        Ok(())
     }
 
     fn run_stages(
@@ -140,11 +128,8 @@ impl<'a> Plan<'a> {
                 for columns in chunks(columns, blocking.window) {
                     let sums =
                         self.accumulate(&blocking, &mut own, band, rows.len(), columns.clone());
-                    for (row, sums) in
-                        rows.clone().map(|row| pass.start + row).zip(sums.chunks(blocking.window))
-                    {
-                        finish(row, columns.start, &sums[..columns.len()]);
-                    }
+                    let rows = pass.start + rows.start..pass.start + rows.end;
+                    finish(Sums { rows, columns, stride: blocking.window, values: sums });
                 }
             });
         }
@@ -190,18 +175,6 @@ impl<'a> Plan<'a> {
             }
         });
     }
-}
-
-/// The same arithmetic in wider vectors.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn finish_with_avx2(
-    epilogue: &impl Epilogue,
-    [row, column, n]: [usize; 3],
-    sums: &[f32],
-    y: &mut [f32],
-) {
-    epilogue.finish(row, column, n, sums, y);
 }
 
 fn lock(scratch: &Mutex<ThreadScratch>) -> MutexGuard<'_, ThreadScratch> {

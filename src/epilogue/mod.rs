@@ -1,9 +1,12 @@
 //! What happens to a tile of sums on its way into the output.
 
 mod functions;
+mod operand;
 mod operands;
 
 use crate::Result;
+pub use operand::Operand;
+use operands::{Block, MAX_RUN};
 
 /// What derived epilogues call.
 pub mod runtime {
@@ -34,9 +37,9 @@ pub mod runtime {
 /// | term | meaning |
 /// |---|---|
 /// | `acc` | the kernel's sum, which the formula must use |
-/// | `y[m][n]` | the old output |
+/// | `y[m][n]` | the old output, as a real value |
 /// | `s` | a field of type `f32` |
-/// | `v[n]`, `v[m]`, `t[m][n]` | a field of type `&[f32]` with N, M or M * N values, row by row |
+/// | `v[n]`, `v[m]`, `t[m][n]` | a field of type `&[f32]` or [`Operand`] with N, M or M * N values, row by row |
 /// | `6`, `0.5`, `+ - * /`, `-x` | numbers and arithmetic |
 /// | `relu(x)`, `leaky_relu(x, slope)`, `clamp(x, lo, hi)` or `hardtanh`, `hardswish(x)` | piecewise activations |
 /// | `silu(x)` or `swish`, `sigmoid(x)`, `tanh(x)`, `gelu(x)`, `gelu_tanh(x)` | smooth activations |
@@ -49,12 +52,28 @@ pub trait Epilogue: Sync {
     #[doc(hidden)]
     fn check(&self, m: usize, n: usize) -> Result<()>;
 
-    /// Turns the sums `acc` into `y`, one run of one row of an output with `n` columns. The two
-    /// are equally long, `y` holds the old output, and `check` has passed.
+    /// Whether the formula has `y[m][n]`.
+    #[doc(hidden)]
+    fn reads_output(&self) -> bool;
+
+    /// Replaces each sum with the formula's value. `check` has passed.
     ///
     /// Always inlined, so that it is vectorized with its caller's target features.
     #[doc(hidden)]
-    fn finish(&self, row: usize, first_column: usize, n: usize, acc: &[f32], y: &mut [f32]);
+    fn apply(&self, block: Block);
+
+    /// Turns the sums `acc` into `y`, one run of one row of an output with `n` columns. The two
+    /// are equally long, `y` holds the old output, and `check` has passed. For tests.
+    #[doc(hidden)]
+    fn finish(&self, row: usize, first_column: usize, n: usize, acc: &[f32], y: &mut [f32]) {
+        let old = y.to_vec();
+        y.copy_from_slice(acc);
+        for (index, (values, old)) in y.chunks_mut(MAX_RUN).zip(old.chunks(MAX_RUN)).enumerate() {
+            let first = first_column + index * MAX_RUN;
+            let (rows, columns) = (row..row + 1, first..first + old.len());
+            self.apply(Block { rows, columns, n, stride: MAX_RUN, values, old });
+        }
+    }
 }
 
 impl Epilogue for () {
@@ -63,9 +82,12 @@ impl Epilogue for () {
     }
 
     #[inline(always)]
-    fn finish(&self, _row: usize, _first_column: usize, _n: usize, acc: &[f32], y: &mut [f32]) {
-        y.copy_from_slice(acc);
+    fn reads_output(&self) -> bool {
+        false
     }
+
+    #[inline(always)]
+    fn apply(&self, _block: Block) {}
 }
 
 impl<E: Epilogue + ?Sized> Epilogue for &E {
@@ -74,7 +96,12 @@ impl<E: Epilogue + ?Sized> Epilogue for &E {
     }
 
     #[inline(always)]
-    fn finish(&self, row: usize, first_column: usize, n: usize, acc: &[f32], y: &mut [f32]) {
-        (**self).finish(row, first_column, n, acc, y);
+    fn reads_output(&self) -> bool {
+        (**self).reads_output()
+    }
+
+    #[inline(always)]
+    fn apply(&self, block: Block) {
+        (**self).apply(block);
     }
 }

@@ -1,9 +1,12 @@
 //! Checks the operands of a derived epilogue, and cuts them to the part that a run needs.
 
-use crate::Result;
-use crate::error::ensure;
+use std::ops::Range;
 
-const MAX_RUN: usize = 256;
+use crate::error::ensure;
+use crate::{Operand, Result};
+
+/// The most columns in a [`Block`].
+pub const MAX_RUN: usize = 256;
 
 // An absent operand reads one of these instead, so the loop needs no branch for it.
 /// Leaves a sum as it is.
@@ -37,6 +40,18 @@ pub fn check_slice<'a>(
     values.into().map_or(Ok(()), |values| check_length(name, values.len(), extent, m, n))
 }
 
+/// Checks the length and the `Affine` of an [`Operand`], unless it is absent.
+pub fn check_operand<'a>(
+    name: &str,
+    operand: impl Into<Option<Operand<'a>>>,
+    extent: Extent,
+    m: usize,
+    n: usize,
+) -> Result<()> {
+    let Some(operand) = operand.into() else { return Ok(()) };
+    check_length(name, operand.checked_len(name)?, extent, m, n)
+}
+
 /// Checks the length of an operand against an output of `m` rows and `n` columns.
 pub fn check_length(name: &str, length: usize, extent: Extent, m: usize, n: usize) -> Result<()> {
     let elements = m as u128 * n as u128;
@@ -59,40 +74,30 @@ pub fn check_length(name: &str, length: usize, extent: Extent, m: usize, n: usiz
     Ok(())
 }
 
-/// Cuts part of a row into runs that are no longer than the stand-ins for absent operands.
-pub struct Runs<'a> {
-    rest: Run<'a>,
+/// Part of an output with `n` columns, no wider than [`MAX_RUN`]. It is an iterator over its rows.
+pub struct Block<'a> {
+    pub(crate) rows: Range<usize>,
+    pub(crate) columns: Range<usize>,
+    pub(crate) n: usize,
+    /// How far apart the rows of `values` and of `old` start.
+    pub(crate) stride: usize,
+    pub(crate) values: &'a mut [f32],
+    /// Empty, unless the epilogue reads the output.
+    pub(crate) old: &'a [f32],
 }
 
-impl<'a> Runs<'a> {
-    /// Takes the arguments of [`Epilogue::finish`](super::Epilogue::finish).
-    #[inline(always)]
-    pub fn new(
-        row: usize,
-        first_column: usize,
-        n: usize,
-        acc: &'a [f32],
-        y: &'a mut [f32],
-    ) -> Self {
-        debug_assert_eq!(acc.len(), y.len());
-        Self { rest: Run { row, first_column, n, acc, y } }
-    }
-}
-
-impl<'a> Iterator for Runs<'a> {
+impl<'a> Iterator for Block<'a> {
     type Item = Run<'a>;
 
     #[inline(always)]
     fn next(&mut self) -> Option<Run<'a>> {
-        let Run { row, first_column, n, acc, .. } = self.rest;
-        if acc.is_empty() {
-            return None;
-        }
-        let length = acc.len().min(MAX_RUN);
-        let (acc, later_acc) = acc.split_at(length);
-        let (y, later_y) = std::mem::take(&mut self.rest.y).split_at_mut(length);
-        self.rest = Run { row, first_column: first_column + length, n, acc: later_acc, y: later_y };
-        Some(Run { row, first_column, n, acc, y })
+        let (row, old) = (self.rows.next()?, self.old);
+        let len = self.columns.len().min(MAX_RUN);
+        let values = std::mem::take(&mut self.values);
+        let (values, later) = values.split_at_mut(self.stride.min(values.len()));
+        (self.values, self.old) = (later, old.get(self.stride..).unwrap_or_default());
+        let (first_column, n) = (self.columns.start, self.n);
+        Some(Run { row, first_column, n, values: &mut values[..len], old })
     }
 }
 
@@ -101,28 +106,46 @@ pub struct Run<'a> {
     row: usize,
     first_column: usize,
     n: usize,
-    /// The kernel's sums.
-    pub acc: &'a [f32],
-    /// The output, as long as `acc`.
-    pub y: &'a mut [f32],
+    /// The kernel's sums, which the epilogue replaces with its results.
+    pub values: &'a mut [f32],
+    old: &'a [f32],
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    /// This run's part of `y[m][n]`.
+    #[inline(always)]
+    pub fn old_output(&self) -> &'a [f32] {
+        &self.old[..self.values.len()]
+    }
+
     /// This run's value of a `v[m]`.
     #[inline(always)]
-    pub fn per_row(&self, values: &[f32]) -> f32 {
-        values[self.row]
+    pub fn per_row<'v>(&self, values: impl Into<Operand<'v>>) -> f32 {
+        values.into().read(self.row, &mut [0.0])[0]
     }
 
-    /// This run's part of a `v[n]`.
+    /// This run's part of a `v[n]`. Values that are not `f32` are converted in `room`.
     #[inline(always)]
-    pub fn per_column<'v>(&self, values: &'v [f32]) -> &'v [f32] {
-        &values[self.first_column..][..self.acc.len()]
+    pub fn per_column<'v>(
+        &self,
+        values: impl Into<Operand<'v>>,
+        room: &'v mut [f32; MAX_RUN],
+    ) -> &'v [f32] {
+        self.part(values.into(), self.first_column, room)
     }
 
-    /// This run's part of a `t[m][n]`.
+    /// This run's part of a `t[m][n]`, likewise.
     #[inline(always)]
-    pub fn per_element<'v>(&self, values: &'v [f32]) -> &'v [f32] {
-        self.per_column(&values[self.row * self.n..])
+    pub fn per_element<'v>(
+        &self,
+        values: impl Into<Operand<'v>>,
+        room: &'v mut [f32; MAX_RUN],
+    ) -> &'v [f32] {
+        self.part(values.into(), self.row * self.n + self.first_column, room)
+    }
+
+    #[inline(always)]
+    fn part<'v>(&self, operand: Operand<'v>, start: usize, room: &'v mut [f32]) -> &'v [f32] {
+        operand.read(start, &mut room[..self.values.len()])
     }
 }

@@ -18,10 +18,10 @@ pub(super) fn check(formula: &syn::Expr, fields: &[Field]) -> Result<Epilogue> {
     let has_faults = !errors.is_empty();
     let is_mentioned = |name: &Ident| has_faults && mentions(formula.to_token_stream(), name);
     let mut operands = Vec::new();
-    for (Field { name, optional, .. }, extent) in fields.iter().zip(extents) {
+    for (&Field { ref name, optional, any_type, .. }, extent) in fields.iter().zip(extents) {
         match extent {
             Some(extent) => {
-                operands.push(Operand { name: name.clone(), extent, optional: *optional });
+                operands.push(Operand { name: name.clone(), extent, optional, any_type });
             }
             None if is_mentioned(name) => {}
             None => {

@@ -7,6 +7,7 @@ use syn::{Data, DeriveInput, Error, Fields, GenericArgument, Ident, PathArgument
 pub(super) struct Field {
     pub name: Ident,
     pub is_slice: bool,
+    pub any_type: bool,
     pub optional: bool,
 }
 
@@ -35,13 +36,14 @@ fn field(field: &syn::Field) -> Result<Field> {
     }
     let inside_option = option_argument(&field.ty);
     let ty = inside_option.unwrap_or(&field.ty);
-    let is_slice = slice_element(ty).is_some();
-    if !is_f32(slice_element(ty).unwrap_or(ty)) {
-        let message = "an operand must be written `f32`, `&[f32]`, `Option<f32>` or \
-                       `Option<&[f32]>`; convert quantized and other values to f32 first";
+    let any_type = last_segment(ty).is_some_and(|segment| segment.ident == "Operand");
+    let is_slice = any_type || slice_element(ty).is_some();
+    if !any_type && !is_f32(slice_element(ty).unwrap_or(ty)) {
+        let message = "an operand must be written `f32`, `&[f32]` or `Operand`, which holds \
+                       quantized and 16-bit values too, or be an `Option` of one of these";
         return Err(Error::new_spanned(&field.ty, message));
     }
-    Ok(Field { name, is_slice, optional: inside_option.is_some() })
+    Ok(Field { name, is_slice, any_type, optional: inside_option.is_some() })
 }
 
 fn option_argument(ty: &Type) -> Option<&Type> {

@@ -26,6 +26,8 @@ pub struct Operand {
     pub extent: Extent,
     /// Whether it is an `Option`.
     pub optional: bool,
+    /// Whether it is a `nibblesmith::Operand`, which may hold other types than `f32`.
+    pub any_type: bool,
 }
 
 /// Which of the output's indices an operand varies with.

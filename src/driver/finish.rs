@@ -1,0 +1,114 @@
+//! The last stage: a block of sums passes through the epilogue into the output.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use nibblesmith_dsl::variant::Isa;
+
+use super::chunks;
+use crate::affine::internal::{Codec, Encoder, bytes_mut};
+use crate::epilogue::runtime::{Block, MAX_RUN};
+use crate::error::ensure;
+use crate::{Element, Epilogue, Result, RowsMut};
+
+/// The most sums that are finished at once, so that each step finds them in the first-level cache.
+const BATCH: usize = 1024;
+
+/// Part of a product, in real units. Whoever finishes it may overwrite it.
+pub(crate) struct Sums<'a> {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    /// How far apart the rows of `values` start.
+    pub stride: usize,
+    pub values: &'a mut [f32],
+}
+
+/// An epilogue and an output type, checked.
+pub(crate) struct Finisher<'a, Y, E: ?Sized> {
+    epilogue: &'a E,
+    n: usize,
+    /// This processor has it.
+    isa: Isa,
+    /// If the output is codes: how they are written, and how the old ones are read.
+    encoder: Option<Encoder>,
+    old: Codec,
+    output: PhantomData<fn(Y)>,
+}
+
+impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
+    /// For an output of `m` rows and `n` columns, whose length is the caller's to check. This
+    /// processor has `isa`.
+    pub fn new(y: &RowsMut<Y>, epilogue: &'a E, [m, n]: [usize; 2], isa: Isa) -> Result<Self> {
+        epilogue.check(m, n)?;
+        let (mut encoder, mut old) = (None, Codec::UNIT);
+        if let Some(coding) = y.coding {
+            ensure!(
+                coding.old.is_none() || epilogue.reads_output(),
+                "`previously` describes the old output, but no epilogue reads it; add `y[m][n]` \
+                 to the formula"
+            );
+            encoder = Some(Encoder::new(coding.new, "y", isa)?);
+            old = Codec::new(coding.old.unwrap_or(coding.new), "the old y")?;
+        }
+        Ok(Self { epilogue, n, isa, encoder, old, output: PhantomData })
+    }
+
+    /// `output(row)` is where that row's `sums.columns` go. No two of its results are held at once.
+    pub fn block<'y>(&self, sums: Sums, output: impl FnMut(usize) -> &'y mut [Y]) {
+        #[cfg(target_arch = "x86_64")]
+        if self.isa.features().contains(&"avx2") {
+            // SAFETY: the processor has the instruction set; see `new`.
+            return unsafe { self.block_with_avx2(sums, output) };
+        }
+        self.batches(sums, output);
+    }
+
+    /// The same arithmetic in wider vectors.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,f16c")]
+    fn block_with_avx2<'y>(&self, sums: Sums, output: impl FnMut(usize) -> &'y mut [Y]) {
+        self.batches(sums, output);
+    }
+
+    #[inline(always)]
+    fn batches<'y>(&self, sums: Sums, mut output: impl FnMut(usize) -> &'y mut [Y]) {
+        let Sums { rows: all_rows, columns: all_columns, stride, values } = sums;
+        let is_code = size_of::<Y>() == 1;
+        let mut old = self.epilogue.reads_output().then(|| [0.0; BATCH]);
+        let mut codes = is_code.then(|| [0; BATCH]);
+        // Rows are converted together, gaps and all, unless they are too long for that to pay.
+        let batch_rows = if stride <= MAX_RUN { BATCH / stride.max(1) } else { 1 };
+        for rows in chunks(all_rows.clone(), batch_rows) {
+            for run in chunks(0..all_columns.len(), MAX_RUN) {
+                let start = (rows.start - all_rows.start) * stride + run.start;
+                let values = &mut values[start..][..(rows.len() - 1) * stride + run.len()];
+                let starts = || rows.clone().zip((0..).map(|index| index * stride));
+                if let Some(old) = &mut old {
+                    for (row, at) in starts() {
+                        let old = &mut old[at..][..run.len()];
+                        Y::values(output(row)).widen(run.start, self.old, old);
+                    }
+                }
+                self.epilogue.apply(Block {
+                    rows: rows.clone(),
+                    columns: all_columns.start + run.start..all_columns.start + run.end,
+                    n: self.n,
+                    stride,
+                    values,
+                    old: old.as_ref().map_or(&[], |old| old),
+                });
+                if let Some((codes, encoder)) = codes.as_mut().zip(self.encoder.as_ref()) {
+                    encoder.encode(values, codes);
+                    for (row, at) in starts() {
+                        let y = bytes_mut(&mut output(row)[run.clone()]);
+                        y.copy_from_slice(&codes[at..][..run.len()]);
+                    }
+                } else {
+                    for (row, at) in starts() {
+                        Y::narrow(&values[at..][..run.len()], &mut output(row)[run.clone()]);
+                    }
+                }
+            }
+        }
+    }
+}
