@@ -14,6 +14,7 @@ extern crate self as nibblesmith;
 pub mod affine;
 mod choice;
 mod context;
+pub mod conv;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;

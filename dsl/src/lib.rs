@@ -3,6 +3,7 @@
 //! The feature `parse` adds the front end, which turns declarations into these types.
 #![forbid(unsafe_code)]
 
+pub mod conv;
 pub mod description;
 pub mod encoding;
 #[cfg(feature = "parse")]

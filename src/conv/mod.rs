@@ -1,0 +1,6 @@
+//! Convolutions.
+
+mod declaration;
+
+pub use declaration::Shape::{Nchw, Nhwc};
+pub use declaration::{Conv, Shape};
