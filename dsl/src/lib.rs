@@ -14,6 +14,7 @@ pub mod kernel;
 pub mod lock;
 pub mod matrix;
 pub mod numerics;
+pub mod operator;
 pub mod panel;
 pub mod record;
 pub mod reference;
@@ -21,6 +22,7 @@ pub mod reference;
 pub mod scheme;
 pub mod signature;
 pub mod space;
+pub mod types;
 pub mod variant;
 
 /// Part of every fingerprint. Raise it when a change to the templates or the driver makes

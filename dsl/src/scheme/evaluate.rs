@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use super::expr::{Expr, Formula, Kind, Op};
 use super::scope::{Element, Scope};
-use super::types::{Number, power_of_two};
+use super::types::Number;
 
 /// Shifts are shorter than this, and `bits` reads this many.
 pub(super) const WORD_BITS: usize = 64;
@@ -75,7 +75,7 @@ impl<'a> Evaluator<'a> {
             Kind::Binary(op) => {
                 let (left, right) = (self.number(&operands[0])?, self.number(&operands[1])?);
                 if expr.is_float {
-                    Number::Float(float_operation(op, left.to_f32(), right.to_f32()))
+                    Number::Float(op.on_floats(left.to_f32(), right.to_f32()))
                 } else {
                     self.integer_operation(expr, op, left.integer(), right.integer())?
                 }
@@ -163,19 +163,5 @@ impl<'a> Evaluator<'a> {
         };
         let overflow = || self.error(expr, format!("this overflows, with operands {a} and {b}"));
         result.map(Number::Integer).ok_or_else(overflow)
-    }
-}
-
-fn float_operation(op: Op, a: f32, b: f32) -> f32 {
-    match op {
-        Op::Add => a + b,
-        Op::Subtract => a - b,
-        Op::Multiply => a * b,
-        Op::FloatDivide => a / b,
-        Op::FloatPower if a == 2.0 && b.fract() == 0.0 => {
-            power_of_two(b.clamp(-1000.0, 1000.0) as i32) as f32
-        }
-        Op::FloatPower => f64::from(a).powf(b.into()) as f32,
-        _ => unreachable!("the other operators take integers"),
     }
 }

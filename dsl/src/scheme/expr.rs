@@ -6,6 +6,7 @@ use proc_macro2::TokenStream;
 use quote::ToTokens;
 
 use super::types::Number;
+pub(super) use crate::operator::Op;
 
 /// An expression and the names of its variables.
 pub(super) struct Formula {
@@ -38,29 +39,6 @@ pub(super) enum Kind {
     Binary(Op),
     /// The operands are the condition and the two branches.
     If,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Op {
-    Add,
-    Subtract,
-    Multiply,
-    FloatDivide,
-    FloatPower,
-    Quotient,
-    Remainder,
-    Power,
-    ShiftLeft,
-    ShiftRight,
-    And,
-    Or,
-    Xor,
-    Equal,
-    NotEqual,
-    Less,
-    LessOrEqual,
-    Greater,
-    GreaterOrEqual,
 }
 
 /// The tokens that errors point at. They take no part in comparisons.

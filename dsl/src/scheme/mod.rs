@@ -33,7 +33,6 @@ mod scope;
 mod series;
 mod specialize;
 mod tables;
-mod types;
 mod variation;
 
 use syn::DeriveInput;
@@ -41,6 +40,7 @@ use syn::ext::IdentExt;
 
 use crate::encoding::Encoding;
 use crate::numerics::Numerics;
+use crate::types;
 use attributes::Attributes;
 pub use derived::Derived;
 use errors::Errors;

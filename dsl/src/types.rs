@@ -14,14 +14,16 @@ pub enum Number {
 }
 
 impl Number {
-    pub(super) fn to_f32(self) -> f32 {
+    /// The nearest `f32`.
+    pub fn to_f32(self) -> f32 {
         match self {
             Self::Integer(value) => value as f32,
             Self::Float(value) => value,
         }
     }
 
-    pub(super) fn integer(self) -> i128 {
+    /// The value of what is known to be an integer.
+    pub fn integer(self) -> i128 {
         match self {
             Self::Integer(value) => value,
             Self::Float(_) => unreachable!("floats are refused where an integer is needed"),
@@ -29,14 +31,20 @@ impl Number {
     }
 }
 
+/// The type of a field, or of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Type {
+pub enum Type {
+    /// An integer of this many bits.
     Unsigned(u32),
+    /// The same in two's complement.
     Signed(u32),
+    /// `f16`, `bf16` or `f32`.
     Float(FloatFormat),
     /// A float of the OCP microscaling specification.
     Mini {
+        /// The bits of its exponent.
         exponent: u32,
+        /// The bits of its mantissa.
         mantissa: u32,
     },
 }
@@ -54,11 +62,13 @@ const FLOATS: [Type; 9] = [
 ];
 
 impl Type {
+    /// The type that a declaration spells so.
     pub fn from_name(name: &str) -> Option<Self> {
         let integers = (1..=64).map(Self::Unsigned).chain((2..=64).map(Self::Signed));
         integers.chain(FLOATS).find(|ty| ty.to_string() == name)
     }
 
+    /// Its size in bits.
     pub fn width(self) -> u32 {
         match self {
             Self::Unsigned(width) | Self::Signed(width) => width,
@@ -77,6 +87,7 @@ impl Type {
         }
     }
 
+    /// Whether it is no integer.
     pub fn is_float(self) -> bool {
         self.range().is_none()
     }
@@ -126,7 +137,7 @@ fn minifloat(exponent_bits: u32, mantissa_bits: u32, bits: u32) -> f32 {
 }
 
 /// Exact, which `powi` does not promise.
-pub(super) fn power_of_two(exponent: i32) -> f64 {
+pub(crate) fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((1023 + exponent) as u64) << 52)
 }
 
