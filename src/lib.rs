@@ -30,6 +30,7 @@ mod kernel;
 mod memory;
 mod packed;
 mod panels;
+mod placement;
 mod pool;
 mod quantize;
 mod rows;

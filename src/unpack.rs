@@ -1,61 +1,88 @@
 //! The packer's inverse: from one row of the panels back to records, and so to weights.
 
-use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::panel::{Field, LINE, PANEL, PanelLayout, Piece};
+use nibblesmith_dsl::numerics::{Map, QUAD};
+use nibblesmith_dsl::panel::{Coding, Field, LINE, PANEL, PanelLayout, Source};
 use nibblesmith_dsl::record::Words;
 
 use crate::error::ensure;
 use crate::panels::Panels;
 use crate::{Float, Result};
 
-/// Room for one block, kept from call to call.
+/// Room for one row, kept from call to call.
 #[derive(Default)]
 pub(crate) struct Unpacker {
     words: Vec<Words>,
-    weights: Vec<f32>,
+    places: Vec<f32>,
+    columns: Vec<f32>,
 }
 
 impl Unpacker {
     pub fn row<T: Float>(&mut self, panels: &Panels, row: usize, out: &mut [T]) -> Result<()> {
-        let &Panels { n, k, block, block_bytes, .. } = panels;
+        let &Panels { n, k, .. } = panels;
         ensure!(row < n, "there is no row {row} in weights with n = {n} rows");
         ensure!(out.len() == k, "the output has {} values, but a row has k = {k}", out.len());
-        let panel = &panels.data[row / PANEL * (k / block) * block_bytes..];
-        for (packed, out) in panel.chunks(block_bytes).zip(out.chunks_mut(block)) {
-            let weights = self.block(&panels.layout, packed, row % PANEL);
-            T::update(out, |at, out| out.copy_from_slice(&weights[at..][..out.len()]));
-        }
+        let weights = self.weights(panels, row);
+        T::update(out, |at, out| out.copy_from_slice(&weights[at..][..out.len()]));
         Ok(())
     }
 
-    fn block(&mut self, layout: &PanelLayout, packed: &[u8], lane: usize) -> &[f32] {
-        let block = layout.record.numerics().block;
-        if self.words.len() < layout.record.words {
-            self.words.resize(layout.record.words, [0; PANEL]);
+    fn weights(&mut self, panels: &Panels, row: usize) -> &[f32] {
+        let (layout, lane) = (&*panels.layout, row % PANEL);
+        if self.words.len() < layout.words {
+            self.words.resize(layout.words, [0; PANEL]);
         }
-        self.weights.resize(block, 0.0);
-        for field in layout.fields() {
-            let words = &mut self.words[field.part.first..][..block / field.part.group];
-            for (index, word) in words.iter_mut().enumerate() {
-                word[0] = read_value(field, packed, index, lane);
+        self.places.resize(panels.places, 0.0);
+        let mut packed = &panels.data[row / PANEL * panels.panel_bytes..];
+        for group in self.places.chunks_mut(layout.repeat * panels.block) {
+            read_fields(layout, packed, lane, &mut self.words);
+            packed = &packed[layout.codes_at..];
+            for weights in group.chunks_mut(panels.block) {
+                if let Map::Plain(_) = layout.record.numerics().map {
+                    self.words[layout.record.scale.float.first][0] = 1.0_f32.to_bits();
+                } else {
+                    read_codes(layout, packed, lane, &mut self.words);
+                }
+                packed = &packed[layout.code_bytes()..];
+                // The decoder of `dequantize`, so that the two cannot differ.
+                layout.record.record(&self.words, 0).decode(weights);
             }
         }
-        let steps = packed[layout.codes_at..].chunks(layout.step_lines * LINE);
-        for (lines, words) in steps.zip(self.words.chunks_mut(layout.step / QUAD)) {
-            for (pieces, word) in layout.quads.iter().zip(words) {
-                word[0] =
-                    pieces.iter().fold(0, |quad, piece| quad | read_piece(piece, lines, lane));
-            }
-        }
-        // The decoder of `dequantize`, so that the two cannot differ.
-        layout.record.record(&self.words, 0).decode(&mut self.weights);
-        &self.weights
+        let Some(placement) = &panels.placement else { return &self.places };
+        self.columns.resize(panels.k, 0.0);
+        placement.scatter(&self.places, &mut self.columns);
+        &self.columns
     }
 }
 
-fn read_piece(piece: &Piece, lines: &[u8], lane: usize) -> u32 {
-    let stored = u32::from_ne_bytes(lines.as_chunks().0[piece.line * PANEL + lane]);
-    (stored >> piece.stored_bit & piece.mask()) << piece.code_bit
+fn read_fields(layout: &PanelLayout, packed: &[u8], lane: usize, words: &mut [Words]) {
+    for field in layout.fields() {
+        for (index, word) in words[field.part.first..][..field.count].iter_mut().enumerate() {
+            word[0] = read_value(field, packed, index, lane);
+        }
+    }
+}
+
+/// `words` has the fields already.
+fn read_codes(layout: &PanelLayout, packed: &[u8], lane: usize, words: &mut [Words]) {
+    for step in 0..layout.record.numerics().block / layout.step {
+        let lines = packed[step * layout.step_lines * LINE..].as_chunks().0;
+        for (quad, pieces) in layout.quads.iter().enumerate() {
+            let stored = |source| match source {
+                Source::Line(line) => u32::from_ne_bytes(lines[line * PANEL + lane]),
+                Source::Table { lookup, index, word } => {
+                    let lookup = &layout.lookups[lookup];
+                    let at = step * layout.step / lookup.dimension + index;
+                    let bytes = lookup.fields.iter().map(|field| words[field.part.first + at][0]);
+                    let index = bytes.rfold(0, |high, byte| high << 8 | byte) as usize;
+                    // As in the kernels, bits that no index has are ignored.
+                    lookup.tables[word][index & (lookup.tables[word].len() - 1)]
+                }
+            };
+            let codes =
+                pieces.iter().fold(0, |codes, piece| codes | piece.load(stored(piece.source)));
+            words[step * layout.step / QUAD + quad][0] = codes;
+        }
+    }
 }
 
 fn read_value(field: Field, packed: &[u8], index: usize, lane: usize) -> u32 {
@@ -67,7 +94,12 @@ fn read_value(field: Field, packed: &[u8], index: usize, lane: usize) -> u32 {
     };
     let spare = 32 - field.bits;
     let topmost = cell >> (index % field.per_cell() * field.bits) << spare;
-    if field.signed { (topmost as i32 >> spare) as u32 } else { topmost >> spare }
+    match field.coding {
+        Coding::Unsigned => topmost >> spare,
+        Coding::Signed => (topmost as i32 >> spare) as u32,
+        Coding::Steps(small) => small.min as u32 + small.step as u32 * (topmost >> spare),
+        Coding::Narrowed(format) => format.value(topmost >> spare).to_bits(),
+    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! What a matrix adds to its numerics: all that is known only when it is packed.
 
-use crate::numerics::{FloatFormat, Numerics};
+use crate::numerics::{FloatFormat, Map, Numerics};
 
 /// In [`Matrix::columns`], a place that holds no weight. Its activation is zero, and its level is
 /// finite if any is.
@@ -49,5 +49,43 @@ impl Matrix {
             Some(columns) => (columns[place] != PADDING).then_some(columns[place] as usize),
             None => (place < self.k).then_some(place),
         }
+    }
+
+    /// Checks what the documentation of the fields states, and that each column has one place.
+    pub fn validate(&self, numerics: &Numerics) -> Result<(), String> {
+        let (block, repeat, k) = (numerics.block, self.repeat, self.k);
+        if numerics.repeats && !(1..=MAX_REPEAT).contains(&repeat) {
+            return Err(format!("1 to {MAX_REPEAT} blocks may share their values, not {repeat}"));
+        }
+        for (float, format) in numerics.floats().into_iter().zip(self.formats) {
+            let is_given = float.is_some_and(|float| float.format == FloatFormat::Given);
+            if is_given && matches!(format, FloatFormat::E4m3 | FloatFormat::Given) {
+                return Err(format!("a given format is f16, bf16 or f32, not {}", format.name()));
+            }
+        }
+        if numerics.map == Map::Given && self.levels.len() != 1 << numerics.code_bits {
+            let (bits, levels) = (numerics.code_bits, self.levels.len());
+            return Err(format!("codes of {bits} bits need {} levels, not {levels}", 1 << bits));
+        }
+        let Some(columns) = &self.columns else {
+            let places = k.checked_next_multiple_of(block);
+            return places.map(drop).ok_or_else(|| format!("k = {k} is too long to address"));
+        };
+        let places = columns.len();
+        if !places.is_multiple_of(block) || places < k {
+            return Err(format!(
+                "{places} places are not whole blocks of {block} with room for k = {k}"
+            ));
+        }
+        let mut placed = vec![false; k];
+        for column in (0..places).filter_map(|place| self.column(place)) {
+            match placed.get_mut(column) {
+                None => return Err(format!("there is no column {column} in weights with k = {k}")),
+                Some(true) => return Err(format!("column {column} has two places")),
+                Some(placed) => *placed = true,
+            }
+        }
+        let missing = placed.iter().position(|placed| !placed);
+        missing.map_or(Ok(()), |column| Err(format!("column {column} has no place")))
     }
 }

@@ -11,72 +11,77 @@ const BLOCK: usize = 32;
 /// Weights after which the pattern of the codes repeats.
 const STEP: usize = 32;
 
-/// One block of a panel, as it is packed.
+/// One block of a panel, as it is stored.
 #[repr(C)]
-struct Packed {
+struct Stored {
     scale: [[[u16; LANES]; PARTS]; 1],
     codes: [[[[u32; LANES]; PARTS]; 4]; BLOCK / STEP],
 }
 
 const _: () = {
-    assert!(core::mem::offset_of!(Packed, scale) == 0);
-    assert!(size_of::<Packed>() == 288);
+    assert!(core::mem::offset_of!(Stored, scale) == 0);
+    assert!(size_of::<Stored>() == 288);
 };
 
-impl Packed {
+/// One block of a panel, with all that reading it takes.
+struct Packed<'a> {
+    stored: &'a Stored,
+}
+
+impl Packed<'_> {
     #[inline]
     fn scale(&self, index: usize, part: usize) -> Floats {
-        load_f16(&self.scale[index][part])
+        load_f16(&self.stored.scale[index][part])
     }
 
     #[inline]
     fn quad_0(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][0][part]);
+        let line = load(&self.stored.codes[step][0][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     fn quad_1(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][0][part]);
+        let line = load(&self.stored.codes[step][0][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
 
     #[inline]
     fn quad_2(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][1][part]);
+        let line = load(&self.stored.codes[step][1][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     fn quad_3(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][1][part]);
+        let line = load(&self.stored.codes[step][1][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
 
     #[inline]
     fn quad_4(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][2][part]);
+        let line = load(&self.stored.codes[step][2][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     fn quad_5(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][2][part]);
+        let line = load(&self.stored.codes[step][2][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
 
     #[inline]
     fn quad_6(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][3][part]);
+        let line = load(&self.stored.codes[step][3][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     fn quad_7(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][3][part]);
+        let line = load(&self.stored.codes[step][3][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
@@ -89,6 +94,32 @@ fn stored(codes: Ints) -> Ints {
         [0, 23, 44, 62, 78, 92, 105, 117, 128, 140, 152, 165, 180, 196, 216, 240],
     ];
     look_up(&TABLE, codes)
+}
+
+/// The blocks of a panel, one after another.
+struct Stream {
+    at: *const u8,
+}
+
+impl Stream {
+    /// # Safety
+    /// `at` is the start of a block that has its fields, and `given` is its matrix's.
+    #[inline]
+    unsafe fn new(at: *const u8, _given: *const u8) -> Self {
+        Self { at }
+    }
+
+    /// # Safety
+    /// The panel has another block.
+    #[inline]
+    unsafe fn next(&mut self) -> Packed<'_> {
+        // SAFETY: these are the parts of a block, in the order in which they are packed.
+        unsafe {
+            let stored = &*self.at.cast::<Stored>();
+            self.at = self.at.add(size_of::<Stored>());
+            Packed { stored }
+        }
+    }
 }
 
 /// One block of one row of activations, quad by quad.
@@ -182,13 +213,15 @@ pub const EXPANDED_BYTES: usize = size_of::<Expanded>();
 /// Expands a run of a panel's blocks.
 ///
 /// # Safety
-/// The CPU has this instruction set. `panel` holds `blocks` packed blocks, and `out` is aligned
-/// to 64 bytes and has room for them.
-pub unsafe extern "C" fn expand(panel: *const u8, blocks: usize, out: *mut u8) {
-    for block in 0..blocks {
-        // SAFETY: the caller vouches for both, and any bytes are valid in either.
-        let (w, out) = unsafe { (&*panel.cast::<Packed>().add(block), &mut *out.cast::<Expanded>().add(block)) };
-        expand_block(w, out);
+/// The CPU has this instruction set. `panel` holds `blocks` packed blocks, the first with its
+/// fields, and `given` is their matrix's. `out` is aligned to 64 bytes and has room for them.
+pub unsafe extern "C" fn expand(panel: *const u8, blocks: usize, out: *mut u8, given: *const u8) {
+    // SAFETY: the caller vouches for every pointer, and any bytes are a valid `Expanded`.
+    unsafe {
+        let mut stream = Stream::new(panel, given);
+        for block in 0..blocks {
+            expand_block(&stream.next(), &mut *out.cast::<Expanded>().add(block));
+        }
     }
 }
 
@@ -200,19 +233,20 @@ pub unsafe extern "C" fn expand(panel: *const u8, blocks: usize, out: *mut u8) {
 ///
 /// # Safety
 /// The CPU has this instruction set. `x` holds `blocks` prepared blocks of each row, block by
-/// block. Each of `panels` holds `blocks` packed blocks. The rows of `y` lie `stride`
-/// floats apart, and are aligned to 64 bytes.
-pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize) {
+/// block. Each of `panels` holds `blocks` packed blocks, the first with its fields,
+/// and `given` is their matrix's.
+/// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
+pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, given: *const u8) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let mut y0_0 = *output(0, 0);
-        let panels = *panels.cast::<[*const Packed; 1]>();
+        let mut stream0 = Stream::new(panels.add(0).read(), given);
         for block in 0..blocks {
             let x = &*x.cast::<[Prepared; 1]>().add(block);
-            let w0 = &*panels[0].add(block);
+            let w0 = &stream0.next();
             for step in 0..BLOCK / STEP {
-                let ahead = core::ptr::from_ref(w0).cast::<u8>().wrapping_add(2048 + step * 288);
+                let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(2048 + step * 288);
                 prefetch(ahead.wrapping_add(0));
                 prefetch(ahead.wrapping_add(64));
                 prefetch(ahead.wrapping_add(128));
@@ -247,9 +281,9 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
 ///
 /// # Safety
 /// The CPU has this instruction set. `x` holds `blocks` prepared blocks of each row, block by
-/// block. Each of `panels` holds `blocks` expanded blocks. The rows of `y` lie `stride`
-/// floats apart, and are aligned to 64 bytes.
-pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize) {
+/// block. Each of `panels` holds `blocks` expanded blocks.
+/// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
+pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, _given: *const u8) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -257,10 +291,10 @@ pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const 
         let mut y1_0 = *output(1, 0);
         let mut y2_0 = *output(2, 0);
         let mut y3_0 = *output(3, 0);
-        let panels = *panels.cast::<[*const Expanded; 1]>();
+        let panel0 = panels.add(0).read().cast::<Expanded>();
         for block in 0..blocks {
             let x = &*x.cast::<[Prepared; 4]>().add(block);
-            let w0 = &*panels[0].add(block);
+            let w0 = &*panel0.add(block);
             for quad in 0..BLOCK / 4 {
                 for index in 0..4 {
                     let d0 = w0[quad][index][0];

@@ -11,9 +11,9 @@ const BLOCK: usize = 256;
 /// Weights after which the pattern of the codes repeats.
 const STEP: usize = 32;
 
-/// One block of a panel, as it is packed.
+/// One block of a panel, as it is stored.
 #[repr(C)]
-struct Packed {
+struct Stored {
     scale: [[[u16; LANES]; PARTS]; 1],
     scale_small: [[[u8; LANES]; PARTS]; 8],
     offset: [[[u16; LANES]; PARTS]; 1],
@@ -22,49 +22,54 @@ struct Packed {
 }
 
 const _: () = {
-    assert!(core::mem::offset_of!(Packed, scale) == 0);
-    assert!(core::mem::offset_of!(Packed, scale_small) == 32);
-    assert!(core::mem::offset_of!(Packed, offset) == 160);
-    assert!(core::mem::offset_of!(Packed, offset_small) == 192);
-    assert!(size_of::<Packed>() == 2368);
+    assert!(core::mem::offset_of!(Stored, scale) == 0);
+    assert!(core::mem::offset_of!(Stored, scale_small) == 32);
+    assert!(core::mem::offset_of!(Stored, offset) == 160);
+    assert!(core::mem::offset_of!(Stored, offset_small) == 192);
+    assert!(size_of::<Stored>() == 2368);
 };
 
-impl Packed {
+/// One block of a panel, with all that reading it takes.
+struct Packed<'a> {
+    stored: &'a Stored,
+}
+
+impl Packed<'_> {
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn scale(&self, index: usize, part: usize) -> Floats {
-        load_f16(&self.scale[index][part])
+        load_f16(&self.stored.scale[index][part])
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn scale_small(&self, index: usize, part: usize) -> Ints {
-        load_u8_factors(&self.scale_small[index][part])
+        load_u8_factors(&self.stored.scale_small[index][part])
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn offset(&self, index: usize, part: usize) -> Floats {
-        load_f16(&self.offset[index][part])
+        load_f16(&self.stored.offset[index][part])
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn offset_small(&self, index: usize, part: usize) -> Ints {
-        load_u8_pairs(&self.offset_small[index][part])
+        load_u8_pairs(&self.stored.offset_small[index][part])
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_0(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][0][part]);
+        let line = load(&self.stored.codes[step][0][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_1(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][0][part]);
+        let line = load(&self.stored.codes[step][0][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
@@ -72,14 +77,14 @@ impl Packed {
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_2(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][1][part]);
+        let line = load(&self.stored.codes[step][1][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_3(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][1][part]);
+        let line = load(&self.stored.codes[step][1][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
@@ -87,14 +92,14 @@ impl Packed {
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_4(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][2][part]);
+        let line = load(&self.stored.codes[step][2][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_5(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][2][part]);
+        let line = load(&self.stored.codes[step][2][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
@@ -102,14 +107,14 @@ impl Packed {
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_6(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][3][part]);
+        let line = load(&self.stored.codes[step][3][part]);
         mask(line, 0b00001111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
     fn quad_7(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][3][part]);
+        let line = load(&self.stored.codes[step][3][part]);
         let line = right::<4>(line);
         mask(line, 0b00001111)
     }
@@ -120,6 +125,33 @@ impl Packed {
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 fn stored(codes: Ints) -> Ints {
     codes
+}
+
+/// The blocks of a panel, one after another.
+struct Stream {
+    at: *const u8,
+}
+
+impl Stream {
+    /// # Safety
+    /// `at` is the start of a block that has its fields, and `given` is its matrix's.
+    #[inline]
+    unsafe fn new(at: *const u8, _given: *const u8) -> Self {
+        Self { at }
+    }
+
+    /// # Safety
+    /// The panel has another block.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+    unsafe fn next(&mut self) -> Packed<'_> {
+        // SAFETY: these are the parts of a block, in the order in which they are packed.
+        unsafe {
+            let stored = &*self.at.cast::<Stored>();
+            self.at = self.at.add(size_of::<Stored>());
+            Packed { stored }
+        }
+    }
 }
 
 /// Activations that share a scale.
@@ -225,10 +257,11 @@ pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, row
 ///
 /// # Safety
 /// The CPU has this instruction set. `x` holds `blocks` prepared blocks of each row, block by
-/// block. Each of `panels` holds `blocks` packed blocks. The rows of `y` lie `stride`
-/// floats apart, and are aligned to 64 bytes.
+/// block. Each of `panels` holds `blocks` packed blocks, the first with its fields,
+/// and `given` is their matrix's.
+/// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, skip: isize) {
+pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, skip: isize, given: *const u8) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -236,29 +269,30 @@ pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8
         let mut y0_1 = *output(0, 1);
         let mut y1_0 = *output(1, 0);
         let mut y1_1 = *output(1, 1);
-        let panels = *panels.cast::<[*const Packed; 2]>();
+        let mut stream0 = Stream::new(panels.add(0).read(), given);
+        let mut stream1 = Stream::new(panels.add(1).read(), given);
         // Prefetching is this many blocks ahead, which may be some calls and a rest.
         const AHEAD: usize = 3;
         let (calls, rest) = (AHEAD / blocks.max(1), AHEAD % blocks.max(1));
         for block in 0..blocks {
             let skips = calls + usize::from(block + rest >= blocks);
-            let lead = skips.wrapping_mul(skip as usize).wrapping_add(AHEAD * size_of::<Packed>());
+            let lead = skips.wrapping_mul(skip as usize).wrapping_add(AHEAD * size_of::<Stored>());
             let x = &*x.cast::<[Prepared; 2]>().add(block);
-            let w0 = &*panels[0].add(block);
-            let w1 = &*panels[1].add(block);
+            let w0 = &stream0.next();
+            let w1 = &stream1.next();
             for round in 0..1 {
                 let mut sum0_0 = splat(0);
                 let mut sum0_1 = splat(0);
                 let mut sum1_0 = splat(0);
                 let mut sum1_1 = splat(0);
                 for step in 8 * round..8 * (round + 1) {
-                    let ahead = core::ptr::from_ref(w0).cast::<u8>().wrapping_add(lead).wrapping_add(step * 296);
+                    let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(lead).wrapping_add(step * 296);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));
                     prefetch(ahead.wrapping_add(192));
                     prefetch(ahead.wrapping_add(256));
-                    let ahead = core::ptr::from_ref(w1).cast::<u8>().wrapping_add(lead).wrapping_add(step * 296);
+                    let ahead = core::ptr::from_ref(w1.stored).cast::<u8>().wrapping_add(lead).wrapping_add(step * 296);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));

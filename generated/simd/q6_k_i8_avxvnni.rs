@@ -11,85 +11,90 @@ const BLOCK: usize = 256;
 /// Weights after which the pattern of the codes repeats.
 const STEP: usize = 32;
 
-/// One block of a panel, as it is packed.
+/// One block of a panel, as it is stored.
 #[repr(C)]
-struct Packed {
+struct Stored {
     scale: [[[u16; LANES]; PARTS]; 1],
     scale_small: [[[u8; LANES]; PARTS]; 16],
     codes: [[[[u32; LANES]; PARTS]; 6]; BLOCK / STEP],
 }
 
 const _: () = {
-    assert!(core::mem::offset_of!(Packed, scale) == 0);
-    assert!(core::mem::offset_of!(Packed, scale_small) == 32);
-    assert!(size_of::<Packed>() == 3360);
+    assert!(core::mem::offset_of!(Stored, scale) == 0);
+    assert!(core::mem::offset_of!(Stored, scale_small) == 32);
+    assert!(size_of::<Stored>() == 3360);
 };
 
-impl Packed {
+/// One block of a panel, with all that reading it takes.
+struct Packed<'a> {
+    stored: &'a Stored,
+}
+
+impl Packed<'_> {
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn scale(&self, index: usize, part: usize) -> Floats {
-        load_f16(&self.scale[index][part])
+        load_f16(&self.stored.scale[index][part])
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn scale_small(&self, index: usize, part: usize) -> Ints {
-        load_i8_factors(&self.scale_small[index][part])
+        load_i8_factors(&self.stored.scale_small[index][part])
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_0(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][0][part]);
+        let line = load(&self.stored.codes[step][0][part]);
         mask(line, 0b00111111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_1(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][1][part]);
+        let line = load(&self.stored.codes[step][1][part]);
         mask(line, 0b00111111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_2(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][2][part]);
+        let line = load(&self.stored.codes[step][2][part]);
         mask(line, 0b00111111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_3(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][3][part]);
+        let line = load(&self.stored.codes[step][3][part]);
         mask(line, 0b00111111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_4(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][4][part]);
+        let line = load(&self.stored.codes[step][4][part]);
         mask(line, 0b00111111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_5(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][5][part]);
+        let line = load(&self.stored.codes[step][5][part]);
         mask(line, 0b00111111)
     }
 
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_6(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][0][part]);
+        let line = load(&self.stored.codes[step][0][part]);
         let line = right::<6>(line);
         let codes = mask(line, 0b00000011);
-        let line = load(&self.codes[step][1][part]);
+        let line = load(&self.stored.codes[step][1][part]);
         let line = right::<4>(line);
         let codes = or(codes, mask(line, 0b00001100));
-        let line = load(&self.codes[step][2][part]);
+        let line = load(&self.stored.codes[step][2][part]);
         let line = right::<2>(line);
         or(codes, mask(line, 0b00110000))
     }
@@ -97,13 +102,13 @@ impl Packed {
     #[inline]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     fn quad_7(&self, step: usize, part: usize) -> Ints {
-        let line = load(&self.codes[step][3][part]);
+        let line = load(&self.stored.codes[step][3][part]);
         let line = right::<6>(line);
         let codes = mask(line, 0b00000011);
-        let line = load(&self.codes[step][4][part]);
+        let line = load(&self.stored.codes[step][4][part]);
         let line = right::<4>(line);
         let codes = or(codes, mask(line, 0b00001100));
-        let line = load(&self.codes[step][5][part]);
+        let line = load(&self.stored.codes[step][5][part]);
         let line = right::<2>(line);
         or(codes, mask(line, 0b00110000))
     }
@@ -114,6 +119,33 @@ impl Packed {
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 fn stored(codes: Ints) -> Ints {
     codes
+}
+
+/// The blocks of a panel, one after another.
+struct Stream {
+    at: *const u8,
+}
+
+impl Stream {
+    /// # Safety
+    /// `at` is the start of a block that has its fields, and `given` is its matrix's.
+    #[inline]
+    unsafe fn new(at: *const u8, _given: *const u8) -> Self {
+        Self { at }
+    }
+
+    /// # Safety
+    /// The panel has another block.
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+    unsafe fn next(&mut self) -> Packed<'_> {
+        // SAFETY: these are the parts of a block, in the order in which they are packed.
+        unsafe {
+            let stored = &*self.at.cast::<Stored>();
+            self.at = self.at.add(size_of::<Stored>());
+            Packed { stored }
+        }
+    }
 }
 
 /// Activations that share a scale.
@@ -217,24 +249,25 @@ pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, row
 ///
 /// # Safety
 /// The CPU has this instruction set. `x` holds `blocks` prepared blocks of each row, block by
-/// block. Each of `panels` holds `blocks` packed blocks. The rows of `y` lie `stride`
-/// floats apart, and are aligned to 64 bytes.
+/// block. Each of `panels` holds `blocks` packed blocks, the first with its fields,
+/// and `given` is their matrix's.
+/// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize) {
+pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, given: *const u8) {
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let mut y0_0 = *output(0, 0);
         let mut y0_1 = *output(0, 1);
-        let panels = *panels.cast::<[*const Packed; 1]>();
+        let mut stream0 = Stream::new(panels.add(0).read(), given);
         for block in 0..blocks {
             let x = &*x.cast::<[Prepared; 1]>().add(block);
-            let w0 = &*panels[0].add(block);
+            let w0 = &stream0.next();
             for round in 0..1 {
                 let mut sum0_0 = splat(0);
                 let mut sum0_1 = splat(0);
                 for step in 8 * round..8 * (round + 1) {
-                    let ahead = core::ptr::from_ref(w0).cast::<u8>().wrapping_add(2048 + step * 420);
+                    let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(2048 + step * 420);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));

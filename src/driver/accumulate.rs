@@ -20,15 +20,16 @@ impl Plan<'_> {
         rows: usize,
         columns: Range<usize>,
     ) -> &'s mut [f32] {
-        let (Panels { data, block_bytes, .. }, tile) = (self.panels, self.variant.tile);
+        let (Panels { data, layout, panel_bytes, .. }, tile) = (self.panels, self.variant.tile);
         let (data, tiles) = (&data[..], rows.div_ceil(tile.m));
         let sums = aligned(&mut scratch.sums, tiles * tile.m * blocking.window);
         let expanded = aligned(&mut scratch.expanded, blocking.expanded_bytes);
         sums.fill(0.0);
-        let offset = |panel: usize, block: usize| (panel * blocking.blocks + block) * block_bytes;
+        // A slab starts where fields are stored, so its start is the size of what is before it.
+        let offset = |panel: usize, block: usize| panel * panel_bytes + layout.bytes_of(block);
         let last_panel = (columns.end - 1) / PANEL;
         for slab in chunks(0..blocking.blocks, blocking.slab) {
-            let slab_bytes = slab.len() * block_bytes;
+            let slab_bytes = layout.bytes_of(slab.len());
             for strip in columns.clone().step_by(tile.n) {
                 // Past the last panel a tile reads that one again, into columns that nobody finishes.
                 let packed = |index: usize| {
@@ -63,12 +64,17 @@ impl Plan<'_> {
                             y.as_mut_ptr(),
                             blocking.window,
                             skip,
+                            self.given(),
                         )
                     };
                 }
             }
         }
         sums
+    }
+
+    fn given(&self) -> *const u8 {
+        std::sync::Arc::as_ptr(&self.panels.given).cast()
     }
 
     /// Where the tile finds `blocks` blocks of each of its panels: in place, or expanded into `room`.
@@ -83,7 +89,7 @@ impl Plan<'_> {
             let rooms = room.chunks_exact_mut(blocks * self.routines.expanded_bytes);
             for (panel, room) in panels[..self.variant.tile.n / PANEL].iter_mut().zip(rooms) {
                 // SAFETY: both hold that many blocks; see `new` for the rest.
-                unsafe { expand(*panel, blocks, room.as_mut_ptr()) };
+                unsafe { expand(*panel, blocks, room.as_mut_ptr(), self.given()) };
                 *panel = room.as_ptr();
             }
         }

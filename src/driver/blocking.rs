@@ -44,9 +44,11 @@ pub(super) struct Blocking {
 impl Blocking {
     /// `m` and the weights' `n` are not zero.
     pub fn new(plan: &Plan, m: usize, threads: usize) -> Self {
-        let (n, k, tile) = (plan.panels.n, plan.panels.k, plan.variant.tile);
+        let (n, k, tile) = (plan.panels.n, plan.panels.places, plan.variant.tile);
         let blocks = k / plan.panels.block;
-        let slab = even_part(blocks.max(1), plan.variant.depth / plan.panels.block);
+        let repeat = plan.panels.layout.repeat;
+        let slab = repeat * even_part(blocks.div_ceil(repeat).max(1), slab_groups(plan));
+        let slab = slab.min(blocks.max(1));
         let block_bytes = tile.m * plan.routines.prepared_bytes;
         let tile_bytes = blocks * block_bytes;
         let pass_tiles = even_part(m.div_ceil(tile.m), PASS_BYTES / tile_bytes.max(1));
@@ -109,9 +111,9 @@ pub(super) struct Room {
 impl Room {
     pub fn new(plan: &Plan, m: usize) -> Self {
         let Plan { panels, variant, routines } = plan;
-        let (blocks, rows) = (panels.k / panels.block, m.saturating_add(MAX_ROWS - 1));
+        let (blocks, rows) = (panels.places / panels.block, m.saturating_add(MAX_ROWS - 1));
         let row_bytes = blocks * routines.prepared_bytes;
-        let slab = (variant.depth / panels.block).min(blocks).max(1);
+        let slab = (slab_groups(plan) * panels.layout.repeat).min(blocks).max(1);
         Self {
             prepared_bytes: rows
                 .saturating_mul(row_bytes)
@@ -120,6 +122,11 @@ impl Room {
             expanded_bytes: variant.tile.n / PANEL * slab * routines.expanded_bytes,
         }
     }
+}
+
+/// The most groups in a slab. A group is the blocks that share their fields, and is never cut.
+fn slab_groups(plan: &Plan) -> usize {
+    (plan.variant.depth / (plan.panels.block * plan.panels.layout.repeat)).max(1)
 }
 
 /// The size of the parts when `total` is cut evenly into the fewest of at most `most`.

@@ -17,7 +17,7 @@ use crate::rows::Geometry;
 use crate::{Element, Epilogue, Float, Result, RowsMut};
 use blocking::{Blocking, Room};
 pub(crate) use finish::{Finisher, Sums};
-use source::{Matrix, Source};
+use source::{Matrix, Placed, Source};
 
 /// The entry points of one generated tile. `templates/simd` states their contracts.
 #[derive(Clone, Copy)]
@@ -27,12 +27,13 @@ pub struct Routines {
     pub prepare: unsafe extern "C" fn(*const f32, usize, *mut u8, usize),
     /// The size of a prepared block of one row.
     pub prepared_bytes: usize,
-    /// `(panel, blocks, out)`, if the tile reads expanded panels.
-    pub expand: Option<unsafe extern "C" fn(*const u8, usize, *mut u8)>,
+    /// `(panel, blocks, out, given)`, if the tile reads expanded panels.
+    pub expand: Option<unsafe extern "C" fn(*const u8, usize, *mut u8, *const u8)>,
     /// The size of an expanded block of one panel.
     pub expanded_bytes: usize,
-    /// `(x, panels, blocks, y, stride, skip)`
-    pub multiply: unsafe extern "C" fn(*const u8, *const *const u8, usize, *mut f32, usize, isize),
+    /// `(x, panels, blocks, y, stride, skip, given)`
+    pub multiply:
+        unsafe extern "C" fn(*const u8, *const *const u8, usize, *mut f32, usize, isize, *const u8),
 }
 
 /// Memory that is kept from call to call. Its contents never reach a result.
@@ -104,6 +105,7 @@ impl<'a> Plan<'a> {
         if m == 0 || self.panels.n == 0 {
             return;
         }
+        let source = &Placed { columns: source, panels: self.panels };
         let blocking = Blocking::new(self, m, pool.threads());
         // All of it here, so that whether a call allocates does not depend on who takes a task.
         let room = Room::new(self, m);
@@ -160,7 +162,7 @@ impl<'a> Plan<'a> {
                 };
                 for lane in 0..height {
                     let row = (rows.start + tile * height + lane).min(rows.end - 1);
-                    let x = &source.row(row, room)[..self.panels.k];
+                    let x = &source.row(row, room)[..self.panels.places];
                     let out = &mut out[lane * self.routines.prepared_bytes..];
                     // SAFETY: `x` is a whole row and `out` has a tile's room; see `new` for the rest.
                     unsafe {

@@ -17,6 +17,7 @@ static ENGINE: LazyLock<Tera> = LazyLock::new(|| {
         "routines",
         "module",
         "packed",
+        "stream",
         "tile",
         "prefetch",
         "i8/prepare",

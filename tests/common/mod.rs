@@ -32,13 +32,18 @@ pub struct Problem {
 }
 
 impl Problem {
+    #[allow(dead_code, reason = "each test uses a part")]
     pub fn new(signature: &Signature, [m, n, k]: [usize; 3], fill: Fill, rng: &mut Rng) -> Self {
-        let inputs = Inputs::new(signature, [m, n, k], fill, rng);
+        Self::of(Inputs::new(signature, [m, n, k], fill, rng))
+    }
+
+    pub fn of(inputs: Inputs) -> Self {
+        let Inputs { signature, matrix, shape: [m, ..], .. } = &inputs;
         let read = |row, block, lane, words: &mut [Words]| inputs.read(row, block, lane, words);
         Self {
             description: inputs.to_string(),
-            panels: Panels::pack(signature, [n, k], read).unwrap(),
-            expected: reference::matmul(signature, [m, n, k], &inputs.x, read),
+            panels: Panels::pack_matrix(signature, matrix.clone(), read).unwrap(),
+            expected: reference::matmul_of(signature, matrix, *m, &inputs.x, read),
             x: inputs.x,
         }
     }

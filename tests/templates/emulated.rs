@@ -47,8 +47,8 @@ pub fn _mm512_set1_ps(x: f32) -> __m512 { floats(|_| x) }
 pub fn _mm512_setr4_epi32(a: i32, b: i32, c: i32, d: i32) -> __m512i { cast([[a, b, c, d]; 4]) }
 pub fn _mm512_broadcast_i32x4(v: __m128i) -> __m512i { cast([v; 4]) }
 pub unsafe fn _mm512_loadu_si512(from: *const __m512i) -> __m512i { unsafe { from.read_unaligned() } }
-pub unsafe fn _mm512_i32gather_ps<const SCALE: i32>(offsets: __m512i, base: *const f32) -> __m512 {
-    floats(|i| unsafe { *base.byte_offset((offsets.0[i] * SCALE) as isize) })
+pub unsafe fn _mm512_i32gather_epi32<const SCALE: i32>(offsets: __m512i, base: *const i32) -> __m512i {
+    ints(|i| unsafe { *base.byte_offset((offsets.0[i] * SCALE) as isize) })
 }
 
 pub fn _mm512_castsi512_ps(v: __m512i) -> __m512 { cast(v) }
@@ -64,6 +64,7 @@ pub fn _mm512_cvtph_ps(v: __m256i) -> __m512 {
 
 pub fn _mm512_slli_epi32<const BITS: u32>(v: __m512i) -> __m512i { ints(|i| v.0[i] << BITS) }
 pub fn _mm512_srli_epi32<const BITS: u32>(v: __m512i) -> __m512i { ints(|i| (v.0[i] as u32 >> BITS) as i32) }
+pub fn _mm512_srlv_epi32(v: __m512i, by: __m512i) -> __m512i { ints(|i| (v.0[i] as u32).unbounded_shr(by.0[i] as u32) as i32) }
 pub fn _mm512_and_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] & b.0[i]) }
 pub fn _mm512_or_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] | b.0[i]) }
 pub fn _mm512_xor_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] ^ b.0[i]) }
@@ -78,6 +79,7 @@ pub fn _mm512_shuffle_epi8(v: __m512i, order: __m512i) -> __m512i {
     cast(from_fn::<u8, 64, _>(|i| if order[i] >= 0x80 { 0 } else { v[i / 16 * 16 + order[i] as usize % 16] }))
 }
 
+pub fn _mm512_permutex2var_ps(a: __m512, order: __m512i, b: __m512) -> __m512 { floats(|i| [a, b][order.0[i] as usize / 16 % 2].0[order.0[i] as usize % 16]) }
 pub fn _mm512_add_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] + b.0[i]) }
 pub fn _mm512_sub_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] - b.0[i]) }
 pub fn _mm512_mul_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] * b.0[i]) }

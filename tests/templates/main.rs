@@ -12,7 +12,7 @@ mod formats;
 use std::path::Path;
 use std::process::Command;
 
-use common::inputs::random_signature;
+use common::inputs::{Inputs, random_matrix, random_rich_signature, random_signature};
 use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
 use nibblesmith::internal::{Routines, missing_features};
@@ -42,6 +42,10 @@ fn the_built_in_numerics_and_the_edges_of_every_range() {
             "i8/512",
         ),
         ("block=8 bits=2 map=floats:-1,-0,0.3,1 zero=0..3/4 scale=bf16/8 offset=f32/4", "f32"),
+        ("block=32 bits=4 map=linear:0 zero=0..16/32 scale=given/32 repeats", "i8/32"),
+        ("block=32 bits=4 map=linear:-8 float_zero=given/32 scale=given/32 repeats", "i8/64"),
+        ("block=32 bits=4 map=given scale=e4m3/16 gain=given", "f32"),
+        ("block=32 bits=16 map=plain:f16 scale=f32/32", "f32"),
     ];
     for (seed, (numerics, mode)) in (0..).zip(cases) {
         check(
@@ -81,7 +85,8 @@ fn random_numerics() {
     let (first, end) = seeds.split_once("..").expect("a range of seeds");
     for seed in first.parse().unwrap()..end.parse().unwrap() {
         let mut rng = Rng::with_seed(seed);
-        check(&random_signature(seed as u32 % 8 + 1, &mut rng), &mut rng);
+        let random = if seed % 16 < 6 { random_signature } else { random_rich_signature };
+        check(&random(seed as u32 % 8 + 1, &mut rng), &mut rng);
     }
 }
 
@@ -110,16 +115,17 @@ fn check_tiles(signature: &Signature, tiles: &[Tile], opt_level: u8, rng: &mut R
     let folder = tempfile::tempdir().unwrap();
     let library = compile(signature, tiles, opt_level, folder.path());
     let block = signature.numerics().block;
+    let blocks = if signature.numerics().repeats { 7 } else { 3 };
     for fill in Fill::ALL {
-        let problem =
-            Problem::new(signature, [rng.usize(1..15), rng.usize(1..90), 3 * block], fill, rng);
+        let matrix = random_matrix(signature.numerics(), [rng.usize(1..90), blocks], rng);
+        let problem = Problem::of(Inputs::of(signature, rng.usize(1..15), matrix, fill, rng));
         for &tile in tiles {
             // SAFETY: the library exports this type under the tile's name, generated for this
             // signature, with intrinsics that are either present or emulated.
             unsafe {
                 let routines = **library.get::<*const Routines>(tile.to_string().as_str()).unwrap();
                 problem.check(
-                    Variant { tile, depth: rng.usize(1..4) * block },
+                    Variant { tile, depth: rng.usize(1..=blocks) * block },
                     &routines,
                     rng.usize(1..4),
                 );

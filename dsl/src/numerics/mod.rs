@@ -105,7 +105,7 @@ pub enum FloatFormat {
     Bf16,
     /// IEEE single precision.
     F32,
-    /// The OCP byte, whose `0x7f` and `0xff` are NaN.
+    /// The OCP byte, but without NaN: `0x7f` is 480 and `0xff` is -480.
     E4m3,
     /// An `f32` in a record, which is known to fit one of [`Matrix::formats`].
     Given,
@@ -280,7 +280,6 @@ impl FloatFormat {
     pub fn value(self, bits: u32) -> f32 {
         match self {
             Self::F32 | Self::Given => f32::from_bits(bits),
-            Self::E4m3 if bits & 0x7f == 0x7f => f32::NAN,
             // Its exponent's bias is 8 less than that of `f16`.
             Self::E4m3 => 256.0 * Self::F16.value((bits & 0x80) << 8 | (bits & 0x7f) << 7),
             Self::Bf16 => f32::from_bits(bits << 16),

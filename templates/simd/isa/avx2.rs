@@ -35,6 +35,15 @@ fn load_bf16(from: &[u16; 8]) -> Floats {
     _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(load_16_bytes(from))))
 }
 
+fn load_e4m3(from: &[u8; 8]) -> Floats {
+    mul_floats(_mm256_cvtph_ps(e4m3_as_f16(_mm_cvtsi64_si128(i64::from_le_bytes(*from)))), splat_float(256.0))
+}
+
+/// A 256th of each of the low eight bytes.
+fn e4m3_as_f16(bytes: __m128i) -> __m128i {
+    _mm_and_si128(_mm_slli_epi16::<7>(_mm_cvtepi8_epi16(bytes)), _mm_set1_epi16(!0x4000))
+}
+
 fn load_u8(from: &[u8; 8]) -> Ints {
     _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*from)))
 }
@@ -99,6 +108,10 @@ fn right<const BITS: i32>(v: Ints) -> Ints {
     _mm256_srli_epi32::<BITS>(v)
 }
 
+fn right_by(v: Ints, bits: usize) -> Ints {
+    _mm256_srlv_epi32(v, splat(bits as i32))
+}
+
 /// Keeps the same bits of every byte.
 fn mask(v: Ints, bits: u8) -> Ints {
     _mm256_and_si256(v, _mm256_set1_epi8(bits as i8))
@@ -126,10 +139,21 @@ fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
     found
 }
 
-/// Replaces each lane with the float whose bits it indexes.
-fn gather<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+/// Replaces each lane with the word that its low bits index.
+fn gather<const N: usize>(table: &[u32; N], indices: Ints) -> Ints {
     // SAFETY: the mask keeps every index below `N`.
-    unsafe { _mm256_i32gather_ps::<4>(table.as_ptr().cast(), _mm256_and_si256(codes, splat(N as i32 - 1))) }
+    unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(indices, splat(N as i32 - 1))) }
+}
+
+/// Replaces each lane with the float whose bits it indexes.
+fn pick<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+    let eight = |first: usize| _mm256_permutevar8x32_ps(load_f32(&core::array::from_fn(|i| table[(first + i) % N])), codes);
+    let sixteen = |first: usize| _mm256_blendv_ps(eight(first), eight(first + 8), _mm256_castsi256_ps(left::<28>(codes)));
+    match N {
+        ..=8 => eight(0),
+        16 => sixteen(0),
+        _ => _mm256_castsi256_ps(gather(table, codes)),
+    }
 }
 
 /// Adds the products of four unsigned and four signed bytes to each lane's partial sum, which

@@ -32,6 +32,12 @@ fn load_bf16(from: &[u16; 16]) -> Floats {
     _mm512_castsi512_ps(left::<16>(_mm512_cvtepu16_epi32(load_halves(from))))
 }
 
+fn load_e4m3(from: &[u8; 16]) -> Floats {
+    let bytes = load_16_bytes(from);
+    let halves = _mm256_set_m128i(e4m3_as_f16(_mm_srli_si128::<8>(bytes)), e4m3_as_f16(bytes));
+    mul_floats(_mm512_cvtph_ps(halves), splat_float(256.0))
+}
+
 fn load_u8(from: &[u8; 16]) -> Ints {
     _mm512_cvtepu8_epi32(load_16_bytes(from))
 }
@@ -54,6 +60,10 @@ fn left<const BITS: u32>(v: Ints) -> Ints {
 
 fn right<const BITS: u32>(v: Ints) -> Ints {
     _mm512_srli_epi32::<BITS>(v)
+}
+
+fn right_by(v: Ints, bits: usize) -> Ints {
+    _mm512_srlv_epi32(v, splat(bits as i32))
 }
 
 /// Keeps the same bits of every byte.
@@ -82,10 +92,19 @@ fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
     found
 }
 
-/// Replaces each lane with the float whose bits it indexes.
-fn gather<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+/// Replaces each lane with the word that its low bits index.
+fn gather<const N: usize>(table: &[u32; N], indices: Ints) -> Ints {
     // SAFETY: the mask keeps every index below `N`.
-    unsafe { _mm512_i32gather_ps::<4>(_mm512_and_si512(codes, splat(N as i32 - 1)), table.as_ptr().cast()) }
+    unsafe { _mm512_i32gather_epi32::<4>(_mm512_and_si512(indices, splat(N as i32 - 1)), table.as_ptr().cast()) }
+}
+
+/// Replaces each lane with the float whose bits it indexes.
+fn pick<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+    let sixteen = |first: usize| load_f32(&core::array::from_fn(|i| table[(first + i) % N]));
+    match N {
+        ..=32 => _mm512_permutex2var_ps(sixteen(0), codes, sixteen(16)),
+        _ => _mm512_castsi512_ps(gather(table, codes)),
+    }
 }
 
 /// Adds the products of four unsigned and four signed bytes to each lane.

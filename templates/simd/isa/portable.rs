@@ -43,6 +43,13 @@ fn load_bf16(from: &[u16; LANES]) -> Floats {
     lanes(|i| f32::from_bits(u32::from(from[i]) << 16))
 }
 
+#[inline(never)]
+fn load_e4m3(from: &[u8; LANES]) -> Floats {
+    // As `f16`, the same bits are a 256th of the value.
+    let half = |byte: u16| (byte & 0x80) << 8 | (byte & 0x7f) << 7;
+    mul_floats(load_f16(&lanes(|i| half(from[i].into()))), splat_float(256.0))
+}
+
 fn load_u8(from: &[u8; LANES]) -> Ints {
     lanes(|i| i32::from(from[i]))
 }
@@ -69,6 +76,10 @@ fn right<const BITS: u32>(v: Ints) -> Ints {
     lanes(|i| (v[i] as u32 >> BITS) as i32)
 }
 
+fn right_by(v: Ints, bits: usize) -> Ints {
+    lanes(|i| (v[i] as u32 >> bits) as i32)
+}
+
 /// Keeps the same bits of every byte.
 fn mask(v: Ints, bits: u8) -> Ints {
     lanes(|i| v[i] & i32::from_le_bytes([bits; 4]))
@@ -90,8 +101,14 @@ fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
     lanes(|i| i32::from_le_bytes(codes[i].to_le_bytes().map(entry)))
 }
 
+/// Replaces each lane with the word that its low bits index.
+#[inline(never)]
+fn gather<const N: usize>(table: &[u32; N], indices: Ints) -> Ints {
+    lanes(|i| table[indices[i] as usize % N] as i32)
+}
+
 /// Replaces each lane with the float whose bits it indexes.
-fn gather<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+fn pick<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
     lanes(|i| f32::from_bits(table[codes[i] as usize % N]))
 }
 

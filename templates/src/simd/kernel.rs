@@ -1,11 +1,12 @@
 //! Everything that the templates say about one kernel on one instruction set.
 
 use nibblesmith_dsl::gcd;
-use nibblesmith_dsl::numerics::{self, Map, Numerics, QUAD};
-use nibblesmith_dsl::panel::{self, FactorFields, LINE, PANEL, PanelLayout};
+use nibblesmith_dsl::numerics::{Map, Numerics, QUAD};
+use nibblesmith_dsl::panel::{FactorFields, LINE, PANEL, PanelLayout};
 use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::variant::{self, Isa};
 
+use super::packed::{self, Field, Packed, Piece, Smalls};
 use super::{digits, operations};
 use crate::engine::context;
 
@@ -21,13 +22,14 @@ context! {
         block: usize,
         step: usize,
         step_lines: usize,
-        packed_bytes: usize,
+        packed: Packed,
         fields: Vec<Field>,
         quads: Vec<Vec<Piece>>,
         digits: Vec<Digit>,
         scale: Groups,
-        /// The zero's group length.
+        /// The zeros' group lengths.
         zero: Option<usize>,
+        float_zero: Option<usize>,
         offset: Option<Groups>,
         integer: Option<Integer>,
         float: Option<Float>,
@@ -36,24 +38,8 @@ context! {
         tiles: Vec<Tile>,
     }
 
-    /// An array of group values in a packed block.
-    struct Field {
-        name: String,
-        at: usize,
-        /// The values that can be loaded, and the cells that hold them.
-        count: usize,
-        cells: usize,
-        /// For cells of two nibbles, whether a load takes `"one"` or `"both"`.
-        nibbles: Option<&'static str>,
-        lane_type: String,
-        vector_type: &'static str,
-        load: String,
-    }
-
     /// The weights that one index of each of a factor's fields covers.
     struct Groups { float: usize, small: Option<usize> }
-
-    struct Piece { line: usize, shift: Option<&'static str>, distance: u32, mask: String }
 
     /// A function from codes to the bytes that are multiplied.
     struct Digit { name: &'static str, meaning: String, bias: i32, table: Option<Vec<Vec<i32>>> }
@@ -80,7 +66,15 @@ context! {
     struct Run { index: usize, start: usize, quads: Vec<usize>, ends_span: bool, span_start: usize }
 
     /// What only `f32` activations need.
-    struct Float { bias: i32, subtracts: bool, levels: Option<Vec<Level>>, run_quads: usize }
+    struct Float {
+        is_plain: bool,
+        bias: i32,
+        subtracts: bool,
+        codes: usize,
+        levels: Option<Vec<Level>>,
+        levels_given: bool,
+        run_quads: usize,
+    }
 
     struct Level { bits: String, value: String }
 
@@ -111,6 +105,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
     let (numerics, layout) = (signature.numerics(), PanelLayout::new(signature));
     let is_integer = signature.mode() != Mode::F32;
     let narrow = is_integer && operations::has_narrow_partials(isa);
+    let smalls = if is_integer { Smalls::Factors { narrow } } else { Smalls::Integers };
     let (digits, most_quads) = describe_digits(numerics, narrow);
     let tiles: Vec<Tile> = tiles
         .iter()
@@ -124,7 +119,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
     let step_bytes = layout.bytes.div_ceil(numerics.block / layout.step);
     Kernel {
         fingerprint: signature.fingerprint(),
-        signature: signature.to_string(),
+        signature: without_entries(signature),
         isa: isa.name(),
         target_feature: operations::target_feature(isa),
         // The prepare stage is plain Rust, which LLVM would fill with slow gathers for AVX-512.
@@ -138,23 +133,32 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         block: numerics.block,
         step: layout.step,
         step_lines: layout.step_lines,
-        packed_bytes: layout.bytes,
-        fields: describe_fields(numerics, &layout, is_integer),
-        quads: layout
-            .quads
-            .iter()
-            .map(|pieces| pieces.iter().map(describe_piece).collect())
-            .collect(),
+        packed: packed::describe(numerics, &layout),
+        fields: packed::fields(numerics, &layout, smalls),
+        quads: packed::quads(&layout),
         scale: groups(layout.scale),
         zero: numerics.zero.map(|zero| zero.group),
+        float_zero: numerics.float_zero.map(|zero| zero.group),
         offset: layout.offset.map(groups),
         integer: describe_integer(signature, &layout, &digits, most_quads),
-        float: (!is_integer).then(|| describe_float(numerics, &layout, digits[0].bias)),
+        float: (!is_integer).then(|| {
+            describe_float(numerics, &layout, digits.first().map_or(0, |digit| digit.bias))
+        }),
         digits,
         prefetch: Prefetch { step_bytes, lines: (0..step_bytes).step_by(LINE).collect() },
         expands: tiles.iter().any(|tile| tile.expanded),
         tiles,
     }
+}
+
+/// The text of `signature`, less the pages that its codebooks would fill.
+fn without_entries(signature: &Signature) -> String {
+    let text = signature.to_string();
+    let words = text.split(' ').map(|word| match word.rsplit_once(':') {
+        Some((shape, _)) if word.starts_with("book=") => shape,
+        _ => word,
+    });
+    words.collect::<Vec<_>>().join(" ")
 }
 
 fn describe_tile(tile: &variant::Tile, layout: &PanelLayout) -> Tile {
@@ -181,66 +185,11 @@ fn prefetch_distance(tile: &variant::Tile) -> usize {
     if tile.isa == Isa::Avx512Vnni { 12288 / (tile.n / PANEL) } else { 2048 }
 }
 
-fn describe_piece(piece: &panel::Piece) -> Piece {
-    let direction = if piece.stored_bit > piece.code_bit { "right" } else { "left" };
-    Piece {
-        line: piece.line,
-        shift: (piece.stored_bit != piece.code_bit).then_some(direction),
-        distance: piece.stored_bit.abs_diff(piece.code_bit),
-        mask: format!("{:#010b}", ((1 << piece.width) - 1) << piece.code_bit),
-    }
-}
-
-fn describe_fields(numerics: &Numerics, layout: &PanelLayout, is_integer: bool) -> Vec<Field> {
-    let field = |name: &str, field: panel::Field, vector_type, load| Field {
-        name: name.into(),
-        at: field.at,
-        count: numerics.block / field.part.group / field.bundle,
-        cells: numerics.block / field.part.group / field.per_cell(),
-        nibbles: (field.bits == 4).then_some(if field.bundle == 2 { "both" } else { "one" }),
-        lane_type: format!("u{}", 8 * field.cell_bytes()),
-        vector_type,
-        load,
-    };
-    let small = |name: &str, (small, stored): (numerics::Small, panel::Field), as_factors: bool| {
-        let form = if as_factors {
-            "_factors"
-        } else if stored.cell_bytes() == 2 {
-            "_pairs"
-        } else {
-            ""
-        };
-        field(
-            name,
-            stored,
-            "Ints",
-            format!("load_{}8{form}", if small.is_signed() { 'i' } else { 'u' }),
-        )
-    };
-    let mut fields: Vec<Field> =
-        numerics.zero.zip(layout.zero).map(|zero| small("zero", zero, false)).into_iter().collect();
-    let stored =
-        [("scale", layout.scale)].into_iter().chain(layout.offset.map(|offset| ("offset", offset)));
-    for (factor, (name, stored)) in numerics.factors().zip(stored) {
-        fields.push(field(
-            name,
-            stored.float,
-            "Floats",
-            format!("load_{}", factor.float.format.name()),
-        ));
-        let as_factors = is_integer && name == "scale";
-        fields.extend(
-            factor
-                .small
-                .zip(stored.small)
-                .map(|both| small(&format!("{name}_small"), both, as_factors)),
-        );
-    }
-    fields
-}
-
 /// The digits, and the most quads in a run if partial sums are narrow.
 fn describe_digits(numerics: &Numerics, narrow: bool) -> (Vec<Digit>, Option<usize>) {
+    if let Map::Plain(_) = numerics.map {
+        return (Vec::new(), None);
+    }
     let Some(whole) = digits::Digit::whole(numerics) else {
         let meaning = "Float levels are looked up later, by the code itself.".into();
         return (vec![Digit { name: "stored", meaning, bias: 0, table: None }], None);
@@ -300,7 +249,7 @@ fn describe_integer(
         run,
         runs: (0..step / run).map(describe_run).collect(),
         run_sums,
-        sums: run_sums || numerics.offset.is_some(),
+        sums: run_sums || numerics.offset.is_some() || numerics.float_zero.is_some(),
         offset_group: offset_small.map_or(span, |small| gcd(span, small.part.group * small.bundle)),
         paired: offset_small.is_some_and(|small| small.bundle == 2),
     })
@@ -312,8 +261,11 @@ fn describe_float(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> Float
         value: level.to_string(),
     };
     Float {
+        is_plain: matches!(numerics.map, Map::Plain(_)),
         bias,
-        subtracts: bias != 0 || numerics.zero.is_some(),
+        subtracts: bias != 0 || numerics.zero.is_some() || numerics.float_zero.is_some(),
+        codes: 1 << numerics.code_bits.min(8),
+        levels_given: numerics.map == Map::Given,
         levels: match &numerics.map {
             Map::Floats(levels) => Some(levels.iter().map(level).collect()),
             _ => None,

@@ -3,6 +3,7 @@
 mod digits;
 mod kernel;
 mod operations;
+mod packed;
 
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::variant::{Isa, Tile};

@@ -55,7 +55,13 @@ pub(super) fn used_by(source: &str, isa: Isa) -> String {
         let inline = if item.contains("#[inline") { "" } else { "#[inline]\n" };
         format!("\n{}\n", item.replacen("fn ", &format!("{inline}{}fn ", target_feature(isa)), 1))
     });
-    types.into_iter().map(|item| format!("{item}\n")).chain(functions).collect()
+    let functions: String = functions.collect();
+    let is_used = |item: &&str| {
+        let is_in = |text: &str| text.contains(name(item));
+        !item.starts_with("type ") || is_in(source) || is_in(&functions)
+    };
+    types.into_iter().filter(is_used).map(|item| format!("{item}\n")).collect::<String>()
+        + &functions
 }
 
 /// The word after `fn`, `type` or `use`.
