@@ -12,8 +12,10 @@ use nibblesmith::affine::{Affine, Burn, Convention, E4M3, Granularity, I4x2, Pre
 use nibblesmith::cuda::cudarc::nvrtc::sys::is_culib_present;
 use nibblesmith::gpu::{Array, Element, Fused, Matmul, Number, Plan, Scales, Target, Tensor};
 use nibblesmith::internal::cuda::cubin;
-use nibblesmith::internal::gpu::{GpuKernel, matmul_for};
+use nibblesmith::internal::gpu::{GpuKernel, matmul_of};
 use nibblesmith_dsl::gpu::ELEMENTS;
+use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::numerics::FloatFormat;
 
 const N: usize = 14336;
 const K: usize = 4096;
@@ -78,6 +80,35 @@ fn affine_kernels_do_not_spill() {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
+/// What a matrix can add to its numerics, each on one kernel; with `NIBBLESMITH_TEST_ALL=1`, on all.
+#[test]
+fn run_time_groups_levels_and_columns_do_not_spill() {
+    // SAFETY: this only loads NVIDIA's library.
+    if !unsafe { is_culib_present() } {
+        return skip::skip("NVRTC is not on the library search path");
+    }
+    let matrix = Matrix {
+        columns: Some((0..K as u32).rev().collect()),
+        repeat: 4,
+        formats: [FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32],
+        levels: (0..16).map(|code| code as f32 / 7.0).collect(),
+        ..Matrix::new([N, K])
+    };
+    let cases = [
+        ("32 bits=4 map=linear:0 zero=0..16/32 scale=given/32 repeats activations=i8/32", 1),
+        ("32 bits=3 map=linear:0 float_zero=given/32 scale=given/32 repeats activations=f32", 32),
+        ("16 bits=4 map=given scale=e4m3/16 gain=given repeats activations=f32", 64),
+    ];
+    let (all, mut faults) = (std::env::var_os("NIBBLESMITH_TEST_ALL").is_some(), Vec::new());
+    for (signature, sample) in cases {
+        let matmul = matmul_with(&format!("block={signature}"), &Target::cuda(), &matrix);
+        for m in ROWS.into_iter().filter(|m| all || *m == sample) {
+            faults.extend(fault(&plan(&matmul, m, Element::F16, &Fused::none()), 80));
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
 /// Every format and mode meets the largest tile on one architecture, and a smaller one on the
 /// other. `NIBBLESMITH_TEST_ALL=1` crosses them all, and with every element type.
 fn check_defaults(architecture: u32, target: Target) {
@@ -93,6 +124,9 @@ fn check_defaults(architecture: u32, target: Target) {
         for (turn, mode) in
             (index + architecture as usize / 10..).zip([format!("i8/{block}"), "f32".into()])
         {
+            if numerics.contains("plain") && mode != "f32" {
+                continue;
+            }
             let matmul = matmul(&format!("{numerics} activations={mode}"), &target);
             let sample = (if turn % 2 == 0 { 64 } else { ROWS[turn / 2 % 5] }, ELEMENTS[turn % 3]);
             let cases = ROWS.into_iter().flat_map(|m| ELEMENTS.map(|element| (m, element)));
@@ -120,11 +154,15 @@ fn check_defaults(architecture: u32, target: Target) {
 }
 
 fn matmul(signature: &str, target: &Target) -> Matmul {
+    matmul_with(signature, target, &Matrix::new([N, K]))
+}
+
+fn matmul_with(signature: &str, target: &Target, matrix: &Matrix) -> Matmul {
     let render = nibblesmith_templates::gpu_body;
     // SAFETY: these are the real templates.
     let kernel =
         unsafe { GpuKernel::rendered(&signature.parse().unwrap(), Default::default(), render) };
-    matmul_for(kernel, target, [N, K]).unwrap()
+    matmul_of(kernel, target, matrix).unwrap()
 }
 
 fn plan(matmul: &Matmul, m: usize, element: Element, epilogue: &Fused<()>) -> Plan {

@@ -60,7 +60,7 @@ impl Mode {
 
     /// Whether the GPU back ends have it.
     pub fn runs_on_gpus(self) -> bool {
-        matches!(self, Self::F32 | Self::I8 { .. })
+        self != Self::Quantized
     }
 }
 

@@ -206,6 +206,15 @@ template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<f
     }
 }
 
+// K counts the places of a row. Unless these are its columns, a table has the column of each, or
+// all ones for padding.
+#if GATHER
+#define COLUMNS_PARAMETER const u32* __restrict__ columns,
+#else
+#define COLUMNS_PARAMETER
+constexpr const u32* columns = nullptr;
+#endif
+
 // Arithmetic in intrinsics, which are never fused, and conversions that round as the CPU's do.
 
 #if ARITHMETIC_BITS == 64

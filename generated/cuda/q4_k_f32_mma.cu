@@ -199,6 +199,15 @@ template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<f
     }
 }
 
+// K counts the places of a row. Unless these are its columns, a table has the column of each, or
+// all ones for padding.
+#if GATHER
+#define COLUMNS_PARAMETER const u32* __restrict__ columns,
+#else
+#define COLUMNS_PARAMETER
+constexpr const u32* columns = nullptr;
+#endif
+
 // block=256 bits=4 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32 activations=f32
 //
 // A panel is 16 rows, as a stream of chunks: the fields as u32[word][row], then the codes as
@@ -219,6 +228,10 @@ constexpr int UNABSORBED_BIAS = 0;
 #define HAS_RUNS 1
 #define BYTE_TABLE 0
 #define FLOAT_TABLE 0
+#define BOOKS 0
+#define PLAIN 0
+// What multiplies every scale of this matrix.
+#define GAIN(p) 1
 
 // Word t of each of a row's vectors.
 typedef u32 Words[VECTORS];
@@ -274,27 +287,27 @@ struct StoredFields {
 template <class Row> DEVICE u32 field(const Row& row, u32 bit, int width) { return row[bit / 32] >> bit % 32 & ~0u >> (32 - width); }
 
 template <class Row> DEVICE float scale_float(const Row& row, u32 start, u32 i) {
-    u32 bits = field(row, 0u + i / 256u * 16u, 16);
+    u32 bits = field(row, 0u + i / 256u * 16u, 16u);
     return f16_to_float(bits);
 }
 
 template <class Row> DEVICE float offset_float(const Row& row, u32 start, u32 i) {
-    u32 bits = field(row, 16u + i / 256u * 16u, 16);
+    u32 bits = field(row, 16u + i / 256u * 16u, 16u);
     return f16_to_float(bits);
 }
 
 template <class Row> DEVICE float scale_small(const Row& row, u32 start, u32 i) {
-    u32 bits = field(row, 32u + i / 32u * 8u, 8);
+    u32 bits = field(row, 32u + i / 32u * 8u, 8u);
     return __uint_as_float(0x4b000000u | bits) - 8388608.0f;
 }
 
 template <class Row> DEVICE float offset_small(const Row& row, u32 start, u32 i) {
-    u32 bits = field(row, 96u + i / 32u * 8u, 8);
+    u32 bits = field(row, 96u + i / 32u * 8u, 8u);
     return __uint_as_float(0x4b000000u | bits) - 8388608.0f;
 }
 
 // As on the CPU: every operation rounds, and none is fused.
-template <class Row> DEVICE float weight(float level, const Row& row, u32 start, u32 i) {
+template <class Row> DEVICE float weight(float level, const Row& row, u32 start, u32 i, float gain) {
     float scaled = __fmul_rn(scale_float(row, start, i) * scale_small(row, start, i), level);
     return __fadd_rn(scaled, offset_float(row, start, i) * offset_small(row, start, i));
 }
@@ -302,7 +315,7 @@ template <class Row> DEVICE float weight(float level, const Row& row, u32 start,
 // What multiplies a run's dot product, and what multiplies the sum of its activations.
 struct Factors { float scale, offset; };
 
-template <class Row> DEVICE Factors factors(const Row& row, u32 start, u32 i) {
+template <class Row> DEVICE Factors factors(const Row& row, u32 start, u32 i, float gain) {
     Factors found = { scale_float(row, start, i) * scale_small(row, start, i), offset_float(row, start, i) * offset_small(row, start, i) };
     return found;
 }
@@ -317,10 +330,10 @@ DEVICE float fold(float acc, float dot, Factors w, Run x) {
 
 #if DEQUANTIZE
 
-struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; };
+struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; SCALARS };
 
 // Four threads take a chunk of a row, each one quad of every slot.
-extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, Parameters p) {
+extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, COLUMNS_PARAMETER Parameters p) {
     load_table([](u32 bits) { return bits; });
     await_earlier_kernels();
     u64 record = blockIdx.x * 4ull + threadIdx.x / 64;
@@ -329,18 +342,29 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
     if (n >= p.n) return;
 
     const uint4* stream = weights + (u64)panel * p.panel_vectors;
+#if BOOKS
+    Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4 };
+#else
     Words words;
     UNROLL for (int vector = 0; vector < VECTORS; vector++) {
         u32 at = chunk * CHUNK_VECTORS + FIELD_VECTORS + vector * 16 + row;
         words[vector] = at < p.panel_vectors ? ((const u32*)(stream + at))[t] : 0;
     }
+#endif
     StoredFields fields = { stream + chunk * CHUNK_VECTORS, row };
     UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
         u32 i = slot * 16 + t * 4;
         if (start + i >= p.k) return;
         Vector<float, 4> quad = levels<0>(words, slot);
-        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i);
+        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i, GAIN(p));
+#if GATHER
+        UNROLL for (int j = 0; j < 4; j++) {
+            u32 column = columns[start + i + j];
+            if (column != ~0u) store<OUTPUT>(y, (u64)n * p.y_stride + column, quad.at[j]);
+        }
+#else
         store_quad<OUTPUT>(y, (u64)n * p.y_stride + start + i, quad);
+#endif
     }
 }
 
@@ -378,6 +402,25 @@ DEVICE float op_gelu_tanh(float x) { return gate(x, op_sigmoid(x * (1.5957692f +
 
 DEVICE float epilogue(float acc, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
 
+// One row of the activations, by places.
+struct Source {
+    const void* x;
+    const u32* columns;
+    u64 first;
+
+    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride) {}
+
+    // Value `j` of the quad at place `k`.
+    DEVICE float at(u32 k, int j) const {
+#if GATHER
+        u32 column = columns[k + j];
+        return column == ~0u ? 0 : load<INPUT>(x, first + column);
+#else
+        return load<INPUT>(x, first + k + j);
+#endif
+    }
+};
+
 // Defining LEAST_BLOCKS, for a multiprocessor, overrides the compiler's trade of registers for blocks.
 #ifdef LEAST_BLOCKS
 #define BOUNDS(threads) __launch_bounds__(threads, LEAST_BLOCKS)
@@ -407,7 +450,7 @@ static_assert(sizeof(Prepared) == PREPARED_BYTES, "plans size the scratch");
 
 #if INTEGER
 // The scale of the group that holds activation `k`: NaN if any of its values is not finite.
-DEVICE float group_scale(const void* x, u64 row_at, u32 length, u32 k, const Vector<float, 4>& quad) {
+DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
     // Neighbouring lanes that are sure to be in the same group share the work.
     constexpr int LANES = (GROUP & -GROUP) < 128 ? (GROUP & -GROUP) / 4 : 32;
     u32 peak = 0;
@@ -417,7 +460,7 @@ DEVICE float group_scale(const void* x, u64 row_at, u32 length, u32 k, const Vec
     } else {
         u32 first = k - k % GROUP, end = min(first + GROUP, length);
         for (u32 at = first + k % (4 * LANES); at < end; at += 4 * LANES) {
-            UNROLL for (int i = 0; i < 4; i++) include(load<INPUT>(x, row_at + at + i));
+            UNROLL for (int i = 0; i < 4; i++) include(x.at(at, i));
         }
     }
     UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
@@ -426,7 +469,7 @@ DEVICE float group_scale(const void* x, u64 row_at, u32 length, u32 k, const Vec
 #endif
 
 // A thread for each quad.
-extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, Parameters p) {
+extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
     admit_next_kernel();
     await_earlier_kernels();
     u32 thread = blockIdx.x * 256 + threadIdx.x;
@@ -436,14 +479,14 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
 
     u32 row = (u32)record / p.chunks, chunk = (u32)record % p.chunks, i = threadIdx.x * 4 % CHUNK;
     u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
-    u64 row_at = (u64)(p.first_row + row) * p.x_stride;
+    Source source(x, columns, p.first_row + row, p);
     Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
     Vector<float, 4> quad;
-    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? load<INPUT>(x, row_at + k + j) : 0;
+    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
 
     Run run = { 1, 0 };
 #if INTEGER
-    run.scale = group_scale(x, row_at, length, k, quad);
+    run.scale = group_scale(source, length, k, quad);
     u32 codes = 0;
     UNROLL for (int j = 0; j < 4; j++) {
         // Dividing, because the reciprocal of a tiny scale is infinite.
@@ -485,20 +528,27 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
 
 // A lane's chunk of a row.
 struct Fetched {
-    u32 fields[FIELD_VECTORS / 4];
+    u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
+#if BOOKS
+    DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
+#else
     Words words[4];
+    DEVICE const Words& quads(int t, u32) const { return words[t]; }
+#endif
 };
 
 DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
     u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         const uint4* record = streams[panel] + chunk * CHUNK_VECTORS;
+#if !BOOKS
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;
             uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
             u32 words[4] = { loaded.x, loaded.y, loaded.z, loaded.w };
             UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
         }
+#endif
         UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ record, row }[word];
     }
 }
@@ -528,14 +578,14 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
             UNROLL for (int at = 0; at < 4 * PANELS; at++) {
                 int t = at / PANELS, panel = at % PANELS, i = slot * 16 + t * 4;
                 Dot& dot = dots[panel][m];
-                dot = add_quad(dot, fetched[panel].words[t], slot, activations, t);
+                dot = add_quad(dot, fetched[panel].quads(t, chunk * CHUNK), slot, activations, t);
                 if ((i + 4) % RUN != 0) continue;
 #if HAS_RUNS
                 Run run = prepared.runs[i / RUN][0];
 #else
                 Run run = {};
 #endif
-                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i), run);
+                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, GAIN(p)), run);
                 dot = 0;
             }
         }
@@ -626,7 +676,12 @@ DEVICE u32 table_entry(u32 bits) {
 
 // One term of levels 0 and 2 of a quad, or with a shift of 8, of levels 1 and 3.
 DEVICE u32 level_pair(const Words& words, int slot, int shift, int term) {
-#if FLOAT_TABLE
+#if PLAIN
+    if (WEIGHT == OPERAND) return words[2 * slot + shift / 8];
+    Vector<float, 4> quad = levels<0>(words, slot);
+    auto terms = [&](int i) { return table_entry(__float_as_uint(quad.at[shift / 8 + i])); };
+    return pick_bytes(terms(0), terms(2), term == 0 ? 0x5410 : 0x7632);
+#elif FLOAT_TABLE
     u32 quad = codes(words, slot) >> shift;
     return pick_bytes(table[quad & 0xff], table[quad >> 16 & 0xff], term == 0 ? 0x5410 : 0x7632);
 #else
@@ -717,24 +772,28 @@ DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 chunk, const P
 }
 
 // The 128 weights of a row that are one `part` of the chunk. Their codes are BITS vectors.
-DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part) {
+DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, float gain) {
     const auto& weights = stage.weights[threadIdx.x / 32];
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Words words[PANELS][2];
     UNROLL for (int pair = 0; pair < 4; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
+#if BOOKS
+            UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
+#else
             UNROLL for (int vector = 0; vector < BITS; vector++) {
                 // Each vector is loaded for the first slots that need it.
                 const uint4* rows = &weights[panel][FIELD_VECTORS + (part * BITS + vector) * 16];
                 if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
             }
+#endif
             levels[panel] = unpack(words[panel], pair);
         }
         UNROLL for (int run = 0; run < 32 / RUN; run++) {
             u32 in_pair = run * RUN, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
-            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i);
+            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, gain);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
                 Activations x = fetch(stage.x[tile], part * 4 + pair);
                 // A run that is shorter than a slot belongs to some of the lanes.
@@ -846,7 +905,7 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
         }
         commit_copies();
         // With more code in a row, ptxas loads so far ahead that it spills.
-        _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part);
+        _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part, GAIN(p));
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;
     }

@@ -19,6 +19,10 @@ fn store_y(at: u32, value: f32) {
     y[at] = f16(widen_f16(narrow_f16(value)));
 }
 
+const TABLES = 0u;
+fn column_of(place: u32) -> u32 { return place; }
+fn is_padding(place: u32) -> bool { return false; }
+
 @group(0) @binding(4) var<storage, read> tensor0_values: array<f32>;
 fn load_tensor0(at: u32) -> f32 { return f32(tensor0_values[at]); }
 
@@ -150,6 +154,26 @@ fn factors(at: Place, i: u32) -> Factors {
     );
 }
 
+// The activations of a product are the rows of x.
+struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32 }
+
+@group(0) @binding(2u + TABLES) var<uniform> batch: Batch;
+
+fn load_quad(m: u32, k: u32) -> vec4f {
+    if k >= batch.k {
+        return vec4f();
+    }
+    let at = batch.x_at + m * batch.x_stride;
+    return vec4f(load_place(at, k), load_place(at, k + 1u), load_place(at, k + 2u), load_place(at, k + 3u));
+}
+
+fn load_place(row: u32, place: u32) -> f32 {
+    if is_padding(place) {
+        return 0.0;
+    }
+    return load_x(row + column_of(place));
+}
+
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 fn or_else(present: bool, value: f32, identity: f32) -> f32 { return select(identity, value, present); }
 fn keep_nan(x: f32, result: f32) -> f32 { return select(result, x, is_nan(x)); }
@@ -266,10 +290,7 @@ fn divide(a: f32, b: f32) -> f32 {
 // `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
 // `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
 // slice, and `finish` adds these in order.
-struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32 }
-
 @group(0) @binding(1) var<storage, read_write> prepared: array<Span>;
-@group(0) @binding(2) var<uniform> batch: Batch;
 @group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
 
 // A workgroup of `prepare` takes 256 values of one row.
@@ -278,14 +299,6 @@ struct Part { m: u32, first: u32 }
 fn part_to_prepare(number: u32) -> Part {
     let parts = (batch.k + 255u) / 256u;
     return Part(number / parts, number % parts * 256u);
-}
-
-fn load_quad(m: u32, k: u32) -> vec4f {
-    if k >= batch.k {
-        return vec4f();
-    }
-    let at = batch.x_at + m * batch.x_stride + k;
-    return vec4f(load_x(at), load_x(at + 1u), load_x(at + 2u), load_x(at + 3u));
 }
 
 // What a workgroup of `multiply` takes. Neighbours share weights.

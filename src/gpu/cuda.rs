@@ -23,7 +23,7 @@ const PREPARED_BYTES: u64 = 64 << 20;
 const THREADS: u64 = 256;
 
 pub fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
-    let (layout, tile, [n, k]) = (&matmul.kernel.layout, config.tile, matmul.shape());
+    let (layout, tile, n, k) = (&matmul.kernel.layout, config.tile, matmul.n, matmul.places);
     let Geometry { m, x_stride, y_stride } = call.geometry;
     let program = matmul_program(matmul, tile, call)?;
     let mut plan = Plan { program, dispatches: Vec::new(), scratch_bytes: 0 };
@@ -56,7 +56,7 @@ pub fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
         let places = [matmul.panel_bytes as u64, sums_at, counts_at].map(vectors);
         let words = sizes.map(|size| size as u64).into_iter().chain(places).chain([counts]);
         let mut parameters = words.map(word).collect::<Result<Vec<u32>>>()?;
-        parameters.extend(&call.scalars);
+        parameters.extend(call.scalars.iter().chain(&matmul.gain));
 
         let quads = padded_rows * (chunks * layout.chunk / 4) as u64;
         plan.dispatches.push(Dispatch {
@@ -64,7 +64,10 @@ pub fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
             grid: [word(quads.div_ceil(THREADS).max(1))?, 1, 1],
             threads: THREADS as u32,
             shared_bytes: 0,
-            bindings: vec![Binding::read(Resource::Input(0), call.x.bytes()), scratch],
+            bindings: [Binding::read(Resource::Input(0), call.x.bytes()), scratch]
+                .into_iter()
+                .chain(matmul.table())
+                .collect(),
             parameters: parameters.clone(),
         });
         let mut bindings =
@@ -86,17 +89,20 @@ pub fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
 }
 
 pub fn dequantize(matmul: &Matmul, y: &Tensor<()>, stride: usize) -> Result<Plan> {
-    let (kernel, [n, k]) = (&matmul.kernel, matmul.shape());
+    let (kernel, n, k) = (&matmul.kernel, matmul.n, matmul.places);
     let program = kernel.program(
         &ProgramKey::Dequantize {
             backend: Backend::Cuda,
             output: y.element,
             features: matmul.target.features,
+            gather: matmul.columns.is_some(),
         },
         || {
             let text = format!(
-                "#define DEQUANTIZE 1\n#define OUTPUT {}\n\n{}",
+                "#define DEQUANTIZE 1\n#define OUTPUT {}\n{}#define SCALARS{}\n\n{}",
                 name(y.element),
+                matrix_constants(matmul),
+                gain(matmul),
                 kernel.body("cuda")?
             );
             Ok(Program::new(&format!("{}_cuda_dequantize_{}", kernel.fingerprint, y.element), text))
@@ -110,10 +116,14 @@ pub fn dequantize(matmul: &Matmul, y: &Tensor<()>, stride: usize) -> Result<Plan
         grid: [word(threads.div_ceil(THREADS))?, 1, 1],
         threads: THREADS as u32,
         shared_bytes: 0,
-        bindings: vec![weights(matmul), Binding::write(Resource::Output(0), y.bytes())],
+        bindings: [weights(matmul), Binding::write(Resource::Output(0), y.bytes())]
+            .into_iter()
+            .chain(matmul.table())
+            .collect(),
         parameters: [n, k, stride, chunks, matmul.panel_bytes / VECTOR_BYTES]
             .map(|size| word(size as u64))
             .into_iter()
+            .chain(matmul.gain.map(Ok))
             .collect::<Result<_>>()?,
     };
     let dispatches = if threads == 0 { Vec::new() } else { vec![dispatch] };
@@ -121,7 +131,21 @@ pub fn dequantize(matmul: &Matmul, y: &Tensor<()>, stride: usize) -> Result<Plan
 }
 
 fn weights(matmul: &Matmul) -> Binding {
-    Binding::read(Resource::Weights(0), matmul.size_in_bytes() as u64)
+    Binding::read(Resource::Weights(0), (matmul.n.div_ceil(PANEL) * matmul.panel_bytes) as u64)
+}
+
+/// The macros for what the matrix decides.
+fn matrix_constants(matmul: &Matmul) -> String {
+    let sizes = matmul.kernel.layout.constants().into_iter();
+    let lines = (sizes.map(|(name, value)| format!("{name} {value}")))
+        .chain(matmul.kernel.given_levels().map(|levels| format!("GIVEN_LEVELS {levels}")))
+        .chain(matmul.columns.as_ref().map(|_| "GATHER 1".into()));
+    lines.map(|line| format!("#define {line}\n")).collect()
+}
+
+/// The last member of the parameters.
+fn gain(matmul: &Matmul) -> &'static str {
+    if matmul.gain.is_some() { " float gain;" } else { "" }
 }
 
 fn word(size: u64) -> Result<u32> {
@@ -141,7 +165,8 @@ fn matmul_program(matmul: &Matmul, tile: Tile, call: &Call) -> Result<std::sync:
     let (kernel, input, output) = (&matmul.kernel, call.x.element, call.y.element);
     let variant = Variant { input, config: gpu::Config::Cuda(Config { tile, split: 1 }) };
     let (splice, features) = (call.splice.clone(), matmul.target.features);
-    kernel.program(&ProgramKey::Matmul { variant, output, splice, features }, || {
+    let gather = matmul.columns.is_some();
+    kernel.program(&ProgramKey::Matmul { variant, output, splice, features, gather }, || {
         let mut constants = vec![
             ("INPUT", name(input)),
             ("OUTPUT", name(output)),
@@ -162,14 +187,15 @@ fn matmul_program(matmul: &Matmul, tile: Tile, call: &Call) -> Result<std::sync:
         }
         let mut text: String =
             constants.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
-        text += &epilogue(&call.splice);
+        text += &matrix_constants(matmul);
+        text += &epilogue(&call.splice, gain(matmul));
         text += &kernel.body("cuda")?;
         Ok(Program::new(&format!("{}_cuda-{input}_{tile}_{output}", kernel.fingerprint), text))
     })
 }
 
 /// The macros that `epilogue.cuh` expects.
-fn epilogue(splice: &Splice) -> String {
+fn epilogue(splice: &Splice, gain: &str) -> String {
     let [mut parameters, mut arguments, mut scalars, mut body] = [const { String::new() }; 4];
     let mut line = |text: String| write!(body, " \\\n    {text}").expect("strings grow");
     if splice.reads_output() {
@@ -202,6 +228,6 @@ fn epilogue(splice: &Splice) -> String {
     line(format!("return {};", splice.formula.expression));
     format!(
         "#define TENSOR_PARAMETERS{parameters}\n#define TENSOR_ARGUMENTS{arguments}\n\
-         #define SCALARS{scalars}\n#define EPILOGUE{body}\n\n"
+         #define SCALARS{scalars}{gain}\n#define EPILOGUE{body}\n\n"
     )
 }

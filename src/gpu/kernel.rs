@@ -5,9 +5,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nibblesmith_dsl::gpu::layout::Layout;
+use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::Features;
 use nibblesmith_dsl::gpu::{Backend, Element, Variant};
 use nibblesmith_dsl::lock::Lock;
+use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::numerics::{FloatFormat, Map};
 use nibblesmith_dsl::record::Words;
 use nibblesmith_dsl::signature::Signature;
 
@@ -37,10 +40,16 @@ pub struct GpuKernel {
     pub(super) lock: Lock,
     pub(super) reader: Option<Reader>,
     bodies: Bodies,
+    /// This kernel with the layout of some matrices, for each [`Form`] that has been met.
+    forms: Mutex<Vec<(Form, Arc<Self>)>>,
     /// Writing a source out takes longer than a small kernel runs.
     programs: Mutex<HashMap<ProgramKey, Arc<Program>>>,
 }
 
+/// What a matrix changes in the layout and the source: its repeat, formats and levels.
+type Form = (usize, [FloatFormat; 3], Vec<u32>);
+
+#[derive(Clone, Copy)]
 enum Bodies {
     Derived(&'static [(&'static str, &'static str)]),
     Rendered(fn(&Layout, &str) -> Option<String>),
@@ -49,8 +58,8 @@ enum Bodies {
 /// All that a source depends on, besides the kernel.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum ProgramKey {
-    Matmul { variant: Variant, output: Element, splice: Splice, features: Features },
-    Dequantize { backend: Backend, output: Element, features: Features },
+    Matmul { variant: Variant, output: Element, splice: Splice, features: Features, gather: bool },
+    Dequantize { backend: Backend, output: Element, features: Features, gather: bool },
 }
 
 impl GpuKernel {
@@ -78,7 +87,39 @@ impl GpuKernel {
 
     fn new(signature: &Signature, lock: Lock, reader: Option<Reader>, bodies: Bodies) -> Self {
         let (layout, fingerprint) = (Layout::new(signature), signature.fingerprint());
-        Self { layout, fingerprint, lock, reader, bodies, programs: Mutex::default() }
+        let (forms, programs) = Default::default();
+        Self { layout, fingerprint, lock, reader, bodies, forms, programs }
+    }
+
+    /// This kernel, with the layout of `matrix`. Matrices that are alike share their programs.
+    pub(super) fn for_matrix(self: Arc<Self>, matrix: &Matrix) -> Arc<Self> {
+        let (signature, numerics) = (&self.layout.signature, self.layout.numerics());
+        if !numerics.repeats && numerics.map != Map::Given {
+            return self;
+        }
+        let levels = matrix.levels.iter().map(|level| level.to_bits()).collect();
+        let form = (matrix.repeat, matrix.formats, levels);
+        let mut forms = self.forms.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, kernel)) = forms.iter().find(|known| known.0 == form) {
+            return kernel.clone();
+        }
+        let unbound = Self::new(signature, self.lock.clone(), self.reader, self.bodies);
+        let kernel = Arc::new(Self { layout: Layout::of(signature, matrix), ..unbound });
+        forms.push((form, kernel.clone()));
+        kernel
+    }
+
+    /// The bit patterns of the levels that a matrix gave, as a list of literals.
+    pub(super) fn given_levels(&self) -> Option<String> {
+        let (Map::Given, Table::Floats(levels)) =
+            (&self.layout.numerics().map, &self.layout.levels.table)
+        else {
+            return None;
+        };
+        Some(
+            Vec::from_iter(levels.iter().map(|level| format!("{:#010x}u", level.to_bits())))
+                .join(", "),
+        )
     }
 
     pub(crate) fn has_backend(&self, backend: Backend) -> bool {
@@ -94,7 +135,9 @@ impl GpuKernel {
             Bodies::Derived(bodies) => {
                 bodies.iter().find(|body| body.0 == name).map(|body| body.1.into())
             }
-            Bodies::Rendered(render) => render(&self.layout, name).map(Cow::Owned),
+            Bodies::Rendered(render) => {
+                render(&Layout::new(&self.layout.signature), name).map(Cow::Owned)
+            }
         };
         body.ok_or_else(|| Error::new(format!("this kernel was built without `{name}`")))
     }

@@ -4,13 +4,17 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use nibblesmith_dsl::gpu::{self, Config, Problem, Variant};
+use nibblesmith_dsl::gpu::{self, Config, Problem, Variant, books};
+use nibblesmith_dsl::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::numerics::Gain;
 use nibblesmith_dsl::panel::PANEL;
 
 use super::epilogue::Splice;
 use super::packer::{self, Read};
 use super::winners::Winners;
-use super::{Backend, Element, Fused, GpuKernel, Plan, Target, Tensor, cuda, wgsl};
+use super::{
+    Backend, Binding, Element, Fused, GpuKernel, Plan, Resource, Target, Tensor, cuda, wgsl,
+};
 use crate::error::ensure;
 use crate::kernel::KernelSpec;
 use crate::rows::{Geometry, checked_stride};
@@ -27,6 +31,14 @@ pub struct Matmul {
     pub(super) target: gpu::Target,
     pub(super) n: usize,
     pub(super) k: usize,
+    /// What kernels count in place of `k`: whole blocks, padding included.
+    pub(super) places: usize,
+    /// The column in each place, unless that is the place itself. It is the last shard.
+    pub(super) columns: Option<Arc<[u32]>>,
+    /// The bits of a given gain. It is the last parameter of a launch.
+    pub(super) gain: Option<u32>,
+    /// What each shard of panels starts with.
+    pub(super) header: Arc<[u8]>,
     pub(super) panel_bytes: usize,
     /// Rows in every shard but the last: whole panels.
     shard_rows: usize,
@@ -76,7 +88,10 @@ impl Matmul {
 
     /// The device memory that the packed weights take.
     pub fn size_in_bytes(&self) -> usize {
+        let table = self.columns.as_ref().map_or(0, |columns| 4 * columns.len());
         self.n.div_ceil(PANEL) * self.panel_bytes
+            + self.shards().count() * self.header.len()
+            + table
     }
 
     /// Repacks the scheme's blocks, which `bytes` holds row after row. Each shard is to become a
@@ -137,7 +152,13 @@ impl Matmul {
         variant(self, m, x).0.to_string()
     }
 
-    /// The rows of each shard.
+    /// The table of columns, if there is one.
+    pub(super) fn table(&self) -> Option<Binding> {
+        let shard = Resource::Weights(self.n.div_ceil(self.shard_rows));
+        self.columns.as_ref().map(|columns| Binding::read(shard, 4 * columns.len() as u64))
+    }
+
+    /// The rows of each shard of panels.
     pub(super) fn shards(&self) -> impl Iterator<Item = Range<usize>> {
         let starts = (0..self.n).step_by(self.shard_rows);
         starts.map(|first| first..self.n.min(first + self.shard_rows))
@@ -154,13 +175,32 @@ impl fmt::Debug for Matmul {
 
 /// [`Matmul::new`] for a kernel that need not be derived.
 pub fn matmul_for(kernel: Arc<GpuKernel>, target: &Target, [n, k]: [usize; 2]) -> Result<Matmul> {
-    let (target, block) = (target.0.clone(), kernel.layout.numerics().block);
+    let block = kernel.layout.numerics().block;
     ensure!(k.is_multiple_of(block), "k = {k} is not a multiple of the block length {block}");
+    matmul_of(kernel, target, &Matrix::new([n, k]))
+}
+
+/// Like [`matmul_for`], for any matrix.
+pub fn matmul_of(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Result<Matmul> {
+    let (target, &Matrix { n, k, .. }) = (target.0.clone(), matrix);
     check_sizes([("n", n), ("k", k)])?;
-    let panel_bytes = kernel.layout.panel_bytes(k);
+    matrix.validate(kernel.layout.numerics()).map_err(Error::new)?;
+    let places = matrix.places(kernel.layout.numerics());
+    check_sizes([("k with its padding", places)])?;
+    let kernel = kernel.for_matrix(matrix);
+    let gathers = places != k || matrix.columns.iter().flatten().zip(0..).any(|(&at, to)| at != to);
+    let column = |place| matrix.column(place).map_or(PADDING, |column| column as u32);
+    let columns = gathers.then(|| (0..places).map(column).collect());
+    let gain = (kernel.layout.numerics().gain == Gain::Given).then_some(matrix.gain.to_bits());
+    let header =
+        if target.backend == Backend::Wgsl { books::header(&kernel.layout) } else { vec![] };
+
+    let panel_bytes = kernel.layout.panel_bytes(places);
+    let least =
+        (header.len() as u64 + panel_bytes).max(if gathers { 4 * places as u64 } else { 0 });
     ensure!(
-        panel_bytes <= target.binding_bytes as u64,
-        "{PANEL} rows of k = {k} take {panel_bytes} bytes, but the device binds at most {}",
+        least <= target.binding_bytes as u64,
+        "{PANEL} rows of k = {k} take {least} bytes, but the device binds at most {}",
         target.binding_bytes
     );
     let panel_bytes = panel_bytes as usize;
@@ -168,18 +208,42 @@ pub fn matmul_for(kernel: Arc<GpuKernel>, target: &Target, [n, k]: [usize; 2]) -
         n.div_ceil(PANEL).checked_mul(panel_bytes).is_some(),
         "{n} x {k} weights are too many to address"
     );
-    let shard_rows = (target.binding_bytes / panel_bytes.max(1)).clamp(1, MAX_SIZE / PANEL) * PANEL;
+    let shard_panels = (target.binding_bytes - header.len()) / panel_bytes.max(1);
+    let shard_rows = shard_panels.clamp(1, MAX_SIZE / PANEL) * PANEL;
     let chosen = settings::run_time_lock()?;
     let locks: Vec<_> = chosen.as_deref().into_iter().chain([&kernel.lock]).collect();
     let usable = |variant: Variant| kernel.has_body(&variant.config.body());
     let winners = Winners::new(&locks, &target, &kernel.fingerprint, [n, k], usable);
-    Ok(Matmul { kernel, target, n, k, panel_bytes, shard_rows, winners, forced: None })
+    let (header, forced) = (header.into(), None);
+    Ok(Matmul {
+        kernel,
+        target,
+        n,
+        k,
+        places,
+        columns,
+        gain,
+        header,
+        panel_bytes,
+        shard_rows,
+        winners,
+        forced,
+    })
 }
 
 /// [`Matmul::pack`] from records: `read(row, block, lane, words)` writes one into a lane.
 pub fn pack_records(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
-    let pack = |rows| packer::pack(&matmul.kernel.layout, rows, matmul.k, matmul.panel_bytes, read);
-    matmul.shards().map(pack).collect()
+    pack_rows(matmul, &|first, rows, block, words| {
+        (0..rows).for_each(|lane| read(first + lane, block, lane, words));
+    })
+}
+
+/// Likewise, with `read(first_row, rows, block, words)` filling the first lanes.
+pub(crate) fn pack_rows(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
+    let Matmul { kernel, header, places, panel_bytes, columns, .. } = matmul;
+    let pack = |rows| packer::pack(&kernel.layout, header, rows, *places, *panel_bytes, read);
+    let table = |columns: &Arc<[u32]>| Ok(columns.iter().flat_map(|at| at.to_le_bytes()).collect());
+    matmul.shards().map(pack).chain(columns.iter().map(table)).collect()
 }
 
 /// The same matrix, always with `variant`. Planning fails if that is not legal.
@@ -189,7 +253,7 @@ pub fn forced(matmul: &Matmul, variant: Variant) -> Matmul {
 
 /// What a variant for `m` rows of `input` is chosen for.
 pub fn problem(matmul: &Matmul, m: usize, input: Element) -> Problem<'_> {
-    let shape = [m, matmul.n, matmul.k];
+    let shape = [m, matmul.n, matmul.places];
     Problem { layout: &matmul.kernel.layout, target: &matmul.target, input, shape }
 }
 

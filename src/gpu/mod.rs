@@ -48,6 +48,6 @@ pub(crate) use kernel::GpuKernel;
 pub(crate) mod internal {
     pub use super::epilogue::{Formula, Value, fused};
     pub use super::kernel::{GpuKernel, Reader};
-    pub use super::matmul::{forced, matmul_for, pack_records, problem, variant};
+    pub use super::matmul::{forced, matmul_for, matmul_of, pack_records, problem, variant};
     pub use super::target::description;
 }

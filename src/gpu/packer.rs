@@ -4,39 +4,47 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use nibblesmith_dsl::gpu::layout::{Encoding, Layout, Piece, SLOT, VECTOR_BYTES};
-use nibblesmith_dsl::numerics::QUAD;
+use nibblesmith_dsl::numerics::{FloatFormat, QUAD};
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::Words;
 
 use crate::pool::Pool;
-use crate::{Error, Result};
+use crate::{Error, Result, f16};
 
-/// Writes the record of one block into a lane: `(row, block, lane, words)`.
+/// Writes records of one block into `words`. Its users say what the three numbers are.
 pub type Read<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
 
-/// Packs `rows`, which start a panel and have `k` weights each, into panels of `panel_bytes`.
+/// Packs `rows`, which start a panel and have `k` places each, into `header` and panels of
+/// `panel_bytes`. `read(first_row, rows, block, words)` fills the first lanes.
 pub fn pack(
     layout: &Layout,
+    header: &[u8],
     rows: Range<usize>,
     k: usize,
     panel_bytes: usize,
     read: Read,
 ) -> Result<Vec<u8>> {
     // WebGPU binds nothing empty.
-    let len = (rows.len().div_ceil(PANEL) * panel_bytes).max(VECTOR_BYTES);
+    let len = (header.len() + rows.len().div_ceil(PANEL) * panel_bytes).max(VECTOR_BYTES);
     let mut shard = Vec::new();
     shard
         .try_reserve_exact(len)
         .map_err(|_| Error::new(format!("there is no memory to pack {len} bytes of weights")))?;
+    shard.extend(header);
     shard.resize(len, 0);
-    let panels: Vec<_> = shard.chunks_mut(panel_bytes.max(VECTOR_BYTES)).map(Mutex::new).collect();
+    let panels = shard[header.len()..].chunks_mut(panel_bytes.max(VECTOR_BYTES));
+    let panels: Vec<_> = panels.map(Mutex::new).collect();
     Pool::global().for_each(panels.len(), &|_, index| {
         let mut panel = panels[index].lock().expect("each panel is taken once");
         let (first, mut words) = (rows.start + index * PANEL, layout.record.storage());
         let lanes = PANEL.min(rows.end - first);
         for block in 0..k / layout.numerics().block {
-            (0..lanes).for_each(|lane| read(first + lane, block, lane, &mut words));
-            write_codes(layout, block, &words, &mut panel);
+            read(first, lanes, block, &mut words);
+            if layout.plain().is_some() {
+                write_floats(layout, block, &words, &mut panel);
+            } else if layout.books().is_empty() {
+                write_codes(layout, block, &words, &mut panel);
+            }
             write_fields(layout, block, &words, &mut panel);
         }
     });
@@ -63,21 +71,48 @@ fn write_codes(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8])
     }
 }
 
+/// Without fields, a panel is nothing but the vectors of its slots.
+fn write_floats(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]) {
+    let (length, bits) = (layout.numerics().block, layout.numerics().code_bits as usize);
+    for (k, floats) in (block * length..).zip(&words[..length]) {
+        let (vector, shift) = if bits == 32 { (k % QUAD, 0) } else { (k % 2, k % QUAD / 2 * 16) };
+        let rows = &mut panel[(k / SLOT * bits / 8 + vector) * PANEL * VECTOR_BYTES..];
+        for (row, float) in rows.as_chunks_mut::<VECTOR_BYTES>().0.iter_mut().zip(floats) {
+            merge(&mut row.as_chunks_mut().0[k / QUAD % 4], float << shift);
+        }
+    }
+}
+
+/// Blocks that repeat a value write the same bits again.
 fn write_fields(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]) {
     let length = layout.numerics().block;
-    for field in &layout.fields {
+    for field in layout.fields.iter().chain(&layout.indices) {
         let (group, mask) = (field.part.group, u32::MAX >> (32 - field.width));
-        let least = if let Encoding::Above(least) = field.encoding { least } else { 0 };
         for (index, values) in words[field.part.first..][..length / group].iter().enumerate() {
+            let stored = values.map(|value| u64::from(encode(field.encoding, value) & mask));
             let start = block * length + index * group;
             for chunk in start / layout.chunk..(start + group).div_ceil(layout.chunk) {
                 let bit = layout.field_bit(field, start.max(chunk * layout.chunk));
-                let rows = &mut panel[chunk * layout.chunk_bytes() + bit / 32 * PANEL * 4..];
-                for (word, value) in rows.as_chunks_mut().0.iter_mut().zip(values) {
-                    merge(word, (value.wrapping_sub(least as u32) & mask) << (bit % 32));
+                for half in 0..(bit % 32 + field.width).div_ceil(32) {
+                    let first = chunk * layout.chunk_bytes() + (bit / 32 + half) * PANEL * 4;
+                    for (word, value) in panel[first..].as_chunks_mut().0.iter_mut().zip(stored) {
+                        merge(word, (value << (bit % 32) >> (32 * half)) as u32);
+                    }
                 }
             }
         }
+    }
+}
+
+fn encode(encoding: Encoding, value: u32) -> u32 {
+    match encoding {
+        Encoding::Narrowed(FloatFormat::F16) => {
+            f16::from_f32(f32::from_bits(value)).to_bits().into()
+        }
+        Encoding::Narrowed(FloatFormat::Bf16) => value >> 16,
+        Encoding::Narrowed(_) | Encoding::Float(_) => value,
+        Encoding::Steps { least, step: 1 } => value.wrapping_sub(least as u32),
+        Encoding::Steps { least, step } => value.wrapping_sub(least as u32) / step as u32,
     }
 }
 

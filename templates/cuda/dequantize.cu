@@ -1,7 +1,7 @@
-struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; };
+struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; SCALARS };
 
 // Four threads take a chunk of a row, each one quad of every slot.
-extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, Parameters p) {
+extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, COLUMNS_PARAMETER Parameters p) {
     load_table([](u32 bits) { return bits; });
     await_earlier_kernels();
     u64 record = blockIdx.x * 4ull + threadIdx.x / 64;
@@ -10,17 +10,28 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
     if (n >= p.n) return;
 
     const uint4* stream = weights + (u64)panel * p.panel_vectors;
+#if BOOKS
+    Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4 };
+#else
     Words words;
     UNROLL for (int vector = 0; vector < VECTORS; vector++) {
         u32 at = chunk * CHUNK_VECTORS + FIELD_VECTORS + vector * 16 + row;
         words[vector] = at < p.panel_vectors ? ((const u32*)(stream + at))[t] : 0;
     }
+#endif
     StoredFields fields = { stream + chunk * CHUNK_VECTORS, row };
     UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
         u32 i = slot * 16 + t * 4;
         if (start + i >= p.k) return;
         Vector<float, 4> quad = levels<0>(words, slot);
-        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i);
+        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i, GAIN(p));
+#if GATHER
+        UNROLL for (int j = 0; j < 4; j++) {
+            u32 column = columns[start + i + j];
+            if (column != ~0u) store<OUTPUT>(y, (u64)n * p.y_stride + column, quad.at[j]);
+        }
+#else
         store_quad<OUTPUT>(y, (u64)n * p.y_stride + start + i, quad);
+#endif
     }
 }

@@ -33,3 +33,12 @@ template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<f
         *(Vector<u16, 4>*)address = halves;
     }
 }
+
+// K counts the places of a row. Unless these are its columns, a table has the column of each, or
+// all ones for padding.
+#if GATHER
+#define COLUMNS_PARAMETER const u32* __restrict__ columns,
+#else
+#define COLUMNS_PARAMETER
+constexpr const u32* columns = nullptr;
+#endif

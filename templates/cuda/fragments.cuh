@@ -40,7 +40,12 @@ DEVICE u32 table_entry(u32 bits) {
 
 // One term of levels 0 and 2 of a quad, or with a shift of 8, of levels 1 and 3.
 DEVICE u32 level_pair(const Words& words, int slot, int shift, int term) {
-#if FLOAT_TABLE
+#if PLAIN
+    if (WEIGHT == OPERAND) return words[2 * slot + shift / 8];
+    Vector<float, 4> quad = levels<0>(words, slot);
+    auto terms = [&](int i) { return table_entry(__float_as_uint(quad.at[shift / 8 + i])); };
+    return pick_bytes(terms(0), terms(2), term == 0 ? 0x5410 : 0x7632);
+#elif FLOAT_TABLE
     u32 quad = codes(words, slot) >> shift;
     return pick_bytes(table[quad & 0xff], table[quad >> 16 & 0xff], term == 0 ? 0x5410 : 0x7632);
 #else

@@ -3,20 +3,27 @@
 
 // A lane's chunk of a row.
 struct Fetched {
-    u32 fields[FIELD_VECTORS / 4];
+    u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
+#if BOOKS
+    DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
+#else
     Words words[4];
+    DEVICE const Words& quads(int t, u32) const { return words[t]; }
+#endif
 };
 
 DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
     u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         const uint4* record = streams[panel] + chunk * CHUNK_VECTORS;
+#if !BOOKS
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;
             uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
             u32 words[4] = { loaded.x, loaded.y, loaded.z, loaded.w };
             UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
         }
+#endif
         UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ record, row }[word];
     }
 }
@@ -46,14 +53,14 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
             UNROLL for (int at = 0; at < 4 * PANELS; at++) {
                 int t = at / PANELS, panel = at % PANELS, i = slot * 16 + t * 4;
                 Dot& dot = dots[panel][m];
-                dot = add_quad(dot, fetched[panel].words[t], slot, activations, t);
+                dot = add_quad(dot, fetched[panel].quads(t, chunk * CHUNK), slot, activations, t);
                 if ((i + 4) % RUN != 0) continue;
 #if HAS_RUNS
                 Run run = prepared.runs[i / RUN][0];
 #else
                 Run run = {};
 #endif
-                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i), run);
+                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, GAIN(p)), run);
                 dot = 0;
             }
         }

@@ -40,24 +40,28 @@ DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 chunk, const P
 }
 
 // The 128 weights of a row that are one `part` of the chunk. Their codes are BITS vectors.
-DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part) {
+DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, float gain) {
     const auto& weights = stage.weights[threadIdx.x / 32];
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Words words[PANELS][2];
     UNROLL for (int pair = 0; pair < 4; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
+#if BOOKS
+            UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
+#else
             UNROLL for (int vector = 0; vector < BITS; vector++) {
                 // Each vector is loaded for the first slots that need it.
                 const uint4* rows = &weights[panel][FIELD_VECTORS + (part * BITS + vector) * 16];
                 if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
             }
+#endif
             levels[panel] = unpack(words[panel], pair);
         }
         UNROLL for (int run = 0; run < 32 / RUN; run++) {
             u32 in_pair = run * RUN, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
-            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i);
+            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, gain);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
                 Activations x = fetch(stage.x[tile], part * 4 + pair);
                 // A run that is shorter than a slot belongs to some of the lanes.
@@ -169,7 +173,7 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
         }
         commit_copies();
         // With more code in a row, ptxas loads so far ahead that it spills.
-        _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part);
+        _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part, GAIN(p));
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;
     }

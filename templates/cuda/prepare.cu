@@ -27,7 +27,7 @@ static_assert(sizeof(Prepared) == PREPARED_BYTES, "plans size the scratch");
 
 #if INTEGER
 // The scale of the group that holds activation `k`: NaN if any of its values is not finite.
-DEVICE float group_scale(const void* x, u64 row_at, u32 length, u32 k, const Vector<float, 4>& quad) {
+DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
     // Neighbouring lanes that are sure to be in the same group share the work.
     constexpr int LANES = (GROUP & -GROUP) < 128 ? (GROUP & -GROUP) / 4 : 32;
     u32 peak = 0;
@@ -37,7 +37,7 @@ DEVICE float group_scale(const void* x, u64 row_at, u32 length, u32 k, const Vec
     } else {
         u32 first = k - k % GROUP, end = min(first + GROUP, length);
         for (u32 at = first + k % (4 * LANES); at < end; at += 4 * LANES) {
-            UNROLL for (int i = 0; i < 4; i++) include(load<INPUT>(x, row_at + at + i));
+            UNROLL for (int i = 0; i < 4; i++) include(x.at(at, i));
         }
     }
     UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
@@ -46,7 +46,7 @@ DEVICE float group_scale(const void* x, u64 row_at, u32 length, u32 k, const Vec
 #endif
 
 // A thread for each quad.
-extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, Parameters p) {
+extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
     admit_next_kernel();
     await_earlier_kernels();
     u32 thread = blockIdx.x * 256 + threadIdx.x;
@@ -56,14 +56,14 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
 
     u32 row = (u32)record / p.chunks, chunk = (u32)record % p.chunks, i = threadIdx.x * 4 % CHUNK;
     u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
-    u64 row_at = (u64)(p.first_row + row) * p.x_stride;
+    Source source(x, columns, p.first_row + row, p);
     Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
     Vector<float, 4> quad;
-    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? load<INPUT>(x, row_at + k + j) : 0;
+    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
 
     Run run = { 1, 0 };
 #if INTEGER
-    run.scale = group_scale(x, row_at, length, k, quad);
+    run.scale = group_scale(source, length, k, quad);
     u32 codes = 0;
     UNROLL for (int j = 0; j < 4; j++) {
         // Dividing, because the reciprocal of a tiny scale is infinite.

@@ -1,14 +1,4 @@
-struct Parameters {
-    first_row: u32, // of the shard
-    rows: u32,
-    k: u32,
-    panel_vectors: u32,
-    y_at: u32,
-    y_stride: u32,
-    nothing: u32, // zero, which the compiler cannot know
-}
-
-@group(0) @binding(2) var<uniform> p: Parameters;
+@group(0) @binding(2u + TABLES) var<uniform> p: Parameters;
 
 // As on the CPU every operation rounds, so none may be fused with the next.
 fn rounded(values: vec4f) -> vec4f { return bitcast<vec4f>(bitcast<vec4u>(values) ^ vec4u(p.nothing)); }
@@ -31,7 +21,16 @@ fn dequantize(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: v
         if HAS_OFFSET {
             values = rounded(values) + rounded(vec4f(w.offset));
         }
-        store_pair(p.y_at + row * p.y_stride + k, values.xy);
-        store_pair(p.y_at + row * p.y_stride + k + 2u, values.zw);
+        let y_row = p.y_at + row * p.y_stride;
+        if TABLES == 0u {
+            store_pair(y_row + k, values.xy);
+            store_pair(y_row + k + 2u, values.zw);
+            continue;
+        }
+        for (var i = 0u; i < 4u; i++) {
+            if !is_padding(k + i) {
+                store_y(y_row + column_of(k + i), values[i]);
+            }
+        }
     }
 }

@@ -1,10 +1,7 @@
 // `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
 // `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
 // slice, and `finish` adds these in order.
-struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32 }
-
 @group(0) @binding(1) var<storage, read_write> prepared: array<Span>;
-@group(0) @binding(2) var<uniform> batch: Batch;
 @group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
 
 // A workgroup of `prepare` takes 256 values of one row.
@@ -13,14 +10,6 @@ struct Part { m: u32, first: u32 }
 fn part_to_prepare(number: u32) -> Part {
     let parts = (batch.k + 255u) / 256u;
     return Part(number / parts, number % parts * 256u);
-}
-
-fn load_quad(m: u32, k: u32) -> vec4f {
-    if k >= batch.k {
-        return vec4f();
-    }
-    let at = batch.x_at + m * batch.x_stride + k;
-    return vec4f(load_x(at), load_x(at + 1u), load_x(at + 2u), load_x(at + 3u));
 }
 
 // What a workgroup of `multiply` takes. Neighbours share weights.

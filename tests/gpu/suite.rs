@@ -1,6 +1,7 @@
 //! What every GPU back end must pass.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use fastrand::Rng;
 use nibblesmith::formats::{Q4_0, Q4_1, Q8_0};
@@ -14,7 +15,7 @@ use nibblesmith_dsl::signature::{Mode, Signature};
 
 use crate::device::{Device, Fuse, Host, Weights};
 use crate::formats::FORMATS;
-use crate::inputs::{Fill, Inputs, random_signature};
+use crate::inputs::{Fill, Inputs, random_matrix, random_rich_signature, random_signature};
 
 /// Declares the suite's tests for the device that `$open()` gives, unless it reports a skip.
 macro_rules! suite {
@@ -23,6 +24,8 @@ macro_rules! suite {
             every_built_in_format_with_its_defaults,
             random_numerics_with_random_variants,
             awkward_numerics,
+            random_matrices_of_rich_numerics,
+            plain_floats_and_wide_activations,
             a_split_of_k_gives_the_same_bits_every_time,
             gaps_between_rows_are_neither_read_nor_written,
             empty_sizes,
@@ -66,16 +69,16 @@ impl Case {
         element: Element,
         read: fn(&Inputs, usize, usize, usize, &mut [Words]),
     ) -> Self {
-        let (signature, [_, n, k]) = (&inputs.signature, inputs.shape);
+        let (signature, matrix, m) = (&inputs.signature, &inputs.matrix, inputs.shape[0]);
         // SAFETY: these are the real templates.
         let kernel = unsafe {
             GpuKernel::rendered(signature, Default::default(), nibblesmith_templates::gpu_body)
         };
-        let matmul = internal::matmul_for(kernel, &device.target(), [n, k]).unwrap();
+        let matmul = internal::matmul_of(kernel, &device.target(), matrix).unwrap();
         let read = |row, block, lane, words: &mut [Words]| read(&inputs, row, block, lane, words);
         let (shards, x) =
             (internal::pack_records(&matmul, &read).unwrap(), Host::new(&inputs.x, element));
-        let expected = bound::matmul(signature, inputs.shape, &x.values(), read);
+        let expected = bound::matmul_of(signature, matrix, m, &x.values(), read);
         Self { inputs, weights: Weights { matmul, shards }, x, expected }
     }
 
@@ -140,6 +143,9 @@ pub fn every_built_in_format_with_its_defaults(device: &mut impl Device) {
         // Each format meets both modes and both kernels; which meets which alternates.
         let rows = if index % 2 == 0 { [1, 9] } else { [19, 1] };
         for (mode, m) in [Mode::I8 { group: block }, Mode::F32].into_iter().zip(rows) {
+            if numerics.integer_levels().is_none() && mode != Mode::F32 {
+                continue;
+            }
             let signature = Signature::new(numerics.clone(), mode).unwrap();
             let element = rng.choice(ELEMENTS).unwrap();
             for fill in [Fill::Random, Fill::Extreme] {
@@ -152,11 +158,54 @@ pub fn every_built_in_format_with_its_defaults(device: &mut impl Device) {
 }
 
 pub fn random_numerics_with_random_variants(device: &mut impl Device) {
-    let seeds = std::env::var("NIBBLESMITH_TEST_SEEDS").unwrap_or("0..16".into());
-    let (first, end) = seeds.split_once("..").expect("a range of seeds");
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in seeds(0..16) {
         let mut rng = Rng::with_seed(seed);
         check_any_variant(device, &random_signature(seed as u32 % 8 + 1, &mut rng), &mut rng);
+    }
+}
+
+/// `NIBBLESMITH_TEST_SEEDS`, or else these.
+pub fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(seeds) = std::env::var("NIBBLESMITH_TEST_SEEDS") else { return usual };
+    let (first, end) = seeds.split_once("..").expect("a range of seeds");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+pub fn random_matrices_of_rich_numerics(device: &mut impl Device) {
+    for seed in seeds(0..8) {
+        let mut rng = Rng::with_seed(seed);
+        let signature = random_rich_signature(seed as u32 % 8 + 1, &mut rng);
+        check_any_matrix(device, &signature, [3, 9, 1, 20][seed as usize % 4], &mut rng);
+    }
+}
+
+pub fn plain_floats_and_wide_activations(device: &mut impl Device) {
+    let plain = |bits, format| format!("block=32 bits={bits} map=plain:{format} scale=f32/32");
+    let cases = [
+        (plain(16, "f16"), "f32", 1),
+        (plain(16, "f16"), "f32", 17),
+        (plain(16, "bf16"), "f32", 9),
+        (plain(32, "f32"), "f32", 9),
+        (Q4_0_NUMERICS.into(), "i16/32", 1),
+    ];
+    for seed in seeds(0..1) {
+        let mut rng = Rng::with_seed(seed);
+        for (numerics, mode, m) in &cases {
+            check_any_matrix(device, &signature(numerics, mode), *m, &mut rng);
+        }
+    }
+}
+
+fn check_any_matrix(device: &mut impl Device, signature: &Signature, m: usize, rng: &mut Rng) {
+    let blocks = ragged_k(signature, rng.usize(200..700)) / signature.numerics().block;
+    let matrix = random_matrix(signature.numerics(), [rng.usize(1..70), blocks], rng);
+    let [input, output] = [(); 2].map(|()| rng.choice(ELEMENTS).unwrap());
+    for fill in Fill::ALL {
+        let case = Case::new(device, Inputs::of(signature, m, matrix.clone(), fill, rng), input);
+        case.check(device, output);
+        if fill == Fill::Random {
+            case.check_dequantize(device, Element::F32);
+        }
     }
 }
 

@@ -1,6 +1,8 @@
 //! How far a GPU's result may be from exact arithmetic. `docs/gpu.md` states the same in words.
 
 use super::Element;
+use crate::matrix::Matrix;
+use crate::numerics::Map;
 use crate::record::{RecordLayout, Words};
 use crate::reference;
 use crate::signature::{Mode, Signature};
@@ -43,14 +45,15 @@ pub fn matmul(
 ) -> Vec<Expected> {
     let numerics = signature.numerics();
     let x: Vec<f64> = match signature.mode() {
-        Mode::F32 | Mode::I16 { .. } | Mode::Quantized => x.iter().map(|&x| x.into()).collect(),
         Mode::I8 { group } => (0..m)
             .flat_map(|row| x[row * k..][..k].chunks(group).flat_map(reference::quantize))
             .map(|(scale, code)| f64::from(scale) * f64::from(code))
             .collect(),
+        _ => x.iter().map(|&x| x.into()).collect(),
     };
-    let levels =
-        (0..=u8::MAX >> (8 - numerics.code_bits)).map(|code| numerics.level(code.into()).abs());
+    let is_plain = matches!(numerics.map, Map::Plain(_));
+    let codes = 0..if is_plain { 0 } else { 1 << numerics.code_bits };
+    let levels = codes.map(|code| numerics.level(code).abs());
     let peak = levels.filter(|level| level.is_finite()).fold(0.0, f32::max);
     let relative = 2f64.powi(-15) + k as f64 * 2f64.powi(-24);
     // Below these, a GPU may flush to zero.
@@ -66,7 +69,11 @@ pub fn matmul(
             record.decode(&mut weights[first..]);
             let size = |(float, small): (f32, i32)| (f64::from(float) * f64::from(small)).abs();
             for i in 0..numerics.block {
-                let level = f64::from(peak) + f64::from(record.zero(i).abs());
+                let zero = record.float_zero(i).unwrap_or(record.zero(i) as f32);
+                let level = match is_plain {
+                    true => f64::from(weights[first + i].abs()) + least_x,
+                    false => f64::from(peak) + f64::from(zero.abs()),
+                };
                 sizes[first + i] =
                     size(record.scale(i)) * level + record.offset(i).map_or(0.0, size);
             }
@@ -82,6 +89,20 @@ pub fn matmul(
         }
     }
     y
+}
+
+/// Like [`matmul`], with the arguments of [`reference::matmul_of`].
+pub fn matmul_of(
+    signature: &Signature,
+    matrix: &Matrix,
+    m: usize,
+    x: &[f32],
+    read: impl Fn(usize, usize, usize, &mut [Words]),
+) -> Vec<Expected> {
+    let places = matrix.places(signature.numerics());
+    let placed = |at: usize| matrix.column(at % places).map(|k| x[at / places * matrix.k + k]);
+    let x: Vec<f32> = (0..m * places).map(|at| placed(at).unwrap_or(0.0)).collect();
+    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read)
 }
 
 #[cfg(test)]

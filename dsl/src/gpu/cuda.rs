@@ -6,6 +6,7 @@ use super::layout::{Layout, MAX_RUN};
 use super::levels::Table;
 use super::variant::numbers;
 use super::{Element, Problem};
+use crate::numerics::FloatFormat;
 use crate::panel::PANEL;
 
 /// The rows of activations in one matrix instruction.
@@ -53,8 +54,11 @@ pub struct Operands {
 impl Operands {
     /// The cheapest form that keeps 16 bits of both sides.
     pub fn new(layout: &Layout, input: Element) -> Self {
-        let (element, level_terms) = match &layout.levels.table {
-            Table::Floats(levels) => {
+        let (element, level_terms) = match (&layout.levels.table, layout.plain()) {
+            (_, Some(FloatFormat::F16)) if input == Element::F16 => (input, 1),
+            (_, Some(FloatFormat::Bf16)) => (Element::Bf16, 1),
+            (_, Some(_)) | (Table::Given, _) => (Element::Bf16, 2),
+            (Table::Floats(levels), _) => {
                 let fit = levels.iter().all(|level| level.to_bits() & 0xffff == 0);
                 (Element::Bf16, if fit { 1 } else { 2 })
             }
@@ -78,6 +82,7 @@ pub fn has_runs(layout: &Layout) -> bool {
     layout.is_integer()
         || unabsorbed_bias(layout) != 0
         || numerics.zero.is_some()
+        || numerics.float_zero.is_some()
         || numerics.offset.is_some()
 }
 
@@ -169,6 +174,7 @@ impl Config {
         let light = layout.is_integer() || x_terms * level_terms == 1;
         let fills = m > 32
             && (light && layout.run == MAX_RUN && layout.chunk == 128)
+            && (1..=8).contains(&layout.vectors(layout.chunk))
             && large.count(m, n) >= problem.target.processors / 2;
         let rows = m.min(32).next_power_of_two().max(MMA_ROWS);
         let small = Tile { rows, panels: 1, warps: 8, stages: 3 };
@@ -216,9 +222,11 @@ impl Config {
 /// plenty.
 fn default_matvec(problem: &Problem) -> Tile {
     let (layout, [m, n, k]) = (problem.layout, problem.shape);
-    let warps = k.div_ceil(2 * layout.chunk).clamp(4, 2048 / layout.chunk).next_power_of_two();
+    // A chunk of plain floats fills the registers that a thread of a larger block could have.
+    let most = if layout.plain().is_some() { 8 } else { 2048 / layout.chunk };
+    let warps = k.div_ceil(2 * layout.chunk).clamp(4, most).next_power_of_two();
     let rows = m.clamp(1, 4).next_power_of_two();
-    let light = rows == 1 && layout.is_integer() && layout.vectors(layout.chunk) <= 8;
+    let light = rows == 1 && layout.is_integer() && (1..=8).contains(&layout.vectors(layout.chunk));
     if light && n / PANEL / 4 >= problem.target.processors {
         return Tile { rows, panels: 2, warps: (warps / 2).max(4), stages: 0 };
     }

@@ -12,11 +12,16 @@
 //! So a thread that loads whole vectors has a row to itself, and one that takes word `t` has just
 //! what a matrix instruction wants of it.
 //!
+//! A plain float has more bits than a byte. Word `t` of a slot's vectors still has quad `t`: a
+//! weight in each of four, or weights 0 and 2, then 1 and 3. Codebook indices are fields, and leave
+//! no vectors.
+//!
 //! A row's last chunk stores only the vectors that it needs. Whatever is absent reads as zero.
 
 use super::levels::Levels;
 use crate::gcd;
-use crate::numerics::{Factor, FloatFormat, Numerics, QUAD, Small};
+use crate::matrix::Matrix;
+use crate::numerics::{Book, Factor, Float, FloatFormat, Map, Numerics, QUAD, Small};
 use crate::panel::PANEL;
 use crate::record::{FactorParts, Part, RecordLayout};
 use crate::signature::{Mode, Signature};
@@ -45,6 +50,8 @@ pub struct Layout {
     pub run: usize,
     /// The widest first, so that no value straddles two words.
     pub fields: Vec<Field>,
+    /// The indices into each of the [`books`](Self::books). They follow the fields, and may straddle.
+    pub indices: Vec<Field>,
     /// The words of a row's fields in a chunk.
     pub field_words: usize,
 }
@@ -52,15 +59,17 @@ pub struct Layout {
 /// One part of the formula. A chunk has a value for each group that overlaps it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Field {
-    /// `scale_float`, `scale_small`, `zero`, `offset_float` or `offset_small`.
+    /// `scale_float`, `scale_small`, `zero`, `offset_float`, `offset_small` or `index`.
     pub name: &'static str,
     /// What its bits mean.
     pub encoding: Encoding,
-    /// Its words in a record, and its group.
+    /// Its words in a record.
     pub part: Part,
+    /// Weights that share a value: those of the part, or of all the blocks that repeat it.
+    pub group: usize,
     /// Where the chunk's first value starts in the row's bit string.
     pub first_bit: usize,
-    /// The bits of a value: a power of two.
+    /// The bits of a value: a power of two, unless it is an index.
     pub width: usize,
     /// The values that a chunk has room for.
     pub count: usize,
@@ -71,8 +80,15 @@ pub struct Field {
 pub enum Encoding {
     /// As bit patterns.
     Float(FloatFormat),
-    /// As their distance from this least value.
-    Above(i32),
+    /// As a record's `f32` in this format, which holds it exactly.
+    Narrowed(FloatFormat),
+    /// As the number of steps from the least value.
+    Steps {
+        /// The value of 0.
+        least: i32,
+        /// What each more adds.
+        step: i32,
+    },
 }
 
 /// Some bits of a slot's codes, the same in each byte of a word.
@@ -89,51 +105,117 @@ pub struct Piece {
 }
 
 impl Layout {
-    /// The layout with the shorter chunk, unless the longer saves memory.
+    /// The layout that templates are rendered for. Where a matrix has a say, they name one of its
+    /// [constants](Self::constants).
     pub fn new(signature: &Signature) -> Self {
-        let [short, long] = [128, 256].map(|chunk| Self::with_chunk(signature, chunk));
-        if long.field_words < 2 * short.field_words { long } else { short }
+        Self::with_levels(signature, &Matrix::new([0, 0]), Levels::new(signature.numerics()))
     }
 
-    fn with_chunk(signature: &Signature, chunk: usize) -> Self {
+    /// The layout of `matrix`. It has the same chunk and run.
+    pub fn of(signature: &Signature, matrix: &Matrix) -> Self {
+        Self::with_levels(signature, matrix, Levels::new(&signature.numerics().bound_to(matrix)))
+    }
+
+    /// With the shorter chunk, unless the longer saves memory.
+    fn with_levels(signature: &Signature, matrix: &Matrix, levels: Levels) -> Self {
+        let [short, long] =
+            [128, 256].map(|chunk| Self::with_chunk(signature, matrix, levels.clone(), chunk));
+        let saves = match signature.numerics() {
+            // The group is not known yet. Beside narrow codes, a long one's word must be rare.
+            Numerics { repeats: true, code_bits, .. } => *code_bits < 4,
+            _ => long.field_words < 2 * short.field_words,
+        };
+        if saves { long } else { short }
+    }
+
+    fn with_chunk(signature: &Signature, matrix: &Matrix, levels: Levels, chunk: usize) -> Self {
         let numerics = signature.numerics();
         let record = RecordLayout::new(numerics);
         let field = |name, encoding, width, part: Part| {
-            let latest_start = part.group - gcd(part.group, chunk);
-            let count = (latest_start + chunk).div_ceil(part.group);
-            Field { name, encoding, part, first_bit: 0, width, count }
+            let group = part.group * if numerics.repeats { matrix.repeat } else { 1 };
+            let count = (group - gcd(group, chunk) + chunk).div_ceil(group);
+            Field { name, encoding, part, group, first_bit: 0, width, count }
         };
-        let small = |name, (small, part): (Small, Part)| {
-            let bits = u32::BITS - small.max.abs_diff(small.min).leading_zeros();
-            field(name, Encoding::Above(small.min), bits.next_power_of_two() as usize, part)
+        let small = |name, (Small { min, max, step, .. }, part): (Small, Part)| {
+            let bits = u32::BITS - (max.abs_diff(min) / step as u32).leading_zeros();
+            let encoding = Encoding::Steps { least: min, step };
+            field(name, encoding, bits.next_power_of_two() as usize, part)
         };
-        let factor = |[float_name, small_name]: [&'static str; 2], factor: Factor, parts| {
-            let (format, FactorParts { float, small: part }) = (factor.float.format, parts);
-            let float = field(float_name, Encoding::Float(format), 8 * format.bytes(), float);
-            [float].into_iter().chain(factor.small.zip(part).map(|pair| small(small_name, pair)))
+        let float = |name, float: Float, given: FloatFormat, part| match float.format {
+            FloatFormat::Given => field(name, Encoding::Narrowed(given), 8 * given.bytes(), part),
+            format => field(name, Encoding::Float(format), 8 * format.bytes(), part),
         };
-        let mut fields: Vec<Field> =
-            factor(["scale_float", "scale_small"], numerics.scale, record.scale).collect();
+        let factor = |names: [&'static str; 2], factor: Factor, given, parts: FactorParts| {
+            let small = factor.small.zip(parts.small).map(|pair| small(names[1], pair));
+            [float(names[0], factor.float, given, parts.float)].into_iter().chain(small)
+        };
+        let ([scale_format, zero_format, offset_format], mut fields) = (matrix.formats, Vec::new());
+        if !matches!(numerics.map, Map::Plain(_)) {
+            let names = ["scale_float", "scale_small"];
+            fields.extend(factor(names, numerics.scale, scale_format, record.scale));
+        }
         fields.extend(numerics.zero.zip(record.zero).map(|pair| small("zero", pair)));
+        let float_zero = numerics.float_zero.zip(record.float_zero);
+        fields.extend(float_zero.map(|(zero, part)| float("zero", zero, zero_format, part)));
         if let Some((offset, parts)) = numerics.offset.zip(record.offset) {
-            fields.extend(factor(["offset_float", "offset_small"], offset, parts));
+            fields.extend(factor(["offset_float", "offset_small"], offset, offset_format, parts));
         }
         fields.sort_by_key(|field| std::cmp::Reverse(field.width));
-        let mut bits = 0;
-        for field in &mut fields {
+
+        // Padding is stored as index 0, whose levels must be finite. Failing that, codes are stored.
+        let finite = Levels::new(numerics).are_finite();
+        let books = numerics.books.iter().zip(&record.books).filter(|_| finite);
+        let index = |(book, part): (&Book, &Part)| {
+            field("index", Encoding::Steps { least: 0, step: 1 }, book.index_bits as usize, *part)
+        };
+        let (mut indices, mut bits) = (Vec::from_iter(books.map(index)), 0);
+        for field in fields.iter_mut().chain(&mut indices) {
             field.first_bit = bits;
             bits += field.count * field.width;
         }
         let group = if let Mode::I8 { group } = signature.mode() { group } else { MAX_RUN };
         Self {
             signature: signature.clone(),
-            levels: Levels::new(numerics),
             run: [numerics.grain(), group].into_iter().fold(MAX_RUN, gcd),
             field_words: bits.div_ceil(32),
+            levels,
             record,
             chunk,
             fields,
+            indices,
         }
+    }
+
+    /// What a source must define if the numerics [repeat](Numerics::repeats).
+    pub fn constants(&self) -> Vec<(String, usize)> {
+        if !self.numerics().repeats {
+            return Vec::new();
+        }
+        let mut constants = vec![
+            ("FIELD_WORDS".into(), self.field_words),
+            ("FIELD_GROUP".into(), self.fields[0].group),
+        ];
+        for Field { name, encoding, first_bit, width, .. } in &self.fields {
+            let mut define = |what, value| {
+                constants.push((format!("{}_{what}", name.to_uppercase()), value));
+            };
+            define("BIT", *first_bit);
+            define("WIDTH", *width);
+            if let Encoding::Narrowed(format) = encoding {
+                define("EXPONENT_BITS", if *format == FloatFormat::F16 { 5 } else { 8 });
+            }
+        }
+        constants
+    }
+
+    /// The codebooks whose indices are stored in place of codes.
+    pub fn books(&self) -> &[Book] {
+        &self.numerics().books[..self.indices.len()]
+    }
+
+    /// The format of weights that are plain floats.
+    pub fn plain(&self) -> Option<FloatFormat> {
+        if let Map::Plain(format) = self.numerics().map { Some(format) } else { None }
     }
 
     /// The scheme's numerics.
@@ -141,14 +223,15 @@ impl Layout {
         self.signature.numerics()
     }
 
-    /// Whether activations are quantized.
+    /// Whether kernels quantize activations to bytes. Every other mode runs on floats.
     pub fn is_integer(&self) -> bool {
-        self.signature.mode() != Mode::F32
+        matches!(self.signature.mode(), Mode::I8 { .. })
     }
 
     /// The vectors that hold the codes of a chunk's first `weights`.
     pub fn vectors(&self, weights: usize) -> usize {
-        (weights.div_ceil(SLOT) * self.numerics().code_bits as usize).div_ceil(8)
+        let bits = if self.indices.is_empty() { self.numerics().code_bits } else { 0 };
+        (weights.div_ceil(SLOT) * bits as usize).div_ceil(8)
     }
 
     /// Where a chunk's codes start.
@@ -170,7 +253,7 @@ impl Layout {
         (k / self.chunk) as u64 * self.chunk_bytes() as u64 + last as u64
     }
 
-    /// The one or two pieces of a slot's codes, the lowest first.
+    /// The one or two pieces of a slot's codes, the lowest first, if they have at most 8 bits.
     pub fn pieces(&self, slot: usize) -> impl Iterator<Item = Piece> + use<> {
         let bits = self.numerics().code_bits as usize;
         let (vector, stored_bit) = (slot * bits / 8, slot * bits % 8);
@@ -184,7 +267,7 @@ impl Layout {
 
     /// Where a chunk keeps the value of `field` for weight `k` of a row, in the row's bit string.
     pub fn field_bit(&self, field: &Field, k: usize) -> usize {
-        let (group, start) = (field.part.group, k - k % self.chunk);
+        let (group, start) = (field.group, k - k % self.chunk);
         field.first_bit + (k / group - start / group) * field.width
     }
 }
@@ -227,8 +310,7 @@ mod tests {
             for start in (0..block).map(|chunk| chunk * layout.chunk) {
                 let mut taken = BTreeSet::new();
                 for field in &layout.fields {
-                    let first_in_group =
-                        |k: &usize| *k == start || k.is_multiple_of(field.part.group);
+                    let first_in_group = |k: &usize| *k == start || k.is_multiple_of(field.group);
                     for k in (start..start + layout.chunk).step_by(QUAD).filter(first_in_group) {
                         let bit = layout.field_bit(field, k);
                         assert!(bit % 32 + field.width <= 32 && bit / 32 < layout.field_words);

@@ -17,12 +17,14 @@ pub struct Levels {
 /// What a stored code stands for.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Table {
-    /// It is the signed byte itself.
+    /// It is the signed byte, or the plain float, itself.
     None,
     /// A signed byte.
     Bytes(Vec<i8>),
     /// The level. The first is finite if any is, because padding is stored as code 0.
     Floats(Vec<f32>),
+    /// Floats that only a matrix knows.
+    Given,
 }
 
 impl Levels {
@@ -39,7 +41,8 @@ impl Levels {
                 let bytes = levels.iter().map(|level| (level - bias) as i8).collect();
                 Self { flip: 0, bias, table: Table::Bytes(bytes) }
             }
-            Map::Given | Map::Plain(_) => todo!("no scheme lowers to these yet"),
+            Map::Given => Self { flip: 0, bias: 0, table: Table::Given },
+            Map::Plain(_) => Self { flip: 0, bias: 0, table: Table::None },
             Map::Floats(levels) => {
                 let flip = levels.iter().position(|level| level.is_finite()).unwrap_or(0);
                 let floats = (0..levels.len()).map(|stored| levels[stored ^ flip]).collect();
@@ -48,12 +51,21 @@ impl Levels {
         }
     }
 
-    /// The level of a stored code.
+    /// Whether every level is sure to be finite.
+    pub fn are_finite(&self) -> bool {
+        match &self.table {
+            Table::Floats(floats) => floats.iter().all(|level| level.is_finite()),
+            table => *table != Table::Given,
+        }
+    }
+
+    /// The level of a stored code of at most 8 bits. Given levels must have been bound.
     pub fn level(&self, stored: u8) -> f32 {
         let byte = match &self.table {
             Table::None => stored.cast_signed(),
             Table::Bytes(bytes) => bytes[usize::from(stored)],
             Table::Floats(floats) => return floats[usize::from(stored)],
+            Table::Given => unreachable!("given levels are bound before they are read"),
         };
         (i32::from(byte) + self.bias) as f32
     }

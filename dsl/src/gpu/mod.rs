@@ -3,6 +3,7 @@
 //! Their kernels all compute, for each run of weights in which only the code changes,
 //! `acc += scale * (dot(level, x) - zero * sum(x)) + offset * sum(x)`.
 
+pub mod books;
 pub mod bound;
 pub mod cuda;
 pub mod layout;

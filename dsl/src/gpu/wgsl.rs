@@ -15,6 +15,9 @@ pub const WEIGHTS_BODY: &str = "wgsl_weights";
 /// The body with all of a product but its tile.
 pub const PRODUCT_BODY: &str = "wgsl_product";
 
+/// The body that takes the activations of a product from the rows of `x`.
+pub const ROWS_BODY: &str = "wgsl_rows";
+
 /// The body that dequantizes.
 pub const DEQUANTIZE_BODY: &str = "wgsl_dequantize";
 
@@ -112,7 +115,7 @@ pub fn span_bytes(layout: &Layout) -> usize {
 }
 
 pub(super) fn menu(layout: &Layout) -> Vec<String> {
-    let shared = [WEIGHTS_BODY, PRODUCT_BODY, DEQUANTIZE_BODY].map(String::from);
+    let shared = [WEIGHTS_BODY, PRODUCT_BODY, ROWS_BODY, DEQUANTIZE_BODY].map(String::from);
     let tiles = [1, 2, 4, 16, 32, 64].map(|m| Tile::default_for(layout, m).body());
     shared.into_iter().chain(tiles).collect()
 }

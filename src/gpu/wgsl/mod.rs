@@ -30,7 +30,7 @@ const LEAST_SCRATCH: u64 = 128;
 const OWN_BINDINGS: usize = 4;
 
 pub(super) fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Plan> {
-    let (layout, target, [n, k]) = (&matmul.kernel.layout, &matmul.target, matmul.shape());
+    let (layout, target, n, k) = (&matmul.kernel.layout, &matmul.target, matmul.n, matmul.places);
     let (Geometry { m, x_stride, y_stride }, limit) = (call.geometry, target.binding_bytes as u64);
     ensure!(
         OWN_BINDINGS + call.tensors.len() <= target.bindings,
@@ -58,7 +58,7 @@ pub(super) fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Pla
         "a row of k = {k} needs {row_bytes} bytes of scratch, but the device binds at most {limit}"
     );
     let mut batch = (limit.min(SCRATCH_BYTES) / row_bytes).max(1) as usize;
-    batch = batch.min(x.rows_within(limit, k)?);
+    batch = batch.min(x.rows_within(limit, matmul.k)?);
     for matrix in &outputs {
         batch = batch.min(matrix.rows_within(limit, widest)?);
     }
@@ -76,10 +76,11 @@ pub(super) fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Pla
         let sums = Binding { offset, ..scratch(sums_bytes) };
         plan.scratch_bytes = plan.scratch_bytes.max(sums.offset + sums.bytes);
         if k > 0 {
-            let (x, x_at) = x.window(&rows, &(0..k));
+            let (x, x_at) = x.window(&rows, &(0..matmul.k));
             let parts = rows.len() as u64 * k.div_ceil(256) as u64;
             let parameters = words([rows.len(), k, x_at, x_stride, row_spans]);
-            plan.dispatches.push(dispatch("prepare", parts, 64, vec![x, prepared], parameters));
+            let bindings = [x, prepared].into_iter().chain(matmul.table()).collect();
+            plan.dispatches.push(dispatch("prepare", parts, 64, bindings, parameters));
         }
         for (index, shard) in matmul.shards().enumerate() {
             let mut bindings = vec![weights(matmul, index, &shard), prepared, sums];
@@ -90,7 +91,7 @@ pub(super) fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Pla
                 bindings.push(binding);
                 parameters.push(at as u32);
             }
-            parameters.extend(&call.scalars);
+            parameters.extend(call.scalars.iter().chain(&matmul.gain));
             let (tiles, threads) = (config.tile.count(m, shard.len()), config.tile.threads());
             let mut multiply = dispatch("multiply", tiles as u64, threads, bindings, parameters);
             multiply.grid[2] = slices as u32;
@@ -108,22 +109,24 @@ pub(super) fn matmul(matmul: &Matmul, config: Config, call: &Call) -> Result<Pla
 
 pub(super) fn dequantize(matmul: &Matmul, y: &Tensor<()>, stride: usize) -> Result<Plan> {
     let program = source::dequantize(matmul, y.element)?;
-    let (mut plan, k) = (Plan { program, dispatches: Vec::new(), scratch_bytes: 0 }, matmul.k);
+    let (mut plan, k) = (Plan { program, dispatches: Vec::new(), scratch_bytes: 0 }, matmul.places);
     if matmul.n == 0 || k == 0 {
         return Ok(plan);
     }
     let y = Matrix::new("y", Resource::Output(0), y, [stride, 1]);
-    let batch = y.rows_within(matmul.target.binding_bytes as u64, k)?;
+    let batch = y.rows_within(matmul.target.binding_bytes as u64, matmul.k)?;
     for (index, shard) in matmul.shards().enumerate() {
         for rows in batches(shard.clone(), batch) {
-            let ((y, y_at), first) = (y.window(&rows, &(0..k)), rows.start - shard.start);
+            let ((y, y_at), first) = (y.window(&rows, &(0..matmul.k)), rows.start - shard.start);
             let panel_vectors = matmul.panel_bytes / VECTOR_BYTES;
+            let mut parameters = words([first, rows.len(), k, panel_vectors, y_at, stride, 0]);
+            parameters.extend(matmul.gain);
             plan.dispatches.push(dispatch(
                 "dequantize",
                 rows.len().div_ceil(PANEL) as u64 * k.div_ceil(128) as u64,
                 128,
-                vec![weights(matmul, index, &shard), y],
-                words([first, rows.len(), k, panel_vectors, y_at, stride, 0]),
+                [weights(matmul, index, &shard), y].into_iter().chain(matmul.table()).collect(),
+                parameters,
             ));
         }
     }
@@ -162,7 +165,7 @@ fn operands(call: &Call, n: usize) -> impl Iterator<Item = Matrix> {
 }
 
 fn weights(matmul: &Matmul, index: usize, shard: &Range<usize>) -> Binding {
-    let bytes = shard.len().div_ceil(PANEL) * matmul.panel_bytes;
+    let bytes = matmul.header.len() + shard.len().div_ceil(PANEL) * matmul.panel_bytes;
     Binding::read(Resource::Weights(index), bytes.max(VECTOR_BYTES) as u64)
 }
 

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use nibblesmith_dsl::gpu::wgsl::{
-    Config, DEQUANTIZE_BODY, Dialect, Features, PRODUCT_BODY, Tile, WEIGHTS_BODY,
+    Config, DEQUANTIZE_BODY, Dialect, Features, PRODUCT_BODY, ROWS_BODY, Tile, WEIGHTS_BODY,
 };
 use nibblesmith_dsl::gpu::{self, Variant};
 
@@ -45,6 +45,30 @@ struct Parameters {
     y_at: u32, // like each tensor's: the first value's place in the binding
 ";
 
+const DEQUANTIZE_PARAMETERS: &str = "\
+struct Parameters {
+    first_row: u32, // of the shard
+    rows: u32,
+    k: u32,
+    panel_vectors: u32,
+    y_at: u32,
+    y_stride: u32,
+    nothing: u32, // zero, which the compiler cannot know
+";
+
+const COLUMNS_IN_ORDER: &str = "\
+const TABLES = 0u;
+fn column_of(place: u32) -> u32 { return place; }
+fn is_padding(place: u32) -> bool { return false; }
+";
+
+const COLUMNS_IN_A_TABLE: &str = "\
+const TABLES = 1u;
+@group(0) @binding(2) var<storage, read> columns: array<u32>;
+fn column_of(place: u32) -> u32 { return columns[place]; }
+fn is_padding(place: u32) -> bool { return columns[place] == 0xffffffffu; }
+";
+
 pub fn matmul(matmul: &Matmul, tile: Tile, call: &Call) -> Result<Arc<Program>> {
     let (kernel, input, output) = (&matmul.kernel, call.x.element, call.y.element);
     let offered = matmul.target.features;
@@ -55,7 +79,8 @@ pub fn matmul(matmul: &Matmul, tile: Tile, call: &Call) -> Result<Arc<Program>> 
         f16: offered.f16 && elements.any(|element| element == Element::F16),
     };
     let variant = Variant { input, config: gpu::Config::Wgsl(Config { tile, split: 1 }) };
-    let key = ProgramKey::Matmul { variant, output, splice: call.splice.clone(), features };
+    let (splice, gather) = (call.splice.clone(), matmul.columns.is_some());
+    let key = ProgramKey::Matmul { variant, output, splice, features, gather };
     kernel.program(&key, || {
         let mut parts = vec![directives(features)];
         if kernel.layout.is_integer() {
@@ -66,8 +91,9 @@ pub fn matmul(matmul: &Matmul, tile: Tile, call: &Call) -> Result<Arc<Program>> 
         }
         parts.push(Access::new(input, features).input("x", 0));
         parts.push(Access::new(output, features).output(OWN_BINDINGS - 1));
-        parts.push(epilogue(&call.splice, features));
-        for name in [WEIGHTS_BODY, PRODUCT_BODY, &tile.body()] {
+        parts.push(matrix_constants(matmul));
+        parts.push(epilogue(&call.splice, gain(matmul), features));
+        for name in [WEIGHTS_BODY, ROWS_BODY, PRODUCT_BODY, &tile.body()] {
             parts.push(kernel.body(name)?.into());
         }
         let label = format!("{}_wgsl-{input}_{tile}_{output}", kernel.fingerprint);
@@ -78,17 +104,36 @@ pub fn matmul(matmul: &Matmul, tile: Tile, call: &Call) -> Result<Arc<Program>> 
 pub fn dequantize(matmul: &Matmul, output: Element) -> Result<Arc<Program>> {
     let (kernel, f16) = (&matmul.kernel, matmul.target.features.f16 && output == Element::F16);
     let features = Features { f16, ..Features::default() };
-    kernel.program(&ProgramKey::Dequantize { backend: Backend::Wgsl, output, features }, || {
+    let (backend, gather) = (Backend::Wgsl, matmul.columns.is_some());
+    kernel.program(&ProgramKey::Dequantize { backend, output, features, gather }, || {
         let access = Access::new(output, features);
         let parts = [
             directives(features),
             access.output(1) + &access.pair(),
+            matrix_constants(matmul),
+            format!("{DEQUANTIZE_PARAMETERS}{}}}\n", gain(matmul)),
             kernel.body(WEIGHTS_BODY)?.into(),
             kernel.body(DEQUANTIZE_BODY)?.into(),
         ];
         let label = format!("{}_wgsl_dequantize_{output}", kernel.fingerprint);
         Ok(Program::new(&label, parts.join("\n").trim_start().into()))
     })
+}
+
+/// What the matrix decides.
+fn matrix_constants(matmul: &Matmul) -> String {
+    let sizes = matmul.kernel.layout.constants().into_iter();
+    let levels = matmul.kernel.given_levels();
+    let columns = if matmul.columns.is_some() { COLUMNS_IN_A_TABLE } else { COLUMNS_IN_ORDER };
+    (sizes.map(|(name, value)| format!("const {name} = {value}u;\n")))
+        .chain(levels.map(|levels| format!("const GIVEN_LEVELS = array({levels});\n")))
+        .chain([columns.into()])
+        .collect()
+}
+
+/// The last member of the parameters.
+fn gain(matmul: &Matmul) -> &'static str {
+    if matmul.gain.is_some() { "    gain: f32,\n" } else { "" }
 }
 
 fn directives(features: Features) -> String {
@@ -101,7 +146,7 @@ fn directives(features: Features) -> String {
 }
 
 /// The tensors, the parameters and the function `epilogue`.
-fn epilogue(splice: &Splice, features: Features) -> String {
+fn epilogue(splice: &Splice, gain: &str, features: Features) -> String {
     let [mut tensors, mut places, mut scalars, mut body] = [const { String::new() }; 4];
     let mut binding = OWN_BINDINGS;
     if splice.reads_output() {
@@ -134,7 +179,7 @@ fn epilogue(splice: &Splice, features: Features) -> String {
         }
     }
     format!(
-        "{tensors}{PARAMETERS}{places}{scalars}}}\n\n\
+        "{tensors}{PARAMETERS}{places}{scalars}{gain}}}\n\n\
          @group(0) @binding({binding}) var<uniform> p: Parameters;\n\n\
          fn epilogue(acc: f32, m: u32, n: u32) -> f32 {{\n{body}    return {};\n}}\n",
         splice.formula.expression

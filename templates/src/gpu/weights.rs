@@ -1,7 +1,9 @@
 //! How to read a chunk, as expressions that are both CUDA and WGSL.
 
+use nibblesmith_dsl::gpu::books::{self, Shelf};
 use nibblesmith_dsl::gpu::layout::{self, Encoding, Layout, SLOT};
 use nibblesmith_dsl::gpu::levels::Table;
+use nibblesmith_dsl::numerics::{self, Gain, QUAD};
 use nibblesmith_dsl::signature::Mode;
 
 use crate::engine::context;
@@ -13,18 +15,24 @@ context! {
         chunk: usize,
         run: usize,
         vectors: usize,
+        /// Whether a plan defines where the fields lie.
+        repeats: bool,
         field_words: usize,
         integer: bool,
         /// Activations that share a scale, or else a run.
         group: usize,
+        /// The format of weights that are plain floats.
+        plain: Option<&'static str>,
         /// The bits of a word that hold four codes.
         code_mask: String,
         /// For each slot, four codes from the array `words`, with stray bits above each.
         slots: Vec<String>,
         fields: Vec<Field>,
-        /// Products of the fields' functions, each of which takes `(row, start, i)`.
+        books: Vec<Book>,
+        /// Products of the fields' functions, each of which takes `(row, start, i)`, and of `gain`.
         scale: String,
         offset: Option<String>,
+        given_gain: bool,
         zero: bool,
         bias: i32,
         /// The table of signed bytes, four to a word, in lines. Empty if there is none.
@@ -35,46 +43,99 @@ context! {
 
     struct Field {
         name: &'static str,
-        /// `f16`, `bf16`, `f32` or `integer`.
+        /// `f16`, `bf16`, `f32`, `e4m3`, `given` or `integer`.
         format: &'static str,
-        /// What an integer is stored above.
+        /// An integer is this plus its bits times the step.
         least: i32,
-        width: usize,
+        step: i32,
+        width: String,
         /// The bit of the value for weight `i` of the chunk that begins at weight `start`.
         bit: String,
+    }
+
+    struct Book {
+        index: Field,
+        /// The quads of a row, and which of them weight `i` is in.
+        quads: usize,
+        quad: String,
+        /// Its first word in the table, the quads in a word, and the bits between them.
+        first: usize,
+        per_word: usize,
+        pitch: usize,
+        mask: String,
+        code_bit: u32,
     }
 }
 
 pub(super) fn describe(layout: &Layout) -> Weights {
     let numerics = layout.numerics();
-    let product = |prefix: &str| {
-        let parts = layout.fields.iter().filter(|field| field.name.starts_with(prefix));
-        parts.map(|field| format!("{}(row, start, i)", field.name)).reduce(|a, b| a + " * " + &b)
+    let value = |name: &str| {
+        let present = layout.fields.iter().any(|field| field.name == name);
+        present.then(|| format!("{name}(row, start, i)"))
     };
-    let (byte_words, float_words) = match &layout.levels.table {
+    let product = |parts: &[Option<String>]| {
+        parts.iter().flatten().cloned().reduce(|left, right| left + " * " + &right)
+    };
+    let gain = match numerics.gain {
+        Gain::One => None,
+        Gain::Fixed(gain) => Some(format!("{gain:e}f")),
+        Gain::Given => Some("gain".into()),
+    };
+    let (byte_table, float_table) = match &layout.levels.table {
         Table::None => Default::default(),
-        Table::Bytes(bytes) => (bytes.chunks(4).map(word_of).collect(), Vec::new()),
-        Table::Floats(floats) => (Vec::new(), floats.iter().map(|level| level.to_bits()).collect()),
+        Table::Bytes(bytes) => (lines(&Vec::from_iter(bytes.chunks(4).map(word_of))), Vec::new()),
+        Table::Floats(floats) => {
+            (Vec::new(), lines(&Vec::from_iter(floats.iter().map(|level| level.to_bits()))))
+        }
+        Table::Given => (Vec::new(), vec!["GIVEN_LEVELS".into()]),
+    };
+    let slots = if layout.plain().is_none() { layout.chunk / SLOT } else { 0 };
+    let books = layout.books().iter().zip(&layout.indices).zip(books::table(layout).1);
+    let describe_book = |((book, index), shelf): ((&numerics::Book, _), _)| {
+        let (Shelf { first, pitch, code_bit }, length) = (shelf, book.dimension);
+        let weight = if layout.chunk.is_multiple_of(length) { "i" } else { "(start + i)" };
+        Book {
+            index: describe_field(layout, index),
+            quads: length / QUAD,
+            quad: format!("{weight} % {length}u / 4u"),
+            first,
+            per_word: 8 / pitch,
+            pitch,
+            mask: low_bits(book.width as usize),
+            code_bit,
+        }
     };
     Weights {
-        signature: layout.signature.to_string(),
+        signature: title(layout),
         bits: numerics.code_bits,
         chunk: layout.chunk,
         run: layout.run,
         vectors: layout.vectors(layout.chunk),
+        repeats: numerics.repeats,
         field_words: layout.field_words,
         integer: layout.is_integer(),
         group: if let Mode::I8 { group } = layout.signature.mode() { group } else { layout.run },
-        code_mask: low_bits(numerics.code_bits as usize),
-        slots: (0..layout.chunk / SLOT).map(|slot| slot_codes(layout, slot)).collect(),
+        plain: layout.plain().map(|format| format.name()),
+        code_mask: low_bits(numerics.code_bits.min(8) as usize),
+        slots: (0..slots).map(|slot| slot_codes(layout, slot)).collect(),
         fields: layout.fields.iter().map(|field| describe_field(layout, field)).collect(),
-        scale: product("scale").expect("every scheme has a scale"),
-        offset: product("offset"),
-        zero: numerics.zero.is_some(),
+        books: books.map(describe_book).collect(),
+        scale: product(&[value("scale_float"), gain, value("scale_small")])
+            .unwrap_or("1.0f".into()),
+        offset: product(&[value("offset_float"), value("offset_small")]),
+        given_gain: numerics.gain == Gain::Given,
+        zero: value("zero").is_some(),
         bias: layout.levels.bias,
-        byte_table: lines(&byte_words),
-        float_table: lines(&float_words),
+        byte_table,
+        float_table,
     }
+}
+
+/// The signature, without the entries of its codebooks.
+fn title(layout: &Layout) -> String {
+    let numerics = layout.numerics().wide();
+    let books = if layout.books().is_empty() { "" } else { ", from codebooks" };
+    format!("{numerics} activations={}{books}", layout.signature.mode())
 }
 
 fn slot_codes(layout: &Layout, slot: usize) -> String {
@@ -91,17 +152,22 @@ fn slot_codes(layout: &Layout, slot: usize) -> String {
 }
 
 fn describe_field(layout: &Layout, field: &layout::Field) -> Field {
-    let (layout::Field { name, first_bit, width, .. }, group) = (*field, field.part.group);
-    let bit = if layout.chunk.is_multiple_of(group) || group.is_multiple_of(layout.chunk) {
-        format!("{first_bit}u + i / {group}u * {width}u")
+    let layout::Field { name, first_bit, width, group, .. } = *field;
+    let (bit, width) = if layout.numerics().repeats {
+        let name = name.to_uppercase();
+        (format!("{name}_BIT + group_of(start, i) * {name}_WIDTH"), format!("{name}_WIDTH"))
+    } else if layout.chunk.is_multiple_of(group) || group.is_multiple_of(layout.chunk) {
+        (format!("{first_bit}u + i / {group}u * {width}u"), format!("{width}u"))
     } else {
-        format!("{first_bit}u + (start % {group}u + i) / {group}u * {width}u")
+        let bit = format!("{first_bit}u + (start % {group}u + i) / {group}u * {width}u");
+        (bit, format!("{width}u"))
     };
-    let (format, least) = match field.encoding {
-        Encoding::Float(format) => (format.name(), 0),
-        Encoding::Above(least) => ("integer", least),
+    let (format, least, step) = match field.encoding {
+        Encoding::Float(format) => (format.name(), 0, 1),
+        Encoding::Narrowed(_) => ("given", 0, 1),
+        Encoding::Steps { least, step } => ("integer", least, step),
     };
-    Field { name, format, least, width, bit }
+    Field { name, format, least, step, width, bit }
 }
 
 fn word_of(bytes: &[i8]) -> u32 {

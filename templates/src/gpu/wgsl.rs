@@ -1,7 +1,8 @@
 //! WGSL. Its compilers guard loops and clamp indices, so a tile's inner loops are unrolled here,
 //! and each tile has a body of its own. A plan joins that with the bodies that all tiles share.
 
-use nibblesmith_dsl::gpu::layout::{Layout, SLOT};
+use nibblesmith_dsl::gpu::books;
+use nibblesmith_dsl::gpu::layout::{Layout, SLOT, VECTOR_BYTES};
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::{self, Matvec, Tile, Tiled};
 use nibblesmith_dsl::numerics::QUAD;
@@ -20,6 +21,8 @@ context! {
         weights: Weights,
         /// A word for each code, in lines: its byte in `i8` mode, or else its level's bits.
         table: Vec<String>,
+        given_levels: bool,
+        header_vectors: usize,
         /// Without a table.
         lowest_level: i32,
     }
@@ -41,6 +44,7 @@ context! {
         panels: usize,
         threads: usize,
         piece: usize,
+        /// Those that are loaded ahead. Without any, each slot is loaded on its own.
         vectors: usize,
         slots: Vec<Slot>,
         spans: Vec<Span>,
@@ -74,6 +78,7 @@ pub(super) fn body(layout: &Layout, name: &str) -> Option<String> {
     Some(match name {
         wgsl::WEIGHTS_BODY => [file!("elements"), &format(layout)].join("\n"),
         wgsl::DEQUANTIZE_BODY => file!("dequantize").into(),
+        wgsl::ROWS_BODY => file!("rows").into(),
         wgsl::PRODUCT_BODY if layout.is_integer() => {
             [file!("epilogue"), file!("divide"), file!("product"), &spans(layout)].join("\n")
         }
@@ -88,7 +93,7 @@ pub(super) fn body(layout: &Layout, name: &str) -> Option<String> {
 fn format(layout: &Layout) -> String {
     let levels = &layout.levels;
     let table: Vec<u32> = match &levels.table {
-        Table::None => Vec::new(),
+        Table::None | Table::Given => Vec::new(),
         Table::Bytes(bytes) if layout.is_integer() => {
             bytes.iter().map(|byte| byte.cast_unsigned().into()).collect()
         }
@@ -100,6 +105,8 @@ fn format(layout: &Layout) -> String {
     let format = Format {
         weights: weights::describe(layout),
         table: weights::lines(&table),
+        given_levels: levels.table == Table::Given,
+        header_vectors: books::header(layout).len() / VECTOR_BYTES,
         lowest_level: levels.bias - i32::from(levels.flip),
     };
     indent(&render("wgsl/weights", &format))
@@ -147,7 +154,7 @@ fn matvec(layout: &Layout, Matvec { rows, panels, slots, threads }: Matvec) -> S
         panels,
         threads,
         piece,
-        vectors: layout.vectors(piece),
+        vectors: if layout.plain().is_some() { 0 } else { layout.vectors(piece) },
         slots: (0..slots).map(slot).collect(),
         spans: (0..piece).step_by(wgsl::span(layout)).enumerate().map(span).collect(),
     };
