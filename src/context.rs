@@ -6,13 +6,15 @@ use std::sync::Arc;
 
 use nibblesmith_dsl::variant;
 
-use crate::driver::{Plan, Routines, Scratch};
+use crate::affine::internal::Codec;
+use crate::driver::{Activations, Plan, Routines, Strided};
+use crate::element::Values;
 use crate::error::ensure;
 use crate::panels::Panels;
 use crate::pool::{MAX_THREADS, Pool};
 use crate::rows::Geometry;
 use crate::unpack::Unpacker;
-use crate::{Element, Epilogue, Float, Packed, Result, Rows, RowsMut, Variant};
+use crate::{Element, Epilogue, Packed, Result, Rows, RowsMut, Variant};
 
 /// Threads and scratch memory. A call allocates only when a shape grows.
 ///
@@ -36,7 +38,7 @@ use crate::{Element, Epilogue, Float, Packed, Result, Rows, RowsMut, Variant};
 /// ```
 pub struct Context {
     pool: Arc<Pool>,
-    scratch: Scratch,
+    scratch: Vec<u8>,
     pub(crate) unpacker: Unpacker,
 }
 
@@ -48,7 +50,7 @@ impl Context {
     }
 
     fn on(pool: Arc<Pool>) -> Self {
-        Self { pool, scratch: Scratch::default(), unpacker: Unpacker::default() }
+        Self { pool, scratch: Vec::new(), unpacker: Unpacker::default() }
     }
 
     /// A context with threads of its own. The calling thread is one of them.
@@ -80,8 +82,8 @@ impl Context {
     }
 
     /// Like [`Packed::matmul`], on slices or on [`Rows`] and [`RowsMut`]. `x` and `y` may have
-    /// different types.
-    pub fn matmul<'a, X: Float, Y: Element>(
+    /// different types, and be [codes](crate::affine::Affine::view).
+    pub fn matmul<'a, X: Element, Y: Element>(
         &mut self,
         w: &Packed,
         x: impl Into<Rows<'a, X>>,
@@ -91,7 +93,7 @@ impl Context {
     }
 
     /// Like [`Packed::matmul_with`], on slices or on [`Rows`] and [`RowsMut`].
-    pub fn matmul_with<'a, X: Float, Y: Element>(
+    pub fn matmul_with<'a, X: Element, Y: Element>(
         &mut self,
         w: &Packed,
         x: impl Into<Rows<'a, X>>,
@@ -103,7 +105,31 @@ impl Context {
         let variant = self.variant(w, geometry.m);
         // SAFETY: a `Packed` pairs panels with their kernel's routines, for a set that was detected.
         let plan = unsafe { Plan::new(&w.panels, variant.inner, w.routines(variant)) };
-        plan.run(&self.pool, &mut self.scratch, geometry, x.data, y, &epilogue)
+        let codec = x.coding.map(|(quantizer, _)| Codec::new(quantizer, "x")).transpose()?;
+        let rows = Strided { values: X::values(x.data), stride: geometry.x_stride, k: w.panels.k };
+        self.run(&plan, geometry, (&rows, codec), y, &epilogue)
+    }
+
+    /// `x` is codes if it has a codec.
+    fn run<Y: Element>(
+        &mut self,
+        plan: &Plan,
+        Geometry { m, y_stride, .. }: Geometry,
+        (x, codec): (&Strided, Option<Codec>),
+        y: RowsMut<Y>,
+        epilogue: &impl Epilogue,
+    ) -> Result<()> {
+        let x = codec.map_or(Activations::Floats(x), |codec| Activations::Codes(x, codec));
+        let bytes = plan.scratch_bytes(m, self.threads(), x.room());
+        plan.run(self.parts(bytes), [m, y_stride], x, y, epilogue)
+    }
+
+    /// The threads, and at least `bytes` of scratch.
+    pub(crate) fn parts(&mut self, bytes: usize) -> (&Pool, &mut [u8]) {
+        if self.scratch.len() < bytes {
+            self.scratch = vec![0; bytes];
+        }
+        (&self.pool, &mut self.scratch)
     }
 
     pub(crate) fn pool(&self) -> &Pool {
@@ -130,7 +156,8 @@ impl fmt::Debug for Context {
     }
 }
 
-/// Runs any variant under the driver that users' calls go through.
+/// Runs any variant under the driver that users' calls go through. The mode `quantized` takes
+/// `x as i8` as codes of scale 1.
 ///
 /// # Safety
 /// `routines` were generated for the tile of `variant` and for the signature that `panels` were
@@ -146,7 +173,9 @@ pub unsafe fn run(
     let geometry = Geometry::of((x.len(), None), (y.len(), None), [panels.n, panels.k])?;
     // SAFETY: the caller's promise.
     let plan = unsafe { Plan::new(panels, variant, *routines) };
-    plan.run(&context.pool, &mut context.scratch, geometry, x, y.into(), &())
+    let rows = Strided { values: Values::F32(x), stride: geometry.x_stride, k: panels.k };
+    let codec = panels.row_terms.as_ref().map(|_| Codec::UNIT);
+    context.run(&plan, geometry, (&rows, codec), y.into(), &())
 }
 
 #[cfg(test)]
@@ -167,7 +196,7 @@ mod tests {
                 (vec![0.5; m * 32], vec![0.0; m * 19], vec![0.0; m * 19]);
             let mut context = Context::with_threads(2).unwrap();
             context.matmul(&w, &x, &mut clean).unwrap();
-            context.scratch.poison();
+            context.scratch.fill(0xff);
             context.matmul(&w, &x, &mut poisoned).unwrap();
             assert_eq!(clean, poisoned);
         }

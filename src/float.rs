@@ -18,24 +18,11 @@ impl Float for bf16 {}
 
 /// Seals [`Float`].
 pub trait Convert: Copy + Send + Sync + 'static {
-    /// Whether [`widened`](Self::widened) needs room.
-    const IS_NARROW: bool;
-
-    /// `values` themselves, or their conversion in the start of `room`.
-    fn widened<'a>(values: &'a [Self], room: &'a mut [f32]) -> &'a [f32];
-
     /// Has `change(position, part)` rewrite each part of `values` as `f32`.
     fn update(values: &mut [Self], change: impl FnMut(usize, &mut [f32]));
 }
 
 impl Convert for f32 {
-    const IS_NARROW: bool = false;
-
-    #[inline]
-    fn widened<'a>(values: &'a [Self], _: &'a mut [f32]) -> &'a [f32] {
-        values
-    }
-
     #[inline]
     fn update(values: &mut [Self], mut change: impl FnMut(usize, &mut [f32])) {
         change(0, values);
@@ -48,14 +35,6 @@ const PART: usize = 64;
 macro_rules! narrow {
     ($($type:ty),*) => {$(
         impl Convert for $type {
-            const IS_NARROW: bool = true;
-
-            fn widened<'a>(values: &'a [Self], room: &'a mut [f32]) -> &'a [f32] {
-                let room = &mut room[..values.len()];
-                values.convert_to_f32_slice(room);
-                room
-            }
-
             fn update(values: &mut [Self], mut change: impl FnMut(usize, &mut [f32])) {
                 let mut room = [0.0; PART];
                 for (index, part) in values.chunks_mut(PART).enumerate() {

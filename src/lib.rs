@@ -33,6 +33,7 @@ mod panels;
 mod placement;
 mod pool;
 mod quantize;
+mod row_terms;
 mod rows;
 mod scheme;
 mod settings;

@@ -4,15 +4,16 @@ use std::ops::{Deref, DerefMut};
 
 use nibblesmith_dsl::panel::LINE;
 
+use crate::affine::internal::Plain;
 use crate::{Error, Result};
 
-/// The first `len` aligned items of `vector`, which is replaced if it is too short.
-pub(crate) fn aligned<T: Copy + Default>(vector: &mut Vec<T>, len: usize) -> &mut [T] {
-    if vector.len() < len + LINE {
-        *vector = vec![T::default(); len + LINE];
+/// `bytes`, which are aligned for `T`, as that type.
+pub(crate) fn cast_mut<T: Plain>(bytes: &mut [u8]) -> &mut [T] {
+    assert!(bytes.as_ptr().cast::<T>().is_aligned());
+    // SAFETY: the alignment was just checked, and any bytes are a `Plain`.
+    unsafe {
+        std::slice::from_raw_parts_mut(bytes.as_mut_ptr().cast(), bytes.len() / size_of::<T>())
     }
-    let skip = vector.as_ptr().addr().wrapping_neg() % LINE / size_of::<T>();
-    &mut vector[skip..][..len]
 }
 
 /// Asks for `bytes` to be brought into the second-level cache.

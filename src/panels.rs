@@ -7,19 +7,23 @@ use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::numerics::{FloatFormat, QUAD};
 use nibblesmith_dsl::panel::{Coding, Field, LINE, Lookup, PANEL, PanelLayout, Piece, Source};
 use nibblesmith_dsl::record::{RecordLayout, Words};
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::signature::{Mode, Signature};
 
 use crate::error::ensure;
 use crate::memory::Buffer;
 use crate::placement::Placement;
 use crate::pool::Pool;
+use crate::row_terms::RowTerms;
 use crate::{Error, Result};
 
 /// The least that is worth handing to another thread.
 const TASK_BYTES: usize = 256 << 10;
 
+/// The blocks between two copies of a row's scale in the mode `quantized`.
+const QUANTIZED_REPEAT: usize = 8;
+
 /// Writes the records of one block of the rows of a panel: `(first row, rows, block, words)`.
-type ReadRows<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
+pub(crate) type ReadRows<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
 
 /// A matrix as whole panels, one after another. Rows past its end are zero.
 #[derive(Clone)]
@@ -38,6 +42,8 @@ pub struct Panels {
     /// Unless every column is in its own place.
     pub(crate) placement: Option<Arc<Placement>>,
     pub(crate) given: Arc<Given>,
+    /// Those of each panel, in the mode `quantized` and no other.
+    pub(crate) row_terms: Option<Arc<[RowTerms]>>,
 }
 
 /// What micro-kernels learn of a matrix at run time. `templates/simd/stream.rs.tera` has its twin.
@@ -96,9 +102,14 @@ impl Panels {
     }
 
     /// Like [`pack_matrix`](Self::pack_matrix), for a reader of a panel's rows at once.
-    pub fn pack_rows(signature: &Signature, matrix: Matrix, read: ReadRows) -> Result<Self> {
+    pub fn pack_rows(signature: &Signature, mut matrix: Matrix, read: ReadRows) -> Result<Self> {
         let numerics = signature.numerics();
         matrix.validate(numerics).map_err(Error::new)?;
+        let is_quantized = signature.mode() == Mode::Quantized;
+        if is_quantized && numerics.repeats {
+            // A row has one scale, so any number is right. Slabs end only where it is stored.
+            matrix.repeat = QUANTIZED_REPEAT;
+        }
         let mut layout = PanelLayout::of(signature, &matrix);
         layout.record = RecordLayout::new(&numerics.bound_to(&matrix));
         let (n, k, places, block) = (matrix.n, matrix.k, matrix.places(numerics), numerics.block);
@@ -107,6 +118,8 @@ impl Panels {
             blocks.checked_mul(layout.bytes).and_then(|most| most.checked_mul(panels)).is_some(),
             "{n} x {k} weights are too many to address"
         );
+        let row_terms =
+            is_quantized.then(|| RowTerms::new(signature, &matrix, read)).transpose()?;
         let panel_bytes = layout.bytes_of(blocks);
         let mut data = Buffer::new(panels * panel_bytes)?;
         if !data.is_empty() {
@@ -121,6 +134,7 @@ impl Panels {
             panel_bytes,
             layout: Arc::new(layout),
             given: Arc::new(Given::new(&matrix)),
+            row_terms: row_terms.map(Arc::from),
             placement: Placement::new(matrix, places).map(Arc::new),
         })
     }

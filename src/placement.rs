@@ -34,21 +34,21 @@ impl Placement {
         Some(if is_scattered { Self::Scattered(columns) } else { Self::Runs(runs) })
     }
 
-    /// Puts each value of `row` in its place, and zeros in the padding.
-    pub fn gather(&self, row: &[f32], places: &mut [f32]) {
+    /// Puts each value of `row` in its place, and `zero` in the padding.
+    pub fn gather<T: Copy>(&self, row: &[T], zero: T, places: &mut [T]) {
         match self {
             Self::Runs(runs) => {
                 let mut end = 0;
                 for (columns, place) in runs {
-                    places[end..*place].fill(0.0);
+                    places[end..*place].fill(zero);
                     end = place + columns.len();
                     places[*place..end].copy_from_slice(&row[columns.clone()]);
                 }
-                places[end..].fill(0.0);
+                places[end..].fill(zero);
             }
             Self::Scattered(columns) => {
                 for (place, &column) in places.iter_mut().zip(columns) {
-                    *place = row.get(column as usize).copied().unwrap_or(0.0);
+                    *place = row.get(column as usize).copied().unwrap_or(zero);
                 }
             }
         }

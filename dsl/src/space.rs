@@ -146,7 +146,9 @@ fn legal_tiles(isa: Isa) -> Vec<Tile> {
 fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let float = signature.mode() == Mode::F32;
     let direct = |m, n| Variant { tile: Tile { isa, m, n, expanded: false }, depth: 4096 };
-    let expanded = |m, n, depth| {
+    let in_pairs = matches!(signature.mode(), Mode::I16 { .. } | Mode::Quantized);
+    let expanded = |m, n, depth: usize| {
+        let depth = if in_pairs { depth.min(512) } else { depth };
         // Floats expand to four times the bytes, and should stay near the first-level cache.
         Variant { tile: Tile { isa, m, n, expanded: true }, depth: if float { 256 } else { depth } }
     };

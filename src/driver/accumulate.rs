@@ -6,7 +6,7 @@ use nibblesmith_dsl::panel::{LINE, PANEL};
 use nibblesmith_dsl::space::MAX_PANELS;
 
 use super::{Blocking, Plan, ThreadScratch, chunks};
-use crate::memory::{aligned, prefetch};
+use crate::memory::prefetch;
 use crate::panels::Panels;
 
 impl Plan<'_> {
@@ -22,8 +22,8 @@ impl Plan<'_> {
     ) -> &'s mut [f32] {
         let (Panels { data, layout, panel_bytes, .. }, tile) = (self.panels, self.variant.tile);
         let (data, tiles) = (&data[..], rows.div_ceil(tile.m));
-        let sums = aligned(&mut scratch.sums, tiles * tile.m * blocking.window);
-        let expanded = aligned(&mut scratch.expanded, blocking.expanded_bytes);
+        let sums = &mut scratch.sums[..tiles * tile.m * blocking.window];
+        let expanded = &mut scratch.expanded[..blocking.expanded_bytes];
         sums.fill(0.0);
         // A slab starts where fields are stored, so its start is the size of what is before it.
         let offset = |panel: usize, block: usize| panel * panel_bytes + layout.bytes_of(block);

@@ -35,7 +35,7 @@ pub(super) struct Blocking {
     /// Tiles in a task of the first stage.
     pub prepare_tiles: usize,
     pub pass_rows: usize,
-    band_rows: usize,
+    pub band_rows: usize,
     pub window: usize,
     share: usize,
     n: usize,
@@ -85,6 +85,11 @@ impl Blocking {
             share: share_strips * tile.n,
             n,
         }
+    }
+
+    /// Whether the columns are not divided among tasks.
+    pub fn bands_have_one_task(&self) -> bool {
+        self.share >= self.n
     }
 
     /// The number of tasks in a pass of `rows` rows.

@@ -3,28 +3,29 @@
 mod accumulate;
 mod blocking;
 mod finish;
-mod source;
+mod rescale;
+mod scratch;
+pub(crate) mod source;
 
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nibblesmith_dsl::variant::Variant;
 
-use crate::memory::aligned;
+use crate::error::ensure;
 use crate::panels::Panels;
 use crate::pool::{Disjoint, Pool};
-use crate::rows::Geometry;
-use crate::{Element, Epilogue, Float, Result, RowsMut};
-use blocking::{Blocking, Room};
+use crate::{Element, Epilogue, Result, RowsMut};
+use blocking::Blocking;
 pub(crate) use finish::{Finisher, Sums};
-use source::{Matrix, Placed, Source};
+use scratch::{Sizes, ThreadScratch};
+pub(crate) use source::{Activations, Strided};
 
 /// The entry points of one generated tile. `templates/simd` states their contracts.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Routines {
-    /// `(x, blocks, out, rows)`
-    pub prepare: unsafe extern "C" fn(*const f32, usize, *mut u8, usize),
+    /// `(x, blocks, out, rows)`, where `x` is `f32`, or unsigned bytes in the mode `quantized`.
+    pub prepare: unsafe extern "C" fn(*const u8, usize, *mut u8, usize),
     /// The size of a prepared block of one row.
     pub prepared_bytes: usize,
     /// `(panel, blocks, out, given)`, if the tile reads expanded panels.
@@ -34,22 +35,6 @@ pub struct Routines {
     /// `(x, panels, blocks, y, stride, skip, given)`
     pub multiply:
         unsafe extern "C" fn(*const u8, *const *const u8, usize, *mut f32, usize, isize, *const u8),
-}
-
-/// Memory that is kept from call to call. Its contents never reach a result.
-#[derive(Default)]
-pub(crate) struct Scratch {
-    prepared: Vec<u8>,
-    threads: Vec<Mutex<ThreadScratch>>,
-}
-
-/// Aligned, so that two threads' locks do not share a cache line.
-#[derive(Default)]
-#[repr(align(128))]
-struct ThreadScratch {
-    sums: Vec<f32>,
-    expanded: Vec<u8>,
-    widened: Vec<f32>,
 }
 
 /// Turns a block of sums into output. No two blocks overlap.
@@ -70,132 +55,153 @@ impl<'a> Plan<'a> {
         Self { panels, variant, routines }
     }
 
-    /// Only the conversions and the last stage are compiled for each type and epilogue.
-    pub fn run<X: Float, Y: Element>(
+    /// Writes `m` rows that start `stride` apart. Only the last stage is compiled for each type
+    /// and epilogue.
+    pub fn run<Y: Element>(
         &self,
-        pool: &Pool,
-        scratch: &mut Scratch,
-        geometry: Geometry,
-        x: &[X],
+        (pool, scratch): (&Pool, &mut [u8]),
+        [m, stride]: [usize; 2],
+        x: Activations,
         y: RowsMut<Y>,
         epilogue: &impl Epilogue,
     ) -> Result<()> {
-        let source = Matrix { values: x, stride: geometry.x_stride, k: self.panels.k };
-        let shape = [geometry.m, self.panels.n];
-        let finisher = Finisher::new(&y, epilogue, shape, self.variant.tile.isa)?;
+        let finisher = Finisher::new(&y, epilogue, [m, self.panels.n], self.variant.tile.isa)?;
         let y = Disjoint::new(y.data);
-        self.run_stages(pool, scratch, geometry.m, &source, &|sums| {
+        self.run_stages(pool, scratch, m, x, &|sums| {
             let Range { start, end } = sums.columns;
             // SAFETY: blocks do not overlap, and neither do the rows of `y`.
-            finisher.block(sums, |row| unsafe {
-                y.part(row * geometry.y_stride + start..row * geometry.y_stride + end)
+            finisher.block(sums, |row| unsafe { y.part(row * stride + start..row * stride + end) });
+        })
+    }
+
+    /// The scratch for `m` rows from a source that needs `source_room` bytes. It never shrinks as
+    /// a shape grows.
+    pub fn scratch_bytes(&self, m: usize, threads: usize, source_room: usize) -> usize {
+        Sizes::new(self, m, source_room).total(threads)
+    }
+
+    /// Passes the product of `m` rows to `finish`, block by block.
+    ///
+    /// # Panics
+    /// If `scratch` is shorter than [`scratch_bytes`](Self::scratch_bytes).
+    pub fn run_stages(
+        &self,
+        pool: &Pool,
+        scratch: &mut [u8],
+        m: usize,
+        x: Activations,
+        finish: Finish,
+    ) -> Result<()> {
+        self.check_mode(x)?;
+        if m == 0 || self.panels.n == 0 {
+            return Ok(());
+        }
+        let (blocking, height) = (&Blocking::new(self, m, pool.threads()), self.variant.tile.m);
+        let (prepared, threads) = Sizes::new(self, m, x.room()).divide(scratch);
+        let for_each = |count: usize, task: &(dyn Fn(&mut ThreadScratch, usize, usize) + Sync)| {
+            // SAFETY: a thread of a pool runs one task at a time.
+            pool.for_each(count, &|thread, at| {
+                task(&mut unsafe { threads.of(thread) }, thread, at)
             });
-        });
+        };
+        let bytes_of = |rows: usize| rows.div_ceil(height) * blocking.tile_bytes;
+        for pass in chunks(0..m, blocking.pass_rows) {
+            let tasks = blocking.tasks(pass.len());
+            let task = |index: usize| {
+                let (rows, columns) = blocking.task(index, pass.len());
+                (pass.start + rows.start..pass.start + rows.end, columns)
+            };
+            let parts = Disjoint::new(prepared);
+            if blocking.bands_have_one_task() {
+                // Prepared just before its use, in a place that is used again, a band stays in cache.
+                for_each(tasks, &|own, thread, index| {
+                    let (rows, columns) = task(index);
+                    let place = if tasks <= pool.threads() { index } else { thread };
+                    let start = place * bytes_of(blocking.band_rows);
+                    // SAFETY: no two tasks that run at once have the same place.
+                    let band = unsafe { parts.part(start..start + bytes_of(rows.len())) };
+                    self.prepare(blocking, own.row, x, rows.clone(), band);
+                    self.multiply(blocking, own, (x, band), [rows, columns], finish);
+                });
+                continue;
+            }
+            let most = blocking.prepare_tiles * height;
+            for_each(pass.len().div_ceil(most), &|own, _, index| {
+                let (first, end) = (index * most, pass.len().min((index + 1) * most));
+                // SAFETY: each tile belongs to one task.
+                let out = unsafe { parts.part(bytes_of(first)..bytes_of(end)) };
+                self.prepare(blocking, own.row, x, pass.start + first..pass.start + end, out);
+            });
+            let prepared = &*prepared;
+            for_each(tasks, &|own, _, index| {
+                let (rows, columns) = task(index);
+                let band = &prepared[bytes_of(rows.start - pass.start)..];
+                self.multiply(blocking, own, (x, band), [rows, columns], finish);
+            });
+        }
         Ok(())
     }
 
-    fn run_stages(
-        &self,
-        pool: &Pool,
-        scratch: &mut Scratch,
-        m: usize,
-        source: &dyn Source,
-        finish: Finish,
-    ) {
-        if m == 0 || self.panels.n == 0 {
-            return;
-        }
-        let source = &Placed { columns: source, panels: self.panels };
-        let blocking = Blocking::new(self, m, pool.threads());
-        // All of it here, so that whether a call allocates does not depend on who takes a task.
-        let room = Room::new(self, m);
-        let prepared = aligned(&mut scratch.prepared, room.prepared_bytes);
-        scratch.threads.resize_with(pool.threads(), Mutex::default);
-        for thread in &mut scratch.threads {
-            let thread = thread.get_mut().unwrap_or_else(PoisonError::into_inner);
-            aligned(&mut thread.sums, room.sums);
-            aligned(&mut thread.expanded, room.expanded_bytes);
-            aligned(&mut thread.widened, source.room());
-        }
-        let threads = &scratch.threads[..];
-        for pass in chunks(0..m, blocking.pass_rows) {
-            let tiles = pass.len().div_ceil(self.variant.tile.m);
-            let prepared = &mut prepared[..tiles * blocking.tile_bytes];
-            self.prepare(pool, threads, &blocking, prepared, pass.clone(), source);
-            let prepared = &*prepared;
-            pool.for_each(blocking.tasks(pass.len()), &|thread, task| {
-                let mut own = lock(&threads[thread]);
-                let (rows, columns) = blocking.task(task, pass.len());
-                let band = &prepared[rows.start / self.variant.tile.m * blocking.tile_bytes..];
-                for columns in chunks(columns, blocking.window) {
-                    let sums =
-                        self.accumulate(&blocking, &mut own, band, rows.len(), columns.clone());
-                    let rows = pass.start + rows.start..pass.start + rows.end;
-                    finish(Sums { rows, columns, stride: blocking.window, values: sums });
-                }
-            });
-        }
+    fn check_mode(&self, x: Activations) -> Result<()> {
+        let has_codes = matches!(x, Activations::Codes(..));
+        ensure!(
+            has_codes || self.panels.row_terms.is_none(),
+            "this kernel has `activations = quantized`, but x is floats; pass codes with \
+             `Affine::view`"
+        );
+        ensure!(
+            !has_codes || self.panels.row_terms.is_some(),
+            "x is codes, which only a kernel with `activations = quantized` takes"
+        );
+        Ok(())
     }
 
     /// Lays `rows` out tile by tile. The last row is repeated to fill its tile.
     fn prepare(
         &self,
-        pool: &Pool,
-        threads: &[Mutex<ThreadScratch>],
         blocking: &Blocking,
-        prepared: &mut [u8],
+        room: &mut [u8],
+        source: Activations,
         rows: Range<usize>,
-        source: &dyn Source,
+        out: &mut [u8],
     ) {
         if blocking.blocks == 0 {
             return;
         }
-        let (height, prepared) = (self.variant.tile.m, Disjoint::new(prepared));
-        let tiles = rows.len().div_ceil(height);
-        pool.for_each(tiles.div_ceil(blocking.prepare_tiles), &|thread, task| {
-            let mut own = lock(&threads[thread]);
-            let room = aligned(&mut own.widened, source.room());
-            for tile in (task * blocking.prepare_tiles..tiles).take(blocking.prepare_tiles) {
-                // SAFETY: each tile belongs to one task.
-                let out = unsafe {
-                    prepared.part(tile * blocking.tile_bytes..(tile + 1) * blocking.tile_bytes)
-                };
-                for lane in 0..height {
-                    let row = (rows.start + tile * height + lane).min(rows.end - 1);
-                    let x = &source.row(row, room)[..self.panels.places];
-                    let out = &mut out[lane * self.routines.prepared_bytes..];
-                    // SAFETY: `x` is a whole row and `out` has a tile's room; see `new` for the rest.
-                    unsafe {
-                        (self.routines.prepare)(
-                            x.as_ptr(),
-                            blocking.blocks,
-                            out.as_mut_ptr(),
-                            height,
-                        )
-                    };
-                }
+        let height = self.variant.tile.m;
+        let tiles = out.chunks_exact_mut(blocking.tile_bytes);
+        for (first, out) in rows.clone().step_by(height).zip(tiles) {
+            for lane in 0..height {
+                let x = source.placed(self.panels, (first + lane).min(rows.end - 1), room);
+                let out = out[lane * self.routines.prepared_bytes..].as_mut_ptr();
+                // SAFETY: `x` is a whole row, of the type that `check_mode` found the mode to take,
+                // and `out` has a tile's room; see `new` for the rest.
+                unsafe { (self.routines.prepare)(x.as_ptr(), blocking.blocks, out, height) };
             }
-        });
+        }
     }
-}
 
-fn lock(scratch: &Mutex<ThreadScratch>) -> MutexGuard<'_, ThreadScratch> {
-    scratch.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Accumulates and finishes `rows`, which `band` holds prepared, a window at a time.
+    fn multiply(
+        &self,
+        blocking: &Blocking,
+        scratch: &mut ThreadScratch,
+        (x, band): (Activations, &[u8]),
+        [rows, columns]: [Range<usize>; 2],
+        finish: Finish,
+    ) {
+        for columns in chunks(columns, blocking.window) {
+            let values = self.accumulate(blocking, scratch, band, rows.len(), columns.clone());
+            let mut sums = Sums { rows: rows.clone(), columns, stride: blocking.window, values };
+            if let (Activations::Codes(_, codec), Some(terms)) = (x, &self.panels.row_terms) {
+                // SAFETY: the processor has the tile's instruction set; see `new`.
+                unsafe { rescale::rescale(self.variant.tile.isa, &mut sums, terms, codec) };
+            }
+            finish(sums);
+        }
+    }
 }
 
 fn chunks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..start + len.min(range.end - start))
-}
-
-#[cfg(test)]
-impl Scratch {
-    pub fn poison(&mut self) {
-        self.prepared.fill(0xff);
-        for thread in &mut self.threads {
-            let thread = thread.get_mut().unwrap();
-            thread.sums.fill(f32::NAN);
-            thread.expanded.fill(0xff);
-            thread.widened.fill(f32::NAN);
-        }
-    }
 }

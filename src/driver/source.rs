@@ -1,48 +1,111 @@
 //! Where the first stage finds its rows of activations.
 
-use crate::Float;
+use crate::affine::internal::{Codec, bytes};
+use crate::element::Values;
+use crate::memory::cast_mut;
 use crate::panels::Panels;
 
-pub(super) trait Source: Sync {
+/// Rows of floats or of bytes, with the columns that the caller packed.
+pub(crate) trait Source<T = f32>: Sync {
     /// The length of the `room` that a row needs.
     fn room(&self) -> usize;
 
     /// A row of activations, which may have been written to `room`.
-    fn row<'a>(&'a self, row: usize, room: &'a mut [f32]) -> &'a [f32];
+    fn row<'a>(&'a self, row: usize, room: &'a mut [T]) -> &'a [T];
 }
 
-/// Rows of `k` values that start `stride` apart.
-pub(super) struct Matrix<'a, X> {
-    pub values: &'a [X],
+#[derive(Clone, Copy)]
+pub(crate) enum Activations<'a> {
+    Floats(&'a dyn Source),
+    /// Bytes as the caller stores them, for the mode `quantized`.
+    Codes(&'a dyn Source<u8>, Codec),
+}
+
+impl<'a> Activations<'a> {
+    /// The room that the source needs, in bytes.
+    pub fn room(self) -> usize {
+        match self {
+            Self::Floats(source) => size_of::<f32>() * source.room(),
+            Self::Codes(source, _) => source.room(),
+        }
+    }
+
+    /// A row as `prepare` takes it: in the places of `panels`, and unsigned if it is codes. `room`
+    /// is aligned, and has [`placing_room`] before the source's.
+    #[inline]
+    pub(super) fn placed<'r>(self, panels: &Panels, row: usize, room: &'r mut [u8]) -> &'r [u8]
+    where
+        'a: 'r,
+    {
+        let (places, room) = room.split_at_mut(placing_room(panels));
+        match self {
+            Self::Floats(source) => {
+                let columns = &source.row(row, cast_mut(room))[..panels.k];
+                let Some(placement) = &panels.placement else { return bytes(columns) };
+                placement.gather(columns, 0.0, cast_mut(places));
+                places
+            }
+            Self::Codes(source, codec) => {
+                let columns = &source.row(row, room)[..panels.k];
+                match &panels.placement {
+                    Some(placement) => placement.gather(columns, codec.zero_byte(), places),
+                    None if codec.signed => places.copy_from_slice(columns),
+                    None => return columns,
+                }
+                if codec.signed {
+                    places.iter_mut().for_each(|code| *code ^= 0x80);
+                }
+                places
+            }
+        }
+    }
+}
+
+/// The bytes in which a row is put in its places.
+pub(super) fn placing_room(panels: &Panels) -> usize {
+    match (&panels.row_terms, &panels.placement) {
+        (Some(_), _) => panels.places,
+        (None, Some(_)) => panels.places * size_of::<f32>(),
+        (None, None) => 0,
+    }
+}
+
+/// Rows of `k` values that start `stride` apart. As a source of bytes, it casts floats to `i8`.
+pub(crate) struct Strided<'a> {
+    pub values: Values<'a>,
     pub stride: usize,
     pub k: usize,
 }
 
-impl<X: Float> Source for Matrix<'_, X> {
+impl Source for Strided<'_> {
     fn room(&self) -> usize {
-        if X::IS_NARROW { self.k } else { 0 }
+        if let Values::F32(_) = self.values { 0 } else { self.k }
     }
 
     fn row<'a>(&'a self, row: usize, room: &'a mut [f32]) -> &'a [f32] {
-        X::widened(&self.values[row * self.stride..][..self.k], room)
+        if let Values::F32(values) = self.values {
+            return &values[row * self.stride..][..self.k];
+        }
+        self.values.widen(row * self.stride, Codec::UNIT, &mut room[..self.k]);
+        room
     }
 }
 
-/// The rows of another source, with their columns where the weights have theirs.
-pub(super) struct Placed<'a> {
-    pub columns: &'a dyn Source,
-    pub panels: &'a Panels,
-}
-
-impl Source for Placed<'_> {
+impl Source<u8> for Strided<'_> {
     fn room(&self) -> usize {
-        self.columns.room() + self.panels.placement.as_ref().map_or(0, |_| self.panels.places)
+        if let Values::F32(_) = self.values { self.k } else { 0 }
     }
 
-    fn row<'a>(&'a self, row: usize, room: &'a mut [f32]) -> &'a [f32] {
-        let Some(placement) = &self.panels.placement else { return self.columns.row(row, room) };
-        let (places, room) = room.split_at_mut(self.panels.places);
-        placement.gather(&self.columns.row(row, room)[..self.panels.k], places);
-        places
+    fn row<'a>(&'a self, row: usize, room: &'a mut [u8]) -> &'a [u8] {
+        let columns = row * self.stride..row * self.stride + self.k;
+        match self.values {
+            Values::U8(codes) => &codes[columns],
+            Values::I8(codes) => bytes(&codes[columns]),
+            Values::F32(values) => {
+                room.iter_mut().zip(&values[columns]).for_each(|(code, x)| *code = *x as i8 as u8);
+                room
+            }
+            Values::F16(_) | Values::Bf16(_) => unreachable!("only `f32` stands in for codes"),
+        }
     }
 }

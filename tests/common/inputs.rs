@@ -63,7 +63,9 @@ impl Inputs {
             (Fill::Degenerate, 5) if i == k - 1 => f32::NAN,
             _ => rng.f32() * 2.0 - 1.0,
         };
-        let x: Vec<f32> = (0..m * k).map(|at| activation(at / k, at % k)).collect();
+        // These are cast to codes.
+        let gain = if signature.mode() == Mode::Quantized { 128.0 } else { 1.0 };
+        let x: Vec<f32> = (0..m * k).map(|at| gain * activation(at / k, at % k)).collect();
         let (signature, layout) = (signature.clone(), RecordLayout::new(numerics));
         Self { signature, shape: [m, n, k], matrix, x, layout, fill, extremes, seed }
     }
@@ -84,6 +86,13 @@ impl Inputs {
             let codes = words[..quads].to_vec();
             synthesize(block - block % self.matrix.repeat, words);
             words[..quads].copy_from_slice(&codes);
+        }
+        if self.signature.mode() == Mode::Quantized {
+            let (mut first, scales) = (words.to_vec(), self.layout.scale.float);
+            synthesize(0, &mut first);
+            for words in &mut words[scales.first..][..numerics.block / scales.group] {
+                words[lane] = first[scales.first][lane];
+            }
         }
         let has_codes = numerics.books.is_empty() && !matches!(numerics.map, Map::Plain(_));
         if self.fill == Fill::Extreme && has_codes {

@@ -70,6 +70,15 @@ pub fn _mm512_or_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] | b.
 pub fn _mm512_xor_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] ^ b.0[i]) }
 pub fn _mm512_add_epi32(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i].wrapping_add(b.0[i])) }
 pub fn _mm512_mullo_epi32(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i].wrapping_mul(b.0[i])) }
+pub fn _mm512_srli_epi16<const BITS: u32>(v: __m512i) -> __m512i { cast(cast::<_, [u16; 32]>(v).map(|half| half >> BITS)) }
+pub fn _mm512_sub_epi16(a: __m512i, b: __m512i) -> __m512i {
+    let [a, b]: [[i16; 32]; 2] = cast([a, b]);
+    cast(from_fn::<i16, 32, _>(|i| a[i].wrapping_sub(b[i])))
+}
+pub fn _mm512_sub_epi8(a: __m512i, b: __m512i) -> __m512i {
+    let (a, b) = (bytes(a), bytes(b));
+    cast(from_fn::<u8, 64, _>(|i| a[i].wrapping_sub(b[i])))
+}
 pub fn _mm512_adds_epu8(a: __m512i, b: __m512i) -> __m512i {
     let (a, b) = (bytes(a), bytes(b));
     cast(from_fn::<u8, 64, _>(|i| a[i].saturating_add(b[i])))

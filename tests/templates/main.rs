@@ -86,7 +86,30 @@ fn random_numerics() {
     for seed in first.parse().unwrap()..end.parse().unwrap() {
         let mut rng = Rng::with_seed(seed);
         let random = if seed % 16 < 6 { random_signature } else { random_rich_signature };
-        check(&random(seed as u32 % 8 + 1, &mut rng), &mut rng);
+        let mut signature = random(seed as u32 % 8 + 1, &mut rng);
+        if let (Mode::I8 { group }, 0) = (signature.mode(), seed % 3) {
+            signature = Signature::new(signature.numerics().clone(), Mode::I16 { group }).unwrap();
+        }
+        check(&signature, &mut rng);
+    }
+}
+
+#[test]
+fn pairs_of_16_bits_at_the_edges_of_every_range() {
+    let cases = [
+        ("block=32 bits=8 map=linear:-128 scale=given/32 repeats", "quantized"),
+        ("block=64 bits=2 map=integers:-128,127,3,-1 scale=f16/16 gain=0.3", "quantized"),
+        ("block=32 bits=4 map=linear:0 float_zero=given/32 scale=given/32 repeats", "i16/32"),
+        ("block=256 bits=8 map=linear:-255 scale=f32/256", "i16/256"),
+        ("block=256 bits=8 map=linear:0 zero=-128..127/256 scale=f32/256", "i16/512"),
+        (
+            "block=64 bits=6 map=linear:-32 scale=f16/64*-128..127/16 offset=f16/64*0..63/32",
+            "i16/64",
+        ),
+    ];
+    for (seed, (numerics, mode)) in (0..).zip(cases) {
+        let signature = format!("{numerics} activations={mode}").parse().unwrap();
+        check(&signature, &mut Rng::with_seed(seed));
     }
 }
 

@@ -181,6 +181,39 @@ fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
     add(sum, _mm256_madd_epi16(a, b))
 }
 
+/// `dot_pairs`, as one of many in a row.
+fn chain_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    let mut sum = dot_pairs(sum, a, b);
+    // Stops LLVM from reordering the chain of additions, which spills the tile.
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+/// Bytes 0 and 2 of each lane, as a pair of `i16`.
+fn even_bytes(v: Ints) -> Ints {
+    _mm256_and_si256(v, splat(0x00ff_00ff))
+}
+
+/// Bytes 1 and 3 of each lane, as a pair of `i16`.
+fn odd_bytes(v: Ints) -> Ints {
+    _mm256_srli_epi16::<8>(v)
+}
+
+/// The low half of each lane, twice.
+fn in_both_halves(v: Ints) -> Ints {
+    or(_mm256_and_si256(v, splat(0xffff)), left::<16>(v))
+}
+
+fn sub_pairs(a: Ints, b: Ints) -> Ints {
+    _mm256_sub_epi16(a, b)
+}
+
+/// Subtracts the same from every byte, and wraps.
+fn sub_bytes(v: Ints, each: i32) -> Ints {
+    _mm256_sub_epi8(v, _mm256_set1_epi8(each as i8))
+}
+
 fn add(a: Ints, b: Ints) -> Ints {
     _mm256_add_epi32(a, b)
 }

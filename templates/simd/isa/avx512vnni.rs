@@ -117,6 +117,30 @@ fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
     _mm512_dpwssd_epi32(sum, a, b)
 }
 
+/// Bytes 0 and 2 of each lane, as a pair of `i16`.
+fn even_bytes(v: Ints) -> Ints {
+    _mm512_and_si512(v, splat(0x00ff_00ff))
+}
+
+/// Bytes 1 and 3 of each lane, as a pair of `i16`.
+fn odd_bytes(v: Ints) -> Ints {
+    _mm512_srli_epi16::<8>(v)
+}
+
+/// The low half of each lane, twice.
+fn in_both_halves(v: Ints) -> Ints {
+    or(_mm512_and_si512(v, splat(0xffff)), left::<16>(v))
+}
+
+fn sub_pairs(a: Ints, b: Ints) -> Ints {
+    _mm512_sub_epi16(a, b)
+}
+
+/// Subtracts the same from every byte, and wraps.
+fn sub_bytes(v: Ints, each: i32) -> Ints {
+    _mm512_sub_epi8(v, _mm512_set1_epi8(each as i8))
+}
+
 fn add(a: Ints, b: Ints) -> Ints {
     _mm512_add_epi32(a, b)
 }

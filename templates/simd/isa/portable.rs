@@ -129,6 +129,25 @@ fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
     lanes(|i| sum[i].wrapping_add(i32::from(a[i] as i16) * i32::from(b[i] as i16) + (a[i] >> 16) * (b[i] >> 16)))
 }
 
+/// Bytes 0 and 2 of each lane, as a pair of `i16`.
+fn even_bytes(v: Ints) -> Ints {
+    lanes(|i| v[i] & 0x00ff_00ff)
+}
+
+/// Bytes 1 and 3 of each lane, as a pair of `i16`.
+fn odd_bytes(v: Ints) -> Ints {
+    lanes(|i| v[i] >> 8 & 0x00ff_00ff)
+}
+
+/// The low half of each lane, twice.
+fn in_both_halves(v: Ints) -> Ints {
+    lanes(|i| v[i] & 0xffff | v[i] << 16)
+}
+
+fn sub_pairs(a: Ints, b: Ints) -> Ints {
+    lanes(|i| a[i].wrapping_sub(b[i]) & 0xffff | ((a[i] >> 16) - (b[i] >> 16)) << 16)
+}
+
 fn add(a: Ints, b: Ints) -> Ints {
     lanes(|i| a[i].wrapping_add(b[i]))
 }

@@ -18,3 +18,7 @@ fn widen(partial: Ints) -> Ints {
 fn times(partial: Ints, factors: Ints) -> Ints {
     mul(partial, factors)
 }
+
+fn chain_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    dot_pairs(sum, a, b)
+}

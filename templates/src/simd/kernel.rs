@@ -7,6 +7,7 @@ use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::variant::{self, Isa};
 
 use super::packed::{self, Field, Packed, Piece, Smalls};
+use super::pairs::{self, Quantized, Wide};
 use super::{digits, operations};
 use crate::engine::context;
 
@@ -32,7 +33,14 @@ context! {
         float_zero: Option<usize>,
         offset: Option<Groups>,
         integer: Option<Integer>,
+        wide: Option<Wide>,
+        quantized: Option<Quantized>,
         float: Option<Float>,
+        /// The length and the greatest code of a group of activations, where they have groups.
+        group: Option<usize>,
+        peak: Option<i32>,
+        /// That of the first digit.
+        bias: i32,
         prefetch: Prefetch,
         expands: bool,
         tiles: Vec<Tile>,
@@ -46,7 +54,6 @@ context! {
 
     /// What only `i8` activations need.
     struct Integer {
-        group: usize,
         span: usize,
         narrow: bool,
         rounds: usize,
@@ -103,7 +110,7 @@ pub(super) fn tile_name(tile: variant::Tile) -> String {
 
 pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile]) -> Kernel {
     let (numerics, layout) = (signature.numerics(), PanelLayout::new(signature));
-    let is_integer = signature.mode() != Mode::F32;
+    let is_integer = matches!(signature.mode(), Mode::I8 { .. });
     let narrow = is_integer && operations::has_narrow_partials(isa);
     let smalls = if is_integer { Smalls::Factors { narrow } } else { Smalls::Integers };
     let (digits, most_quads) = describe_digits(numerics, narrow);
@@ -116,6 +123,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         float: fields.float.part.group,
         small: fields.small.map(|small| small.part.group * small.bundle),
     };
+    let bias = digits.first().map_or(0, |digit| digit.bias);
     let step_bytes = layout.bytes.div_ceil(numerics.block / layout.step);
     Kernel {
         fingerprint: signature.fingerprint(),
@@ -141,9 +149,12 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         float_zero: numerics.float_zero.map(|zero| zero.group),
         offset: layout.offset.map(groups),
         integer: describe_integer(signature, &layout, &digits, most_quads),
-        float: (!is_integer).then(|| {
-            describe_float(numerics, &layout, digits.first().map_or(0, |digit| digit.bias))
-        }),
+        wide: pairs::wide(signature, layout.step),
+        quantized: pairs::quantized(signature, isa),
+        float: (signature.mode() == Mode::F32).then(|| describe_float(numerics, &layout, bias)),
+        group: signature.mode().group(),
+        peak: signature.mode().peak(),
+        bias,
         digits,
         prefetch: Prefetch { step_bytes, lines: (0..step_bytes).step_by(LINE).collect() },
         expands: tiles.iter().any(|tile| tile.expanded),
@@ -224,7 +235,7 @@ fn describe_integer(
     digits: &[Digit],
     most_quads: Option<usize>,
 ) -> Option<Integer> {
-    let Mode::I8 { group } = signature.mode() else { return None };
+    let Mode::I8 { .. } = signature.mode() else { return None };
     let (numerics, span, step) = (signature.numerics(), signature.span(), layout.step);
     let smalls = numerics.scale.small.into_iter().chain(numerics.zero);
     let unchanging = smalls.map(|small| small.group).fold(gcd(span, step), gcd) / QUAD;
@@ -241,7 +252,6 @@ fn describe_integer(
     let offset_small = layout.offset.and_then(|offset| offset.small);
     let run_sums = numerics.zero.is_some() || digits.iter().any(|digit| digit.bias != 0);
     Some(Integer {
-        group,
         span,
         narrow: most_quads.is_some(),
         rounds: numerics.block / span.max(step),

@@ -4,6 +4,7 @@ mod digits;
 mod kernel;
 mod operations;
 mod packed;
+mod pairs;
 
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::variant::{Isa, Tile};

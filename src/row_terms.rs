@@ -1,0 +1,68 @@
+//! What `quantized` activations need of each row of weights besides its codes.
+
+use std::sync::Mutex;
+
+use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::numerics::QUAD;
+use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::record::RecordLayout;
+use nibblesmith_dsl::signature::Signature;
+
+use crate::error::ensure;
+use crate::panels::ReadRows;
+use crate::pool::Pool;
+use crate::{Error, Result};
+
+/// The terms of one panel's rows.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RowTerms {
+    pub scales: [f32; PANEL],
+    /// The sum of the levels in all places, which the activations' zero point multiplies.
+    pub totals: [i32; PANEL],
+}
+
+impl RowTerms {
+    /// Those of each panel of a valid `matrix`, unless its rows are too long or have several scales.
+    pub fn new(signature: &Signature, matrix: &Matrix, read: ReadRows) -> Result<Vec<Self>> {
+        let layout = RecordLayout::new(&signature.numerics().bound_to(matrix));
+        let numerics = layout.numerics();
+        let places = matrix.places(numerics);
+        signature.check_places(places).map_err(Error::new)?;
+        let levels = numerics.integer_levels().unwrap_or_default();
+        let levels: [i32; 256] = std::array::from_fn(|code| *levels.get(code).unwrap_or(&0));
+        let of_panel = |first: usize| {
+            let (mut terms, mut words) = (Self::default(), layout.storage());
+            let rows = PANEL.min(matrix.n - first);
+            for block in 0..places / numerics.block {
+                read(first, rows, block, &mut words);
+                for lane in 0..rows {
+                    let codes = words[..numerics.block / QUAD].iter();
+                    let codes = codes.flat_map(|words| words[lane].to_le_bytes());
+                    terms.totals[lane] += codes.map(|code| levels[usize::from(code)]).sum::<i32>();
+                    let (record, scale) = (layout.record(&words, lane), &mut terms.scales[lane]);
+                    if block == 0 {
+                        *scale = record.scale(0).0;
+                    }
+                    for at in (0..numerics.block).step_by(numerics.scale.float.group) {
+                        let other = record.scale(at).0;
+                        ensure!(
+                            other.to_bits() == scale.to_bits(),
+                            "row {} has the scales {scale} and {other}, but `quantized` activations \
+                             need one scale for each row; use `i8` activations",
+                            first + lane
+                        );
+                    }
+                }
+            }
+            Ok(terms)
+        };
+        // Rows without weights need no terms, however many they are.
+        let panels = if places == 0 { 0 } else { matrix.n.div_ceil(PANEL) };
+        let all = Mutex::new(vec![Ok(Self::default()); panels]);
+        Pool::global().for_each(panels, &|_, panel| {
+            let terms = of_panel(panel * PANEL);
+            all.lock().expect("nothing panics under this lock")[panel] = terms;
+        });
+        all.into_inner().expect("nothing panics under this lock").into_iter().collect()
+    }
+}

@@ -1,0 +1,54 @@
+//! What the templates say about the modes that multiply pairs of `i16`: `i16`, and `quantized`
+//! where bytes cannot be multiplied exactly.
+//!
+//! No sum needs a proof here. `Signature::span` and `Signature::check_places` bound the true sums,
+//! and on the way to those, `i32` may wrap.
+
+use nibblesmith_dsl::numerics::{Factor, QUAD};
+use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::variant::Isa;
+
+use crate::engine::context;
+
+context! {
+    /// What only `i16` activations need. A round is a span or a step, whichever is longer.
+    struct Wide {
+        span: usize,
+        rounds: usize,
+        round_steps: usize,
+        /// For each span of a round, its quads within a step.
+        round_spans: Vec<Vec<usize>>,
+        floats: Vec<SpanFloat>,
+    }
+
+    /// A float of the formula, with its group length and that of the integer that multiplies it.
+    struct SpanFloat { name: &'static str, group: usize, small: Option<usize> }
+
+    /// What only `quantized` activations need.
+    struct Quantized { in_pairs: bool }
+}
+
+pub(super) fn wide(signature: &Signature, step: usize) -> Option<Wide> {
+    let Mode::I16 { .. } = signature.mode() else { return None };
+    let (numerics, span) = (signature.numerics(), signature.span());
+    let quads: Vec<usize> = (0..step / QUAD).collect();
+    let float_zero = numerics.float_zero.map(|float| Factor { float, small: None });
+    let factors =
+        [("scale", Some(numerics.scale)), ("float_zero", float_zero), ("offset", numerics.offset)];
+    let describe = |(name, factor): (_, Option<Factor>)| {
+        let Factor { float, small } = factor?;
+        Some(SpanFloat { name, group: float.group, small: small.map(|small| small.group) })
+    };
+    Some(Wide {
+        span,
+        rounds: numerics.block / span.max(step),
+        round_steps: span.div_ceil(step),
+        round_spans: quads.chunks(span / QUAD).map(Vec::from).collect(),
+        floats: factors.into_iter().filter_map(describe).collect(),
+    })
+}
+
+pub(super) fn quantized(signature: &Signature, isa: Isa) -> Option<Quantized> {
+    let in_pairs = !matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni);
+    (signature.mode() == Mode::Quantized).then_some(Quantized { in_pairs })
+}
