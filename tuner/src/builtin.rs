@@ -1,11 +1,26 @@
-//! The built-in formats, and the menus of their kernels that this program carries.
+//! The built-in block formats, and the menus of kernels that this program carries.
 
-use nibblesmith::internal::{KernelSpec, Routines, Words};
-use nibblesmith::{Kernel, Scheme, formats};
+use std::sync::LazyLock;
+
+use nibblesmith::formats::{self, Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
+use nibblesmith::internal::{Routines, Words};
+use nibblesmith::{Kernel, Scheme, gguf};
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::same_name;
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::variant::Tile;
+
+/// The formats that commands work on if nothing names another. Only these have menus here, since
+/// each adds seconds to this program's build.
+pub const COMMON: [&str; 5] = ["q4_0", "q8_0", "q4_k", "q6_k", "iq4_nl"];
+
+#[derive(Kernel)]
+#[kernel(weights = [Q4_0, Q8_0, Q4K, Q6K, Iq4Nl], activations = i8)]
+struct Integer;
+
+#[derive(Kernel)]
+#[kernel(weights = [Q4_0, Q8_0, Q4K, Q6K, Iq4Nl], activations = f32)]
+struct Float;
 
 pub struct Format {
     /// As ggml spells it.
@@ -13,60 +28,29 @@ pub struct Format {
     pub block_bytes: usize,
     /// Writes the record of a block's bytes into a lane.
     pub read: fn(&[u8], usize, &mut [Words]),
+    pub quantize: fn(&[f32], [usize; 2]) -> nibblesmith::Result<Vec<u8>>,
     numerics: &'static str,
-    /// Only the common formats have them, since each adds seconds to this program's build.
-    kernels: fn() -> Vec<&'static KernelSpec>,
 }
 
-macro_rules! formats {
-    ($($name:literal: $scheme:ident $(, $integer:ident, $float:ident)?;)*) => {
-        $($(
-            #[derive(Kernel)]
-            #[kernel(weights = formats::$scheme, activations = i8)]
-            struct $integer;
-
-            #[derive(Kernel)]
-            #[kernel(weights = formats::$scheme, activations = f32)]
-            struct $float;
-        )?)*
-
-        pub const FORMATS: &[Format] = &[$(Format {
-            name: $name,
-            block_bytes: formats::$scheme::BLOCK_BYTES,
-            read: formats::$scheme::read,
-            numerics: formats::$scheme::NUMERICS,
-            kernels: || vec![$($integer::spec(), $float::spec())?],
-        }),*];
+macro_rules! table {
+    ([$($scheme:ident),* $(,)?]) => {
+        pub static FORMATS: LazyLock<Vec<Format>> =
+            LazyLock::new(|| vec![$(Format::of::<formats::$scheme>()),*]);
     };
 }
 
-formats! {
-    "q4_0": Q4_0, Q40Integer, Q40Float;
-    "q8_0": Q8_0, Q80Integer, Q80Float;
-    "q4_k": Q4K, Q4KInteger, Q4KFloat;
-    "q6_k": Q6K, Q6KInteger, Q6KFloat;
-    "iq4_nl": Iq4Nl, Iq4NlInteger, Iq4NlFloat;
-    "q1_0": Q1_0;
-    "q2_0": Q2_0;
-    "q4_1": Q4_1;
-    "q5_0": Q5_0;
-    "q5_1": Q5_1;
-    "q8_1": Q8_1;
-    "q2_k": Q2K;
-    "q3_k": Q3K;
-    "q5_k": Q5K;
-    "q8_k": Q8K;
-    "iq4_xs": Iq4Xs;
-    "tq1_0": Tq1_0;
-    "tq2_0": Tq2_0;
-    "mxfp4": Mxfp4;
-    "nvfp4": Nvfp4;
-}
+nibblesmith::internal::ggml_schemes! { => [table] }
 
 impl Format {
-    /// Whether it is in the set that commands work on if nothing names another.
-    pub fn is_common(&self) -> bool {
-        !(self.kernels)().is_empty()
+    fn of<S: Scheme>() -> Self {
+        let mut names = (0..u8::MAX.into()).filter_map(gguf::type_name);
+        Self {
+            name: names.find(|name| same_name(name, S::NAME)).unwrap_or(S::NAME),
+            block_bytes: S::BLOCK_BYTES,
+            read: S::read,
+            quantize: S::quantize,
+            numerics: S::NUMERICS,
+        }
     }
 
     pub fn numerics(&self) -> Numerics {
@@ -80,6 +64,10 @@ pub fn format(name: &str) -> Option<&'static Format> {
 
 /// The tile's routines, if they were compiled into this program.
 pub fn routines(signature: &Signature, tile: Tile) -> Option<Routines> {
-    let mut kernels = FORMATS.iter().flat_map(|format| (format.kernels)());
+    let mut kernels = Integer::specs().iter().chain(Float::specs());
     kernels.find(|kernel| kernel.signature() == signature)?.routines(tile)
+}
+
+pub fn has_menu(signature: &Signature) -> bool {
+    Integer::specs().iter().chain(Float::specs()).any(|kernel| kernel.signature() == signature)
 }

@@ -11,10 +11,11 @@ use crate::cli::{Activations, Selection, WrongUsage, distinct};
 use crate::gpu::GpuLabel;
 use crate::hardware::Set;
 use crate::kernel::Kernel;
+use crate::model::ModelTensor;
 use crate::shape::Shape;
 use crate::statistics::Summary;
 use crate::variant::Variant;
-use crate::worker::{Footprint, ModelTensor, copies_to_fill};
+use crate::worker::{Footprint, copies_to_fill};
 use crate::{console, machine};
 
 /// From one token at a time to a whole prompt.
@@ -127,7 +128,11 @@ impl<'a> Case<'a> {
         let Some(variant) = variant.cpu().filter(|variant| variant.tile.expanded) else {
             return false;
         };
-        let bytes = if self.kernel.activations() == Activations::F32 { 4 } else { 1 };
+        let bytes = match self.kernel.activations() {
+            Activations::F32 => 4,
+            Activations::I16 | Activations::Quantized => 2,
+            Activations::I8 => 1,
+        };
         // The driver cuts K into even slabs.
         let slab = self.shape.k / self.shape.k.div_ceil(variant.depth);
         (variant.tile.n * slab * bytes) as u64 > cache_bytes / 2

@@ -9,17 +9,20 @@ use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use nibblesmith_dsl::gpu::{self, Element};
-use nibblesmith_dsl::signature::Mode;
+use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::variant::Isa;
 
 use crate::commands::completions::Completions;
 use crate::commands::db::Db;
+use crate::commands::explain::Explain;
 use crate::commands::report::Report;
 use crate::search::Strategy;
 use crate::shape::Shape;
 use crate::shard::Shard;
 use crate::suggest::did_you_mean;
 
+const TENSOR_ACTIVATION_GROUP: usize = 32;
 const MAX_THREADS: u64 = 1024;
 const MAX_WEIGHT_MIB: u64 = 1 << 20;
 const MAX_BUDGET: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -44,6 +47,8 @@ pub enum Command {
     Why(Why),
     /// Print generated source
     Emit(Emit),
+    /// Draw a scheme's bit layout, and give its numerics, size and error
+    Explain(Explain),
     /// List instruction sets and GPUs, and why one is unavailable
     Devices(Devices),
     /// Draw the measurements as plots and one HTML page
@@ -69,6 +74,9 @@ pub struct Selection {
     /// The activation mode [default: a kernel's own; for a scheme, i8 where it allows]
     #[arg(long, ignore_case = true)]
     pub activations: Option<Activations>,
+    /// How a scheme with codebooks is packed [default: a kernel's own; for a scheme, compact]
+    #[arg(long, ignore_case = true)]
+    pub packing: Option<Packing>,
     /// The back end
     #[arg(long, ignore_case = true, default_value = "cpu")]
     pub backend: Backend,
@@ -100,8 +108,8 @@ pub struct Running {
 
 #[derive(Args)]
 pub struct Tune {
-    /// A GGUF file whose formats, shapes and weights to tune for
-    #[arg(conflicts_with_all = ["schemes", "shapes"])]
+    /// A GGUF or safetensors file, or a model's folder, to tune for; --scheme quantizes its floats
+    #[arg(conflicts_with = "shapes")]
     pub model: Option<PathBuf>,
     #[command(flatten)]
     pub selection: Selection,
@@ -206,6 +214,14 @@ pub struct Devices {
 pub enum Activations {
     I8,
     F32,
+    I16,
+    Quantized,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Packing {
+    Compact,
+    Wide,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -216,17 +232,33 @@ pub enum Backend {
 }
 
 impl Activations {
+    pub const ALL: [Self; 4] = [Self::I8, Self::I16, Self::F32, Self::Quantized];
+
     pub fn of(mode: Mode) -> Self {
         match mode {
             Mode::F32 => Self::F32,
-            Mode::I8 { .. } | Mode::I16 { .. } | Mode::Quantized => Self::I8,
+            Mode::I8 { .. } => Self::I8,
+            Mode::I16 { .. } => Self::I16,
+            Mode::Quantized => Self::Quantized,
         }
     }
 
     pub fn name(self) -> &'static str {
+        self.mode(0).name()
+    }
+
+    /// With the group that a kernel has if it gives none.
+    pub fn signature(self, numerics: &Numerics) -> Result<Signature, String> {
+        let group = if numerics.repeats { TENSOR_ACTIVATION_GROUP } else { numerics.block };
+        Signature::new(numerics.clone(), self.mode(group))
+    }
+
+    fn mode(self, group: usize) -> Mode {
         match self {
-            Self::I8 => "i8",
-            Self::F32 => "f32",
+            Self::I8 => Mode::I8 { group },
+            Self::I16 => Mode::I16 { group },
+            Self::F32 => Mode::F32,
+            Self::Quantized => Mode::Quantized,
         }
     }
 }
@@ -267,7 +299,9 @@ impl Command {
             _ => return Ok(()),
         };
         let (backend, is_cpu) = (selection.backend, selection.backend == Backend::Cpu);
+        let asked = selection.activations.unwrap_or(Activations::F32);
         for (flag, is_given, applies) in [
+            (&*format!("--activations {}", asked.name()), !asked.mode(0).runs_on_gpus(), is_cpu),
             ("--isa", !selection.isas.is_empty(), is_cpu),
             ("--threads", !threads.is_empty(), is_cpu),
             ("--element", !selection.elements.is_empty(), !is_cpu),

@@ -37,6 +37,10 @@ impl Compiler {
         output.status.success().then_some(Self { program, identity, cache })
     }
 
+    pub fn exists() -> bool {
+        Self::find(PathBuf::new()).is_some()
+    }
+
     pub fn version(&self) -> &str {
         self.identity.lines().next().unwrap_or_default()
     }

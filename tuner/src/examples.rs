@@ -6,6 +6,7 @@ use clap::Command;
 const EXAMPLES: &[&str] = &[
     "tune",
     "tune model.gguf --budget 2m",
+    "tune models/llama --scheme q4_k",
     "tune --scheme q4_k --shape 1x4096x4096 --shape 512x4096x4096 --threads 8",
     "tune --backend cuda --element bf16",
     "tune --strategy exhaustive --fresh",
@@ -18,6 +19,8 @@ const EXAMPLES: &[&str] = &[
     "verify --scheme my_format.rs",
     "emit --scheme my_format.rs --isa avx2",
     "emit --scheme q4_0 --backend wgsl --out shaders",
+    "explain q4_k",
+    "explain my_format.rs model.safetensors",
     "devices",
     "devices --json",
     "report",

@@ -1,30 +1,29 @@
 //! The kernels that a command works on: a crate's, the built-in ones, or a file's.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::same_name;
-use nibblesmith_dsl::scheme::Scheme;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::Isa;
-use syn::punctuated::Punctuated;
 
-use crate::builtin::{self, Format};
-use crate::cli::{Activations, Backend, Selection, WrongUsage, distinct};
+use crate::cli::{Activations, Backend, Packing, Selection, WrongUsage, distinct};
 use crate::gpu::design::UNUSUAL;
 use crate::project::{Project, Workspace};
+use crate::scheme::{self, Origin, Scheme, is_file};
 use crate::suggest::did_you_mean;
-use crate::{console, discover};
+use crate::{builtin, console, discover};
 
 #[derive(Clone)]
 pub struct Kernel {
     pub scheme: String,
     pub signature: Signature,
     pub lock_path: PathBuf,
+    /// Where its scheme is declared. A crate's kernel does not say.
+    origin: Option<Origin>,
     tiling: Tiling,
     /// The structs that derive it. Those that are alike in all else are tuned once.
     structs: Vec<String>,
@@ -32,11 +31,12 @@ pub struct Kernel {
 
 impl Kernel {
     #[cfg(test)]
-    pub fn of_format(name: &str, mode: Mode) -> Self {
+    pub fn of_format(name: &str, mode: nibblesmith_dsl::signature::Mode) -> Self {
         Self {
             scheme: name.into(),
             signature: Signature::new(builtin::format(name).unwrap().numerics(), mode).unwrap(),
             lock_path: PathBuf::new(),
+            origin: None,
             tiling: Tiling::default(),
             structs: Vec::new(),
         }
@@ -61,6 +61,18 @@ impl Kernel {
     /// What its user calls it.
     pub fn name(&self) -> String {
         self.struct_names().unwrap_or_else(|| self.scheme.clone())
+    }
+
+    /// Its name, with its scheme's if that is another.
+    pub fn title(&self) -> String {
+        let scheme = &self.scheme;
+        self.struct_names().map_or_else(|| scheme.clone(), |name| format!("{name}<{scheme}>"))
+    }
+
+    /// Whether tuning one tunes the other.
+    pub fn is_twin_of(&self, other: &Self) -> bool {
+        (&self.signature, &self.tiling, &self.lock_path)
+            == (&other.signature, &other.tiling, &other.lock_path)
     }
 }
 
@@ -119,6 +131,10 @@ impl<'a> Catalog<'a> {
         self.derived.iter().map(|description| description.source.as_path())
     }
 
+    pub fn names_schemes(&self) -> bool {
+        !self.selection.schemes.is_empty()
+    }
+
     /// Whether nothing narrows the choice of schemes.
     pub fn is_open(&self) -> bool {
         self.selection.schemes.is_empty() && self.derived.is_empty()
@@ -126,24 +142,19 @@ impl<'a> Catalog<'a> {
 
     /// Every built-in format, and numerics that only a user's scheme would have.
     pub fn everything(&self) -> Result<Vec<Kernel>> {
-        let mut signatures = Vec::new();
-        for format in builtin::FORMATS {
-            let modes = [Mode::I8 { group: format.numerics().block }, Mode::F32];
-            let allowed =
-                modes.into_iter().filter_map(|mode| Signature::new(format.numerics(), mode).ok());
-            signatures.extend(allowed.map(|signature| (format.name, signature)));
+        let mut kernels = Vec::new();
+        for format in builtin::FORMATS.iter() {
+            let modes = [Activations::I8, Activations::F32].into_iter();
+            let allowed = modes.filter_map(|mode| mode.signature(&format.numerics()).ok());
+            kernels.extend(allowed.map(|signature| self.underived(format.name, signature)));
         }
         for (name, numerics, modes) in UNUSUAL {
             for mode in modes {
-                signatures.push((
-                    name,
-                    format!("{numerics} activations={mode}").parse().map_err(Error::msg)?,
-                ));
+                let signature = format!("{numerics} activations={mode}").parse();
+                kernels.push(self.underived(name, signature.map_err(Error::msg)?));
             }
         }
-        let kernels =
-            signatures.into_iter().map(|(name, signature)| self.underived(name, signature));
-        Ok(kernels.filter(|kernel| self.has_asked_mode(kernel)).collect())
+        Ok(kernels.into_iter().filter(|kernel| self.has_asked_mode(kernel)).collect())
     }
 
     /// Those that `--scheme` names, or else the crate's, or else the built-in set.
@@ -157,13 +168,13 @@ impl<'a> Catalog<'a> {
             if self.project.workspace.is_some() {
                 console::note("note: this crate derives no kernels, so the built-in set is used");
             }
-            for format in builtin::FORMATS.iter().filter(|format| format.is_common()) {
-                kernels.extend(self.of_scheme(format.name, &format.numerics(), modes)?);
+            for scheme in builtin::COMMON.into_iter().filter_map(Scheme::built_in) {
+                kernels.extend(self.of_scheme(&scheme, modes)?);
             }
         } else {
             kernels = self.of_crate(|_| true);
             let complaint = if self.derived.iter().any(|found| self.has_backend(found)) {
-                "no kernel of this crate has those activations".into()
+                "no kernel of this crate has those activations and that packing".into()
             } else {
                 format!(
                     "no kernel of this crate lists {} in its `backends`",
@@ -175,21 +186,32 @@ impl<'a> Catalog<'a> {
         Ok(merged(kernels))
     }
 
-    /// The kernel that a program here would use for weights in `format`.
-    pub fn for_format(&self, format: &Format) -> Result<Kernel> {
-        let numerics = format.numerics();
-        let mut kernels = merged(self.of_crate(|found| *found.signature.numerics() == numerics));
-        kernels.extend(self.of_scheme(format.name, &numerics, Modes::Fastest)?);
+    /// The kernel that a program here would use for weights in `scheme`.
+    pub fn for_scheme(&self, scheme: &Scheme) -> Result<Kernel> {
+        let mut kernels = merged(self.of_crate(|found| serves(&found.signature, scheme)));
+        if kernels.is_empty() {
+            kernels = self.of_scheme(scheme, Modes::Fastest)?;
+        }
         Ok(kernels.swap_remove(0))
+    }
+
+    /// Where to find the kernel's scheme, to quantize with.
+    pub fn origin(&self, kernel: &Kernel) -> Result<Origin> {
+        if let Some(origin) = &kernel.origin {
+            return Ok(origin.clone());
+        }
+        let name = &kernel.scheme;
+        let own = || Scheme::in_folder(&self.project.root, name).into_iter().flatten();
+        let fits = |scheme: &Scheme| serves(&kernel.signature, scheme);
+        let found = Scheme::built_in(name).filter(fits).or_else(|| own().find(fits));
+        let complaint = || format!("{name} is not declared in this workspace; give its .rs file");
+        Ok(found.with_context(complaint)?.origin)
     }
 
     fn named(&self, name: &str, modes: Modes) -> Result<Vec<Kernel>> {
         if is_file(name) {
-            let schemes =
-                read_schemes(name.as_ref()).with_context(|| format!("cannot use {name}"))?;
-            let kernels = schemes
-                .iter()
-                .map(|scheme| self.of_scheme(scheme.name(), scheme.numerics(), modes));
+            let schemes = Scheme::in_file(name.as_ref())?;
+            let kernels = schemes.iter().map(|scheme| self.of_scheme(scheme, modes));
             return Ok(kernels.collect::<Result<Vec<_>>>()?.concat());
         }
         let is_named =
@@ -203,18 +225,14 @@ impl<'a> Catalog<'a> {
         let complaint =
             format!("{name} does not list {} in its `backends`", self.selection.backend.name());
         ensure!(!self.derived.iter().any(is_lacking), WrongUsage(complaint));
-        if let Some(format) = builtin::format(name) {
-            return self.of_scheme(format.name, &format.numerics(), modes);
+        if let Some(scheme) = Scheme::built_in(name) {
+            return self.of_scheme(&scheme, modes);
         }
-        if let Some(in_other_mode) = self.derived.iter().find(|found| is_named(found)) {
-            return self.of_scheme(
-                &in_other_mode.scheme,
-                in_other_mode.signature.numerics(),
-                modes,
-            );
+        if let Some(other) = self.derived.iter().find(|found| is_named(found)) {
+            return self.of_numerics(&other.scheme, other.signature.numerics(), modes);
         }
         let derived = self.derived.iter().map(|found| found.scheme.as_str());
-        let known = distinct(builtin::FORMATS.iter().map(|format| format.name).chain(derived));
+        let known = distinct(scheme::built_in_names().into_iter().chain(derived));
         bail!(WrongUsage(format!(
             "no scheme is named `{name}`; give a .rs file or one of {}{}",
             known.join(", "),
@@ -231,6 +249,7 @@ impl<'a> Catalog<'a> {
             scheme: found.scheme.clone(),
             signature: found.signature.clone(),
             lock_path: self.project.lock_path(Some(&found.manifest_folder)),
+            origin: None,
             // It concerns only the CPU, so kernels that differ in nothing else are one on a GPU.
             tiling: if self.selection.backend == Backend::Cpu {
                 found.tiling.clone()
@@ -239,7 +258,13 @@ impl<'a> Catalog<'a> {
             },
             structs: vec![found.name.clone()],
         });
-        kernels.filter(|kernel| self.has_asked_mode(kernel)).collect()
+        let has_asked_packing =
+            |kernel: &Kernel| !self.is_wide() || kernel.signature.numerics().books.is_empty();
+        kernels.filter(|kernel| self.has_asked_mode(kernel) && has_asked_packing(kernel)).collect()
+    }
+
+    fn is_wide(&self) -> bool {
+        self.selection.packing == Some(Packing::Wide)
     }
 
     fn has_backend(&self, found: &Description) -> bool {
@@ -250,14 +275,25 @@ impl<'a> Catalog<'a> {
         self.selection.activations.is_none_or(|asked| asked == kernel.activations())
     }
 
-    fn of_scheme(&self, name: &str, numerics: &Numerics, modes: Modes) -> Result<Vec<Kernel>> {
-        let integer = Signature::new(numerics.clone(), Mode::I8 { group: numerics.block });
-        let float = Signature::new(numerics.clone(), Mode::F32).map_err(Error::msg)?;
-        let signatures = match (self.selection.activations, integer) {
-            (Some(Activations::I8), Err(reason)) => bail!(WrongUsage(format!("{name}: {reason}"))),
-            (Some(Activations::F32), _) | (None, Err(_)) => vec![float],
-            (None, Ok(integer)) if modes == Modes::All => vec![integer, float],
-            (_, Ok(integer)) => vec![integer],
+    fn of_scheme(&self, scheme: &Scheme, modes: Modes) -> Result<Vec<Kernel>> {
+        let kernels = self.of_numerics(scheme.name(), &scheme.numerics, modes)?.into_iter();
+        Ok(kernels.map(|kernel| Kernel { origin: Some(scheme.origin.clone()), ..kernel }).collect())
+    }
+
+    fn of_numerics(&self, name: &str, numerics: &Numerics, modes: Modes) -> Result<Vec<Kernel>> {
+        if self.is_wide() && !numerics.books.is_empty() {
+            return self.of_numerics(&format!("{name}-wide"), &numerics.wide(), modes);
+        }
+        let signatures = match self.selection.activations {
+            Some(asked) => {
+                let refusal = |reason| WrongUsage(format!("{name}: {reason}"));
+                vec![asked.signature(numerics).map_err(refusal)?]
+            }
+            None => {
+                let float = Activations::F32.signature(numerics).map_err(Error::msg)?;
+                let all = Activations::I8.signature(numerics).into_iter().chain([float]);
+                all.take(if modes == Modes::All { 2 } else { 1 }).collect()
+            }
         };
         Ok(signatures.into_iter().map(|signature| self.underived(name, signature)).collect())
     }
@@ -267,24 +303,22 @@ impl<'a> Catalog<'a> {
             scheme: name.into(),
             signature,
             lock_path: self.project.lock_path(None),
+            origin: None,
             tiling: Tiling::default(),
             structs: Vec::new(),
         }
     }
 }
 
-fn is_file(name: &str) -> bool {
-    name.ends_with(".rs")
+/// Whether it multiplies by weights in `scheme`, in either packing.
+fn serves(signature: &Signature, scheme: &Scheme) -> bool {
+    *signature.numerics() == scheme.numerics || *signature.numerics() == scheme.numerics.wide()
 }
 
 fn merged(kernels: Vec<Kernel>) -> Vec<Kernel> {
     let mut kept: Vec<Kernel> = Vec::new();
     for kernel in kernels {
-        let twin = kept.iter_mut().find(|other| {
-            (&other.signature, &other.tiling, &other.lock_path)
-                == (&kernel.signature, &kernel.tiling, &kernel.lock_path)
-        });
-        match twin {
+        match kept.iter_mut().find(|other| other.is_twin_of(&kernel)) {
             Some(twin) => {
                 twin.structs = distinct(twin.structs.drain(..).chain(kernel.structs));
             }
@@ -292,34 +326,4 @@ fn merged(kernels: Vec<Kernel>) -> Vec<Kernel> {
         }
     }
     kept
-}
-
-/// Every struct in a source file that derives `Scheme`.
-fn read_schemes(path: &Path) -> Result<Vec<Scheme>> {
-    let located = |errors: syn::Error| {
-        let lines =
-            errors.into_iter().map(|error| format!("line {}: {error}", error.span().start().line));
-        anyhow!(lines.collect::<Vec<_>>().join("\n"))
-    };
-    let mut items = syn::parse_file(&fs::read_to_string(path)?).map_err(located)?.items;
-    let mut schemes = Vec::new();
-    while let Some(item) = items.pop() {
-        match item {
-            syn::Item::Mod(syn::ItemMod { content: Some((_, inner)), .. }) => items.extend(inner),
-            syn::Item::Struct(item) if item.attrs.iter().any(derives_scheme) => {
-                schemes.push(Scheme::parse(&item.into()).map_err(located)?);
-            }
-            _ => {}
-        }
-    }
-    ensure!(!schemes.is_empty(), "it has no struct with #[derive(Scheme)]");
-    schemes.reverse();
-    Ok(schemes)
-}
-
-fn derives_scheme(attribute: &syn::Attribute) -> bool {
-    let list = attribute.parse_args_with(Punctuated::<syn::Path, syn::Token![,]>::parse_terminated);
-    let is_scheme =
-        |path: &syn::Path| path.segments.last().is_some_and(|last| last.ident == "Scheme");
-    attribute.path().is_ident("derive") && list.is_ok_and(|list| list.iter().any(is_scheme))
 }

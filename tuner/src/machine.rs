@@ -49,9 +49,12 @@ pub fn uncached_weight_mib() -> u64 {
     wanted.min(memory().map_or(u64::MAX, |bytes| (bytes >> 20) / 4))
 }
 
-/// The size of a core's second-level cache, where the system tells.
-pub fn second_level_bytes() -> Option<u64> {
-    let index = (0..8).find(|index| cache_property(*index, "level").as_deref() == Some("2"))?;
+/// The size of a core's data cache of this level, where the system tells.
+pub fn cache_bytes(level: u8) -> Option<u64> {
+    let has = |index, name, value: &str| cache_property(index, name).as_deref() == Some(value);
+    let is_wanted =
+        |&at: &usize| has(at, "level", &level.to_string()) && !has(at, "type", "Instruction");
+    let index = (0..8).find(is_wanted)?;
     Some(cache_kib(index)? << 10)
 }
 

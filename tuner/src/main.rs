@@ -11,7 +11,9 @@ mod commands;
 mod compiler;
 mod console;
 mod discover;
+mod draft;
 mod examples;
+mod explain;
 mod gpu;
 mod hardware;
 mod kernel;
@@ -24,6 +26,7 @@ mod project;
 mod recall;
 mod relock;
 mod report;
+mod scheme;
 mod search;
 mod session;
 mod shape;
@@ -57,6 +60,7 @@ fn main() -> ExitCode {
             commands::emit_gpu::run(&arguments)
         }
         Command::Emit(arguments) => commands::emit::run(&arguments),
+        Command::Explain(arguments) => commands::explain::run(&arguments),
         Command::Devices(arguments) => commands::devices::run(&arguments),
         Command::Report(arguments) => commands::report::run(&arguments),
         Command::Completions(arguments) => commands::completions::run(&arguments),

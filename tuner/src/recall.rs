@@ -7,9 +7,10 @@ use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
 use crate::case::Case;
+use crate::machine;
 use crate::pool::Pool;
 use crate::search::hints::{self, Precedent, Setting};
-use crate::search::{Knowledge, Outcome};
+use crate::search::{Knowledge, Outcome, prior};
 use crate::shape::Shape;
 use crate::statistics::Summary;
 use crate::store::Store;
@@ -84,6 +85,8 @@ pub fn knowledge(
         threads: case.threads,
     };
     knowledge.hints = hints::gather(&setting, baseline, &precedents(store, case_id)?);
+    let l1_bytes = machine::cache_bytes(1).unwrap_or(prior::USUAL_L1_BYTES);
+    knowledge.prior = prior::guess(&case.kernel.signature, case.shape, candidates, l1_bytes);
     Ok(knowledge)
 }
 

@@ -11,7 +11,7 @@ use crate::cli::Searching;
 use crate::gpu::Cubins;
 use crate::hardware::Set;
 use crate::pool::Pool;
-use crate::search::{self, Measurement, Outcome, Stopwatch};
+use crate::search::{self, Measurement, Outcome, Phase, Stopwatch};
 use crate::store::Store;
 use crate::supply::Supply;
 use crate::variant::Variant;
@@ -139,17 +139,24 @@ impl<'a, 's> Session<'a, 's> {
             start,
             shown: Duration::ZERO,
             stages: 0,
+            phase: Phase::Heat,
+            baseline: None,
             spent: Duration::ZERO,
         };
         let found = loop {
             let works = |variant: &Variant| recorder.pool.working(*variant).is_some();
             let working: Vec<Variant> = variants.iter().copied().filter(works).collect();
             let Some(&baseline) = working.first() else { break None };
+            recorder.phase = if working.len() == 1 { Phase::Alone } else { Phase::Heat };
+            recorder.baseline = None;
             // A winner from the database has not been checked in this run.
             let checked = method(&mut recorder, &working)
                 .and_then(|outcome| recorder.prepare(outcome.winner, &[]).map(|()| outcome));
             match checked {
-                Err(error) if error.is::<Failure>() => {}
+                Err(error) if error.is::<Failure>() => {
+                    recorder.store.commit_drafts()?;
+                    recorder.stages += 1;
+                }
                 outcome => break Some((baseline, outcome?)),
             }
         };
@@ -197,6 +204,10 @@ struct Recorder<'a, 'r> {
     /// How far this case has moved the bar.
     shown: Duration,
     stages: u32,
+    /// What the samples of a stage count as if it is cut short.
+    phase: Phase,
+    /// The variant that was timed first, and its latest time.
+    baseline: Option<(Variant, f64)>,
     spent: Duration,
 }
 
@@ -211,6 +222,10 @@ impl Stopwatch for Recorder<'_, '_> {
                 let now = self.spent + self.overhead();
                 self.bar.inc((now.as_millis() - self.shown.as_millis()) as u64);
                 self.shown = now;
+                self.baseline.take_if(|(baseline, _)| *baseline == variant);
+                let (_, baseline) = *self.baseline.get_or_insert((variant, microseconds));
+                let stage = (self.case_id, self.stages);
+                self.store.add_sample(stage, self.phase, candidate, [microseconds, baseline])?;
                 Ok(microseconds)
             }
             Err(error) => {

@@ -1,7 +1,7 @@
 //! The database. Each call commits, so a run that is killed keeps what it has measured.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::GENERATOR_VERSION;
@@ -12,6 +12,7 @@ use tokio::runtime::Runtime;
 
 use crate::candidate::{Candidate, Failure};
 use crate::case::{Case, Finding};
+use crate::draft::{self, Draft};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::search::{Measurement, Phase};
@@ -28,6 +29,7 @@ pub struct Store {
     runtime: Runtime,
     path: PathBuf,
     run_id: String,
+    draft: Option<Draft>,
 }
 
 impl Store {
@@ -35,7 +37,9 @@ impl Store {
     pub fn open(path: &Path, command: &str, hardware: &Hardware) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
         let connection = runtime.block_on(connect(path)).with_context(|| trouble(path))?;
-        let mut store = Self { connection, runtime, path: path.into(), run_id: random_id() };
+        let mut store =
+            Self { connection, runtime, path: path.into(), run_id: random_id(), draft: None };
+        store.commit_drafts()?;
         let device = hardware.device();
         let run = sqlx::query(
             "INSERT INTO runs (id, command, release, backend, microarchitecture, device, software)
@@ -79,7 +83,7 @@ impl Store {
         .bind(case.shape.k as i64)
         .bind(case.threads as i64)
         .bind(case.default_variant().to_string())
-        .bind(case.tensor.as_ref().map(|tensor| &tensor.name))
+        .bind(case.tensor.as_ref().map(|tensor| tensor.layer.name()))
         .bind(footprint.packed_bytes as i64)
         .bind(footprint.copies as i64);
         self.commit([add_kernel(case.kernel), statement])?;
@@ -103,17 +107,49 @@ impl Store {
             .bind(candidate.variant.to_string())
             .bind(&candidate.source_hash)
             .bind(&candidate.compiler)
-            .bind(match measurement.phase {
-                Phase::Heat => "heat",
-                Phase::Final => "final",
-                Phase::Alone => "alone",
-            })
+            .bind(measurement.phase.name())
             .bind(measurement.time.samples as i64)
             .bind(measurement.time.median)
             .bind(measurement.time.best)
             .bind(measurement.time.spread)
             .bind(measurement.relative)
-        }))
+        }))?;
+        self.draft.take().map_or(Ok(()), Draft::discard).with_context(|| trouble(&self.path))
+    }
+
+    /// Keeps one sample until its stage is added. `times` are its own and the baseline's.
+    pub fn add_sample(
+        &mut self,
+        (case_id, stage): (&str, u32),
+        phase: Phase,
+        candidate: &Candidate,
+        [microseconds, baseline]: [f64; 2],
+    ) -> Result<()> {
+        let line = draft::Line {
+            case_id: case_id.into(),
+            stage,
+            variant: candidate.variant.to_string(),
+            source_hash: candidate.source_hash.clone(),
+            compiler: candidate.compiler.clone(),
+            phase: phase.name().into(),
+            microseconds,
+            relative: microseconds / baseline,
+            unix_seconds: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
+        };
+        let draft = self.draft.take().map_or_else(|| Draft::create(&self.path, &self.run_id), Ok);
+        let draft = self.draft.insert(draft.with_context(|| trouble(&self.path))?);
+        draft.append(&line).with_context(|| trouble(&self.path))
+    }
+
+    /// Adds the samples of the stages that were cut short, this run's too.
+    pub fn commit_drafts(&mut self) -> Result<()> {
+        self.draft = None;
+        let taken = self.runtime.block_on(draft::take_in(&mut self.connection, &self.path));
+        for path in taken.with_context(|| trouble(&self.path))? {
+            // Another tuner may have been quicker, and taking it in twice changes nothing.
+            let _ = std::fs::remove_file(path);
+        }
+        Ok(())
     }
 
     pub fn add_winner(&mut self, finding: &Finding) -> Result<()> {

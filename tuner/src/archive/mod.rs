@@ -20,6 +20,7 @@ use sqlx::{AssertSqlSafe, Column, Connection, Row, Sqlite, SqliteConnection};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
+use crate::draft;
 use crate::project::Project;
 use crate::store::{APPLICATION_ID, connect, plain};
 
@@ -58,6 +59,7 @@ impl Archive {
             let copy = folder.path().join(FILE_NAME);
             runtime()?.block_on(copy_checked(path, &copy))?;
             let mut archive = Self::open(&copy, Some(folder))?;
+            archive.runtime.block_on(draft::take_in(&mut archive.connection, path))?;
             let orphans = archive.count("SELECT count(*) FROM pragma_foreign_key_check", &[])?;
             ensure!(orphans == 0, "{orphans} of its rows refer to rows that it lacks");
             Ok(archive)

@@ -10,7 +10,7 @@ use crate::case::fitting_shapes;
 use crate::cli::{Backend, Tune};
 use crate::hardware::Set;
 use crate::kernel::{Catalog, Kernel, Modes};
-use crate::model::Model;
+use crate::model::{Checkpoint, Model};
 use crate::project::Project;
 use crate::shape::Shape;
 use crate::variant::Variant;
@@ -27,13 +27,14 @@ struct Status {
 }
 
 pub fn run(arguments: &Tune) -> Result<()> {
-    let model = arguments.model.as_deref().map(Model::read).transpose()?;
+    let checkpoint = arguments.model.as_deref().map(Checkpoint::read).transpose()?;
     let project = Project::locate()?;
     let catalog = Catalog::load(&project, &arguments.selection)?;
     let mut statuses = Vec::new();
-    if let Some(model) = model {
+    if let Some(checkpoint) = checkpoint {
         // Only the cases' shapes matter, so any set will do.
-        for case in model.cases(&model.kernels(&catalog)?, &[Set::Cpu(Isa::Portable)], &[1]) {
+        for case in Model::new(&checkpoint, &catalog, true)?.cases(&[Set::Cpu(Isa::Portable)], &[1])
+        {
             statuses.extend(check(case.kernel, Some(case.shape), arguments)?);
         }
     } else {

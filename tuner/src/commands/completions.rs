@@ -5,15 +5,19 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, Command, CommandFactory};
 use clap_complete::Shell;
 use nibblesmith_dsl::variant::Isa;
+use serde_json::json;
 
 use crate::cli::Cli;
-use crate::{builtin, console};
+use crate::{console, scheme};
 
 #[derive(Args)]
 pub struct Completions {
     /// The shell that will read the script
     #[arg(ignore_case = true)]
     shell: Shell,
+    /// Print one JSON object, with the script as text
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn run(arguments: &Completions) -> Result<()> {
@@ -25,15 +29,20 @@ pub fn run(arguments: &Completions) -> Result<()> {
     // Into memory, since the generator panics on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(arguments.shell, &mut command, "nibblesmith", &mut script);
-    console::print(String::from_utf8(script)?.trim_end())
+    let script = String::from_utf8(script)?;
+    if arguments.json {
+        let shell = arguments.shell.to_string();
+        return console::print_json(&json!({ "shell": shell, "script": script }));
+    }
+    console::print(script.trim_end())
 }
 
 /// Offers the names that are built in. The real flags take others too, so clap has no list.
 fn with_names(command: Command) -> Command {
     command.mut_subcommands(with_names).mut_args(|argument| match argument.get_long() {
-        Some("scheme") => argument.value_parser(PossibleValuesParser::new(
-            builtin::FORMATS.iter().map(|format| format.name),
-        )),
+        Some("scheme") => {
+            argument.value_parser(PossibleValuesParser::new(scheme::built_in_names()))
+        }
         Some("isa") => argument.value_parser(Isa::ALL.map(Isa::name)),
         _ => argument,
     })

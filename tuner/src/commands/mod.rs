@@ -7,6 +7,7 @@ pub mod db;
 pub mod devices;
 pub mod emit;
 pub mod emit_gpu;
+pub mod explain;
 pub mod report;
 pub mod tune;
 pub mod verify;

@@ -8,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use crate::budget::Budget;
 use crate::case::{Case, Finding, to_nanosecond};
 use crate::cli::{Tune, distinct};
+use crate::compiler::Compiler;
 use crate::hardware::Hardware;
 use crate::kernel::{Catalog, Modes};
-use crate::model::Model;
+use crate::model::{Checkpoint, Model};
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::search::Strategy;
@@ -35,24 +36,23 @@ pub fn run(arguments: &Tune) -> Result<()> {
         hardware.gpu().map_or_else(machine::uncached_weight_mib, |gpu| gpu.uncached_weight_mib())
     };
     let weight_mib = arguments.weight_mib.unwrap_or_else(uncached);
-    let model = arguments.model.as_deref().map(Model::read).transpose()?;
+    let checkpoint = arguments.model.as_deref().map(Checkpoint::read).transpose()?;
     let project = Project::locate()?;
     let before_cargo = Instant::now();
     let catalog = Catalog::load_whole(&project, selection)?;
     // The crate's own build is not the tuner's to shorten.
     start += before_cargo.elapsed();
-    let kernels = match &model {
-        Some(model) => model.kernels(&catalog)?,
-        None => catalog.selected(Modes::Fastest)?,
-    };
+    let can_compile = || hardware.gpu().is_some() || Compiler::exists();
+    let model = checkpoint.map(|it| Model::new(&it, &catalog, can_compile())).transpose()?;
+    let kernels = if model.is_some() { Vec::new() } else { catalog.selected(Modes::Fastest)? };
     let cases = match &model {
-        Some(model) => model.cases(&kernels, &sets, &threads),
+        Some(model) => model.cases(&sets, &threads),
         None => Case::all(&kernels, selection, &sets, &threads)?,
     };
 
     // What would spoil the end of the run is refused before it starts.
     cases.iter().try_for_each(|case| case.require_memory(weight_mib))?;
-    for path in distinct(kernels.iter().map(|kernel| &kernel.lock_path)) {
+    for path in distinct(cases.iter().map(|case| &case.kernel.lock_path)) {
         lock_file::read(path)?;
         if shard.is_none() {
             lock_file::require_writable(path)?;
@@ -116,7 +116,7 @@ pub fn run(arguments: &Tune) -> Result<()> {
     }
     let lost = cases.len() - findings.len();
     ensure!(lost == 0, "every candidate failed in {lost} of {} cases", cases.len());
-    model.map_or(Ok(()), |model| model.summarize(&findings, running.json))
+    model.as_ref().map_or(Ok(()), |model| model.summarize(&findings, running.json))
 }
 
 /// The variants to compile and time, the default first.
@@ -125,7 +125,7 @@ fn candidates(case: &Case, shard: Option<Shard>) -> Vec<Variant> {
     if let Some(shard) = shard {
         all = shard.part(&all);
     }
-    let (default, cache_bytes) = (all[0], machine::second_level_bytes().unwrap_or(u64::MAX));
+    let (default, cache_bytes) = (all[0], machine::cache_bytes(2).unwrap_or(u64::MAX));
     all.retain(|variant| *variant == default || !case.overflows(*variant, cache_bytes));
     all
 }

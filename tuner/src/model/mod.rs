@@ -1,104 +1,176 @@
-//! The matmuls that a GGUF model performs, and what they add up to.
+//! The matmuls that a model performs, and what they add up to.
 
+mod files;
+mod gguf;
+mod layer;
+pub mod names;
 mod roles;
+mod safetensors;
 mod summary;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::ptr;
 
 use anyhow::{Result, ensure};
-use nibblesmith::gguf::Gguf;
 
+use self::files::Files;
+pub use self::layer::{Layer, ModelTensor};
 use self::roles::Role;
-use crate::builtin::{self, Format};
 use crate::case::Case;
-use crate::cli::distinct;
-use crate::console;
+use crate::cli::WrongUsage;
 use crate::hardware::Set;
-use crate::kernel::{Catalog, Kernel};
-use crate::shape::{MAX_SIZE, Shape};
-use crate::worker::ModelTensor;
+use crate::kernel::{Catalog, Kernel, Modes};
+use crate::scheme::Origin;
+use crate::shape::Shape;
+use crate::{builtin, console};
 
 /// The ways a model is run, each with the tokens that it takes at once.
 const STAGES: [(&str, usize); 2] = [("generation", 1), ("prompt", 512)];
 
-pub struct Model {
-    path: PathBuf,
-    matrices: Vec<Matrix>,
-    /// The names of the matmul tensors in each format that is not built in.
-    lacking: BTreeMap<String, Vec<String>>,
+/// A model's matmul weights as they are stored.
+pub struct Checkpoint {
+    pub path: PathBuf,
+    layers: Vec<(Layer, Role)>,
 }
 
-/// A matmul tensor in a built-in format.
-struct Matrix {
-    format: &'static Format,
+pub struct Model {
+    path: PathBuf,
+    pub kernels: Vec<Kernel>,
+    /// One for each kernel that `--scheme` names, or else just one.
+    versions: Vec<Version>,
+    /// The names of the tensors that are left out, by their format and the reason.
+    lacking: BTreeMap<(String, String), Vec<String>>,
+}
+
+struct Version {
+    /// The kernel that its floats are quantized for.
+    scheme: Option<String>,
+    matmuls: Vec<Matmul>,
+}
+
+struct Matmul {
+    kernel: usize,
     tensor: ModelTensor,
     role: Role,
-    n: usize,
-    k: usize,
+}
+
+impl Checkpoint {
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.into(), layers: Layer::all(&Files::open(path)?)? })
+    }
+
+    pub fn layers(&self) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().map(|(layer, _)| layer)
+    }
+
+    /// Says how many of `layers` have rows that are not whole blocks, and refuses if all have.
+    pub fn note_misfits(&self, layers: &[&Layer], scheme: &str, block: usize) -> Result<()> {
+        let misfits = Vec::from_iter(layers.iter().filter(|it| !it.shape[1].is_multiple_of(block)));
+        let Some(first) = misfits.first() else { return Ok(()) };
+        let reason = format!(
+            "{scheme}'s block of {block} does not divide the rows of {} of the {} tensors of {}, \
+             such as {:?} with K = {}",
+            misfits.len(),
+            layers.len(),
+            self.path.display(),
+            first.name(),
+            first.shape[1]
+        );
+        ensure!(misfits.len() < layers.len(), WrongUsage(reason));
+        console::note(format_args!("note: {reason}; they stay as they are"));
+        Ok(())
+    }
 }
 
 impl Model {
-    pub fn read(path: &Path) -> Result<Self> {
-        let file = Gguf::open(path)?;
-        let mut model = Self { path: path.into(), matrices: Vec::new(), lacking: BTreeMap::new() };
-        let parts = file.value("split.count").and_then(|count| count.as_u64()).unwrap_or(1);
-        if parts > 1 {
-            console::note(format_args!("note: only this one of {parts} parts is counted"));
-        }
-        for tensor in file.tensors() {
-            let (Some(role), &[.., n, k]) = (Role::of(tensor, &file), tensor.shape()) else {
-                continue;
-            };
-            let Some(format) = tensor.type_name().and_then(builtin::format) else {
-                let unknown = || format!("type {}", tensor.type_id());
-                let format = tensor.type_name().map_or_else(unknown, Into::into);
-                model.lacking.entry(format).or_default().push(tensor.name().into());
-                continue;
-            };
-            let name = tensor.name();
-            ensure!(
-                n.max(k) <= MAX_SIZE,
-                "the tensor {name:?} is {n}x{k}, beyond {MAX_SIZE} a side"
+    /// Without `can_compile`, only kernels that this program carries are taken.
+    pub fn new(checkpoint: &Checkpoint, catalog: &Catalog, can_compile: bool) -> Result<Self> {
+        let (path, lacking) = (checkpoint.path.clone(), BTreeMap::new());
+        let mut model = Self { path, kernels: Vec::new(), versions: Vec::new(), lacking };
+        let floats = Vec::from_iter(checkpoint.layers().filter(|it| it.float_format().is_some()));
+        let mut targets = Vec::new();
+        if catalog.names_schemes() {
+            let complaint = format!(
+                "--scheme quantizes float weights, and {} has no matmul with any",
+                model.path.display()
             );
-            let tensor = ModelTensor {
-                file: path.into(),
-                name: name.into(),
-                format: format.name.into(),
-                offset: tensor.byte_range().start,
-            };
-            model.matrices.push(Matrix { format, tensor, role, n, k });
+            ensure!(!floats.is_empty(), WrongUsage(complaint));
+            for kernel in catalog.selected(Modes::Fastest)? {
+                checkpoint.note_misfits(&floats, &kernel.scheme, kernel.block())?;
+                targets.push(Some((catalog.origin(&kernel)?, kernel)));
+            }
+        } else {
+            targets.push(None);
+        }
+        for target in targets {
+            model.add_version(checkpoint, catalog, target, can_compile)?;
         }
         ensure!(
-            !model.matrices.is_empty(),
-            "{} has no matmul tensor in a format of this version ({}){}",
-            path.display(),
-            Vec::from_iter(builtin::FORMATS.iter().map(|format| format.name)).join(", "),
+            !model.kernels.is_empty(),
+            "no matmul of {} can be tuned{}",
+            model.path.display(),
             String::from_iter(model.lacking_lines().map(|line| format!("\n{line}")))
         );
         Ok(model)
     }
 
-    /// A kernel for each format.
-    pub fn kernels(&self, catalog: &Catalog) -> Result<Vec<Kernel>> {
-        self.formats().map(|format| catalog.for_format(format)).collect()
+    fn add_version(
+        &mut self,
+        checkpoint: &Checkpoint,
+        catalog: &Catalog,
+        target: Option<(Origin, Kernel)>,
+        can_compile: bool,
+    ) -> Result<()> {
+        let (mut matmuls, mut known) = (Vec::new(), BTreeMap::new());
+        for (layer, role) in &checkpoint.layers {
+            let fits = |kernel: &Kernel| layer.shape[1].is_multiple_of(kernel.block());
+            let target = target.as_ref().filter(|it| layer.float_format().is_some() && fits(&it.1));
+            let kernel = match target {
+                Some((_, kernel)) => Ok(kernel),
+                None => known
+                    .entry(layer.format())
+                    .or_insert_with(|| stored_kernel(layer, catalog))
+                    .as_ref()
+                    .map_err(|reason| reason.clone()),
+            };
+            match kernel.and_then(|kernel| runnable(kernel, layer, can_compile)) {
+                Ok(kernel) => {
+                    let scheme = target.map(|(origin, _)| origin.clone());
+                    let tensor = ModelTensor { layer: layer.clone(), scheme };
+                    matmuls.push(Matmul { kernel: self.index_of(kernel), tensor, role: *role });
+                }
+                Err(reason) => {
+                    let format = target.map_or(layer.format(), |(_, kernel)| &kernel.scheme);
+                    let names = self.lacking.entry((format.into(), reason)).or_default();
+                    if !names.iter().any(|name| name == layer.name()) {
+                        names.push(layer.name().into());
+                    }
+                }
+            }
+        }
+        if !matmuls.is_empty() {
+            self.versions.push(Version { scheme: target.map(|it| it.1.title()), matmuls });
+        }
+        Ok(())
     }
 
-    /// A case for each distinct matmul, on the first tensor that has it. `kernels` are those of
-    /// [`Self::kernels`].
-    pub fn cases<'a>(
-        &self,
-        kernels: &'a [Kernel],
-        sets: &[Set<'a>],
-        threads: &[usize],
-    ) -> Vec<Case<'a>> {
+    fn index_of(&mut self, kernel: &Kernel) -> usize {
+        self.kernels.iter().position(|known| known.is_twin_of(kernel)).unwrap_or_else(|| {
+            self.kernels.push(kernel.clone());
+            self.kernels.len() - 1
+        })
+    }
+
+    /// A case for each distinct matmul, on the first tensor that has it.
+    pub fn cases<'a>(&'a self, sets: &[Set<'a>], threads: &[usize]) -> Vec<Case<'a>> {
         let mut cases = Vec::new();
-        for (format, kernel) in self.formats().zip(kernels) {
+        for (index, kernel) in self.kernels.iter().enumerate() {
             let mut shapes: BTreeMap<[usize; 3], (Shape, &ModelTensor)> = BTreeMap::new();
-            for matrix in self.matrices.iter().filter(|matrix| matrix.format.name == format.name) {
+            for matmul in self.matmuls().filter(|matmul| matmul.kernel == index) {
                 for (_, tokens) in STAGES {
-                    let (shape, _) = matrix.work(tokens);
-                    shapes.entry([shape.n, shape.k, shape.m]).or_insert((shape, &matrix.tensor));
+                    let (shape, _) = matmul.work(tokens);
+                    shapes.entry([shape.n, shape.k, shape.m]).or_insert((shape, &matmul.tensor));
                 }
             }
             for &set in sets {
@@ -117,11 +189,8 @@ impl Model {
         let mut shares = vec![0.0; cases.len()];
         for (_, tokens) in STAGES {
             let time = |case: &Case| {
-                let format = case.tensor.as_ref().map(|tensor| &*tensor.format);
-                let alike = self.matrices.iter().filter(|it| Some(it.format.name) == format);
-                let work =
-                    alike.map(|it| it.work(tokens)).filter(|(shape, _)| *shape == case.shape);
-                work.map(|(_, calls)| calls as f64 * case.cost()).sum::<f64>()
+                let alike = self.matmuls().filter(|matmul| self.is_case_of(case, matmul, tokens));
+                alike.map(|matmul| matmul.work(tokens).1 * case.cost()).sum::<f64>()
             };
             let total = cases.iter().map(time).sum::<f64>() * STAGES.len() as f64;
             shares.iter_mut().zip(cases).for_each(|(share, case)| *share += time(case) / total);
@@ -129,17 +198,40 @@ impl Model {
         shares
     }
 
-    fn formats(&self) -> impl Iterator<Item = &'static Format> {
-        let names = distinct(self.matrices.iter().map(|matrix| matrix.format.name));
-        names.into_iter().filter_map(builtin::format)
+    fn matmuls(&self) -> impl Iterator<Item = &Matmul> {
+        self.versions.iter().flat_map(|version| &version.matmuls)
+    }
+
+    fn is_case_of(&self, case: &Case, matmul: &Matmul, tokens: usize) -> bool {
+        ptr::eq(case.kernel, &self.kernels[matmul.kernel]) && case.shape == matmul.work(tokens).0
     }
 }
 
-impl Matrix {
+/// The kernel for a layer in the format that it has, or why there is none.
+fn stored_kernel(layer: &Layer, catalog: &Catalog) -> Result<Kernel, String> {
+    let scheme = layer.scheme().ok_or("this version does not have their format")?;
+    catalog.for_scheme(&scheme).map_err(|error| error.to_string())
+}
+
+fn runnable<'a>(
+    kernel: &'a Kernel,
+    layer: &Layer,
+    can_compile: bool,
+) -> Result<&'a Kernel, String> {
+    if !layer.shape[1].is_multiple_of(kernel.block()) {
+        Err(format!("their rows are not whole blocks of {}", kernel.block()))
+    } else if !can_compile && !builtin::has_menu(&kernel.signature) {
+        Err("this program does not carry their kernels, and rustc was not found".into())
+    } else {
+        Ok(kernel)
+    }
+}
+
+impl Matmul {
     /// The shape of its matmuls for a batch of tokens, and how many there are.
-    fn work(&self, tokens: usize) -> (Shape, usize) {
-        let (m, calls) = self.role.rows_and_calls(tokens);
-        (Shape { m, n: self.n, k: self.k }, calls)
+    fn work(&self, tokens: usize) -> (Shape, f64) {
+        let ([n, k], (m, calls)) = (self.tensor.layer.shape, self.role.rows_and_calls(tokens));
+        (Shape { m, n, k }, calls)
     }
 }
 
@@ -150,22 +242,32 @@ mod tests {
     use nibblesmith_dsl::signature::Mode;
     use nibblesmith_dsl::variant::Isa;
 
+    use super::files::{Settings, Stored};
     use super::*;
     use crate::budget::Budget;
 
     #[test]
     fn the_budget_follows_how_often_a_matmul_runs() {
-        let format = builtin::format("q4_0").unwrap();
-        let matrix = |(n, k)| {
-            let (file, name) = (Default::default(), String::new());
-            let tensor = ModelTensor { file, name, format: format.name.into(), offset: 0 };
-            Matrix { format, tensor, role: Role::Layer { matrices: 1, used: 1 }, n, k }
+        let stored = |shape: [usize; 2]| {
+            let (name, ty) = ("a.weight".into(), "q4_0".into());
+            Stored { name, ty, shape: shape.into(), file: Default::default(), bytes: 0..0 }
         };
         // Both shapes are the same work, but nine layers have the second.
-        let matrices = [(32, 64)].into_iter().chain([(64, 32); 9]).map(matrix).collect();
-        let model = Model { path: PathBuf::new(), matrices, lacking: BTreeMap::new() };
-        let kernels = [Kernel::of_format("q4_0", Mode::F32)];
-        let cases = model.cases(&kernels, &[Set::Cpu(Isa::Portable)], &[1]);
+        let tensors = [[32, 64]].into_iter().chain([[64, 32]; 9]).map(stored).collect();
+        let settings = Settings::Gguf { experts_used: None };
+        let layers = Layer::all(&Files { path: PathBuf::new(), tensors, settings }).unwrap();
+        let matmul =
+            |(layer, role)| Matmul { kernel: 0, tensor: ModelTensor { layer, scheme: None }, role };
+        let model = Model {
+            path: PathBuf::new(),
+            kernels: vec![Kernel::of_format("q4_0", Mode::F32)],
+            versions: vec![Version {
+                scheme: None,
+                matmuls: layers.into_iter().map(matmul).collect(),
+            }],
+            lacking: BTreeMap::new(),
+        };
+        let cases = model.cases(&[Set::Cpu(Isa::Portable)], &[1]);
         let budget = Budget::new(Duration::from_secs(100), &cases, Some(&model));
         let mut spent = Duration::ZERO;
         let seconds = [0, 1, 2, 3].map(|index| {

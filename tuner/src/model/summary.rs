@@ -3,7 +3,8 @@
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Model, STAGES};
+use super::{Model, STAGES, Version, names};
+use crate::archive::records::printable;
 use crate::case::{Finding, to_nanosecond};
 use crate::cli::distinct;
 use crate::console;
@@ -14,6 +15,8 @@ use crate::hardware::Set;
 #[derive(Serialize)]
 struct Total<'a> {
     stage: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    quantized_to: Option<String>,
     threads: usize,
     isa: String,
     default_us: Option<f64>,
@@ -25,6 +28,7 @@ struct Total<'a> {
 #[derive(Serialize)]
 struct Lacking<'a> {
     missing_format: &'a str,
+    reason: &'a str,
     tensors: &'a [String],
 }
 
@@ -33,17 +37,20 @@ impl Model {
     pub fn summarize(&self, findings: &[Finding], json: bool) -> Result<()> {
         let setups =
             distinct(findings.iter().map(|finding| (finding.case.set, finding.case.threads)));
-        let totals = setups.into_iter().flat_map(|(set, threads)| {
-            STAGES.map(|stage| self.total(findings, stage, set, threads))
-        });
-        if json {
-            for (missing_format, tensors) in &self.lacking {
-                console::print_json(&Lacking { missing_format, tensors })?;
+        let mut totals = Vec::new();
+        for version in &self.versions {
+            for &setup in &setups {
+                totals.extend(STAGES.map(|stage| self.total(version, findings, stage, setup)));
             }
-            return totals.into_iter().try_for_each(|total| console::print_json(&total));
+        }
+        if json {
+            for ((missing_format, reason), tensors) in &self.lacking {
+                console::print_json(&Lacking { missing_format, reason, tensors })?;
+            }
+            return totals.iter().try_for_each(console::print_json);
         }
         if !self.lacking.is_empty() {
-            console::print("\nLeft out, because this version does not have their format:")?;
+            console::print("")?;
             self.lacking_lines().try_for_each(console::print)?;
         }
         let (path, scope) =
@@ -51,58 +58,48 @@ impl Model {
         let gpu = findings.first().and_then(|finding| finding.case.set.gpu());
         let place = gpu.map_or(String::new(), |gpu| format!(" on {}", gpu.title()));
         console::print(format_args!("\nMatmul time per token of {path}{place}{scope}:"))?;
-        let header = ["stage", "set", "threads", "before us", "after us", "speed-up"];
-        console::print_table(&header, &Vec::from_iter(totals.map(Total::row)))
+        let header = ["weights", "stage", "set", "threads", "before us", "after us", "speed-up"];
+        console::print_table(&header, &Vec::from_iter(totals.into_iter().map(Total::row)))
     }
 
-    /// A line for each lacking format and kind of tensor, with the layers that have it.
+    /// Each reason for leaving tensors out, then a line for each format and kind of tensor.
     pub(super) fn lacking_lines(&self) -> impl Iterator<Item = String> {
-        self.lacking.iter().flat_map(|(format, names)| {
-            let kinds = distinct(names.iter().map(|name| split_layer(name).1));
-            kinds.into_iter().map(move |kind| {
-                let parts = names.iter().map(|name| split_layer(name));
-                let mut layers: Vec<u32> =
-                    parts.filter(|part| part.1 == kind).filter_map(|part| part.0).collect();
-                layers.sort();
-                let kind = kind.escape_debug();
-                match layers[..] {
-                    [] => format!("  {format}: {kind}"),
-                    _ => format!("  {format}: blk.{{{}}}.{kind}", ranges(&layers)),
-                }
-            })
-        })
+        let mut lines = Vec::new();
+        for reason in distinct(self.lacking.keys().map(|(_, reason)| reason)) {
+            lines.push(format!("Left out, because {reason}:"));
+            for ((format, _), names) in self.lacking.iter().filter(|(key, _)| key.1 == *reason) {
+                let kinds = names::kinds(&Vec::from_iter(names.iter().map(String::as_str)));
+                lines.extend(kinds.iter().map(|(kind, _)| format!("  {format}: {kind}")));
+            }
+        }
+        lines.into_iter().map(|line| printable(&line))
     }
 
     fn total<'a>(
         &self,
+        version: &Version,
         findings: &[Finding],
         (stage, tokens): (&'static str, usize),
-        set: Set<'a>,
-        threads: usize,
+        (set, threads): (Set<'a>, usize),
     ) -> Total<'a> {
         let (mut default_us, mut tuned_us) = (Some(0.0), 0.0);
-        for matrix in &self.matrices {
-            let (shape, calls) = matrix.work(tokens);
+        for matmul in &version.matmuls {
             let finding = findings.iter().find(|Finding { case, .. }| {
-                (case.set, case.threads, case.shape) == (set, threads, shape)
-                    && case
-                        .tensor
-                        .as_ref()
-                        .is_some_and(|tensor| tensor.format == matrix.format.name)
+                (case.set, case.threads) == (set, threads) && self.is_case_of(case, matmul, tokens)
             });
             let finding = finding.expect("every matmul of the model was tuned");
-            let calls_per_token = calls as f64 / tokens as f64;
+            let calls_per_token = matmul.work(tokens).1 / tokens as f64;
             tuned_us += calls_per_token * finding.time.median;
             default_us =
                 default_us.zip(finding.default_us).map(|(sum, us)| sum + calls_per_token * us);
         }
-        let (default_us, tuned_us) = (default_us.map(to_nanosecond), to_nanosecond(tuned_us));
         Total {
             stage,
+            quantized_to: version.scheme.clone(),
             threads,
             isa: set.name(),
-            default_us,
-            tuned_us,
+            default_us: default_us.map(to_nanosecond),
+            tuned_us: to_nanosecond(tuned_us),
             gpu: set.gpu().map(|gpu| gpu.label()),
         }
     }
@@ -111,6 +108,7 @@ impl Model {
 impl Total<'_> {
     fn row(self) -> Vec<String> {
         vec![
+            self.quantized_to.unwrap_or("as stored".into()),
             self.stage.into(),
             self.isa,
             self.threads.to_string(),
@@ -119,22 +117,4 @@ impl Total<'_> {
             self.default_us.map_or("-".into(), |before| format!("{:.2}", before / self.tuned_us)),
         ]
     }
-}
-
-/// `blk.7.attn_q.weight` is layer 7 of the kind `attn_q.weight`.
-fn split_layer(name: &str) -> (Option<u32>, &str) {
-    let split = || {
-        let (layer, kind) = name.strip_prefix("blk.")?.split_once('.')?;
-        Some((Some(layer.parse().ok()?), kind))
-    };
-    split().unwrap_or((None, name))
-}
-
-/// Ascending numbers as `0-2,5`.
-fn ranges(numbers: &[u32]) -> String {
-    let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
 }

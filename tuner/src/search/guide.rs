@@ -9,7 +9,7 @@ const DOUBT: f64 = 0.1;
 const NOISE: f64 = 0.02;
 /// How many deviations of hope a candidate is given.
 const OPTIMISM: f64 = 0.5;
-/// Without hints, a variant is taken to be this much slower for each step from the default.
+/// Without hints or a prior, a variant is taken to be this much slower for each step from the default.
 const SLOPE: f64 = 0.05;
 /// How slow a very slow variant is says nothing more about its neighbours.
 const SLOWEST: f64 = 2.0;
@@ -23,14 +23,15 @@ pub struct Guide<'a> {
 
 impl<'a> Guide<'a> {
     /// The first candidate is the baseline.
-    pub fn new(candidates: &'a [Variant], hints: &Hints) -> Self {
+    pub fn new(candidates: &'a [Variant], hints: &Hints, prior: &Hints) -> Self {
         let traits = Vec::from_iter(candidates.iter().map(|variant| variant.traits()));
         let hinted = Vec::from_iter(
             hints.iter().map(|(variant, ratio)| (variant.traits(), ratio.min(SLOWEST).ln())),
         );
-        let first_guess = |own: &Traits| {
+        let first_guess = |(own, variant): (&Traits, &Variant)| {
+            let unhinted = prior.get(variant).map(|ratio| ratio.min(SLOWEST).ln());
             let mut weights = 0.01;
-            let mut sum = weights * SLOPE * own.distance(&traits[0]);
+            let mut sum = weights * unhinted.unwrap_or(SLOPE * own.distance(&traits[0]));
             for (other, hint) in &hinted {
                 if own == other {
                     return *hint;
@@ -43,8 +44,10 @@ impl<'a> Guide<'a> {
         let row = |a: &Traits| {
             Vec::from_iter(traits.iter().map(|b| DOUBT * DOUBT * (-a.distance(b)).exp()))
         };
-        let (means, covariances) =
-            (traits.iter().map(first_guess).collect(), traits.iter().map(row).collect());
+        let (means, covariances) = (
+            traits.iter().zip(candidates).map(first_guess).collect(),
+            traits.iter().map(row).collect(),
+        );
         let mut guide = Self { candidates, means, covariances };
         guide.observe(candidates[0], 1.0);
         guide

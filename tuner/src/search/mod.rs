@@ -6,6 +6,7 @@
 
 mod guide;
 pub mod hints;
+pub mod prior;
 mod race;
 #[cfg(test)]
 mod replay;
@@ -49,6 +50,8 @@ pub struct Knowledge {
     /// The ratio of each variant that `settled` has weighed.
     pub judged: BTreeMap<Variant, f64>,
     pub hints: Hints,
+    /// What is likely where no hint says otherwise.
+    pub prior: Hints,
 }
 
 /// What a measurement was taken for.
@@ -57,6 +60,16 @@ pub enum Phase {
     Heat,
     Final,
     Alone,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Heat => "heat",
+            Self::Final => "final",
+            Self::Alone => "alone",
+        }
+    }
 }
 
 /// The samples of one variant in one stage of a search.

@@ -27,8 +27,6 @@ const OUTCLASSED: f64 = 1.1;
 const MAX_PAIRS: usize = 100;
 /// A challenger must take less than this share of the time of the variant that it replaces.
 const WORTHWHILE: f64 = 0.99;
-/// A longer stage is recorded in parts, so that little is lost if the process is killed.
-const LONGEST_UNRECORDED: Duration = Duration::from_secs(1);
 
 pub struct Race<'a, S> {
     stopwatch: &'a mut S,
@@ -156,11 +154,11 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         strategy: Strategy,
         lap: Duration,
     ) -> Result<usize> {
-        let Knowledge { judged, hints, .. } = self.knowledge;
+        let Knowledge { judged, hints, prior, .. } = self.knowledge;
         let mut waiting = candidates[1..].to_vec();
         waiting.retain(|it| !self.ratios.contains_key(it) && !judged.contains_key(it));
         self.random.shuffle(&mut waiting);
-        let mut guide = Guide::new(candidates, hints);
+        let mut guide = Guide::new(candidates, hints, prior);
         judged.iter().for_each(|(variant, ratio)| guide.observe(*variant, *ratio));
         self.ratios.keys().for_each(|variant| guide.observe(*variant, self.score(*variant)));
         let rounds = match strategy {
@@ -225,7 +223,6 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         deadline: Duration,
     ) -> Result<()> {
         let mut laps: BTreeMap<Variant, Laps> = BTreeMap::new();
-        let mut recorded = self.now();
         let mut before = self.sample(self.baseline)?;
         'rounds: for _ in 0..rounds {
             for heat in field.chunks(HEAT) {
@@ -242,13 +239,8 @@ impl<'a, S: Stopwatch> Race<'a, S> {
                     laps.entry(*variant).or_default().push(time, before.min(after));
                 }
                 before = after;
-                let now = self.now();
-                if now >= deadline {
+                if self.now() >= deadline {
                     break 'rounds;
-                }
-                if now - recorded >= LONGEST_UNRECORDED {
-                    self.record(std::mem::take(&mut laps))?;
-                    recorded = now;
                 }
             }
             if self.now() >= stage_end {

@@ -5,6 +5,8 @@ use plotters::prelude::*;
 
 use super::hints::{Precedent, Setting, gather};
 use super::*;
+use crate::builtin;
+use crate::cli::Activations;
 
 /// A line is a problem, and then each variant's time as a multiple of the default's, which is first.
 const SPACES: &str = include_str!("../../tests/spaces.txt");
@@ -65,11 +67,17 @@ fn parse(line: &'static str) -> Space {
 fn losses(spaces: &[Space], strategy: Strategy, has_database: bool) -> Vec<Vec<f64>> {
     let mut losses = Vec::new();
     for Space { set, candidates, measured: Precedent { setting, ratios } } in spaces {
-        let others = spaces.iter().filter(|other| {
-            has_database && other.set == *set && other.measured.setting != *setting
+        let mode = |setting: &Setting| setting.fingerprint.rsplit('/').next().map(String::from);
+        let others = spaces.iter().filter(|Space { set: theirs, measured, .. }| {
+            let is_alike = theirs == set && mode(&measured.setting) == mode(setting);
+            has_database && is_alike && measured.setting != *setting
         });
         let hints = gather(setting, candidates[0], others.map(|other| &other.measured));
-        let knowledge = Knowledge { hints, ..Knowledge::default() };
+        let (scheme, mode) = setting.fingerprint.split_once('/').unwrap();
+        let mode = Activations::from_str(mode, false).unwrap();
+        let signature = mode.signature(&builtin::format(scheme).unwrap().numerics()).unwrap();
+        let prior = prior::guess(&signature, setting.shape, candidates, prior::USUAL_L1_BYTES);
+        let knowledge = Knowledge { hints, prior, ..Knowledge::default() };
         for seed in 0..if strategy == Strategy::Random { SEEDS } else { 1 } {
             let mut candidates = candidates.clone();
             fastrand::Rng::with_seed(seed).shuffle(&mut candidates[1..]);
@@ -124,29 +132,44 @@ fn draw(searches: &[(&str, Vec<Vec<f64>>)]) -> Result<()> {
     Ok(area.present()?)
 }
 
+/// Replays each kind of search, and prints a row for it.
+fn searches(spaces: &[Space]) -> [(&'static str, Vec<Vec<f64>>); 3] {
+    let searches = [
+        ("guided, with the other spaces known", losses(spaces, Strategy::Guided, true)),
+        ("guided, with an empty database", losses(spaces, Strategy::Guided, false)),
+        ("random", losses(spaces, Strategy::Random, false)),
+    ];
+    let rows = searches.iter().map(|(name, losses)| (*name, losses, 10));
+    for (name, losses, percent) in
+        [("none: the default", &searches[0].1, 0)].into_iter().chain(rows)
+    {
+        let mut at = Vec::from_iter(losses.iter().map(|loss| loss[percent]));
+        at.sort_by(f64::total_cmp);
+        let near = 100 * at.partition_point(|loss| *loss <= TOLERANCE) / at.len();
+        let (mean, worst) = (mean(losses, percent), at[at.len() - 1]);
+        println!("| {name} | {mean:.3} | {worst:.3} | {near}% |");
+    }
+    searches
+}
+
 #[test]
 fn the_guided_search_nears_the_best_with_a_tenth_of_the_candidates() {
-    let spaces = Vec::from_iter(SPACES.lines().map(parse));
-    let searches = [
-        ("guided, with the other spaces known", losses(&spaces, Strategy::Guided, true)),
-        ("guided, with an empty database", losses(&spaces, Strategy::Guided, false)),
-        ("random", losses(&spaces, Strategy::Random, false)),
-    ];
-    for (name, losses) in &searches {
-        for percent in [0, 10, 25] {
-            let mut at = Vec::from_iter(losses.iter().map(|loss| loss[percent]));
-            at.sort_by(f64::total_cmp);
-            let near = 100 * at.partition_point(|loss| *loss <= TOLERANCE) / at.len();
-            let (mean, worst) = (mean(losses, percent), at[at.len() - 1]);
-            println!("| {name} | {percent}% | {mean:.3} | {worst:.3} | {near}% |");
-        }
+    if let Some(path) = std::env::var_os("NIBBLESMITH_SPACES") {
+        let text = std::fs::read_to_string(path).unwrap().leak();
+        println!("The spaces of NIBBLESMITH_SPACES:");
+        searches(&Vec::from_iter(text.lines().map(parse)));
+        println!("The recorded spaces:");
     }
+    let spaces = Vec::from_iter(SPACES.lines().map(parse));
+    let searches = searches(&spaces);
     if std::env::var_os("NIBBLESMITH_UPDATE").is_some() {
         draw(&searches).unwrap();
     }
     // Most defaults are near the best already, so the mean alone would prove little.
-    let [(_, informed), _, (_, random)] = &searches;
-    let misses = informed.iter().filter(|loss| loss[10] > TOLERANCE).count();
-    assert!(misses <= spaces.len() / 20, "{misses} of {} spaces", spaces.len());
-    assert!(mean(informed, 10) - 1.0 < (mean(random, 10) - 1.0) / 2.0);
+    let [(_, informed), (_, uninformed), (_, random)] = &searches;
+    for guided in [informed, uninformed] {
+        let misses = guided.iter().filter(|loss| loss[10] > TOLERANCE).count();
+        assert!(misses <= spaces.len() / 20, "{misses} of {} spaces", spaces.len());
+        assert!(mean(guided, 10) - 1.0 < (mean(random, 10) - 1.0) / 2.0);
+    }
 }

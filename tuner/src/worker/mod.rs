@@ -10,5 +10,5 @@ pub mod values;
 
 pub use child::serve;
 pub use process::Worker;
-pub use protocol::{CheckSetup, Footprint, GpuSetup, ModelTensor, Sample, TimeSetup, as_text};
+pub use protocol::{CheckSetup, Footprint, GpuSetup, Sample, TimeSetup, as_text};
 pub use timer::copies_to_fill;

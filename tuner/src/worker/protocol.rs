@@ -1,6 +1,5 @@
 //! What the tuner and its worker say to each other, as one line of JSON each.
 
-use std::ffi::OsString;
 use std::time::Duration;
 
 use nibblesmith::gpu::Backend;
@@ -8,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::candidate::{Code, Failure};
 use crate::gpu::{Cubins, Trial};
+use crate::model::ModelTensor;
 use crate::shape::Shape;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,16 +67,6 @@ pub struct TimeSetup {
     pub k: usize,
     pub tensor: Option<ModelTensor>,
     pub weight_mib: u64,
-}
-
-/// A tensor in a built-in format. Of a stack of matrices, the first is used.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct ModelTensor {
-    pub file: OsString,
-    pub name: String,
-    pub format: String,
-    /// Where its bytes start in the file.
-    pub offset: u64,
 }
 
 /// The weights that calls rotate through.

@@ -1,17 +1,13 @@
 //! Weights and activations to check and time with.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fastrand::Rng;
 use nibblesmith::internal::Words;
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::RecordLayout;
 
-use super::protocol::{ModelTensor, TimeSetup};
-use crate::builtin;
+use super::protocol::TimeSetup;
 use crate::shape::Shape;
 
 /// Drawing every block of a large matrix would take longer than timing it.
@@ -23,8 +19,8 @@ pub type Records = Box<dyn Fn(usize, usize, usize, &mut [Words]) + Sync>;
 /// The model's, or else random ones.
 pub fn weights_to_time(numerics: &Numerics, setup: &TimeSetup) -> Result<Records> {
     let Some(tensor) = &setup.tensor else { return Ok(random_weights(numerics)) };
-    real_weights(numerics, tensor, [setup.n, setup.k])
-        .with_context(|| format!("cannot read the tensor {:?}", tensor.name))
+    let weights = tensor.weights()?;
+    Ok(Box::new(move |row, block, lane, words| weights.read(row, block, lane, words)))
 }
 
 pub fn random_weights(numerics: &Numerics) -> Records {
@@ -70,16 +66,4 @@ pub fn extreme_activations(Shape { m, k, .. }: Shape) -> Vec<f32> {
         _ => random.f32() - 0.5,
     };
     (0..m * k).map(activation).collect()
-}
-
-fn real_weights(numerics: &Numerics, tensor: &ModelTensor, [n, k]: [usize; 2]) -> Result<Records> {
-    let format = builtin::format(&tensor.format).context("its format is not built in")?;
-    let (blocks, size) = (k / numerics.block, format.block_bytes);
-    let mut bytes = vec![0; n * blocks * size];
-    let mut file = File::open(&tensor.file)?;
-    file.seek(SeekFrom::Start(tensor.offset))?;
-    file.read_exact(&mut bytes)?;
-    Ok(Box::new(move |row, block, lane, words| {
-        (format.read)(&bytes[(row * blocks + block) * size..][..size], lane, words);
-    }))
 }

@@ -90,7 +90,7 @@ fn wrong_usage_exits_with_2_and_leaves_nothing_behind() {
         ("verify --shape 16777216x16777216x16777216", "this machine has"),
         ("tune --shape 1x32x33", "K = 33 is not a multiple"),
         ("bench --scheme q4_0 --scheme q4_k --shape 1x32x64", "q4_k's block of 256"),
-        ("bench --scheme q3_z", "q4_0, q8_0"),
+        ("bench --scheme q3_z", "q4_0, q4_1"),
         ("bench --threads 0", "--threads"),
         ("bench --isa sse", "the sets are"),
         ("bench --activations i4", "i8, f32"),

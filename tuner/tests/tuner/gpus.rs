@@ -258,6 +258,22 @@ fn wgsl_is_verified_and_timed() {
     assert_eq!((&timed["device"], &timed["software"]), (&adapter["device"], &adapter["software"]));
 }
 
+#[test]
+fn why_tells_which_entry_wgsl_takes() {
+    let sandbox = Sandbox::without_rustc();
+    let Some(_) = adapter(&sandbox) else { return };
+    let why =
+        |flags: &str| sandbox.run(&format!("why --json --backend wgsl {flags}")).json().remove(0);
+    assert_eq!(why(SMALL)["tuned"], false);
+    let winner =
+        sandbox.run(&format!("tune --json --backend wgsl {SMALL} {QUICK}")).json().remove(0);
+    let line = why(SMALL);
+    assert_eq!((&line["variant"], &line["tuned"]), (&winner["variant"], &json!(true)));
+    assert_eq!(line["entries"][0]["verdict"], "chosen");
+    let unlike = why("--scheme q4_0 --shape 1x4096x4096");
+    assert!(unlike["entries"][0]["verdict"].as_str().unwrap().contains("too unlike"), "{unlike}");
+}
+
 #[derive(Kernel)]
 #[kernel(weights = Q4_0, activations = i8, backends = [cuda, wgsl])]
 struct Linear;

@@ -21,6 +21,9 @@ fn every_shell_gets_a_script_without_the_hidden_command() {
     for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {
         let script =
             Sandbox::without_rustc().run(&format!("completions {shell}")).succeeds().stdout;
+        let object =
+            &Sandbox::without_rustc().run(&format!("completions {shell} --json")).json()[0];
+        assert_eq!(object["script"].as_str().unwrap().trim_end(), script.trim_end());
         assert!(script.contains("older-than") && !script.contains("worker"), "{shell}");
     }
 }

@@ -7,12 +7,14 @@ mod database;
 mod db;
 #[path = "../../../tests/cuda/emulator/mod.rs"]
 mod emulator;
+mod explain;
 mod gpus;
 mod help;
 mod history;
 mod lock_files;
 mod model;
 mod report;
+mod safetensors;
 mod sandbox;
 mod searching;
 #[path = "../../../tests/common/skip.rs"]

@@ -15,12 +15,17 @@ const UNKNOWN: Type = (900, 8);
 
 /// A model that routes each token to two experts. Shapes are outermost first.
 fn gguf(tensors: &[(&str, Type, &[u64])]) -> Vec<u8> {
+    gguf_with(&[("tiny.expert_used_count", 2)], tensors)
+}
+
+fn gguf_with(numbers: &[(&str, u32)], tensors: &[(&str, Type, &[u64])]) -> Vec<u8> {
     let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
     let word = |word: u32| word.to_le_bytes().to_vec();
     let long = |long: u64| long.to_le_bytes().to_vec();
-    let mut header = vec![b"GGUF".to_vec(), word(3), long(tensors.len() as u64), long(2)];
+    let mut header =
+        vec![b"GGUF".to_vec(), word(3), long(tensors.len() as u64), long(1 + numbers.len() as u64)];
     header.extend([text("general.architecture"), word(8), text("tiny")]);
-    header.extend([text("tiny.expert_used_count"), word(4), word(2)]);
+    header.extend(numbers.iter().flat_map(|(key, value)| [text(key), word(4), word(*value)]));
     let mut offset = 0;
     for (name, (id, bytes), shape) in tensors {
         header.extend([text(name), word(shape.len() as u32)]);
@@ -41,7 +46,7 @@ fn tune(file: Vec<u8>) -> (Sandbox, Vec<Value>) {
     (sandbox, lines)
 }
 
-fn cases(sandbox: &Sandbox) -> Vec<String> {
+pub fn cases(sandbox: &Sandbox) -> Vec<String> {
     sandbox.sql("SELECT concat_ws(' ', scheme, m, n, k, tensor) FROM cases ORDER BY 1")
 }
 
@@ -68,8 +73,10 @@ fn time_per_token_counts_each_matmul_as_often_as_it_runs() {
     );
     assert_eq!(sandbox.locked().len(), 5);
     let [.., f16, unknown, generation, prompt] = &lines[..] else { panic!("{lines:?}") };
-    assert_eq!(*f16, json!({"missing_format": "f16", "tensors": ["blk.0.attn_v.weight"]}));
-    assert_eq!(*unknown, json!({"missing_format": "type 900", "tensors": ["blk.0.attn_k.weight"]}));
+    for (line, format, name) in [(f16, "f16", "attn_v"), (unknown, "type 900", "attn_k")] {
+        let tensors = json!([format!("blk.0.{name}.weight")]);
+        assert_eq!((&line["missing_format"], &line["tensors"]), (&json!(format), &tensors));
+    }
     for (of_case, of_total) in [("default_us", "default_us"), ("median_us", "tuned_us")] {
         let time = |m: u64, n: u64| {
             let line = lines.iter().find(|line| line["m"] == m && line["n"] == n).unwrap();
@@ -126,4 +133,31 @@ fn a_file_that_cannot_be_tuned_is_refused() {
         sandbox.run(&format!("tune {name}")).fails(1, name);
     }
     sandbox.run("tune lacking.gguf").fails(1, "f16: blk.{0-1}.a.weight");
+}
+
+#[test]
+fn any_part_of_a_split_model_stands_for_all() {
+    let sandbox = Sandbox::without_rustc();
+    let name = |part: u32| format!("parts/tiny-0000{part}-of-00002.gguf");
+    let part = |number, tensor| {
+        let split = [("split.no", number), ("split.count", 2), ("split.tensors.count", 2)];
+        gguf_with(&split, &[tensor])
+    };
+    let first = part(0, ("token_embd.weight", Q8_0, &[40, 32][..]));
+    let second = part(1, ("output.weight", Q4_0, &[24, 32][..]));
+    let tune = |path: &str| sandbox.run(&format!("tune {path} {QUICK}"));
+    sandbox.write(&name(1), &first);
+    tune(&name(1)).fails(1, "lacks 1 of its 2 parts, such as parts/tiny-00002-of-00002.gguf");
+    sandbox.write(&name(2), &first);
+    tune(&name(1)).fails(1, "says that it is part 1 of 2, not 2 of 2");
+    sandbox.write(&name(2), &second[..second.len() - 40]);
+    tune(&name(1)).fails(1, "00002-of-00002.gguf: tensor \"output.weight\" needs a file of");
+    sandbox.write("renamed.gguf", &first);
+    tune("renamed.gguf").fails(1, "is one of 2 parts");
+    sandbox.write(&name(2), &second);
+    for path in [&name(1), &name(2), "parts"] {
+        tune(path).succeeds();
+    }
+    assert_eq!(cases(&sandbox), ["q4_0 1 24 32 output.weight"; 3]);
+    tune("parts --scheme q8_0").fails(2, "has no matmul with any");
 }

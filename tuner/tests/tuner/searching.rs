@@ -188,3 +188,30 @@ fn a_folder_that_takes_no_files_is_refused_before_anything_is_timed() {
     Ran::from(tuner.output().unwrap()).fails(1, "cannot write /proc/nibblesmith.lock");
     assert!(!sandbox.path(DATABASE).exists());
 }
+
+#[test]
+fn the_samples_of_a_stage_that_a_kill_cut_short_are_kept() {
+    let sandbox = Sandbox::without_rustc();
+    // Its one stage would last an hour.
+    let bench =
+        |budget| format!("bench --scheme q4_0 --shape 1x32x64 {QUICK}").replace("20ms", budget);
+    let mut tuner = sandbox.tuner(&bench("1h")).stderr(Stdio::null()).spawn().unwrap();
+    let drafted = || {
+        let files = fs::read_dir(sandbox.path(".nibblesmith")).into_iter().flatten().flatten();
+        let drafts = files.filter(|file| file.file_name().to_string_lossy().ends_with(".draft"));
+        drafts.map(|file| fs::read_to_string(file.path()).unwrap().lines().count()).sum::<usize>()
+    };
+    let start = Instant::now();
+    while drafted() < 3 && start.elapsed() < Duration::from_secs(120) {
+        thread::sleep(Duration::from_millis(20));
+    }
+    let exported = || sandbox.run("db export --json").json();
+    let while_running = exported();
+    tuner.kill().unwrap();
+    tuner.wait().unwrap();
+    let (samples, kept) = (drafted(), exported());
+    assert!(while_running.is_empty() && samples >= 3);
+    assert_eq!(kept[0]["samples"], samples);
+    sandbox.run(&bench("20ms")).succeeds();
+    assert!(drafted() == 0 && exported().contains(&kept[0]));
+}

@@ -1,0 +1,38 @@
+//! Shortens lists of tensors that differ only in their layer.
+
+use crate::cli::distinct;
+
+/// Each kind of tensor as `blk.{0-2,5}.attn_q.weight`, with the places in `names` that it stands
+/// for. Of several numbers in a name, the first is the layer's, and the others become `*`.
+pub fn kinds(names: &[&str]) -> Vec<(String, Vec<usize>)> {
+    let parts = Vec::from_iter(names.iter().map(|name| split_layer(name)));
+    let kind = |(before, after): (&String, &String)| {
+        let is_alike = |at: &usize| (&parts[*at].0, &parts[*at].2) == (before, after);
+        let places = Vec::from_iter((0..names.len()).filter(is_alike));
+        let mut layers = distinct(places.iter().filter_map(|at| parts[*at].1));
+        layers.sort();
+        let layers = if layers.is_empty() { String::new() } else { ranges(&layers) };
+        (format!("{}{layers}{}", before.escape_debug(), after.escape_debug()), places)
+    };
+    distinct(parts.iter().map(|part| (&part.0, &part.2))).into_iter().map(kind).collect()
+}
+
+/// What comes before the layer's number, that number, and the rest.
+fn split_layer(name: &str) -> (String, Option<u32>, String) {
+    let words = Vec::from_iter(name.split('.'));
+    let number = |word: &str| word.parse::<u32>().ok();
+    let Some(at) = words.iter().position(|word| number(word).is_some()) else {
+        return (name.into(), None, String::new());
+    };
+    let rest = words[at + 1..].iter().flat_map(|word| [".", number(word).map_or(word, |_| "*")]);
+    (words[..at].iter().flat_map(|word| [word, "."]).collect(), number(words[at]), rest.collect())
+}
+
+/// Ascending numbers as `{0-2,5}`.
+fn ranges(numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    format!("{{{}}}", Vec::from_iter(runs).join(","))
+}
