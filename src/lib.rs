@@ -12,6 +12,7 @@
 extern crate self as nibblesmith;
 
 pub mod affine;
+mod blocks;
 mod choice;
 mod context;
 pub mod conv;
@@ -60,6 +61,7 @@ pub use settings::use_lock;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::__ggml_schemes as ggml_schemes;
+    pub use crate::blocks::{BlockFormat, Blocks, Sizes};
     pub use crate::context::run;
     pub use crate::cpu::{device, missing_features};
     pub use crate::driver::Routines;

@@ -1,7 +1,7 @@
 use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::record::{RecordLayout, Words};
+use nibblesmith_dsl::record::Words;
 
-use crate::error::ensure;
+use crate::blocks::BlockFormat;
 use crate::quantize::Quantizer;
 use crate::{Error, Result};
 
@@ -31,6 +31,9 @@ pub trait Scheme {
     /// The bytes in a block.
     const BLOCK_BYTES: usize;
 
+    /// The bytes before the blocks of each row: those of `#[row]`, or none.
+    const HEADER_BYTES: usize = 0;
+
     /// The struct's name.
     #[doc(hidden)]
     const NAME: &'static str;
@@ -47,7 +50,7 @@ pub trait Scheme {
     #[doc(hidden)]
     const DERIVE: Option<fn(&mut [u8])> = None;
 
-    /// Writes every word of the record of the block at the start of `block` into `lane`.
+    /// Writes every word of a record into `lane`. `Blocks::source` says what `block` is.
     #[doc(hidden)]
     fn read(block: &[u8], lane: usize, words: &mut [Words]);
 
@@ -60,15 +63,8 @@ pub trait Scheme {
     ///
     /// If `k` is not a multiple of [`BLOCK`](Self::BLOCK), or `bytes` is not exactly the matrix.
     fn dequantize(bytes: &[u8], shape: [usize; 2]) -> Result<Vec<f32>> {
-        check_matrix(Self::NAME, Self::BLOCK, Self::BLOCK_BYTES, bytes.len(), shape)?;
-        let layout = RecordLayout::new(&Self::NUMERICS.parse::<Numerics>().map_err(Error::new)?);
-        let (mut words, mut weights) = (layout.storage(), vec![0.0; shape[0] * shape[1]]);
-        let blocks = bytes.chunks_exact(Self::BLOCK_BYTES);
-        for (block, weights) in blocks.zip(weights.chunks_exact_mut(Self::BLOCK)) {
-            Self::read(block, 0, &mut words);
-            layout.record(&words, 0).decode(weights);
-        }
-        Ok(weights)
+        let numerics: Numerics = Self::NUMERICS.parse().map_err(Error::new)?;
+        Ok(BlockFormat::of::<Self>().open(bytes, shape)?.decode(&numerics))
     }
 
     /// Encodes a matrix of `[n, k]` weights, given row by row, with a small squared error.
@@ -108,21 +104,7 @@ pub trait Scheme {
     }
 }
 
-/// The bytes of an `[n, k]` matrix, if it is whole blocks and `n * k` values of `f32` can be
-/// addressed.
-pub(crate) fn matrix_bytes(
-    name: &str,
-    block: usize,
-    block_bytes: usize,
-    [n, k]: [usize; 2],
-) -> Result<usize> {
-    ensure!(k.is_multiple_of(block), "k = {k} is not a multiple of {name}'s block length {block}");
-    let weights = n.checked_mul(k).filter(|&count| count <= isize::MAX as usize / size_of::<f32>());
-    let bytes = weights.and_then(|weights| (weights / block).checked_mul(block_bytes));
-    bytes.ok_or_else(|| Error::new(format!("a {n} x {k} matrix of {name} is too large to address")))
-}
-
-/// Checks that `bytes_len` bytes are an `[n, k]` matrix.
+/// Checks that `bytes_len` bytes are an `[n, k]` matrix without headers.
 pub(crate) fn check_matrix(
     name: &str,
     block: usize,
@@ -130,8 +112,9 @@ pub(crate) fn check_matrix(
     bytes_len: usize,
     [n, k]: [usize; 2],
 ) -> Result<()> {
-    let needed = matrix_bytes(name, block, block_bytes, [n, k])?;
-    ensure!(
+    let needed =
+        crate::blocks::Sizes { block, block_bytes, header_bytes: 0 }.bytes(name, [n, k])?;
+    crate::error::ensure!(
         bytes_len == needed,
         "a {n} x {k} matrix of {name} takes {needed} bytes, but {bytes_len} were given"
     );

@@ -31,11 +31,12 @@ fn check<S: Scheme>(source: &str) {
     let mut rng = fastrand::Rng::with_seed(7);
     let (mut compared, mut total) = (0, 0);
     for round in 0..(8192 / S::BLOCK).max(8) {
-        let mut block = vec![[0x00, 0x80, 0x7b][round % 3]; S::BLOCK_BYTES];
+        let mut block = vec![[0x00, 0x80, 0x7b][round % 3]; S::BLOCK_BYTES + S::HEADER_BYTES];
         if round >= 3 {
             rng.fill(&mut block);
         }
-        let decoded = S::dequantize(&block, [1, S::BLOCK]).unwrap();
+        let (own, header) = block.split_at(S::BLOCK_BYTES);
+        let decoded = S::dequantize(&[header, own].concat(), [1, S::BLOCK]).unwrap();
         for (i, (lowered, written)) in decoded.iter().zip(declaration.interpret(&block)).enumerate()
         {
             total += 1;
@@ -50,6 +51,9 @@ fn check<S: Scheme>(source: &str) {
         let (mut clean, mut dirty) = (layout.storage(), vec![[u32::MAX; 16]; layout.words]);
         S::read(&block, 0, &mut clean);
         S::read(&block, lane, &mut dirty);
+        let mut looked_up = clean.clone();
+        layout.look_up_codes(&mut looked_up, 0);
+        assert!(looked_up == clean, "the indices stand for other codes");
         for (clean, dirty) in clean.iter().zip(dirty) {
             assert_eq!(dirty, std::array::from_fn(|l| if l == lane { clean[0] } else { u32::MAX }));
         }
@@ -110,7 +114,7 @@ lowers! {
     #[scheme(block = 8, value = d * (z[i / 4] - qs[i]))]
     { d: f16, z: [u8; 2], qs: [u8; 8] }
 
-    zero_scales_with_the_levels: "block=4 bits=8 map=linear:-128 zero=-16..14/4 scale=f32/4"
+    zero_scales_with_the_levels: "block=4 bits=8 map=linear:-128 zero=-16..14:2/4 scale=f16/4 gain=0.5"
     #[scheme(block = 4, value = d * (qs[i] / 2 - z))]
     #[unpack(z: i4 = zs)]
     { d: f16, zs: i16, qs: [i8; 4] }
@@ -119,7 +123,7 @@ lowers! {
     #[scheme(block = 4, value = d * (qs[i] + z[0]))]
     { d: f16, z: [u8; 2], qs: [u8; 4] }
 
-    outer_factor_is_distributed: "block=8 bits=8 map=linear:-128 scale=f32/8*1..31/4 offset=f32/8*0..15/4"
+    outer_factor_is_distributed: "block=8 bits=8 map=linear:-128 scale=f16/8*1..31:2/4 gain=0.125 offset=f32/8*0..15/4"
     #[scheme(block = 8, value = d * ((2 * s[i / 4] + 1) * qs[i] - m[i / 4]) / 8)]
     #[unpack(s: [u4; 2] = |g| sm[g], m: [u4; 2] = |g| sm[g] >> 4)]
     { d: f16, sm: [u8; 2], qs: [i8; 8] }
@@ -177,7 +181,46 @@ lowers! {
     #[table(TRIT: [[u8; 4]; 256] = |b, t| b / pow(3, t) % 3)]
     { qs: u8 }
 
-    longest_block: "block=4096 bits=3 map=linear:-4 scale=f16/4096*1..63/4"
+    float_zero: "block=8 bits=4 map=linear:-8 float_zero=f16/4 scale=f32/8"
+    #[scheme(block = 8, value = d * s * (q[i] - z[i / 4]))]
+    #[unpack(q: [i4; 8] = |i| qs >> 4 * i, s: u2 = ss)]
+    { d: f16, z: [f16; 2], ss: u16, qs: u32 }
+
+    scale_of_one_byte: "block=8 bits=8 map=linear:0 scale=e4m3/4 gain=48"
+    #[scheme(block = 8, value = 3 * pow(2, e[i / 4] + 5) * qs[i])]
+    #[unpack(e: [u3; 2] = |g| es >> 3 * g)]
+    { es: u8, qs: [u8; 8] }
+
+    included_codebook: "block=8 bits=2 map=integers:-3,-1,1,3 scale=f16/8 book=4:2:2:0123321022221302"
+    #[scheme(block = 8, value = d * GRID[ix[i / 4]][i % 4])]
+    #[table(GRID: [[i8; 4]; 4] = include("tests/tables/grid.txt"))]
+    #[unpack(ix: [u2; 2] = |v| qs >> 2 * v)]
+    { d: f16, qs: u16 }
+
+    codebook_with_signs_and_a_zero: "block=8 bits=2 map=integers:2,5,-2,-5 zero=0..3/4 scale=f16/8 book=4:1:1:11001010 book=4:4:1:0000100001001100001010100110111000011001010111010011101101111111"
+    #[scheme(block = 8, value = d * (GRID[ix[i / 4]][3 - i % 4] * (1 - 2 * sign[i]) - z[i / 4]))]
+    #[table(GRID: [[i8; 4]; 2] = [[2, 2, 5, 5], [2, 5, 2, 5]])]
+    #[unpack(ix: [u1; 2] = |v| qs >> v, z: [u2; 2] = |g| qs >> 2 + 2 * g, sign: [u1; 8] = |i| !signs >> i)]
+    { d: f16, qs: u8, signs: u8 }
+
+    shift_joins_a_codebooks_code: "block=8 bits=2 map=integers:0,1,4,5 scale=f16/8 gain=0.25 book=8:1:1:0000000011111111 book=4:1:1:01101000"
+    #[scheme(block = 8, value = d * (GRID[ix[i / 4]][i % 4] + up / 4))]
+    #[table(GRID: [[u8; 4]; 2] = [[0, 1, 1, 0], [1, 0, 0, 0]])]
+    #[unpack(ix: [u1; 2] = |v| qs >> v, up: u1 = qs >> 9)]
+    { d: f16, qs: u16 }
+
+    header_before_each_row: "block=256 bits=4 map=integers:-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113 zero=-4..0:4/32 scale=f32/256*-127..127:2/32"
+    #[scheme(block = 256, value = d * (2 * sc[i / 32] - 127) * (NL[q[i]] + 4 * up[i / 32]))]
+    #[row(d: f32)]
+    #[table(NL: [i8; 16] = include("iq4_nl"))]
+    #[unpack(
+        q: [u4; 256] = |i| qs[i / 32 * 16 + i % 16] >> 4 * (i / 16 % 2),
+        sc: [u7; 8] = |g| s[g] >> 1,
+        up: [u1; 8] = |g| s[g],
+    )]
+    { s: [u8; 8], qs: [u8; 128] }
+
+    longest_block: "block=4096 bits=3 map=linear:-4 scale=f16/4096*1..63:2/4"
     #[scheme(block = 4096, value = d * (2 * s[i / 4] + 1) * q[i])]
     #[unpack(q: [i3; 4096] = |i| bits(qs, 3 * i), s: [u5; 1024] = |g| bits(ss, 5 * g))]
     { d: f16, ss: [u8; 640], qs: [u8; 1536] }
@@ -200,6 +243,9 @@ fn built_in_formats_keep_their_scales_small() {
         formats::Mxfp4::NUMERICS,
         "block=32 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=bf16/32"
     );
+    assert!(formats::Iq1M::NUMERICS.starts_with(
+        "block=256 bits=3 map=integers:-7,1,9,9,-9,-1,7,7 scale=f16/256*1..15:2/16 gain=0.125 book=8:11:2:"
+    ));
     assert!(Iq4Nl::NUMERICS.starts_with("block=32 bits=4 map=integers:-127,-104,"));
 }
 
@@ -287,6 +333,65 @@ fn wrong_sizes_are_errors_with_the_numbers() {
     assert_eq!(error(36, [1, 33]), "k = 33 is not a multiple of Q4_0's block length 32");
     let n = usize::MAX / 32 + 2;
     assert_eq!(error(18, [n, 32]), format!("a {n} x 32 matrix of Q4_0 is too large to address"));
+}
+
+#[test]
+fn a_header_serves_every_block_of_its_row() {
+    #[derive(Scheme)]
+    #[scheme(block = 4, value = d * qs[i] + m)]
+    #[row(m: i8, d: f16)]
+    #[repr(C)]
+    struct Headed {
+        qs: [u8; 4],
+    }
+
+    let bytes = [1, 0x00, 0x40, 0, 1, 2, 3, 4, 5, 6, 7, 0xff, 0x00, 0x3c, 7, 6, 5, 4, 3, 2, 1, 0];
+    let expected = [1, 3, 5, 7, 9, 11, 13, 15, 6, 5, 4, 3, 2, 1, 0, -1].map(|weight| weight as f32);
+    assert_eq!(Headed::dequantize(&bytes, [2, 8]).unwrap(), expected);
+    assert_eq!(Headed::dequantize(&[0; 6], [2, 0]), Ok(Vec::new()));
+    let error = Headed::dequantize(&bytes, [4, 4]).unwrap_err().to_string();
+    assert_eq!(error, "a 4 x 4 matrix of Headed takes 28 bytes, but 22 were given");
+}
+
+#[test]
+fn plain_floats_have_rows_of_any_length() {
+    for k in [1, 31, 32, 70] {
+        let values: Vec<f32> = (0..3 * k).map(|i| i as f32 - 100.0).collect();
+        let bytes =
+            |encode: fn(f32) -> Vec<u8>| Vec::from_iter(values.iter().copied().flat_map(encode));
+        let decoded = [
+            formats::F16::dequantize(&bytes(|w| f16::from_f32(w).to_le_bytes().into()), [3, k]),
+            formats::Bf16::dequantize(&bytes(|w| bf16::from_f32(w).to_le_bytes().into()), [3, k]),
+            formats::F32::dequantize(&bytes(|w| w.to_le_bytes().into()), [3, k]),
+        ];
+        assert_eq!(decoded.map(Result::unwrap), [&values[..]; 3]);
+    }
+}
+
+#[test]
+fn an_included_file_may_have_any_line_ending_and_names_its_faults() {
+    let folder = tempfile::tempdir().unwrap();
+    let parse = |text: &[u8]| {
+        std::fs::write(folder.path().join("t.txt"), text).unwrap();
+        let source = r#"#[scheme(block = 4, value = T[qs[i] & 3])] #[table(T: [i8; 4] = include("t.txt"))]
+            #[repr(C)] struct S { qs: [u8; 4] }"#;
+        let parsed = Declaration::parse_in(&syn::parse_str(source).unwrap(), folder.path());
+        parsed.map_err(|error| error.to_string())
+    };
+    for text in ["1 -2 +3 4", "\u{feff}# é\r\n1,\t-2 # 9\r\n[3, 4],\r\n", "# old\r1 -2\r3\u{a0}4"]
+    {
+        let scheme = parse(text.as_bytes()).unwrap();
+        assert_eq!(scheme.interpret(&[0, 1, 2, 3]), [1.0, -2.0, 3.0, 4.0]);
+        assert_eq!(scheme.files(), [folder.path().join("t.txt")]);
+    }
+    for (text, message) in [
+        (&b""[..], "`t.txt` has 0 numbers, but the type says 4"),
+        (b"1 2\r\n3 128", "`t.txt` has \"128\" in line 2, which is no decimal `i8`"),
+        (b"1 2 3 0.5", "`t.txt` has \"0.5\" in line 1, which is no decimal `i8`"),
+        (b"\xff\xfe1\0", "`t.txt` is not UTF-8 text"),
+    ] {
+        assert_eq!(parse(text).err().unwrap(), message);
+    }
 }
 
 macro_rules! collect {
@@ -416,7 +521,7 @@ fn digits_are_read_once_and_in_every_combination() {
     let tables = "#[table(T: [[i8; 2]; 256] = |b, t| b / pow(3, t) % 3)]
         #[table(SAME: [[i8; 2]; 256] = |b, t| b % 3, SHORT: [[i8; 2]; 9] = |b, t| b / pow(3, t) % 3)]";
     for (level, message) in [
-        ("SAME[qs[i / 2]][i % 2]", "vector codebooks are not supported"),
+        ("SAME[qs[i / 2]][i % 2]", "each index must then serve a run of 4, 8, 12"),
         ("SHORT[qs[i / 2]][i % 2]", "`SHORT` needs a row for each of its values"),
         ("T[s][i % 2]", "`u1` to `u12`"),
         ("T[qs[i / 4]][i % 2]", "digit 0 of `qs[0]` is read twice, by weights 0 and 2"),

@@ -15,7 +15,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     let (numerics, block, block_bytes, items, checks) = match Scheme::parse(input) {
         Ok(scheme) => (
             scheme.numerics().to_string(),
-            scheme.numerics().block,
+            scheme.block(),
             scheme.block_bytes(),
             [scheme_reader::function(&scheme), scheme_writer::items(&scheme)],
             size_check(input, scheme.block_bytes()),

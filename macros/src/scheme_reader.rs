@@ -1,9 +1,10 @@
 //! Spells a scheme's reader as the function `Scheme::read`.
 
+use nibblesmith_dsl::numerics::QUAD;
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::scheme::Scheme;
 use nibblesmith_dsl::scheme::reader::{
-    Arithmetic, Batch, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number, Reader,
+    Arithmetic, Batch, BookReader, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number, Reader,
 };
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
@@ -12,18 +13,23 @@ use quote::{format_ident, quote};
 const MAX_UNROLLED_MOVES: usize = 512;
 
 pub(crate) fn function(scheme: &Scheme) -> TokenStream {
-    let body = body(scheme.block_bytes(), scheme.reader());
+    let (body, header_bytes) = (body(scheme.reader()), scheme.header_bytes());
+    // Naming the files makes Cargo rebuild when they change.
+    let files = scheme.files().iter().filter_map(|path| path.to_str());
     quote! {
+        const HEADER_BYTES: usize = #header_bytes;
+
         #[inline]
         fn read(block: &[u8], lane: usize, words: &mut [::nibblesmith::internal::Words]) {
+            #(const _: &[u8] = ::core::include_bytes!(#files);)*
             #body
         }
     }
 }
 
-/// Statements that fill `lane` of `words` from `block`, which has `bytes` bytes.
-pub(crate) fn body(bytes: usize, reader: &Reader) -> TokenStream {
-    let words = reader.words;
+/// Statements that fill `lane` of `words` from `block`.
+pub(crate) fn body(reader: &Reader) -> TokenStream {
+    let Reader { bytes, words, .. } = *reader;
     let padding = (bytes < LOAD_BYTES).then(|| {
         let padded =
             (0..LOAD_BYTES).map(|at| if at < bytes { quote!(block[#at]) } else { quote!(0) });
@@ -31,13 +37,15 @@ pub(crate) fn body(bytes: usize, reader: &Reader) -> TokenStream {
     });
     let expansion = expansion(bytes, &reader.expansions);
     let batches = reader.batches.iter().map(batch);
+    let books = reader.books.iter().enumerate().map(|(place, book)| look_up(book, place, words));
     quote! {
         use ::nibblesmith::internal::load_u32 as load;
         let block = block.first_chunk::<#bytes>().expect("a whole block");
-        let words = words.first_chunk_mut::<#words>().expect("room for a record");
+        let (words, _indices) = words.split_first_chunk_mut::<#words>().expect("room for a record");
         let lane = lane % #PANEL;
         #padding
         #expansion
+        #(#books)*
         #(#batches)*
     }
 }
@@ -46,6 +54,26 @@ pub(crate) fn stub() -> TokenStream {
     quote! {
         fn read(_: &[u8], _: usize, _: &mut [::nibblesmith::internal::Words]) {}
     }
+}
+
+/// Adds the rows of the `place`th codebook to the codes. The indices follow `words` words.
+fn look_up(book: &BookReader, place: usize, words: usize) -> TokenStream {
+    let (quads, first, runs) = (book.dimension / QUAD, book.first_word - words, book.indices.len());
+    let (rows, indices) = (Literal::byte_string(&book.rows), book.indices.iter().map(gather));
+    let (length, count) = (book.rows.len(), book.rows.len() / book.dimension);
+    let store = if place == 0 { quote!(=) } else { quote!(|=) };
+    quote! {{
+        static ROWS: [u8; #length] = *#rows;
+        let indices: [u32; #runs] = [#(#indices),*];
+        for (codes, &index) in words.chunks_exact_mut(#quads).zip(&indices) {
+            for (quad, word) in codes.iter_mut().enumerate() {
+                word[lane] #store load(&ROWS, (index as usize % #count * #quads + quad) * #QUAD);
+            }
+        }
+        for (word, index) in _indices.iter_mut().skip(#first).zip(indices) {
+            word[lane] = index;
+        }
+    }}
 }
 
 /// Replaces `block` by a copy with a byte for each digit after it.

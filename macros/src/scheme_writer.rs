@@ -9,7 +9,7 @@ use crate::scheme_reader;
 
 pub(crate) fn items(scheme: &Scheme) -> TokenStream {
     let encoding = Literal::byte_string(&scheme.encoding().to_bytes());
-    let fields = scheme.derived().iter().map(|field| fill(scheme.block_bytes(), field));
+    let fields = scheme.derived().iter().map(fill);
     let derive = (!scheme.derived().is_empty()).then(|| {
         quote! {
             const DERIVE: ::core::option::Option<fn(&mut [u8])> =
@@ -28,8 +28,8 @@ pub(crate) fn stub() -> TokenStream {
     }
 }
 
-fn fill(block_bytes: usize, Derived { offset, bytes, format, reader }: &Derived) -> TokenStream {
-    let (count, body) = (reader.words, scheme_reader::body(block_bytes, reader));
+fn fill(Derived { offset, bytes, format, reader }: &Derived) -> TokenStream {
+    let (count, body) = (reader.words, scheme_reader::body(reader));
     let value = match format {
         None => quote!(word[0]),
         Some(format) if format.bytes() == 4 => {

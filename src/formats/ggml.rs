@@ -1,7 +1,7 @@
 //! The block formats of ggml, as GGUF files store them.
 //!
 //! Each `write_if` excludes values that ggml decodes but never writes, since its kernels need not
-//! expect them: negating -128 wraps, for example.
+//! expect them: negating -128 wraps, for example. The included tables are ggml's: see LICENSE-GGML.
 
 use crate::{Scheme, f16};
 
@@ -189,10 +189,9 @@ pub struct Q8K {
 
 /// ggml's `IQ4_NL`: 32 codes of 4 bits for unevenly spaced levels, and a scale,
 /// 4.5 bits a weight.
-// The levels are ggml's `kvalues_iq4nl`: see LICENSE-GGML.
 #[derive(Scheme, Clone, Copy)]
 #[scheme(block = 32, value = d * LEVELS[q[i]])]
-#[table(LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])]
+#[table(LEVELS: [i8; 16] = include("iq4_nl"))]
 #[unpack(q: [u4; 32] = |i| qs[i % 16] >> 4 * (i / 16))]
 #[repr(C)]
 pub struct Iq4Nl {
@@ -202,10 +201,9 @@ pub struct Iq4Nl {
 
 /// ggml's `IQ4_XS`: 256 codes of 4 bits for the levels of [`Iq4Nl`], with a signed 6-bit scale for
 /// every 32, 4.25 bits a weight.
-// The levels are ggml's `kvalues_iq4nl`: see LICENSE-GGML.
 #[derive(Scheme, Clone, Copy)]
 #[scheme(block = 256, value = d * (sc[i / 32] - 32) * LEVELS[q[i]])]
-#[table(LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])]
+#[table(LEVELS: [i8; 16] = include("iq4_nl"))]
 #[unpack(
     q: [u4; 256] = |i| qs[i / 32 * 16 + i % 16] >> 4 * (i / 16 % 2),
     sc: [u6; 8] = |j| bits(sl, 4 * j) & 15 | sh >> 2 * j << 4,

@@ -1,13 +1,18 @@
 //! Ready-made schemes. Each is an ordinary declaration, like one of your own.
 
+mod floats;
 mod ggml;
+mod ggml_codebooks;
 mod list;
 
 /// The source of every scheme here, for `nibblesmith explain`.
 #[doc(hidden)]
-pub const DECLARATIONS: &[&str] = &[include_str!("ggml.rs")];
+pub const DECLARATIONS: &[&str] =
+    &[include_str!("floats.rs"), include_str!("ggml.rs"), include_str!("ggml_codebooks.rs")];
 
+pub use floats::{Bf16, F16, F32};
 pub use ggml::{
     Iq4Nl, Iq4Xs, Mxfp4, Nvfp4, Q1_0, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,
     Q8_1, Q8K, Tq1_0, Tq2_0,
 };
+pub use ggml_codebooks::{Iq1M, Iq1S, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs};

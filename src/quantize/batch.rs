@@ -1,8 +1,10 @@
 //! Quantizes a block in each lane: fits its runs, picks what to store, and rounds its weights.
 
-use nibblesmith_dsl::encoding::Values;
-use nibblesmith_dsl::numerics::QUAD;
+use std::cell::RefCell;
 
+use nibblesmith_dsl::encoding::Values;
+
+use super::books::Scratch;
 use super::choice::Choice;
 use super::fit::{Bounds, Fit, Gauge, Search};
 use super::grid::{Line, Run};
@@ -25,7 +27,9 @@ pub(super) struct Batch<'a> {
     wanted: Vec<Floats>,
     /// An entry for each slot.
     chosen: Vec<Choice>,
-    quads: Vec<Words>,
+    /// What the grid gives: codes, or codebook indices.
+    codes: Vec<Words>,
+    scratch: RefCell<Scratch>,
     writer: Writer<'a>,
 }
 
@@ -44,7 +48,8 @@ impl<'a> Batch<'a> {
             fits: vec![Fit::default(); cells],
             wanted: vec![Floats::default(); cells],
             chosen: vec![Choice::default(); plan.slots.len()],
-            quads: vec![Words::default(); block / QUAD],
+            codes: vec![Words::default(); plan.encoding.codes.len()],
+            scratch: RefCell::default(),
             writer: Writer::new(plan),
         }
     }
@@ -66,15 +71,17 @@ impl<'a> Batch<'a> {
                 self.fit();
                 self.choose();
                 self.refine();
-                for cell in 0..self.fits.len() {
-                    let (line, first) = (self.line(&plan.offset, cell), cell * plan.cell);
-                    let weights = &self.weights[first..][..plan.cell];
-                    plan.grid.codes(weights, &line, &mut self.quads[first / QUAD..]);
+                let mut codes = std::mem::take(&mut self.codes);
+                let per_cell = codes.len() / self.fits.len();
+                for (cell, codes) in codes.chunks_exact_mut(per_cell).enumerate() {
+                    let run = self.run(cell * plan.cell, plan.cell);
+                    plan.grid.codes(run, &self.line(&plan.offset, cell), codes);
                 }
+                self.codes = codes;
                 Ok(())
             },
         )?;
-        self.writer.write(&self.quads, &self.chosen, bytes);
+        self.writer.write(&self.codes, &self.chosen, bytes);
         Ok(())
     }
 
@@ -114,7 +121,11 @@ impl<'a> Batch<'a> {
     #[inline(always)]
     fn run(&self, first: usize, length: usize) -> Run<'_> {
         let range = first..first + length;
-        Run { weights: &self.weights[range.clone()], importance: self.importance.get(range) }
+        Run {
+            weights: &self.weights[range.clone()],
+            importance: self.importance.get(range),
+            scratch: &self.scratch,
+        }
     }
 
     #[inline(always)]

@@ -104,7 +104,7 @@ fn float(format: FloatFormat, target: &Floats) -> Choice {
     let (mut choice, magnitude) = (Choice::default(), each!(l => greater(target[l].abs(), 0.0)));
     let sign = each!(l => u32::from(target[l] < 0.0) << 31);
     match format {
-        FloatFormat::E4m3 => todo!("no scheme lowers to this yet"),
+        FloatFormat::E4m3 => unreachable!("the values of a byte are a table"),
         FloatFormat::F32 | FloatFormat::Given => {
             choice.key = each!(l => lesser(magnitude[l], f32::MAX).to_bits() | sign[l]);
             choice.value = each!(l => f32::from_bits(choice.key[l]));

@@ -96,6 +96,7 @@ impl Search {
         let both = |overshoots: &[f32]| overshoots.iter().map(|&by| [by; 2]).collect();
         let (overshoots, repeats): (Vec<_>, _) = match plan.shift {
             Shift::None if has_sparse_scales(plan) => return Self::unmeasured(plan),
+            _ if plan.grid.books.is_some() => (both(&[0.0, 0.25, 0.5, 0.8, 1.2, -0.25]), 1),
             Shift::Offset if is_quick && levels > 8 => return Self::unmeasured(plan),
             Shift::None if is_quick && levels > 8 || levels <= 2 => (both(&[0.0]), 0),
             _ if is_quick => (both(&[0.0, 0.5, 1.0]), 1),
@@ -182,8 +183,15 @@ impl Trial {
     /// The ends lie beyond the outer levels by `overshoot` times the gap to the next level.
     fn new(plan: &Plan, overshoot: [f32; 2], mirror: f32) -> Self {
         let (levels, [least, most]) = (&plan.grid.levels, plan.grid.ends());
-        let low = least - overshoot[0] * levels.get(1).map_or(0.0, |next| next - least);
-        let high = most + overshoot[1] * (most - levels[levels.len().saturating_sub(2)]);
+        let gaps = match &plan.grid.books {
+            // Codebooks offer each weight only some of the levels.
+            Some(books) => [(most - least) / books.choices; 2],
+            None => [
+                levels.get(1).map_or(0.0, |next| next - least),
+                most - levels[levels.len().saturating_sub(2)],
+            ],
+        };
+        let (low, high) = (least - overshoot[0] * gaps[0], most + overshoot[1] * gaps[1]);
         // A side that no level lies on asks nothing of the scale.
         let per = |usual: f32, moved: f32| match usual > 0.0 {
             true => 1.0 / greater(moved, 0.5 * usual),
@@ -250,7 +258,7 @@ fn correct(plan: &Plan, line: &Line, sums: &Moments, total: &Floats) -> (Fit, Fl
         fit.line.offset[l] = line.offset[l] * (1.0 + growth);
         fit.pivot[l] = zero;
     });
-    if plan.shift == Shift::Offset {
+    if plan.shifts_freely {
         let ([least_zero, most_zero], sign) = (plan.zeros, plan.sign.unwrap_or(1.0));
         for_lanes!(l => {
             let (mean, rise) = (sums.level[l] / total[l], sums.miss[l] / total[l]);
@@ -261,7 +269,8 @@ fn correct(plan: &Plan, line: &Line, sums: &Moments, total: &Floats) -> (Fit, Fl
                 | (-offset * sign > scale * sign * most_zero);
             fit.line.scale[l] = select(beyond, fit.line.scale[l], scale);
             fit.line.offset[l] = select(beyond, fit.line.offset[l], offset);
-            fit.pivot[l] = select(beyond, fit.pivot[l], mean);
+            let pivot = if plan.shift == Shift::Offset { mean } else { ratio(-offset, scale) };
+            fit.pivot[l] = select(beyond, fit.pivot[l], pivot);
             left[l] = select(beyond, left[l], turned - rise * sums.miss[l]);
         });
     }

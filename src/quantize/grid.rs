@@ -1,17 +1,24 @@
 //! The nearest level of each weight: the loops in which the quantizer spends its time.
 
-use nibblesmith_dsl::encoding::Table;
+use std::cell::RefCell;
+
+use nibblesmith_dsl::encoding::Encoding;
 use nibblesmith_dsl::numerics::QUAD;
 
+use super::books::{Books, Scratch};
 use super::lanes::{
-    Floats, ROUNDER, Vectors, Words, each, for_lanes, greater, lesser, ratio, select,
+    Floats, LANES, Lanes, ROUNDER, Vectors, Words, each, for_lanes, greater, lesser, ratio, select,
 };
 
 /// Up to this many levels, comparing all lanes with each is faster than a search in each lane.
 const MAX_SCANNED: usize = 32;
 
+const ONES: Floats = Lanes([1.0; LANES]);
+
 pub(super) struct Grid {
     vectors: Vectors,
+    /// If there are codebooks, they say which levels neighbours can have.
+    pub books: Option<Books>,
     /// In rising order.
     pub levels: Vec<f32>,
     codes: Vec<f32>,
@@ -28,6 +35,7 @@ pub(super) struct Grid {
 pub(super) struct Run<'a> {
     pub weights: &'a [Floats],
     pub importance: Option<&'a [Floats]>,
+    pub scratch: &'a RefCell<Scratch>,
 }
 
 /// The weights that a group can hold: `scale * level + offset`.
@@ -50,8 +58,33 @@ pub(super) struct Moments {
     pub level: Floats,
 }
 
+impl Line {
+    /// One over the scale, but finite.
+    #[inline(always)]
+    fn inverse(&self) -> Floats {
+        each!(l => lesser(greater(ratio(1.0, self.scale[l]), f32::MIN), f32::MAX))
+    }
+}
+
+impl Moments {
+    #[inline(always)]
+    fn add<const OFFSET: bool>(&mut self, exact: &Floats, levels: &Floats, importance: &Floats) {
+        for_lanes!(l => {
+            let (level, miss, counts) = (levels[l], exact[l] - levels[l], importance[l]);
+            self.miss_squared[l] += counts * miss * miss;
+            self.miss_level[l] += counts * miss * level;
+            self.level_squared[l] += counts * level * level;
+            if OFFSET {
+                self.miss[l] += counts * miss;
+                self.level[l] += counts * level;
+            }
+        });
+    }
+}
+
 impl Grid {
-    pub fn new(table: &Table, vectors: Vectors) -> Self {
+    pub fn new(encoding: &mut Encoding, vectors: Vectors) -> Self {
+        let (books, table) = (Books::new(encoding), &encoding.levels);
         let levels = table.values.clone();
         let codes: Vec<f32> = table.patterns.iter().map(|&code| code as f32).collect();
         let counts_up = |list: &[f32]| list.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
@@ -59,8 +92,12 @@ impl Grid {
         Self {
             vectors,
             borders: levels.windows(2).map(|pair| 0.5 * pair[0] + 0.5 * pair[1]).collect(),
-            is_linear: is_small_integer && counts_up(&levels) && counts_up(&codes),
+            is_linear: books.is_none()
+                && is_small_integer
+                && counts_up(&levels)
+                && counts_up(&codes),
             is_symmetric: levels.iter().zip(levels.iter().rev()).all(|(low, high)| *low == -high),
+            books,
             levels,
             codes,
         }
@@ -75,12 +112,50 @@ impl Grid {
     /// `inverse` is one over the scale.
     #[inline(always)]
     pub fn moments(&self, run: Run, inverse: &Floats, offset: Option<&Floats>) -> Moments {
+        if let Some(books) = &self.books {
+            return self.sum_rows(books, run, inverse, offset.unwrap_or(&Floats::splat(0.0)));
+        }
         match (self.is_linear, offset) {
             (true, None) => self.sum::<true, false>(run, inverse, inverse),
             (true, Some(offset)) => self.sum::<true, true>(run, inverse, offset),
             (false, None) => self.sum::<false, false>(run, inverse, inverse),
             (false, Some(offset)) => self.sum::<false, true>(run, inverse, offset),
         }
+    }
+
+    #[inline(never)]
+    fn sum_rows(&self, books: &Books, run: Run, inverse: &Floats, offset: &Floats) -> Moments {
+        let (mut sums, scratch) = (Moments::default(), &mut *run.scratch.borrow_mut());
+        self.vectors.run(
+            #[inline(always)]
+            || {
+                for first in (0..run.weights.len()).step_by(books.span) {
+                    self.search_span(books, run, first, [inverse, offset], scratch);
+                    for (at, level) in (first..).zip(&scratch.levels) {
+                        let counts = run.importance.map_or(Floats::splat(1.0), |all| all[at]);
+                        let exact = each!(l => (run.weights[at][l] - offset[l]) * inverse[l]);
+                        sums.add::<true>(&exact, level, &counts);
+                    }
+                }
+            },
+        );
+        sums
+    }
+
+    #[inline(always)]
+    fn search_span(
+        &self,
+        books: &Books,
+        run: Run,
+        first: usize,
+        [inverse, offset]: [&Floats; 2],
+        scratch: &mut Scratch,
+    ) {
+        scratch.levels.resize(books.span, Floats::default());
+        for (exact, x) in scratch.levels.iter_mut().zip(&run.weights[first..]) {
+            *exact = each!(l => (x[l] - offset[l]) * inverse[l]);
+        }
+        books.search(self.vectors, run.importance.map(|all| &all[first..]), scratch);
     }
 
     #[inline(never)]
@@ -122,36 +197,33 @@ impl Grid {
                 true => each!(l => rounded(exact[l], ends) - ROUNDER),
                 false => look_up(&self.borders[first..], &exact, &self.levels[first..]),
             };
-            for_lanes!(l => {
-                let (level, miss) = (levels[l], exact[l] - levels[l]);
-                let counts = if WEIGHTED { importance[l] } else { 1.0 };
-                sums.miss_squared[l] += counts * miss * miss;
-                sums.miss_level[l] += counts * miss * level;
-                sums.level_squared[l] += counts * level * level;
-                if OFFSET {
-                    sums.miss[l] += counts * miss;
-                    sums.level[l] += counts * level;
-                }
-            });
+            sums.add::<OFFSET>(&exact, &levels, if WEIGHTED { importance } else { &ONES });
         }
         sums
     }
 
-    /// Writes the codes of each four weights to the bytes of a word.
-    pub fn codes(&self, weights: &[Floats], line: &Line, quads: &mut [Words]) {
+    /// Writes the codes of each four weights to the bytes of a word, or each codebook index to one.
+    pub fn codes(&self, run: Run, line: &Line, mut words: &mut [Words]) {
+        if let Some(books) = &self.books {
+            let scratch = &mut *run.scratch.borrow_mut();
+            for first in (0..run.weights.len()).step_by(books.span) {
+                self.search_span(books, run, first, [&line.inverse(), &line.offset], scratch);
+                words = books.indices(scratch, words);
+            }
+            return;
+        }
         self.vectors.run(
             #[inline(always)]
             || match self.is_linear {
-                true => self.round::<true>(weights, line, quads),
-                false => self.round::<false>(weights, line, quads),
+                true => self.round::<true>(run.weights, line, words),
+                false => self.round::<false>(run.weights, line, words),
             },
         )
     }
 
     #[inline(always)]
     fn round<const LINEAR: bool>(&self, weights: &[Floats], line: &Line, quads: &mut [Words]) {
-        let (ends, Line { scale, offset }) = (self.ends(), *line);
-        let inverse = each!(l => lesser(greater(ratio(1.0, scale[l]), f32::MIN), f32::MAX));
+        let (ends, inverse, offset) = (self.ends(), line.inverse(), line.offset);
         let code_of_zero = (self.codes[0] - ends[0]) as i32 as u32;
         for (weights, quad) in weights.as_chunks::<QUAD>().0.iter().zip(quads) {
             let mut word = Words::splat(0);

@@ -3,16 +3,21 @@
 //! | stage | modules |
 //! |---|---|
 //! | work out what the scheme leaves to choose | `plan` |
-//! | search for each group's best scale and offset | `fit`, on the levels of `grid` |
+//! | search for each group's best scale and offset | `fit`, on the levels of `grid` or the rows of `books` |
 //! | pick the stored values, then the codes | `batch`, with `choice` |
 //! | write the bits | `writer` |
+//!
+//! `row` makes one block of a row that has a header, and `plain` rounds weights that are floats.
 
 mod batch;
+mod books;
 mod choice;
 mod fit;
 mod grid;
 mod lanes;
+mod plain;
 mod plan;
+mod row;
 mod writer;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -21,9 +26,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use nibblesmith_dsl::encoding::{Encoding, Values};
 use nibblesmith_dsl::variant::Isa;
 
+use crate::blocks::Sizes;
 use crate::error::ensure;
 use crate::pool::Pool;
-use crate::scheme::matrix_bytes;
 use crate::settings::{active_isa, default_threads};
 use crate::{Error, Result};
 use batch::{Batch, NotFinite};
@@ -40,17 +45,26 @@ const LEAST_IMPORTANCE: f32 = 1.0 / 1_048_576.0;
 /// The quantizer of one scheme.
 pub struct Quantizer<'a> {
     name: &'a str,
-    plan: Plan,
+    encoding: Encoding,
     derive: Option<fn(&mut [u8])>,
+    vectors: Vectors,
     pool: Arc<Pool>,
 }
+
+/// Fills some bytes with the blocks from a given one on.
+type Task<'a> = &'a (dyn Fn(usize, &mut [u8]) -> Result<(), NotFinite> + Sync);
 
 impl<'a> Quantizer<'a> {
     /// From the hidden constants of a [`Scheme`](crate::Scheme), on the process's shared threads.
     pub fn new(name: &'a str, encoding: &[u8], derive: Option<fn(&mut [u8])>) -> Result<Self> {
-        let (isa, _) = (active_isa()?, default_threads()?);
         let encoding = Encoding::from_bytes(encoding)
             .ok_or_else(|| Error::new(format!("{name} was not made by `#[derive(Scheme)]`")))?;
+        Ok(Self { derive, ..Self::of(name, encoding)? })
+    }
+
+    /// For an encoding without derived fields.
+    pub fn of(name: &'a str, encoding: Encoding) -> Result<Self> {
+        let (isa, _) = (active_isa()?, default_threads()?);
         let is_empty =
             |values: &Values| matches!(values, Values::Table(table) if table.values.is_empty());
         ensure!(
@@ -58,17 +72,20 @@ impl<'a> Quantizer<'a> {
             "{name} has no finite level that every weight can store"
         );
         ensure!(
+            encoding.map.iter().all(|level| level.is_finite()),
+            "a codebook of {name} has a level that is not finite"
+        );
+        ensure!(
             !encoding.values.iter().any(is_empty),
             "a factor of {name} has no finite value that may be written"
         );
-        let plan = Plan::new(encoding, Vectors::new(isa));
-        Ok(Self { name, plan, derive, pool: Pool::global().clone() })
+        let (vectors, pool) = (Vectors::new(isa), Pool::global().clone());
+        Ok(Self { name, encoding, derive: None, vectors, pool })
     }
 
     /// The same on threads of its own, and with the vectors of `isa` if the processor has them.
-    pub fn on(mut self, isa: Isa, threads: usize) -> Self {
-        self.plan.set_vectors(Vectors::new(isa));
-        Self { pool: Arc::new(Pool::new(threads)), ..self }
+    pub fn on(self, isa: Isa, threads: usize) -> Self {
+        Self { vectors: Vectors::new(isa), pool: Arc::new(Pool::new(threads)), ..self }
     }
 
     /// As [`Scheme::quantize_weighted`](crate::Scheme::quantize_weighted), or without importance.
@@ -78,70 +95,92 @@ impl<'a> Quantizer<'a> {
         [n, k]: [usize; 2],
         importance: Option<&[f32]>,
     ) -> Result<Vec<u8>> {
-        let Encoding { block, block_bytes, .. } = self.plan.encoding;
-        let length = matrix_bytes(self.name, block, block_bytes, [n, k])?;
-        let given = values.len();
+        let encoding @ &Encoding { block, block_bytes, header_bytes, .. } = &self.encoding;
+        let sizes = Sizes { block, block_bytes: block_bytes - header_bytes, header_bytes };
+        let (length, given) = (sizes.bytes(self.name, [n, k])?, values.len());
         ensure!(given == n * k, "a {n} x {k} matrix has {} values, but {given} were given", n * k);
-        let importance = importance.map(|all| relative_importance(all, k, block)).transpose()?;
-        let importance = importance.flatten();
-        let search = Search::new(&self.plan, importance.is_some());
-
-        let (mut bytes, failed) = (vec![0; length], AtomicBool::new(false));
-        let blocks = (TASK_WEIGHTS / block).next_multiple_of(LANES);
-        let parts: Vec<_> = bytes.chunks_mut(blocks * block_bytes).map(Mutex::new).collect();
-        self.pool.for_each(parts.len(), &|_, task| {
-            let mut part = parts[task].lock().unwrap_or_else(PoisonError::into_inner);
-            if self.run(&search, values, importance.as_deref(), task * blocks, &mut part).is_err() {
-                failed.store(true, Relaxed);
-            }
-        });
-        if failed.into_inner()
-            && let Some(at) = values.iter().position(|value| !value.is_finite())
-        {
+        importance.map(|all| check_importance(all, k)).transpose()?;
+        if values.is_empty() {
+            return Ok(vec![0; length]);
+        }
+        let bytes = if let Some(format) = encoding.plain() {
+            self.share_out(encoding, given, &|first, bytes| {
+                plain::round(
+                    self.vectors,
+                    format,
+                    &values[first..][..bytes.len() / block_bytes],
+                    bytes,
+                )
+            })
+        } else if header_bytes == 0 {
+            self.blocks(encoding.clone(), self.derive, values, importance)
+        } else {
+            let joined = self.blocks(row::join(encoding, k / block), None, values, importance);
+            joined.map(|joined| row::split(encoding, k / block, self.derive, joined))
+        };
+        bytes.map_err(|NotFinite| {
+            let at = values.iter().position(|value| !value.is_finite()).unwrap_or(0);
             let (row, column, value) = (at / k, at % k, values[at]);
-            return Err(Error::new(format!(
+            Error::new(format!(
                 "the weight in row {row}, column {column} is {value}; {} takes finite weights",
                 self.name
-            )));
-        }
-        Ok(bytes)
+            ))
+        })
     }
 
-    /// Fills `bytes` with the blocks from `first` on.
-    fn run(
+    fn blocks(
         &self,
-        search: &Search,
+        encoding: Encoding,
+        derive: Option<fn(&mut [u8])>,
         values: &[f32],
         importance: Option<&[f32]>,
-        first: usize,
-        bytes: &mut [u8],
-    ) -> Result<(), NotFinite> {
-        let Encoding { block, block_bytes, .. } = self.plan.encoding;
-        let mut batch = Batch::new(&self.plan, search);
-        for (index, bytes) in bytes.chunks_mut(LANES * block_bytes).enumerate() {
-            let (start, length) = ((first + index * LANES) * block, LANES * block);
-            if let Some(all) = importance {
-                batch.weigh(&all[start % (all.len() - length)..][..length]);
-            }
-            match values[start..].get(..length) {
-                Some(blocks) => batch.quantize(blocks, bytes)?,
-                None => {
-                    let mut padded = values[start..].to_vec();
-                    padded.resize(length, 0.0);
-                    batch.quantize(&padded, bytes)?;
+    ) -> Result<Vec<u8>, NotFinite> {
+        let Encoding { block, block_bytes, .. } = encoding;
+        let importance = importance.and_then(|all| relative_importance(all, block));
+        let plan = Plan::new(encoding, self.vectors);
+        let search = Search::new(&plan, importance.is_some());
+        self.share_out(&plan.encoding, values.len(), &|first, bytes| {
+            let mut batch = Batch::new(&plan, &search);
+            for (index, bytes) in bytes.chunks_mut(LANES * block_bytes).enumerate() {
+                let (start, length) = ((first + index * LANES) * block, LANES * block);
+                if let Some(all) = &importance {
+                    batch.weigh(&all[start % (all.len() - length)..][..length]);
+                }
+                match values[start..].get(..length) {
+                    Some(blocks) => batch.quantize(blocks, bytes)?,
+                    None => {
+                        let mut padded = values[start..].to_vec();
+                        padded.resize(length, 0.0);
+                        batch.quantize(&padded, bytes)?;
+                    }
+                }
+                if let Some(derive) = derive {
+                    bytes.chunks_exact_mut(block_bytes).for_each(derive);
                 }
             }
-            if let Some(derive) = self.derive {
-                bytes.chunks_exact_mut(block_bytes).for_each(derive);
-            }
-        }
-        Ok(())
+            Ok(())
+        })
+    }
+
+    fn share_out(
+        &self,
+        encoding: &Encoding,
+        weights: usize,
+        task: Task,
+    ) -> Result<Vec<u8>, NotFinite> {
+        let Encoding { block, block_bytes, .. } = *encoding;
+        let (mut bytes, failed) = (vec![0; weights / block * block_bytes], AtomicBool::new(false));
+        let blocks = TASK_WEIGHTS.div_ceil(block).next_multiple_of(LANES);
+        let parts: Vec<_> = bytes.chunks_mut(blocks * block_bytes).map(Mutex::new).collect();
+        self.pool.for_each(parts.len(), &|_, index| {
+            let mut part = parts[index].lock().unwrap_or_else(PoisonError::into_inner);
+            failed.fetch_or(task(index * blocks, &mut part).is_err(), Relaxed);
+        });
+        if failed.into_inner() { Err(NotFinite) } else { Ok(bytes) }
     }
 }
 
-/// Each column's importance as a positive share of the greatest in its block, unless all are 0.
-/// The columns then start over for a batch, so that one from any block on is a slice.
-fn relative_importance(importance: &[f32], k: usize, block: usize) -> Result<Option<Vec<f32>>> {
+fn check_importance(importance: &[f32], k: usize) -> Result<()> {
     let given = importance.len();
     ensure!(given == k, "the importance has {given} values, but the matrix has k = {k} columns");
     for (column, value) in importance.iter().enumerate() {
@@ -150,14 +189,18 @@ fn relative_importance(importance: &[f32], k: usize, block: usize) -> Result<Opt
             "the importance of column {column} is {value}; it must be finite and not negative"
         );
     }
+    Ok(())
+}
+
+/// Each column's importance as a positive share of the greatest in its block, unless all are 0.
+/// The columns then start over for a batch, so that one from any block on is a slice.
+fn relative_importance(importance: &[f32], block: usize) -> Option<Vec<f32>> {
     let shares = importance.chunks(block).flat_map(|block| {
         let most = block.iter().copied().fold(0.0, f32::max);
         block.iter().map(move |&value| lanes::greater(value / most, LEAST_IMPORTANCE))
     });
-    Ok(importance
-        .iter()
-        .any(|&value| value > 0.0)
-        .then(|| shares.cycle().take(k + LANES * block).collect()))
+    let length = importance.len() + LANES * block;
+    importance.iter().any(|&value| value > 0.0).then(|| shares.cycle().take(length).collect())
 }
 
 #[cfg(doctest)]

@@ -29,6 +29,8 @@ pub(super) struct Plan {
     /// The other terms. The last has the finest groups.
     pub offset: Vec<Chain>,
     pub shift: Shift,
+    /// Whether a shift can have any value, and not only those of a zero's table.
+    pub shifts_freely: bool,
     /// The least and the greatest `-offset / scale`, which is the level that decodes to 0.
     pub zeros: [f32; 2],
     /// The sign of the scale, unless each run can gain by choosing its own.
@@ -78,7 +80,7 @@ pub(super) struct Link {
 impl Plan {
     pub fn new(mut encoding: Encoding, vectors: Vectors) -> Self {
         let bias = absorb_fixed_terms(&mut encoding);
-        let grid = Grid::new(&encoding.levels, vectors);
+        let grid = Grid::new(&mut encoding, vectors);
         let groups: Vec<usize> = encoding.knobs.iter().map(|knob| knob.group).collect();
         let block = encoding.block;
         let finest = |knobs: &[usize]| knobs.iter().map(|&knob| groups[knob]).fold(block, gcd);
@@ -98,11 +100,19 @@ impl Plan {
         let usual_sign = if most > 0.0 { 1.0 } else { -1.0 };
         let zeros = match shift {
             Shift::None => [0.0; 2],
-            Shift::Zero(knob) => knob_ends(&encoding, knob),
+            Shift::Zero(knob) => match knob_ends(&encoding, knob) {
+                [_, f32::INFINITY] => float_zeros(grid.ends()),
+                ends => ends,
+            },
             Shift::Offset => offset_zeros(&encoding, grid.ends(), usual_sign),
         };
         let mut mirrored = grid.levels.iter().zip(grid.levels.iter().rev());
-        let gains_by_sign = shift != Shift::Offset
+        let shifts_freely = match shift {
+            Shift::None => false,
+            Shift::Zero(knob) => knob_ends(&encoding, knob)[1].is_infinite(),
+            Shift::Offset => true,
+        };
+        let gains_by_sign = !shifts_freely
             && mirrored.any(|(low, high)| low + high != zeros[0] + zeros[1])
             && has_free_sign(&encoding, &encoding.scale.knobs, run);
 
@@ -128,16 +138,13 @@ impl Plan {
             scale,
             offset,
             shift,
+            shifts_freely,
             zeros,
             sign: (!gains_by_sign).then_some(usual_sign),
             rough_slots,
             slots,
             knobs,
         }
-    }
-
-    pub fn set_vectors(&mut self, vectors: Vectors) {
-        (self.vectors, self.grid) = (vectors, Grid::new(&self.encoding.levels, vectors));
     }
 
     #[inline(always)]
@@ -149,7 +156,7 @@ impl Plan {
 /// Removes the terms of the offset that leave no choice. A multiple of the scale moves the levels,
 /// and the sum of the constants is returned.
 fn absorb_fixed_terms(encoding: &mut Encoding) -> f32 {
-    let Encoding { scale, offset, levels, .. } = encoding;
+    let Encoding { scale, offset, levels, map, .. } = encoding;
     let mut bias = 0.0;
     offset.retain(|Term { constant, knobs }| {
         let has_the_scales_knobs =
@@ -157,7 +164,11 @@ fn absorb_fixed_terms(encoding: &mut Encoding) -> f32 {
         if knobs.is_empty() {
             bias += constant;
         } else if has_the_scales_knobs && (constant / scale.constant).is_finite() {
-            levels.values.iter_mut().for_each(|level| *level += constant / scale.constant);
+            levels
+                .values
+                .iter_mut()
+                .chain(&mut *map)
+                .for_each(|level| *level += constant / scale.constant);
         } else {
             return true;
         }
@@ -191,6 +202,12 @@ fn has_free_sign(encoding: &Encoding, knobs: &[usize], run: usize) -> bool {
         let is_private = knob.slots.iter().all(|slot| slot.groups.len() == 1);
         least < 0.0 && most > 0.0 && run.is_multiple_of(knob.group) && is_private
     })
+}
+
+/// A float zero stays near the levels: a constant group then has a scale, and no zero is so large
+/// that rounding it loses a level.
+fn float_zeros([least, most]: [f32; 2]) -> [f32; 2] {
+    [least - 2.0 * (most - least), most + 2.0 * (most - least)]
 }
 
 /// The levels that the offset can make decode to 0, for a scale of the sign `sign`.

@@ -53,3 +53,17 @@ pub const FORMATS: &[Format] = &[
     format::<formats::Mxfp4>("mxfp4"),
     format::<formats::Nvfp4>("nvfp4"),
 ];
+
+/// Those that the list `ggml` lacks.
+pub const UNLISTED: &[Format] = &[
+    format::<formats::Iq1S>("iq1_s"),
+    format::<formats::Iq1M>("iq1_m"),
+    format::<formats::Iq2Xxs>("iq2_xxs"),
+    format::<formats::Iq2Xs>("iq2_xs"),
+    format::<formats::Iq2S>("iq2_s"),
+    format::<formats::Iq3Xxs>("iq3_xxs"),
+    format::<formats::Iq3S>("iq3_s"),
+    format::<formats::F16>("f16"),
+    format::<formats::Bf16>("bf16"),
+    format::<formats::F32>("f32"),
+];

@@ -1,12 +1,19 @@
 //! ggml's block formats.
 
+use nibblesmith::Scheme as _;
+use nibblesmith::formats::{Iq2Xs, Mxfp4};
+use nibblesmith_dsl::numerics::Numerics;
+
 use crate::case::Case;
-use crate::formats::FORMATS;
+use crate::formats::{FORMATS, UNLISTED};
 
 pub fn check(case: &Case) {
+    if case.op == "tables" {
+        return check_tables(case);
+    }
     assert_eq!(case.op, "decode", "nothing runs this operation");
     let name = case.text("format");
-    let format = FORMATS.iter().find(|format| format.name == name);
+    let format = FORMATS.iter().chain(UNLISTED).find(|format| format.name == name);
     let format = format.unwrap_or_else(|| panic!("no scheme for {name}"));
     let shape = serde_json::from_value(case.params["shape"].clone()).unwrap();
     case.expect("y", (format.dequantize)(&case.tensor("data").bytes, shape).unwrap());
@@ -18,5 +25,31 @@ pub fn check(case: &Case) {
         let errors = x.iter().zip(decoded).map(|(&x, y)| (f64::from(x) - f64::from(y)).powi(2));
         errors.sum::<f64>().sqrt()
     });
-    assert!(ours <= 1.01 * theirs, "our quantizer errs by {ours}, and ggml's by {theirs}");
+    let allowed = if format.numerics.contains("book=") { 1.05 } else { 1.01 };
+    assert!(ours <= allowed * theirs, "our quantizer errs by {ours}, and ggml's by {theirs}");
+}
+
+/// Each table as the numerics of a format that uses it have it.
+fn check_tables(case: &Case) {
+    let numerics = |text: &str| text.parse::<Numerics>().unwrap();
+    let of = |name| {
+        numerics(
+            FORMATS.iter().chain(UNLISTED).find(|format| format.name == name).unwrap().numerics,
+        )
+    };
+    let expect = |name: &str, ours: Vec<i32>| {
+        let theirs = case.tensor(name).bytes.iter().map(|&byte| i32::from(byte as i8));
+        assert!(theirs.eq(ours), "the table {name} differs");
+    };
+    expect("fp4", numerics(Mxfp4::NUMERICS).integer_levels().unwrap());
+    expect("iq4_nl", of("iq4_nl").integer_levels().unwrap());
+    for name in ["iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"] {
+        let (levels, grid) = (of(name).integer_levels().unwrap(), of(name).books.remove(0));
+        // The levels of IQ1 are eight times the grid, plus the shift.
+        let entry = |level: i32| if name == "iq1_s" { (level - 1) / 8 } else { level };
+        expect(name, grid.entries.iter().map(|&code| entry(levels[usize::from(code)])).collect());
+    }
+    let signs = numerics(Iq2Xs::NUMERICS).books.remove(1).entries;
+    let byte = |row: &[u8]| row.iter().rev().fold(0, |byte, bit| byte << 1 | bit) as i8;
+    expect("signs", signs.chunks(8).map(|row| byte(row).into()).collect());
 }

@@ -1,7 +1,7 @@
 //! An encoding as bytes, in which it travels from the derive to the quantizer.
 
-use super::{Digits, Encoding, Knob, Move, Shared, Slot, Table, Term, Values};
-use crate::numerics::FloatFormat;
+use super::{Codebook, Digits, Encoding, Knob, Move, Shared, Slot, Table, Term, Values};
+use crate::numerics::{Book, FloatFormat};
 
 impl Encoding {
     /// What [`from_bytes`](Self::from_bytes) reads.
@@ -31,6 +31,16 @@ impl Wire for u32 {
         let (word, rest) = bytes.split_first_chunk()?;
         *bytes = rest;
         Some(Self::from_le_bytes(*word))
+    }
+}
+
+impl Wire for u8 {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        bytes.push(*self);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        bytes.split_off_first().copied()
     }
 }
 
@@ -115,7 +125,12 @@ macro_rules! structs {
 }
 
 structs! {
-    Encoding { block, block_bytes, blank, levels, codes, values, knobs, scale, zero, offset, digits }
+    Encoding {
+        block, block_bytes, header_bytes, blank, levels, codes, map, books, values, knobs, scale,
+        zero, offset, digits
+    }
+    Codebook { book, indices }
+    Book { dimension, index_bits, width, entries }
     Table { values, patterns }
     Knob { group, slots }
     Slot { groups, values, moves }

@@ -3,22 +3,32 @@
 //! It is data rather than generated code, so that one quantizer serves every scheme.
 
 mod bytes;
+mod group;
 
-use crate::numerics::FloatFormat;
+use crate::numerics::{Book, FloatFormat};
+
+/// The plain floats in a record, and so the blocks that their reader takes at a time.
+pub const PLAIN_RECORD: usize = 32;
 
 /// `w = scale * (level - zero) + offset`, in terms of the choices that a block stores.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Encoding {
     /// Weights in a block.
     pub block: usize,
-    /// Bytes in a block.
+    /// Bytes in a block, with the header of its row after it.
     pub block_bytes: usize,
+    /// How many of them are the header's.
+    pub header_bytes: usize,
     /// The words of a block in which every pattern is 0. The bytes of digits follow the block's.
     pub blank: Vec<u32>,
     /// The levels that may be written, with their codes.
     pub levels: Table,
     /// For each four weights, where their codes go from the four bytes of a word.
     pub codes: Vec<Vec<Move>>,
+    /// With codebooks, the level of every code.
+    pub map: Vec<f32>,
+    /// The codebooks, which are written in place of the codes.
+    pub books: Vec<Codebook>,
     /// The sets of values that slots choose from.
     pub values: Vec<Values>,
     /// Every factor of the scale, the zero and the offset. No two share a bit.
@@ -95,6 +105,15 @@ pub struct Move {
     pub right: u32,
     /// Their places in that word.
     pub mask: u32,
+}
+
+/// A codebook, and where its indices lie.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Codebook {
+    /// Its rows.
+    pub book: Book,
+    /// For each run of weights, where its index goes.
+    pub indices: Vec<Vec<Move>>,
 }
 
 /// The digits that one table gives.

@@ -1,4 +1,4 @@
-//! The syntax of `#[scheme]`, `#[table]`, `#[unpack]` and `#[derived]`.
+//! The syntax of `#[scheme]`, `#[table]`, `#[unpack]`, `#[derived]` and `#[row]`.
 
 use proc_macro2::{TokenStream, TokenTree};
 use syn::ext::IdentExt;
@@ -21,6 +21,16 @@ pub(super) struct Attributes {
     pub tables: Vec<Definition>,
     pub unpacked: Vec<Definition>,
     pub derived: Vec<Setting>,
+    pub header: Vec<HeaderField>,
+}
+
+/// `name: type`, in `#[row]`.
+pub(super) struct HeaderField(pub syn::Field);
+
+impl Parse for HeaderField {
+    fn parse(input: ParseStream) -> syn::Result<Self> {
+        syn::Field::parse_named(input).map(Self)
+    }
 }
 
 /// `name: type = formula`.
@@ -66,7 +76,7 @@ impl Attributes {
     pub fn parse(input: &DeriveInput) -> syn::Result<Self> {
         let mut errors = Errors::default();
         let (mut settings, mut derived) = (Vec::new(), Vec::new());
-        let (mut tables, mut unpacked) = (Vec::new(), Vec::new());
+        let (mut tables, mut unpacked, mut header) = (Vec::new(), Vec::new(), Vec::new());
         for attribute in &input.attrs {
             let name = attribute.path().get_ident().map(Ident::to_string).unwrap_or_default();
             errors.keep(match name.as_str() {
@@ -74,12 +84,13 @@ impl Attributes {
                 "table" => append(attribute, &mut tables),
                 "unpack" => append(attribute, &mut unpacked),
                 "derived" => append(attribute, &mut derived),
-                _ => refuse_unsupported(attribute, &name),
+                "row" => append(attribute, &mut header),
+                _ => Ok(()),
             });
         }
         errors.finish()?;
         let (block, value, write_if) = scheme_keys(&input.ident, settings)?;
-        Ok(Self { block, value, write_if, tables, unpacked, derived })
+        Ok(Self { block, value, write_if, tables, unpacked, derived, header })
     }
 }
 
@@ -92,13 +103,6 @@ pub(super) fn refuse_tensor_scheme(input: &DeriveInput) -> syn::Result<()> {
         );
     }
     Ok(())
-}
-
-fn refuse_unsupported(attribute: &Attribute, name: &str) -> syn::Result<()> {
-    match name {
-        "row" => bail!(attribute, "`#[row]` is not supported; every field must lie in the block"),
-        _ => Ok(()),
-    }
 }
 
 fn append<T: Parse>(attribute: &Attribute, list: &mut Vec<T>) -> syn::Result<()> {
@@ -156,13 +160,13 @@ fn scheme_keys(name: &Ident, settings: Vec<Setting>) -> syn::Result<(usize, Expr
     };
     let length = resolve::constant(&block)?;
     match usize::try_from(length) {
-        Ok(length @ QUAD..=MAX_BLOCK) if length.is_multiple_of(QUAD) => {
+        Ok(length @ 1..=MAX_BLOCK) if length == 1 || length.is_multiple_of(QUAD) => {
             Ok((length, value, write_if))
         }
         _ => bail!(
             block,
             "a block of {length} weights is not possible; \
-             use a multiple of {QUAD} from {QUAD} to {MAX_BLOCK}"
+             use a multiple of {QUAD} from {QUAD} to {MAX_BLOCK}, or 1 for a plain float"
         ),
     }
 }

@@ -3,6 +3,7 @@
 use super::attributes::Setting;
 use super::errors::bail;
 use super::expr::{Formula, Kind};
+use super::range::Range;
 use super::reader::Reader;
 use super::resolve::{self, Need, Place};
 use super::scope::{Element, Scope};
@@ -37,6 +38,9 @@ pub(super) fn declare(
         bail!(key, "`{key}` is not a field of the struct; `#[derived]` says what to write in one");
     };
     let field = &scope.fields[index];
+    if offset >= scope.block_bytes - scope.header_bytes {
+        bail!(key, "`{key}` belongs to the whole row, so no one block can derive it");
+    }
     if all.iter().filter(|other| find(other) == Some(index)).count() > 1 {
         bail!(key, "`{key}` is derived twice; remove one");
     }
@@ -62,7 +66,7 @@ pub(super) fn declare(
     }
     let context = &Context { scope, block: field.elements(), value: &formula };
     let series = Series::with_group(context, &formula.body, 1)?;
-    if let Some(((min, max), (least, most))) = series.range.zip(field.ty.range())
+    if let Some((Range { min, max, .. }, (least, most))) = series.range.zip(field.ty.range())
         && (min < least || max > most)
     {
         bail!(
@@ -75,10 +79,6 @@ pub(super) fn declare(
         offset,
         bytes: field.ty.width() as usize / 8,
         format: if let Type::Float(format) = field.ty { Some(format) } else { None },
-        reader: Reader {
-            words: field.elements(),
-            expansions: Vec::new(),
-            batches: series.into_batches(context, 0),
-        },
+        reader: Reader::new(scope.block_bytes, field.elements(), series.into_batches(context, 0)),
     })
 }

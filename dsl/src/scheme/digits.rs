@@ -1,13 +1,15 @@
 //! Codes that share a field without owning bits of it, as five base-3 digits share a byte.
 //!
 //! `value` spells them `TABLE[field][place]`. Each such look-up becomes a code of its own, in a
-//! byte past the end of the block, so that the later stages see nothing but bits.
+//! byte past the end of the block, so that the later stages see nothing but bits. So does the
+//! entry of a vector codebook, which `books` takes further.
 
 use std::collections::HashSet;
 
+use super::books;
 use super::errors::bail;
 use super::evaluate::Evaluator;
-use super::expr::{Expr, Formula, Kind};
+use super::expr::{Expr, Formula, Kind, Origin};
 use super::scope::{Bit, Element, Field, Scope, Source, Table};
 use super::types::{Number, Type};
 
@@ -23,6 +25,29 @@ pub(super) struct Digits {
     pub rows: Vec<Vec<u8>>,
     /// Each shared element, and the weight that reads each of its places.
     pub shared: Vec<(Element, Vec<Option<usize>>)>,
+    /// The first look-up.
+    pub origin: Origin,
+}
+
+impl Digits {
+    /// Only then can weights be stored and rounded one by one. Otherwise it is a codebook.
+    pub fn has_every_combination(&self) -> bool {
+        let needed = self.base.checked_pow(self.rows[0].len() as u32);
+        needed.is_some_and(|needed| {
+            needed <= self.rows.len() && needed == self.rows.iter().collect::<HashSet<_>>().len()
+        })
+    }
+
+    /// For each weight, which of the shared elements it reads, and which place.
+    pub fn reads(&self, block: usize) -> Vec<(usize, usize)> {
+        let mut reads = vec![(0, 0); block];
+        for (index, (_, weights)) in self.shared.iter().enumerate() {
+            for (place, weight) in weights.iter().enumerate() {
+                weight.inspect(|&weight| reads[weight] = (index, place));
+            }
+        }
+        reads
+    }
 }
 
 /// `value` with a code in the place of every digit.
@@ -43,11 +68,15 @@ pub(super) fn expand(
         if let Some(i) = (0..block).find(|&i| reads.get(i).is_none_or(|read| read.weight != i)) {
             bail!(lookup.origin, "weight {i} reads no digit of this table, but every weight must");
         }
-        let digits = declare(scope, block, &lookup, &reads)?;
+        let digits = declare(scope, &lookup, &reads)?;
         replace(&mut body, table, scope.fields.len() - 1, scope.tables.len() - 1);
         expanded.push(digits);
     }
-    Ok((Formula { variables: value.variables.clone(), body }, expanded))
+    let mut value = Formula { variables: value.variables.clone(), body };
+    if !expanded.iter().all(Digits::has_every_combination) {
+        books::absorb_shifts(scope, block, &mut value, &mut expanded)?;
+    }
+    Ok((value, expanded))
 }
 
 /// Whether it is `TABLE[field][place]`, where the place changes within a run of weights that could
@@ -71,11 +100,11 @@ fn parts(expr: &Expr) -> Option<(&Expr, &Expr)> {
 }
 
 /// One weight's look-up.
-struct Read<'a> {
-    weight: usize,
-    element: Element,
-    place: usize,
-    lookup: &'a Expr,
+pub(super) struct Read<'a> {
+    pub weight: usize,
+    pub element: Element,
+    pub place: usize,
+    pub lookup: &'a Expr,
 }
 
 fn collect<'a>(
@@ -105,7 +134,7 @@ fn collect<'a>(
 }
 
 /// Adds a field for the digits and a table of their values, and gives the shared bits to it.
-fn declare(scope: &mut Scope, block: usize, lookup: &Expr, reads: &[Read]) -> syn::Result<Digits> {
+fn declare(scope: &mut Scope, lookup: &Expr, reads: &[Read]) -> syn::Result<Digits> {
     let Kind::Table(table) = lookup.kind else { unreachable!("a digit is a look-up") };
     let Table { name, is_float, shape, entries } = &scope.tables[table];
     let (name, is_float, places) = (name.clone(), *is_float, shape[1]);
@@ -115,7 +144,7 @@ fn declare(scope: &mut Scope, block: usize, lookup: &Expr, reads: &[Read]) -> sy
     if !is_usable || reads.iter().any(|read| scope.type_of(read.element) != ty) {
         bail!(
             lookup.operands[0].origin,
-            "fields that hold digits have one type, `u1` to `u{MAX_SHARED_BITS}`, \
+            "fields that pick a row have one type, `u1` to `u{MAX_SHARED_BITS}`, \
              and `{name}` needs a row for each of its values"
         );
     }
@@ -125,36 +154,50 @@ fn declare(scope: &mut Scope, block: usize, lookup: &Expr, reads: &[Read]) -> sy
         (Number::Integer(a), Number::Integer(b)) => a.cmp(b),
         _ => a.to_f32().total_cmp(&b.to_f32()),
     };
-    let mut values = entries.to_vec();
-    values.sort_by(order);
-    values.dedup_by(|a, b| order(a, b).is_eq());
+    let mut values: Vec<Number> = Vec::new();
+    for entry in entries {
+        if let Err(place) = values.binary_search_by(|value| order(value, entry)) {
+            values.insert(place, *entry);
+        }
+        if values.len() > 256 {
+            break;
+        }
+    }
     let base = values.len();
-    let digit = |entry| values.partition_point(|value| order(value, entry).is_lt()) as u8;
-    let rows: Vec<Vec<u8>> =
-        entries.chunks(places).map(|row| row.iter().map(digit).collect()).collect();
-    // Weights can be rounded one by one only if every combination of digits can be stored.
-    let combinations = rows.iter().collect::<HashSet<_>>().len();
-    if !(2..=256).contains(&base) || base.checked_pow(places as u32) != Some(combinations) {
+    if !(2..=256).contains(&base) {
+        let has = if base == 1 { "only one" } else { "more" };
         bail!(
             lookup.origin,
-            "vector codebooks are not supported; give each weight a code of its own, \
-             or let the rows of `{name}` hold every combination of its values"
+            "a table whose row serves several weights holds 2 to 256 different values, \
+             so that each is a code; `{name}` has {has}"
         );
     }
+    let digit = |entry| values.partition_point(|value| order(value, entry).is_lt()) as u8;
+    let rows = entries.chunks(places).map(|row| row.iter().map(digit).collect()).collect();
+    let digits = add_field(scope, name.clone(), base, rows, reads)?;
+    let entries = padded(values, base.next_power_of_two(), digits.has_every_combination());
+    scope.tables.push(Table { name, is_float, shape: vec![entries.len()], entries });
+    Ok(digits)
+}
 
-    let (field, first_byte) = (scope.fields.len(), scope.expanded_bytes());
-    scope.owners.resize(8 * (first_byte + block), None);
-    let shared = share(scope, field, places, reads)?;
+/// Adds a field with a digit for each of `reads`, and gives the shared bits to it.
+pub(super) fn add_field(
+    scope: &mut Scope,
+    name: String,
+    base: usize,
+    rows: Vec<Vec<u8>>,
+    reads: &[Read],
+) -> syn::Result<Digits> {
+    let (field, first_byte, block) = (scope.fields.len(), scope.expanded_bytes(), reads.len());
     let width = base.next_power_of_two().ilog2();
     let bits = (first_byte..first_byte + block).map(|byte| {
         (0..width as usize).map(|bit| Bit::Stored { at: 8 * byte + bit, inverted: false }).collect()
     });
     let source = Source::Digits { bits: bits.collect(), base };
-    let (ty, length) = (Type::Unsigned(width), Some(block));
-    scope.fields.push(Field { name: name.clone(), ty, length, source });
-    let entries = padded(values, 1 << width);
-    scope.tables.push(Table { name, is_float, shape: vec![entries.len()], entries });
-    Ok(Digits { first_byte, base, rows, shared })
+    scope.fields.push(Field { name, ty: Type::Unsigned(width), length: Some(block), source });
+    scope.owners.resize(8 * (first_byte + block), None);
+    let shared = share(scope, field, rows[0].len(), reads)?;
+    Ok(Digits { first_byte, base, rows, shared, origin: reads[0].lookup.origin.clone() })
 }
 
 /// Sorts the reads by shared element, and marks the bits of each as taken.
@@ -170,7 +213,7 @@ fn share(
         if known.is_none() {
             for bit in scope.bits(element) {
                 let Bit::Stored { at, .. } = bit else {
-                    bail!(lookup.origin, "a field that holds digits cannot have constant bits");
+                    bail!(lookup.origin, "a field that picks a row cannot have constant bits");
                 };
                 if let Some(owner) = scope.owners[at].replace(Element { field, index: weight })
                     && owner != element
@@ -197,13 +240,13 @@ fn share(
     Ok(shared)
 }
 
-/// Gives the codes that never occur a value. Consecutive integers go on, so that they stay linear.
-fn padded(mut values: Vec<Number>, length: usize) -> Vec<Number> {
+/// Gives the codes that never occur a value. With `counts_on`, consecutive integers stay linear.
+fn padded(mut values: Vec<Number>, length: usize, counts_on: bool) -> Vec<Number> {
     let next = |value| match value {
         Number::Integer(value) => Number::Integer(value + 1),
         float => float,
     };
-    let is_linear = values.windows(2).all(|pair| pair[1] == next(pair[0]));
+    let is_linear = counts_on && values.windows(2).all(|pair| pair[1] == next(pair[0]));
     while values.len() < length {
         let last = values[values.len() - 1];
         values.push(if is_linear { next(last) } else { last });
@@ -216,8 +259,13 @@ fn replace(expr: &mut Expr, table: usize, field: usize, values: usize) {
     if expr.kind != Kind::Table(table) || parts(expr).is_none() {
         return expr.operands.iter_mut().for_each(|part| replace(part, table, field, values));
     }
-    let node =
-        |kind, operands| Expr { kind, operands, is_float: false, origin: expr.origin.clone() };
-    expr.operands = vec![node(Kind::Field(field), vec![node(Kind::Variable(0), Vec::new())])];
+    expr.operands = vec![code(field, expr)];
     expr.kind = Kind::Table(values);
+}
+
+/// `field[i]`, in the place of `replaced`.
+pub(super) fn code(field: usize, replaced: &Expr) -> Expr {
+    let node =
+        |kind, operands| Expr { kind, operands, is_float: false, origin: replaced.origin.clone() };
+    node(Kind::Field(field), vec![node(Kind::Variable(0), Vec::new())])
 }

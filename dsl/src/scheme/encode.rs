@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::books::Stored;
 use super::digits;
 use super::errors::bail;
 use super::evaluate::Evaluator;
@@ -12,7 +13,7 @@ use super::levels::Levels;
 use super::scope::{Bit, Element, Scope};
 use super::specialize::Context;
 use super::types::Number;
-use crate::encoding::{Digits, Encoding, Move, Shared, Table, Term};
+use crate::encoding::{Codebook, Digits, Encoding, Move, Shared, Table, Term};
 use crate::numerics::{Numerics, QUAD};
 
 /// The block before any pattern is written.
@@ -43,13 +44,20 @@ impl Blank {
     }
 }
 
+/// Where the bits of the codes go.
+pub(super) enum Codes<'a> {
+    /// Into the block, or into these digits.
+    Stored(&'a [digits::Digits]),
+    Books(&'a [Stored]),
+}
+
 /// `conditions` are those of `write_if` that are about groups.
 pub(super) fn encode(
     context: &Context,
     numerics: &Numerics,
     form: &Form,
     levels: &Levels,
-    digits: &[digits::Digits],
+    source: Codes,
     conditions: &[&Expr],
 ) -> syn::Result<Encoding> {
     let scope = context.scope;
@@ -63,15 +71,32 @@ pub(super) fn encode(
 
     let mut blank = Blank(vec![0; scope.expanded_bytes().div_ceil(4)]);
     let (knobs, values) = knobs(context, &factors, &mut blank)?;
-    let codes = (0..context.block / QUAD).map(|quad| blank.moves(&levels.quad(quad))).collect();
-    let digits = digits.iter().map(|digits| invert(scope, digits, &mut blank)).collect();
+    let (mut codes, mut digits, mut map, mut books) = Default::default();
+    match source {
+        Codes::Stored(all) => {
+            codes = (0..context.block / QUAD).map(|quad| blank.moves(&levels.quad(quad))).collect();
+            digits = all.iter().map(|digits| invert(scope, digits, &mut blank)).collect();
+        }
+        Codes::Books(all) => {
+            blank.0.truncate(scope.block_bytes.div_ceil(4));
+            let codebook = |Stored { book, indices }: &Stored| Codebook {
+                book: book.clone(),
+                indices: indices.iter().map(|bits| blank.moves(bits)).collect(),
+            };
+            books = all.iter().map(codebook).collect();
+            map = (0..1 << numerics.code_bits).map(|code| numerics.level(code)).collect();
+        }
+    }
     let writable = levels.writable.iter().map(|&code| (numerics.level(code.into()), code.into()));
     Ok(Encoding {
         block: context.block,
         block_bytes: scope.block_bytes,
+        header_bytes: scope.header_bytes,
         blank: blank.0,
         levels: Table::new(writable),
         codes,
+        map,
+        books,
         values,
         knobs,
         scale,

@@ -10,7 +10,7 @@ pub(super) struct Form {
     pub scale: Product,
     /// Made of codes and constants.
     pub level: Expr,
-    /// An integer for each group, whose range fits a byte.
+    /// For each group, a float, or an integer whose range fits a byte.
     pub zero: Option<Expr>,
     /// The terms of the offset.
     pub offset: Vec<Product>,
@@ -24,7 +24,7 @@ pub(super) struct Product {
 }
 
 /// A term of a sum, and whether it is subtracted.
-type Term<'a> = (bool, &'a Expr);
+pub(super) type Term<'a> = (bool, &'a Expr);
 
 impl Product {
     pub fn of(expr: &Expr, is_negated: bool) -> Self {
@@ -142,11 +142,7 @@ impl Form {
         form.scale.is_negated = is_negated;
         let zero = total(&shared, !is_negated).expect("the sum is not a level");
         match shared.iter().find(|(_, term)| term.is_float) {
-            Some((_, float)) if is_scaled => bail!(
-                float.origin,
-                "float zero points are not supported; \
-                 multiply out, as in `d * q[i] - d * z`, or make this an integer"
-            ),
+            Some(_) if is_scaled => form.zero = Some(zero),
             None if Series::new(context, &zero)?.small().is_some() => form.zero = Some(zero),
             _ => form.offset.extend(shared.iter().map(|&(sign, term)| Product::of(term, sign))),
         }
@@ -154,7 +150,7 @@ impl Form {
     }
 }
 
-fn flatten<'a>(expr: &'a Expr, is_subtracted: bool, terms: &mut Vec<Term<'a>>) {
+pub(super) fn flatten<'a>(expr: &'a Expr, is_subtracted: bool, terms: &mut Vec<Term<'a>>) {
     match (expr.kind, &expr.operands[..]) {
         (Kind::Negate, [inner]) => flatten(inner, !is_subtracted, terms),
         (Kind::Binary(op @ (Op::Add | Op::Subtract)), [left, right]) => {

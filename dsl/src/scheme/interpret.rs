@@ -11,10 +11,10 @@ impl Scheme {
     ///
     /// # Panics
     ///
-    /// If `block` does not have [`block_bytes`](Self::block_bytes) bytes.
+    /// Unless `block` is one block, with the header of its row after it.
     pub fn interpret(&self, block: &[u8]) -> Vec<f32> {
-        assert_eq!(block.len(), self.block_bytes(), "the length of a block");
-        (0..self.numerics.block).map(|i| self.evaluate(&self.value, i, block).to_f32()).collect()
+        assert_eq!(block.len(), self.scope.block_bytes, "the length of a block");
+        (0..self.block).map(|i| self.evaluate(&self.value, i, block).to_f32()).collect()
     }
 
     fn evaluate(&self, formula: &Formula, index: usize, block: &[u8]) -> Number {

@@ -94,10 +94,14 @@ impl Tabulator<'_> {
         readers: &HashMap<(Element, usize), usize>,
         blank: &mut Blank,
     ) -> syn::Result<Slot> {
-        let own = free_bits(&inputs);
-        for &(input, place) in &own {
-            // No choice for one reader could suit the others.
-            if readers[&(residual.inputs[input], place)] > 1 {
+        let (scope, own) = (self.context.scope, free_bits(&inputs));
+        let is_in_header = |&(input, place): &(usize, usize)| {
+            scope.is_in_header(scope.bits(residual.inputs[input])[place])
+        };
+        let is_the_rows = own.iter().all(is_in_header);
+        for bit @ &(input, place) in &own {
+            // No choice for one reader, or for one block, could suit the others.
+            if readers[&(residual.inputs[input], place)] > 1 || !is_the_rows && is_in_header(bit) {
                 inputs[input].1[place] = Some(inputs[input].0.one() >> place & 1 == 1);
             }
         }
@@ -108,7 +112,7 @@ impl Tabulator<'_> {
 
         let mut pattern = Vec::new();
         for (input, place) in own {
-            let bit = self.context.scope.bits(residual.inputs[input])[place];
+            let bit = scope.bits(residual.inputs[input])[place];
             match inputs[input].1[place] {
                 Some(value) => blank.set(bit, value),
                 None => pattern.push(bit),

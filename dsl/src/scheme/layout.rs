@@ -3,6 +3,7 @@
 use syn::punctuated::Punctuated;
 use syn::{Data, DataStruct, DeriveInput, Fields, Meta, Token};
 
+use super::attributes::HeaderField;
 use super::errors::{Errors, bail};
 use super::resolve;
 use super::scope::{Field, Scope, Source};
@@ -56,15 +57,26 @@ pub(super) fn scope(input: &DeriveInput) -> syn::Result<Scope> {
     Ok(scope)
 }
 
+/// Adds the fields of `#[row]`, which have no padding between them.
+pub(super) fn add_header(scope: &mut Scope, header: &[HeaderField]) -> syn::Result<()> {
+    let (mut errors, first) = (Errors::default(), scope.block_bytes);
+    for HeaderField(field) in header {
+        errors.keep(append(scope, field));
+    }
+    scope.header_bytes = scope.block_bytes - first;
+    scope.owners.resize(8 * scope.block_bytes, None);
+    errors.finish()
+}
+
 fn append(scope: &mut Scope, field: &syn::Field) -> syn::Result<()> {
     let name = scope.fresh_name(field.ident.as_ref().expect("the fields are named"))?;
     for attribute in &field.attrs {
         let is_any = |names: &[&str]| names.iter().any(|name| attribute.path().is_ident(name));
-        if is_any(&["scheme", "table", "unpack", "derived"]) {
+        if is_any(&["scheme", "table", "unpack", "derived", "row"]) {
             bail!(attribute, "this attribute belongs above the struct, not on a field");
         }
-        if is_any(&["row", "shape", "one_of"]) {
-            bail!(attribute, "this attribute is not supported; remove it");
+        if is_any(&["shape", "one_of"]) {
+            bail!(attribute, "this attribute belongs to tensor schemes, which borrow their fields");
         }
     }
     let (ty, shape) = resolve::array_type(&field.ty, MAX_BLOCK_BYTES)?;

@@ -35,9 +35,13 @@ impl Levels {
         }
         let width: u32 = types.iter().map(|ty| ty.width()).sum();
         if !(1..=MAX_CODE_BITS).contains(&width) {
+            let plain = match types[..] {
+                [Type::Float(_)] => ", or declare one plain float with `block = 1`",
+                _ => "",
+            };
             bail!(
                 level.origin,
-                "the code of a weight has {width} bits here; use 1 to {MAX_CODE_BITS} in all"
+                "the code of a weight has {width} bits here; use 1 to {MAX_CODE_BITS} in all{plain}"
             );
         }
 
@@ -60,6 +64,10 @@ impl Levels {
             inputs.iter().flat_map(field_bits).collect()
         });
         let codes: Vec<Vec<Bit>> = codes.collect();
+
+        if codes.iter().flatten().any(|&bit| context.scope.is_in_header(bit)) {
+            bail!(level.origin, "a code cannot lie in the row's header, which all blocks share");
+        }
 
         let mut writable = storable(context.scope, &codes, first, &inputs);
         for condition in conditions {

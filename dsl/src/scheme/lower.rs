@@ -1,71 +1,104 @@
 //! From `value` to numerics, the reader that fills their record, and the encoding.
 
+use super::books::{self, Stored};
 use super::digits::Digits;
-use super::encode::encode;
+use super::encode::{Codes, encode};
+use super::errors::bail;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Op};
+use super::factor::LoweredFactor;
 use super::form::{Form, Product};
 use super::levels::Levels;
-use super::reader::{Batch, Calculation, Expansion, Gather, Reader, Word};
+use super::reader::{Batch, BookReader, Calculation, Expansion, Gather, Reader, Word};
 use super::scope::Scope;
 use super::series::Series;
 use super::specialize::Context;
 use super::types::{Number, power_of_two};
 use crate::encoding::Encoding;
-use crate::numerics::{Factor, Float, Map, Numerics, QUAD};
-use crate::record::{FactorParts, RecordLayout};
+use crate::numerics::{Float, Map, Numerics, QUAD};
+use crate::record::RecordLayout;
 
+/// `value` is `written` with codes in the place of its `digits`.
 pub(super) fn lower(
     scope: &Scope,
     block: usize,
-    value: &Formula,
+    [written, value]: [&Formula; 2],
     digits: &[Digits],
     write_if: Option<&Expr>,
 ) -> syn::Result<(Numerics, Reader, Encoding)> {
     let context = &Context { scope, block, value };
-    let users = context.check_variation()?;
+    let mut users = context.check_variation()?;
     let mut form = Form::of(context)?;
     let conditions = write_if.into_iter().flat_map(Expr::conditions);
     let (on_codes, on_groups): (Vec<_>, Vec<_>) =
         conditions.partition(|condition| context.has_code(condition));
     let levels = Levels::new(context, &form.level, &on_codes)?;
     let map = choose_map(context, &levels, &mut form)?;
-    let zero = form.zero.as_ref().map(|zero| Series::new(context, zero)).transpose()?;
-    let scale = LoweredFactor::new(context, form.scale.clone())?;
-    let offset = single_term(form.offset.clone()).map(|term| LoweredFactor::new(context, term));
+    let mut zero = form.zero.as_ref().map(|zero| Series::new(context, zero)).transpose()?;
+    let float_zero = zero.as_mut().filter(|zero| zero.range.is_none());
+    let float_zero = float_zero
+        .map(|zero| Float { group: zero.group, format: zero.choose_format(context, None).0 });
+    let scale = LoweredFactor::scale(context, form.scale.clone(), float_zero.is_none())?;
+    let offset = single_term(form.offset.clone()).map(|term| LoweredFactor::offset(context, term));
     let offset = offset.transpose()?;
 
-    let numerics = Numerics {
+    let mut numerics = Numerics {
         zero: zero.as_ref().and_then(Series::small),
+        float_zero,
+        gain: scale.gain,
         offset: offset.as_ref().map(|offset| offset.factor),
         ..Numerics::new(block, levels.values.len().ilog2(), map, scale.factor)
     };
+    let books = books::of(context, &levels, digits, numerics.grain())?;
+    if let (Some(condition), [_, ..]) = (on_codes.first(), &books[..]) {
+        bail!(condition.origin, "a codebook's rows are written whole, so no code can be ruled out");
+    }
+    numerics.books = books.iter().map(|stored| stored.book.clone()).collect();
     numerics.validate().map_err(|rule| syn::Error::new_spanned(&value.body.origin, rule))?;
-    context.check_coverage(&users)?;
+    let shared = digits.iter().flat_map(|digits| &digits.shared);
+    users.extend(shared.map(|&(element, _)| (element, (0, false))));
+    Context { value: written, ..*context }.check_coverage(&users)?;
 
     let layout = RecordLayout::new(&numerics);
-    let mut batches = vec![code_batch(scope, &levels)];
-    if let Some((zero, part)) = zero.zip(layout.zero) {
-        batches.extend(zero.into_batches(context, part.first));
+    let words = layout.books.first().map_or(layout.words, |indices| indices.first);
+    let mut reader = Reader::new(scope.block_bytes, words, Vec::new());
+    let codes = if books.is_empty() {
+        reader.batches.push(code_batch(scope, &levels));
+        reader.expansions = digits.iter().map(|digits| expansion(context, digits)).collect();
+        Codes::Stored(digits)
+    } else {
+        reader.books = book_readers(scope, &books, &layout);
+        Codes::Books(&books)
+    };
+    if let Some((zero, part)) = zero.zip(layout.zero.or(layout.float_zero)) {
+        reader.batches.extend(zero.into_batches(context, part.first));
     }
     for (factor, parts) in [(scale, layout.scale)].into_iter().chain(offset.zip(layout.offset)) {
-        batches.extend(factor.into_batches(context, parts));
+        reader.batches.extend(factor.into_batches(context, parts));
     }
-    let expansions = digits.iter().map(|digits| expansion(context, digits)).collect();
-    let encoding = encode(context, &numerics, &form, &levels, digits, &on_groups)?;
-    Ok((numerics, Reader { words: layout.words, expansions, batches }, encoding))
+    let encoding = encode(context, &numerics, &form, &levels, codes, &on_groups)?;
+    Ok((numerics, reader, encoding))
 }
 
 fn expansion(context: &Context, digits: &Digits) -> Expansion {
-    let (scope, mut reads) = (context.scope, vec![(0, 0); context.block]);
-    for (index, (_, weights)) in digits.shared.iter().enumerate() {
-        for (place, weight) in weights.iter().enumerate() {
-            weight.inspect(|&weight| reads[weight] = (index, place));
-        }
-    }
+    let scope = context.scope;
     let gather = |(element, _): &(_, _)| Gather::new(&scope.bits(*element), scope.block_bytes);
     let shared = digits.shared.iter().map(gather).collect();
-    Expansion { rows: digits.rows.clone(), shared, digits: reads }
+    Expansion { rows: digits.rows.clone(), shared, digits: digits.reads(context.block) }
+}
+
+fn book_readers(scope: &Scope, books: &[Stored], layout: &RecordLayout) -> Vec<BookReader> {
+    let (mut readers, mut code_bit) = (Vec::new(), 0);
+    for (Stored { book, indices }, part) in books.iter().zip(&layout.books) {
+        readers.push(BookReader {
+            indices: indices.iter().map(|bits| Gather::new(bits, scope.block_bytes)).collect(),
+            first_word: part.first,
+            dimension: book.dimension,
+            rows: book.entries.iter().map(|entry| entry << code_bit).collect(),
+        });
+        code_bit += book.width;
+    }
+    readers
 }
 
 /// Prefers an integer map, for which it may move constants between the level and the scale.
@@ -92,7 +125,7 @@ fn choose_map(context: &Context, levels: &Levels, form: &mut Form) -> syn::Resul
             return Ok(floats());
         }
         let scaled = zero.clone().then(Op::Multiply, literal(Number::Integer(1 << exponent)));
-        if Series::new(context, &scaled)?.small().is_none() {
+        if !scaled.is_float && Series::new(context, &scaled)?.small().is_none() {
             return Ok(floats());
         }
         *zero = scaled;
@@ -116,65 +149,4 @@ fn code_batch(scope: &Scope, levels: &Levels) -> Batch {
         inputs: vec![Gather::new(&levels.quad(index), scope.expanded_bytes())],
     });
     Batch { calculation: Calculation::Copy { flip: 0 }, words: words.collect() }
-}
-
-struct LoweredFactor {
-    factor: Factor,
-    float: Series,
-    small: Option<Series>,
-}
-
-impl LoweredFactor {
-    fn new(context: &Context, mut product: Product) -> syn::Result<Self> {
-        let small = take_small(context, &mut product)?;
-        // A leading 1.0 makes the whole product a float, and changes no value.
-        if !matches!(product.factors.first(), Some((_, first)) if first.is_float) {
-            let one = Expr::literal(Number::Float(1.0), &context.value.body.origin);
-            product.factors.insert(0, (Op::Multiply, one));
-        }
-        let mut float = Series::new(context, &product.into_expr().expect("it has a factor"))?;
-        let factor = Factor {
-            float: Float { group: float.group, format: float.choose_format(context) },
-            small: small.as_ref().and_then(Series::small),
-        };
-        Ok(Self { factor, float, small })
-    }
-
-    fn into_batches(self, context: &Context, parts: FactorParts) -> Vec<Batch> {
-        let mut batches = self.float.into_batches(context, parts.float.first);
-        if let Some((small, part)) = self.small.zip(parts.small) {
-            batches.extend(small.into_batches(context, part.first));
-        }
-        batches
-    }
-}
-
-/// Removes as many integer factors as fit a byte together. Those with the shortest groups go
-/// first, since as floats they would take the most room.
-fn take_small(context: &Context, product: &mut Product) -> syn::Result<Option<Series>> {
-    let mut candidates = Vec::new();
-    for (place, (op, factor)) in product.factors.iter().enumerate() {
-        if *op == Op::Multiply && !factor.is_float && !factor.is_constant() {
-            candidates.push((context.group(factor, QUAD)?, place));
-        }
-    }
-    candidates.sort_unstable();
-    let (mut small, mut taken): (Option<(Expr, Series)>, _) = (None, Vec::new());
-    for (_, place) in candidates {
-        let factor = product.factors[place].1.clone();
-        let joined = match &small {
-            Some((earlier, _)) => earlier.clone().then(Op::Multiply, factor),
-            None => factor,
-        };
-        let series = Series::new(context, &joined)?;
-        if series.small().is_some() {
-            small = Some((joined, series));
-            taken.push(place);
-        }
-    }
-    taken.sort_unstable();
-    for place in taken.into_iter().rev() {
-        product.factors.remove(place);
-    }
-    Ok(small.map(|(_, series)| series))
 }

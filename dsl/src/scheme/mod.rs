@@ -5,28 +5,33 @@
 //! |---|---|
 //! | read the struct and its attributes | `layout`, `attributes` |
 //! | resolve names and types in formulas | `resolve`, into `expr` |
-//! | evaluate tables and `unpack` formulas | `tables`, `bitmap` |
-//! | give digits that share a field codes of their own | `digits` |
+//! | evaluate tables and `unpack` formulas | `tables`, `include`, `bitmap` |
+//! | give digits and codebook entries codes of their own | `digits`, `books` |
 //! | sort `value` into scale, level, zero and offset | `variation`, `form` |
-//! | turn those into numerics and a reader | `levels`, `series`, `lower` |
+//! | turn those into numerics and a reader | `levels`, `series`, `range`, `factor`, `lower`; or `plain` |
 //! | and into what the quantizer may choose and write | `knobs`, `encode` |
 //! | compile the fields that are only written | `derived` |
 
 mod attributes;
 mod bitmap;
+mod books;
 mod derived;
 mod digits;
 mod encode;
 mod errors;
 mod evaluate;
 mod expr;
+mod factor;
 mod form;
+mod include;
 mod interpret;
 mod knobs;
 mod layout;
 mod levels;
 mod lower;
 pub mod picture;
+mod plain;
+mod range;
 pub mod reader;
 mod resolve;
 mod scope;
@@ -34,6 +39,8 @@ mod series;
 mod specialize;
 mod tables;
 mod variation;
+
+use std::path::{Path, PathBuf};
 
 use syn::DeriveInput;
 use syn::ext::IdentExt;
@@ -52,6 +59,7 @@ use scope::Scope;
 /// A block scheme whose declaration has passed every check.
 pub struct Scheme {
     name: String,
+    block: usize,
     scope: Scope,
     value: Formula,
     numerics: Numerics,
@@ -63,10 +71,17 @@ pub struct Scheme {
 impl Scheme {
     /// Checks and lowers a declaration. The error may hold several messages.
     pub fn parse(input: &DeriveInput) -> syn::Result<Self> {
+        Self::parse_in(input, Path::new(""))
+    }
+
+    /// The same, where included files lie under `folder` rather than beside the manifest.
+    pub fn parse_in(input: &DeriveInput, folder: &Path) -> syn::Result<Self> {
         attributes::refuse_tensor_scheme(input)?;
         let mut errors = Errors::default();
         let parsed = errors.keep(Attributes::parse(input)).zip(errors.keep(layout::scope(input)));
         let (attributes, mut scope) = errors.finish_with(parsed)?;
+        layout::add_header(&mut scope, &attributes.header)?;
+        scope.files.folder = folder.to_owned();
 
         let mut errors = Errors::default();
         for table in &attributes.tables {
@@ -86,11 +101,15 @@ impl Scheme {
         let derived = derived.collect();
         errors.finish()?;
 
-        let (expanded, digits) = digits::expand(&mut scope, attributes.block, &value)?;
-        let (numerics, reader, encoding) =
-            lower::lower(&scope, attributes.block, &expanded, &digits, write_if.as_ref())?;
+        let block = attributes.block;
+        let (numerics, reader, encoding) = if block == 1 {
+            plain::lower(&scope, &value, write_if.as_ref())?
+        } else {
+            let (expanded, digits) = digits::expand(&mut scope, block, &value)?;
+            lower::lower(&scope, block, [&value, &expanded], &digits, write_if.as_ref())?
+        };
         let name = input.ident.unraw().to_string();
-        Ok(Self { name, scope, value, numerics, reader, encoding, derived })
+        Ok(Self { name, block, scope, value, numerics, reader, encoding, derived })
     }
 
     /// The struct's name.
@@ -103,9 +122,24 @@ impl Scheme {
         &self.numerics
     }
 
+    /// The weights in the struct. For a plain float, that is fewer than in a record.
+    pub fn block(&self) -> usize {
+        self.block
+    }
+
     /// The struct's size.
     pub fn block_bytes(&self) -> usize {
-        self.scope.block_bytes
+        self.scope.block_bytes - self.scope.header_bytes
+    }
+
+    /// The size of the header before each row.
+    pub fn header_bytes(&self) -> usize {
+        self.scope.header_bytes
+    }
+
+    /// The files that its tables were read from.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.scope.files.read
     }
 
     /// How a block becomes a record.

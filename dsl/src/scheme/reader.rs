@@ -11,12 +11,28 @@ pub const LOAD_BYTES: usize = 4;
 
 /// Writes every word of a record once.
 pub struct Reader {
-    /// The length of the record.
+    /// What it reads: a block with the header of its row after it, or a record's plain floats.
+    pub bytes: usize,
+    /// The length of the record, without its codebook indices.
     pub words: usize,
+    /// What gives the codes, if no batch does.
+    pub books: Vec<BookReader>,
     /// What is appended to the block before anything is gathered from it.
     pub expansions: Vec<Expansion>,
     /// The words, sorted by how they are calculated.
     pub batches: Vec<Batch>,
+}
+
+/// Looks up one codebook. The codes are the OR of the rows of all books.
+pub struct BookReader {
+    /// The index of each run of weights.
+    pub indices: Vec<Gather>,
+    /// The word of the record that takes the first index, if there is room for them.
+    pub first_word: usize,
+    /// Weights in a run.
+    pub dimension: usize,
+    /// For each index, a byte for each weight, with the entry at its place in the code.
+    pub rows: Vec<u8>,
 }
 
 /// Appends a byte for each weight, with its digit of a field that it shares with others.
@@ -120,6 +136,12 @@ pub enum Arithmetic {
     Multiply,
     /// `/`, on floats only.
     Divide,
+}
+
+impl Reader {
+    pub(super) fn new(bytes: usize, words: usize, batches: Vec<Batch>) -> Self {
+        Self { bytes, words, books: Vec::new(), expansions: Vec::new(), batches }
+    }
 }
 
 impl Calculation {

@@ -297,7 +297,7 @@ impl Resolver<'_> {
             (Some("sum"), [array, first, count]) => return self.sum(array, first, count, origin),
             (Some("sum"), _) => bail!(call, "write `sum(array, first, count)`"),
             (Some("include"), _) => {
-                bail!(call, "`include` is not supported; list or compute the table's entries")
+                bail!(call, "`include` gives a whole table: `#[table(T: [i8; 16] = include(...))]`")
             }
             _ => bail!(
                 call,

@@ -5,13 +5,17 @@ use syn::ext::IdentExt;
 
 use super::errors::bail;
 use super::expr::Formula;
+use super::include::Files;
 use super::types::{Number, Type};
 
 #[derive(Default)]
 pub(super) struct Scope {
     pub fields: Vec<Field>,
     pub tables: Vec<Table>,
+    /// Formulas see the header of the row as the end of each block.
     pub block_bytes: usize,
+    pub header_bytes: usize,
+    pub files: Files,
     /// For each bit of the block, the unpacked element that holds it.
     pub owners: Vec<Option<Element>>,
 }
@@ -111,6 +115,12 @@ impl Scope {
     /// The length of the block with its digits after it.
     pub fn expanded_bytes(&self) -> usize {
         self.owners.len() / 8
+    }
+
+    /// Whether it is a bit of the row's header.
+    pub fn is_in_header(&self, bit: Bit) -> bool {
+        let header = self.block_bytes - self.header_bytes..self.block_bytes;
+        matches!(bit, Bit::Stored { at, .. } if header.contains(&(at / 8)))
     }
 
     pub fn type_of(&self, element: Element) -> Type {

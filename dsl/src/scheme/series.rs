@@ -3,23 +3,24 @@
 //! Only `+`, `-`, `*`, `/` and `if` are left for run time. Everything else is tabulated here, so
 //! that no block, whatever its bytes, can overflow or index out of range.
 
+use std::collections::HashMap;
+
 use super::errors::bail;
 use super::expr::{Expr, Kind, Op};
+use super::range::{Range, union};
 use super::reader::{Arithmetic, Batch, Calculation, Gather, Word};
 use super::scope::Element;
 use super::specialize::Context;
-use super::types::{Number, Type};
+use super::types::{Number, Type, power_of_two};
 use crate::numerics::{FloatFormat, QUAD, Small};
 
 const MAX_LOOKUP_BITS: u32 = 12;
 const MAX_LOOKUP_ENTRIES: usize = 1 << 16;
 
-/// The least and the greatest value of an integer, or `None` for a float.
-type Range = Option<(i128, i128)>;
-
 pub(super) struct Series {
     pub group: usize,
-    pub range: Range,
+    /// `None` for a float.
+    pub range: Option<Range>,
     cases: Vec<Case>,
 }
 
@@ -61,13 +62,14 @@ impl Series {
 
     /// Its description, if it is an integer that fits a byte.
     pub fn small(&self) -> Option<Small> {
-        let (min, max) = self.range?;
+        let Range { min, max, step } = self.range?;
+        let step = step.max(1).try_into().ok()?;
         let (min, max) = (min.try_into().ok()?, max.try_into().ok()?);
-        Some(Small { group: self.group, min, max, step: 1 }).filter(Small::fits_byte)
+        Some(Small { group: self.group, min, max, step }).filter(Small::fits_byte)
     }
 
-    /// Chooses a float's format. A bare or negated field keeps its own, and is only copied.
-    pub fn choose_format(&mut self, context: &Context) -> FloatFormat {
+    /// If it is a bare or negated float field, has it copy the bits, and gives their format.
+    pub fn copy(&mut self) -> Option<FloatFormat> {
         let copy = |case: &Case| match &case.calculation {
             Calculation::Float { format, .. } => Some((*format, 0)),
             Calculation::Negate(inner) => match **inner {
@@ -77,29 +79,62 @@ impl Series {
             _ => None,
         };
         let copies = self.cases.iter().map(copy).collect::<Option<Vec<_>>>();
-        let Some(copies) = copies.filter(|all| all.iter().all(|copy| copy.0 == all[0].0)) else {
-            return self.narrow(context).unwrap_or(FloatFormat::F32);
-        };
+        let copies = copies.filter(|all| all.iter().all(|copy| copy.0 == all[0].0))?;
         for (case, &(_, flip)) in self.cases.iter_mut().zip(&copies) {
             case.calculation = Calculation::Copy { flip };
         }
-        copies[0].0
+        Some(copies[0].0)
     }
 
-    /// Has it give `bf16` bits, if that holds every value that it can have.
-    fn narrow(&mut self, context: &Context) -> Option<FloatFormat> {
+    /// Has a float give the bits of the narrowest format that holds every value that it can have.
+    /// The second result is a gain that they need: 1, or with `constant`, that times a power of two.
+    pub fn choose_format(
+        &mut self,
+        context: &Context,
+        constant: Option<f32>,
+    ) -> (FloatFormat, f32) {
+        if let Some(format) = self.copy() {
+            return (format, 1.0);
+        }
+        let Some(tables) = self.tables(context) else { return (FloatFormat::F32, 1.0) };
+        let bytes = gains(&tables, constant).find(|&gain| self.narrow(&tables, e4m3_bits(gain)));
+        let upper_half = |value: f32| (value.to_bits() as u16 == 0).then(|| value.to_bits() >> 16);
+        match bytes {
+            Some(gain) => (FloatFormat::E4m3, gain),
+            None if self.narrow(&tables, upper_half) => (FloatFormat::Bf16, 1.0),
+            None => (FloatFormat::F32, 1.0),
+        }
+    }
+
+    /// For each case, the value of every pattern of its inputs, unless there are too many.
+    fn tables(&self, context: &Context) -> Option<Vec<Vec<f32>>> {
         let widths =
             self.cases.iter().map(|case| case.types.iter().map(|ty| ty.width()).sum::<u32>());
         let entries = widths.map(|width| (width <= MAX_LOOKUP_BITS).then(|| 1 << width));
         if entries.sum::<Option<usize>>()? > MAX_LOOKUP_ENTRIES {
             return None;
         }
-        let narrowed = self.cases.iter().map(|case| case.as_bf16(context));
-        let narrowed = narrowed.collect::<Option<Vec<_>>>()?;
-        for (case, calculation) in self.cases.iter_mut().zip(narrowed) {
-            case.calculation = calculation;
+        let table = |case: &Case| {
+            let inputs: Vec<_> = case.types.iter().copied().enumerate().collect();
+            let values = context.tabulate(&case.expr, &inputs).ok()?;
+            Some(values.into_iter().map(Number::to_f32).collect())
+        };
+        self.cases.iter().map(table).collect()
+    }
+
+    /// Has it look up the `bits` of its values, if all have some.
+    fn narrow(&mut self, tables: &[Vec<f32>], bits: impl Fn(f32) -> Option<u32>) -> bool {
+        let entry = |&value: &f32| bits(value).map(|bits| Number::Integer(bits.into()));
+        let narrowed = tables.iter().map(|table| table.iter().map(entry).collect());
+        let Some(narrowed) = narrowed.collect::<Option<Vec<Vec<_>>>>() else { return false };
+        for (case, table) in self.cases.iter_mut().zip(narrowed) {
+            let inputs = case.types.iter().map(|ty| ty.width()).enumerate().collect();
+            case.calculation = match table[..] {
+                [only] => Calculation::Constant(only),
+                _ => Calculation::Lookup { inputs, table },
+            };
         }
-        Some(FloatFormat::Bf16)
+        true
     }
 
     /// The steps that write its words, from `first` on.
@@ -118,23 +153,23 @@ impl Series {
     }
 }
 
-impl Case {
-    fn as_bf16(&self, context: &Context) -> Option<Calculation> {
-        let inputs: Vec<_> = self.types.iter().copied().enumerate().collect();
-        let upper_half = |value| match value {
-            Number::Float(value) if value.to_bits() as u16 == 0 => {
-                Some(Number::Integer((value.to_bits() >> 16).into()))
-            }
-            _ => None,
-        };
-        let values = context.tabulate(&self.expr, &inputs).ok()?;
-        let table: Vec<_> = values.into_iter().map(upper_half).collect::<Option<_>>()?;
-        let inputs = inputs.into_iter().map(|(input, ty)| (input, ty.width())).collect();
-        Some(match table[..] {
-            [only] => Calculation::Constant(only),
-            _ => Calculation::Lookup { inputs, table },
-        })
-    }
+/// The gains under which `tables` might be bytes, from 1 on. A constant is left in a wider format.
+fn gains(tables: &[Vec<f32>], constant: Option<f32>) -> impl Iterator<Item = f32> + use<> {
+    let greatest = tables.iter().flatten().fold(0.0, |most, value| value.abs().max(most));
+    // This one sends the greatest value to the last binade, which leaves the most room below it.
+    let fitted = constant.map(|constant| {
+        let exponent = ((greatest / constant).abs().to_bits() >> 23) as i32 - 127;
+        constant * power_of_two(exponent - 8) as f32
+    });
+    let varies = tables.iter().any(|table| table.len() > 1);
+    [Some(1.0), fitted].into_iter().flatten().filter(move |gain| varies && gain.is_normal())
+}
+
+/// Finds the byte that gives a value when it is multiplied by `gain`.
+fn e4m3_bits(gain: f32) -> impl Fn(f32) -> Option<u32> {
+    let entry = |bits| ((FloatFormat::E4m3.value(bits) * gain).to_bits(), bits);
+    let known: HashMap<u32, u32> = (0..256).rev().map(entry).collect();
+    move |value| known.get(&value.to_bits()).copied()
 }
 
 struct Compiler<'a> {
@@ -145,20 +180,20 @@ struct Compiler<'a> {
 }
 
 impl Compiler<'_> {
-    fn compile(&mut self, expr: &Expr) -> syn::Result<(Calculation, Range)> {
+    fn compile(&mut self, expr: &Expr) -> syn::Result<(Calculation, Option<Range>)> {
         let (calculation, range) = match (expr.kind, &expr.operands[..]) {
-            (Kind::Literal(value), _) => (Calculation::Constant(value), range_of(value)),
+            (Kind::Literal(value), _) => (Calculation::Constant(value), Range::of(value)),
             (Kind::Input(input), _) => match self.types[input] {
-                ty @ Type::Unsigned(..=32) => (Calculation::Unsigned { input }, ty.range()),
+                ty @ Type::Unsigned(..=32) => (Calculation::Unsigned { input }, Range::of_type(ty)),
                 ty @ Type::Signed(width @ ..=32) => {
-                    (Calculation::Signed { input, width }, ty.range())
+                    (Calculation::Signed { input, width }, Range::of_type(ty))
                 }
                 Type::Float(format) => (Calculation::Float { input, format }, None),
                 _ => self.look_up(expr)?,
             },
             (Kind::Negate, [inner]) => {
                 let (inner, range) = self.compile(inner)?;
-                (Calculation::Negate(Box::new(inner)), range.map(|(min, max)| (-max, -min)))
+                (Calculation::Negate(Box::new(inner)), range.map(Range::negated))
             }
             (Kind::Binary(op), [left, right]) if !self.is_correlated(expr) => match op {
                 Op::Add => self.arithmetic(Arithmetic::Add, expr, [left, right])?,
@@ -174,7 +209,7 @@ impl Compiler<'_> {
             }
             _ => self.look_up(expr)?,
         };
-        if let Some((min, max)) = range
+        if let Some(Range { min, max, .. }) = range
             && (i64::try_from(min).is_err() || i64::try_from(max).is_err())
         {
             bail!(expr.origin, "this ranges from {min} to {max}, beyond 64 bits; make it a float");
@@ -187,7 +222,7 @@ impl Compiler<'_> {
         op: Arithmetic,
         expr: &Expr,
         [left, right]: [&Expr; 2],
-    ) -> syn::Result<(Calculation, Range)> {
+    ) -> syn::Result<(Calculation, Option<Range>)> {
         let mut operand = |operand: &Expr| -> syn::Result<_> {
             Ok(match self.compile(operand)? {
                 (integer, Some(_)) if expr.is_float => (Calculation::ToFloat(integer.into()), None),
@@ -195,15 +230,15 @@ impl Compiler<'_> {
             })
         };
         let (left, right) = (operand(left)?, operand(right)?);
-        let range = left.1.zip(right.1).and_then(|((a, b), (c, d))| match op {
-            Arithmetic::Add => Some((a + c, b + d)),
-            Arithmetic::Subtract => Some((a - d, b - c)),
-            _ => [a * c, a * d, b * c, b * d].map(|x| Some((x, x))).into_iter().reduce(union)?,
+        let range = left.1.zip(right.1).map(|(a, b)| match op {
+            Arithmetic::Add => a.plus(b),
+            Arithmetic::Subtract => a.plus(b.negated()),
+            _ => a.times(b),
         });
         Ok((Calculation::Arithmetic(op, Box::new([left.0, right.0])), range))
     }
 
-    fn look_up(&mut self, expr: &Expr) -> syn::Result<(Calculation, Range)> {
+    fn look_up(&mut self, expr: &Expr) -> syn::Result<(Calculation, Option<Range>)> {
         let (inputs, width) = (self.inputs(expr), self.width(expr));
         if width > MAX_LOOKUP_BITS {
             bail!(
@@ -222,7 +257,7 @@ impl Compiler<'_> {
             );
         }
         let table = self.context.tabulate(expr, &inputs)?;
-        let range = table.iter().copied().map(range_of).reduce(union).flatten();
+        let range = table.iter().copied().map(Range::of).reduce(union).flatten();
         let inputs = inputs.into_iter().map(|(input, ty)| (input, ty.width())).collect();
         Ok((Calculation::Lookup { inputs, table }, range))
     }
@@ -241,12 +276,4 @@ impl Compiler<'_> {
     fn width(&self, expr: &Expr) -> u32 {
         self.inputs(expr).iter().map(|(_, ty)| ty.width()).sum()
     }
-}
-
-fn range_of(value: Number) -> Range {
-    if let Number::Integer(value) = value { Some((value, value)) } else { None }
-}
-
-fn union(a: Range, b: Range) -> Range {
-    a.zip(b).map(|(a, b)| (a.0.min(b.0), a.1.max(b.1)))
 }

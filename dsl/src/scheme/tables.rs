@@ -1,4 +1,4 @@
-//! `#[table]`: constants that are listed or computed.
+//! `#[table]`: constants that are listed, computed or included.
 
 use super::attributes::Definition;
 use super::errors::bail;
@@ -25,9 +25,13 @@ pub(super) fn declare(scope: &mut Scope, definition: &Definition) -> syn::Result
     let Some(ty) = ty.filter(|&ty| !ty.is_float() || ty == Type::Float(FloatFormat::F32)) else {
         bail!(definition.ty, "a table holds integers, such as `i8`, or `f32`");
     };
-    let mut filler = Filler { scope, ty, entries: Vec::new() };
-    let result = filler.fill(&definition.formula, &shape);
-    let mut entries = filler.entries;
+    let mut entries = Vec::new();
+    let result = match resolve::peel(&definition.formula) {
+        syn::Expr::Call(call) if is_include(call) => {
+            scope.files.entries(call, ty, count as usize).map(|included| entries = included)
+        }
+        formula => Filler { scope, ty, entries: &mut entries }.fill(formula, &shape),
+    };
     entries.resize(count as usize, ty.value(0));
     scope.tables.push(Table { name, is_float: ty.is_float(), shape, entries });
     result
@@ -36,7 +40,7 @@ pub(super) fn declare(scope: &mut Scope, definition: &Definition) -> syn::Result
 struct Filler<'a> {
     scope: &'a Scope,
     ty: Type,
-    entries: Vec<Number>,
+    entries: &'a mut Vec<Number>,
 }
 
 impl Filler<'_> {
@@ -50,10 +54,11 @@ impl Filler<'_> {
                 list.elems.iter().try_for_each(|entry| self.fill(entry, inner))
             }
             (syn::Expr::Closure(_), _) | (_, []) => self.compute(syntax, shape),
-            (syn::Expr::Call(call), _) if is_include(call) => {
-                bail!(call, "`include` is not supported; list or compute the table's entries")
-            }
-            _ => bail!(syntax, "list the entries, `[1, 2, ...]`, or compute them, `|j| ...`"),
+            _ => bail!(
+                syntax,
+                "list the entries, `[1, 2, ...]`, compute them, `|j| ...`, \
+                 or read all from a file, `include(\"table.txt\")`"
+            ),
         }
     }
 

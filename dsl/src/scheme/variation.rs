@@ -140,7 +140,8 @@ impl Context<'_> {
             group if group.is_multiple_of(QUAD) => Ok(()),
             _ if matches!(expr.kind, Kind::Table(_)) && expr.reads_data() => bail!(
                 expr.origin,
-                "vector codebooks are not supported; give each weight a code of its own"
+                "a codebook's row is picked by a bare field, as in `GRID[ix[i / 8]][i % 8]`; \
+                 cut that field out with `#[unpack]`"
             ),
             group => bail!(
                 expr.origin,
