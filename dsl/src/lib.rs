@@ -22,6 +22,7 @@ pub mod reference;
 pub mod scheme;
 pub mod signature;
 pub mod space;
+pub mod tensor;
 pub mod types;
 pub mod variant;
 

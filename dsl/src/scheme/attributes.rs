@@ -105,7 +105,7 @@ pub(super) fn refuse_tensor_scheme(input: &DeriveInput) -> syn::Result<()> {
     Ok(())
 }
 
-fn append<T: Parse>(attribute: &Attribute, list: &mut Vec<T>) -> syn::Result<()> {
+pub(super) fn append<T: Parse>(attribute: &Attribute, list: &mut Vec<T>) -> syn::Result<()> {
     if longest_item(attribute.meta.require_list()?.tokens.clone(), 0) > MAX_TOKENS {
         bail!(
             attribute.path(),

@@ -15,6 +15,7 @@
 mod attributes;
 mod bitmap;
 mod books;
+mod borrowed;
 mod derived;
 mod digits;
 mod encode;
@@ -49,6 +50,7 @@ use crate::encoding::Encoding;
 use crate::numerics::Numerics;
 use crate::types;
 use attributes::Attributes;
+pub use borrowed::{is_tensor_scheme, parse_tensors};
 pub use derived::Derived;
 use errors::Errors;
 use expr::Formula;

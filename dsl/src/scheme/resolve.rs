@@ -67,8 +67,21 @@ pub(super) fn formula(
     body: &syn::Expr,
     need: Need,
 ) -> syn::Result<Formula> {
-    let body = Resolver { scope, place, variables: &variables }.expr(body, need)?;
+    let body =
+        Resolver { scope, place, variables: &variables, names: &|_, _| None }.expr(body, need)?;
     Ok(Formula { variables, body })
+}
+
+/// Resolves a part of a formula.
+pub(super) type Resolve<'a> = &'a dyn Fn(&syn::Expr, Need) -> syn::Result<Expr>;
+
+/// Resolves the syntax that it knows, given a way to resolve its operands.
+type Names<'a> = &'a dyn Fn(&syn::Expr, Resolve) -> Option<syn::Result<Expr>>;
+
+/// A formula whose names are not those of a block.
+pub(super) fn with_names(names: Names, syntax: &syn::Expr, need: Need) -> syn::Result<Expr> {
+    let scope = &Scope::default();
+    Resolver { scope, place: Place::Table, variables: &[], names }.expr(syntax, need)
 }
 
 /// An integer that is written with literals alone.
@@ -111,7 +124,7 @@ pub(super) fn peel(syntax: &syn::Expr) -> &syn::Expr {
     }
 }
 
-fn simple_name(syntax: &syn::Expr) -> Option<String> {
+pub(super) fn simple_name(syntax: &syn::Expr) -> Option<String> {
     let syn::Expr::Path(path) = peel(syntax) else { return None };
     Some(path.path.get_ident()?.unraw().to_string())
 }
@@ -124,12 +137,22 @@ struct Resolver<'a> {
     scope: &'a Scope,
     place: Place,
     variables: &'a [String],
+    names: Names<'a>,
 }
 
 impl Resolver<'_> {
     fn expr(&self, syntax: &syn::Expr, need: Need) -> syn::Result<Expr> {
+        let known = (self.names)(syntax, &|operand, need| self.expr(operand, need));
+        let expr = known.unwrap_or_else(|| self.any(syntax, need))?;
+        if expr.is_float && need == Need::Integer {
+            bail!(syntax, "this is a float, but an integer is needed here");
+        }
+        Ok(expr)
+    }
+
+    fn any(&self, syntax: &syn::Expr, need: Need) -> syn::Result<Expr> {
         let origin = Origin::new(syntax);
-        let expr = match peel(syntax) {
+        Ok(match peel(syntax) {
             syn::Expr::Lit(literal) => Expr::literal(number(&literal.lit)?, &origin),
             named @ (syn::Expr::Path(_) | syn::Expr::Index(_)) => self.named(named, origin)?,
             syn::Expr::Unary(unary) => self.unary(unary, need, origin)?,
@@ -152,11 +175,7 @@ impl Resolver<'_> {
                 "a formula is made of numbers, names, indexing, operators, `if`, \
                  `bits`, `pow` and `count_ones`"
             ),
-        };
-        if expr.is_float && need == Need::Integer {
-            bail!(syntax, "this is a float, but an integer is needed here");
-        }
-        Ok(expr)
+        })
     }
 
     fn pair(&self, left: &syn::Expr, right: &syn::Expr, need: Need) -> syn::Result<(Expr, Expr)> {
