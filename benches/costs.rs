@@ -66,7 +66,7 @@ fn packing<S: Scheme, K: Kernel>() -> Result<(f64, f64)> {
     let mut size = 0;
     let seconds = median_of(21, || {
         let start = Instant::now();
-        let packed = K::pack(&bytes, SHAPE)?;
+        let packed = K::pack_as(S::NAME, &bytes, SHAPE)?;
         size = packed.size_in_bytes();
         Ok(start.elapsed().as_secs_f64())
     })?;

@@ -4,19 +4,22 @@ use std::sync::{Arc, Once, OnceLock};
 
 use nibblesmith_dsl::gpu::Backend;
 use nibblesmith_dsl::lock::Lock;
+use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::record::Words;
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::{Isa, Tile, Variant};
 
+use crate::blocks::BlockFormat;
 use crate::driver::Routines;
 use crate::error::ensure;
 use crate::gpu::GpuKernel;
 use crate::gpu::internal::Reader;
 use crate::memory::prefetch;
 use crate::panels::Panels;
-use crate::scheme::check_matrix;
-use crate::{Format, Packed, Result, Scheme, choice, settings};
+use crate::records::{Records, Weights};
+use crate::{Error, Format, Packed, Result, Scheme, choice, settings};
 
 /// Matmul kernels for a scheme, or a list of them. Derive it.
 ///
@@ -38,8 +41,9 @@ use crate::{Format, Packed, Result, Scheme, choice, settings};
 ///
 /// | key | value |
 /// |---|---|
-/// | `weights` | a [`Scheme`] from any module or crate; a `use` may rename it, a `type` may not. Or a list of them, in which `ggml` stands for all of ggml's [`formats`](crate::formats) |
+/// | `weights` | a [`Scheme`] or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of block schemes, in which `ggml` stands for all of ggml's [`formats`](crate::formats) |
 /// | `activations` | `f32` (the default), `i8`, `i8(group = 32)`, or a list, of which the first that the scheme allows is taken |
+/// | `packing` | `compact` (the default), or `wide`, which expands codebooks to plain codes: the same results, from more memory and in less time |
 /// | `backends` | any of `cpu`, `wgsl` and `cuda`; the default is `[cpu]`, and [`gpu`](crate::gpu) runs the others |
 ///
 /// `i8` quantizes activations on the fly, in groups of the scheme's block length unless one is
@@ -47,8 +51,13 @@ use crate::{Format, Packed, Result, Scheme, choice, settings};
 ///
 /// `#[tiling]` is optional. It keeps the CPU tiles with the listed rows of activations (`m`), rows of
 /// weights (`n`) and depths (`k`). An instruction set that it leaves with none keeps them all.
+///
+/// A kernel is compiled for each case of a tensor scheme. `#[only(width = 4)]` keeps fewer.
 pub trait Kernel {
-    /// One for each scheme, and never none.
+    /// What [`pack`](Self::pack) takes: `&[u8]` for block schemes, and a tensor scheme's struct.
+    type Weights<'a>: Weights<'a>;
+
+    /// One for each block scheme, or for each numerics of a tensor scheme, and never none.
     #[doc(hidden)]
     fn specs() -> &'static [KernelSpec];
 
@@ -58,14 +67,16 @@ pub trait Kernel {
         choice::only(Self::specs(), "specs").unwrap()
     }
 
-    /// Repacks `n` rows of `k` weights for these kernels. `bytes` holds the scheme's blocks, row
-    /// after row, at any alignment, and is not needed afterwards.
+    /// Repacks `n` rows of `k` weights for these kernels. `weights` is not needed afterwards. For a
+    /// block scheme it holds the blocks, row after row, at any alignment.
     ///
     /// # Errors
-    /// If `k` is not a multiple of the block, if `bytes` has another length than the shape needs,
-    /// if a `NIBBLESMITH_*` environment variable is invalid, or if the kernel has several schemes.
-    fn pack(bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        choice::only(Self::specs(), "pack_as")?.pack(bytes, shape)
+    /// If `k` is not a multiple of a block scheme's block, if the bytes or a tensor have another
+    /// length than the shape needs, if a tensor scheme's fields are out of range, if a
+    /// `NIBBLESMITH_*` environment variable is invalid, or if the kernel has several schemes.
+    fn pack(weights: Self::Weights<'_>, shape: [usize; 2]) -> Result<Packed> {
+        let (spec, records) = weights.open(Self::specs(), shape)?;
+        spec.pack(&records)
     }
 
     /// Like [`pack`](Self::pack), for the scheme that a name, a GGUF type id or a GGUF tensor picks.
@@ -91,7 +102,7 @@ pub trait Kernel {
         bytes: &[u8],
         shape: [usize; 2],
     ) -> Result<Packed> {
-        format.into().with(Self::specs(), |spec| spec.pack(bytes, shape))
+        format.into().with(Self::specs(), |spec| spec.pack(&spec.open(bytes, shape)?))
     }
 
     /// Whether `format` picks one of this kernel's schemes.
@@ -100,18 +111,21 @@ pub trait Kernel {
     }
 }
 
-/// Packs the blocks of a block scheme.
-fn pack<S: Scheme>(signature: &Signature, bytes: &[u8], [n, k]: [usize; 2]) -> Result<Panels> {
-    check_matrix(S::NAME, S::BLOCK, S::BLOCK_BYTES, bytes.len(), [n, k])?;
-    let blocks = k / S::BLOCK;
-    Panels::pack(signature, [n, k], |row, block, lane, words| {
-        let start = |row: usize| (row * blocks + block) * S::BLOCK_BYTES;
+/// Checks the bytes of a block scheme.
+type Open = for<'a> fn(&'a Numerics, &'a [u8], [usize; 2]) -> Result<Records<'a>>;
+
+fn open<'a, S: Scheme + 'static>(
+    numerics: &'a Numerics,
+    bytes: &'a [u8],
+    shape: [usize; 2],
+) -> Result<Records<'a>> {
+    let blocks = BlockFormat::of::<S>().sizes.open(S::NAME, bytes, shape, S::read)?;
+    let matrix = blocks.matrix.clone();
+    Ok(Records::new(numerics, matrix, move |row, block, lane, words: &mut [Words]| {
         // A panel's rows are more streams than the hardware's own prefetcher follows.
-        prefetch(
-            bytes.get(start(row + PANEL)..start(row + PANEL) + S::BLOCK_BYTES).unwrap_or_default(),
-        );
-        S::read(&bytes[start(row)..][..S::BLOCK_BYTES], lane, words);
-    })
+        prefetch(blocks.stored(row + PANEL, block));
+        blocks.read(row, block, lane, words);
+    }))
 }
 
 /// What the derive knows of a kernel, as it writes it down.
@@ -152,8 +166,9 @@ pub struct KernelSpec {
     source: &'static KernelSource,
     code: &'static KernelCode,
     pub(crate) scheme: &'static str,
-    pack: fn(&Signature, &[u8], [usize; 2]) -> Result<Panels>,
-    reader: Reader,
+    /// A tensor scheme has neither.
+    open: Option<Open>,
+    reader: Option<Reader>,
     signature: Signature,
     pub(crate) lock: Lock,
     tiles: Vec<(Tile, Routines)>,
@@ -164,10 +179,27 @@ impl KernelSpec {
     /// # Safety
     /// Each tile's routines were generated for that tile and for the signature, as were the GPU
     /// bodies, and the signature has the numerics of `S`.
-    pub unsafe fn new<S: Scheme>(source: &'static KernelSource, code: &'static KernelCode) -> Self {
-        let (signature, lock, tiles) = code.parse();
-        let (scheme, reader, gpu) = (S::NAME, Reader::of::<S>(), OnceLock::new());
-        Self { source, code, scheme, pack: pack::<S>, reader, signature, lock, tiles, gpu }
+    pub unsafe fn new<S: Scheme + 'static>(
+        source: &'static KernelSource,
+        code: &'static KernelCode,
+    ) -> Self {
+        // SAFETY: the caller's promise is the same.
+        let spec = unsafe { Self::of_tensors(S::NAME, source, code) };
+        Self { open: Some(open::<S>), reader: Some(Reader::of::<S>()), ..spec }
+    }
+
+    /// For one numerics of the tensor scheme named `scheme`.
+    ///
+    /// # Safety
+    /// Each tile's routines were generated for that tile and for the signature, as were the GPU
+    /// bodies.
+    pub unsafe fn of_tensors(
+        scheme: &'static str,
+        source: &'static KernelSource,
+        code: &'static KernelCode,
+    ) -> Self {
+        let ((signature, lock, tiles), gpu) = (code.parse(), OnceLock::new());
+        Self { source, code, scheme, open: None, reader: None, signature, lock, tiles, gpu }
     }
 
     /// The name of the kernel's struct.
@@ -213,11 +245,23 @@ impl KernelSpec {
         Ok(())
     }
 
-    fn pack(&'static self, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
+    /// Checks that `bytes` is a matrix of this block scheme.
+    pub(crate) fn open<'a>(&'a self, bytes: &'a [u8], shape: [usize; 2]) -> Result<Records<'a>> {
+        let scheme = self.scheme;
+        let tensors =
+            || Error::new(format!("{scheme} is a tensor scheme; give its struct to `pack`"));
+        self.open.ok_or_else(tensors)?(self.signature.numerics(), bytes, shape)
+    }
+
+    fn pack(&'static self, records: &Records) -> Result<Packed> {
         self.require(!self.tiles.is_empty(), "cpu")?;
         settings::default_threads()?;
         let isa = settings::active_isa()?;
-        let panels = (self.pack)(&self.signature, bytes, shape)?;
+        let panels = Panels::pack_rows(
+            &self.signature,
+            records.matrix.clone(),
+            &|first, rows, block, words| records.read_rows(first, rows, block, words),
+        )?;
         self.warn_if_unoptimized();
         Packed::new(self, isa, panels)
     }

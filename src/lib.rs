@@ -1,6 +1,7 @@
 //! Describe a quantization format in a few lines, and get fast fused matmul kernels for it.
 //!
 //! - [`Scheme`](trait@Scheme) describes a format and quantizes to it; [`formats`] has most of ggml's.
+//! - [`TensorScheme`] does the same for formats with separate tensors, such as GPTQ and AWQ.
 //! - [`Kernel`](trait@Kernel) generates kernels for one scheme or a list, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
@@ -34,10 +35,12 @@ mod panels;
 mod placement;
 mod pool;
 mod quantize;
+mod records;
 mod row_terms;
 mod rows;
 mod scheme;
 mod settings;
+mod tensor;
 mod unpack;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
@@ -56,6 +59,7 @@ pub use packed::{Packed, Variant};
 pub use rows::{Rows, RowsMut};
 pub use scheme::Scheme;
 pub use settings::use_lock;
+pub use tensor::{Floats, TensorScheme, Tensors, e4m3, e5m2, e8m0};
 
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
@@ -69,8 +73,10 @@ pub mod internal {
     pub use crate::kernel::{KernelCode, KernelSource, KernelSpec};
     pub use crate::panels::Panels;
     pub use crate::quantize::Quantizer;
+    pub use crate::records::{AnyScheme, Records, Weights};
     pub use crate::scheme::load_u32;
     pub use crate::settings::{active_isa, default_threads, run_time_lock};
+    pub use crate::tensor::internal as tensor;
     pub use crate::winners::choose;
     pub use nibblesmith_dsl::record::Words;
     pub use nibblesmith_macros::{add_ggml, finish_kernel};

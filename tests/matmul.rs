@@ -96,7 +96,9 @@ fn for_each_output<S: Scheme, K: Kernel>(check: impl Fn(f32, &[f32], &[f32])) {
     let shifted = [vec![0], random_blocks::<S>([n, k], &mut rng)].concat();
     let (weights, x) =
         (S::dequantize(&shifted[1..], [n, k]).unwrap(), random_values(m * k, &mut rng));
-    for (at, y) in product(&K::pack(&shifted[1..], [n, k]).unwrap(), &x).into_iter().enumerate() {
+    for (at, y) in
+        product(&K::pack_as(S::NAME, &shifted[1..], [n, k]).unwrap(), &x).into_iter().enumerate()
+    {
         check(y, &weights[at % n * k..][..k], &x[at / n * k..][..k]);
     }
 }
@@ -368,7 +370,10 @@ fn wrong_lengths_are_errors_with_the_numbers() {
 fn packed_weights_are_at_most_a_twentieth_larger_than_the_file() {
     fn check<S: Scheme, K: Kernel>() {
         let bytes = vec![0; 32 * 512 / S::BLOCK * S::BLOCK_BYTES];
-        assert!(K::pack(&bytes, [32, 512]).unwrap().size_in_bytes() * 20 <= bytes.len() * 21);
+        assert!(
+            K::pack_as(S::NAME, &bytes, [32, 512]).unwrap().size_in_bytes() * 20
+                <= bytes.len() * 21
+        );
     }
     check::<Q4_0, Q4_0I8>();
     check::<Q8_0, Q8_0I8>();

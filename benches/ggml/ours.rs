@@ -60,5 +60,5 @@ fn copies<S: Scheme, K: Kernel>(
     let byte =
         |at: usize| if at % 2 == 1 { fastrand::u8(..) & 0x8f | 0x20 } else { fastrand::u8(..) };
     let bytes: Vec<u8> = (0..n * k / S::BLOCK * S::BLOCK_BYTES).map(byte).collect();
-    Ok(vec![K::pack(&bytes, [n, k])?; 1 + (mib << 20) / bytes.len()])
+    Ok(vec![K::pack_as(S::NAME, &bytes, [n, k])?; 1 + (mib << 20) / bytes.len()])
 }

@@ -12,6 +12,7 @@ use crate::gpu;
 use crate::numerics::Numerics;
 use crate::signature::{Mode, Signature};
 use crate::space::Tiling;
+use crate::tensor;
 
 /// A kernel's declaration, before its schemes are known.
 pub struct Kernel {
@@ -118,7 +119,8 @@ impl Kernel {
     /// `numerics` with the first of the kernel's modes that they allow.
     pub fn signature(&self, numerics: &Numerics) -> Result<Signature> {
         let paired = self.activations.iter().map(|Activations { span, mode, group }| {
-            let mode = mode(group.unwrap_or(numerics.block));
+            let usual = if numerics.repeats { tensor::BLOCK } else { numerics.block };
+            let mode = mode(group.unwrap_or(usual));
             if !self.gpus.is_empty() && !mode.runs_on_gpus() {
                 let name = mode.name();
                 let message = format!("`{name}` activations run only on the `cpu` back end");

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use nibblesmith_dsl::description::{self, Description};
 use nibblesmith_dsl::kernel::Kernel;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::numerics::{Map, Numerics};
+use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::space::Tiling;
 use nibblesmith_dsl::{same_name, stable_hash};
 use proc_macro2::TokenStream;
@@ -15,19 +16,21 @@ use quote::{format_ident, quote};
 use syn::parse::{Parse, ParseStream};
 use syn::{DeriveInput, Error, Ident, LitStr, Result, Token, bracketed, parse_quote};
 
-use crate::kernel_code;
+use crate::tensor::CASES;
+use crate::{kernel_cases, kernel_code};
 
-/// One scheme of a kernel.
+/// One scheme of a kernel, or one numerics of a tensor scheme.
 struct Member {
     path: syn::Path,
     name: String,
     signature: Signature,
+    is_tensors: bool,
 }
 
 pub fn derive(input: &DeriveInput) -> TokenStream {
     let kernel = match Kernel::parse(input) {
         Ok(kernel) => kernel,
-        Err(error) => return stand_in(input, Some(error)),
+        Err(error) => return stand_in(input, quote!(&'w [u8]), Some(error)),
     };
     let named = &kernel.weights;
     let next = if kernel.ggml {
@@ -37,7 +40,7 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
     };
     quote! {
         // For a wrong name, this error says more than "cannot find macro" does.
-        #(const _: usize = <#named as ::nibblesmith::Scheme>::BLOCK;)*
+        #(const _: () = <#named as ::nibblesmith::internal::AnyScheme>::IS_SCHEME;)*
         #next
     }
 }
@@ -62,13 +65,18 @@ pub fn finish(input: ParseStream) -> Result<TokenStream> {
     let text = || input.parse().map(|literal: LitStr| literal.value());
     let schemes = paths.into_iter().map(|path| Ok((path, text()?, text()?)));
     let schemes = schemes.collect::<Result<Vec<_>>>()?;
-    if schemes.iter().any(|(.., numerics)| numerics.is_empty()) {
+    let weights = match &schemes[..] {
+        [(path, _, text)] if text.starts_with(CASES) => quote!(#path<'w>),
+        _ => quote!(&'w [u8]),
+    };
+    if schemes.iter().any(|(.., text)| text.is_empty() || text == CASES) {
         // That scheme has reported its own errors.
-        return Ok(stand_in(&declaration, None));
+        return Ok(stand_in(&declaration, weights, None));
     }
-    let expanded = Kernel::parse(&declaration)
-        .and_then(|kernel| expand(&declaration.ident, &kernel, &members(&kernel, schemes)?));
-    Ok(expanded.unwrap_or_else(|error| stand_in(&declaration, Some(error))))
+    let expanded = Kernel::parse(&declaration).and_then(|kernel| {
+        expand(&declaration.ident, &kernel, &weights, &members(&declaration, &kernel, schemes)?)
+    });
+    Ok(expanded.unwrap_or_else(|error| stand_in(&declaration, weights, Some(error))))
 }
 
 fn list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
@@ -78,9 +86,21 @@ fn list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
 }
 
 /// `schemes` has the path, name and numerics of those that the kernel names, then of ggml's.
-fn members(kernel: &Kernel, schemes: Vec<(syn::Path, String, String)>) -> Result<Vec<Member>> {
+fn members(
+    declaration: &DeriveInput,
+    kernel: &Kernel,
+    schemes: Vec<(syn::Path, String, String)>,
+) -> Result<Vec<Member>> {
     let (mut members, is_list) = (Vec::<Member>::new(), schemes.len() > 1);
-    for (index, (path, name, numerics)) in schemes.into_iter().enumerate() {
+    for (index, (path, name, text)) in schemes.into_iter().enumerate() {
+        let is_tensors = text.starts_with(CASES);
+        if is_tensors && is_list {
+            let message = format!(
+                "`pack_as` takes bytes, so a list cannot have the tensor scheme `{name}`; \
+                 declare a kernel for it alone"
+            );
+            return Err(Error::new_spanned(path, message));
+        }
         if let Some(twin) = members.iter().find(|member| same_name(&member.name, &name)) {
             // The user's own wins, so that a format added to `ggml` breaks nobody.
             if index >= kernel.weights.len() {
@@ -92,16 +112,38 @@ fn members(kernel: &Kernel, schemes: Vec<(syn::Path, String, String)>) -> Result
             );
             return Err(Error::new_spanned(path, message));
         }
-        let numerics = numerics.parse().map_err(|error| Error::new_spanned(&path, error))?;
-        let signature = kernel.signature(&numerics).map_err(|error| {
-            if is_list { Error::new(error.span(), format!("for `{name}`: {error}")) } else { error }
-        })?;
-        members.push(Member { path, name, signature });
+        for text in kernel_cases::numerics(declaration, &name, &text)? {
+            let numerics: Numerics =
+                text.parse().map_err(|error| Error::new_spanned(&path, error))?;
+            let numerics = if kernel.wide { numerics.wide() } else { numerics };
+            let signature = match kernel.signature(&numerics) {
+                // A model's plain floats run beside its quantized weights, whatever their mode.
+                Err(_) if is_list && matches!(numerics.map, Map::Plain(_)) => {
+                    Signature::new(numerics, Mode::F32)
+                        .map_err(|error| Error::new_spanned(&path, error))
+                }
+                Err(error) if is_list => {
+                    Err(Error::new(error.span(), format!("for `{name}`: {error}")))
+                }
+                result => result,
+            };
+            members.push(Member {
+                path: path.clone(),
+                name: name.clone(),
+                signature: signature?,
+                is_tensors,
+            });
+        }
     }
     Ok(members)
 }
 
-fn expand(name: &Ident, kernel: &Kernel, members: &[Member]) -> Result<TokenStream> {
+fn expand(
+    name: &Ident,
+    kernel: &Kernel,
+    weights: &TokenStream,
+    members: &[Member],
+) -> Result<TokenStream> {
     let at_name = |message: String| Error::new(name.span(), message);
     let manifest_folder = std::env::var_os("CARGO_MANIFEST_DIR").map(PathBuf::from);
     let lock_path = manifest_folder.as_deref().and_then(Lock::find);
@@ -117,14 +159,22 @@ fn expand(name: &Ident, kernel: &Kernel, members: &[Member]) -> Result<TokenStre
     // Beside the struct: inside a function, all modules would be one unit of work for the compiler.
     let home = format_ident!("__kernel_{:x}", stable_hash(&name.to_string()));
     let (mut modules, mut specs) = (Vec::new(), Vec::new());
-    for (index, Member { path, signature, .. }) in members.iter().enumerate() {
-        let owner = members.iter().take_while(|other| other.signature != *signature).count();
+    // As text, since a level may be NaN.
+    let signatures: Vec<_> = members.iter().map(|member| member.signature.to_string()).collect();
+    for (index, Member { path, name: scheme, signature, is_tensors }) in members.iter().enumerate()
+    {
+        let owner = signatures.iter().take_while(|other| **other != signatures[index]).count();
         let module = format_ident!("code_{owner}");
         if owner == index {
             let items = kernel_code::items(kernel, signature, &lock)?;
             modules.push(quote!(pub mod #module { #items }));
         }
-        specs.push(quote!(::nibblesmith::internal::KernelSpec::new::<#path>(&SOURCE, &#home::#module::CODE)));
+        let (spec, code) =
+            (quote!(::nibblesmith::internal::KernelSpec), quote!(&#home::#module::CODE));
+        specs.push(match is_tensors {
+            true => quote!(#spec::of_tensors(#scheme, &SOURCE, #code)),
+            false => quote!(#spec::new::<#path>(&SOURCE, #code)),
+        });
     }
     // These two make Cargo expand the derive again when the lock file or the variable changes.
     let tracked_lock = lock_path.as_deref().and_then(Path::to_str).map(|path| {
@@ -143,6 +193,8 @@ fn expand(name: &Ident, kernel: &Kernel, members: &[Member]) -> Result<TokenStre
         }
 
         impl ::nibblesmith::Kernel for #name {
+            type Weights<'w> = #weights;
+
             fn specs() -> &'static [::nibblesmith::internal::KernelSpec] {
                 static SOURCE: ::nibblesmith::internal::KernelSource = ::nibblesmith::internal::KernelSource {
                     name: ::core::stringify!(#name),
@@ -160,12 +212,13 @@ fn expand(name: &Ident, kernel: &Kernel, members: &[Member]) -> Result<TokenStre
 }
 
 /// The error, and an impl that keeps uses of the kernel from adding more.
-fn stand_in(input: &DeriveInput, error: Option<Error>) -> TokenStream {
+fn stand_in(input: &DeriveInput, weights: TokenStream, error: Option<Error>) -> TokenStream {
     let (name, error) = (&input.ident, error.map(Error::into_compile_error));
     let (parameters, arguments, bounds) = input.generics.split_for_impl();
     quote! {
         #error
         impl #parameters ::nibblesmith::Kernel for #name #arguments #bounds {
+            type Weights<'w> = #weights;
             fn specs() -> &'static [::nibblesmith::internal::KernelSpec] { ::core::unreachable!() }
         }
     }

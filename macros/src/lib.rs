@@ -3,10 +3,12 @@
 mod epilogue;
 mod epilogue_gpu;
 mod kernel;
+mod kernel_cases;
 mod kernel_code;
 mod scheme;
 mod scheme_reader;
 mod scheme_writer;
+mod tensor;
 
 use proc_macro::TokenStream;
 
@@ -17,9 +19,9 @@ pub fn derive_epilogue(input: TokenStream) -> TokenStream {
     epilogue::derive(&syn::parse_macro_input!(input)).into()
 }
 
-/// Generates matmul kernels from `#[kernel(...)]` and `#[tiling(...)]`. The trait of the same name
-/// lists the keys.
-#[proc_macro_derive(Kernel, attributes(kernel, tiling))]
+/// Generates matmul kernels from `#[kernel(...)]`, `#[tiling(...)]` and `#[only(...)]`. The trait
+/// of the same name lists the keys.
+#[proc_macro_derive(Kernel, attributes(kernel, tiling, only))]
 pub fn derive_kernel(input: TokenStream) -> TokenStream {
     kernel::derive(&syn::parse_macro_input!(input)).into()
 }
@@ -54,8 +56,11 @@ pub fn affine_sources(_: TokenStream) -> TokenStream {
 }
 
 /// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]`,
-/// `#[table(...)]` and `#[derived(...)]`. The trait of the same name has an example.
+/// `#[table(...)]` and `#[derived(...)]`. The trait of the same name has an example. A struct
+/// that borrows tensors gets the trait `TensorScheme` instead.
 #[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]
 pub fn derive_scheme(input: TokenStream) -> TokenStream {
-    scheme::derive(&syn::parse_macro_input!(input)).into()
+    let input = syn::parse_macro_input!(input);
+    let is_tensors = nibblesmith_dsl::scheme::is_tensor_scheme(&input);
+    if is_tensors { tensor::derive(&input) } else { scheme::derive(&input) }.into()
 }

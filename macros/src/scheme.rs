@@ -60,7 +60,7 @@ fn size_check(input: &DeriveInput, block_bytes: usize) -> TokenStream {
 
 /// A macro with the struct's name, so that whatever imports the one imports the other.
 /// `Name! { [callback] rest }` expands to `callback! { rest "Name" "numerics" }`.
-fn callback(input: &DeriveInput, name: &str, numerics: &str) -> TokenStream {
+pub(crate) fn callback(input: &DeriveInput, name: &str, numerics: &str) -> TokenStream {
     // Exported macros share the crate's root. The count tells apart the structs that one
     // `macro_rules!` body declares, which have the same place in the source.
     static COUNT: AtomicUsize = AtomicUsize::new(0);

@@ -1,5 +1,6 @@
 //! Ready-made schemes. Each is an ordinary declaration, like one of your own.
 
+mod checkpoints;
 mod floats;
 mod ggml;
 mod ggml_codebooks;
@@ -10,6 +11,14 @@ mod list;
 pub const DECLARATIONS: &[&str] =
     &[include_str!("floats.rs"), include_str!("ggml.rs"), include_str!("ggml_codebooks.rs")];
 
+/// The same for the tensor schemes.
+#[doc(hidden)]
+pub const TENSOR_DECLARATIONS: &str = include_str!("checkpoints.rs");
+
+pub use checkpoints::{
+    Awq, Bnb4, Bnb4Nested, Fp8Block, Gptq, Grouped, Int8, MatMulNBits, MatMulNBitsFloatZeros, Mlx,
+    MxE2m1, MxE2m3, MxE3m2, MxE4m3, MxE5m2, Nvfp4Divided, Nvfp4Scaled, PackQuantized,
+};
 pub use floats::{Bf16, F16, F32};
 pub use ggml::{
     Iq4Nl, Iq4Xs, Mxfp4, Nvfp4, Q1_0, Q2_0, Q2K, Q3K, Q4_0, Q4_1, Q4K, Q5_0, Q5_1, Q5K, Q6K, Q8_0,

@@ -66,10 +66,10 @@ impl GpuKernel {
     pub(crate) fn derived(
         signature: &Signature,
         lock: &Lock,
-        reader: Reader,
+        reader: Option<Reader>,
         bodies: &'static [(&'static str, &'static str)],
     ) -> Self {
-        Self::new(signature, lock.clone(), Some(reader), Bodies::Derived(bodies))
+        Self::new(signature, lock.clone(), reader, Bodies::Derived(bodies))
     }
 
     /// A kernel that renders its templates as it needs them.

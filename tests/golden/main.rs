@@ -4,6 +4,7 @@
 mod affine;
 mod affine_cases;
 mod case;
+mod checkpoints;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;
@@ -17,6 +18,7 @@ use case::Case;
 fn check(family: &str, case: &Case) {
     match family {
         "affine" => affine::check(case),
+        "checkpoints" => checkpoints::check(case),
         "ggml" => ggml::check(case),
         _ => panic!("nothing runs the family `{family}`"),
     }

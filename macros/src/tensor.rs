@@ -1,0 +1,165 @@
+//! `#[derive(Scheme)]` on a struct that borrows tensors. It writes the declaration down as data.
+
+use nibblesmith_dsl::scheme::parse_tensors;
+use nibblesmith_dsl::tensor::{Declaration, Dimension, Expr, Kind, Member, Table, Unpacked};
+use nibblesmith_dsl::types::{Number, Type};
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote};
+use syn::ext::IdentExt;
+use syn::{Data, DeriveInput};
+
+use crate::scheme::callback;
+
+/// What a tensor scheme hands to kernels starts with this line. Each case follows on one of its
+/// own, as `width=4 block=32|numerics`.
+pub(crate) const CASES: &str = "cases\n";
+
+pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
+    let (items, cases, error) = match parse_tensors(input) {
+        Ok(declaration) => (items(input, &declaration), cases(&declaration), None),
+        Err(error) => (stub(), String::new(), Some(error.into_compile_error())),
+    };
+    let (ident, lifetime) =
+        (&input.ident, input.generics.lifetimes().next().map(|it| &it.lifetime));
+    let callback = callback(input, &ident.unraw().to_string(), &format!("{CASES}{cases}"));
+    let implementation = (input.generics.params.len() == 1).then(|| {
+        quote! {
+            const _: () = {
+                use ::nibblesmith::internal::tensor as __tensor;
+
+                #[automatically_derived]
+                impl<#lifetime> ::nibblesmith::TensorScheme<#lifetime> for #ident<#lifetime> {
+                    type Lent<'__lent> = #ident<'__lent>;
+                    #items
+                }
+
+                #[diagnostic::do_not_recommend]
+                impl ::nibblesmith::internal::AnyScheme for #ident<'_> {}
+            };
+        }
+    });
+    quote!(#error #implementation #callback)
+}
+
+fn cases(declaration: &Declaration) -> String {
+    let line = |case| {
+        let labels =
+            declaration.labels(case).into_iter().map(|(key, value)| format!("{key}={value}"));
+        format!("{}|{}\n", labels.collect::<Vec<_>>().join(" "), case.numerics)
+    };
+    declaration.cases.iter().map(line).collect()
+}
+
+fn items(input: &DeriveInput, declaration: &Declaration) -> TokenStream {
+    let Data::Struct(data) = &input.data else { unreachable!("a scheme is a struct") };
+    let fields: Vec<_> = data.fields.members().collect();
+    let (indices, lifetime) =
+        (0..fields.len(), input.generics.lifetimes().map(|it| &it.lifetime).next());
+    let Declaration { name, members, tables, unpacked, group, value, blocks, texts, .. } =
+        declaration;
+    let (members, tables) = (members.iter().map(member), tables.iter().map(table));
+    let (unpacked, group, value) = (unpacked.iter().map(field), expr(group), expr(value));
+    quote! {
+        fn declaration() -> &'static __tensor::Declaration {
+            static DECLARATION: ::std::sync::LazyLock<__tensor::Declaration> = ::std::sync::LazyLock::new(|| {
+                let declaration = __tensor::Declaration {
+                    name: #name.into(),
+                    members: ::std::vec![#(#members),*],
+                    tables: ::std::vec![#(#tables),*],
+                    unpacked: ::std::vec![#(#unpacked),*],
+                    group: #group,
+                    value: #value,
+                    blocks: ::std::vec![#(#blocks),*],
+                    texts: [#(#texts),*].map(::std::string::String::from).into(),
+                    cases: ::std::vec![],
+                };
+                declaration.lower().expect("the derive has lowered it before")
+            });
+            &DECLARATION
+        }
+
+        fn values(&self) -> ::std::vec::Vec<__tensor::Value<#lifetime>> {
+            ::std::vec![#(__tensor::Field::value(&self.#fields)),*]
+        }
+
+        fn from_values(values: &[__tensor::Value<#lifetime>]) -> Self {
+            Self { #(#fields: __tensor::Field::from_value(values[#indices])),* }
+        }
+    }
+}
+
+/// Keeps the users of a wrong scheme from adding errors of their own.
+fn stub() -> TokenStream {
+    quote! {
+        fn declaration() -> &'static __tensor::Declaration { ::core::unreachable!() }
+        fn values(&self) -> ::std::vec::Vec<__tensor::Value<'static>> { ::core::unreachable!() }
+        fn from_values(_: &[__tensor::Value]) -> Self { ::core::unreachable!() }
+    }
+}
+
+fn member(Member { name, ty: element, shape, is_optional, one_of }: &Member) -> TokenStream {
+    let dimension = |Dimension { length, may_be_one }: &Dimension| {
+        let length = expr(length);
+        quote!(__tensor::Dimension { length: #length, may_be_one: #may_be_one })
+    };
+    let (ty, shape) = (option(element.map(ty)), shape.iter().map(dimension));
+    quote!(__tensor::Member {
+        name: #name.into(),
+        ty: #ty,
+        shape: ::std::vec![#(#shape),*],
+        is_optional: #is_optional,
+        one_of: ::std::vec![#(#one_of),*],
+    })
+}
+
+fn table(Table { shape, entries }: &Table) -> TokenStream {
+    let entries = entries.iter().copied().map(number);
+    quote!(__tensor::Table { shape: ::std::vec![#(#shape),*], entries: const { &[#(#entries),*] }.into() })
+}
+
+fn field(Unpacked { ty: declared, width, formula }: &Unpacked) -> TokenStream {
+    let (ty, width, formula) = (ty(*declared), option(width.as_ref().map(expr)), expr(formula));
+    quote!(__tensor::Unpacked { ty: #ty, width: #width, formula: #formula })
+}
+
+fn expr(Expr { kind, operands, is_float, origin }: &Expr) -> TokenStream {
+    let kind = match *kind {
+        Kind::Literal(value) => {
+            let value = number(value);
+            quote!(Literal(#value))
+        }
+        Kind::Variable(variable) => {
+            let variable = format_ident!("{}", format!("{variable:?}"));
+            quote!(Variable(__tensor::Variable::#variable))
+        }
+        Kind::Binary(op) => {
+            let op = format_ident!("{}", format!("{op:?}"));
+            quote!(Binary(__tensor::Op::#op))
+        }
+        numbered => format!("{numbered:?}").parse().expect("the other kinds hold only integers"),
+    };
+    let (operands, origin) = (operands.iter().map(expr), origin.0);
+    quote!(__tensor::Expr::new(__tensor::Kind::#kind, [#(#operands),*].into(), #is_float, #origin))
+}
+
+fn ty(ty: Type) -> TokenStream {
+    let name = ty.to_string();
+    quote!(__tensor::Type::from_name(#name).expect("a type's own name"))
+}
+
+fn number(value: Number) -> TokenStream {
+    match value {
+        Number::Integer(value) => quote!(__tensor::Number::Integer(#value)),
+        Number::Float(value) => {
+            let bits = value.to_bits();
+            quote!(__tensor::Number::Float(f32::from_bits(#bits)))
+        }
+    }
+}
+
+fn option(value: Option<TokenStream>) -> TokenStream {
+    value.map_or(
+        quote!(::core::option::Option::None),
+        |value| quote!(::core::option::Option::Some(#value)),
+    )
+}

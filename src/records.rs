@@ -1,0 +1,103 @@
+//! One matrix of any scheme, as packers read it.
+
+use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::record::Words;
+
+use crate::kernel::KernelSpec;
+use crate::{Result, Scheme, TensorScheme, choice, tensor};
+
+/// A matrix that has passed every check, and the reader of its records.
+pub struct Records<'a> {
+    /// What it adds to its numerics.
+    pub matrix: Matrix,
+    numerics: &'a Numerics,
+    reader: Box<dyn Read + 'a>,
+}
+
+pub(crate) trait Read: Send + Sync {
+    fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]);
+
+    fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
+        (0..rows).for_each(|lane| self.read(first + lane, block, lane, words));
+    }
+}
+
+impl<F: Fn(usize, usize, usize, &mut [Words]) + Send + Sync> Read for F {
+    #[inline(always)]
+    fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]) {
+        self(row, block, lane, words);
+    }
+}
+
+impl<'a> Records<'a> {
+    pub(crate) fn new(numerics: &'a Numerics, matrix: Matrix, reader: impl Read + 'a) -> Self {
+        Self { matrix, numerics, reader: Box::new(reader) }
+    }
+
+    /// The numerics of its records.
+    pub fn numerics(&self) -> &'a Numerics {
+        self.numerics
+    }
+
+    /// Writes the record of one block of places into a lane.
+    pub fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]) {
+        self.reader.read(row, block, lane, words);
+    }
+
+    /// The same for the first `rows` of the panel that starts at row `first`, which is faster.
+    pub fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
+        self.reader.read_rows(first, rows, block, words);
+    }
+}
+
+/// A scheme of either kind. A kernel names it, so that a wrong `weights` gets this advice.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a scheme",
+    note = "add `#[derive(Scheme)]` to `{Self}`"
+)]
+pub trait AnyScheme {
+    /// Something to name.
+    const IS_SCHEME: () = ();
+}
+
+#[diagnostic::do_not_recommend]
+impl<S: Scheme> AnyScheme for S {}
+
+/// What a kernel packs: the bytes of blocks, or the struct of a tensor scheme.
+pub trait Weights<'a> {
+    /// Checks an `[n, k]` matrix, and picks the one of a kernel's `specs` that multiplies by it.
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)>;
+}
+
+impl<'a> Weights<'a> for &'a [u8] {
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)> {
+        let spec = choice::only(specs, "pack_as")?;
+        Ok((spec, spec.open(self, shape)?))
+    }
+}
+
+impl<'a, S: TensorScheme<'a>> Weights<'a> for S {
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)> {
+        // As text, since a level may be NaN.
+        let find = |numerics: &Numerics| {
+            let wanted = numerics.to_string();
+            specs.iter().find(|spec| spec.signature().numerics().to_string() == wanted)
+        };
+        let (kernel, has) = (specs[0].kernel(), |numerics: &Numerics| find(numerics).is_some());
+        let records = tensor::open_for(S::declaration(), &self.values(), shape, (kernel, &has))?;
+        Ok((find(records.numerics()).expect("only what is compiled is chosen"), records))
+    }
+}

@@ -1,0 +1,102 @@
+//! Tensor schemes: formats whose codes and scales lie in separate tensors.
+//!
+//! | stage | modules |
+//! |---|---|
+//! | take the struct's fields, or tensors by name | `value`, `tensors` |
+//! | check them against the declaration | `bound` |
+//! | evaluate formulas for many weights at once | `evaluate`, on a `grid` |
+//! | lay groups out in whole blocks | `groups` |
+//! | read records | `reader` |
+
+mod bound;
+mod evaluate;
+mod floats;
+mod grid;
+mod groups;
+mod reader;
+mod tensors;
+mod value;
+
+use nibblesmith_dsl::tensor::Declaration;
+
+use crate::Result;
+pub use floats::{Floats, e4m3, e5m2, e8m0};
+pub(crate) use reader::open_for;
+pub use tensors::Tensors;
+use value::Value;
+
+/// A quantization format whose codes and scales lie in separate tensors: a struct that borrows
+/// them, and what they mean.
+///
+/// `#[derive(Scheme)]` implements it for a struct with a lifetime. [`formats`](crate::formats) has
+/// ready-made ones, and `docs/tensor-schemes.md` describes the language.
+///
+/// ```
+/// use nibblesmith::{Scheme, TensorScheme};
+///
+/// #[derive(Scheme)]
+/// #[scheme(g = k / group, value = scales[n][g] * (q - 8))]
+/// #[unpack(q: u4 = bits(codes[n], 4 * k))]
+/// struct Nibbles<'a> {
+///     group: usize,
+///     #[shape(N, K / 2)] codes: &'a [u8],
+///     #[shape(N, G)] scales: &'a [f32],
+/// }
+///
+/// let weights = Nibbles { group: 2, codes: &[0x80, 0x09], scales: &[0.5, 3.0] };
+/// assert_eq!(weights.dequantize([1, 3])?, [-4.0, 0.0, 3.0]);
+/// # Ok::<(), nibblesmith::Error>(())
+/// ```
+pub trait TensorScheme<'a>: Sized {
+    /// The same struct, with another lifetime.
+    type Lent<'b>: TensorScheme<'b>;
+
+    /// What the derive read.
+    #[doc(hidden)]
+    fn declaration() -> &'static Declaration;
+
+    /// Its fields, in order.
+    #[doc(hidden)]
+    fn values(&self) -> Vec<Value<'a>>;
+
+    /// From values that have the fields' types and alignments.
+    #[doc(hidden)]
+    fn from_values(values: &[Value<'a>]) -> Self;
+
+    /// Decodes a matrix of `[n, k]` weights, row by row.
+    ///
+    /// # Errors
+    /// If a tensor has another length than the shape needs, an index that it holds is out of
+    /// range, or a field has a value that the scheme does not allow.
+    fn dequantize(&self, shape: [usize; 2]) -> Result<Vec<f32>> {
+        reader::dequantize(Self::declaration(), &self.values(), shape)
+    }
+
+    /// Fills in each tensor that is empty or `None` from a file. `find` takes a field's name, and
+    /// gives the type as safetensors spells it (`"I32"`, `"BF16"`) and the bytes.
+    ///
+    /// Integers may have either sign, and a byte-sized float may come as `U8`. Bytes may have any
+    /// alignment: those that lack their type's are copied.
+    ///
+    /// # Errors
+    /// If a tensor that is not optional is missing, or one has another type.
+    fn load<T: AsRef<str>>(
+        &self,
+        mut find: impl FnMut(&str) -> Option<(T, &'a [u8])>,
+    ) -> Result<Tensors<'a, Self::Lent<'static>>> {
+        tensors::load(Self::declaration(), &self.values(), &mut find).map(Tensors::new)
+    }
+}
+
+/// What generated code and the tuner use.
+pub mod internal {
+    pub use nibblesmith_dsl::operator::Op;
+    pub use nibblesmith_dsl::tensor::{
+        Declaration, Dimension, Expr, Kind, Member, Table, Unpacked, Variable,
+    };
+    pub use nibblesmith_dsl::types::{Number, Type};
+
+    pub use super::reader::{dequantize, open};
+    pub use super::tensors::{Held, load};
+    pub use super::value::{Field, Value};
+}
