@@ -23,6 +23,8 @@ pub struct Codec<'a> {
     format: &'a Format,
     quantizer: Quantizer,
     decode: Option<Decode>,
+    /// Whether ggml aborts without an importance.
+    pub needs_importance: bool,
 }
 
 enum Quantizer {
@@ -55,8 +57,14 @@ impl Ggml {
                 }
                 _ => Quantizer::Chunk(*self.0.get("ggml_quantize_chunk")?, id),
             };
-            let decode = self.0.get(&*format!("dequantize_row_{name}")).ok().map(|found| *found);
-            Ok(Codec { format, quantizer, decode })
+            let decoder = match format.name {
+                "f16" => "ggml_fp16_to_fp32_row".to_owned(),
+                "bf16" => "ggml_bf16_to_fp32_row".to_owned(),
+                _ => format!("dequantize_row_{name}"),
+            };
+            let decode = self.0.get(&*decoder).ok().map(|found| *found);
+            let needs = self.0.get::<unsafe extern "C" fn(c_int) -> bool>("ggml_quantize_requires_imatrix")?;
+            Ok(Codec { format, quantizer, decode, needs_importance: needs(id) })
         }
     }
 }

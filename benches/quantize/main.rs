@@ -40,6 +40,10 @@ const MATRICES: [&str; 7] = [
 ];
 /// The weights in a timed call.
 const TIMED: usize = 512 * K;
+/// Codebooks take so long that they get only these weights of each matrix, and this many in a
+/// timed call.
+const SAMPLED: usize = 32 * K;
+const TIMED_WITH_BOOKS: usize = 128 * K;
 
 struct Row {
     format: &'static str,
@@ -119,8 +123,13 @@ fn compare(
     let (isa, threads) = (active_isa()?, default_threads()?);
     let [alone, together] = [1, threads].map(|count| (format.quantizer)().on(isa, count));
 
+    let (has_books, ones) = (format.numerics.contains("book="), vec![1.0; K]);
+    let fallback = codec.needs_importance.then_some(&ones[..]);
+    let importance = importance.or(fallback);
+
     let mut errors = Vec::new();
     for values in matrices {
+        let values = if has_books { &values[..SAMPLED] } else { values };
         let shape = [values.len() / K, K];
         let bytes = together.quantize(values, shape, importance)?;
         let decoded = (format.dequantize)(&bytes, shape)?;
@@ -129,25 +138,28 @@ fn compare(
         }
         let theirs =
             (format.dequantize)(&codec.quantize(values, shape, importance, threads), shape)?;
-        errors.push(error(values, &decoded, importance) / error(values, &theirs, importance));
+        let [ours, theirs] = [decoded, theirs].map(|decoded| error(values, &decoded, importance));
+        // Plain floats may both be exact.
+        errors.push(if ours == theirs { 1.0 } else { ours / theirs });
     }
 
-    let (values, shape) = (&matrices[matrices.len() / 2 + 3][..TIMED], [TIMED / K, K]);
+    let timed = if has_books { TIMED_WITH_BOOKS } else { TIMED };
+    let (values, shape) = (&matrices[matrices.len() / 2 + 3][..timed], [timed / K, K]);
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..rounds {
         for (times, (ours, threads)) in times.iter_mut().zip([(&alone, 1), (&together, threads)]) {
             times.push([
-                time(threads, || {
+                time(threads, timed, || {
                     drop(black_box(codec.quantize(values, shape, importance, threads)))
                 }),
-                time(threads, || drop(black_box(ours.quantize(values, shape, importance)))),
+                time(threads, timed, || drop(black_box(ours.quantize(values, shape, importance)))),
             ]);
         }
     }
     let first_row = |importance| codec.quantize(&values[..K], [1, K], importance, 1);
     Ok(Row {
         format: format.name,
-        ggml_weighs: first_row(importance) != first_row(None),
+        ggml_weighs: first_row(importance) != first_row(fallback),
         errors,
         times,
     })
@@ -163,7 +175,7 @@ fn error(values: &[f32], decoded: &[f32], importance: Option<&[f32]>) -> f64 {
 
 /// Nanoseconds a weight. One thread is timed by its processor time, which leaves out the time that
 /// other programs take.
-fn time(threads: usize, mut call: impl FnMut()) -> f64 {
+fn time(threads: usize, weights: usize, mut call: impl FnMut()) -> f64 {
     let start = Instant::now();
     let now = || if threads == 1 { thread_seconds() } else { start.elapsed().as_secs_f64() };
     let (before, mut calls) = (now(), 0);
@@ -171,7 +183,7 @@ fn time(threads: usize, mut call: impl FnMut()) -> f64 {
         call();
         calls += 1;
     }
-    (now() - before) * 1e9 / (calls * TIMED) as f64
+    (now() - before) * 1e9 / (calls * weights) as f64
 }
 
 fn thread_seconds() -> f64 {
