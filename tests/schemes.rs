@@ -243,6 +243,7 @@ fn built_in_formats_keep_their_scales_small() {
         formats::Mxfp4::NUMERICS,
         "block=32 bits=4 map=integers:0,1,2,3,4,6,8,12,0,-1,-2,-3,-4,-6,-8,-12 scale=bf16/32"
     );
+    assert!(formats::Nvfp4::NUMERICS.ends_with("scale=e4m3/16 gain=0.5"));
     assert!(formats::Iq1M::NUMERICS.starts_with(
         "block=256 bits=3 map=integers:-7,1,9,9,-9,-1,7,7 scale=f16/256*1..15:2/16 gain=0.125 book=8:11:2:"
     ));

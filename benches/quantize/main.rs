@@ -123,7 +123,7 @@ fn compare(
     let (isa, threads) = (active_isa()?, default_threads()?);
     let [alone, together] = [1, threads].map(|count| (format.quantizer)().on(isa, count));
 
-    let (has_books, ones) = (format.numerics.contains("book="), vec![1.0; K]);
+    let (has_books, ones) = (format.has_books(), vec![1.0; K]);
     let fallback = codec.needs_importance.then_some(&ones[..]);
     let importance = importance.or(fallback);
 

@@ -40,8 +40,9 @@ struct Stage {
     mask: u32,
     /// Lists of first and second halves that make a row in every pairing.
     rectangles: Vec<[Vec<u32>; 2]>,
-    /// The index of each pair of halves.
-    indices: BTreeMap<[u32; 2], u32>,
+    /// For each first half, its second halves in rising order, and the indices of those rows.
+    seconds: Vec<Vec<u32>>,
+    indices: Vec<Vec<u32>>,
 }
 
 #[derive(Default)]
@@ -83,8 +84,7 @@ impl Books {
                 encoding.codes.extend_from_slice(&books[book].indices[rows]);
             }
         }
-        let bits =
-            stages.iter().map(|stage| stage.indices.len().ilog2() as f32 / stage.dimension as f32);
+        let bits = books.iter().map(|Codebook { book, .. }| book.index_bits as f32 / book.dimension as f32);
         let peak = encoding.levels.values.iter().fold(0.0, |peak, level| level.abs().max(peak));
         // Not `exp2`, whose last bit differs between platforms.
         let bits: f32 = bits.sum();
@@ -110,7 +110,7 @@ impl Books {
                     let counts = importance.map_or(Floats::splat(1.0), |all| all[weight]);
                     for (cost, &level) in costs.iter_mut().zip(&self.levels) {
                         let miss = each!(l => exact[l] - level);
-                        *cost = each!(l => lesser(counts[l] * miss[l] * miss[l], 1e30));
+                        *cost = each!(l => lesser(counts[l] * miss[l] * miss[l], 1e30) + LEAST_COST);
                     }
                 }
                 let mut later = all;
@@ -137,7 +137,7 @@ impl Books {
         let (indices, rest) = out.split_at_mut(scratch.rows.len());
         let rows = scratch.rows.iter().zip(stages);
         for (index, ([first, second], stage)) in indices.iter_mut().zip(rows) {
-            *index = each!(l => stage.indices[&[first[l], second[l]]]);
+            *index = each!(l => stage.index(first[l] as usize, second[l]));
         }
         rest
     }
@@ -151,7 +151,7 @@ impl Stage {
         let digit = |entry: &u8| entries.partition_point(|other| other < entry) as u8;
         let (mut halves, mut numbers) =
             (<[Vec<u8>; 2]>::default(), <[BTreeMap<_, _>; 2]>::default());
-        let mut indices = BTreeMap::new();
+        let mut rows = BTreeMap::new();
         for (index, row) in (0..).zip(book.entries.chunks(book.dimension)) {
             let pair = [0, 1].map(|side| {
                 let half = &row[side * row.len() / 2..][..row.len() / 2];
@@ -161,12 +161,18 @@ impl Stage {
                     next
                 })
             });
-            indices.entry(pair).or_insert(index);
+            rows.entry(pair).or_insert(index);
         }
         let mut seconds = vec![Vec::new(); numbers[0].len()];
-        indices.keys().for_each(|&[first, second]| seconds[first as usize].push(second));
+        let mut indices = seconds.clone();
+        for ([first, second], index) in rows {
+            seconds[first as usize].push(second);
+            indices[first as usize].push(index);
+        }
         let mut firsts = BTreeMap::<Vec<u32>, Vec<u32>>::new();
-        (0..).zip(seconds).for_each(|(first, list)| firsts.entry(list).or_default().push(first));
+        for (first, list) in (0..).zip(&seconds) {
+            firsts.entry(list.clone()).or_default().push(first);
+        }
         Self {
             book: number,
             dimension: book.dimension,
@@ -174,8 +180,13 @@ impl Stage {
             halves,
             mask: numbers[0].len().max(numbers[1].len()).next_power_of_two() as u32 - 1,
             rectangles: firsts.into_iter().map(|(seconds, firsts)| [firsts, seconds]).collect(),
+            seconds,
             indices,
         }
+    }
+
+    fn index(&self, first: usize, second: u32) -> u32 {
+        self.indices[first][self.seconds[first].partition_point(|&other| other < second)]
     }
 
     /// For the row from weight `first` on. Each weight has room for `all` costs, and each of its
@@ -195,15 +206,26 @@ impl Stage {
                     *digit = least;
                 }
             }
-            out.resize(out.len().max(halves.len() / length), Lanes::default());
-            for ((number, half), out) in (0..).zip(halves.chunks_exact(length)).zip(out) {
-                let mut sum = Floats::splat(LEAST_COST);
-                for (place, &digit) in half.iter().enumerate() {
-                    let cost = &scratch.digits[place * base + usize::from(digit)];
-                    sum = each!(l => sum[l] + cost[l]);
-                }
-                *out = each!(l => (sum[l].to_bits() & !self.mask | number) as i32);
+            out.resize(out.len().max(self.mask as usize + 1), Lanes::default());
+            // The usual lengths get unrolled loops.
+            match length {
+                2 => self.add_up(halves, 2, &scratch.digits, out),
+                4 => self.add_up(halves, 4, &scratch.digits, out),
+                _ => self.add_up(halves, length, &scratch.digits, out),
             }
+        }
+    }
+
+    #[inline(always)]
+    fn add_up(&self, halves: &[u8], length: usize, digits: &[Floats], out: &mut [Lanes<i32>]) {
+        let (base, mask) = (self.entries.len(), self.mask);
+        for ((number, half), out) in (0..).zip(halves.chunks_exact(length)).zip(out) {
+            let mut sum = digits[usize::from(half[0])];
+            for place in 1..length {
+                let cost = &digits[place * base + usize::from(half[place])];
+                sum = each!(l => sum[l] + cost[l]);
+            }
+            *out = each!(l => (sum[l].to_bits() & !mask | number) as i32);
         }
     }
 
@@ -211,8 +233,9 @@ impl Stage {
     #[inline(always)]
     fn nearest(&self, halves: &[Vec<Lanes<i32>>; 2]) -> [Words; 2] {
         let (mut least, mut best) = (Floats::splat(f32::INFINITY), [Words::default(); 2]);
+        let halves = [&halves[0][..], &halves[1][..]];
         for [firsts, seconds] in &self.rectangles {
-            let (first, second) = (cheapest(&halves[0], firsts), cheapest(&halves[1], seconds));
+            let (first, second) = (cheapest(halves[0], firsts), cheapest(halves[1], seconds));
             for_lanes!(l => {
                 let cost = f32::from_bits(first[l]) + f32::from_bits(second[l]);
                 let is_better = cost < least[l];
@@ -258,9 +281,14 @@ impl Stage {
 #[inline(always)]
 fn cheapest(costs: &[Lanes<i32>], among: &[u32]) -> Words {
     let mut least = Lanes::splat(i32::MAX);
-    for &half in among {
-        let cost = &costs[half as usize];
-        least = each!(l => select(cost[l] < least[l], cost[l], least[l]));
+    let (fours, rest) = among.as_chunks::<4>();
+    for four in fours {
+        let (a, b) = (&costs[four[0] as usize], &costs[four[1] as usize]);
+        let (c, d) = (&costs[four[2] as usize], &costs[four[3] as usize]);
+        least = each!(l => least[l].min(a[l].min(b[l]).min(c[l].min(d[l]))));
+    }
+    for &half in rest {
+        least = each!(l => least[l].min(costs[half as usize][l]));
     }
     each!(l => least[l] as u32)
 }

@@ -92,11 +92,13 @@ impl Search {
         let is_float = |values: &Values| matches!(values, Values::Float(_));
         let is_quick =
             !is_weighted && plan.grid.is_linear && plan.encoding.values.iter().all(is_float);
-        let levels = plan.grid.levels.len();
+        let (levels, has_books) = (plan.grid.levels.len(), plan.grid.books.is_some());
         let both = |overshoots: &[f32]| overshoots.iter().map(|&by| [by; 2]).collect();
         let (overshoots, repeats): (Vec<_>, _) = match plan.shift {
             Shift::None if has_sparse_scales(plan) => return Self::unmeasured(plan),
-            _ if plan.grid.books.is_some() => (both(&[0.0, 0.25, 0.5, 0.8, 1.2, -0.25]), 1),
+            // A round costs far more with codebooks, and a table's neighbours take three already.
+            _ if has_books && !plan.rough_slots.is_empty() => (both(&[0.4]), 0),
+            _ if has_books => (both(&[0.0, 0.4, 0.8]), 1),
             Shift::Offset if is_quick && levels > 8 => return Self::unmeasured(plan),
             Shift::None if is_quick && levels > 8 || levels <= 2 => (both(&[0.0]), 0),
             _ if is_quick => (both(&[0.0, 0.5, 1.0]), 1),

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use nibblesmith_dsl::numerics::FloatFormat;
 
 use super::batch::NotFinite;
-use super::lanes::{Vectors, greater, lesser};
+use super::lanes::Vectors;
 
 /// Weights that are converted in one go.
 const RUN: usize = 256;
@@ -22,30 +22,37 @@ pub(super) fn round(
         FloatFormat::Bf16 => bf16::MAX.to_f32_const(),
         _ => f32::MAX,
     };
-    let (mut clamped, mut halves, mut is_finite) = ([0.0; RUN], [f16::ZERO; RUN], true);
+    let mut halves = [f16::ZERO; RUN];
     vectors.run(
         #[inline(always)]
-        || {
+        move || {
             for (bytes, values) in bytes.chunks_mut(RUN * format.bytes()).zip(values.chunks(RUN)) {
-                for (clamped, &value) in clamped.iter_mut().zip(values) {
-                    is_finite &= value.is_finite();
-                    *clamped = lesser(greater(value, -most), most);
-                }
+                // As integers, NaN and infinity are the largest magnitudes.
+                let peak = values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits()));
+                let clamped: Vec<f32>;
+                let values = match f32::from_bits(peak) {
+                    peak if peak <= most => values,
+                    peak if peak.is_finite() => {
+                        clamped = values.iter().map(|value| value.clamp(-most, most)).collect();
+                        &clamped
+                    }
+                    _ => return Err(NotFinite),
+                };
                 match format {
                     FloatFormat::F16 => {
-                        halves.convert_from_f32_slice(&clamped);
+                        halves[..values.len()].convert_from_f32_slice(values);
                         store(bytes, &halves, f16::to_le_bytes);
                     }
-                    FloatFormat::Bf16 => store(bytes, &clamped, |value| {
+                    FloatFormat::Bf16 => store(bytes, values, |value| {
                         let bits = value.to_bits();
                         (((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16).to_le_bytes()
                     }),
-                    _ => store(bytes, &clamped, f32::to_le_bytes),
+                    _ => store(bytes, values, f32::to_le_bytes),
                 }
             }
+            Ok(())
         },
-    );
-    if is_finite { Ok(()) } else { Err(NotFinite) }
+    )
 }
 
 #[inline(always)]

@@ -18,6 +18,18 @@ pub struct Format {
     pub quantizer: fn() -> Quantizer<'static>,
 }
 
+impl Format {
+    /// Whether it has vector codebooks.
+    pub fn has_books(&self) -> bool {
+        self.numerics.contains("book=")
+    }
+
+    /// Whether its weights are floats themselves.
+    pub fn is_plain(&self) -> bool {
+        self.block == 1
+    }
+}
+
 pub const fn format<S: Scheme>(name: &'static str) -> Format {
     Format {
         name,
@@ -52,10 +64,6 @@ pub const FORMATS: &[Format] = &[
     format::<formats::Tq2_0>("tq2_0"),
     format::<formats::Mxfp4>("mxfp4"),
     format::<formats::Nvfp4>("nvfp4"),
-];
-
-/// Those that the list `ggml` lacks.
-pub const UNLISTED: &[Format] = &[
     format::<formats::Iq1S>("iq1_s"),
     format::<formats::Iq1M>("iq1_m"),
     format::<formats::Iq2Xxs>("iq2_xxs"),

@@ -5,7 +5,7 @@ use nibblesmith::formats::{Iq2Xs, Mxfp4};
 use nibblesmith_dsl::numerics::Numerics;
 
 use crate::case::Case;
-use crate::formats::{FORMATS, UNLISTED};
+use crate::formats::FORMATS;
 
 pub fn check(case: &Case) {
     if case.op == "tables" {
@@ -13,7 +13,7 @@ pub fn check(case: &Case) {
     }
     assert_eq!(case.op, "decode", "nothing runs this operation");
     let name = case.text("format");
-    let format = FORMATS.iter().chain(UNLISTED).find(|format| format.name == name);
+    let format = FORMATS.iter().find(|format| format.name == name);
     let format = format.unwrap_or_else(|| panic!("no scheme for {name}"));
     let shape = serde_json::from_value(case.params["shape"].clone()).unwrap();
     case.expect("y", (format.dequantize)(&case.tensor("data").bytes, shape).unwrap());
@@ -25,7 +25,7 @@ pub fn check(case: &Case) {
         let errors = x.iter().zip(decoded).map(|(&x, y)| (f64::from(x) - f64::from(y)).powi(2));
         errors.sum::<f64>().sqrt()
     });
-    let allowed = if format.numerics.contains("book=") { 1.05 } else { 1.01 };
+    let allowed = if format.has_books() { 1.05 } else { 1.01 };
     assert!(ours <= allowed * theirs, "our quantizer errs by {ours}, and ggml's by {theirs}");
 }
 
@@ -34,7 +34,7 @@ fn check_tables(case: &Case) {
     let numerics = |text: &str| text.parse::<Numerics>().unwrap();
     let of = |name| {
         numerics(
-            FORMATS.iter().chain(UNLISTED).find(|format| format.name == name).unwrap().numerics,
+            FORMATS.iter().find(|format| format.name == name).unwrap().numerics,
         )
     };
     let expect = |name: &str, ours: Vec<i32>| {

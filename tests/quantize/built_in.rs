@@ -1,11 +1,15 @@
-//! Properties of every built-in format. `tests/golden` compares their errors with ggml's.
+//! The built-in formats with a code for each weight. `tests/golden` compares errors with ggml's.
 
 use nibblesmith::formats::{Mxfp4, Nvfp4, Q4_0, Q4_1, Q8_0, Q8_1, Q8K, Tq1_0, Tq2_0};
 use nibblesmith::{Scheme, f16};
 use nibblesmith_dsl::variant::Isa;
 
-use crate::formats::FORMATS;
-use crate::{bell, error, hard_blocks, hard_importance, weighted_error};
+use crate::formats::{FORMATS, Format};
+use crate::{assert_no_further_off_than_zeros, bell, error, hard_blocks, hard_importance, weighted_error};
+
+fn formats() -> impl Iterator<Item = &'static Format> {
+    FORMATS.iter().filter(|format| !format.has_books() && !format.is_plain())
+}
 
 fn round_trip<S: Scheme>(values: &[f32]) -> Vec<f32> {
     let shape = [1, values.len()];
@@ -14,29 +18,21 @@ fn round_trip<S: Scheme>(values: &[f32]) -> Vec<f32> {
 
 #[test]
 fn hard_blocks_decode_to_finite_weights_no_further_off_than_zeros() {
-    for format in FORMATS {
+    for format in formats() {
         let (values, block) = (hard_blocks(format.block), format.block);
         let shape = [values.len() / block, block];
         let plain = (format.quantize)(&values, shape).unwrap();
         let weighted = (format.quantize_weighted)(&values, shape, &hard_importance(block)).unwrap();
         let [plain, weighted] =
             [plain, weighted].map(|bytes| (format.dequantize)(&bytes, shape).unwrap());
-        assert!(plain.iter().chain(&weighted).all(|weight| weight.is_finite()), "{}", format.name);
-        for (values, decoded) in values.chunks(block).zip(plain.chunks(block)) {
-            let peak = values.iter().fold(0f32, |peak, value| peak.max(value.abs()));
-            let is_near = match peak {
-                0.0 => decoded == values,
-                ..1e-5 => decoded.iter().all(|weight| weight.abs() < 1e-4),
-                _ => error(values, decoded) <= 1.0,
-            };
-            assert!(is_near, "{}: {values:?} became {decoded:?}", format.name);
-        }
+        assert!(weighted.iter().all(|weight| weight.is_finite()), "{}", format.name);
+        assert_no_further_off_than_zeros(format, &values, &plain);
     }
 }
 
 #[test]
 fn a_constant_block_keeps_its_value() {
-    for format in FORMATS {
+    for format in formats() {
         for value in [9.0, -9.0] {
             let (values, shape) = (vec![value; format.block], [1, format.block]);
             let decoded = (format.dequantize)(&(format.quantize)(&values, shape).unwrap(), shape);
@@ -71,7 +67,7 @@ fn ties_round_to_even() {
 
 #[test]
 fn the_bytes_are_the_same_for_every_set_thread_count_and_neighbour() {
-    for format in FORMATS {
+    for format in formats() {
         let block = format.block;
         let values = [hard_blocks(block), bell(13 * block, 1)].concat();
         let (shape, importance) = ([values.len() / block, block], hard_importance(block));
@@ -95,7 +91,7 @@ fn the_bytes_are_the_same_for_every_set_thread_count_and_neighbour() {
 
 #[test]
 fn importance_moves_the_error_to_other_columns() {
-    for format in FORMATS {
+    for format in formats() {
         let (values, shape) = (bell(8 * 512, 3), [8, 512]);
         let importance: Vec<f32> =
             (0..512).map(|i| if i % 23 == 0 { 1000.0 } else { 1.0 }).collect();
@@ -111,7 +107,7 @@ fn importance_moves_the_error_to_other_columns() {
 
 #[test]
 fn weights_without_any_importance_count_alike() {
-    for format in FORMATS {
+    for format in formats() {
         let (values, shape) = (bell(1024, 4), [2, 512]);
         let with =
             |importance: &[f32]| (format.quantize_weighted)(&values, shape, importance).unwrap();

@@ -2,9 +2,11 @@
 #![forbid(unsafe_code)]
 
 mod built_in;
+mod codebooks;
 #[path = "../common/formats.rs"]
 mod formats;
 mod random;
+mod rows;
 mod user;
 
 use fastrand::Rng;
@@ -28,6 +30,19 @@ fn weighted_error(values: &[f32], decoded: &[f32], importance: &[f32]) -> f64 {
 
 fn error(values: &[f32], decoded: &[f32]) -> f64 {
     weighted_error(values, decoded, &[1.0])
+}
+
+#[track_caller]
+fn assert_no_further_off_than_zeros(format: &formats::Format, values: &[f32], decoded: &[f32]) {
+    for (values, decoded) in values.chunks(format.block).zip(decoded.chunks(format.block)) {
+        let peak = values.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+        let is_near = match peak {
+            0.0 => decoded == values,
+            ..1e-5 => decoded.iter().all(|weight| weight.abs() < 1e-4),
+            _ => error(values, decoded) <= 1.0,
+        };
+        assert!(is_near, "{}: {values:?} became {decoded:?}", format.name);
+    }
 }
 
 /// Blocks that are zero, constant, tiny, huge, one-sided, lone spikes, and any finite bits.

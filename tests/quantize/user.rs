@@ -44,6 +44,7 @@ impl Parsed {
 const FIELDS: &str = "
     #[table(NF: [f32; 8] = [-1, -0.54, -0.23, 0, 0.17, 0.36, 0.6, 1], STEPS: [i8; 4] = [3, 4, 5, 7])]
     #[table(FIVE: [[i8; 3]; 128] = |x, t| x / pow(5, t) % 5 - 2)]
+    #[table(EVEN: [[i8; 8]; 256] = |x, j| 1 - 2 * ((x % 128 | count_ones(x % 128) % 2 << 7) >> j & 1))]
     #[unpack(
         q: [u4; 32] = |i| bits(qs, 4 * i),
         t: [u3; 32] = |i| bits(ts, 3 * i),
@@ -111,6 +112,14 @@ fn every_spelling_is_about_as_accurate_as_its_levels_allow() {
         ("d * (sc[i / 8] * q[i] - 8 * z[i / 8])", 0.08),
         ("d * (bytes[i] + s[0])", 0.007),
         ("q[i] / 2 - 4", 0.15),
+        ("d * (q[i] - m)", 0.075),
+        ("d * (ds[i / 8] - t[i])", 0.14),
+        ("ds[i / 8] * (q[i] - brain)", 0.075),
+        ("d * (NF[t[i]] + mini[i / 16])", 0.16),
+        ("d * (q[i] - m) + brain", 0.085),
+        ("d * EVEN[s[i / 8]][i % 8]", 0.65),
+        ("ds[i / 8] * (EVEN[s[i / 8]][i % 8] + 2 * t[i] * 2 - 14)", 0.1),
+        ("d * (EVEN[s[i / 8]][i % 8] + two[i / 8] / 4) + m", 0.65),
     ];
     let (values, mut failures) = (bell(2048, 1), Vec::new());
     for (value, allowed) in cases {
@@ -127,7 +136,7 @@ fn every_spelling_is_about_as_accurate_as_its_levels_allow() {
 
 #[test]
 fn a_shift_that_scales_can_still_hold_a_constant_group() {
-    for value in ["d * (q[i] - z[i / 8])", "d * q[i] - d * m", "d * (sc[i / 8] * q[i] - s[i / 8])"]
+    for value in ["d * (q[i] - z[i / 8])", "d * (q[i] - m)", "d * q[i] - d * m", "d * (sc[i / 8] * q[i] - s[i / 8])"]
     {
         let scheme =
             Parsed::new(&format!("#[scheme(block = 32, value = {value})] {FIELDS}")).unwrap();
