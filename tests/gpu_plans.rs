@@ -102,7 +102,6 @@ fn packed_weights_are_little_larger_than_the_file() {
         let layout = Layout::new(&format!("{} activations=f32", format.numerics).parse().unwrap());
         let limit = match format.name {
             "tq1_0" => 1.26, // Two bits for a digit that the file keeps in 1.6.
-            "nvfp4" => 1.12, // Two bytes for a scale that the file keeps in one.
             "q4_0" | "q8_0" | "q4_k" | "q6_k" | "iq4_nl" => 1.05,
             _ => 1.1,
         };

@@ -44,7 +44,8 @@ struct Linear;
 struct Few;
 
 const GGUF_IDS: &str = "q4_0=2 q4_1=3 q5_0=6 q5_1=7 q8_0=8 q8_1=9 q2_k=10 q3_k=11 q4_k=12 q5_k=13 \
-    q6_k=14 q8_k=15 iq4_nl=20 iq4_xs=23 tq1_0=34 tq2_0=35 mxfp4=39 nvfp4=40 q1_0=41 q2_0=42";
+    q6_k=14 q8_k=15 iq4_nl=20 iq4_xs=23 tq1_0=34 tq2_0=35 mxfp4=39 nvfp4=40 q1_0=41 q2_0=42 \
+    iq2_xxs=16 iq2_xs=17 iq3_xxs=18 iq1_s=19 iq3_s=21 iq2_s=22 iq1_m=29 f32=0 f16=1 bf16=30";
 
 fn every_format() -> impl Iterator<Item = &'static Format> {
     const OWN: Format = formats::format::<FloatLevels>("float_levels");
@@ -106,6 +107,33 @@ fn a_name_or_a_type_id_picks_the_scheme_that_reads_the_bytes() {
 }
 
 #[test]
+fn rows_may_have_a_header_or_end_within_a_record() {
+    #[derive(Scheme, Clone, Copy)]
+    #[scheme(block = 32, value = d * qs[i])]
+    #[row(d: f16)]
+    #[repr(C)]
+    struct Headed {
+        qs: [i8; 32],
+    }
+
+    #[derive(Kernel)]
+    #[kernel(weights = [Headed, nibblesmith::formats::Bf16], activations = i8)]
+    #[tiling(m = [1])]
+    struct Rows;
+
+    type Quantize = fn(&[f32], [usize; 2]) -> nibblesmith::Result<Vec<u8>>;
+    let plain = nibblesmith::formats::Bf16::quantize as Quantize;
+    for (name, quantize, k) in [("headed", Headed::quantize as Quantize, 96), ("bf16", plain, 45)] {
+        // Each row has a scale of its own, under which nothing is rounded.
+        let weight = |at: usize| f32::from(1u8 << (at / k % 5)) * [-128.0, -3.0, 8.0][at % k % 3];
+        let (weights, x): (Vec<f32>, _) = ((0..19 * k).map(weight).collect(), vec![127.0; k]);
+        let w = Rows::pack_as(name, &quantize(&weights, [19, k]).unwrap(), [19, k]).unwrap();
+        let sums = weights.chunks(k).map(|row| 127.0 * row.iter().sum::<f32>());
+        assert_eq!(product(&w, &x), sums.collect::<Vec<_>>(), "{name}");
+    }
+}
+
+#[test]
 fn names_ignore_case_and_separators() {
     assert!(["Q4K", "Q4_K", "q4-k"].into_iter().all(Linear::supports));
     assert!(Linear::supports(&"FloatLevels".to_string()));
@@ -115,7 +143,7 @@ fn names_ignore_case_and_separators() {
 #[test]
 fn each_scheme_takes_the_first_mode_that_it_allows() {
     let in_f32 = |spec: &&KernelSpec| spec.signature().label().ends_with("f32");
-    assert_eq!(Linear::specs().iter().filter(in_f32).count(), 1);
+    assert_eq!(Linear::specs().iter().filter(in_f32).count(), 4);
 }
 
 #[test]
@@ -217,8 +245,6 @@ fn packed_weights_are_at_most_a_tenth_larger_than_the_file() {
         let most = match format.name {
             // Two bits for each digit.
             "tq1_0" => bytes.len() * 66 / 54,
-            // Two bytes for each scale.
-            "nvfp4" => bytes.len() * 40 / 36,
             _ => bytes.len() * 11 / 10,
         };
         let size = Linear::pack_as(format.name, &bytes, [n, k]).unwrap().size_in_bytes();

@@ -63,7 +63,9 @@ impl Ggml {
                 _ => format!("dequantize_row_{name}"),
             };
             let decode = self.0.get(&*decoder).ok().map(|found| *found);
-            let needs = self.0.get::<unsafe extern "C" fn(c_int) -> bool>("ggml_quantize_requires_imatrix")?;
+            let needs = self
+                .0
+                .get::<unsafe extern "C" fn(c_int) -> bool>("ggml_quantize_requires_imatrix")?;
             Ok(Codec { format, quantizer, decode, needs_importance: needs(id) })
         }
     }

@@ -84,7 +84,9 @@ impl Books {
                 encoding.codes.extend_from_slice(&books[book].indices[rows]);
             }
         }
-        let bits = books.iter().map(|Codebook { book, .. }| book.index_bits as f32 / book.dimension as f32);
+        let bits = books
+            .iter()
+            .map(|Codebook { book, .. }| book.index_bits as f32 / book.dimension as f32);
         let peak = encoding.levels.values.iter().fold(0.0, |peak, level| level.abs().max(peak));
         // Not `exp2`, whose last bit differs between platforms.
         let bits: f32 = bits.sum();
@@ -110,7 +112,8 @@ impl Books {
                     let counts = importance.map_or(Floats::splat(1.0), |all| all[weight]);
                     for (cost, &level) in costs.iter_mut().zip(&self.levels) {
                         let miss = each!(l => exact[l] - level);
-                        *cost = each!(l => lesser(counts[l] * miss[l] * miss[l], 1e30) + LEAST_COST);
+                        *cost =
+                            each!(l => lesser(counts[l] * miss[l] * miss[l], 1e30) + LEAST_COST);
                     }
                 }
                 let mut later = all;

@@ -32,11 +32,7 @@ pub fn check(case: &Case) {
 /// Each table as the numerics of a format that uses it have it.
 fn check_tables(case: &Case) {
     let numerics = |text: &str| text.parse::<Numerics>().unwrap();
-    let of = |name| {
-        numerics(
-            FORMATS.iter().find(|format| format.name == name).unwrap().numerics,
-        )
-    };
+    let of = |name| numerics(FORMATS.iter().find(|format| format.name == name).unwrap().numerics);
     let expect = |name: &str, ours: Vec<i32>| {
         let theirs = case.tensor(name).bytes.iter().map(|&byte| i32::from(byte as i8));
         assert!(theirs.eq(ours), "the table {name} differs");

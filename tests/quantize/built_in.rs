@@ -5,7 +5,9 @@ use nibblesmith::{Scheme, f16};
 use nibblesmith_dsl::variant::Isa;
 
 use crate::formats::{FORMATS, Format};
-use crate::{assert_no_further_off_than_zeros, bell, error, hard_blocks, hard_importance, weighted_error};
+use crate::{
+    assert_no_further_off_than_zeros, bell, error, hard_blocks, hard_importance, weighted_error,
+};
 
 fn formats() -> impl Iterator<Item = &'static Format> {
     FORMATS.iter().filter(|format| !format.has_books() && !format.is_plain())

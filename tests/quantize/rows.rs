@@ -52,14 +52,17 @@ fn round_trip<S: Scheme>(values: &[f32], k: usize) -> Vec<f32> {
 fn a_header_suits_every_block_of_its_row() {
     // Rows of very different sizes, whose blocks differ by a factor of 4.
     let size = |at: usize| 100f32.powi((at / 768) as i32 - 1) * [1.0, 4.0, 2.0][at / 256 % 3];
-    let values: Vec<f32> = bell(3 * 768, 1).iter().enumerate().map(|(at, x)| x * size(at)).collect();
+    let values: Vec<f32> =
+        bell(3 * 768, 1).iter().enumerate().map(|(at, x)| x * size(at)).collect();
     let [ours, blockwise] = [round_trip::<Iq4Ks>(&values, 768), round_trip::<Iq4Xs>(&values, 768)];
     for row in (0..3).map(|row| row * 768..(row + 1) * 768) {
-        let [ours, blockwise] = [&ours, &blockwise].map(|all| error(&values[row.clone()], &all[row.clone()]));
+        let [ours, blockwise] =
+            [&ours, &blockwise].map(|all| error(&values[row.clone()], &all[row.clone()]));
         assert!(ours < 1.05 * blockwise, "{ours} against {blockwise}");
     }
 
-    let values: Vec<f32> = (0..18 * 24).map(|at| ((at % 24).min(14) * (1 + at / 24)) as f32 - 3.0).collect();
+    let values: Vec<f32> =
+        (0..18 * 24).map(|at| ((at % 24).min(14) * (1 + at / 24)) as f32 - 3.0).collect();
     assert_eq!(round_trip::<Digits>(&values, 24), values);
     let bytes = Digits::quantize(&values[..24], [1, 24]).unwrap();
     assert_eq!([&bytes[..2], &bytes[9..11], &bytes[21..]], [[0, 0x3c], [0, 0x40], [0, 0x40]]);
@@ -84,7 +87,8 @@ fn plain_floats_round_to_even_and_saturate() {
     let values: Vec<f32> = hard_blocks(701).into_iter().chain(ties).collect();
     let k = values.len();
     let half = values.iter().map(|&value| f16::from_f32(value).clamp(f16::MIN, f16::MAX).to_f32());
-    let brain = values.iter().map(|&value| bf16::from_f32(value).clamp(bf16::MIN, bf16::MAX).to_f32());
+    let brain =
+        values.iter().map(|&value| bf16::from_f32(value).clamp(bf16::MIN, bf16::MAX).to_f32());
     assert!(half.eq(round_trip::<F16>(&values, k)));
     assert!(brain.eq(round_trip::<Bf16>(&values, k)));
     assert!(values == round_trip::<F32>(&values, k));

@@ -136,8 +136,12 @@ fn every_spelling_is_about_as_accurate_as_its_levels_allow() {
 
 #[test]
 fn a_shift_that_scales_can_still_hold_a_constant_group() {
-    for value in ["d * (q[i] - z[i / 8])", "d * (q[i] - m)", "d * q[i] - d * m", "d * (sc[i / 8] * q[i] - s[i / 8])"]
-    {
+    for value in [
+        "d * (q[i] - z[i / 8])",
+        "d * (q[i] - m)",
+        "d * q[i] - d * m",
+        "d * (sc[i / 8] * q[i] - s[i / 8])",
+    ] {
         let scheme =
             Parsed::new(&format!("#[scheme(block = 32, value = {value})] {FIELDS}")).unwrap();
         let values = [[9.0; 32], [-9.0; 32]].concat();

@@ -66,7 +66,8 @@ fn every_built_in_format_in_every_mode() {
             continue;
         }
         let sets = Isa::ALL.into_iter().filter(|isa| missing_features(*isa).is_empty());
-        for mode in [Mode::I8 { group: format.block }, Mode::F32] {
+        let integer = (!format.is_plain()).then_some(Mode::I8 { group: format.block });
+        for mode in integer.into_iter().chain([Mode::F32]) {
             let signature = Signature::new(numerics.clone(), mode).unwrap();
             let menu = |isa| Space::new(&signature, isa, &Tiling::default()).menu();
             // The tile for one row, and the one for the most.

@@ -20,9 +20,10 @@ pub struct Field {
     pub bits: Vec<Vec<Option<usize>>>,
 }
 
-/// The struct's fields, then the unpacked ones.
+/// The struct's fields, those of the row's header as if they followed it, then the unpacked ones.
 pub fn fields(input: &DeriveInput) -> syn::Result<Vec<Field>> {
     let (attributes, mut scope) = (Attributes::parse(input)?, layout::scope(input)?);
+    layout::add_header(&mut scope, &attributes.header)?;
     for table in &attributes.tables {
         // An included file may not be at hand, and few layouts depend on one.
         let _ = tables::declare(&mut scope, table);
