@@ -158,6 +158,13 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let one = (1, direct(1, 16));
     match isa {
         Isa::Portable => vec![(2, direct(1, 16)), (usize::MAX, expanded(4, 16, 512))],
+        // Winograd's inner product needs the registers of two more rows.
+        Isa::Avx2 if signature.mode() == Mode::Quantized => {
+            vec![one, (2, direct(2, 16)), (8, direct(4, 16)), (usize::MAX, expanded(4, 16, 512))]
+        }
+        Isa::Avx2 | Isa::AvxVnni if in_pairs => {
+            vec![one, (2, direct(2, 16)), (few, direct(4, 16)), (usize::MAX, expanded(6, 16, 512))]
+        }
         Isa::Avx2 | Isa::AvxVnni => {
             vec![one, (2, direct(2, 16)), (few, direct(4, 16)), (usize::MAX, expanded(5, 16, 1024))]
         }

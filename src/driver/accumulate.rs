@@ -6,6 +6,7 @@ use nibblesmith_dsl::panel::{LINE, PANEL};
 use nibblesmith_dsl::space::MAX_PANELS;
 
 use super::{Blocking, Plan, ThreadScratch, chunks};
+use crate::affine::internal::bytes_mut;
 use crate::memory::prefetch;
 use crate::panels::Panels;
 
@@ -24,30 +25,34 @@ impl Plan<'_> {
         let (data, tiles) = (&data[..], rows.div_ceil(tile.m));
         let sums = &mut scratch.sums[..tiles * tile.m * blocking.window];
         let expanded = &mut scratch.expanded[..blocking.expanded_bytes];
-        sums.fill(0.0);
-        // A slab starts where fields are stored, so its start is the size of what is before it.
-        let offset = |panel: usize, block: usize| panel * panel_bytes + layout.bytes_of(block);
+        bytes_mut(sums).fill(0);
         let last_panel = (columns.end - 1) / PANEL;
         for slab in chunks(0..blocking.blocks, blocking.slab) {
-            let slab_bytes = layout.bytes_of(slab.len());
+            // A slab starts where fields are stored, so its start is the size of what is before it.
+            let (slab_start, slab_end) = (layout.bytes_of(slab.start), layout.bytes_of(slab.end));
+            let slab_bytes = slab_end - slab_start;
             for strip in columns.clone().step_by(tile.n) {
                 // Past the last panel a tile reads that one again, into columns that nobody finishes.
                 let packed = |index: usize| {
-                    &data[offset(last_panel.min(strip / PANEL + index), slab.start)..][..slab_bytes]
+                    &data[last_panel.min(strip / PANEL + index) * panel_bytes + slab_start..]
+                        [..slab_bytes]
                 };
                 let panels = self.readable(std::array::from_fn(packed), slab.len(), expanded);
                 // Direct tiles prefetch as they go. For the others, what is expanded next arrives
                 // in shares while they multiply.
-                let (next_strip, next_block) = following(blocking, &columns, strip + tile.n, &slab);
-                let upcoming =
-                    (next_strip / PANEL..).take(if tile.expanded { tile.n / PANEL } else { 0 });
-                let skip = offset(next_strip / PANEL, next_block)
-                    .wrapping_sub(offset(strip / PANEL, slab.end))
-                    as isize;
+                let next = if strip + tile.n < columns.end {
+                    (strip + tile.n) / PANEL * panel_bytes + slab_start
+                } else if slab.end < blocking.blocks {
+                    columns.start / PANEL * panel_bytes + slab_end
+                } else {
+                    (strip + tile.n) / PANEL * panel_bytes
+                };
+                let upcoming = if tile.expanded { tile.n / PANEL } else { 0 };
+                let skip = next.wrapping_sub(strip / PANEL * panel_bytes + slab_end) as isize;
                 let share = slab_bytes.div_ceil(tiles).next_multiple_of(LINE);
                 for index in 0..tiles {
                     for start in
-                        upcoming.clone().map(|panel| offset(panel, next_block) + index * share)
+                        (0..upcoming).map(|panel| next + panel * panel_bytes + index * share)
                     {
                         prefetch(data.get(start..start + share).unwrap_or_default());
                     }
@@ -94,21 +99,5 @@ impl Plan<'_> {
             }
         }
         panels
-    }
-}
-
-/// The first column and block of what follows the strip that ends at `strip_end`.
-fn following(
-    blocking: &Blocking,
-    columns: &Range<usize>,
-    strip_end: usize,
-    slab: &Range<usize>,
-) -> (usize, usize) {
-    if strip_end < columns.end {
-        (strip_end, slab.start)
-    } else if slab.end < blocking.blocks {
-        (columns.start, slab.end)
-    } else {
-        (strip_end, 0)
     }
 }

@@ -20,6 +20,11 @@ const BAND_ROWS: usize = 256;
 const WIDE_WINDOW: usize = 128;
 /// Enough that a thread which starts late or runs slowly holds up little.
 const TASKS_PER_THREAD: usize = 16;
+/// Enough that bands alone can be tasks.
+const BANDS_PER_THREAD: usize = 4;
+/// Up to this K, finishing is much of the work, so bands are short and their sums stay near.
+const SHALLOW: usize = 256;
+const SHALLOW_BAND_ROWS: usize = 96;
 /// The least work that is worth a task: about two microseconds.
 const TASK_PRODUCTS: usize = 48 << 10;
 const TASK_ACTIVATIONS: usize = 8 << 10;
@@ -61,14 +66,18 @@ impl Blocking {
         };
         let strips = n.div_ceil(tile.n);
         // Rows are divided for the cache, and further only if the columns cannot occupy every thread.
-        let cached_tiles = (BAND_BYTES / (slab * block_bytes)).min(BAND_ROWS / tile.m);
-        let band_tiles = even_part(
-            pass_tiles,
-            cached_tiles.min(pass_tiles.div_ceil(tasks.min(2 * threads).div_ceil(strips))),
-        );
-        let share_strips = strips.div_ceil(tasks.div_ceil(pass_tiles.div_ceil(band_tiles)));
-        // One strip at a time reads the weights as a single stream.
-        let window_strips = if band_tiles * tile_bytes <= BAND_BYTES {
+        let has_one_slab = slab == blocks.max(1);
+        let most_rows = if k <= SHALLOW { SHALLOW_BAND_ROWS } else { BAND_ROWS };
+        let cached_tiles = (BAND_BYTES / (slab * block_bytes)).min(most_rows / tile.m);
+        let thread_tiles = pass_tiles.div_ceil(tasks.min(2 * threads).div_ceil(strips));
+        let band_tiles = even_part(pass_tiles, cached_tiles.min(thread_tiles));
+        let bands = pass_tiles.div_ceil(band_tiles);
+        // Where bands are enough, each is prepared and used by one thread, in its own cache.
+        let shares = if bands >= BANDS_PER_THREAD * threads { 1 } else { tasks.div_ceil(bands) };
+        let share_strips = strips.div_ceil(shares);
+        // One strip at a time reads the weights as a single stream, as any number does that have
+        // one slab. Wider windows are cheaper to finish.
+        let window_strips = if band_tiles * tile_bytes <= BAND_BYTES && !has_one_slab {
             1
         } else {
             even_part(share_strips, WIDE_WINDOW / tile.n)

@@ -32,6 +32,7 @@ static ENGINE: LazyLock<Tera> = LazyLock::new(|| {
         "i16/fold",
         "quantized/prepare",
         "quantized/expand",
+        "quantized/cancel",
         "quantized/block",
         "quantized/multiply",
         "f32/prepare",

@@ -25,7 +25,11 @@ context! {
     struct SpanFloat { name: &'static str, group: usize, small: Option<usize> }
 
     /// What only `quantized` activations need.
-    struct Quantized { in_pairs: bool }
+    struct Quantized {
+        in_pairs: bool,
+        /// Whether expanded tiles use Winograd's inner product, which spares the multipliers.
+        winograd: bool,
+    }
 }
 
 pub(super) fn wide(signature: &Signature, step: usize) -> Option<Wide> {
@@ -50,5 +54,6 @@ pub(super) fn wide(signature: &Signature, step: usize) -> Option<Wide> {
 
 pub(super) fn quantized(signature: &Signature, isa: Isa) -> Option<Quantized> {
     let in_pairs = !matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni);
-    (signature.mode() == Mode::Quantized).then_some(Quantized { in_pairs })
+    (signature.mode() == Mode::Quantized)
+        .then_some(Quantized { in_pairs, winograd: isa == Isa::Avx2 })
 }
