@@ -12,7 +12,7 @@ pub struct Case {
     pub op: String,
     pub params: Value,
     /// The absolute and the relative error allowed.
-    tolerance: [f64; 2],
+    pub tolerance: [f64; 2],
     tensors: HashMap<String, Tensor>,
 }
 

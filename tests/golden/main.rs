@@ -8,6 +8,9 @@ mod checkpoints;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;
+mod iree;
+mod linear;
+mod onednn;
 
 use std::io::Write;
 use std::panic::catch_unwind;
@@ -20,6 +23,8 @@ fn check(family: &str, case: &Case) {
         "affine" => affine::check(case),
         "checkpoints" => checkpoints::check(case),
         "ggml" => ggml::check(case),
+        "iree" => iree::check(case),
+        "onednn" if case.op == "linear" => onednn::check(case, &linear::Linear),
         _ => panic!("nothing runs the family `{family}`"),
     }
 }

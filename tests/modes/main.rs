@@ -1,7 +1,9 @@
 //! The activation modes and the types of outputs, as a user calls them.
 #![forbid(unsafe_code)]
 
+mod bounds;
 mod outputs;
+mod quantized;
 
 use fastrand::Rng;
 

@@ -11,7 +11,7 @@ const K: usize = 32;
 
 #[derive(Kernel)]
 #[kernel(weights = Q8_0)]
-struct Linear;
+pub struct Linear;
 
 #[derive(Epilogue)]
 #[epilogue(acc * gain[m] + bias[n] + alpha * skip[m][n])]
