@@ -180,7 +180,7 @@ impl<'a> Quantizer<'a> {
     }
 }
 
-fn check_importance(importance: &[f32], k: usize) -> Result<()> {
+pub(crate) fn check_importance(importance: &[f32], k: usize) -> Result<()> {
     let given = importance.len();
     ensure!(given == k, "the importance has {given} values, but the matrix has k = {k} columns");
     for (column, value) in importance.iter().enumerate() {

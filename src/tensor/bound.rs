@@ -105,10 +105,25 @@ impl<'d, 'a> Bound<'d, 'a> {
         read.ty.unwrap_or_else(|| self.element(read.pieces[0].member))
     }
 
-    /// The dimensions that a tensor is declared with.
-    pub fn declared_shape(&self, member: usize) -> Result<Vec<usize>> {
-        let shape = &self.declaration.members[member].shape;
-        shape.iter().map(|dimension| self.length(&dimension.length)).collect()
+    /// The dimensions that a tensor may have. The first are those that it is declared with.
+    pub fn allowed_shapes(&self, member: usize) -> Result<Vec<Vec<usize>>> {
+        let declared = &self.declaration.members[member].shape;
+        let lengths = declared.iter().map(|dimension| self.length(&dimension.length));
+        let mut shapes = vec![lengths.collect::<Result<Vec<_>>>()?];
+        for axis in (0..declared.len()).filter(|&axis| declared[axis].may_be_one) {
+            for mut shape in shapes.clone() {
+                shape[axis] = 1;
+                shapes.push(shape);
+            }
+        }
+        Ok(shapes)
+    }
+
+    /// The level of each code of a record. The matrix is not empty.
+    pub fn levels(&self) -> Result<Vec<f32>> {
+        let (form, codes) = (self.form, 0..1 << self.form.code_type().width());
+        let patterns: Vec<i64> = codes.map(|code| (code ^ form.flip()).into()).collect();
+        Ok(Evaluator::tabulate(self, &form.level, form.code, &patterns)?)
     }
 
     /// Whether `g` is looked up in a tensor.
@@ -130,7 +145,7 @@ impl<'d, 'a> Bound<'d, 'a> {
     fn count_groups(&mut self, member: usize, axis: usize) -> Result<usize> {
         self.groups = 1;
         let (name, given) = (&self.declaration.members[member].name, self.elements(member));
-        let mut shape = self.declared_shape(member)?;
+        let mut shape = self.allowed_shapes(member)?.swap_remove(0);
         shape.remove(axis);
         let each = shape.into_iter().fold(1, usize::saturating_mul);
         ensure!(
@@ -151,16 +166,10 @@ impl<'d, 'a> Bound<'d, 'a> {
         length.try_into().map_err(|_| Error::new(format!("the length `{text}` is {length}")))
     }
 
-    fn check_length(&mut self, member: usize, groups: &str) -> Result<()> {
+    /// `groups` ends the message of an error.
+    pub fn check_length(&mut self, member: usize, groups: &str) -> Result<()> {
         let (declared, given) = (&self.declaration.members[member], self.elements(member));
-        let full = self.declared_shape(member)?;
-        let mut shapes = vec![full.clone()];
-        for axis in (0..full.len()).filter(|&axis| declared.shape[axis].may_be_one) {
-            for mut shape in shapes.clone() {
-                shape[axis] = 1;
-                shapes.push(shape);
-            }
-        }
+        let shapes = self.allowed_shapes(member)?;
         let size =
             |shape: &Vec<usize>| shape.iter().fold(1, |all: usize, &one| all.saturating_mul(one));
         if let Some(shape) = shapes.iter().find(|shape| size(shape) == given) {
@@ -171,12 +180,13 @@ impl<'d, 'a> Bound<'d, 'a> {
             declared.shape.iter().map(|dimension| self.declaration.text(&dimension.length));
         let sizes: Vec<_> = shapes.iter().map(|shape| size(shape).to_string()).collect();
         Err(Error::new(format!(
-            "`{}` has {given} values, but a {} x {} matrix needs {}: [{}] is {full:?}{groups}",
+            "`{}` has {given} values, but a {} x {} matrix needs {}: [{}] is {:?}{groups}",
             declared.name,
             self.n,
             self.k,
             sizes.join(" or "),
-            written.collect::<Vec<_>>().join(", ")
+            written.collect::<Vec<_>>().join(", "),
+            shapes[0]
         )))
     }
 }

@@ -7,12 +7,14 @@
 //! | evaluate formulas for many weights at once | `evaluate`, on a `grid` |
 //! | lay groups out in whole blocks | `groups` |
 //! | read records | `reader` |
+//! | or choose and write them | `quantize` |
 
 mod bound;
 mod evaluate;
 mod floats;
 mod grid;
 mod groups;
+mod quantize;
 mod reader;
 mod tensors;
 mod value;
@@ -72,6 +74,52 @@ pub trait TensorScheme<'a>: Sized {
         reader::dequantize(Self::declaration(), &self.values(), shape)
     }
 
+    /// Encodes a matrix of `[n, k]` weights, given row by row, with a small squared error.
+    ///
+    /// `self` has the settings. The tensors of codes, scales, zero points and offsets are made
+    /// anew, so they may be empty: they say only which float type to use, and whether an optional
+    /// one is wanted. Other tensors, such as `g_idx`, are copied. A float field that multiplies or
+    /// divides every scale is chosen too, if it is 0.
+    ///
+    /// ```
+    /// use nibblesmith::{TensorScheme, formats::Awq};
+    ///
+    /// let values: Vec<f32> = (0..8 * 64).map(|i| (i % 16 - 3) as f32 * 0.25).collect();
+    /// let tensors = Awq { group: 32, ..Default::default() }.quantize(&values, [8, 64])?;
+    /// assert_eq!(tensors.lend().dequantize([8, 64])?, values);
+    /// # Ok::<(), nibblesmith::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `values` is not exactly the matrix, one of them is NaN or infinite, a setting is wrong,
+    /// or the scheme's scales are quantized themselves.
+    fn quantize(
+        &self,
+        values: &[f32],
+        shape: [usize; 2],
+    ) -> Result<Tensors<'static, Self::Lent<'static>>> {
+        quantize::quantize(Self::declaration(), &self.values(), values, shape, None)
+            .map(Tensors::new)
+    }
+
+    /// Like [`quantize`](Self::quantize), with an importance for each of the `k` columns, as in
+    /// [`Scheme::quantize_weighted`](crate::Scheme::quantize_weighted).
+    fn quantize_weighted(
+        &self,
+        values: &[f32],
+        shape: [usize; 2],
+        importance: &[f32],
+    ) -> Result<Tensors<'static, Self::Lent<'static>>> {
+        let held = quantize::quantize(
+            Self::declaration(),
+            &self.values(),
+            values,
+            shape,
+            Some(importance),
+        );
+        held.map(Tensors::new)
+    }
+
     /// Fills in each tensor that is empty or `None` from a file. `find` takes a field's name, and
     /// gives the type as safetensors spells it (`"I32"`, `"BF16"`) and the bytes.
     ///
@@ -96,6 +144,7 @@ pub mod internal {
     };
     pub use nibblesmith_dsl::types::{Number, Type};
 
+    pub use super::quantize::quantize;
     pub use super::reader::{dequantize, open};
     pub use super::tensors::{Held, load};
     pub use super::value::{Field, Value};

@@ -99,12 +99,8 @@ fn records<'a>(bound: &Bound<'a, 'a>, case: &'a Case, groups: &Groups) -> Result
     let (numerics, form) = (&case.numerics, bound.form);
     let mut matrix = Matrix::new([bound.n, bound.k]);
     if numerics.map == Map::Given {
-        let patterns: Vec<i64> =
-            (0..1 << numerics.code_bits).map(|code| (code ^ form.flip()).into()).collect();
-        matrix.levels = match groups.cells.is_empty() {
-            true => vec![0.0; patterns.len()],
-            false => Evaluator::tabulate(bound, &form.level, form.code, &patterns)?,
-        };
+        let unused = vec![0.0; 1 << numerics.code_bits];
+        matrix.levels = if groups.cells.is_empty() { unused } else { bound.levels()? };
     }
     if groups.cells.is_empty() {
         return Ok(Records::new(numerics, matrix, |_, _, _, words: &mut [Words]| {

@@ -7,6 +7,7 @@ mod codebooks;
 mod formats;
 mod random;
 mod rows;
+mod tensors;
 mod user;
 
 use fastrand::Rng;

@@ -1,0 +1,161 @@
+//! One quantizer for every tensor scheme. The search is that of block schemes.
+//!
+//! | stage | module |
+//! |---|---|
+//! | work out what the formulas leave to choose | `knobs` |
+//! | find the weights that share those choices, and make them | `sets` |
+//! | write the bits where the reader would look for them | here |
+
+mod knobs;
+mod sets;
+
+use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::tensor::Declaration;
+
+use super::bound::Bound;
+use super::evaluate::{Evaluator, Located};
+use super::groups::{Groups, panel_rows};
+use super::tensors::Held;
+use super::value::Value;
+use crate::error::ensure;
+use crate::quantize::check_importance;
+use crate::{Error, Result};
+use knobs::{Knobs, Roles};
+use sets::Sets;
+
+/// A tensor may take this many bytes for each weight. Beyond that, a setting is absurd.
+const MAX_BYTES_PER_WEIGHT: usize = 64;
+
+/// As [`TensorScheme::quantize_weighted`](super::TensorScheme::quantize_weighted), or without
+/// importance. There is one of `settings` for each member.
+pub fn quantize(
+    declaration: &Declaration,
+    settings: &[Value],
+    weights: &[f32],
+    shape: [usize; 2],
+    importance: Option<&[f32]>,
+) -> Result<Vec<Held<'static>>> {
+    let held =
+        Bound::new(declaration, settings, shape).and_then(|bound| run(bound, weights, importance));
+    held.map_err(|error| Error::new(format!("{}: {error}", declaration.name)))
+}
+
+fn run(
+    mut bound: Bound,
+    weights: &[f32],
+    importance: Option<&[f32]>,
+) -> Result<Vec<Held<'static>>> {
+    let (n, k, form, given) = (bound.n, bound.k, bound.form, weights.len());
+    ensure!(given == n * k, "a {n} x {k} matrix has {} values, but {given} were given", n * k);
+    importance.map(|all| check_importance(all, k)).transpose()?;
+    if let Some(at) = weights.iter().position(|weight| !weight.is_finite()) {
+        let (row, column, weight) = (at / k, at % k, weights[at]);
+        ensure!(
+            false,
+            "the weight in row {row}, column {column} is {weight}; weights must be finite"
+        );
+    }
+    let roles = Roles::new(&bound)?;
+    let mut tensors = blank_tensors(&mut bound, &roles)?;
+    let blanks = tensors.clone();
+    let mut bound: Bound = bound;
+    bound.values = with_tensors(&bound.values, &blanks);
+    let groups = bound.check()?;
+
+    if !weights.is_empty() {
+        let knobs = Knobs::new(&mut bound, &roles, weights)?;
+        let sets = Sets::new(&bound, &groups, &roles)?;
+        let (codes, patterns) = sets.quantize(&bound, &knobs, weights, importance)?;
+        let (columns, cells) = ((0..k as u32).collect::<Vec<_>>(), groups.representatives());
+        let code = |row: usize, column: usize| u32::from(codes[row * k + column]) ^ form.flip();
+        write(&bound, form.code, &columns, code, &mut tensors)?;
+        for (role, knob) in knobs.shared.iter().enumerate() {
+            let Some((knob, read)) = knob.as_ref().zip(roles.shared[role]) else { continue };
+            let pattern = |row, cell| patterns[sets.of(row, cell)][role] ^ knob.flip;
+            write(&bound, read, &cells, pattern, &mut tensors)?;
+        }
+    }
+    Ok(with_tensors(&bound.values, &tensors).into_iter().map(Held::copied).collect())
+}
+
+/// Zeros for each tensor that the quantizer writes.
+fn blank_tensors(bound: &mut Bound, roles: &Roles) -> Result<Vec<Option<Vec<u8>>>> {
+    let (n, k, members) = (bound.n, bound.k, &bound.declaration.members);
+    let given: Vec<_> = (0..members.len()).filter(|&at| roles.is_given(bound, at)).collect();
+    for member in given {
+        ensure!(
+            n * k == 0 || !bound.bytes(member).is_empty(),
+            "`{}` is empty, but the quantizer does not choose it; give it with the settings",
+            members[member].name
+        );
+        if bound.tensors(false).contains(&member) {
+            bound.check_length(member, "")?;
+        }
+    }
+    // A listed group beyond this is an error, and not a reason for huge tensors.
+    bound.groups =
+        Groups::count(bound, true)?.min(if bound.lists_groups() { k } else { usize::MAX });
+    let blank = |member: usize| {
+        if !matches!(bound.values[member], Value::Tensor(..)) || roles.is_given(bound, member) {
+            return Ok(None);
+        }
+        // A tensor that may be shared stays so, if the one in the settings is.
+        let (size, given) = (bound.element(member).width() as usize / 8, bound.bytes(member).len());
+        let bytes =
+            |shape: &Vec<usize>| shape.iter().fold(size, |all, &one| all.saturating_mul(one));
+        let lengths: Vec<usize> = bound.allowed_shapes(member)?.iter().map(bytes).collect();
+        let length = if lengths.contains(&given) { given } else { lengths[0] };
+        ensure!(
+            length / MAX_BYTES_PER_WEIGHT <= (n * k).max(1 << 20),
+            "`{}` would take {length} bytes for a {n} x {k} matrix",
+            members[member].name
+        );
+        Ok(Some(vec![0; length]))
+    };
+    (0..members.len()).map(blank).collect()
+}
+
+fn with_tensors<'a>(values: &[Value<'a>], tensors: &'a [Option<Vec<u8>>]) -> Vec<Value<'a>> {
+    let replaced = values.iter().zip(tensors).map(|pair| match pair {
+        (&Value::Tensor(ty, _), Some(bytes)) => Value::Tensor(ty, bytes),
+        (&value, _) => value,
+    });
+    replaced.collect()
+}
+
+/// Stores `pattern(row, index)` as the value of `read` at each row and each of `columns`.
+fn write(
+    bound: &Bound,
+    read: usize,
+    columns: &[u32],
+    pattern: impl Fn(usize, usize) -> u32,
+    tensors: &mut [Option<Vec<u8>>],
+) -> Result<()> {
+    for rows in (0..bound.n.div_ceil(PANEL)).map(|panel| panel_rows(bound, panel)) {
+        let evaluator = Evaluator::new(bound, rows.clone(), columns);
+        for Located { member, at, width, to } in evaluator.locate(read)? {
+            let bytes = tensors[member].as_mut().expect("what is chosen has a blank tensor");
+            for (index, places) in evaluator.full(at)?.chunks_exact(rows.len()).enumerate() {
+                for (row, &at) in rows.clone().zip(places) {
+                    // A negative integer of more than 32 bits has its sign extended.
+                    store(
+                        bytes,
+                        at as usize,
+                        width,
+                        (i64::from(pattern(row, index) as i32) >> to) as u64,
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn store(bytes: &mut [u8], at: usize, width: u32, value: u64) {
+    let mut mask = u64::MAX >> (64 - width) << (at % 8);
+    let mut value = value << (at % 8);
+    for byte in &mut bytes[at / 8..(at + width as usize).div_ceil(8)] {
+        *byte = *byte & !mask as u8 | (value & mask) as u8;
+        (mask, value) = (mask >> 8, value >> 8);
+    }
+}
