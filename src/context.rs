@@ -78,7 +78,7 @@ impl Context {
 
     /// The variant that this context runs for `m` rows of activations.
     pub fn variant(&self, w: &Packed, m: usize) -> Variant {
-        w.select(m, self.threads())
+        w.menu.select(m, self.threads())
     }
 
     /// Like [`Packed::matmul`], on slices or on [`Rows`] and [`RowsMut`]. `x` and `y` may have
@@ -104,7 +104,7 @@ impl Context {
         let geometry = Geometry::new(&x, &y, w.shape())?;
         let variant = self.variant(w, geometry.m);
         // SAFETY: a `Packed` pairs panels with their kernel's routines, for a set that was detected.
-        let plan = unsafe { Plan::new(&w.panels, variant.inner, w.routines(variant)) };
+        let plan = unsafe { Plan::new(&w.panels, variant.inner, w.menu.routines(variant)) };
         let codec = x.coding.map(|(quantizer, _)| Codec::new(quantizer, "x")).transpose()?;
         let rows = Strided { values: X::values(x.data), stride: geometry.x_stride, k: w.panels.k };
         self.run(&plan, geometry, (&rows, codec), y, &epilogue)

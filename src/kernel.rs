@@ -253,16 +253,21 @@ impl KernelSpec {
         self.open.ok_or_else(tensors)?(self.signature.numerics(), bytes, shape)
     }
 
-    fn pack(&'static self, records: &Records) -> Result<Packed> {
+    /// The instruction set to pack for.
+    pub(crate) fn cpu(&self) -> Result<Isa> {
         self.require(!self.tiles.is_empty(), "cpu")?;
         settings::default_threads()?;
-        let isa = settings::active_isa()?;
+        self.warn_if_unoptimized();
+        settings::active_isa()
+    }
+
+    fn pack(&'static self, records: &Records) -> Result<Packed> {
+        let isa = self.cpu()?;
         let panels = Panels::pack_rows(
             &self.signature,
             records.matrix.clone(),
             &|first, rows, block, words| records.read_rows(first, rows, block, words),
         )?;
-        self.warn_if_unoptimized();
         Packed::new(self, isa, panels)
     }
 

@@ -5,6 +5,7 @@
 //! - [`Kernel`](trait@Kernel) generates kernels for one scheme or a list, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
+//! - [`conv`] runs convolutions with the same schemes and epilogues.
 //! - [`affine`] quantizes and dequantizes tensors as PyTorch, ONNX, IREE and Burn do.
 //! - [`gpu`] plans the same products for CUDA and WGSL.
 //! - [`gguf`] reads model files.
@@ -89,6 +90,10 @@ pub mod internal {
     #[cfg(feature = "wgpu")]
     pub mod wgpu {
         pub use crate::wgpu::internal::*;
+    }
+
+    pub mod conv {
+        pub use crate::conv::internal::*;
     }
 
     pub mod gpu {

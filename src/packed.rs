@@ -17,27 +17,15 @@ use crate::{Context, Epilogue, Float, Result, cpu, settings};
 /// It is one type for every scheme, and any number of threads may multiply by it at once.
 #[derive(Clone)]
 pub struct Packed {
-    spec: &'static KernelSpec,
     pub(crate) panels: Panels,
-    /// Of an instruction set that this processor has.
-    space: Space,
-    winners: Winners,
+    pub(crate) menu: Menu,
 }
 
 impl Packed {
     /// `panels` were packed with the signature of `spec`, and this processor has `isa`.
     pub(crate) fn new(spec: &'static KernelSpec, isa: Isa, panels: Panels) -> Result<Self> {
-        let (space, chosen) = (spec.space(isa), settings::run_time_lock()?);
-        let locks: Vec<_> = chosen.as_deref().into_iter().chain([&spec.lock]).collect();
-        let usable = |variant| spec.can_run(&space, variant);
-        let winners = Winners::new(
-            &locks,
-            cpu::device(),
-            &spec.signature().fingerprint(),
-            [panels.n, panels.k],
-            usable,
-        );
-        Ok(Self { spec, panels, space, winners })
+        let menu = Menu::new(spec, isa, &spec.signature().fingerprint(), [panels.n, panels.k])?;
+        Ok(Self { panels, menu })
     }
 
     /// Computes `y[m, n] = x[m, k] * w[n, k]^T`, where `m` is `x.len() / k` (or `y.len() / n` if
@@ -81,10 +69,35 @@ impl Packed {
 
     /// The variant that [`matmul`](Self::matmul) runs for `m` rows of activations.
     pub fn variant(&self, m: usize) -> Variant {
-        self.select(m, Pool::global().threads())
+        self.menu.select(m, Pool::global().threads())
+    }
+}
+
+/// The variants that calls on one matrix choose from.
+#[derive(Clone)]
+pub(crate) struct Menu {
+    pub spec: &'static KernelSpec,
+    /// Of an instruction set that this processor has.
+    space: Space,
+    winners: Winners,
+}
+
+impl Menu {
+    /// This processor has `isa`. Lock files know the kernel by `fingerprint`.
+    pub fn new(
+        spec: &'static KernelSpec,
+        isa: Isa,
+        fingerprint: &str,
+        shape: [usize; 2],
+    ) -> Result<Self> {
+        let (space, chosen) = (spec.space(isa), settings::run_time_lock()?);
+        let locks: Vec<_> = chosen.as_deref().into_iter().chain([&spec.lock]).collect();
+        let usable = |variant| spec.can_run(&space, variant);
+        let winners = Winners::new(&locks, cpu::device(), fingerprint, shape, usable);
+        Ok(Self { spec, space, winners })
     }
 
-    pub(crate) fn select(&self, m: usize, threads: usize) -> Variant {
+    pub fn select(&self, m: usize, threads: usize) -> Variant {
         let winner = self.winners.nearest(&self.space, m, threads);
         Variant {
             inner: winner.unwrap_or_else(|| self.space.default_for(m)),
@@ -93,7 +106,7 @@ impl Packed {
     }
 
     /// The code of a variant that [`select`](Self::select) returned.
-    pub(crate) fn routines(&self, variant: Variant) -> Routines {
+    pub fn routines(&self, variant: Variant) -> Routines {
         self.spec
             .routines(variant.inner.tile)
             .expect("defaults are compiled, and winners were checked")
@@ -104,8 +117,8 @@ impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut fields = f.debug_struct("Packed");
         fields
-            .field("scheme", &self.spec.scheme)
-            .field("kernel", &self.spec.signature().fingerprint())
+            .field("scheme", &self.menu.spec.scheme)
+            .field("kernel", &self.menu.spec.signature().fingerprint())
             .field("shape", &self.shape())
             .finish()
     }

@@ -21,7 +21,8 @@ const MATRIX: [usize; 2] = [8192, 4096];
 fn main() -> Result<()> {
     let threads = Context::new().threads();
     let python = std::env::var_os("NIBBLESMITH_PYTHON");
-    let peers = python.map(|python| Peers::start(&python, threads)).transpose()?;
+    let peers =
+        python.map(|python| Peers::start(&python, "affine/peers.py", threads)).transpose()?;
     let versions = peers.as_ref().map_or("no peers", |peers| &peers.versions);
     println!("Threads: {threads}; {versions}.\n");
     println!(

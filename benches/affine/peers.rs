@@ -1,4 +1,4 @@
-//! PyTorch and ONNX Runtime, in a Python process that waits while the other sides are timed.
+//! Peers such as PyTorch, in a Python process that waits while the other sides are timed.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -11,12 +11,10 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn start(python: &std::ffi::OsStr, threads: usize) -> Result<Self> {
+    /// `script` is a path in `benches`.
+    pub fn start(python: &std::ffi::OsStr, script: &str, threads: usize) -> Result<Self> {
         let process = Command::new(python)
-            .args([
-                concat!(env!("CARGO_MANIFEST_DIR"), "/benches/affine/peers.py"),
-                &threads.to_string(),
-            ])
+            .args([format!("{}/benches/{script}", env!("CARGO_MANIFEST_DIR")), threads.to_string()])
             // PyTorch allocates its results. With these, glibc hands it the same pages again.
             .envs([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "17179869184")])
             .stdin(Stdio::piped())

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::GENERATOR_VERSION;
-use crate::signature::Signature;
+use crate::signature::{Op, Signature};
 use crate::space::Tiling;
 
 /// The environment variable. Cargo rebuilds the deriving crates when its value changes.
@@ -25,6 +25,8 @@ pub struct Description {
     pub source: PathBuf,
     /// Its numerics and mode.
     pub signature: Signature,
+    /// What it computes.
+    pub op: Op,
     /// The names in its `backends`.
     pub backends: Vec<String>,
     /// Its `#[tiling]`.
@@ -43,6 +45,7 @@ impl Display for Description {
             self.source.display()
         )?;
         writeln!(f, "signature {}\nbackends {}", self.signature, self.backends.join(" "))?;
+        writeln!(f, "op {}", self.op.name())?;
         let Tiling { m, n, k } = &self.tiling;
         writeln!(f, "m {m:?}\nn {n:?}\nk {k:?}")
     }
@@ -77,6 +80,7 @@ impl FromStr for Description {
             manifest_folder: value("manifest")?.into(),
             source: value("source")?.into(),
             signature: value("signature")?.parse()?,
+            op: if value("op")? == Op::Conv.name() { Op::Conv } else { Op::Matmul },
             backends: value("backends")?.split(' ').map(String::from).collect(),
             tiling: Tiling { m: list("m")?, n: list("n")?, k: list("k")? },
         })
@@ -97,6 +101,7 @@ mod tests {
             signature: "block=32 bits=4 map=linear:-8 scale=f16/32 activations=f32"
                 .parse()
                 .unwrap(),
+            op: Op::Conv,
             backends: vec!["cpu".into(), "cuda".into()],
             tiling: Tiling { m: vec![1, 4], n: vec![], k: vec![256] },
         };

@@ -10,7 +10,7 @@ use syn::{
 
 use crate::gpu;
 use crate::numerics::Numerics;
-use crate::signature::{Mode, Signature};
+use crate::signature::{Mode, Op, Signature};
 use crate::space::Tiling;
 use crate::tensor;
 
@@ -32,15 +32,6 @@ pub struct Kernel {
     pub gpus: Vec<gpu::Backend>,
     /// Its `#[tiling]`.
     pub tiling: Tiling,
-}
-
-/// The value of `op`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Op {
-    /// A matrix product, the default.
-    Matmul,
-    /// A convolution.
-    Conv,
 }
 
 struct Activations {
@@ -124,6 +115,10 @@ impl Kernel {
             if !self.gpus.is_empty() && !mode.runs_on_gpus() {
                 let name = mode.name();
                 let message = format!("`{name}` activations run only on the `cpu` back end");
+                return Err(Error::new(*span, message));
+            }
+            if self.op == Op::Conv && !mode.convolves() {
+                let message = "a convolution's activations are `f32` or `quantized`";
                 return Err(Error::new(*span, message));
             }
             Signature::new(numerics.clone(), mode).map_err(|reason| Error::new(*span, reason))

@@ -58,9 +58,39 @@ impl Mode {
         }
     }
 
+    /// Whether convolutions have it.
+    pub fn convolves(self) -> bool {
+        self.group().is_none()
+    }
+
     /// Whether the GPU back ends have it.
     pub fn runs_on_gpus(self) -> bool {
         self != Self::Quantized
+    }
+}
+
+/// What a kernel computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// A matrix product, the default.
+    Matmul,
+    /// A convolution.
+    Conv,
+}
+
+impl Op {
+    /// As `op` spells it.
+    pub fn name(self) -> &'static str {
+        if self == Self::Conv { "conv" } else { "matmul" }
+    }
+
+    /// The key of such a kernel's measurements and lock entries.
+    pub fn fingerprint(self, signature: &Signature) -> String {
+        if self == Self::Conv {
+            crate::conv::fingerprint(signature)
+        } else {
+            signature.fingerprint()
+        }
     }
 }
 

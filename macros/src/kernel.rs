@@ -8,7 +8,7 @@ use nibblesmith_dsl::description::{self, Description};
 use nibblesmith_dsl::kernel::Kernel;
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::numerics::{Map, Numerics};
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::signature::{Mode, Op, Signature};
 use nibblesmith_dsl::space::Tiling;
 use nibblesmith_dsl::{same_name, stable_hash};
 use proc_macro2::TokenStream;
@@ -182,7 +182,7 @@ fn expand(
             const _: &[u8] = ::core::include_bytes!(#path);
         )
     });
-    let variable = description::VARIABLE;
+    let (variable, implemented) = (description::VARIABLE, kernel_trait(kernel.op));
     let package = std::env::var("CARGO_PKG_NAME").unwrap_or_default();
     let (optimized, count, Tiling { m, n, k }) = (is_optimized(), specs.len(), &kernel.tiling);
     Ok(quote! {
@@ -192,7 +192,7 @@ fn expand(
             const _: ::core::option::Option<&str> = ::core::option_env!(#variable);
         }
 
-        impl ::nibblesmith::Kernel for #name {
+        impl #implemented for #name {
             type Weights<'w> = #weights;
 
             fn specs() -> &'static [::nibblesmith::internal::KernelSpec] {
@@ -214,13 +214,21 @@ fn expand(
 /// The error, and an impl that keeps uses of the kernel from adding more.
 fn stand_in(input: &DeriveInput, weights: TokenStream, error: Option<Error>) -> TokenStream {
     let (name, error) = (&input.ident, error.map(Error::into_compile_error));
+    let implemented = kernel_trait(Kernel::parse(input).map_or(Op::Matmul, |kernel| kernel.op));
     let (parameters, arguments, bounds) = input.generics.split_for_impl();
     quote! {
         #error
-        impl #parameters ::nibblesmith::Kernel for #name #arguments #bounds {
+        impl #parameters #implemented for #name #arguments #bounds {
             type Weights<'w> = #weights;
             fn specs() -> &'static [::nibblesmith::internal::KernelSpec] { ::core::unreachable!() }
         }
+    }
+}
+
+fn kernel_trait(op: Op) -> TokenStream {
+    match op {
+        Op::Matmul => quote!(::nibblesmith::Kernel),
+        Op::Conv => quote!(::nibblesmith::conv::ConvKernel),
     }
 }
 
@@ -246,6 +254,7 @@ fn describe(
             manifest_folder: manifest_folder.into(),
             source: source_file(name),
             signature: member.signature.clone(),
+            op: kernel.op,
             backends: backends.map(String::from).collect(),
             tiling: kernel.tiling.clone(),
         };

@@ -14,7 +14,7 @@ use syn::Result;
 
 /// The items of a module whose `CODE` gathers the rest.
 pub fn items(kernel: &Kernel, signature: &Signature, lock: &Lock) -> Result<TokenStream> {
-    let lock = lock.only(&signature.fingerprint());
+    let lock = lock.only(&kernel.op.fingerprint(signature));
     let tiles =
         if kernel.cpu { compiled_tiles(signature, &kernel.tiling, &lock) } else { Vec::new() };
     let bodies = gpu_bodies(signature, &kernel.gpus, &lock);

@@ -47,6 +47,13 @@ pub fn affine_kernels(_: TokenStream) -> TokenStream {
     nibblesmith_templates::affine::modules().parse().expect("the templates give Rust")
 }
 
+/// The tiles of `nibblesmith::conv`.
+#[doc(hidden)]
+#[proc_macro]
+pub fn conv_tiles(_: TokenStream) -> TokenStream {
+    nibblesmith_templates::conv::modules().parse().expect("the templates give Rust")
+}
+
 /// The GPU sources of `nibblesmith::affine`, as the constants `CUDA` and `WGSL`.
 #[doc(hidden)]
 #[proc_macro]

@@ -86,7 +86,7 @@ macro_rules! plain {
     )*};
 }
 
-plain!(u8, i8, u16, i16, u32, i32, u64, i64, f64 => F64, f32 => F32, f16 => F16, bf16 => Bf16);
+plain!(u8, i8, u16, i16, u32, i32, u64, i64, usize, f64 => F64, f32 => F32, f16 => F16, bf16 => Bf16);
 
 macro_rules! storages {
     ($($(#[doc = $doc:literal])? $type:ident: $encoding:ident in $element:ty, $limits:expr;)*) => {$(

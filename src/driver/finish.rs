@@ -27,6 +27,8 @@ pub(crate) struct Sums<'a> {
 pub(crate) struct Finisher<'a, Y, E: ?Sized> {
     epilogue: &'a E,
     n: usize,
+    /// [`Block::plane`].
+    pub plane: usize,
     /// This processor has it.
     isa: Isa,
     /// If the output is codes: how they are written, and how the old ones are read.
@@ -50,7 +52,7 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
             encoder = Some(Encoder::new(coding.new, "y", isa)?);
             old = Codec::new(coding.old.unwrap_or(coding.new), "the old y")?;
         }
-        Ok(Self { epilogue, n, isa, encoder, old, output: PhantomData })
+        Ok(Self { epilogue, n, plane: 1, isa, encoder, old, output: PhantomData })
     }
 
     /// `output(row)` is where that row's `sums.columns` go. No two of its results are held at once.
@@ -93,6 +95,7 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
                     rows: rows.clone(),
                     columns: all_columns.start + run.start..all_columns.start + run.end,
                     n: self.n,
+                    plane: self.plane,
                     stride,
                     values,
                     old: old.as_ref().map_or(&[], |old| old),

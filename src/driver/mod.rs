@@ -92,7 +92,7 @@ impl<'a> Plan<'a> {
         x: Activations,
         finish: Finish,
     ) -> Result<()> {
-        self.check_mode(x)?;
+        check_mode(self.panels.row_terms.is_some(), matches!(x, Activations::Codes(..)))?;
         if m == 0 || self.panels.n == 0 {
             return Ok(());
         }
@@ -142,20 +142,6 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    fn check_mode(&self, x: Activations) -> Result<()> {
-        let has_codes = matches!(x, Activations::Codes(..));
-        ensure!(
-            has_codes || self.panels.row_terms.is_none(),
-            "this kernel has `activations = quantized`, but x is floats; pass codes with \
-             `Affine::view`"
-        );
-        ensure!(
-            !has_codes || self.panels.row_terms.is_some(),
-            "x is codes, which only a kernel with `activations = quantized` takes"
-        );
-        Ok(())
-    }
-
     /// Lays `rows` out tile by tile. The last row is repeated to fill its tile.
     fn prepare(
         &self,
@@ -202,6 +188,19 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn chunks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+/// Checks that a kernel gets codes if, and only if, its mode is `quantized`.
+pub(crate) fn check_mode(is_quantized: bool, has_codes: bool) -> Result<()> {
+    ensure!(
+        has_codes || !is_quantized,
+        "this kernel has `activations = quantized`, but x is floats; pass codes with `Affine::view`"
+    );
+    ensure!(
+        !has_codes || is_quantized,
+        "x is codes, which only a kernel with `activations = quantized` takes"
+    );
+    Ok(())
+}
+
+pub(crate) fn chunks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..start + len.min(range.end - start))
 }

@@ -71,7 +71,7 @@ pub trait Epilogue: Sync {
         for (index, (values, old)) in y.chunks_mut(MAX_RUN).zip(old.chunks(MAX_RUN)).enumerate() {
             let first = first_column + index * MAX_RUN;
             let (rows, columns) = (row..row + 1, first..first + old.len());
-            self.apply(Block { rows, columns, n, stride: MAX_RUN, values, old });
+            self.apply(Block { rows, columns, n, plane: 1, stride: MAX_RUN, values, old });
         }
     }
 }

@@ -52,4 +52,11 @@ impl<'a> Operand<'a> {
         self.values.widen(start, self.codec, room);
         room
     }
+
+    /// Fills `room` with the real values that lie `step` apart, from `start` on.
+    pub(super) fn gather(self, start: usize, step: usize, room: &mut [f32]) {
+        for (index, value) in room.chunks_exact_mut(1).enumerate() {
+            self.values.widen(start + index * step, self.codec, value);
+        }
+    }
 }

@@ -79,6 +79,9 @@ pub struct Block<'a> {
     pub(crate) rows: Range<usize>,
     pub(crate) columns: Range<usize>,
     pub(crate) n: usize,
+    /// The rows that a `t[m][n]` holds side by side for each column: 1, or the pixels of an image
+    /// whose channels come first.
+    pub(crate) plane: usize,
     /// How far apart the rows of `values` and of `old` start.
     pub(crate) stride: usize,
     pub(crate) values: &'a mut [f32],
@@ -96,8 +99,8 @@ impl<'a> Iterator for Block<'a> {
         let values = std::mem::take(&mut self.values);
         let (values, later) = values.split_at_mut(self.stride.min(values.len()));
         (self.values, self.old) = (later, old.get(self.stride..).unwrap_or_default());
-        let (first_column, n) = (self.columns.start, self.n);
-        Some(Run { row, first_column, n, values: &mut values[..len], old })
+        let (first_column, n, plane) = (self.columns.start, self.n, self.plane);
+        Some(Run { row, first_column, n, plane, values: &mut values[..len], old })
     }
 }
 
@@ -106,6 +109,7 @@ pub struct Run<'a> {
     row: usize,
     first_column: usize,
     n: usize,
+    plane: usize,
     /// The kernel's sums, which the epilogue replaces with its results.
     pub values: &'a mut [f32],
     old: &'a [f32],
@@ -141,7 +145,13 @@ impl<'a> Run<'a> {
         values: impl Into<Operand<'v>>,
         room: &'v mut [f32; MAX_RUN],
     ) -> &'v [f32] {
-        self.part(values.into(), self.row * self.n + self.first_column, room)
+        let Self { row, first_column, n, plane, .. } = *self;
+        if plane == 1 {
+            return self.part(values.into(), row * n + first_column, room);
+        }
+        let room = &mut room[..self.values.len()];
+        values.into().gather((row / plane * n + first_column) * plane + row % plane, plane, room);
+        room
     }
 
     #[inline(always)]

@@ -13,6 +13,7 @@ macro_rules! templates {
 
 static ENGINE: LazyLock<Tera> = LazyLock::new(|| {
     let templates = templates![
+        "conv",
         "library",
         "routines",
         "module",

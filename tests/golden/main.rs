@@ -5,6 +5,7 @@ mod affine;
 mod affine_cases;
 mod case;
 mod checkpoints;
+mod conv;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;
@@ -22,6 +23,7 @@ fn check(family: &str, case: &Case) {
     match family {
         "affine" => affine::check(case),
         "checkpoints" => checkpoints::check(case),
+        "onednn" if case.op.starts_with("conv") => conv::check(case),
         "ggml" => ggml::check(case),
         "iree" => iree::check(case),
         "onednn" if case.op == "linear" => onednn::check(case, &linear::Linear),

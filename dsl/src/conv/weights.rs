@@ -4,6 +4,7 @@
 use crate::matrix::Matrix;
 use crate::numerics::Numerics;
 use crate::record::{Record, RecordLayout, Words};
+use crate::signature::{Mode, Signature};
 
 /// The greatest difference between a quantized activation and its zero point.
 const ACTIVATION_SPAN: u64 = 255;
@@ -41,31 +42,26 @@ impl Integers {
         matrix: &Matrix,
         read: impl Fn(usize, usize, usize, &mut [Words]),
     ) -> Result<Self, String> {
-        const RULE: &str = "a convolution of `quantized` activations needs weights that are 8-bit \
-                            integers times one scale for each output channel";
-        let floats = numerics.offset.is_some() || numerics.float_zero.is_some();
-        let Some(table) = numerics.integer_levels().filter(|_| !floats) else {
-            return Err(format!("{RULE}, and this scheme's are not; use `f32`"));
-        };
+        Signature::new(numerics.clone(), Mode::Quantized)?;
+        let table = numerics.integer_levels().unwrap_or_default();
         let (mut levels, mut scales) = (vec![0; matrix.n * matrix.k], vec![None; matrix.n]);
-        let mut fault = None;
+        let mut stray = None;
         visit(numerics, matrix, read, |row, first, record| {
-            for (i, column) in columns(matrix, first, numerics.block) {
-                let (scale, small) = record.scale(i);
-                let level = small * (table[record.code(i) as usize] - record.zero(i));
+            for i in (0..numerics.block).step_by(numerics.scale.float.group) {
+                let scale = record.scale(i).0;
                 let usual: f32 = *scales[row].get_or_insert(scale);
-                match level.try_into() {
-                    Ok(level) if usual.to_bits() == scale.to_bits() => {
-                        levels[row * matrix.k + column] = level;
-                    }
-                    _ if fault.is_some() => {}
-                    Ok(_) => fault = Some(format!("{row} has the scales {usual} and {scale}")),
-                    Err(_) => fault = Some(format!("{row} has the integer {level}")),
-                }
+                stray =
+                    stray.or((usual.to_bits() != scale.to_bits()).then_some((row, usual, scale)));
+            }
+            for (i, column) in columns(matrix, first, numerics.block) {
+                levels[row * matrix.k + column] = table[record.code(i) as usize] as i8;
             }
         });
-        if let Some(fault) = fault {
-            return Err(format!("{RULE}, but channel {fault}; use `f32`"));
+        if let Some((row, usual, scale)) = stray {
+            return Err(format!(
+                "output channel {row} has the scales {usual} and {scale}, but `quantized` \
+                 activations need one scale for each; use `f32` activations"
+            ));
         }
         let integers = Self { levels, scales: scales.into_iter().flatten().collect() };
         match integers.greatest_sum() {

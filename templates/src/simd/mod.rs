@@ -1,5 +1,6 @@
 //! Rust SIMD matmul kernels, from the templates in `simd/`.
 
+pub mod conv;
 mod digits;
 mod kernel;
 mod operations;

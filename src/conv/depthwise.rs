@@ -1,0 +1,173 @@
+//! Convolutions in which an output channel reads one input channel, so that a lane is a channel
+//! of both. Codes are staged as floats too: their sums are small enough to be exact.
+//!
+//! A task works down a column of the output, a *strip* of pixels wide and a *window* of channels
+//! deep. It stages each line of the input once, in a ring that stays in the first-level cache.
+
+use nibblesmith_dsl::conv::{Filter, Geometry, Walk, position, positions};
+
+use super::call::{Call, Room, cast, even_part};
+use super::numbers::{Numbers, Sets};
+use super::patches::{Line, Patch, Segment};
+use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH};
+use crate::Result;
+
+/// Sums of integers up to this are exact in `f32`.
+pub(super) const GREATEST_SUM: u64 = 1 << f32::MANTISSA_DIGITS;
+
+/// The staged inputs that a strip aims for.
+const RING_BYTES: usize = 20 << 10;
+const MOST_CHANNELS: usize = 192;
+const MOST_PIXELS: usize = 64;
+/// A task stages its first lines again, so it should have several more.
+const LEAST_LINES: usize = 8;
+const TASKS_PER_THREAD: usize = 4;
+
+#[derive(Clone)]
+pub(super) struct Depthwise {
+    parts: Sets<Strips>,
+    window: usize,
+    /// The most pixels in a strip, and the most that are staged for it.
+    strip: usize,
+    staged: usize,
+    taps: usize,
+}
+
+/// How a line of the input is staged for a strip: each pixel once, or, if the taps are too far
+/// apart for that, once for each tap. Distances count staged pixels.
+struct Staging {
+    dense: bool,
+    pixels: usize,
+    output_step: usize,
+    tap_step: usize,
+}
+
+impl Staging {
+    fn new(outputs: usize, [taps, stride, dilation]: [usize; 3]) -> Self {
+        let reach = taps.saturating_sub(1) * dilation + 1;
+        let span = (outputs - 1).saturating_mul(stride).saturating_add(reach);
+        if span <= outputs * taps {
+            Self { dense: true, pixels: span, output_step: stride, tap_step: dilation }
+        } else {
+            Self { dense: false, pixels: outputs * taps, output_step: taps, tap_step: 1 }
+        }
+    }
+}
+
+impl Depthwise {
+    pub fn pack(filter: &Filter, tiles: &Tiles, weights: &Numbers) -> Result<Self> {
+        let [n, taps] = filter.matrix();
+        let parts = Sets::new(filter, true, |columns| {
+            Strips::new(tiles, Kind::Depthwise, [n, columns.len()], |channel, step| {
+                let at = channel * taps + columns[step];
+                match weights {
+                    Numbers::Floats(weights) => weights[at].to_bits(),
+                    Numbers::Integers(weights) => f32::from(weights.levels[at]).to_bits(),
+                }
+            })
+        })?;
+        let axis = filter.axes[2];
+        let (lines, stride) = (taps / axis.taps, if filter.transposed { 1 } else { axis.stride });
+        let staged = |strip| lines * Staging::new(strip, [axis.taps, stride, axis.dilation]).pixels;
+        let fitting = (RING_BYTES / (4 * staged(HEIGHT)) / WIDTH).max(1) * WIDTH;
+        let window = even_part(n, fitting.min(MOST_CHANNELS), WIDTH);
+        let strips = (HEIGHT..=MOST_PIXELS).step_by(HEIGHT);
+        let strip = strips.take_while(|strip| 4 * staged(*strip) * window <= RING_BYTES).last();
+        let strip = strip.unwrap_or(HEIGHT);
+        Ok(Self { parts, window, strip, staged: staged(strip), taps })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parts.all().map(Strips::bytes).sum()
+    }
+
+    /// The scratch of one thread.
+    pub fn room(&self) -> usize {
+        Room::bytes::<f32>(self.staged * self.window)
+            + Room::bytes::<f32>(self.strip * self.window)
+            + Room::bytes::<usize>(self.taps)
+    }
+
+    pub fn run(&self, call: &Call, scratch: &mut [u8]) {
+        let Geometry { filter, batch, .. } = call.geometry;
+        let threads = call.pool.threads();
+        for phase in positions(call.geometry.phases()) {
+            let walks = call.geometry.walks(phase);
+            let [depth, height, width] = walks.map(|walk| walk.outputs);
+            let strip = even_part(width, self.strip, HEIGHT);
+            let (strips, windows) = (width.div_ceil(strip), filter.outputs.div_ceil(self.window));
+            let columns = batch * depth * strips * windows;
+            let wanted = if threads == 1 { 1 } else { threads * TASKS_PER_THREAD };
+            let lines = height.div_ceil(wanted.div_ceil(columns)).max(LEAST_LINES);
+            let cuts = height.div_ceil(lines);
+            call.for_each(columns * cuts, (scratch, self.room()), &|task, room| {
+                let [slice, across, window] = position([0, strips, windows], task);
+                let [image, layer, cut] = position([0, depth, cuts], slice);
+                let position = [layer, cut * lines, across * strip];
+                let top = Segment { image, position, count: strip.min(width - position[2]) };
+                let lines = lines.min(height - position[1]);
+                self.column(call, &walks, top, lines, window * self.window, room);
+            });
+        }
+    }
+
+    /// Computes `lines` segments from `top` down, for the window that starts at `first_channel`.
+    fn column(
+        &self,
+        call: &Call,
+        walks: &[Walk; 3],
+        top: Segment,
+        lines: usize,
+        first_channel: usize,
+        mut room: Room,
+    ) {
+        let ring = room.take::<f32>(self.staged * self.window);
+        let values = room.take::<f32>(self.strip * self.window);
+        let offsets = room.take::<usize>(self.taps);
+
+        let (filter, [deep, down, across]) = (&call.geometry.filter, walks);
+        let channels = first_channel..filter.outputs.min(first_channel + self.window);
+        let stride = channels.len().next_multiple_of(WIDTH);
+        let staging = Staging::new(top.count, [across.taps, across.stride, across.dilation]);
+        let patch = Patch {
+            taps: [1, 1, if staging.dense { 1 } else { across.taps }],
+            dilation: [1, 1, across.dilation],
+            first_channel,
+            channels: channels.len(),
+            repeat: filter.group_outputs(),
+            tap_stride: stride,
+            channel_stride: 1,
+        };
+        let slides = down.dilation == 1;
+        for index in 0..lines {
+            let mut segment = top;
+            segment.position[1] += index;
+            let turned = if slides { index * down.stride.min(down.taps) } else { 0 };
+            let mut tap_offsets = offsets.iter_mut();
+            for layer in 0..deep.taps {
+                for tap in 0..down.taps {
+                    let slot = layer * down.taps + (turned + tap) % down.taps;
+                    let start = slot * staging.pixels * stride;
+                    for (tap, offset) in (0..across.taps).zip(&mut tap_offsets) {
+                        *offset = start + tap * staging.tap_step * stride;
+                    }
+                    if slides && index > 0 && tap + down.stride < down.taps {
+                        continue;
+                    }
+                    let mut line = segment.line(walks);
+                    line.origin[0] += (layer * deep.dilation) as i64;
+                    line.origin[1] += (tap * down.dilation) as i64;
+                    if staging.dense {
+                        line = Line { count: staging.pixels, stride: 1, ..line };
+                    }
+                    let step = patch.taps[2] * stride;
+                    call.input.gather(call.tiles, &patch, line, &mut ring[start..], step);
+                }
+            }
+            let step = staging.output_step.min(staging.pixels) * stride;
+            let x = Staged { words: cast(ring), stride: step, rows: top.count, offsets };
+            self.parts.of(walks).multiply(x, channels.clone(), call.scales, values, stride);
+            call.finish_segment(walks, segment, channels.clone(), values, stride);
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The generated tiles, and the layout of the weights that they read.
+
+use std::ops::Range;
+
+use nibblesmith_dsl::variant::Isa;
+
+use crate::Result;
+use crate::memory::Buffer;
+
+nibblesmith_macros::conv_tiles!();
+
+/// Rows of sums and of staged channels are multiples of this: whole vectors on every set.
+pub(super) const WIDTH: usize = 16;
+
+/// The rows of a full tile.
+pub(super) const HEIGHT: usize = 4;
+
+/// One call of a tile routine. Distances count words of 32 bits.
+#[repr(C)]
+pub struct Job {
+    /// Each row has `steps` words; for `depthwise`, it has `vectors` vectors at each offset.
+    x: *const u32,
+    x_stride: usize,
+    rows: usize,
+    /// For `depthwise`, one for each step.
+    offsets: *const usize,
+    /// `steps` vectors for each of `vectors`.
+    weights: *const u32,
+    steps: usize,
+    vectors: usize,
+    /// Null, or one for each lane. A sum is then multiplied by `x_scale` and by its own, as `f32`.
+    scales: *const f32,
+    x_scale: f32,
+    /// Each row has room for `vectors` vectors, and is aligned for them.
+    y: *mut u32,
+    y_stride: usize,
+}
+
+type Routine = unsafe extern "C" fn(&Job);
+
+/// The routines of one instruction set, which this processor has.
+#[derive(Clone, Copy)]
+pub struct Tiles {
+    pub(super) isa: Isa,
+    pairs: Routine,
+    floats: Routine,
+    depthwise: Routine,
+}
+
+impl Tiles {
+    /// Those that are built in.
+    ///
+    /// # Errors
+    /// If this processor lacks `isa`.
+    pub fn new(isa: Isa) -> Result<Self> {
+        let missing = crate::cpu::missing_features(isa);
+        crate::error::ensure!(missing.is_empty(), "this processor lacks {}", missing.join(", "));
+        macro_rules! of {
+            ($module:ident) => {
+                [$module::pairs as Routine, $module::floats, $module::depthwise]
+            };
+        }
+        let routines = match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => of!(avx2),
+            #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => of!(avxvnni),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni => of!(avx512vnni),
+            _ => of!(portable),
+        };
+        // SAFETY: the features were just detected.
+        Ok(unsafe { Self::of(isa, routines) })
+    }
+
+    /// # Safety
+    /// These are `pairs`, `floats` and `depthwise` as generated for `isa`, and this processor can
+    /// run them. If `isa` has AVX2, so does the processor.
+    pub unsafe fn of(isa: Isa, [pairs, floats, depthwise]: [Routine; 3]) -> Self {
+        Self { isa, pairs, floats, depthwise }
+    }
+
+    /// Calls `work`, which must be inlined, with the widest vectors that plain Rust has here.
+    #[inline(always)]
+    pub(super) fn vectorize(&self, work: impl FnOnce()) {
+        #[cfg(target_arch = "x86_64")]
+        if self.isa != Isa::Portable {
+            #[target_feature(enable = "avx2,f16c")]
+            fn with_avx2(work: impl FnOnce()) {
+                work();
+            }
+            // SAFETY: every other set of x86-64 includes these features.
+            return unsafe { with_avx2(work) };
+        }
+        work();
+    }
+}
+
+/// What a step's word holds, and which activations it meets.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// Two `i16`, the first in the low half.
+    Pairs,
+    Float,
+    /// A float, for the activation in its own lane.
+    Depthwise,
+}
+
+/// A matrix of words with a row for each output channel, laid out for the tiles.
+#[derive(Clone)]
+pub(super) struct Strips {
+    data: Buffer,
+    routine: Routine,
+    kind: Kind,
+    lanes: usize,
+    steps: usize,
+    channels: usize,
+}
+
+/// Rows of activations that start `stride` words apart.
+#[derive(Clone, Copy)]
+pub(super) struct Staged<'a> {
+    pub words: &'a [u32],
+    pub stride: usize,
+    pub rows: usize,
+    /// For [`Kind::Depthwise`], where in a row each step's channels start.
+    pub offsets: &'a [usize],
+}
+
+/// The scale of the activations, and those of a product's channels, followed by [`WIDTH`] more.
+pub(super) type Scales<'a> = Option<(f32, &'a [f32])>;
+
+impl Strips {
+    pub fn new(
+        tiles: &Tiles,
+        kind: Kind,
+        [channels, steps]: [usize; 2],
+        word: impl Fn(usize, usize) -> u32,
+    ) -> Result<Self> {
+        let lanes = tiles.isa.lanes();
+        let words = channels.next_multiple_of(lanes).saturating_mul(steps);
+        let mut data = Buffer::new(words.saturating_mul(size_of::<u32>()))?;
+        let words = data.as_chunks_mut().0;
+        for channel in 0..channels {
+            let first = channel / lanes * lanes * steps + channel % lanes;
+            for step in 0..steps {
+                words[first + step * lanes] = word(channel, step).to_ne_bytes();
+            }
+        }
+        let routine = match kind {
+            Kind::Pairs => tiles.pairs,
+            Kind::Float => tiles.floats,
+            Kind::Depthwise => tiles.depthwise,
+        };
+        Ok(Self { data, routine, kind, lanes, steps, channels })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.data.len()
+    }
+
+    /// Writes the sums of `x` for `channels`, which start at a multiple of [`WIDTH`], to rows of
+    /// `y` that start `y_stride` apart. Without scales, those of pairs are left as `i32`.
+    pub fn multiply(
+        &self,
+        x: Staged,
+        channels: Range<usize>,
+        scales: Scales,
+        y: &mut [f32],
+        y_stride: usize,
+    ) {
+        let Self { lanes, steps, .. } = *self;
+        let (width, last) = (channels.len().next_multiple_of(lanes), x.rows - 1);
+        let reach = match self.kind {
+            Kind::Depthwise => x.offsets[..steps].iter().max().map_or(0, |offset| offset + width),
+            _ => steps,
+        };
+        assert!(channels.start.is_multiple_of(WIDTH) && channels.end <= self.channels);
+        assert!(y.as_ptr().addr().is_multiple_of(4 * WIDTH) && y_stride.is_multiple_of(lanes));
+        let (x_scale, scales) = scales.map_or((1.0, std::ptr::null()), |(x_scale, scales)| {
+            (x_scale, scales[channels.start..][..width].as_ptr())
+        });
+        let job = Job {
+            x: x.words[..last * x.stride + reach].as_ptr(),
+            x_stride: x.stride,
+            rows: x.rows,
+            offsets: x.offsets.as_ptr(),
+            weights: self.data[channels.start * steps * size_of::<u32>()..].as_ptr().cast(),
+            steps,
+            vectors: width / lanes,
+            scales,
+            x_scale,
+            y: y[..last * y_stride + width].as_mut_ptr().cast(),
+            y_stride,
+        };
+        // SAFETY: every length was just checked, and a `Tiles` proves the instruction set.
+        unsafe { (self.routine)(&job) };
+    }
+}
+
+/// The word of [`Kind::Pairs`] for `step`, of a row of `len` values.
+pub(super) fn pair(step: usize, len: usize, value: impl Fn(usize) -> i16) -> u32 {
+    let [first, second] =
+        [2 * step, 2 * step + 1].map(|at| if at < len { value(at).to_ne_bytes() } else { [0; 2] });
+    u32::from_ne_bytes([first[0], first[1], second[0], second[1]])
+}

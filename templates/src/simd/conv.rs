@@ -1,0 +1,70 @@
+//! The tiles of convolutions whose weights are plain numbers. They know no scheme, so the runtime
+//! compiles them once. They expect its `Job` in scope.
+
+use nibblesmith_dsl::variant::Isa;
+
+use super::{operations, target_feature};
+use crate::engine::{context, indent, render};
+
+context! {
+    struct Kind { name: &'static str, summary: &'static str, pairs: bool, depthwise: bool }
+    struct Tile { height: usize, rows: Vec<usize> }
+    // Tiles of one width, in vectors. The last is one row high, and finishes what the others leave.
+    struct Strip { width: usize, vectors: Vec<usize>, tiles: Vec<Tile> }
+    struct Module {
+        isa: &'static str,
+        target_feature: String,
+        lanes: usize,
+        kinds: Vec<Kind>,
+        strips: Vec<Strip>,
+        row_starts: Vec<String>,
+    }
+}
+
+/// A module for each instruction set, named after it.
+pub fn modules() -> String {
+    let module = |isa: Isa| {
+        let only_on = isa.architecture().map(|name| format!("#[cfg(target_arch = \"{name}\")]\n"));
+        format!("{}mod {isa} {{\nuse super::Job;\n{}}}\n", only_on.unwrap_or_default(), source(isa))
+    };
+    Isa::ALL.map(module).concat()
+}
+
+/// `pairs`, `floats` and `depthwise` for `isa`.
+pub fn source(isa: Isa) -> String {
+    // Eight sums hide the latency of a multiply-add, and more were no faster.
+    let (height, widths): (usize, &[usize]) =
+        if isa == Isa::Portable { (4, &[1]) } else { (4, &[2, 1]) };
+    let tile = |height| Tile { height, rows: (0..height).collect() };
+    let strip = |&width: &usize| Strip {
+        width,
+        vectors: (0..width).collect(),
+        tiles: [height, 1].map(tile).into(),
+    };
+    let kind = |name, summary| Kind {
+        name,
+        summary,
+        pairs: name == "pairs",
+        depthwise: name == "depthwise",
+    };
+    let row_start = |row| match row {
+        0 => "x".into(),
+        1 => "x.add(x_stride)".into(),
+        _ => format!("x.add({row} * x_stride)"),
+    };
+    let module = Module {
+        isa: isa.name(),
+        target_feature: target_feature(isa),
+        lanes: isa.lanes(),
+        kinds: vec![
+            kind("pairs", "Sums products of `i16`, two to a step, in `i32`."),
+            kind("floats", "Sums products of `f32`, in order."),
+            kind("depthwise", "Like `floats`, but each lane has activations of its own."),
+        ],
+        strips: widths.iter().map(strip).collect(),
+        row_starts: (0..height).map(row_start).collect(),
+    };
+    let kernels = render("conv", &module);
+    let operations = operations::used_by(&kernels, isa);
+    indent(&format!("{kernels}// The operations of {isa}.\n\n{operations}"))
+}
