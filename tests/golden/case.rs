@@ -8,14 +8,16 @@ use nibblesmith::{bf16, f16};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
+#[derive(Clone)]
 pub struct Case {
     pub op: String,
     pub params: Value,
     /// The absolute and the relative error allowed.
     pub tolerance: [f64; 2],
-    tensors: HashMap<String, Tensor>,
+    pub tensors: HashMap<String, Tensor>,
 }
 
+#[derive(Clone)]
 pub struct Tensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,

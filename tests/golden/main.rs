@@ -23,10 +23,10 @@ fn check(family: &str, case: &Case) {
     match family {
         "affine" => affine::check(case),
         "checkpoints" => checkpoints::check(case),
-        "onednn" if case.op.starts_with("conv") => conv::check(case),
         "ggml" => ggml::check(case),
         "iree" => iree::check(case),
         "onednn" if case.op == "linear" => onednn::check(case, &linear::Linear),
+        "onednn" if case.op.starts_with("conv") => conv::check(case),
         _ => panic!("nothing runs the family `{family}`"),
     }
 }
