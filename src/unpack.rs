@@ -105,42 +105,93 @@ fn read_value(field: Field, packed: &[u8], index: usize, lane: usize) -> u32 {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
+    use nibblesmith_dsl::matrix::{Matrix, PADDING};
+    use nibblesmith_dsl::numerics::FloatFormat::{Bf16, F16, F32};
     use nibblesmith_dsl::record::RecordLayout;
     use nibblesmith_dsl::signature::Signature;
 
     use super::*;
 
+    /// Packs random records, and compares every row with what they decode to.
+    fn check(text: &str, matrix: &Matrix) {
+        let signature: Signature = text.parse().unwrap();
+        let layout = RecordLayout::new(&signature.numerics().bound_to(matrix));
+        let (block, places) = (layout.numerics().block, matrix.places(layout.numerics()));
+        let read = |row: usize, index: usize, lane: usize, words: &mut [Words]| {
+            let mut rng = Rng::with_seed((places * row + index / matrix.repeat) as u64);
+            let mut own = layout.storage();
+            layout.synthesize(&mut own, 0, |max| rng.u32(..=max));
+            // Blocks that share their values still differ.
+            own[..block / QUAD].rotate_left(index % matrix.repeat);
+            words.iter_mut().zip(own).for_each(|(word, own)| word[lane] = own[0]);
+        };
+        let panels = Panels::pack_matrix(&signature, matrix.clone(), read).unwrap();
+        let (mut words, mut placed) = (layout.storage(), vec![0.0; places]);
+        let mut unpacker = Unpacker::default();
+        for row in 0..matrix.n {
+            for (index, weights) in placed.chunks_mut(block).enumerate() {
+                read(row, index, 0, &mut words);
+                layout.record(&words, 0).decode(weights);
+            }
+            let mut out = vec![f32::NAN; matrix.k];
+            unpacker.row(&panels, row, &mut out).unwrap();
+            for (place, weight) in placed.iter().enumerate() {
+                let is_right = matrix.column(place).is_none_or(|column| out[column] == *weight);
+                assert!(is_right, "row {row}, place {place} of {text}");
+            }
+        }
+    }
+
     #[test]
     fn every_width_of_code_and_kind_of_field_reads_back() {
         let shapes = [
-            "block=4 scale=bf16/4*0..15/4",
-            "block=24 zero=0..15/4 scale=f32/12*-8..7/8 offset=f16/24*0..15/8",
-            "block=96 zero=-128..127/32 scale=f16/96*0..255/16 offset=bf16/96*-32..31/16",
-            "block=128 zero=1..16/64 scale=f16/128*3..12/16 offset=f32/128*0..15/16",
+            (4, "scale=bf16/4*0..15/4"),
+            (24, "zero=0..15/4 scale=f32/12*-8..7/8 offset=f16/24*0..15/8"),
+            (96, "zero=-128..127/32 scale=f16/96*0..255/16 offset=bf16/96*-32..31/16"),
+            (128, "zero=1..16/64 scale=e4m3/128*3..48:3/16 gain=0.3 offset=f32/128*1..31:2/16"),
         ];
-        let mut unpacker = Unpacker::default();
-        for (shape, bits) in shapes.iter().flat_map(|shape| (1..=8).map(move |bits| (shape, bits)))
+        for ((block, shape), bits) in
+            shapes.iter().flat_map(|shape| (1..=8).map(move |bits| (shape, bits)))
         {
             let mode = if bits % 2 == 0 { "f32" } else { "i8/384" };
-            let text = format!("{shape} bits={bits} map=linear:-1 activations={mode}");
-            let signature: Signature = text.parse().unwrap();
-            let (layout, block) =
-                (RecordLayout::new(signature.numerics()), signature.numerics().block);
-            let read = |row: usize, index: usize, lane, words: &mut [Words]| {
-                let mut rng = Rng::with_seed((2 * row + index) as u64);
-                layout.synthesize(words, lane, |max| rng.u32(..=max));
-            };
-            let panels = Panels::pack(&signature, [18, 2 * block], read).unwrap();
-            let (mut words, mut expected) = (layout.storage(), vec![0.0; 2 * block]);
-            for row in 0..18 {
-                for (index, weights) in expected.chunks_mut(block).enumerate() {
-                    read(row, index, 0, &mut words);
-                    layout.record(&words, 0).decode(weights);
-                }
-                let mut out = vec![f32::NAN; 2 * block];
-                unpacker.row(&panels, row, &mut out).unwrap();
-                assert_eq!(out, expected, "row {row} of {text}");
-            }
+            let text =
+                format!("block={block} {shape} bits={bits} map=linear:-1 activations={mode}");
+            check(&text, &Matrix::new([18, 2 * block]));
+        }
+    }
+
+    #[test]
+    fn plain_floats_and_codebooks_read_back() {
+        check(
+            "block=32 bits=16 map=plain:bf16 scale=f32/32 activations=f32",
+            &Matrix::new([3, 45]),
+        );
+        let mut rng = Rng::with_seed(1);
+        // As `[dimension, index_bits]`, for two bits each: joined, apart, and stored as they are.
+        for shapes in [[[8, 9], [8, 3]], [[4, 2], [32, 10]], [[16, 8], [4, 7]]] {
+            let books = shapes.map(|[dimension, index_bits]| {
+                let entries: String = (0..dimension << index_bits).map(|_| rng.digit(4)).collect();
+                format!("book={dimension}:{index_bits}:2:{entries}")
+            });
+            let text = format!(
+                "block=64 bits=4 map=linear:0 scale=f16/64 {} activations=f32",
+                books.join(" ")
+            );
+            check(&text, &Matrix::new([18, 128]));
+        }
+    }
+
+    #[test]
+    fn what_a_matrix_gives_reads_back() {
+        let text = "block=16 bits=3 map=given float_zero=given/16 scale=given/16 gain=given \
+                    offset=given/16 repeats activations=f32";
+        let runs: Vec<u32> = (30..70).chain([PADDING; 10]).chain(0..30).collect();
+        let scattered = runs.iter().rev().copied().collect();
+        for (repeat, columns) in [(1, None), (2, Some(runs)), (3, Some(scattered))] {
+            let mut formats = [F16, Bf16, F32];
+            formats.rotate_left(repeat);
+            let levels = vec![0.5, -1.0, 3.0, 0.1, 7.0, -0.2, 2.0, 9.0];
+            check(text, &Matrix { n: 18, k: 70, columns, repeat, formats, gain: 0.7, levels });
         }
     }
 }

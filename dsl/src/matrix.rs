@@ -89,3 +89,29 @@ impl Matrix {
         missing.map_or(Ok(()), |column| Err(format!("column {column} has no place")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_matrix_that_kernels_could_not_trust_is_refused() {
+        let numerics = "block=4 bits=1 map=given scale=given/4 repeats".parse().unwrap();
+        let error = |change: fn(&mut Matrix)| {
+            let mut matrix = Matrix { levels: vec![0.0; 2], ..Matrix::new([1, 3]) };
+            change(&mut matrix);
+            matrix.validate(&numerics).err().unwrap_or_default()
+        };
+        assert_eq!(error(|matrix| matrix.columns = Some(vec![2, PADDING, 0, 1])), "");
+        assert!(error(|matrix| matrix.repeat = 0).ends_with("not 0"));
+        assert!(error(|matrix| matrix.repeat = 33).ends_with("not 33"));
+        assert!(error(|matrix| matrix.formats[0] = FloatFormat::E4m3).ends_with("not e4m3"));
+        assert!(error(|matrix| matrix.levels.clear()).ends_with("need 2 levels, not 0"));
+        assert!(error(|matrix| matrix.k = usize::MAX).ends_with("too long to address"));
+        assert!(error(|matrix| matrix.columns = Some(vec![0, 1, 2])).starts_with("3 places"));
+        assert!(error(|matrix| matrix.columns = Some(vec![0, 1, 2, 3])).contains("no column 3"));
+        assert!(error(|matrix| matrix.columns = Some(vec![0, 1, 2, 1])).contains("1 has two"));
+        let missing = error(|matrix| matrix.columns = Some(vec![0, 2, PADDING, PADDING]));
+        assert_eq!(missing, "column 1 has no place");
+    }
+}

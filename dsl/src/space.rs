@@ -1,5 +1,6 @@
 //! Which variants a kernel may have on an instruction set, and which it has untuned.
 
+use crate::numerics::Map;
 use crate::panel::PANEL;
 use crate::signature::{Mode, Signature};
 use crate::variant::{Isa, Tile, Variant};
@@ -154,6 +155,8 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     };
     // Decoding to floats costs so much more than unpacking that expanding pays sooner.
     let few = if float { 8 } else { 24 };
+    // So does looking codes up.
+    let few = if signature.numerics().books.is_empty() { few } else { 4 };
     // One row reads one panel at a time, since a single stream comes from memory fastest.
     let one = (1, direct(1, 16));
     match isa {
@@ -162,11 +165,24 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         Isa::Avx2 if signature.mode() == Mode::Quantized => {
             vec![one, (2, direct(2, 16)), (8, direct(4, 16)), (usize::MAX, expanded(4, 16, 512))]
         }
-        Isa::Avx2 | Isa::AvxVnni if in_pairs => {
-            vec![one, (2, direct(2, 16)), (few, direct(4, 16)), (usize::MAX, expanded(6, 16, 512))]
+        // Plain floats have nothing to decode, and are expanded only to keep a slab in the cache.
+        Isa::Avx2 | Isa::AvxVnni if matches!(signature.numerics().map, Map::Plain(_)) => {
+            let several = Variant { depth: 1024, ..direct(4, 16) };
+            vec![one, (2, direct(2, 16)), (32, several), (usize::MAX, expanded(6, 16, 256))]
         }
         Isa::Avx2 | Isa::AvxVnni => {
-            vec![one, (2, direct(2, 16)), (few, direct(4, 16)), (usize::MAX, expanded(5, 16, 1024))]
+            // `i8` has integer sums beside the results. Only VNNI's have a latency to hide.
+            let rows = match signature.mode() {
+                Mode::I8 { .. } if isa == Isa::Avx2 => 4,
+                Mode::I8 { .. } => 5,
+                _ => 6,
+            };
+            vec![
+                one,
+                (2, direct(2, 16)),
+                (few, direct(4, 16)),
+                (usize::MAX, expanded(rows, 16, 1024)),
+            ]
         }
         Isa::Avx512Vnni => {
             // A row of floats is one chain of dependent multiply-adds for each vector.

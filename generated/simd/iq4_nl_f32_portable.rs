@@ -106,7 +106,9 @@ impl Stream {
     /// `at` is the start of a block that has its fields, and `given` is its matrix's.
     #[inline]
     unsafe fn new(at: *const u8, _given: *const u8) -> Self {
-        Self { at }
+        Self {
+            at,
+        }
     }
 
     /// # Safety
@@ -117,7 +119,9 @@ impl Stream {
         unsafe {
             let stored = &*self.at.cast::<Stored>();
             self.at = self.at.add(size_of::<Stored>());
-            Packed { stored }
+            Packed {
+                stored,
+            }
         }
     }
 }
@@ -176,11 +180,11 @@ pub const PREPARED_BYTES: usize = size_of::<Prepared>();
 /// Prepares a row of activations, writing its blocks `rows` blocks apart.
 ///
 /// # Safety
-/// The CPU has this instruction set. `x` holds `blocks` blocks, and `out` is aligned to 4 bytes
-/// and has room for them.
-pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, rows: usize) {
+/// The CPU has this instruction set. `x` holds `blocks` blocks of `f32`, and `out` is aligned to 4
+/// bytes and has room for them.
+pub unsafe extern "C" fn prepare(x: *const u8, blocks: usize, out: *mut u8, rows: usize) {
     // SAFETY: the caller vouches for the length.
-    let x = unsafe { core::slice::from_raw_parts(x, blocks * BLOCK) };
+    let x = unsafe { core::slice::from_raw_parts(x.cast(), blocks * BLOCK) };
     for block in 0..blocks {
         // SAFETY: the caller vouches for the room, and any bytes are a valid `Prepared`.
         prepare_block(x, block, unsafe { &mut *out.cast::<Prepared>().add(block * rows) });

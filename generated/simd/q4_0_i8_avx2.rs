@@ -113,7 +113,9 @@ impl Stream {
     /// `at` is the start of a block that has its fields, and `given` is its matrix's.
     #[inline]
     unsafe fn new(at: *const u8, _given: *const u8) -> Self {
-        Self { at }
+        Self {
+            at,
+        }
     }
 
     /// # Safety
@@ -125,13 +127,13 @@ impl Stream {
         unsafe {
             let stored = &*self.at.cast::<Stored>();
             self.at = self.at.add(size_of::<Stored>());
-            Packed { stored }
+            Packed {
+                stored,
+            }
         }
     }
 }
 
-/// Activations that share a scale.
-const GROUP: usize = 32;
 /// Weights whose products are summed in integers.
 const SPAN: usize = 32;
 /// What `stored` adds to make a level unsigned.
@@ -152,15 +154,30 @@ struct Prepared {
     scales: [f32; BLOCK / SPAN],
 }
 
-/// NaN if any value is not finite, so that the whole row of the result is NaN.
+/// Activations that share a scale, and the greatest of their codes.
+const GROUP: usize = 32;
+const PEAK: f32 = 127.0;
+
+/// The scale of the group around `at`. NaN if any value is not finite, so that the whole row of the
+/// result is NaN.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn scale_of(group: &[f32]) -> f32 {
-    let mut peak = 0;
-    for x in group {
+fn scale_at(row: &[f32], at: usize) -> f32 {
+    let (rest, mut peak) = (&row[at / GROUP * GROUP..], 0);
+    for x in &rest[..GROUP] {
         peak = peak.max(x.to_bits() as i32 & i32::MAX);
     }
-    if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / 127.0 } else { f32::NAN }
+    if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / PEAK } else { f32::NAN }
+}
+
+/// A word whose low bits are the code of `x`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn code_of(x: f32, scale: f32) -> u32 {
+    // Dividing, because the reciprocal of a tiny scale is infinite.
+    let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
+    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
+    ((x / divisor).clamp(-PEAK, PEAK) + 12_582_912.0).to_bits()
 }
 
 /// The sums of the first two and of the last two codes of every quad.
@@ -184,14 +201,10 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
     for span in 0..BLOCK / SPAN {
-        let scale = scale_of(&x[span * SPAN / GROUP * GROUP..][..GROUP]);
+        let scale = scale_at(row, block * BLOCK + span * SPAN);
         out.scales[span] = scale;
-        // Dividing, because the reciprocal of a tiny scale is infinite.
-        let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
         for i in 0..SPAN {
-            let code = (x[span * SPAN + i] / divisor).clamp(-127.0, 127.0);
-            // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
-            codes[span * SPAN + i] = (code + 12_582_912.0).to_bits() as u8;
+            codes[span * SPAN + i] = code_of(x[span * SPAN + i], scale) as u8;
         }
     }
     for (step, codes) in out.steps.iter_mut().zip(codes.as_chunks::<STEP>().0) {
@@ -211,12 +224,12 @@ pub const PREPARED_BYTES: usize = size_of::<Prepared>();
 /// Prepares a row of activations, writing its blocks `rows` blocks apart.
 ///
 /// # Safety
-/// The CPU has this instruction set. `x` holds `blocks` blocks, and `out` is aligned to 4 bytes
-/// and has room for them.
+/// The CPU has this instruction set. `x` holds `blocks` blocks of `f32`, and `out` is aligned to 4
+/// bytes and has room for them.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, rows: usize) {
+pub unsafe extern "C" fn prepare(x: *const u8, blocks: usize, out: *mut u8, rows: usize) {
     // SAFETY: the caller vouches for the length.
-    let x = unsafe { core::slice::from_raw_parts(x, blocks * BLOCK) };
+    let x = unsafe { core::slice::from_raw_parts(x.cast(), blocks * BLOCK) };
     for block in 0..blocks {
         // SAFETY: the caller vouches for the room, and any bytes are a valid `Prepared`.
         prepare_block(x, block, unsafe { &mut *out.cast::<Prepared>().add(block * rows) });
@@ -314,46 +327,38 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                     // Weights 0..32 of the step.
                     let mut p0_0 = splat(x0.stored_starts[0]);
                     let mut p0_1 = splat(x0.stored_starts[0]);
-                    let c0 = stored(w0.quad_0(step, 0));
-                    let c1 = stored(w0.quad_0(step, 1));
+                    let c0_0 = stored(w0.quad_0(step, 0));
+                    let c1_0 = stored(w0.quad_0(step, 1));
                     let a = splat(x0.quads[0]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_1(step, 0));
-                    let c1 = stored(w0.quad_1(step, 1));
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_0, c1_0], a);
+                    let c0_1 = stored(w0.quad_1(step, 0));
+                    let c1_1 = stored(w0.quad_1(step, 1));
                     let a = splat(x0.quads[1]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_2(step, 0));
-                    let c1 = stored(w0.quad_2(step, 1));
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_1, c1_1], a);
+                    let c0_2 = stored(w0.quad_2(step, 0));
+                    let c1_2 = stored(w0.quad_2(step, 1));
                     let a = splat(x0.quads[2]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_3(step, 0));
-                    let c1 = stored(w0.quad_3(step, 1));
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_2, c1_2], a);
+                    let c0_3 = stored(w0.quad_3(step, 0));
+                    let c1_3 = stored(w0.quad_3(step, 1));
                     let a = splat(x0.quads[3]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_4(step, 0));
-                    let c1 = stored(w0.quad_4(step, 1));
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_3, c1_3], a);
+                    let c0_4 = stored(w0.quad_4(step, 0));
+                    let c1_4 = stored(w0.quad_4(step, 1));
                     let a = splat(x0.quads[4]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_5(step, 0));
-                    let c1 = stored(w0.quad_5(step, 1));
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_4, c1_4], a);
+                    let c0_5 = stored(w0.quad_5(step, 0));
+                    let c1_5 = stored(w0.quad_5(step, 1));
                     let a = splat(x0.quads[5]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_6(step, 0));
-                    let c1 = stored(w0.quad_6(step, 1));
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_5, c1_5], a);
+                    let c0_6 = stored(w0.quad_6(step, 0));
+                    let c1_6 = stored(w0.quad_6(step, 1));
                     let a = splat(x0.quads[6]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_7(step, 0));
-                    let c1 = stored(w0.quad_7(step, 1));
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_6, c1_6], a);
+                    let c0_7 = stored(w0.quad_7(step, 0));
+                    let c1_7 = stored(w0.quad_7(step, 1));
                     let a = splat(x0.quads[7]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_7, c1_7], a);
                     sum0_0 = add(sum0_0, widen(p0_0));
                     sum0_1 = add(sum0_1, widen(p0_1));
                     let at = step * STEP + 0;
@@ -424,118 +429,86 @@ pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const 
                     let mut p2_1 = splat(x2.stored_starts[0]);
                     let mut p3_0 = splat(x3.stored_starts[0]);
                     let mut p3_1 = splat(x3.stored_starts[0]);
-                    let c0 = w0.stored[step][0][0];
-                    let c1 = w0.stored[step][0][1];
+                    let c0_0 = w0.stored[step][0][0];
+                    let c1_0 = w0.stored[step][0][1];
                     let a = splat(x0.quads[0]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_0, c1_0], a);
                     let a = splat(x1.quads[0]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_0, c1_0], a);
                     let a = splat(x2.quads[0]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_0, c1_0], a);
                     let a = splat(x3.quads[0]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
-                    let c0 = w0.stored[step][1][0];
-                    let c1 = w0.stored[step][1][1];
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_0, c1_0], a);
+                    let c0_1 = w0.stored[step][1][0];
+                    let c1_1 = w0.stored[step][1][1];
                     let a = splat(x0.quads[1]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_1, c1_1], a);
                     let a = splat(x1.quads[1]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_1, c1_1], a);
                     let a = splat(x2.quads[1]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_1, c1_1], a);
                     let a = splat(x3.quads[1]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
-                    let c0 = w0.stored[step][2][0];
-                    let c1 = w0.stored[step][2][1];
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_1, c1_1], a);
+                    let c0_2 = w0.stored[step][2][0];
+                    let c1_2 = w0.stored[step][2][1];
                     let a = splat(x0.quads[2]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_2, c1_2], a);
                     let a = splat(x1.quads[2]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_2, c1_2], a);
                     let a = splat(x2.quads[2]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_2, c1_2], a);
                     let a = splat(x3.quads[2]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
-                    let c0 = w0.stored[step][3][0];
-                    let c1 = w0.stored[step][3][1];
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_2, c1_2], a);
+                    let c0_3 = w0.stored[step][3][0];
+                    let c1_3 = w0.stored[step][3][1];
                     let a = splat(x0.quads[3]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_3, c1_3], a);
                     let a = splat(x1.quads[3]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_3, c1_3], a);
                     let a = splat(x2.quads[3]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_3, c1_3], a);
                     let a = splat(x3.quads[3]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
-                    let c0 = w0.stored[step][4][0];
-                    let c1 = w0.stored[step][4][1];
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_3, c1_3], a);
+                    let c0_4 = w0.stored[step][4][0];
+                    let c1_4 = w0.stored[step][4][1];
                     let a = splat(x0.quads[4]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_4, c1_4], a);
                     let a = splat(x1.quads[4]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_4, c1_4], a);
                     let a = splat(x2.quads[4]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_4, c1_4], a);
                     let a = splat(x3.quads[4]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
-                    let c0 = w0.stored[step][5][0];
-                    let c1 = w0.stored[step][5][1];
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_4, c1_4], a);
+                    let c0_5 = w0.stored[step][5][0];
+                    let c1_5 = w0.stored[step][5][1];
                     let a = splat(x0.quads[5]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_5, c1_5], a);
                     let a = splat(x1.quads[5]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_5, c1_5], a);
                     let a = splat(x2.quads[5]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_5, c1_5], a);
                     let a = splat(x3.quads[5]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
-                    let c0 = w0.stored[step][6][0];
-                    let c1 = w0.stored[step][6][1];
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_5, c1_5], a);
+                    let c0_6 = w0.stored[step][6][0];
+                    let c1_6 = w0.stored[step][6][1];
                     let a = splat(x0.quads[6]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_6, c1_6], a);
                     let a = splat(x1.quads[6]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_6, c1_6], a);
                     let a = splat(x2.quads[6]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_6, c1_6], a);
                     let a = splat(x3.quads[6]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
-                    let c0 = w0.stored[step][7][0];
-                    let c1 = w0.stored[step][7][1];
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_6, c1_6], a);
+                    let c0_7 = w0.stored[step][7][0];
+                    let c1_7 = w0.stored[step][7][1];
                     let a = splat(x0.quads[7]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    [p0_0, p0_1] = dots([p0_0, p0_1], [c0_7, c1_7], a);
                     let a = splat(x1.quads[7]);
-                    p1_0 = dot(p1_0, c0, a);
-                    p1_1 = dot(p1_1, c1, a);
+                    [p1_0, p1_1] = dots([p1_0, p1_1], [c0_7, c1_7], a);
                     let a = splat(x2.quads[7]);
-                    p2_0 = dot(p2_0, c0, a);
-                    p2_1 = dot(p2_1, c1, a);
+                    [p2_0, p2_1] = dots([p2_0, p2_1], [c0_7, c1_7], a);
                     let a = splat(x3.quads[7]);
-                    p3_0 = dot(p3_0, c0, a);
-                    p3_1 = dot(p3_1, c1, a);
+                    [p3_0, p3_1] = dots([p3_0, p3_1], [c0_7, c1_7], a);
                     sum0_0 = add(sum0_0, widen(p0_0));
                     sum1_0 = add(sum1_0, widen(p1_0));
                     sum2_0 = add(sum2_0, widen(p2_0));
@@ -638,16 +611,23 @@ fn mask(v: Ints, bits: u8) -> Ints {
     _mm256_and_si256(v, _mm256_set1_epi8(bits as i8))
 }
 
-/// Adds the products of four unsigned and four signed bytes to each lane's partial sum, which
-/// is two `i16`: one for the first two bytes, one for the last two.
+/// Adds the products of four unsigned and four signed bytes to each lane's partial sum, in both
+/// parts of a panel. It is two `i16`: one for the first two bytes, one for the last two.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
-    let mut partial = _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x));
-    // Stops LLVM from reordering the chain of additions, which spills the tile.
+fn dots(partials: [Ints; 2], codes: [Ints; 2], x: Ints) -> [Ints; 2] {
+    // Zen 3 spreads two products and then two additions best over its pipes.
+    let products = in_order(_mm256_maddubs_epi16(codes[0], x), _mm256_maddubs_epi16(codes[1], x));
+    in_order(_mm256_add_epi16(partials[0], products[0]), _mm256_add_epi16(partials[1], products[1]))
+}
+
+/// The same values, computed here: LLVM would reorder a chain of additions, and spill the tile.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn in_order(mut a: Ints, mut b: Ints) -> [Ints; 2] {
     // SAFETY: the assembly is only a comment.
-    unsafe { core::arch::asm!("/* {0} */", inout(ymm_reg) partial, options(nomem, nostack, preserves_flags)) };
-    partial
+    unsafe { core::arch::asm!("/* {0} {1} */", inout(ymm_reg) a, inout(ymm_reg) b, options(nomem, nostack, preserves_flags)) };
+    [a, b]
 }
 
 /// A partial sum as `i32`.

@@ -131,7 +131,9 @@ impl Stream {
     /// `at` is the start of a block that has its fields, and `given` is its matrix's.
     #[inline]
     unsafe fn new(at: *const u8, _given: *const u8) -> Self {
-        Self { at }
+        Self {
+            at,
+        }
     }
 
     /// # Safety
@@ -143,13 +145,13 @@ impl Stream {
         unsafe {
             let stored = &*self.at.cast::<Stored>();
             self.at = self.at.add(size_of::<Stored>());
-            Packed { stored }
+            Packed {
+                stored,
+            }
         }
     }
 }
 
-/// Activations that share a scale.
-const GROUP: usize = 256;
 /// Weights whose products are summed in integers.
 const SPAN: usize = 256;
 /// What `stored` adds to make a level unsigned.
@@ -170,15 +172,30 @@ struct Prepared {
     scales: [f32; BLOCK / SPAN],
 }
 
-/// NaN if any value is not finite, so that the whole row of the result is NaN.
+/// Activations that share a scale, and the greatest of their codes.
+const GROUP: usize = 256;
+const PEAK: f32 = 127.0;
+
+/// The scale of the group around `at`. NaN if any value is not finite, so that the whole row of the
+/// result is NaN.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-fn scale_of(group: &[f32]) -> f32 {
-    let mut peak = 0;
-    for x in group {
+fn scale_at(row: &[f32], at: usize) -> f32 {
+    let (rest, mut peak) = (&row[at / GROUP * GROUP..], 0);
+    for x in &rest[..GROUP] {
         peak = peak.max(x.to_bits() as i32 & i32::MAX);
     }
-    if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / 127.0 } else { f32::NAN }
+    if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / PEAK } else { f32::NAN }
+}
+
+/// A word whose low bits are the code of `x`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+fn code_of(x: f32, scale: f32) -> u32 {
+    // Dividing, because the reciprocal of a tiny scale is infinite.
+    let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
+    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
+    ((x / divisor).clamp(-PEAK, PEAK) + 12_582_912.0).to_bits()
 }
 
 /// The sums of the first two and of the last two codes of every quad.
@@ -202,14 +219,10 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
     for span in 0..BLOCK / SPAN {
-        let scale = scale_of(&x[span * SPAN / GROUP * GROUP..][..GROUP]);
+        let scale = scale_at(row, block * BLOCK + span * SPAN);
         out.scales[span] = scale;
-        // Dividing, because the reciprocal of a tiny scale is infinite.
-        let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
         for i in 0..SPAN {
-            let code = (x[span * SPAN + i] / divisor).clamp(-127.0, 127.0);
-            // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
-            codes[span * SPAN + i] = (code + 12_582_912.0).to_bits() as u8;
+            codes[span * SPAN + i] = code_of(x[span * SPAN + i], scale) as u8;
         }
     }
     for (step, codes) in out.steps.iter_mut().zip(codes.as_chunks::<STEP>().0) {
@@ -229,12 +242,12 @@ pub const PREPARED_BYTES: usize = size_of::<Prepared>();
 /// Prepares a row of activations, writing its blocks `rows` blocks apart.
 ///
 /// # Safety
-/// The CPU has this instruction set. `x` holds `blocks` blocks, and `out` is aligned to 4 bytes
-/// and has room for them.
+/// The CPU has this instruction set. `x` holds `blocks` blocks of `f32`, and `out` is aligned to 4
+/// bytes and has room for them.
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-pub unsafe extern "C" fn prepare(x: *const f32, blocks: usize, out: *mut u8, rows: usize) {
+pub unsafe extern "C" fn prepare(x: *const u8, blocks: usize, out: *mut u8, rows: usize) {
     // SAFETY: the caller vouches for the length.
-    let x = unsafe { core::slice::from_raw_parts(x, blocks * BLOCK) };
+    let x = unsafe { core::slice::from_raw_parts(x.cast(), blocks * BLOCK) };
     for block in 0..blocks {
         // SAFETY: the caller vouches for the room, and any bytes are a valid `Prepared`.
         prepare_block(x, block, unsafe { &mut *out.cast::<Prepared>().add(block * rows) });
@@ -279,26 +292,26 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                     // Weights 0..16 of the step.
                     let mut p0_0 = splat(x0.stored_starts[0]);
                     let mut p0_1 = splat(x0.stored_starts[0]);
-                    let c0 = stored(w0.quad_0(step, 0));
-                    let c1 = stored(w0.quad_0(step, 1));
+                    let c0_0 = stored(w0.quad_0(step, 0));
+                    let c1_0 = stored(w0.quad_0(step, 1));
                     let a = splat(x0.quads[0]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_1(step, 0));
-                    let c1 = stored(w0.quad_1(step, 1));
+                    p0_0 = dot(p0_0, c0_0, a);
+                    p0_1 = dot(p0_1, c1_0, a);
+                    let c0_1 = stored(w0.quad_1(step, 0));
+                    let c1_1 = stored(w0.quad_1(step, 1));
                     let a = splat(x0.quads[1]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_2(step, 0));
-                    let c1 = stored(w0.quad_2(step, 1));
+                    p0_0 = dot(p0_0, c0_1, a);
+                    p0_1 = dot(p0_1, c1_1, a);
+                    let c0_2 = stored(w0.quad_2(step, 0));
+                    let c1_2 = stored(w0.quad_2(step, 1));
                     let a = splat(x0.quads[2]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_3(step, 0));
-                    let c1 = stored(w0.quad_3(step, 1));
+                    p0_0 = dot(p0_0, c0_2, a);
+                    p0_1 = dot(p0_1, c1_2, a);
+                    let c0_3 = stored(w0.quad_3(step, 0));
+                    let c1_3 = stored(w0.quad_3(step, 1));
                     let a = splat(x0.quads[3]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    p0_0 = dot(p0_0, c0_3, a);
+                    p0_1 = dot(p0_1, c1_3, a);
                     let factors = w0.scale_small((step * STEP + 0) / 16, 0);
                     sum0_0 = add(sum0_0, times(p0_0, factors));
                     let factors = w0.scale_small((step * STEP + 0) / 16, 1);
@@ -306,26 +319,26 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                     // Weights 16..32 of the step.
                     let mut p0_0 = splat(x0.stored_starts[1]);
                     let mut p0_1 = splat(x0.stored_starts[1]);
-                    let c0 = stored(w0.quad_4(step, 0));
-                    let c1 = stored(w0.quad_4(step, 1));
+                    let c0_4 = stored(w0.quad_4(step, 0));
+                    let c1_4 = stored(w0.quad_4(step, 1));
                     let a = splat(x0.quads[4]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_5(step, 0));
-                    let c1 = stored(w0.quad_5(step, 1));
+                    p0_0 = dot(p0_0, c0_4, a);
+                    p0_1 = dot(p0_1, c1_4, a);
+                    let c0_5 = stored(w0.quad_5(step, 0));
+                    let c1_5 = stored(w0.quad_5(step, 1));
                     let a = splat(x0.quads[5]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_6(step, 0));
-                    let c1 = stored(w0.quad_6(step, 1));
+                    p0_0 = dot(p0_0, c0_5, a);
+                    p0_1 = dot(p0_1, c1_5, a);
+                    let c0_6 = stored(w0.quad_6(step, 0));
+                    let c1_6 = stored(w0.quad_6(step, 1));
                     let a = splat(x0.quads[6]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
-                    let c0 = stored(w0.quad_7(step, 0));
-                    let c1 = stored(w0.quad_7(step, 1));
+                    p0_0 = dot(p0_0, c0_6, a);
+                    p0_1 = dot(p0_1, c1_6, a);
+                    let c0_7 = stored(w0.quad_7(step, 0));
+                    let c1_7 = stored(w0.quad_7(step, 1));
                     let a = splat(x0.quads[7]);
-                    p0_0 = dot(p0_0, c0, a);
-                    p0_1 = dot(p0_1, c1, a);
+                    p0_0 = dot(p0_0, c0_7, a);
+                    p0_1 = dot(p0_1, c1_7, a);
                     let factors = w0.scale_small((step * STEP + 16) / 16, 0);
                     sum0_0 = add(sum0_0, times(p0_0, factors));
                     let factors = w0.scale_small((step * STEP + 16) / 16, 1);

@@ -47,8 +47,8 @@ pub fn _mm512_set1_ps(x: f32) -> __m512 { floats(|_| x) }
 pub fn _mm512_setr4_epi32(a: i32, b: i32, c: i32, d: i32) -> __m512i { cast([[a, b, c, d]; 4]) }
 pub fn _mm512_broadcast_i32x4(v: __m128i) -> __m512i { cast([v; 4]) }
 pub unsafe fn _mm512_loadu_si512(from: *const __m512i) -> __m512i { unsafe { from.read_unaligned() } }
-pub unsafe fn _mm512_i32gather_epi32<const SCALE: i32>(offsets: __m512i, base: *const i32) -> __m512i {
-    ints(|i| unsafe { *base.byte_offset((offsets.0[i] * SCALE) as isize) })
+pub unsafe fn _mm512_i32gather_ps<const SCALE: i32>(offsets: __m512i, base: *const f32) -> __m512 {
+    floats(|i| unsafe { *base.byte_offset((offsets.0[i] * SCALE) as isize) })
 }
 
 pub fn _mm512_castsi512_ps(v: __m512i) -> __m512 { cast(v) }
@@ -58,6 +58,7 @@ pub fn _mm512_cvtepi8_epi32(v: __m128i) -> __m512i { cast(cast::<_, [i8; 16]>(v)
 pub fn _mm512_cvtepu16_epi32(v: __m256i) -> __m512i { cast(cast::<_, [u16; 16]>(v).map(i32::from)) }
 pub fn _mm512_cvtepu8_epi16(v: __m256i) -> __m512i { cast(cast::<_, [u8; 32]>(v).map(i16::from)) }
 pub fn _mm512_cvtepi8_epi16(v: __m256i) -> __m512i { cast(cast::<_, [i8; 32]>(v).map(i16::from)) }
+pub fn _mm512_cvtepi32_epi16(v: __m512i) -> __m256i { cast(v.0.map(|lane| lane as i16)) }
 pub fn _mm512_cvtph_ps(v: __m256i) -> __m512 {
     unsafe { cast(transmute::<_, [__m128i; 2]>(v).map(|half| _mm256_cvtph_ps(half))) }
 }

@@ -16,7 +16,7 @@ use common::inputs::{Inputs, random_matrix, random_rich_signature, random_signat
 use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
 use nibblesmith::internal::{Routines, missing_features};
-use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics};
 use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::{Isa, Tile, Variant};
@@ -52,6 +52,26 @@ fn the_built_in_numerics_and_the_edges_of_every_range() {
             &format!("{numerics} activations={mode}").parse().unwrap(),
             &mut Rng::with_seed(seed),
         );
+    }
+}
+
+#[test]
+fn small_floats_of_every_kind_are_converted_rather_than_looked_up() {
+    let (e4m3, e5m2) = (FloatFormat::E4m3, FloatFormat::F16);
+    let finite = |code| if code & 0x7f == 0x7f { f32::NAN } else { e4m3.value(code) };
+    let six_bits = |code: u32| 4096.0 * e5m2.value((code & 0x20) << 10 | (code & 0x1f) << 8);
+    let kinds: [(u32, &dyn Fn(u32) -> f32); 3] =
+        [(8, &finite), (8, &|code| e5m2.value(code << 8)), (6, &six_bits)];
+    for (bits, level) in kinds {
+        // Short rows, so that most have no NaN.
+        let mut numerics: Numerics = "block=8 bits=1 map=given scale=f16/8".parse().unwrap();
+        (numerics.code_bits, numerics.map) =
+            (bits, Map::Floats((0..1 << bits).map(level).collect()));
+        let signature = Signature::new(numerics, Mode::F32).unwrap();
+        let rng = &mut Rng::with_seed(bits.into());
+        let tiles = some_tiles(&signature, rng);
+        assert!(!nibblesmith_templates::library(&signature, &tiles).contains("LEVELS"));
+        check_tiles(&signature, &tiles, 0, rng);
     }
 }
 
@@ -114,8 +134,13 @@ fn pairs_of_16_bits_at_the_edges_of_every_range() {
     }
 }
 
-/// One direct and one expanded tile of every instruction set.
 fn check(signature: &Signature, rng: &mut Rng) {
+    let tiles = some_tiles(signature, rng);
+    check_tiles(signature, &tiles, 3, rng);
+}
+
+/// One direct and one expanded tile of every instruction set.
+fn some_tiles(signature: &Signature, rng: &mut Rng) -> Vec<Tile> {
     let mut tiles = Vec::new();
     for isa in Isa::ALL {
         if !missing_features(isa).is_empty() {
@@ -132,7 +157,7 @@ fn check(signature: &Signature, rng: &mut Rng) {
             tiles.push(**rng.choice(&kind).unwrap());
         }
     }
-    check_tiles(signature, &tiles, 3, rng);
+    tiles
 }
 
 fn check_tiles(signature: &Signature, tiles: &[Tile], opt_level: u8, rng: &mut Rng) {

@@ -117,8 +117,19 @@ fn mask(v: Ints, bits: u8) -> Ints {
     _mm256_and_si256(v, _mm256_set1_epi8(bits as i8))
 }
 
+fn and(a: Ints, b: Ints) -> Ints {
+    _mm256_and_si256(a, b)
+}
+
 fn or(a: Ints, b: Ints) -> Ints {
     _mm256_or_si256(a, b)
+}
+
+/// The `f16` in the low or the high half of each lane.
+fn half_as_f16(v: Ints, index: usize) -> Floats {
+    let order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    let sorted = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_shuffle_epi8(v, order));
+    _mm256_cvtph_ps(if index == 0 { _mm256_castsi256_si128(sorted) } else { _mm256_extracti128_si256::<1>(sorted) })
 }
 
 /// One byte of each lane.
@@ -139,31 +150,33 @@ fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
     found
 }
 
-/// Replaces each lane with the word that its low bits index.
-fn gather<const N: usize>(table: &[u32; N], indices: Ints) -> Ints {
-    // SAFETY: the mask keeps every index below `N`.
-    unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(indices, splat(N as i32 - 1))) }
-}
-
-/// Replaces each lane with the float whose bits it indexes.
-fn pick<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
-    let eight = |first: usize| _mm256_permutevar8x32_ps(load_f32(&core::array::from_fn(|i| table[(first + i) % N])), codes);
-    let sixteen = |first: usize| _mm256_blendv_ps(eight(first), eight(first + 8), _mm256_castsi256_ps(left::<28>(codes)));
-    match N {
-        ..=8 => eight(0),
-        16 => sixteen(0),
-        _ => _mm256_castsi256_ps(gather(table, codes)),
+/// The float whose bits one byte of each lane indexes.
+fn pick<const N: usize>(table: &[u32; N], quad: Ints, index: usize) -> Floats {
+    if N > 16 {
+        // SAFETY: the mask keeps every index below `N`.
+        return unsafe { _mm256_i32gather_ps::<4>(table.as_ptr().cast(), and(byte(quad, index), splat(N as i32 - 1))) };
     }
+    // Each byte of the floats is looked up for the whole quad at once, which its four calls share.
+    let transposed = |v: Ints| _mm256_shuffle_epi8(v, _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15)));
+    let plane = |byte: usize| look_up(&[core::array::from_fn(|code| table[code % N].to_le_bytes()[byte])], transposed(quad));
+    let pairs = |a, b| if index < 2 { _mm256_unpacklo_epi8(a, b) } else { _mm256_unpackhi_epi8(a, b) };
+    let (low, high) = (pairs(plane(0), plane(1)), pairs(plane(2), plane(3)));
+    _mm256_castsi256_ps(if index.is_multiple_of(2) { _mm256_unpacklo_epi16(low, high) } else { _mm256_unpackhi_epi16(low, high) })
 }
 
-/// Adds the products of four unsigned and four signed bytes to each lane's partial sum, which
-/// is two `i16`: one for the first two bytes, one for the last two.
-fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
-    let mut partial = _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, x));
-    // Stops LLVM from reordering the chain of additions, which spills the tile.
+/// Adds the products of four unsigned and four signed bytes to each lane's partial sum, in both
+/// parts of a panel. It is two `i16`: one for the first two bytes, one for the last two.
+fn dots(partials: [Ints; 2], codes: [Ints; 2], x: Ints) -> [Ints; 2] {
+    // Zen 3 spreads two products and then two additions best over its pipes.
+    let products = in_order(_mm256_maddubs_epi16(codes[0], x), _mm256_maddubs_epi16(codes[1], x));
+    in_order(_mm256_add_epi16(partials[0], products[0]), _mm256_add_epi16(partials[1], products[1]))
+}
+
+/// The same values, computed here: LLVM would reorder a chain of additions, and spill the tile.
+fn in_order(mut a: Ints, mut b: Ints) -> [Ints; 2] {
     // SAFETY: the assembly is only a comment.
-    unsafe { core::arch::asm!("/* {0} */", inout(ymm_reg) partial, options(nomem, nostack, preserves_flags)) };
-    partial
+    unsafe { core::arch::asm!("/* {0} {1} */", inout(ymm_reg) a, inout(ymm_reg) b, options(nomem, nostack, preserves_flags)) };
+    [a, b]
 }
 
 /// A partial sum as `i32`.

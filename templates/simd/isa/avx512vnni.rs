@@ -71,8 +71,17 @@ fn mask(v: Ints, bits: u8) -> Ints {
     _mm512_and_si512(v, _mm512_set1_epi8(bits as i8))
 }
 
+fn and(a: Ints, b: Ints) -> Ints {
+    _mm512_and_si512(a, b)
+}
+
 fn or(a: Ints, b: Ints) -> Ints {
     _mm512_or_si512(a, b)
+}
+
+/// The `f16` in the low or the high half of each lane.
+fn half_as_f16(v: Ints, index: usize) -> Floats {
+    _mm512_cvtph_ps(_mm512_cvtepi32_epi16(right_by(v, 16 * index)))
 }
 
 /// One byte of each lane.
@@ -92,18 +101,14 @@ fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
     found
 }
 
-/// Replaces each lane with the word that its low bits index.
-fn gather<const N: usize>(table: &[u32; N], indices: Ints) -> Ints {
-    // SAFETY: the mask keeps every index below `N`.
-    unsafe { _mm512_i32gather_epi32::<4>(_mm512_and_si512(indices, splat(N as i32 - 1)), table.as_ptr().cast()) }
-}
-
-/// Replaces each lane with the float whose bits it indexes.
-fn pick<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+/// The float whose bits one byte of each lane indexes.
+fn pick<const N: usize>(table: &[u32; N], quad: Ints, index: usize) -> Floats {
+    let codes = right_by(quad, 8 * index);
     let sixteen = |first: usize| load_f32(&core::array::from_fn(|i| table[(first + i) % N]));
     match N {
         ..=32 => _mm512_permutex2var_ps(sixteen(0), codes, sixteen(16)),
-        _ => _mm512_castsi512_ps(gather(table, codes)),
+        // SAFETY: the mask keeps every index below `N`.
+        _ => unsafe { _mm512_i32gather_ps::<4>(and(codes, splat(N as i32 - 1)), table.as_ptr().cast()) },
     }
 }
 

@@ -85,8 +85,17 @@ fn mask(v: Ints, bits: u8) -> Ints {
     lanes(|i| v[i] & i32::from_le_bytes([bits; 4]))
 }
 
+fn and(a: Ints, b: Ints) -> Ints {
+    lanes(|i| a[i] & b[i])
+}
+
 fn or(a: Ints, b: Ints) -> Ints {
     lanes(|i| a[i] | b[i])
+}
+
+/// The `f16` in the low or the high half of each lane.
+fn half_as_f16(v: Ints, index: usize) -> Floats {
+    load_f16(&lanes(|i| (v[i] >> (16 * index)) as u16))
 }
 
 /// One byte of each lane.
@@ -101,14 +110,9 @@ fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
     lanes(|i| i32::from_le_bytes(codes[i].to_le_bytes().map(entry)))
 }
 
-/// Replaces each lane with the word that its low bits index.
-#[inline(never)]
-fn gather<const N: usize>(table: &[u32; N], indices: Ints) -> Ints {
-    lanes(|i| table[indices[i] as usize % N] as i32)
-}
-
-/// Replaces each lane with the float whose bits it indexes.
-fn pick<const N: usize>(table: &[u32; N], codes: Ints) -> Floats {
+/// The float whose bits one byte of each lane indexes.
+fn pick<const N: usize>(table: &[u32; N], quad: Ints, index: usize) -> Floats {
+    let codes = byte(quad, index);
     lanes(|i| f32::from_bits(table[codes[i] as usize % N]))
 }
 

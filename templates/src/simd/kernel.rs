@@ -6,6 +6,7 @@ use nibblesmith_dsl::panel::{FactorFields, LINE, PANEL, PanelLayout};
 use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::variant::{self, Isa};
 
+use super::levels::{self, Float};
 use super::packed::{self, Field, Packed, Piece, Smalls};
 use super::pairs::{self, Quantized, Wide};
 use super::{digits, operations};
@@ -61,6 +62,9 @@ context! {
         /// Weights in a run.
         run: usize,
         runs: Vec<Run>,
+        /// Whether a zero is subtracted in integers after each run, or in floats after each span.
+        run_zero: bool,
+        span_zero: bool,
         /// Whether each run needs its sum of activations, and whether anything needs sums.
         run_sums: bool,
         sums: bool,
@@ -70,20 +74,14 @@ context! {
     }
 
     /// Positions are in weights from the start of the step.
-    struct Run { index: usize, start: usize, quads: Vec<usize>, ends_span: bool, span_start: usize }
-
-    /// What only `f32` activations need.
-    struct Float {
-        is_plain: bool,
-        bias: i32,
-        subtracts: bool,
-        codes: usize,
-        levels: Option<Vec<Level>>,
-        levels_given: bool,
-        run_quads: usize,
+    struct Run {
+        index: usize,
+        start: usize,
+        /// Its quads. Those of a bundle are unpacked together, so that they share their look-ups.
+        bundles: Vec<Vec<usize>>,
+        ends_span: bool,
+        span_start: usize,
     }
-
-    struct Level { bits: String, value: String }
 
     struct Prefetch { step_bytes: usize, lines: Vec<usize> }
 
@@ -151,7 +149,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         integer: describe_integer(signature, &layout, &digits, most_quads),
         wide: pairs::wide(signature, layout.step),
         quantized: pairs::quantized(signature, isa),
-        float: (signature.mode() == Mode::F32).then(|| describe_float(numerics, &layout, bias)),
+        float: (signature.mode() == Mode::F32).then(|| levels::describe(numerics, &layout, bias)),
         group: signature.mode().group(),
         peak: signature.mode().peak(),
         bias,
@@ -242,15 +240,24 @@ fn describe_integer(
     let run_quads =
         (1..=most_quads.unwrap_or(unchanging)).rfind(|quads| unchanging.is_multiple_of(*quads))?;
     let run = run_quads * QUAD;
+    let bundle = layout.lookups.iter().map(|lookup| lookup.dimension / QUAD).max().unwrap_or(1);
     let describe_run = |index: usize| Run {
         index,
         start: index * run,
-        quads: (index * run_quads..).take(run_quads).collect(),
+        bundles: Vec::from_iter(index * run_quads..(index + 1) * run_quads)
+            .chunks(bundle)
+            .map(Vec::from)
+            .collect(),
         ends_span: ((index + 1) * run).is_multiple_of(span),
         span_start: index * run / span * span,
     };
     let offset_small = layout.offset.and_then(|offset| offset.small);
-    let run_sums = numerics.zero.is_some() || digits.iter().any(|digit| digit.bias != 0);
+    // Without small integers a span's sum is exact as `f32`, so one multiply-add subtracts the zero.
+    let run_zero = numerics
+        .zero
+        .is_some_and(|zero| numerics.scale.small.is_some() || !zero.group.is_multiple_of(span));
+    let span_zero = numerics.float_zero.is_some() || numerics.zero.is_some() && !run_zero;
+    let run_sums = run_zero || digits.iter().any(|digit| digit.bias != 0);
     Some(Integer {
         span,
         narrow: most_quads.is_some(),
@@ -258,28 +265,11 @@ fn describe_integer(
         round_steps: span.div_ceil(step),
         run,
         runs: (0..step / run).map(describe_run).collect(),
+        run_zero,
+        span_zero,
         run_sums,
-        sums: run_sums || numerics.offset.is_some() || numerics.float_zero.is_some(),
+        sums: run_sums || span_zero || numerics.offset.is_some(),
         offset_group: offset_small.map_or(span, |small| gcd(span, small.part.group * small.bundle)),
         paired: offset_small.is_some_and(|small| small.bundle == 2),
     })
-}
-
-fn describe_float(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> Float {
-    let level = |level: &f32| Level {
-        bits: format!("{:#010x}", level.to_bits()),
-        value: level.to_string(),
-    };
-    Float {
-        is_plain: matches!(numerics.map, Map::Plain(_)),
-        bias,
-        subtracts: bias != 0 || numerics.zero.is_some() || numerics.float_zero.is_some(),
-        codes: 1 << numerics.code_bits.min(8),
-        levels_given: numerics.map == Map::Given,
-        levels: match &numerics.map {
-            Map::Floats(levels) => Some(levels.iter().map(level).collect()),
-            _ => None,
-        },
-        run_quads: gcd(numerics.grain(), layout.step) / QUAD,
-    }
 }

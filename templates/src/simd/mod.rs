@@ -3,6 +3,7 @@
 pub mod conv;
 mod digits;
 mod kernel;
+mod levels;
 mod operations;
 mod packed;
 mod pairs;

@@ -21,7 +21,7 @@ fn tables(isa: Isa) -> &'static [&'static str] {
     }
 }
 
-/// Whether `dot` sums in two `i16` to a lane, rather than in one `i32`.
+/// Whether the set has `dots`, which sums in two `i16` to a lane, rather than `dot` and one `i32`.
 pub(super) fn has_narrow_partials(isa: Isa) -> bool {
     !tables(isa).contains(&WIDE_PARTIALS)
 }

@@ -15,8 +15,11 @@ context! {
         has_given: bool,
         keeps_given: bool,
         lookups: Vec<Lookup>,
+        /// Those whose indices are not bytes, and are widened to `u16` a block at a time.
+        widened: Vec<Lookup>,
     }
 
+    #[derive(Clone)]
     struct Cells { name: String, at: usize, cells: usize, per_cell: usize, lane_type: String }
 
     /// The accessor of an array of group values.
@@ -38,7 +41,15 @@ context! {
     /// A value is `least + step * stored`, in as many halves of a lane as it fills.
     struct Steps { step: i32, least: i32 }
 
-    struct Lookup { name: String, dimension: usize, rows: usize, fields: Vec<Cells>, tables: Vec<String> }
+    #[derive(Clone)]
+    struct Lookup {
+        name: String,
+        dimension: usize,
+        rows: usize,
+        is_byte: bool,
+        fields: Vec<Cells>,
+        tables: Vec<String>,
+    }
 
     struct Piece {
         /// A line of the step, or a word of `row`.
@@ -46,7 +57,8 @@ context! {
         row: Option<Row>,
         shift: Option<&'static str>,
         distance: u32,
-        mask: String,
+        /// None if its line has nothing else.
+        mask: Option<String>,
     }
 
     /// The row of a codebook that one of the `in_step` indices of a step selects.
@@ -68,6 +80,7 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout) -> Packed {
         named_fields(layout).map(|(name, field)| cells(name, field)).collect();
     stored
         .extend((0..).zip(&layout.lookups).flat_map(|(index, lookup)| index_cells(index, lookup)));
+    let lookups: Vec<Lookup> = (0..).zip(&layout.lookups).map(describe_lookup).collect();
     let keeps_given = numerics.gain == Gain::Given || numerics.map == Map::Given;
     Packed {
         stored: if numerics.repeats { Vec::new() } else { stored },
@@ -75,7 +88,8 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout) -> Packed {
         repeats: numerics.repeats,
         has_given: keeps_given || numerics.repeats,
         keeps_given,
-        lookups: (0..).zip(&layout.lookups).map(describe_lookup).collect(),
+        widened: lookups.iter().filter(|lookup| !lookup.is_byte).cloned().collect(),
+        lookups,
     }
 }
 
@@ -125,12 +139,14 @@ pub(super) fn quads(layout: &PanelLayout) -> Vec<Vec<Piece>> {
                 (word, Some(Row { lookup: lookup_name(lookup), index, in_step }))
             }
         };
+        let is_alone = row.as_ref().is_some_and(|row| row.in_step == layout.quads.len());
         Piece {
             line,
             row,
             shift: (piece.stored_bit != piece.code_bit).then_some(direction),
             distance: piece.stored_bit.abs_diff(piece.code_bit),
-            mask: format!("{:#010b}", ((1 << piece.width) - 1) << piece.code_bit),
+            mask: (!is_alone)
+                .then(|| format!("{:#010b}", ((1 << piece.width) - 1) << piece.code_bit)),
         }
     };
     let quads = layout.quads.iter().filter(|pieces| !pieces.is_empty());
@@ -189,6 +205,7 @@ fn describe_lookup((index, lookup): (usize, &panel::Lookup)) -> Lookup {
         name: lookup_name(index),
         dimension: lookup.dimension,
         rows: lookup.tables[0].len(),
+        is_byte: lookup.tables[0].len() == 256,
         fields: index_cells(index, lookup),
         tables: lookup.tables.iter().map(text).collect(),
     }

@@ -1,0 +1,105 @@
+//! How `f32` tiles get from a code to its level.
+
+use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics, QUAD};
+use nibblesmith_dsl::panel::PanelLayout;
+use nibblesmith_dsl::{gcd, reference};
+
+use crate::engine::context;
+
+context! {
+    /// What only `f32` activations need.
+    struct Float {
+        is_plain: bool,
+        bias: i32,
+        subtracts: bool,
+        codes: usize,
+        /// At most one of these three; otherwise levels are integers.
+        levels: Option<Vec<Level>>,
+        levels_given: bool,
+        mini: Option<MiniFloat>,
+        run_quads: usize,
+    }
+
+    struct Level { bits: String, value: String }
+
+    /// Codes that are a sign and a magnitude, which shifts turn into an `f16` of their level.
+    #[derive(Debug, PartialEq)]
+    struct MiniFloat {
+        sign_shift: u32,
+        magnitude_shift: u32,
+        /// The magnitude's bits after the shift, in both halves of a lane.
+        magnitudes: u32,
+        /// Whether the greatest magnitude is NaN although its `f16` is not.
+        has_nan: bool,
+        /// The bits of the `f32` that multiplies the `f16`.
+        factor: u32,
+    }
+}
+
+/// Tables up to this length are permuted in registers, which is faster still.
+const PERMUTED: usize = 16;
+
+pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> Float {
+    let level = |level: &f32| Level {
+        bits: format!("{:#010x}", level.to_bits()),
+        value: level.to_string(),
+    };
+    let (levels, mini) = match &numerics.map {
+        Map::Floats(levels) => match mini_float(levels).filter(|_| levels.len() > PERMUTED) {
+            None => (Some(levels.iter().map(level).collect()), None),
+            mini => (None, mini),
+        },
+        _ => (None, None),
+    };
+    Float {
+        is_plain: matches!(numerics.map, Map::Plain(_)),
+        bias,
+        subtracts: bias != 0 || numerics.zero.is_some() || numerics.float_zero.is_some(),
+        codes: 1 << numerics.code_bits.min(8),
+        levels,
+        levels_given: numerics.map == Map::Given,
+        mini,
+        run_quads: gcd(numerics.grain(), layout.step) / QUAD,
+    }
+}
+
+/// Tries every way of making an `f16`, exactly as the template does it, on every code.
+fn mini_float(levels: &[f32]) -> Option<MiniFloat> {
+    let (bits, greatest) = (levels.len().ilog2(), levels.len() as u32 / 2 - 1);
+    let shifts = 0..=16 - bits;
+    shifts.flat_map(|shift| [(shift, false), (shift, true)]).find_map(|(shift, has_nan)| {
+        let half = |code: u32| {
+            let magnitude = (code & greatest) << shift;
+            let nan = if has_nan { (magnitude + (1 << shift)) & 0x4000 } else { 0 };
+            FloatFormat::F16.value(code << (16 - bits) & 0x8000 | magnitude | nan)
+        };
+        let factor = levels[1] / half(1);
+        let is_exact = |(code, level): (u32, &f32)| reference::same(half(code) * factor, *level);
+        (0..).zip(levels).all(is_exact).then(|| MiniFloat {
+            sign_shift: 16 - bits,
+            magnitude_shift: shift,
+            magnitudes: (greatest << shift) * 0x1_0001,
+            has_nan,
+            factor: factor.to_bits(),
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mini_float_is_told_by_every_one_of_its_levels() {
+        let mut levels: Vec<f32> = (0..256).map(|code| FloatFormat::E4m3.value(code)).collect();
+        let found = |levels: &[f32]| {
+            mini_float(levels)
+                .map(|mini| (mini.magnitude_shift, mini.has_nan, f32::from_bits(mini.factor)))
+        };
+        assert_eq!(found(&levels), Some((7, false, 256.0)));
+        (levels[0x7f], levels[0xff]) = (f32::NAN, f32::NAN);
+        assert_eq!(found(&levels), Some((7, true, 256.0)));
+        levels[0x80] = 0.0;
+        assert_eq!(found(&levels), None);
+    }
+}
