@@ -251,3 +251,24 @@ fn packed_weights_are_at_most_a_tenth_larger_than_the_file() {
         assert!(size <= most, "{} grows from {} to {size} bytes", format.name, bytes.len());
     }
 }
+
+#[test]
+fn wide_packing_gives_the_same_results_from_more_memory() {
+    use nibblesmith::formats::Iq2Xs;
+
+    #[derive(Kernel)]
+    #[kernel(weights = Iq2Xs, activations = i8, packing = wide)]
+    #[tiling(m = [1])]
+    struct Wide;
+
+    let values: Vec<f32> = (0..16 * 256).map(|at| (at as f32).sin()).collect();
+    let bytes = Iq2Xs::quantize(&values, [16, 256]).unwrap();
+    let both = [Linear::pack_as("iq2_xs", &bytes, [16, 256]), Wide::pack(&bytes, [16, 256])];
+    let [(compact_y, compact_size), (wide_y, wide_size)] = both.map(|w| {
+        let (w, mut y) = (w.unwrap(), [f32::NAN; 16]);
+        w.matmul(&values[..256], &mut y).unwrap();
+        (y, w.size_in_bytes())
+    });
+    assert_eq!(compact_y, wide_y);
+    assert!(wide_size > compact_size + compact_size / 4, "{wide_size} against {compact_size}");
+}

@@ -273,7 +273,7 @@ fn errors_name_the_tensor_and_the_numbers() {
         ),
         (
             gptq(Gptq { g_idx: &[0, 0, 0, 0, 0, 9, 0, 0], ..GPTQ }, [2, 8]),
-            "`g_idx[k]` is 9 at n = 0, k = 5, but there are 1 groups",
+            "`g_idx[k]` is 9 at n = 0, k = 5, but G is 1",
         ),
         (gptq(Gptq { g_idx: &[0, -1, 0, 0, 0, 0, 0, 0], ..GPTQ }, [2, 8]), "`g_idx[k]` is -1 at"),
         (gptq(Gptq { width: 5, ..GPTQ }, [2, 8]), "`width` is 5, but must be one of [2, 3, 4, 8]"),

@@ -45,7 +45,7 @@ impl Op {
     }
 
     /// The result of an operator that takes integers, unless it has none or that overflows.
-    #[inline]
+    #[inline(always)]
     pub fn on_integers(self, a: i64, b: i64) -> Option<i64> {
         let shift = || (0..63).contains(&b).then_some(b);
         match self {

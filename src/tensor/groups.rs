@@ -35,7 +35,7 @@ impl Groups {
         let groups = Self::find(bound)?;
         let (formula, count) = (&bound.form.group, bound.groups);
         groups.visit(bound, |evaluator, g| {
-            evaluator.check(formula, g, count as i64, || format!("there are {count} groups"))
+            evaluator.check(formula, g, count as i64, || format!("G is {count}"))
         })?;
         Ok(groups)
     }

@@ -6,16 +6,18 @@
 //! | check them against the declaration | `bound` |
 //! | evaluate formulas for many weights at once | `evaluate`, on a `grid` |
 //! | lay groups out in whole blocks | `groups` |
-//! | read records | `reader` |
+//! | read records | `reader`, from `codes` and from what is `stored` beforehand |
 //! | or choose and write them | `quantize` |
 
 mod bound;
+mod codes;
 mod evaluate;
 mod floats;
 mod grid;
 mod groups;
 mod quantize;
 mod reader;
+mod stored;
 mod tensors;
 mod value;
 
@@ -149,3 +151,7 @@ pub mod internal {
     pub use super::tensors::{Held, load};
     pub use super::value::{Field, Value};
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/tensor-schemes.md")]
+struct Manual;

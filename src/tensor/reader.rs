@@ -3,22 +3,18 @@
 //! What a group shares is worked out beforehand, so that every error is found before packing
 //! starts. Codes are read as they are needed, from where their row and their column say.
 
-use std::sync::OnceLock;
-
-use half::f16;
-use nibblesmith_dsl::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics, QUAD};
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::{RecordLayout, Words};
 use nibblesmith_dsl::tensor::{BLOCK, Case, DECODED, Declaration, Expr, Kind};
 
 use super::bound::Bound;
-use super::evaluate::{Evaluator, Located, Outcome, Stop, load};
-use super::grid::{Grid, spread};
-use super::groups::{Groups, Placing, panel_rows};
+use super::codes::Codes;
+use super::evaluate::Evaluator;
+use super::groups::{Groups, Placing};
+use super::stored::Stored;
 use super::value::Value;
-use crate::error::ensure;
-use crate::pool::Pool;
 use crate::records::{Read, Records};
 use crate::{Error, Result};
 
@@ -137,10 +133,7 @@ fn shared_words(
 ) -> Result<Vec<(usize, Stored)>> {
     let (layout, form, mut shared) = (RecordLayout::new(numerics), bound.form, Vec::new());
     if let Some((part, zero)) = layout.zero.zip(form.zero.as_ref()) {
-        let integers = |evaluator: &Evaluator| {
-            Ok(evaluator.all(zero)?.into_iter().map(|zero| zero as u32).collect())
-        };
-        shared.push((part.first, Stored::new(bound, cells, &integers)?));
+        shared.push((part.first, Stored::integers(bound, cells, zero)?));
     }
     let floats = [
         Some((layout.scale.float, &form.scale)),
@@ -166,17 +159,10 @@ fn shared_words(
 
 /// Kernels read these bytes as they are, and know no NaN among them.
 fn byte_scales(bound: &Bound, cells: &[u32], read: usize, expr: &Expr) -> Result<Stored> {
-    let stored = Stored::new(bound, cells, &|evaluator| {
-        Ok(evaluator.full(evaluator.bits(read)?)?.into_iter().map(|bits| bits as u32).collect())
-    })?;
-    for (panel, words) in stored.0.iter().enumerate() {
-        if let Some(at) = words.as_flattened().iter().position(|bits| bits & 0x7f == 0x7f) {
-            let (n, k, text) =
-                (panel * PANEL + at % PANEL, cells[at / PANEL], bound.declaration.text(expr));
-            ensure!(false, "the scale `{text}` is NaN at n = {n}, k = {k}");
-        }
-    }
-    Ok(stored)
+    let stored = Stored::bits(bound, cells, read)?;
+    let Some((n, cell)) = stored.position(|bits| bits & 0x7f == 0x7f) else { return Ok(stored) };
+    let (k, text) = (cells[cell], bound.declaration.text(expr));
+    Err(Error::new(format!("the scale `{text}` is NaN at n = {n}, k = {k}")))
 }
 
 /// The weights themselves, as plain floats.
@@ -189,156 +175,6 @@ fn decoded<'a>(bound: &Bound) -> Result<impl Read + use<'a>> {
         }
         words[BLOCK][lane] = 1.0_f32.to_bits();
     })
-}
-
-/// For each panel, a word for each row and each of some columns.
-struct Stored(Vec<Vec<Words>>);
-
-impl Stored {
-    /// `words` gives those of the rows of each column in turn.
-    fn new(
-        bound: &Bound,
-        columns: &[u32],
-        words: &(dyn Fn(&Evaluator) -> Outcome<Vec<u32>> + Sync),
-    ) -> Result<Self> {
-        let panels: Vec<OnceLock<Result<_>>> = vec![OnceLock::new(); bound.n.div_ceil(PANEL)];
-        Pool::global().for_each(panels.len(), &|_, panel| {
-            let rows = panel_rows(bound, panel);
-            let lanes = |column: &[u32]| {
-                column
-                    .try_into()
-                    .unwrap_or_else(|_| std::array::from_fn(|lane| *column.get(lane).unwrap_or(&0)))
-            };
-            let words = words(&Evaluator::new(bound, rows.clone(), columns));
-            panels[panel].get_or_init(|| Ok(words?.chunks_exact(rows.len()).map(lanes).collect()));
-        });
-        panels.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_>>().map(Self)
-    }
-
-    fn floats(bound: &Bound, columns: &[u32], expr: &Expr) -> Result<Self> {
-        Self::new(bound, columns, &|evaluator| {
-            Ok(evaluator.floats(expr)?.into_iter().map(f32::to_bits).collect())
-        })
-    }
-
-    /// The format that holds every float exactly.
-    fn narrowest_format(&self) -> FloatFormat {
-        let all = || self.0.iter().flat_map(|panel| panel.as_flattened());
-        let fits_f16 = |&bits: &u32| match bits << 1 >> 24 {
-            113..=142 => bits.trailing_zeros() >= 13,
-            _ => f16::from_f32(f32::from_bits(bits)).to_f32().to_bits() == bits,
-        };
-        if all().all(fits_f16) {
-            FloatFormat::F16
-        } else if all().all(|bits| bits.trailing_zeros() >= 16) {
-            FloatFormat::Bf16
-        } else {
-            FloatFormat::F32
-        }
-    }
-
-    #[inline(always)]
-    fn get<const LANES: usize>(&self, first: usize, column: usize) -> [u32; LANES] {
-        *self.0[first / PANEL][column][first % PANEL..].first_chunk().expect("rows of one panel")
-    }
-}
-
-struct Codes<'a> {
-    /// The codes of each four places before any stored bit has been flipped into them.
-    blank: Vec<u32>,
-    runs: Vec<Run<'a>>,
-    /// In place of runs: the bits of each column, and the column in each place.
-    stored: Option<(Stored, Vec<u32>)>,
-}
-
-/// Some bits of each code, which start at bit `rows[row] + places[place]`.
-struct Run<'a> {
-    bytes: &'a [u8],
-    /// Its last value repeats until the panel is whole.
-    rows: Vec<usize>,
-    /// `None` is padding.
-    places: Vec<Option<usize>>,
-    width: u32,
-    to: u32,
-}
-
-impl<'a> Codes<'a> {
-    fn new(bound: &Bound<'_, 'a>, places: &[u32], padding: u32) -> Result<Self> {
-        let (form, columns) = (bound.form, (0..bound.k as u32).collect::<Vec<_>>());
-        let byte = |column| if column == PADDING { padding } else { form.flip() } as u8;
-        let blank =
-            places.as_chunks().0.iter().map(|quad| u32::from_le_bytes(quad.map(byte))).collect();
-        let run = |Located { member, at, width, to }| {
-            let Grid::Split(at) = at else { return Err(Stop::Mixed) };
-            let (mut rows, columns) = (spread(at.rows, bound.n), spread(at.columns, bound.k));
-            rows.resize(bound.n.next_multiple_of(PANEL), rows[bound.n - 1]);
-            let places = places
-                .iter()
-                .map(|&column| Some(*columns.get(column as usize)? as usize))
-                .collect();
-            let rows = rows.into_iter().map(|row| row as usize).collect();
-            Ok(Run { bytes: bound.bytes(member), rows, places, width, to })
-        };
-        let located = Evaluator::splitting(bound, &columns).locate(form.code);
-        match located.and_then(|located| located.into_iter().map(run).collect()) {
-            Ok(runs) => Ok(Self { blank, runs, stored: None }),
-            Err(Stop::Mixed) => {
-                let stored = Stored::new(bound, &columns, &|evaluator| {
-                    Ok(evaluator
-                        .full(evaluator.bits(form.code)?)?
-                        .into_iter()
-                        .map(|bits| bits as u32)
-                        .collect())
-                })?;
-                Ok(Self { blank, runs: Vec::new(), stored: Some((stored, places.to_vec())) })
-            }
-            Err(wrong) => Err(wrong.into()),
-        }
-    }
-
-    #[inline(always)]
-    fn read<const LANES: usize>(&self, first: usize, block: usize, quads: &mut [[u32; LANES]]) {
-        let start = block * quads.len();
-        quads
-            .iter_mut()
-            .zip(&self.blank[start..])
-            .for_each(|(quad, &blank)| *quad = [blank; LANES]);
-        self.runs.iter().for_each(|run| run.read(first, start * QUAD, quads));
-        let Some((stored, places)) = &self.stored else { return };
-        for (index, &column) in places[start * QUAD..][..quads.len() * QUAD].iter().enumerate() {
-            if column != PADDING {
-                let codes =
-                    quads[index / QUAD].iter_mut().zip(stored.get::<LANES>(first, column as usize));
-                codes.for_each(|(quad, code)| *quad ^= code << (8 * (index % QUAD)));
-            }
-        }
-    }
-}
-
-impl Run<'_> {
-    /// Each row's next 32 bits are loaded once, and then all rows are shifted alike, as vectors.
-    #[inline(always)]
-    fn read<const LANES: usize>(&self, first: usize, place: usize, quads: &mut [[u32; LANES]]) {
-        let rows: &[usize; LANES] = self.rows[first..].first_chunk().expect("rows of one panel");
-        let (mask, last) = ((1 << self.width) - 1, 32 - self.width as usize);
-        let (mut start, mut window) = (usize::MAX / 2, [0; LANES]);
-        for (quad, places) in quads.iter_mut().zip(self.places[place..].as_chunks::<QUAD>().0) {
-            let mut codes = *quad;
-            for (&at, to) in places.iter().zip((self.to..).step_by(8)) {
-                let Some(at) = at else { continue };
-                if at.wrapping_sub(start) > last {
-                    start = if at % 32 <= last { at - at % 32 } else { at };
-                    for (word, row) in window.iter_mut().zip(rows) {
-                        *word = load(self.bytes, row + start) as u32;
-                    }
-                }
-                for (code, word) in codes.iter_mut().zip(window) {
-                    *code ^= (word >> (at - start) & mask) << to;
-                }
-            }
-            *quad = codes;
-        }
-    }
 }
 
 struct Reader<'a> {

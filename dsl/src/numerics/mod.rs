@@ -277,6 +277,7 @@ impl FloatFormat {
     }
 
     /// The value of a bit pattern.
+    #[inline]
     pub fn value(self, bits: u32) -> f32 {
         match self {
             Self::F32 | Self::Given => f32::from_bits(bits),

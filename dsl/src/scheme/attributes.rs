@@ -97,10 +97,7 @@ impl Attributes {
 /// Tensor schemes break most rules of block schemes, so they get one error instead of many.
 pub(super) fn refuse_tensor_scheme(input: &DeriveInput) -> syn::Result<()> {
     if let Some(lifetime) = input.generics.lifetimes().next() {
-        bail!(
-            lifetime,
-            "schemes that borrow tensors are not supported; declare the struct of one block"
-        );
+        bail!(lifetime, "this scheme borrows tensors, but the struct of one block is needed here");
     }
     Ok(())
 }
@@ -142,7 +139,7 @@ fn scheme_keys(name: &Ident, settings: Vec<Setting>) -> syn::Result<(usize, Expr
             "block" => &mut block,
             "value" => &mut value,
             "write_if" => &mut write_if,
-            "g" => bail!(key, "`g` belongs to tensor schemes, which are not supported"),
+            "g" => bail!(key, "`g` belongs to tensor schemes, which borrow their fields"),
             _ => {
                 bail!(key, "unknown key `{key}`; `#[scheme]` takes `block`, `value` and `write_if`")
             }

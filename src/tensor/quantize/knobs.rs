@@ -54,14 +54,13 @@ impl Roles {
             let mut reads = stored.iter().filter_map(|part| as_read(part));
             let Some(read) = reads.next() else { continue };
             if let Some(other) = reads.find(|&other| other != read) {
-                ensure!(
-                    false,
+                return Err(Error::new(format!(
                     "it can be read but not written: a group's {} is made of both `{}` and `{}`, \
                      and the quantizer chooses only one",
                     ["scale", "zero", "offset"][role],
                     name(read),
                     name(other)
-                );
+                )));
             }
             ensure!(
                 !shared.contains(&Some(read)),

@@ -50,10 +50,9 @@ fn run(
     importance.map(|all| check_importance(all, k)).transpose()?;
     if let Some(at) = weights.iter().position(|weight| !weight.is_finite()) {
         let (row, column, weight) = (at / k, at % k, weights[at]);
-        ensure!(
-            false,
+        return Err(Error::new(format!(
             "the weight in row {row}, column {column} is {weight}; weights must be finite"
-        );
+        )));
     }
     let roles = Roles::new(&bound)?;
     let mut tensors = blank_tensors(&mut bound, &roles)?;
@@ -67,7 +66,8 @@ fn run(
         let sets = Sets::new(&bound, &groups, &roles)?;
         let (codes, patterns) = sets.quantize(&bound, &knobs, weights, importance)?;
         let (columns, cells) = ((0..k as u32).collect::<Vec<_>>(), groups.representatives());
-        let code = |row: usize, column: usize| u32::from(codes[row * k + column]) ^ form.flip();
+        let flip = form.flip();
+        let code = |row: usize, column: usize| u32::from(codes[row * k + column]) ^ flip;
         write(&bound, form.code, &columns, code, &mut tensors)?;
         for (role, knob) in knobs.shared.iter().enumerate() {
             let Some((knob, read)) = knob.as_ref().zip(roles.shared[role]) else { continue };

@@ -47,9 +47,9 @@ impl<'g> Sets<'g> {
             for rows in (0..bound.n.div_ceil(PANEL)).map(|panel| panel_rows(bound, panel)) {
                 let evaluator = Evaluator::new(bound, rows.clone(), &columns);
                 let located = evaluator.locate(read)?.swap_remove(0);
-                // The width of the piece, which stays the same if a panel has to read it bit by bit.
-                let width = bound.form.reads[read].pieces[0].width.min(bound.type_of(read).width())
-                    as usize;
+                // Values lie at least this far apart. In a stream they may straddle words.
+                let is_stream = bound.form.reads[read].pieces[0].axis.is_some();
+                let width = if is_stream { 1 } else { located.width as usize };
                 first_readers.resize(8 * bound.bytes(located.member).len() / width + 1, usize::MAX);
                 for (index, at) in evaluator.full(located.at)?.into_iter().enumerate() {
                     let item = (rows.start + index % rows.len()) * cells.len() + index / rows.len();
