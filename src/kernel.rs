@@ -15,7 +15,6 @@ use crate::blocks::BlockFormat;
 use crate::driver::Routines;
 use crate::error::ensure;
 use crate::gpu::GpuKernel;
-use crate::gpu::internal::Reader;
 use crate::memory::prefetch;
 use crate::panels::Panels;
 use crate::records::{Records, Weights};
@@ -168,7 +167,7 @@ pub struct KernelSpec {
     pub(crate) scheme: &'static str,
     /// A tensor scheme has neither.
     open: Option<Open>,
-    reader: Option<Reader>,
+    format: Option<BlockFormat>,
     signature: Signature,
     pub(crate) lock: Lock,
     tiles: Vec<(Tile, Routines)>,
@@ -185,7 +184,7 @@ impl KernelSpec {
     ) -> Self {
         // SAFETY: the caller's promise is the same.
         let spec = unsafe { Self::of_tensors(S::NAME, source, code) };
-        Self { open: Some(open::<S>), reader: Some(Reader::of::<S>()), ..spec }
+        Self { open: Some(open::<S>), format: Some(BlockFormat::of::<S>()), ..spec }
     }
 
     /// For one numerics of the tensor scheme named `scheme`.
@@ -199,7 +198,7 @@ impl KernelSpec {
         code: &'static KernelCode,
     ) -> Self {
         let ((signature, lock, tiles), gpu) = (code.parse(), OnceLock::new());
-        Self { source, code, scheme, open: None, reader: None, signature, lock, tiles, gpu }
+        Self { source, code, scheme, open: None, format: None, signature, lock, tiles, gpu }
     }
 
     /// The name of the kernel's struct.
@@ -228,12 +227,18 @@ impl KernelSpec {
     }
 
     pub(crate) fn gpu(&self, backend: Backend) -> Result<Arc<GpuKernel>> {
-        let (reader, gpu_bodies) = (self.reader, self.code.gpu_bodies);
-        let derive =
-            || Arc::new(GpuKernel::derived(&self.signature, &self.lock, reader, gpu_bodies));
+        let gpu_bodies = self.code.gpu_bodies;
+        let derive = || Arc::new(GpuKernel::derived(&self.signature, &self.lock, gpu_bodies));
         let kernel = self.gpu.get_or_init(derive);
         self.require(kernel.has_backend(backend), backend.name())?;
         Ok(kernel.clone())
+    }
+
+    /// Checks the shape of a block scheme's matrix.
+    pub(crate) fn check_shape(&self, shape: [usize; 2]) -> Result<()> {
+        let scheme = self.scheme;
+        let tensors = || Error::new(format!("{scheme} is a tensor scheme; use `with_weights`"));
+        self.format.ok_or_else(tensors)?.bytes(shape).map(drop)
     }
 
     fn require(&self, present: bool, backend: &str) -> Result<()> {

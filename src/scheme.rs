@@ -104,23 +104,6 @@ pub trait Scheme {
     }
 }
 
-/// Checks that `bytes_len` bytes are an `[n, k]` matrix without headers.
-pub(crate) fn check_matrix(
-    name: &str,
-    block: usize,
-    block_bytes: usize,
-    bytes_len: usize,
-    [n, k]: [usize; 2],
-) -> Result<()> {
-    let needed =
-        crate::blocks::Sizes { block, block_bytes, header_bytes: 0 }.bytes(name, [n, k])?;
-    crate::error::ensure!(
-        bytes_len == needed,
-        "a {n} x {k} matrix of {name} takes {needed} bytes, but {bytes_len} were given"
-    );
-    Ok(())
-}
-
 /// The little-endian word at byte `at`. In a derived reader the bounds check folds away.
 #[inline(always)]
 pub fn load_u32(block: &[u8], at: usize) -> u32 {

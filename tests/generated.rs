@@ -4,9 +4,7 @@ use std::path::Path;
 
 use nibblesmith::affine::{Affine, Burn, Granularity, I4x2};
 use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K};
-use nibblesmith::gpu::{
-    Array, Dialect, Element, Fused, Matmul, Number, Plan, Scales, Target, Tensor,
-};
+use nibblesmith::gpu::{Dialect, Element, Fused, Matmul, Plan, Scales, Target, Tensor};
 use nibblesmith::{Epilogue, Kernel, Scheme};
 use nibblesmith_dsl::variant::{Isa, Tile};
 
@@ -69,11 +67,11 @@ fn the_cuda_samples_are_what_plans_give() {
 fn the_affine_samples_are_current() {
     check("simd/affine_f32_avx2.rs", &nibblesmith_templates::affine::source(Isa::Avx2, "f32"));
     let affine = Affine::<I4x2>::new(Granularity::Group { axis: 1, size: 32 });
-    let [values, scales] = [256 * 256, 256 * 8].map(|len| Array::new((), Number::F16, len));
-    let scales = Scales::new(scales).with_zero_points(Array::new((), Number::I8, 256 * 8));
+    let [values, scales] = [256 * 256, 256 * 8].map(|len| Tensor::new((), Element::F16, len));
+    let scales = Scales::new(scales).with_zero_points(Tensor::new((), Element::I8, 256 * 8));
     let cuda = affine.plan_quantize(&Target::cuda(), &values, &[256, 256], Some(&scales));
     check("cuda/affine_quantize_f16_i4.cu", cuda.unwrap().source());
-    let wgsl = Burn::Affine.plan_dequantize(&Target::wgsl(), &Array::new((), Number::F32, 256));
+    let wgsl = Burn::Affine.plan_dequantize(&Target::wgsl(), &Tensor::new((), Element::F32, 256));
     check("wgsl/affine_dequantize_burn.wgsl", wgsl.unwrap().source());
 }
 

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use nibblesmith::Epilogue;
 use nibblesmith::affine::{Affine, Burn, Convention, E4M3, Granularity, I4x2, Precision, Storage};
 use nibblesmith::cuda::cudarc::nvrtc::sys::is_culib_present;
-use nibblesmith::gpu::{Array, Element, Fused, Matmul, Number, Plan, Scales, Target, Tensor};
+use nibblesmith::gpu::{Element, Fused, Matmul, Plan, Scales, Target, Tensor};
 use nibblesmith::internal::cuda::cubin;
 use nibblesmith::internal::gpu::{GpuKernel, matmul_of};
 use nibblesmith_dsl::gpu::ELEMENTS;
@@ -47,7 +47,7 @@ fn affine_kernels_do_not_spill() {
         return skip::skip("NVRTC is not on the library search path");
     }
     fn plans<Q: Storage>(
-        real: Number,
+        real: Element,
         arithmetic: Precision,
         shape: &[usize],
         block: &[usize],
@@ -56,20 +56,21 @@ fn affine_kernels_do_not_spill() {
         let count = granularity.parameter_shape(shape).unwrap().iter().product();
         let affine =
             Affine::<Q>::new(granularity).convention(Convention { arithmetic, ..Convention::BURN });
-        let [scales, zeros] = [real, Number::I64].map(|number| Array::new((), number, count));
+        let [scales, zeros] = [real, Element::I64].map(|number| Tensor::new((), number, count));
         let scales = Scales::new(scales).with_zero_points(zeros);
-        let values = Array::new((), real, shape.iter().product());
+        let values = Tensor::new((), real, shape.iter().product());
         [
             affine.plan_quantize(&Target::cuda(), &values, shape, Some(&scales)).unwrap(),
             affine.plan_dequantize(&Target::cuda(), shape, Some(&scales), &values).unwrap(),
         ]
     }
-    let (x, scale) = (Array::new((), Number::F32, K), Scales::new(Array::new((), Number::F32, 1)));
+    let (x, scale) =
+        (Tensor::new((), Element::F32, K), Scales::new(Tensor::new((), Element::F32, 1)));
     let own = Affine::<u8>::per_tensor(0.018, 114).convention(Convention::TORCH);
     let plans = [
-        plans::<I4x2>(Number::F16, Precision::F32, &[N, K], &[1, 32]),
-        plans::<E4M3>(Number::Bf16, Precision::Bf16, &[N, K], &[128, 128]),
-        plans::<u32>(Number::F64, Precision::F64, &[N, 99, K], &[3, 1, 7]),
+        plans::<I4x2>(Element::F16, Precision::F32, &[N, K], &[1, 32]),
+        plans::<E4M3>(Element::Bf16, Precision::Bf16, &[N, K], &[128, 128]),
+        plans::<u32>(Element::F64, Precision::F64, &[N, 99, K], &[3, 1, 7]),
         [
             own.plan_quantize(&Target::cuda(), &x, &[K], None).unwrap(),
             Burn::Affine.plan_quantize(&Target::cuda(), &x, &scale).unwrap(),

@@ -112,11 +112,6 @@ impl Kernel {
         let paired = self.activations.iter().map(|Activations { span, mode, group }| {
             let usual = if numerics.repeats { tensor::BLOCK } else { numerics.block };
             let mode = mode(group.unwrap_or(usual));
-            if !self.gpus.is_empty() && !mode.runs_on_gpus() {
-                let name = mode.name();
-                let message = format!("`{name}` activations run only on the `cpu` back end");
-                return Err(Error::new(*span, message));
-            }
             if self.op == Op::Conv && !mode.convolves() {
                 let message = "a convolution's activations are `f32` or `quantized`";
                 return Err(Error::new(*span, message));

@@ -62,11 +62,6 @@ impl Mode {
     pub fn convolves(self) -> bool {
         self.group().is_none()
     }
-
-    /// Whether the GPU back ends have it.
-    pub fn runs_on_gpus(self) -> bool {
-        self != Self::Quantized
-    }
 }
 
 /// What a kernel computes.

@@ -173,7 +173,7 @@ DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 // NVRTC does not reliably unroll a loop whose bounds depend on an outer one, so all are constants.
 #define UNROLL _Pragma("unroll")
 
-enum Element { F32, F16, BF16 };
+enum Element { F32, F16, BF16, U8, I8 };
 
 // Copying one is a single load or store.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
@@ -182,38 +182,36 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[CO
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
 
+// The value of a U8 or an I8 is its code.
 template <Element E> DEVICE float load(const void* buffer, u64 at) {
+    if (E == U8 || E == I8) return E == U8 ? ((const u8*)buffer)[at] : ((const signed char*)buffer)[at];
     return E == F32 ? ((const float*)buffer)[at] : widen<E>(((const u16*)buffer)[at]);
 }
 
 template <Element E> DEVICE void store(void* buffer, u64 at, float value) {
     if (E == F32) ((float*)buffer)[at] = value;
+    else if (E == U8 || E == I8) ((u8*)buffer)[at] = __float2int_rn(value);
     else ((u16*)buffer)[at] = narrow<E>(value);
 }
 
 // Four values, at once if their address allows it.
 template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<float, 4>& values) {
-    constexpr int BYTES = E == F32 ? 4 : 2;
+    constexpr int BYTES = E == F32 ? 4 : E == U8 || E == I8 ? 1 : 2;
     u8* address = (u8*)buffer + at * BYTES;
     if ((u64)address % (4 * BYTES) != 0) {
         UNROLL for (int i = 0; i < 4; i++) store<E>(address, i, values.at[i]);
     } else if (E == F32) {
         *(Vector<float, 4>*)address = values;
+    } else if (BYTES == 1) {
+        Vector<u8, 4> codes;
+        UNROLL for (int i = 0; i < 4; i++) codes.at[i] = __float2int_rn(values.at[i]);
+        *(Vector<u8, 4>*)address = codes;
     } else {
         Vector<u16, 4> halves;
         UNROLL for (int i = 0; i < 4; i++) halves.at[i] = narrow<E>(values.at[i]);
         *(Vector<u16, 4>*)address = halves;
     }
 }
-
-// K counts the places of a row. Unless these are its columns, a table has the column of each, or
-// all ones for padding.
-#if GATHER
-#define COLUMNS_PARAMETER const u32* __restrict__ columns,
-#else
-#define COLUMNS_PARAMETER
-constexpr const u32* columns = nullptr;
-#endif
 
 // Arithmetic in intrinsics, which are never fused, and conversions that round as the CPU's do.
 

@@ -1,15 +1,17 @@
-#define INPUT F16
-#define OUTPUT F16
 #define ROWS 1
 #define PANELS 1
 #define WARPS 4
 #define STAGES 0
 #define PREPARED_BYTES 160
+#define INPUT F16
+#define OUTPUT F16
+#define ACTIVATION load<INPUT>(x, at)
 #define TENSOR_PARAMETERS const void* tensor0,
 #define TENSOR_ARGUMENTS tensor0,
 #define SCALARS
 #define EPILOGUE \
-    float operand0 = load<F32>(tensor0, n); /* bias */ \
+    auto acc = sum; \
+    auto operand0 = load<F32>(tensor0, column_at(n, p)); /* bias */ \
     return op_silu((acc + operand0));
 
 // NVRTC has no standard headers.
@@ -163,7 +165,7 @@ DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 // NVRTC does not reliably unroll a loop whose bounds depend on an outer one, so all are constants.
 #define UNROLL _Pragma("unroll")
 
-enum Element { F32, F16, BF16 };
+enum Element { F32, F16, BF16, U8, I8 };
 
 // Copying one is a single load or store.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
@@ -172,23 +174,30 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[CO
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
 
+// The value of a U8 or an I8 is its code.
 template <Element E> DEVICE float load(const void* buffer, u64 at) {
+    if (E == U8 || E == I8) return E == U8 ? ((const u8*)buffer)[at] : ((const signed char*)buffer)[at];
     return E == F32 ? ((const float*)buffer)[at] : widen<E>(((const u16*)buffer)[at]);
 }
 
 template <Element E> DEVICE void store(void* buffer, u64 at, float value) {
     if (E == F32) ((float*)buffer)[at] = value;
+    else if (E == U8 || E == I8) ((u8*)buffer)[at] = __float2int_rn(value);
     else ((u16*)buffer)[at] = narrow<E>(value);
 }
 
 // Four values, at once if their address allows it.
 template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<float, 4>& values) {
-    constexpr int BYTES = E == F32 ? 4 : 2;
+    constexpr int BYTES = E == F32 ? 4 : E == U8 || E == I8 ? 1 : 2;
     u8* address = (u8*)buffer + at * BYTES;
     if ((u64)address % (4 * BYTES) != 0) {
         UNROLL for (int i = 0; i < 4; i++) store<E>(address, i, values.at[i]);
     } else if (E == F32) {
         *(Vector<float, 4>*)address = values;
+    } else if (BYTES == 1) {
+        Vector<u8, 4> codes;
+        UNROLL for (int i = 0; i < 4; i++) codes.at[i] = __float2int_rn(values.at[i]);
+        *(Vector<u8, 4>*)address = codes;
     } else {
         Vector<u16, 4> halves;
         UNROLL for (int i = 0; i < 4; i++) halves.at[i] = narrow<E>(values.at[i]);
@@ -196,14 +205,44 @@ template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<f
     }
 }
 
-// K counts the places of a row. Unless these are its columns, a table has the column of each, or
-// all ones for padding.
-#if GATHER
-#define COLUMNS_PARAMETER const u32* __restrict__ columns,
-#else
-#define COLUMNS_PARAMETER
-constexpr const u32* columns = nullptr;
+#if CONV
+
+// A convolution. Along each axis, tap t of output o meets the input (o * step + origin + t * reach)
+// / divisor, if that is whole and its numerator is below the limit. What is negative wraps.
+struct Window {
+    u32 outputs[4], taps[4], tap_bits[4]; // depth, height, width, and nothing
+    u32 step[4], origin[4], reach[4], divisor[4], limit[4], x_strides[4];
+    u32 x_image, x_channel, y_image, y_pixel, y_channel;
+    u32 pixels; // of one output image
+    u32 group_inputs, group_outputs;
+};
+
+constexpr u32 OUTSIDE = ~0u;
+
+// The inputs of one output pixel. Rows count those of all images.
+struct Patch {
+    u64 image;
+    u32 corner[3];
+
+    DEVICE Patch(u32 row, const Window& w) {
+        UNROLL for (int axis = 2; axis >= 0; axis--) {
+            corner[axis] = row % w.outputs[axis] * w.step[axis] + w.origin[axis];
+            row /= w.outputs[axis];
+        }
+        image = (u64)row * w.x_image;
+    }
+
+    // How far along an axis a tap's input lies in the image, or OUTSIDE.
+    DEVICE u32 offset(int axis, u32 tap, const Window& w) const {
+        u32 input = corner[axis] + tap * w.reach[axis];
+        if (input >= w.limit[axis]) return OUTSIDE;
+        if (w.divisor[axis] == 1) return input * w.x_strides[axis];
+        return input % w.divisor[axis] == 0 ? input / w.divisor[axis] * w.x_strides[axis] : OUTSIDE;
+    }
+};
+
 #endif
+#if !DEPTHWISE
 
 // block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32
 //
@@ -229,6 +268,16 @@ constexpr int UNABSORBED_BIAS = -8;
 #define PLAIN 0
 // What multiplies every scale of this matrix.
 #define GAIN(p) 1
+
+// K counts the places of a row. Unless these are its columns, a table says what each holds.
+#if GATHER
+#define COLUMNS_PARAMETER const u32* __restrict__ columns,
+#define COLUMNS_ARGUMENT columns
+#else
+#define COLUMNS_PARAMETER
+#define COLUMNS_ARGUMENT nullptr
+#endif
+#define PADDING ~0u
 
 // Word t of each of a row's vectors.
 typedef u32 Words[VECTORS];
@@ -302,6 +351,7 @@ DEVICE float fold(float acc, float dot, Factors w, Run x) {
     return fmaf(w.scale, dot, acc);
 }
 
+#endif
 #if DEQUANTIZE
 
 struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; SCALARS };
@@ -334,7 +384,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
 #if GATHER
         UNROLL for (int j = 0; j < 4; j++) {
             u32 column = columns[start + i + j];
-            if (column != ~0u) store<OUTPUT>(y, (u64)n * p.y_stride + column, quad.at[j]);
+            if (column != PADDING) store<OUTPUT>(y, (u64)n * p.y_stride + column, quad.at[j]);
         }
 #else
         store_quad<OUTPUT>(y, (u64)n * p.y_stride + start + i, quad);
@@ -352,8 +402,36 @@ struct Parameters {
     u32 slice_chunks;   // that one block takes
     u32 panel_vectors;
     u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
+#if CONV
+    u32 first_group;    // of the launch, whose grid has one for each z
+    u32 group_vectors, group_scratch;
+    Window window;
+#endif
     SCALARS
 };
+
+DEVICE float activation(const void* x, u64 at, const Parameters& p) { return ACTIVATION; }
+
+// Where output n of row m lies: in an operand by column, in y, and in an operand by element.
+#if CONV
+DEVICE u64 column_at(u64 n, const Parameters& p) { return (p.first_group + blockIdx.z) * p.window.group_outputs + n; }
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) {
+    const Window& w = p.window;
+    return (u64)((u32)m / w.pixels) * w.y_image + (u32)m % w.pixels * w.y_pixel + column_at(n, p) * w.y_channel;
+}
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return output_at(m, n, p); }
+
+// Each group is a product with weights and scratch of its own.
+#define ENTER_WEIGHTS weights += (u64)(p.first_group + blockIdx.z) * p.group_vectors
+#define ENTER_SCRATCH scratch += (u64)blockIdx.z * p.group_scratch
+#else
+DEVICE u64 column_at(u64 n, const Parameters& p) { return n; }
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride + n; }
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
+
+#define ENTER_WEIGHTS
+#define ENTER_SCRATCH
+#endif
 
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
@@ -374,26 +452,88 @@ DEVICE float op_hardswish(float x) { return gate(x, op_clamp(x + 3, 0, 6) / 6); 
 DEVICE float op_gelu(float x) { return gate(x, 0.5f * erfcf(-0.70710678f * x)); }
 DEVICE float op_gelu_tanh(float x) { return gate(x, op_sigmoid(x * (1.5957692f + 0.071354814f * (x * x)))); }
 
-DEVICE float epilogue(float acc, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
+// The code of a result. A convention adds the zero point before rounding, or after.
+DEVICE float requantize(float value, float scale, float before, float after, float ties_away, float low, float high) {
+    float ratio = __fadd_rn(value != value ? 0 : __fdiv_rn(value, scale), before);
+    return fminf(fmaxf((ties_away != 0 ? roundf(ratio) : rintf(ratio)) + after, low), high);
+}
 
-// One row of the activations, by places.
+DEVICE float epilogue(float sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
+
+#if DEPTHWISE
+
+// A thread for each output, in the order of y. The weights are f32[tap][channel].
+extern "C" __global__ void __launch_bounds__(256) depthwise(const float* __restrict__ weights, const void* x, void* y, TENSOR_PARAMETERS Parameters p) {
+    admit_next_kernel();
+    await_earlier_kernels();
+    const Window& w = p.window;
+    u32 thread = blockIdx.x * 256 + threadIdx.x;
+    if (thread >= p.m * p.n) return;
+    u32 row = p.first_row + (w.y_channel == 1 ? thread / p.n : thread % p.m), n = w.y_channel == 1 ? thread % p.n : thread / p.m;
+
+    Patch patch(row, w);
+    u64 channel = patch.image + n / w.group_outputs * w.x_channel;
+    float sum = 0;
+    for (u32 depth = 0; depth < w.taps[0]; depth++) {
+        for (u32 height = 0; height < w.taps[1]; height++) {
+            u32 plane = patch.offset(0, depth, w), line = patch.offset(1, height, w);
+            if (plane == OUTSIDE || line == OUTSIDE) continue;
+            const float* taps = weights + (u64)(depth * w.taps[1] + height) * w.taps[2] * p.n + n;
+            for (u32 width = 0; width < w.taps[2]; width++) {
+                u32 pixel = patch.offset(2, width, w);
+                if (pixel != OUTSIDE) sum = fmaf(taps[(u64)width * p.n], activation(x, channel + plane + line + pixel, p), sum);
+            }
+        }
+    }
+    store<OUTPUT>(y, output_at(row, n, p), epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
+}
+
+#else
+
+// One row of the activations, by places. `at` gives value `j` of the quad at place `k`.
+#if CONV
+// The table has a place's channel, and below that its tap along each axis.
+struct Source {
+    const void* x;
+    const u32* columns;
+    Patch patch;
+    const Parameters& p;
+
+    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), patch(row, p.window), p(p) {}
+
+    DEVICE float at(u32 k, int j) const {
+        const Window& w = p.window;
+        u32 place = columns[k + j], offset = 0;
+        if (place == PADDING) return 0;
+        UNROLL for (int axis = 2; axis >= 0; axis--) {
+            u32 along = patch.offset(axis, place & (1u << w.tap_bits[axis]) - 1, w);
+            if (along == OUTSIDE) return 0;
+            offset += along;
+            place >>= w.tap_bits[axis];
+        }
+        u32 channel = (p.first_group + blockIdx.z) * w.group_inputs + place;
+        return activation(x, patch.image + offset + channel * w.x_channel, p);
+    }
+};
+#else
 struct Source {
     const void* x;
     const u32* columns;
     u64 first;
+    const Parameters& p;
 
-    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride) {}
+    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride), p(p) {}
 
-    // Value `j` of the quad at place `k`.
     DEVICE float at(u32 k, int j) const {
 #if GATHER
         u32 column = columns[k + j];
-        return column == ~0u ? 0 : load<INPUT>(x, first + column);
+        return column == PADDING ? 0 : activation(x, first + column, p);
 #else
-        return load<INPUT>(x, first + k + j);
+        return activation(x, first + k + j, p);
 #endif
     }
 };
+#endif
 
 // Defining LEAST_BLOCKS, for a multiprocessor, overrides the compiler's trade of registers for blocks.
 #ifdef LEAST_BLOCKS
@@ -446,6 +586,7 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
 extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
     admit_next_kernel();
     await_earlier_kernels();
+    ENTER_SCRATCH;
     u32 thread = blockIdx.x * 256 + threadIdx.x;
     for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
     u64 record = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
@@ -453,7 +594,7 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
 
     u32 row = (u32)record / p.chunks, chunk = (u32)record % p.chunks, i = threadIdx.x * 4 % CHUNK;
     u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
-    Source source(x, columns, p.first_row + row, p);
+    Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
     Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
     Vector<float, 4> quad;
     UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
@@ -567,6 +708,8 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
 }
 
 extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+    ENTER_WEIGHTS;
+    ENTER_SCRATCH;
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
     const uint4* streams[PANELS];
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
@@ -602,7 +745,7 @@ extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__
         float sum = 0;
         UNROLL for (int warp = 0; warp < WARPS; warp++) sum += sums[warp][m][column];
         u64 row = p.first_row + first_m + m;
-        store<OUTPUT>(y, row * p.y_stride + n, epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
+        store<OUTPUT>(y, output_at(row, n, p), epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
     }
 }
 
@@ -838,15 +981,23 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
         UNROLL for (int j = 0; j < 4; j++) {
             if (n + j < p.n) quad.at[j] = epilogue(quad.at[j], row, n + j, y, TENSOR_ARGUMENTS p);
         }
+#if CONV
+        if (p.window.y_channel != 1) {
+            UNROLL for (int j = 0; j < 4; j++) if (n + j < p.n) store<OUTPUT>(y, output_at(row, n + j, p), quad.at[j]);
+            continue;
+        }
+#endif
         if (n + 4 <= p.n) {
-            store_quad<OUTPUT>(y, row * p.y_stride + n, quad);
+            store_quad<OUTPUT>(y, output_at(row, n, p), quad);
         } else {
-            UNROLL for (int j = 0; j < 3; j++) if (n + j < p.n) store<OUTPUT>(y, row * p.y_stride + n + j, quad.at[j]);
+            UNROLL for (int j = 0; j < 3; j++) if (n + j < p.n) store<OUTPUT>(y, output_at(row, n, p) + j, quad.at[j]);
         }
     }
 }
 
 extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+    ENTER_WEIGHTS;
+    ENTER_SCRATCH;
     // Blocks that read the same weights run side by side.
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_n = blockIdx.x / row_tiles * COLUMNS;
     u32 first = blockIdx.y * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);
@@ -886,5 +1037,6 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
     if (gridDim.y == 1 || join_slices(acc, scratch, p.m - first_m, p)) finish(acc, first_m, first_n, y, TENSOR_ARGUMENTS p);
 }
 
+#endif
 #endif
 #endif

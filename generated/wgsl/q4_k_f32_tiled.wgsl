@@ -1,5 +1,10 @@
 @group(0) @binding(0) var<storage, read> x_values: array<u32>;
 fn load_x(at: u32) -> f32 { return widen_f16((x_values[at / 2u] >> (at % 2u * 16u)) & 0xffffu); }
+fn activation(at: u32) -> f32 { return load_x(at); }
+
+const TABLES = 0u;
+fn column_of(place: u32) -> u32 { return place; }
+fn is_padding(place: u32) -> bool { return false; }
 
 @group(0) @binding(3) var<storage, read_write> y: array<atomic<u32>>;
 fn load_y(at: u32) -> f32 { return widen_f16((atomicLoad(&y[at / 2u]) >> (at % 2u * 16u)) & 0xffffu); }
@@ -7,10 +12,6 @@ fn store_y(at: u32, value: f32) {
     atomicAnd(&y[at / 2u], 0xffff0000u >> (at % 2u * 16u));
     atomicOr(&y[at / 2u], narrow_f16(value) << (at % 2u * 16u));
 }
-
-const TABLES = 0u;
-fn column_of(place: u32) -> u32 { return place; }
-fn is_padding(place: u32) -> bool { return false; }
 
 struct Parameters {
     m: u32, n: u32, k: u32, // of this batch and shard
@@ -24,7 +25,8 @@ struct Parameters {
 
 @group(0) @binding(4) var<uniform> p: Parameters;
 
-fn epilogue(acc: f32, m: u32, n: u32) -> f32 {
+fn epilogue(sum: f32, m: u32, n: u32) -> f32 {
+    let acc = sum;
     return acc;
 }
 
@@ -154,7 +156,7 @@ fn factors(at: Place, i: u32) -> Factors {
 }
 
 // The activations of a product are the rows of x.
-struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32 }
+struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32, x_zero: f32 }
 
 @group(0) @binding(2u + TABLES) var<uniform> batch: Batch;
 
@@ -170,8 +172,19 @@ fn load_place(row: u32, place: u32) -> f32 {
     if is_padding(place) {
         return 0.0;
     }
-    return load_x(row + column_of(place));
+    return activation(row + column_of(place));
 }
+
+// Where an output lies in y, and in an operand by element.
+fn output_at(m: u32, n: u32) -> u32 { return m * p.y_stride + n; }
+fn element_at(m: u32, n: u32) -> u32 { return m * p.whole_n + n; }
+
+// There is one group.
+fn enter_group(z: u32, slices: u32) -> u32 { return z; }
+fn current_group() -> u32 { return 0u; }
+fn first_weight_row() -> u32 { return 0u; }
+fn output_row(m: u32) -> u32 { return m; }
+fn output_column(n: u32) -> u32 { return n; }
 
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 fn or_else(present: bool, value: f32, identity: f32) -> f32 { return select(identity, value, present); }
@@ -221,6 +234,13 @@ fn op_gelu(x: f32) -> f32 {
     return gate(x, select(1.0 - tail, tail, x < 0.0));
 }
 
+// The code of a result. A convention adds the zero point before rounding, or after.
+fn requantize(value: f32, scale: f32, before: f32, after: f32, ties_away: f32, low: f32, high: f32) -> f32 {
+    let ratio = clamp(select(value, 0.0, is_nan(value)) / scale, -1024.0, 1024.0) + before;
+    let away = ties_away != 0.0 && abs(ratio - trunc(ratio)) == 0.5;
+    return clamp(select(round(ratio), trunc(ratio) + sign(ratio), away) + after, low, high);
+}
+
 // `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
 // `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
 // slice, and `finish` adds these in order.
@@ -241,21 +261,27 @@ struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
 fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
     let number = workgroup_number(id, grid);
     let down = (p.m + TILE_M - 1u) / TILE_M;
-    let first_k = id.z * p.slice_k;
-    return Tile(number % down * TILE_M, number / down * TILE_N, id.z, first_k, min(first_k + p.slice_k, p.k));
+    let slice = enter_group(id.z, p.slices);
+    let first_k = slice * p.slice_k;
+    return Tile(number % down * TILE_M, number / down * TILE_N, slice, first_k, min(first_k + p.slice_k, p.k));
 }
 
 // Where a row's spans start. Rows past the end repeat the last.
-fn spans_of(m: u32) -> u32 { return min(m, p.m - 1u) * p.row_spans; }
+fn spans_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_spans; }
 
-fn write_output(m: u32, n: u32, sum: f32) { store_y(p.y_at + m * p.y_stride + n, epilogue(sum, m, n)); }
+// The row of the weights for a column. Those past the end repeat the last.
+fn weight_row(n: u32) -> u32 { return first_weight_row() + min(n, p.n - 1u); }
+
+fn write_output(m: u32, n: u32, sum: f32) {
+    store_y(p.y_at + output_at(output_row(m), output_column(n)), epilogue(sum, output_row(m), output_column(n)));
+}
 
 fn deliver(m: u32, n: u32, slice: u32, sum: f32) {
     if m >= p.m || n >= p.n {
         return;
     }
     if p.slices > 1u {
-        slice_sums[(slice * p.m + m) * p.n + n] = sum;
+        slice_sums[((current_group() * p.slices + slice) * p.m + m) * p.n + n] = sum;
     } else {
         write_output(m, n, sum);
     }
@@ -267,9 +293,10 @@ fn finish(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u
     if at >= p.m * p.n {
         return;
     }
+    enter_group(id.z, 1u);
     var sum = 0.0;
     for (var slice = 0u; slice < p.slices; slice++) {
-        sum += slice_sums[slice * p.m * p.n + at];
+        sum += slice_sums[(current_group() * p.slices + slice) * p.m * p.n + at];
     }
     write_output(at / p.n, at % p.n, sum);
 }
@@ -317,7 +344,7 @@ fn fetch_x(tile: Tile, k: u32, item: u32) -> Span {
 alias Fetched = array<Span, 4>;
 
 fn fetch_w(tile: Tile, k: u32, item: u32) -> Fetched {
-    let at = locate(min(tile.n + item % TILE_N, p.n - 1u), k);
+    let at = locate(weight_row(tile.n + item % TILE_N), k);
     let i = k % CHUNK + item / TILE_N * 16u;
     let codes = load_slot(at, i / 16u);
     return Fetched(

@@ -11,7 +11,7 @@ use crate::{Result, bf16, f16};
 
 /// Device memory to read: a reference to any `CudaSlice`, `CudaView` or `CudaViewMut`.
 ///
-/// One of `f32`, `f16` or `bf16` converts straight into a [`Tensor`]. For other types, write
+/// One of numbers converts straight into a [`Tensor`] of their type. For another, write
 /// `Tensor::new(Input::from(&bytes), Element::F16, len)`.
 #[derive(Clone, Copy)]
 pub struct Input<'a>(pub(super) &'a dyn Readable);
@@ -32,21 +32,18 @@ pub(super) trait Writable: Readable {
 }
 
 /// The types that have an [`Element`]. Not nameable outside, so nobody adds one.
-pub trait Float {
+pub trait Numeric {
     const ELEMENT: Element;
 }
 
-impl Float for f32 {
-    const ELEMENT: Element = Element::F32;
+macro_rules! numeric {
+    ($($type:ty => $element:ident),*) => {
+        $(impl Numeric for $type { const ELEMENT: Element = Element::$element; })*
+    };
 }
 
-impl Float for f16 {
-    const ELEMENT: Element = Element::F16;
-}
-
-impl Float for bf16 {
-    const ELEMENT: Element = Element::Bf16;
-}
+numeric!(f64 => F64, f32 => F32, f16 => F16, bf16 => Bf16, bool => U8, u8 => U8, i8 => I8);
+numeric!(u16 => U16, i16 => I16, u32 => U32, i32 => I32, u64 => U64, i64 => I64);
 
 // Not for all that have `DevicePtr`: that is a safe trait, and could give any address.
 macro_rules! readable {
@@ -71,7 +68,7 @@ macro_rules! readable {
             }
         }
 
-        impl<'a, T: Float> From<&'a $type> for Tensor<Input<'a>> {
+        impl<'a, T: Numeric> From<&'a $type> for Tensor<Input<'a>> {
             fn from(memory: &'a $type) -> Self {
                 Self::new(Input(memory), T::ELEMENT, memory.len())
             }
@@ -93,7 +90,7 @@ macro_rules! writable {
             }
         }
 
-        impl<'a, T: Float> From<&'a mut $type> for Tensor<Output<'a>> {
+        impl<'a, T: Numeric> From<&'a mut $type> for Tensor<Output<'a>> {
             fn from(memory: &'a mut $type) -> Self {
                 let len = memory.len();
                 Self::new(Output(memory), T::ELEMENT, len)

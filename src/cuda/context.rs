@@ -11,8 +11,7 @@ use super::launch::Module;
 use super::{Input, Output, compile};
 use crate::error::ensure;
 use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
-use crate::kernel::KernelSpec;
-use crate::{Error, Format, Kernel, Result, choice};
+use crate::{Error, Format, Kernel, Result};
 
 /// Compiled kernels and scratch memory for one stream.
 pub struct Context {
@@ -52,9 +51,10 @@ impl Context {
     /// Repacks `n` rows of `k` weights on the host, and copies them to the device.
     ///
     /// # Errors
-    /// As [`Matmul::new`] and [`Matmul::pack`], and if the device lacks the memory.
-    pub fn pack<K: Kernel>(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        self.pack_spec(choice::only(K::specs(), "pack_as")?, bytes, shape)
+    /// As [`Matmul::with_weights`], and if the device lacks the memory.
+    pub fn pack<K: Kernel>(&self, weights: K::Weights<'_>, shape: [usize; 2]) -> Result<Packed> {
+        let (matmul, shards) = Matmul::with_weights::<K>(&self.target, weights, shape)?;
+        upload(self, matmul, &shards)
     }
 
     /// Like [`pack`](Self::pack), for the scheme that `format` picks, as in [`Kernel::pack_as`].
@@ -64,11 +64,7 @@ impl Context {
         bytes: &[u8],
         shape: [usize; 2],
     ) -> Result<Packed> {
-        format.into().with(K::specs(), |spec| self.pack_spec(spec, bytes, shape))
-    }
-
-    fn pack_spec(&self, spec: &KernelSpec, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        let matmul = Matmul::of(spec, &self.target, shape)?;
+        let matmul = Matmul::new_as::<K>(format, &self.target, shape)?;
         let shards = matmul.pack(bytes)?;
         upload(self, matmul, &shards)
     }
@@ -96,9 +92,20 @@ impl Context {
     ) -> Result<()> {
         let (x, y) = (x.into(), y.into());
         let plan = w.matmul.plan(&x, &epilogue, &y)?;
+        self.launch_fused(&plan, &w.shards, x, &epilogue, y)
+    }
+
+    pub(super) fn launch_fused<'a>(
+        &mut self,
+        plan: &Plan,
+        weights: &[CudaSlice<u8>],
+        x: Tensor<Input<'a>>,
+        epilogue: &Fused<Input<'a>>,
+        y: Tensor<Output>,
+    ) -> Result<()> {
         let operands = epilogue.named_tensors().map(|(name, tensor)| Argument::of(name, *tensor));
         let inputs: Vec<_> = [Argument::of("x", x)].into_iter().chain(operands).collect();
-        self.launch(&plan, &w.shards, &inputs, &mut [Argument::of("y", y)])
+        self.launch(plan, weights, &inputs, &mut [Argument::of("y", y)])
     }
 
     /// Queues writing all weights to `y[n, k]`.
@@ -228,13 +235,17 @@ impl fmt::Debug for Packed {
 
 /// Copies what `matmul` packed to the device.
 pub fn upload(context: &Context, matmul: Matmul, shards: &[Vec<u8>]) -> Result<Packed> {
+    Ok(Packed { matmul, shards: copy_shards(context, shards)? })
+}
+
+pub(super) fn copy_shards(context: &Context, shards: &[Vec<u8>]) -> Result<Vec<CudaSlice<u8>>> {
     let copy = |shard: &Vec<u8>| {
         // The driver does not allocate nothing.
         let bytes = if shard.is_empty() { &[0; 16] } else { &shard[..] };
         let action = format!("copying {} bytes of weights to the device", shard.len());
         context.stream.clone_htod(bytes).map_err(failed(&action))
     };
-    Ok(Packed { matmul, shards: shards.iter().map(copy).collect::<Result<_>>()? })
+    shards.iter().map(copy).collect()
 }
 
 /// Queues a matmul's `plan`, which may have another variant than `w` would choose.

@@ -28,6 +28,7 @@ mod affine;
 mod buffers;
 mod compile;
 mod context;
+mod conv;
 mod device;
 mod launch;
 mod libraries;
@@ -35,6 +36,7 @@ mod libraries;
 pub use buffers::{Input, Output};
 pub use compile::ptx;
 pub use context::{Context, Packed};
+pub use conv::PackedConv;
 /// The version that this module's arguments come from.
 pub use cudarc;
 pub use device::open;
@@ -43,4 +45,5 @@ pub use device::open;
 pub(crate) mod internal {
     pub use super::compile::{Compiled, cubin, for_device};
     pub use super::context::{load_cubin, run, upload};
+    pub use super::conv::upload_conv;
 }

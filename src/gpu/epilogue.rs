@@ -3,12 +3,11 @@
 use super::{Element, Tensor};
 use crate::Result;
 use crate::epilogue::runtime::{Extent, check_length};
-use crate::error::ensure;
 
 /// An [epilogue](crate::Epilogue) and its operands, for a GPU kernel.
 ///
 /// `#[derive(Epilogue)]` gives the struct a function `on_gpu` that makes one. It takes the fields
-/// in order, with a [`Tensor`] of any element type in place of each slice.
+/// in order, with a [`Tensor`] of floats or of [codes](Tensor::quantized) in place of each slice.
 ///
 /// ```
 /// use nibblesmith::Epilogue;
@@ -84,12 +83,8 @@ impl<B> Fused<B> {
         )
     }
 
-    /// The bits of the scalars that are present.
-    pub(crate) fn scalars(&self) -> impl Iterator<Item = u32> {
-        self.values.iter().filter_map(|value| match value {
-            Value::Scalar(scalar) => Some(scalar.to_bits()),
-            _ => None,
-        })
+    pub(super) fn values(&self) -> &[Value<B>] {
+        &self.values
     }
 
     pub(crate) fn splice(&self) -> Splice {
@@ -105,7 +100,9 @@ impl<B> Fused<B> {
     pub(crate) fn check(&self, m: usize, n: usize) -> Result<()> {
         for (&(name, extent), value) in self.formula.operands.iter().zip(&self.values) {
             if let Value::Tensor(tensor) = value {
-                ensure!(tensor.strides.is_none(), "`{name}` has a stride; only x and y may");
+                let quoted = format_args!("`{name}`");
+                tensor.check_dense(quoted)?;
+                tensor.check_input(quoted)?;
                 check_length(name, tensor.len, extent, m, n)?;
             }
         }
@@ -116,6 +113,12 @@ impl<B> Fused<B> {
 impl Splice {
     pub fn reads_output(&self) -> bool {
         self.formula.expression.contains("old_output")
+    }
+
+    /// The index, name, extent and element type of each tensor that is present.
+    pub fn tensors(&self) -> impl Iterator<Item = (usize, &'static str, Extent, Element)> {
+        let tensors = self.operands().filter(|operand| operand.2 != Extent::Scalar);
+        tensors.filter_map(|(index, name, extent, element)| Some((index, name, extent, element?)))
     }
 
     /// Each operand's index, name, extent and, unless it is absent, element type.

@@ -7,38 +7,22 @@ use std::sync::{Arc, Mutex, PoisonError};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::Features;
-use nibblesmith_dsl::gpu::{Backend, Element, Variant};
+use nibblesmith_dsl::gpu::{Backend, Config, Element};
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::numerics::{FloatFormat, Map};
-use nibblesmith_dsl::record::Words;
 use nibblesmith_dsl::signature::Signature;
 
+use super::call::Reading;
 use super::epilogue::Splice;
 use super::plan::Program;
-use crate::{Error, Result, Scheme};
-
-/// A scheme as a value.
-#[derive(Clone, Copy)]
-pub struct Reader {
-    pub(super) name: &'static str,
-    pub(super) block_bytes: usize,
-    pub(super) read: fn(&[u8], usize, &mut [Words]),
-}
-
-impl Reader {
-    /// That of `S`.
-    pub const fn of<S: Scheme>() -> Self {
-        Self { name: S::NAME, block_bytes: S::BLOCK_BYTES, read: S::read }
-    }
-}
+use crate::{Error, Result};
 
 /// The GPU side of a kernel.
 pub struct GpuKernel {
     pub(super) layout: Layout,
     pub(super) fingerprint: String,
     pub(super) lock: Lock,
-    pub(super) reader: Option<Reader>,
     bodies: Bodies,
     /// This kernel with the layout of some matrices, for each [`Form`] that has been met.
     forms: Mutex<Vec<(Form, Arc<Self>)>>,
@@ -58,18 +42,30 @@ enum Bodies {
 /// All that a source depends on, besides the kernel.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum ProgramKey {
-    Matmul { variant: Variant, output: Element, splice: Splice, features: Features, gather: bool },
-    Dequantize { backend: Backend, output: Element, features: Features, gather: bool },
+    /// `types` are those of `x` and `y`. Without `config` it is a depthwise convolution.
+    Product {
+        backend: Backend,
+        config: Option<Config>,
+        types: [Element; 2],
+        splice: Splice,
+        features: Features,
+        reading: Reading,
+    },
+    Dequantize {
+        backend: Backend,
+        output: Element,
+        features: Features,
+        reading: Reading,
+    },
 }
 
 impl GpuKernel {
     pub(crate) fn derived(
         signature: &Signature,
         lock: &Lock,
-        reader: Option<Reader>,
         bodies: &'static [(&'static str, &'static str)],
     ) -> Self {
-        Self::new(signature, lock.clone(), reader, Bodies::Derived(bodies))
+        Self::new(signature, lock.clone(), Bodies::Derived(bodies))
     }
 
     /// A kernel that renders its templates as it needs them.
@@ -82,13 +78,13 @@ impl GpuKernel {
         lock: Lock,
         render: fn(&Layout, &str) -> Option<String>,
     ) -> Arc<Self> {
-        Arc::new(Self::new(signature, lock, None, Bodies::Rendered(render)))
+        Arc::new(Self::new(signature, lock, Bodies::Rendered(render)))
     }
 
-    fn new(signature: &Signature, lock: Lock, reader: Option<Reader>, bodies: Bodies) -> Self {
+    fn new(signature: &Signature, lock: Lock, bodies: Bodies) -> Self {
         let (layout, fingerprint) = (Layout::new(signature), signature.fingerprint());
         let (forms, programs) = Default::default();
-        Self { layout, fingerprint, lock, reader, bodies, forms, programs }
+        Self { layout, fingerprint, lock, bodies, forms, programs }
     }
 
     /// This kernel, with the layout of `matrix`. Matrices that are alike share their programs.
@@ -103,7 +99,7 @@ impl GpuKernel {
         if let Some((_, kernel)) = forms.iter().find(|known| known.0 == form) {
             return kernel.clone();
         }
-        let unbound = Self::new(signature, self.lock.clone(), self.reader, self.bodies);
+        let unbound = Self::new(signature, self.lock.clone(), self.bodies);
         let kernel = Arc::new(Self { layout: Layout::of(signature, matrix), ..unbound });
         forms.push((form, kernel.clone()));
         kernel

@@ -4,12 +4,12 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use nibblesmith_dsl::gpu::{self, Config, Problem, Variant, books};
+use nibblesmith_dsl::gpu::{self, Config, ELEMENTS, Problem, Variant, books};
 use nibblesmith_dsl::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::numerics::Gain;
 use nibblesmith_dsl::panel::PANEL;
 
-use super::epilogue::Splice;
+use super::call::{Call, Reading};
 use super::packer::{self, Read};
 use super::winners::Winners;
 use super::{
@@ -17,9 +17,9 @@ use super::{
 };
 use crate::error::ensure;
 use crate::kernel::KernelSpec;
+use crate::records::{Records, Weights};
 use crate::rows::{Geometry, checked_stride};
-use crate::scheme::check_matrix;
-use crate::{Error, Format, Kernel, Result, choice, settings};
+use crate::{Error, Format, Kernel, Result, choice};
 
 /// Kernels count rows, columns and strides in 32 bits, and round them up to tiles.
 const MAX_SIZE: usize = 1 << 30;
@@ -35,27 +35,19 @@ pub struct Matmul {
     pub(super) places: usize,
     /// The column in each place, unless that is the place itself. It is the last shard.
     pub(super) columns: Option<Arc<[u32]>>,
-    /// The bits of a given gain. It is the last parameter of a launch.
-    pub(super) gain: Option<u32>,
+    /// A gain that is given. It is the last parameter of a launch.
+    pub(super) gain: Option<f32>,
+    /// A convolution has this many matrices of that shape, one after another in one shard.
+    pub(super) groups: usize,
     /// What each shard of panels starts with.
     pub(super) header: Arc<[u8]>,
     pub(super) panel_bytes: usize,
     /// Rows in every shard but the last: whole panels.
     shard_rows: usize,
-    winners: Winners,
+    pub(super) winners: Winners,
     forced: Option<Variant>,
-}
-
-/// The checked arguments of a product.
-pub(super) struct Call {
-    pub geometry: Geometry,
-    pub x: Tensor<()>,
-    pub y: Tensor<()>,
-    pub splice: Splice,
-    /// The epilogue's tensors that are present.
-    pub tensors: Vec<Tensor<()>>,
-    /// The bits of its scalars that are present.
-    pub scalars: Vec<u32>,
+    /// Unless the kernel is not derived.
+    spec: Option<&'static KernelSpec>,
 }
 
 impl Matmul {
@@ -63,7 +55,7 @@ impl Matmul {
     ///
     /// # Errors
     /// If the kernel lacks the target's back end, if `k` is not a multiple of the block, if a
-    /// size exceeds a limit, or if the kernel has several schemes.
+    /// size exceeds a limit, or if the kernel has several schemes or a tensor scheme.
     pub fn new<K: Kernel>(target: &Target, shape: [usize; 2]) -> Result<Self> {
         Self::of(choice::only(K::specs(), "new_as")?, target, shape)
     }
@@ -77,8 +69,27 @@ impl Matmul {
         format.into().with(K::specs(), |spec| Self::of(spec, target, shape))
     }
 
-    pub(crate) fn of(spec: &KernelSpec, target: &Target, shape: [usize; 2]) -> Result<Self> {
-        matmul_for(spec.gpu(target.backend())?, target, shape)
+    /// [`new`](Self::new) and [`pack`](Self::pack) at once. It also takes a
+    /// [tensor scheme](crate::TensorScheme), whose plans depend on its tensors.
+    ///
+    /// # Errors
+    /// As those two, and as [`Kernel::pack`].
+    pub fn with_weights<K: Kernel>(
+        target: &Target,
+        weights: K::Weights<'_>,
+        shape: [usize; 2],
+    ) -> Result<(Self, Vec<Vec<u8>>)> {
+        let (spec, records) = weights.open(K::specs(), shape)?;
+        let matmul = matmul_of(spec.gpu(target.backend())?, target, &records.matrix)?;
+        let shards = matmul.pack_opened(&records)?;
+        Ok((Self { spec: Some(spec), ..matmul }, shards))
+    }
+
+    fn of(spec: &'static KernelSpec, target: &Target, shape @ [n, k]: [usize; 2]) -> Result<Self> {
+        let kernel = spec.gpu(target.backend())?;
+        check_sizes([("n", n), ("k", k)])?;
+        spec.check_shape(shape)?;
+        Ok(Self { spec: Some(spec), ..matmul_of(kernel, target, &Matrix::new(shape))? })
     }
 
     /// `[n, k]`.
@@ -89,21 +100,18 @@ impl Matmul {
     /// The device memory that the packed weights take.
     pub fn size_in_bytes(&self) -> usize {
         let table = self.columns.as_ref().map_or(0, |columns| 4 * columns.len());
-        self.n.div_ceil(PANEL) * self.panel_bytes
-            + self.shards().count() * self.header.len()
-            + table
+        self.bytes_of(self.n) + self.shards().count() * self.header.len() + table
     }
 
     /// Repacks the scheme's blocks, which `bytes` holds row after row. Each shard is to become a
     /// buffer on the device. The layout may change in any release, and is not meant to be stored.
     pub fn pack(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let reader = self.kernel.reader.ok_or_else(|| Error::new("this kernel has no scheme"))?;
-        let block = self.kernel.layout.numerics().block;
-        check_matrix(reader.name, block, reader.block_bytes, bytes.len(), self.shape())?;
-        pack_records(self, &|row, index, lane, words| {
-            let start = (row * (self.k / block) + index) * reader.block_bytes;
-            (reader.read)(&bytes[start..][..reader.block_bytes], lane, words);
-        })
+        let spec = self.spec.ok_or_else(|| Error::new("this kernel has no scheme"))?;
+        self.pack_opened(&spec.open(bytes, self.shape())?)
+    }
+
+    fn pack_opened(&self, records: &Records) -> Result<Vec<Vec<u8>>> {
+        pack_rows(self, &|first, rows, block, words| records.read_rows(first, rows, block, words))
     }
 
     /// Plans `y[m, n] = epilogue(x[m, k] * w[n, k]^T)`, where `m` follows from the lengths.
@@ -114,23 +122,19 @@ impl Matmul {
         let geometry = Geometry::of((x.len, x.strides), (y.len, y.strides), self.shape())?;
         let Geometry { m, x_stride, y_stride } = geometry;
         check_sizes([("m", m), ("the stride of x", x_stride), ("the stride of y", y_stride)])?;
-        epilogue.check(m, self.n)?;
-        let call = Call {
-            geometry,
-            x: x.without_buffer(),
-            y: y.without_buffer(),
-            splice: epilogue.splice(),
-            tensors: epilogue.tensors().map(Tensor::without_buffer).collect(),
-            scalars: epilogue.scalars().collect(),
-        };
+        self.plan_call(&Call::new(self, (geometry, None, self.n), x, epilogue, y)?)
+    }
+
+    pub(super) fn plan_call(&self, call: &Call) -> Result<Plan> {
+        let (m, x) = (call.geometry.m, &call.x);
         let variant = variant(self, m, x.element).0;
         ensure!(
             problem(self, m, x.element).allows(variant),
             "{variant} is beyond this device's limits"
         );
         match variant.config {
-            Config::Cuda(config) => cuda::matmul(self, config, &call),
-            Config::Wgsl(config) => wgsl::matmul(self, config, &call),
+            Config::Cuda(config) => cuda::product(self, config, call),
+            Config::Wgsl(config) => wgsl::product(self, config, call),
         }
     }
 
@@ -139,6 +143,8 @@ impl Matmul {
     /// # Errors
     /// If the length does not fit the shape, or a size exceeds a limit.
     pub fn plan_dequantize<C>(&self, y: &Tensor<C>) -> Result<Plan> {
+        y.check_uncoded("y")?;
+        ensure!(ELEMENTS.contains(&y.element), "y holds {}, not f32, f16 or bf16", y.element);
         let stride = checked_stride(("y", y.len), y.strides, ("n", self.n), ("k", self.k))?;
         check_sizes([("the stride of y", stride)])?;
         match self.target.backend {
@@ -150,6 +156,15 @@ impl Matmul {
     /// The name of the variant that runs for `m` rows of `x`, as a lock file has it.
     pub fn variant(&self, m: usize, x: Element) -> String {
         variant(self, m, x).0.to_string()
+    }
+
+    /// The size of the panels of that many rows, of each group.
+    pub(super) fn bytes_of(&self, rows: usize) -> usize {
+        self.groups * rows.div_ceil(PANEL) * self.panel_bytes
+    }
+
+    pub(super) fn reading(&self) -> Reading {
+        if self.columns.is_some() { Reading::Gathered } else { Reading::InOrder }
     }
 
     /// The table of columns, if there is one.
@@ -191,7 +206,7 @@ pub fn matmul_of(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Re
     let gathers = places != k || matrix.columns.iter().flatten().zip(0..).any(|(&at, to)| at != to);
     let column = |place| matrix.column(place).map_or(PADDING, |column| column as u32);
     let columns = gathers.then(|| (0..places).map(column).collect());
-    let gain = (kernel.layout.numerics().gain == Gain::Given).then_some(matrix.gain.to_bits());
+    let gain = (kernel.layout.numerics().gain == Gain::Given).then_some(matrix.gain);
     let header =
         if target.backend == Backend::Wgsl { books::header(&kernel.layout) } else { vec![] };
 
@@ -210,10 +225,7 @@ pub fn matmul_of(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Re
     );
     let shard_panels = (target.binding_bytes - header.len()) / panel_bytes.max(1);
     let shard_rows = shard_panels.clamp(1, MAX_SIZE / PANEL) * PANEL;
-    let chosen = settings::run_time_lock()?;
-    let locks: Vec<_> = chosen.as_deref().into_iter().chain([&kernel.lock]).collect();
-    let usable = |variant: Variant| kernel.has_body(&variant.config.body());
-    let winners = Winners::new(&locks, &target, &kernel.fingerprint, [n, k], usable);
+    let winners = Winners::of(&kernel, &target, &kernel.fingerprint, [n, k])?;
     let (header, forced) = (header.into(), None);
     Ok(Matmul {
         kernel,
@@ -223,11 +235,13 @@ pub fn matmul_of(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Re
         places,
         columns,
         gain,
+        groups: 1,
         header,
         panel_bytes,
         shard_rows,
         winners,
         forced,
+        spec: None,
     })
 }
 
@@ -239,11 +253,11 @@ pub fn pack_records(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
 }
 
 /// Likewise, with `read(first_row, rows, block, words)` filling the first lanes.
-pub(crate) fn pack_rows(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
+fn pack_rows(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
     let Matmul { kernel, header, places, panel_bytes, columns, .. } = matmul;
     let pack = |rows| packer::pack(&kernel.layout, header, rows, *places, *panel_bytes, read);
-    let table = |columns: &Arc<[u32]>| Ok(columns.iter().flat_map(|at| at.to_le_bytes()).collect());
-    matmul.shards().map(pack).chain(columns.iter().map(table)).collect()
+    let table = columns.iter().map(|columns| Ok(packer::table(columns)));
+    matmul.shards().map(pack).chain(table).collect()
 }
 
 /// The same matrix, always with `variant`. Planning fails if that is not legal.
@@ -254,6 +268,7 @@ pub fn forced(matmul: &Matmul, variant: Variant) -> Matmul {
 /// What a variant for `m` rows of `input` is chosen for.
 pub fn problem(matmul: &Matmul, m: usize, input: Element) -> Problem<'_> {
     let shape = [m, matmul.n, matmul.places];
+    let input = if matches!(input, Element::U8 | Element::I8) { Element::F16 } else { input };
     Problem { layout: &matmul.kernel.layout, target: &matmul.target, input, shape }
 }
 
@@ -264,7 +279,7 @@ pub fn variant(matmul: &Matmul, m: usize, input: Element) -> (Variant, bool) {
     (chosen.unwrap_or_else(|| problem.default()), chosen.is_some())
 }
 
-fn check_sizes<const N: usize>(sizes: [(&str, usize); N]) -> Result<()> {
+pub(super) fn check_sizes<const N: usize>(sizes: [(&str, usize); N]) -> Result<()> {
     for (name, size) in sizes {
         ensure!(size <= MAX_SIZE, "{name} is {size}, but GPU kernels take at most {MAX_SIZE}");
     }

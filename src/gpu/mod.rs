@@ -22,6 +22,8 @@
 //! ```
 
 mod affine;
+mod call;
+mod convolution;
 mod cuda;
 mod epilogue;
 mod kernel;
@@ -31,9 +33,11 @@ mod plan;
 mod target;
 mod tensor;
 pub(crate) mod wgsl;
+mod window;
 mod winners;
 
-pub use affine::{Array, Number, Scales};
+pub use affine::Scales;
+pub use convolution::Convolution;
 pub use epilogue::Fused;
 pub use matmul::Matmul;
 pub use nibblesmith_dsl::gpu::wgsl::Dialect;
@@ -46,8 +50,9 @@ pub(crate) use kernel::GpuKernel;
 
 /// What generated code and the tuner use.
 pub(crate) mod internal {
+    pub use super::convolution::{convolution_of, forced_convolution, geometry};
     pub use super::epilogue::{Formula, Value, fused};
-    pub use super::kernel::{GpuKernel, Reader};
+    pub use super::kernel::GpuKernel;
     pub use super::matmul::{forced, matmul_for, matmul_of, pack_records, problem, variant};
-    pub use super::target::description;
+    pub use super::target::{description, with_patch_bytes};
 }

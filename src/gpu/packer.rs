@@ -52,6 +52,11 @@ pub fn pack(
     Ok(shard)
 }
 
+/// The shard that holds a table.
+pub fn table(entries: &[u32]) -> Vec<u8> {
+    entries.iter().flat_map(|entry| entry.to_le_bytes()).collect()
+}
+
 fn write_codes(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]) {
     let length = layout.numerics().block;
     let flip = u32::from(layout.levels.flip) * 0x0101_0101;

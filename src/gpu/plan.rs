@@ -56,11 +56,11 @@ pub struct Binding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Resource {
-    /// For a matmul, `x` and then the epilogue's tensors, of which absent ones are not counted.
+    /// For a product or a convolution, `x` and then the epilogue's tensors, of which absent ones are not counted.
     Input(usize),
-    /// For a matmul, `y`.
+    /// For a product or a convolution, `y`.
     Output(usize),
-    /// A shard from [`Matmul::pack`](super::Matmul::pack), aligned to 16 bytes.
+    /// A shard of the packed weights, aligned to 16 bytes.
     Weights(usize),
     /// [`Plan::scratch_bytes`] bytes, aligned to 16.
     Scratch,

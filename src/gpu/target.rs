@@ -16,6 +16,7 @@ impl Target {
             shared_bytes: 99 << 10,
             binding_bytes: usize::MAX,
             bindings: usize::MAX,
+            patch_bytes: 16 << 20,
             features: Features::default(),
         })
     }
@@ -95,6 +96,11 @@ impl Target {
     pub fn backend(&self) -> Backend {
         self.0.backend
     }
+}
+
+/// The same device, on which a pass of a convolution takes this much scratch.
+pub fn with_patch_bytes(target: &Target, patch_bytes: u64) -> Target {
+    Target(gpu::Target { patch_bytes, ..target.0.clone() })
 }
 
 /// All that a target knows.

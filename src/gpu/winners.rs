@@ -1,9 +1,10 @@
 //! Looking a GPU call up in lock files.
 
 use nibblesmith_dsl::gpu::{Problem, Target, Variant};
-use nibblesmith_dsl::lock::Lock;
 
+use super::GpuKernel;
 use crate::winners::{ratio, related};
+use crate::{Result, settings};
 
 /// A split of K suits only a matrix of about the size that it was tuned for.
 const FARTHEST: f32 = 2.0;
@@ -13,14 +14,17 @@ const FARTHEST: f32 = 2.0;
 pub struct Winners(Vec<(usize, Variant)>);
 
 impl Winners {
-    pub fn new(
-        locks: &[&Lock],
+    /// From the lock file of the run, and then that of the build.
+    pub fn of(
+        kernel: &GpuKernel,
         target: &Target,
         fingerprint: &str,
         [n, k]: [usize; 2],
-        usable: impl Fn(Variant) -> bool,
-    ) -> Self {
-        let mut found: Vec<_> = related(locks, &target.device, fingerprint)
+    ) -> Result<Self> {
+        let chosen = settings::run_time_lock()?;
+        let locks: Vec<_> = chosen.as_deref().into_iter().chain([&kernel.lock]).collect();
+        let usable = |variant: Variant| kernel.has_body(&variant.config.body());
+        let mut found: Vec<_> = related(&locks, &target.device, fingerprint)
             .filter_map(|(rank, entry)| {
                 let [m, tuned_n, tuned_k] = entry.shape;
                 let distance = ratio(n, tuned_n) * ratio(k, tuned_k);
@@ -29,7 +33,7 @@ impl Winners {
             })
             .collect();
         found.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
-        Self(found.into_iter().map(|(_, _, m, variant)| (m, variant)).collect())
+        Ok(Self(found.into_iter().map(|(_, _, m, variant)| (m, variant)).collect()))
     }
 
     /// The first winner whose M rounds up to the same power of two, or with the very same M.

@@ -6,7 +6,7 @@ use super::buffers::Argument;
 use super::{Context, Recorder};
 use crate::Result;
 use crate::affine::{Affine, Burn, Storage};
-use crate::gpu::{Array, Scales};
+use crate::gpu::{Scales, Tensor};
 
 impl Context {
     /// Records [`Affine::quantize`]. Without `scales`, it takes the only one that `affine` has.
@@ -19,7 +19,7 @@ impl Context {
         &mut self,
         commands: &mut impl Recorder,
         affine: &Affine<Q>,
-        x: Array<BufferSlice<'a>>,
+        x: Tensor<BufferSlice<'a>>,
         shape: &[usize],
         scales: Option<Scales<BufferSlice<'a>>>,
         q: BufferSlice,
@@ -36,7 +36,7 @@ impl Context {
         q: BufferSlice<'a>,
         shape: &[usize],
         scales: Option<Scales<BufferSlice<'a>>>,
-        y: Array<BufferSlice>,
+        y: Tensor<BufferSlice>,
     ) -> Result<()> {
         let plan = affine.plan_dequantize(self.target(), shape, scales.as_ref(), &y)?;
         self.launch(commands, &plan, &[], &inputs(codes(q), scales), &[values(y)])
@@ -47,7 +47,7 @@ impl Context {
         &mut self,
         commands: &mut impl Recorder,
         burn: Burn,
-        x: Array<BufferSlice<'a>>,
+        x: Tensor<BufferSlice<'a>>,
         scale: Scales<BufferSlice<'a>>,
         packed: BufferSlice,
     ) -> Result<()> {
@@ -61,7 +61,7 @@ impl Context {
         commands: &mut impl Recorder,
         burn: Burn,
         packed: BufferSlice,
-        y: Array<BufferSlice>,
+        y: Tensor<BufferSlice>,
     ) -> Result<()> {
         let plan = burn.plan_dequantize(self.target(), &y)?;
         self.launch(commands, &plan, &[], &[codes(packed)], &[values(y)])
@@ -72,7 +72,7 @@ fn codes(buffer: BufferSlice<'_>) -> Argument<'_> {
     Argument { name: "the tensor of codes", buffer }
 }
 
-fn values(array: Array<BufferSlice<'_>>) -> Argument<'_> {
+fn values(array: Tensor<BufferSlice<'_>>) -> Argument<'_> {
     Argument { name: "the tensor of values", buffer: array.buffer }
 }
 

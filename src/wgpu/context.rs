@@ -12,8 +12,7 @@ use super::parameters::{Parameters, Place};
 use super::pipelines::{Pipeline, Pipelines};
 use crate::error::ensure;
 use crate::gpu::{Backend, Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
-use crate::kernel::KernelSpec;
-use crate::{Format, Kernel, Result, choice};
+use crate::{Format, Kernel, Result};
 
 /// Compiled kernels and scratch memory for one device.
 pub struct Context {
@@ -72,9 +71,10 @@ impl Context {
     /// holds staging memory until the next submit.
     ///
     /// # Errors
-    /// As [`Matmul::new`] and [`Matmul::pack`], and if the device lacks the memory.
-    pub fn pack<K: Kernel>(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        self.pack_spec(choice::only(K::specs(), "pack_as")?, bytes, shape)
+    /// As [`Matmul::with_weights`], and if the device lacks the memory.
+    pub fn pack<K: Kernel>(&self, weights: K::Weights<'_>, shape: [usize; 2]) -> Result<Packed> {
+        let (matmul, shards) = Matmul::with_weights::<K>(&self.target, weights, shape)?;
+        upload(self, matmul, &shards)
     }
 
     /// Like [`pack`](Self::pack), for the scheme that `format` picks, as in [`Kernel::pack_as`].
@@ -84,11 +84,7 @@ impl Context {
         bytes: &[u8],
         shape: [usize; 2],
     ) -> Result<Packed> {
-        format.into().with(K::specs(), |spec| self.pack_spec(spec, bytes, shape))
-    }
-
-    fn pack_spec(&self, spec: &KernelSpec, bytes: &[u8], shape: [usize; 2]) -> Result<Packed> {
-        let matmul = Matmul::of(spec, &self.target, shape)?;
+        let matmul = Matmul::new_as::<K>(format, &self.target, shape)?;
         let shards = matmul.pack(bytes)?;
         upload(self, matmul, &shards)
     }
@@ -118,9 +114,7 @@ impl Context {
         y: Tensor<BufferSlice>,
     ) -> Result<()> {
         let plan = w.matmul.plan(&x, &epilogue, &y)?;
-        let tensors = [("x", &x)].into_iter().chain(epilogue.named_tensors());
-        let inputs: Vec<_> = tensors.map(|(name, tensor)| argument(name, tensor)).collect();
-        self.launch(commands, &plan, &w.shards, &inputs, &[argument("y", &y)])
+        self.launch(commands, &plan, &w.shards, &inputs(&x, &epilogue), &[argument("y", &y)])
     }
 
     /// Records writing all weights to `y[n, k]`.
@@ -205,7 +199,16 @@ impl fmt::Debug for Packed {
     }
 }
 
-fn argument<'a>(name: &'a str, tensor: &Tensor<BufferSlice<'a>>) -> Argument<'a> {
+/// `x`, then the epilogue's tensors.
+pub(super) fn inputs<'a>(
+    x: &Tensor<BufferSlice<'a>>,
+    epilogue: &Fused<BufferSlice<'a>>,
+) -> Vec<Argument<'a>> {
+    let tensors = [("x", x)].into_iter().chain(epilogue.named_tensors());
+    tensors.map(|(name, tensor)| argument(name, tensor)).collect()
+}
+
+pub(super) fn argument<'a>(name: &'a str, tensor: &Tensor<BufferSlice<'a>>) -> Argument<'a> {
     Argument { name, buffer: tensor.buffer }
 }
 
@@ -230,6 +233,10 @@ fn bind_group(
 
 /// Queues copying what `matmul` packed to the device.
 pub fn upload(context: &Context, matmul: Matmul, shards: &[Vec<u8>]) -> Result<Packed> {
+    Ok(Packed { matmul, shards: copy_shards(context, shards)? })
+}
+
+pub(super) fn copy_shards(context: &Context, shards: &[Vec<u8>]) -> Result<Vec<Buffer>> {
     let Context { device, queue, .. } = context;
     let copy = |shard: &Vec<u8>| {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_DST;
@@ -238,7 +245,7 @@ pub fn upload(context: &Context, matmul: Matmul, shards: &[Vec<u8>]) -> Result<P
         checked(device, &action, || queue.write_buffer(&buffer, 0, shard))?;
         Ok(buffer)
     };
-    Ok(Packed { matmul, shards: shards.iter().map(copy).collect::<Result<_>>()? })
+    shards.iter().map(copy).collect()
 }
 
 /// Records a matmul's `plan`, which may have another variant than `w` would choose. It has no

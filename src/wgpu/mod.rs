@@ -32,6 +32,7 @@
 mod affine;
 mod buffers;
 mod context;
+mod conv;
 mod device;
 mod parameters;
 mod pipelines;
@@ -40,9 +41,11 @@ mod recorder;
 /// The version that this module's arguments come from.
 pub use ::wgpu;
 pub use context::{Context, Packed};
+pub use conv::PackedConv;
 pub use recorder::Recorder;
 
 /// What the tuner and the tests use.
 pub(crate) mod internal {
     pub use super::context::{compile, run, upload};
+    pub use super::conv::upload_conv;
 }

@@ -1,18 +1,44 @@
-// One row of the activations, by places.
+// One row of the activations, by places. `at` gives value `j` of the quad at place `k`.
+#if CONV
+// The table has a place's channel, and below that its tap along each axis.
+struct Source {
+    const void* x;
+    const u32* columns;
+    Patch patch;
+    const Parameters& p;
+
+    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), patch(row, p.window), p(p) {}
+
+    DEVICE float at(u32 k, int j) const {
+        const Window& w = p.window;
+        u32 place = columns[k + j], offset = 0;
+        if (place == PADDING) return 0;
+        UNROLL for (int axis = 2; axis >= 0; axis--) {
+            u32 along = patch.offset(axis, place & (1u << w.tap_bits[axis]) - 1, w);
+            if (along == OUTSIDE) return 0;
+            offset += along;
+            place >>= w.tap_bits[axis];
+        }
+        u32 channel = (p.first_group + blockIdx.z) * w.group_inputs + place;
+        return activation(x, patch.image + offset + channel * w.x_channel, p);
+    }
+};
+#else
 struct Source {
     const void* x;
     const u32* columns;
     u64 first;
+    const Parameters& p;
 
-    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride) {}
+    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride), p(p) {}
 
-    // Value `j` of the quad at place `k`.
     DEVICE float at(u32 k, int j) const {
 #if GATHER
         u32 column = columns[k + j];
-        return column == ~0u ? 0 : load<INPUT>(x, first + column);
+        return column == PADDING ? 0 : activation(x, first + column, p);
 #else
-        return load<INPUT>(x, first + k + j);
+        return activation(x, first + k + j, p);
 #endif
     }
 };
+#endif

@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
 #if GATHER
         UNROLL for (int j = 0; j < 4; j++) {
             u32 column = columns[start + i + j];
-            if (column != ~0u) store<OUTPUT>(y, (u64)n * p.y_stride + column, quad.at[j]);
+            if (column != PADDING) store<OUTPUT>(y, (u64)n * p.y_stride + column, quad.at[j]);
         }
 #else
         store_quad<OUTPUT>(y, (u64)n * p.y_stride + start + i, quad);

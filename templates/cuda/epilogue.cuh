@@ -6,8 +6,36 @@ struct Parameters {
     u32 slice_chunks;   // that one block takes
     u32 panel_vectors;
     u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
+#if CONV
+    u32 first_group;    // of the launch, whose grid has one for each z
+    u32 group_vectors, group_scratch;
+    Window window;
+#endif
     SCALARS
 };
+
+DEVICE float activation(const void* x, u64 at, const Parameters& p) { return ACTIVATION; }
+
+// Where output n of row m lies: in an operand by column, in y, and in an operand by element.
+#if CONV
+DEVICE u64 column_at(u64 n, const Parameters& p) { return (p.first_group + blockIdx.z) * p.window.group_outputs + n; }
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) {
+    const Window& w = p.window;
+    return (u64)((u32)m / w.pixels) * w.y_image + (u32)m % w.pixels * w.y_pixel + column_at(n, p) * w.y_channel;
+}
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return output_at(m, n, p); }
+
+// Each group is a product with weights and scratch of its own.
+#define ENTER_WEIGHTS weights += (u64)(p.first_group + blockIdx.z) * p.group_vectors
+#define ENTER_SCRATCH scratch += (u64)blockIdx.z * p.group_scratch
+#else
+DEVICE u64 column_at(u64 n, const Parameters& p) { return n; }
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride + n; }
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
+
+#define ENTER_WEIGHTS
+#define ENTER_SCRATCH
+#endif
 
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
@@ -28,4 +56,10 @@ DEVICE float op_hardswish(float x) { return gate(x, op_clamp(x + 3, 0, 6) / 6); 
 DEVICE float op_gelu(float x) { return gate(x, 0.5f * erfcf(-0.70710678f * x)); }
 DEVICE float op_gelu_tanh(float x) { return gate(x, op_sigmoid(x * (1.5957692f + 0.071354814f * (x * x)))); }
 
-DEVICE float epilogue(float acc, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
+// The code of a result. A convention adds the zero point before rounding, or after.
+DEVICE float requantize(float value, float scale, float before, float after, float ties_away, float low, float high) {
+    float ratio = __fadd_rn(value != value ? 0 : __fdiv_rn(value, scale), before);
+    return fminf(fmaxf((ties_away != 0 ? roundf(ratio) : rintf(ratio)) + after, low), high);
+}
+
+DEVICE float epilogue(float sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }

@@ -68,6 +68,8 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
 }
 
 extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+    ENTER_WEIGHTS;
+    ENTER_SCRATCH;
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
     const uint4* streams[PANELS];
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
@@ -103,6 +105,6 @@ extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__
         float sum = 0;
         UNROLL for (int warp = 0; warp < WARPS; warp++) sum += sums[warp][m][column];
         u64 row = p.first_row + first_m + m;
-        store<OUTPUT>(y, row * p.y_stride + n, epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
+        store<OUTPUT>(y, output_at(row, n, p), epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
     }
 }

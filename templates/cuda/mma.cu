@@ -132,15 +132,23 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
         UNROLL for (int j = 0; j < 4; j++) {
             if (n + j < p.n) quad.at[j] = epilogue(quad.at[j], row, n + j, y, TENSOR_ARGUMENTS p);
         }
+#if CONV
+        if (p.window.y_channel != 1) {
+            UNROLL for (int j = 0; j < 4; j++) if (n + j < p.n) store<OUTPUT>(y, output_at(row, n + j, p), quad.at[j]);
+            continue;
+        }
+#endif
         if (n + 4 <= p.n) {
-            store_quad<OUTPUT>(y, row * p.y_stride + n, quad);
+            store_quad<OUTPUT>(y, output_at(row, n, p), quad);
         } else {
-            UNROLL for (int j = 0; j < 3; j++) if (n + j < p.n) store<OUTPUT>(y, row * p.y_stride + n + j, quad.at[j]);
+            UNROLL for (int j = 0; j < 3; j++) if (n + j < p.n) store<OUTPUT>(y, output_at(row, n, p) + j, quad.at[j]);
         }
     }
 }
 
 extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+    ENTER_WEIGHTS;
+    ENTER_SCRATCH;
     // Blocks that read the same weights run side by side.
     u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_n = blockIdx.x / row_tiles * COLUMNS;
     u32 first = blockIdx.y * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);

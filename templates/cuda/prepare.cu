@@ -49,6 +49,7 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
 extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
     admit_next_kernel();
     await_earlier_kernels();
+    ENTER_SCRATCH;
     u32 thread = blockIdx.x * 256 + threadIdx.x;
     for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
     u64 record = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
@@ -56,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
 
     u32 row = (u32)record / p.chunks, chunk = (u32)record % p.chunks, i = threadIdx.x * 4 % CHUNK;
     u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
-    Source source(x, columns, p.first_row + row, p);
+    Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
     Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
     Vector<float, 4> quad;
     UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;

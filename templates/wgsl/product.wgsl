@@ -18,21 +18,27 @@ struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
 fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
     let number = workgroup_number(id, grid);
     let down = (p.m + TILE_M - 1u) / TILE_M;
-    let first_k = id.z * p.slice_k;
-    return Tile(number % down * TILE_M, number / down * TILE_N, id.z, first_k, min(first_k + p.slice_k, p.k));
+    let slice = enter_group(id.z, p.slices);
+    let first_k = slice * p.slice_k;
+    return Tile(number % down * TILE_M, number / down * TILE_N, slice, first_k, min(first_k + p.slice_k, p.k));
 }
 
 // Where a row's spans start. Rows past the end repeat the last.
-fn spans_of(m: u32) -> u32 { return min(m, p.m - 1u) * p.row_spans; }
+fn spans_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_spans; }
 
-fn write_output(m: u32, n: u32, sum: f32) { store_y(p.y_at + m * p.y_stride + n, epilogue(sum, m, n)); }
+// The row of the weights for a column. Those past the end repeat the last.
+fn weight_row(n: u32) -> u32 { return first_weight_row() + min(n, p.n - 1u); }
+
+fn write_output(m: u32, n: u32, sum: f32) {
+    store_y(p.y_at + output_at(output_row(m), output_column(n)), epilogue(sum, output_row(m), output_column(n)));
+}
 
 fn deliver(m: u32, n: u32, slice: u32, sum: f32) {
     if m >= p.m || n >= p.n {
         return;
     }
     if p.slices > 1u {
-        slice_sums[(slice * p.m + m) * p.n + n] = sum;
+        slice_sums[((current_group() * p.slices + slice) * p.m + m) * p.n + n] = sum;
     } else {
         write_output(m, n, sum);
     }
@@ -44,9 +50,10 @@ fn finish(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u
     if at >= p.m * p.n {
         return;
     }
+    enter_group(id.z, 1u);
     var sum = 0.0;
     for (var slice = 0u; slice < p.slices; slice++) {
-        sum += slice_sums[slice * p.m * p.n + at];
+        sum += slice_sums[(current_group() * p.slices + slice) * p.m * p.n + at];
     }
     write_output(at / p.n, at % p.n, sum);
 }

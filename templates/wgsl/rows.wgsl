@@ -1,5 +1,5 @@
 // The activations of a product are the rows of x.
-struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32 }
+struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32, x_zero: f32 }
 
 @group(0) @binding(2u + TABLES) var<uniform> batch: Batch;
 
@@ -15,5 +15,16 @@ fn load_place(row: u32, place: u32) -> f32 {
     if is_padding(place) {
         return 0.0;
     }
-    return load_x(row + column_of(place));
+    return activation(row + column_of(place));
 }
+
+// Where an output lies in y, and in an operand by element.
+fn output_at(m: u32, n: u32) -> u32 { return m * p.y_stride + n; }
+fn element_at(m: u32, n: u32) -> u32 { return m * p.whole_n + n; }
+
+// There is one group.
+fn enter_group(z: u32, slices: u32) -> u32 { return z; }
+fn current_group() -> u32 { return 0u; }
+fn first_weight_row() -> u32 { return 0u; }
+fn output_row(m: u32) -> u32 { return m; }
+fn output_column(n: u32) -> u32 { return n; }

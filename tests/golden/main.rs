@@ -6,6 +6,7 @@ mod affine_cases;
 mod case;
 mod checkpoints;
 mod conv;
+mod conv_cases;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;

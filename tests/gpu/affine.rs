@@ -7,10 +7,10 @@ mod device;
 
 use device::{Call, Device, Layout, Numbers};
 use nibblesmith::affine::{Affine, Burn, Convention, Granularity, Precision, Storage, U4x2};
-use nibblesmith::gpu::{Array, Number, Scales, Target};
+use nibblesmith::gpu::{Element, Scales, Target, Tensor};
 use safetensors::Dtype;
 
-use crate::case::{self, Case, Tensor};
+use crate::case::{self, Case};
 use crate::golden_affine::{self as golden, Check, Scalar};
 use crate::{browser, cuda, wgsl};
 
@@ -73,7 +73,8 @@ impl Device for browser::Browser {
 fn large_tensors_stay_within_the_default_limits_of_webgpu() {
     let (shape, len) = ([128_256, 4096], 128_256 * 4096);
     let affine = Affine::<U4x2>::new(Granularity::Group { axis: 1, size: 2 });
-    let (values, scales) = (Array::new((), Number::F32, len), Array::new((), Number::F32, len / 2));
+    let (values, scales) =
+        (Tensor::new((), Element::F32, len), Tensor::new((), Element::F32, len / 2));
     let (target, scales) = (Target::wgsl(), Scales::new(scales));
     for (plan, output_bytes) in [
         (affine.plan_quantize(&target, &values, &shape, Some(&scales)), len / 2),
@@ -88,7 +89,7 @@ fn large_tensors_stay_within_the_default_limits_of_webgpu() {
         }
         assert_eq!(written, output_bytes as u64);
     }
-    let error = Burn::Affine.plan_dequantize(&target, &Array::new((), Number::F16, 1 << 32));
+    let error = Burn::Affine.plan_dequantize(&target, &Tensor::new((), Element::F16, 1 << 32));
     assert!(error.unwrap_err().to_string().contains("up to 4294967295 elements"));
 }
 
@@ -146,7 +147,7 @@ impl<D: Device> Check for Golden<D> {
         } else {
             case.expect(
                 "y",
-                Tensor { dtype: real.dtype, shape: real.shape.clone(), bytes }.numbers(),
+                case::Tensor { dtype: real.dtype, shape: real.shape.clone(), bytes }.numbers(),
             );
         }
     }
@@ -162,10 +163,10 @@ impl<D: Device> Golden<D> {
         self.0.run(&call, &mut bytes).unwrap();
         case.expect("y", f32::all(&bytes));
 
-        let Some(Tensor { bytes: x, .. }) = case.optional("x") else { return };
+        let Some(case::Tensor { bytes: x, .. }) = case.optional("x") else { return };
         let (scale, zero) = burn.choose(&f32::all(x)).unwrap();
         let parameters =
-            [((Number::F32, 1), scale.to_le_bytes().into()), ((Number::I8, 1), vec![zero as u8])];
+            [((Element::F32, 1), scale.to_le_bytes().into()), ((Element::I8, 1), vec![zero as u8])];
         let parameters = &parameters[..1 + usize::from(burn == Burn::Affine)];
         let mut packed = vec![0xaa; data.len()];
         self.0.run(&Call { quantizes: true, source: x, parameters, ..call }, &mut packed).unwrap();
@@ -173,20 +174,20 @@ impl<D: Device> Golden<D> {
     }
 }
 
-fn numbers(tensor: &Tensor) -> Numbers {
+fn numbers(tensor: &case::Tensor) -> Numbers {
     let number = match tensor.dtype {
-        Dtype::F64 => Number::F64,
-        Dtype::F32 => Number::F32,
-        Dtype::F16 => Number::F16,
-        Dtype::BF16 => Number::Bf16,
-        Dtype::BOOL | Dtype::U8 => Number::U8,
-        Dtype::I8 => Number::I8,
-        Dtype::U16 => Number::U16,
-        Dtype::I16 => Number::I16,
-        Dtype::U32 => Number::U32,
-        Dtype::I32 => Number::I32,
-        Dtype::U64 => Number::U64,
-        Dtype::I64 => Number::I64,
+        Dtype::F64 => Element::F64,
+        Dtype::F32 => Element::F32,
+        Dtype::F16 => Element::F16,
+        Dtype::BF16 => Element::Bf16,
+        Dtype::BOOL | Dtype::U8 => Element::U8,
+        Dtype::I8 => Element::I8,
+        Dtype::U16 => Element::U16,
+        Dtype::I16 => Element::I16,
+        Dtype::U32 => Element::U32,
+        Dtype::I32 => Element::I32,
+        Dtype::U64 => Element::U64,
+        Dtype::I64 => Element::I64,
         other => panic!("{other} is no number"),
     };
     (number, tensor.shape.iter().product())
@@ -219,16 +220,16 @@ fn cuda_takes_typed_views_at_any_element() {
 #[test]
 fn plans_refuse_what_the_cpu_does_and_wrong_types() {
     let (rows, array) =
-        (Affine::<U4x2>::new(Granularity::Token), |number, len| Array::new((), number, len));
-    let (x, scales) = (array(Number::F32, 6), Scales::new(array(Number::F16, 2)));
+        (Affine::<U4x2>::new(Granularity::Token), |number, len| Tensor::new((), number, len));
+    let (x, scales) = (array(Element::F32, 6), Scales::new(array(Element::F16, 2)));
     let tiny = Affine::per_tensor(1e-40, 0).convention(Convention::TORCH);
     for (affine, x, scales, expected) in [
-        (&rows, array(Number::F32, 5), Some(scales), "5 values"),
-        (&rows, array(Number::I32, 6), Some(scales), "the values are I32, not floats"),
+        (&rows, array(Element::F32, 5), Some(scales), "5 values"),
+        (&rows, array(Element::I32, 6), Some(scales), "the values are I32, not floats"),
         (&rows, x, Some(Scales::new(x)), "6 scales"),
-        (&rows, x, Some(Scales::new(array(Number::U8, 2))), "the scales are U8"),
-        (&rows, x, Some(scales.with_zero_points(array(Number::U8, 1))), "1 zero points"),
-        (&rows, x, Some(scales.with_zero_points(array(Number::F32, 2))), "F32, not integers"),
+        (&rows, x, Some(Scales::new(array(Element::U8, 2))), "the scales are U8"),
+        (&rows, x, Some(scales.with_zero_points(array(Element::U8, 1))), "1 zero points"),
+        (&rows, x, Some(scales.with_zero_points(array(Element::F32, 2))), "F32, not integers"),
         (&rows, x, None, "2 scales, which must be passed in a device buffer"),
         (&Affine::per_tensor(1.0, 16), x, None, "zero point 0 is 16"),
         (&tiny, x, None, "whose reciprocal"),

@@ -1,7 +1,9 @@
 //! What the suite needs of a back end.
 
-use nibblesmith::gpu::{Element, Fused, Matmul, Target, Tensor};
+use nibblesmith::gpu::{Element, Matmul, Target, Tensor};
 use nibblesmith::{Result, bf16, f16};
+
+pub use crate::layers::device::Fuse;
 
 /// A device. Each call copies its tensors there, and `y` back.
 pub trait Device {
@@ -25,17 +27,6 @@ pub trait Device {
 pub struct Weights {
     pub matmul: Matmul,
     pub shards: Vec<Vec<u8>>,
-}
-
-/// An epilogue that is waiting for the device's copies of its operands.
-pub trait Fuse {
-    fn fuse<B: Clone>(&self, operands: &[Tensor<B>]) -> Fused<B>;
-}
-
-impl Fuse for () {
-    fn fuse<B: Clone>(&self, _: &[Tensor<B>]) -> Fused<B> {
-        Fused::none()
-    }
 }
 
 /// A tensor in the host's memory.

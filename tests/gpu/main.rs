@@ -9,14 +9,19 @@ mod affine;
 mod browser;
 #[path = "../golden/case.rs"]
 mod case;
+#[path = "../golden/conv_cases.rs"]
+mod conv_cases;
 mod cuda;
 mod device;
 #[path = "../common/formats.rs"]
 mod formats;
 #[path = "../golden/affine_cases.rs"]
 mod golden_affine;
+#[path = "../../tuner/src/gpu/hosted.rs"]
+mod hosted;
 #[path = "../common/inputs.rs"]
 mod inputs;
+mod layers;
 #[path = "../common/skip.rs"]
 mod skip;
 mod wgsl;

@@ -299,9 +299,7 @@ impl Command {
             _ => return Ok(()),
         };
         let (backend, is_cpu) = (selection.backend, selection.backend == Backend::Cpu);
-        let asked = selection.activations.unwrap_or(Activations::F32);
         for (flag, is_given, applies) in [
-            (&*format!("--activations {}", asked.name()), !asked.mode(0).runs_on_gpus(), is_cpu),
             ("--isa", !selection.isas.is_empty(), is_cpu),
             ("--threads", !threads.is_empty(), is_cpu),
             ("--element", !selection.elements.is_empty(), !is_cpu),

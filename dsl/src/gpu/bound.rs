@@ -1,6 +1,7 @@
 //! How far a GPU's result may be from exact arithmetic. `docs/gpu.md` states the same in words.
 
 use super::Element;
+use crate::conv::{Geometry, position, positions};
 use crate::matrix::Matrix;
 use crate::numerics::Map;
 use crate::record::{RecordLayout, Words};
@@ -21,9 +22,9 @@ impl Expected {
     /// must not be.
     pub fn admits(self, got: f32, output: Element) -> bool {
         let (relative, least, greatest) = match output {
-            Element::F32 => (0.0, 0.0, f32::MAX),
             Element::F16 => (2f64.powi(-11), 2f64.powi(-25), 65504.0),
             Element::Bf16 => (2f64.powi(-8), 0.0, f32::from_bits(0x7f7f_0000)),
+            _ => (0.0, 0.0, f32::MAX),
         };
         let (got, reach) = (f64::from(got), self.value.abs() + self.tolerance);
         if !self.value.is_finite() {
@@ -33,6 +34,16 @@ impl Expected {
             return self.value * got.signum() + self.tolerance > f64::from(greatest);
         }
         (got - self.value).abs() <= self.tolerance + (relative * reach).max(least)
+    }
+
+    /// Whether `code` is the nearest in `range` to a value that is right.
+    pub fn admits_code(self, code: i32, scale: f32, zero_point: i32, range: [i32; 2]) -> bool {
+        let ([low, high], scale) = (range.map(f64::from), f64::from(scale));
+        let exact = self.value / scale + f64::from(zero_point);
+        // Dividing and adding the zero point round too.
+        let reach = 0.5 + self.tolerance / scale.abs() + 1e-4;
+        let [least, greatest] = [exact - reach, exact + reach].map(|end| end.clamp(low, high));
+        (least..=greatest).contains(&code.into())
     }
 }
 
@@ -105,6 +116,43 @@ pub fn matmul_of(
     matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read)
 }
 
+/// A convolution's sums, which lie as `geometry` says, like `x`. It is a product for each group.
+pub fn conv(
+    signature: &Signature,
+    geometry: &Geometry,
+    matrix: &Matrix,
+    x: &[f32],
+    read: impl Fn(usize, usize, usize, &mut [Words]),
+) -> Vec<Expected> {
+    let (filter, [m, n, k]) = (&geometry.filter, geometry.product());
+    let (from, to) = (geometry.input_strides(), geometry.output_strides());
+    let pixels: usize = geometry.output.iter().product();
+    let matrix = Matrix { n, ..matrix.clone() };
+    let mut y = vec![Expected::default(); geometry.output_len()];
+    for group in 0..filter.groups {
+        let mut patches = vec![0.0; m * k];
+        for (row, patch) in patches.chunks_mut(k).enumerate() {
+            for tap in positions(filter.axes.map(|axis| axis.taps)) {
+                let Some(pixel) = geometry.source(position(geometry.output, row % pixels), tap)
+                else {
+                    continue;
+                };
+                for channel in 0..filter.group_inputs {
+                    let at = from.at(row / pixels, pixel, group * filter.group_inputs + channel);
+                    patch[filter.column(channel, tap)] = x[at];
+                }
+            }
+        }
+        let sums = matmul_of(signature, &matrix, m, &patches, |row, block, lane, words| {
+            read(group * n + row, block, lane, words);
+        });
+        for (at, sum) in sums.into_iter().enumerate() {
+            y[to.at(at / n / pixels, at / n % pixels, group * n + at % n)] = sum;
+        }
+    }
+    y
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -120,5 +168,17 @@ mod tests {
         assert!(!large.admits(f32::INFINITY, Element::F16));
         let undefined = Expected { value: f64::NAN, tolerance: f64::NAN };
         assert!(undefined.admits(f32::NAN, Element::F32) && !undefined.admits(0.0, Element::F32));
+    }
+
+    #[test]
+    fn only_a_value_beside_a_tie_admits_two_codes() {
+        let codes = |value, tolerance| {
+            let admitted =
+                |code: &i32| Expected { value, tolerance }.admits_code(*code, 0.5, 3, [0, 9]);
+            Vec::from_iter((-1..11).filter(admitted))
+        };
+        assert_eq!(codes(1.2, 0.01), [5]);
+        assert_eq!(codes(1.2, 0.06), [5, 6]);
+        assert_eq!([codes(-50.0, 0.1), codes(50.0, 0.1)], [[0], [9]]);
     }
 }

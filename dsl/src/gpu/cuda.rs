@@ -173,11 +173,12 @@ impl Config {
         let Operands { x_terms, level_terms, .. } = Operands::new(layout, problem.input);
         let light = layout.is_integer() || x_terms * level_terms == 1;
         let fills = m > 32
+            && n > 4 * PANEL
             && (light && layout.run == MAX_RUN && layout.chunk == 128)
             && (1..=8).contains(&layout.vectors(layout.chunk))
             && large.count(m, n) >= problem.target.processors / 2;
         let rows = m.min(32).next_power_of_two().max(MMA_ROWS);
-        let small = Tile { rows, panels: 1, warps: 8, stages: 3 };
+        let small = Tile { rows, panels: 1, warps: if n > 4 * PANEL { 8 } else { 4 }, stages: 3 };
         let (tile, blocks) =
             if fills { (large, 2) } else { (small, if rows < 32 { 4 } else { 3 }) };
         let roomy = |tile: &Tile| {

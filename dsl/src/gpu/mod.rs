@@ -28,16 +28,26 @@ pub enum Backend {
     Cuda,
 }
 
-/// The type of the values in a device buffer.
+/// The type of the values in a device buffer. A `bool` is a `U8`.
+///
+/// Products and convolutions take `F32`, `F16` and `Bf16`, and as codes `U8` and `I8`. The others
+/// are for affine quantization.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "each is the Rust type of that name")]
 pub enum Element {
-    /// IEEE single precision.
     F32,
-    /// IEEE half precision.
     F16,
-    /// The upper half of an `f32`.
     Bf16,
+    F64,
+    U8,
+    I8,
+    U16,
+    I16,
+    U32,
+    I32,
+    U64,
+    I64,
 }
 
 /// What plans need to know of a device.
@@ -55,6 +65,8 @@ pub struct Target {
     pub binding_bytes: usize,
     /// The most buffers that one launch can bind.
     pub bindings: usize,
+    /// The scratch that a pass of a convolution gathers patches into, unless one tile needs more.
+    pub patch_bytes: u64,
     /// What it adds to core WGSL.
     pub features: wgsl::Features,
 }
@@ -76,19 +88,33 @@ impl Element {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::Bf16 => "bf16",
+            Self::F64 => "f64",
+            Self::U8 => "u8",
+            Self::I8 => "i8",
+            Self::U16 => "u16",
+            Self::I16 => "i16",
+            Self::U32 => "u32",
+            Self::I32 => "i32",
+            Self::U64 => "u64",
+            Self::I64 => "i64",
         }
     }
 
     /// The size of one value.
     pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
+        match self {
+            Self::U8 | Self::I8 => 1,
+            Self::F16 | Self::Bf16 | Self::U16 | Self::I16 => 2,
+            Self::F32 | Self::U32 | Self::I32 => 4,
+            Self::F64 | Self::U64 | Self::I64 => 8,
+        }
     }
 }
 
 /// Every back end.
 pub const BACKENDS: [Backend; 2] = [Backend::Wgsl, Backend::Cuda];
 
-/// Every element type.
+/// The floats that products take.
 pub const ELEMENTS: [Element; 3] = [Element::F32, Element::F16, Element::Bf16];
 
 impl Display for Backend {

@@ -9,7 +9,7 @@ use super::{Backend, Element, Target, cuda, wgsl};
 /// A configuration for one type of activations. Written `cuda-f16_mma_m16_p2_w4_s4_k2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Variant {
-    /// The type of `x`.
+    /// The type of `x`. Codes count as `f16`, which holds them less their zero point.
     pub input: Element,
     /// The rest.
     pub config: Config,

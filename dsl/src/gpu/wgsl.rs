@@ -18,6 +18,15 @@ pub const PRODUCT_BODY: &str = "wgsl_product";
 /// The body that takes the activations of a product from the rows of `x`.
 pub const ROWS_BODY: &str = "wgsl_rows";
 
+/// The body with the geometry of a convolution.
+pub const WINDOW_BODY: &str = "wgsl_window";
+
+/// The body that takes the activations of a product from patches of images.
+pub const PATCHES_BODY: &str = "wgsl_patches";
+
+/// The body with all else of a depthwise convolution.
+pub const DEPTHWISE_BODY: &str = "wgsl_depthwise";
+
 /// The body that dequantizes.
 pub const DEQUANTIZE_BODY: &str = "wgsl_dequantize";
 
@@ -117,7 +126,8 @@ pub fn span_bytes(layout: &Layout) -> usize {
 pub(super) fn menu(layout: &Layout) -> Vec<String> {
     let shared = [WEIGHTS_BODY, PRODUCT_BODY, ROWS_BODY, DEQUANTIZE_BODY].map(String::from);
     let tiles = [1, 2, 4, 16, 32, 64].map(|m| Tile::default_for(layout, m).body());
-    shared.into_iter().chain(tiles).collect()
+    let convolving = [WINDOW_BODY, PATCHES_BODY, DEPTHWISE_BODY].map(String::from);
+    shared.into_iter().chain(convolving).chain(tiles).collect()
 }
 
 impl Tile {

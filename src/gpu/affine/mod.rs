@@ -5,10 +5,10 @@ mod operands;
 mod program;
 
 use dispatch::{Place, Work};
-pub use operands::{Array, Number, Scales};
+pub use operands::Scales;
 use program::Specialization;
 
-use super::{Backend, Plan, Target};
+use super::{Backend, Element, Plan, Target, Tensor};
 use crate::Result;
 use crate::affine::internal::{Direction, Quantizer, check_values};
 use crate::affine::{Affine, Burn, Precision, Storage};
@@ -24,7 +24,7 @@ impl<Q: Storage> Affine<Q> {
     pub fn plan_quantize<B>(
         &self,
         target: &Target,
-        x: &Array<B>,
+        x: &Tensor<B>,
         shape: &[usize],
         scales: Option<&Scales<B>>,
     ) -> Result<Plan> {
@@ -39,7 +39,7 @@ impl<Q: Storage> Affine<Q> {
         target: &Target,
         shape: &[usize],
         scales: Option<&Scales<B>>,
-        y: &Array<C>,
+        y: &Tensor<C>,
     ) -> Result<Plan> {
         let scales = scales.map_or(Source::Own, |scales| Source::Inputs(scales.without_buffers()));
         plan(
@@ -59,7 +59,7 @@ impl Burn {
     pub fn plan_quantize<B>(
         self,
         target: &Target,
-        x: &Array<B>,
+        x: &Tensor<B>,
         scale: &Scales<B>,
     ) -> Result<Plan> {
         ensure!(
@@ -80,7 +80,7 @@ impl Burn {
 
     /// Plans [`dequantize`](Self::dequantize) on a GPU. The input is the packed tensor, aligned to
     /// 4 bytes, and the output is `y`.
-    pub fn plan_dequantize<B>(self, target: &Target, y: &Array<B>) -> Result<Plan> {
+    pub fn plan_dequantize<B>(self, target: &Target, y: &Tensor<B>) -> Result<Plan> {
         let call = (Direction::Dequantize, y.without_buffer());
         plan(self.affine(1.0, 0).quantizer(), target, call, &[y.len], Source::Trailer(self), 0)
     }
@@ -96,16 +96,17 @@ enum Source {
 fn plan(
     quantizer: &Quantizer,
     target: &Target,
-    (direction, values): (Direction, Array<()>),
+    (direction, values): (Direction, Tensor<()>),
     shape: &[usize],
     source: Source,
     trailer_words: usize,
 ) -> Result<Plan> {
     let tiling = quantizer.tiling(shape)?;
     check_values(values.len, &tiling, shape)?;
-    let job = quantizer.job::<f32>(values.number.precision("values")?);
+    let job = quantizer.job::<f32>(values.precision("values")?);
 
-    let buffer = |input, number: Number, first| Place::Buffer { input, bits: number.bits(), first };
+    let buffer =
+        |input, element, first| Place::Buffer { input, bits: operands::bits(element), first };
     let (scales, zeros, places) = match source {
         Source::Own => {
             let (scale, zero) = quantizer.only_parameters(&tiling, shape, direction)?;
@@ -120,19 +121,15 @@ fn plan(
                 &tiling,
                 shape,
             )?;
-            let zeros = zero_points.map(|zeros| zeros.number.integer("zero points")).transpose()?;
+            let zeros = zero_points.map(|zeros| zeros.integer("zero points")).transpose()?;
             let zero_place = zeros.map_or(Place::Word(0), |zeros| buffer(2, zeros, 0));
-            (
-                Some(scales.number.precision("scales")?),
-                zeros,
-                [buffer(1, scales.number, 0), zero_place],
-            )
+            (Some(scales.precision("scales")?), zeros, [buffer(1, scales.element, 0), zero_place])
         }
         Source::Trailer(burn) => {
             let scale_at = burn.packed_len(values.len) / 4 - 1;
-            let zeros = (burn == Burn::Affine).then_some(Number::I32);
+            let zeros = (burn == Burn::Affine).then_some(Element::I32);
             let zero_place = zeros.map_or(Place::Word(0), |zeros| buffer(0, zeros, scale_at - 1));
-            (Some(Precision::F32), zeros, [buffer(0, Number::F32, scale_at), zero_place])
+            (Some(Precision::F32), zeros, [buffer(0, Element::F32, scale_at), zero_place])
         }
     };
     let backend = target.backend();

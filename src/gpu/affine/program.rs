@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use super::Number;
+use super::operands::{bits, is_signed};
 use crate::affine::internal::{Direction, Encoding};
 use crate::affine::{Precision, Rounding};
 use crate::gpu::Backend;
+use crate::gpu::Element;
 use crate::gpu::plan::Program;
 
 nibblesmith_macros::affine_sources!();
@@ -26,7 +27,7 @@ pub(super) struct Specialization {
     pub rounding: Option<Rounding>,
     /// The type of the buffer, unless the value is a parameter word.
     pub scales: Option<Precision>,
-    pub zeros: Option<Number>,
+    pub zeros: Option<Element>,
     /// The axes of the tiling; 0 if it has a single block.
     pub rank: usize,
     /// Whether indices need 64 bits.
@@ -107,7 +108,7 @@ impl Specialization {
             ("ARITHMETIC_MANTISSA", mantissa_bits(self.arithmetic)),
             ("SCALE_BITS", scales.bits()),
             ("SCALE_MANTISSA", mantissa_bits(scales)),
-            ("ZERO_BITS", self.zeros.map_or(32, Number::bits)),
+            ("ZERO_BITS", self.zeros.map_or(32, bits)),
             ("CODE_BITS", self.encoding.bits()),
             (
                 "FP8_MANTISSA",
@@ -126,7 +127,7 @@ impl Specialization {
         [
             ("QUANTIZE", self.direction == Direction::Quantize),
             ("CODE_SIGNED", !matches!(self.encoding, U2 | U4 | U8 | U16 | U32)),
-            ("ZERO_SIGNED", self.zeros.is_some_and(Number::is_signed)),
+            ("ZERO_SIGNED", self.zeros.is_some_and(is_signed)),
             ("DIVIDES", self.divides),
             ("ADDS_FIRST", self.adds_first),
             ("ROUNDS", self.rounding.is_some()),

@@ -3,19 +3,33 @@
 
 use std::sync::Arc;
 
+use nibblesmith_dsl::gpu;
 use nibblesmith_dsl::gpu::wgsl::{
-    Config, DEQUANTIZE_BODY, Dialect, Features, PRODUCT_BODY, ROWS_BODY, Tile, WEIGHTS_BODY,
+    Config, DEPTHWISE_BODY, DEQUANTIZE_BODY, Dialect, Features, PATCHES_BODY, PRODUCT_BODY,
+    ROWS_BODY, Tile, WEIGHTS_BODY, WINDOW_BODY,
 };
-use nibblesmith_dsl::gpu::{self, Variant};
 
-use super::OWN_BINDINGS;
+use super::access::Access;
+use super::{DEPTHWISE_BINDINGS, PRODUCT_BINDINGS};
 use crate::Result;
 use crate::epilogue::runtime::Extent;
-use crate::gpu::epilogue::Splice;
+use crate::gpu::call::{Call, Language};
 use crate::gpu::kernel::ProgramKey;
-use crate::gpu::matmul::Call;
 use crate::gpu::plan::Program;
 use crate::gpu::{Backend, Element, Matmul};
+
+const WGSL: Language = Language {
+    define: "let",
+    load: |index, _, extent| {
+        let at = match extent {
+            Extent::PerRow => "m",
+            Extent::PerColumn => "n",
+            _ => "element_at(m, n)",
+        };
+        format!("load_tensor{index}(p.tensor{index}_at + {at})")
+    },
+    old_output: "load_y(p.y_at + output_at(m, n))",
+};
 
 const PACKED_DOT: &str = "fn dot_bytes(a: u32, b: u32) -> i32 { return dot4I8Packed(a, b); }\n";
 
@@ -34,9 +48,7 @@ fn add_lanes(value: f32) -> f32 {
 
 const LONE_SUM: &str = "const LANES = 1u;\nfn add_lanes(value: f32) -> f32 { return value; }\n";
 
-const PARAMETERS: &str = "\
-struct Parameters {
-    m: u32, n: u32, k: u32, // of this batch and shard
+const PARAMETERS: &str = "    m: u32, n: u32, k: u32, // of this batch and shard
     whole_n: u32,
     y_stride: u32,
     row_spans: u32,
@@ -69,19 +81,15 @@ fn column_of(place: u32) -> u32 { return columns[place]; }
 fn is_padding(place: u32) -> bool { return columns[place] == 0xffffffffu; }
 ";
 
-pub fn matmul(matmul: &Matmul, tile: Tile, call: &Call) -> Result<Arc<Program>> {
-    let (kernel, input, output) = (&matmul.kernel, call.x.element, call.y.element);
-    let offered = matmul.target.features;
-    let mut elements = call.tensors.iter().map(|tensor| tensor.element).chain([input, output]);
+pub fn product(matmul: &Matmul, tile: Tile, call: &Call) -> Result<Arc<Program>> {
+    let (kernel, offered) = (&matmul.kernel, matmul.target.features);
     let features = Features {
         subgroups: offered.subgroups.filter(|_| matches!(tile, Tile::Matvec(_))),
         packed_dot: offered.packed_dot && kernel.layout.is_integer(),
-        f16: offered.f16 && elements.any(|element| element == Element::F16),
+        ..storage_features(matmul, call)
     };
-    let variant = Variant { input, config: gpu::Config::Wgsl(Config { tile, split: 1 }) };
-    let (splice, gather) = (call.splice.clone(), matmul.columns.is_some());
-    let key = ProgramKey::Matmul { variant, output, splice, features, gather };
-    kernel.program(&key, || {
+    let config = gpu::Config::Wgsl(Config { tile, split: 1 });
+    kernel.program(&call.key(matmul, Some(config), features), || {
         let mut parts = vec![directives(features)];
         if kernel.layout.is_integer() {
             parts.push(if features.packed_dot { PACKED_DOT } else { UNPACKED_DOT }.into());
@@ -89,35 +97,69 @@ pub fn matmul(matmul: &Matmul, tile: Tile, call: &Call) -> Result<Arc<Program>> 
         if matches!(tile, Tile::Matvec(_)) {
             parts.push(if features.subgroups.is_some() { SUBGROUP_SUM } else { LONE_SUM }.into());
         }
-        parts.push(Access::new(input, features).input("x", 0));
-        parts.push(Access::new(output, features).output(OWN_BINDINGS - 1));
+        parts.push(activations(call, 0, "batch", features));
         parts.push(matrix_constants(matmul));
-        parts.push(epilogue(&call.splice, gain(matmul), features));
-        for name in [WEIGHTS_BODY, ROWS_BODY, PRODUCT_BODY, &tile.body()] {
-            parts.push(kernel.body(name)?.into());
-        }
-        let label = format!("{}_wgsl-{input}_{tile}_{output}", kernel.fingerprint);
-        Ok(Program::new(&label, parts.join("\n").trim_start().into()))
+        parts.push(outputs(call, PRODUCT_BINDINGS, features));
+        let side: &[_] =
+            if call.conv.is_some() { &[WINDOW_BODY, PATCHES_BODY] } else { &[ROWS_BODY] };
+        let label = format!("-{}_{tile}_{}", call.x.element, call.y.element);
+        program(
+            matmul,
+            &label,
+            parts,
+            &[&[WEIGHTS_BODY], side, &[PRODUCT_BODY, &tile.body()]].concat(),
+        )
+    })
+}
+
+pub fn depthwise(matmul: &Matmul, call: &Call) -> Result<Arc<Program>> {
+    let features = storage_features(matmul, call);
+    matmul.kernel.program(&call.key(matmul, None, features), || {
+        let parts = vec![
+            directives(features),
+            activations(call, 1, "p", features),
+            outputs(call, DEPTHWISE_BINDINGS, features),
+        ];
+        let label = format!("-{}_depthwise_{}", call.x.element, call.y.element);
+        program(matmul, &label, parts, &[WINDOW_BODY, DEPTHWISE_BODY])
     })
 }
 
 pub fn dequantize(matmul: &Matmul, output: Element) -> Result<Arc<Program>> {
-    let (kernel, f16) = (&matmul.kernel, matmul.target.features.f16 && output == Element::F16);
+    let f16 = matmul.target.features.f16 && output == Element::F16;
     let features = Features { f16, ..Features::default() };
-    let (backend, gather) = (Backend::Wgsl, matmul.columns.is_some());
-    kernel.program(&ProgramKey::Dequantize { backend, output, features, gather }, || {
-        let access = Access::new(output, features);
-        let parts = [
+    let (backend, reading) = (Backend::Wgsl, matmul.reading());
+    matmul.kernel.program(&ProgramKey::Dequantize { backend, output, features, reading }, || {
+        let (access, gain) =
+            (Access::new(output, features), matmul.gain.map_or("", |_| "    gain: f32,\n"));
+        let parts = vec![
             directives(features),
             access.output(1) + &access.pair(),
             matrix_constants(matmul),
-            format!("{DEQUANTIZE_PARAMETERS}{}}}\n", gain(matmul)),
-            kernel.body(WEIGHTS_BODY)?.into(),
-            kernel.body(DEQUANTIZE_BODY)?.into(),
+            format!("{DEQUANTIZE_PARAMETERS}{gain}}}\n"),
         ];
-        let label = format!("{}_wgsl_dequantize_{output}", kernel.fingerprint);
-        Ok(Program::new(&label, parts.join("\n").trim_start().into()))
+        program(matmul, &format!("_dequantize_{output}"), parts, &[WEIGHTS_BODY, DEQUANTIZE_BODY])
     })
+}
+
+fn program(
+    matmul: &Matmul,
+    label: &str,
+    mut parts: Vec<String>,
+    bodies: &[&str],
+) -> Result<Arc<Program>> {
+    for name in bodies {
+        parts.push(matmul.kernel.body(name)?.into());
+    }
+    let label = format!("{}_wgsl{label}", matmul.kernel.fingerprint);
+    Ok(Program::new(&label, parts.join("\n").trim_start().into()))
+}
+
+/// `f16`, if the device has it and a tensor holds it.
+fn storage_features(matmul: &Matmul, call: &Call) -> Features {
+    let mut tensors = call.tensors.iter().chain([&call.x, &call.y]);
+    let f16 = matmul.target.features.f16 && tensors.any(|tensor| tensor.element == Element::F16);
+    Features { f16, ..Features::default() }
 }
 
 /// What the matrix decides.
@@ -131,11 +173,6 @@ fn matrix_constants(matmul: &Matmul) -> String {
         .collect()
 }
 
-/// The last member of the parameters.
-fn gain(matmul: &Matmul) -> &'static str {
-    if matmul.gain.is_some() { "    gain: f32,\n" } else { "" }
-}
-
 fn directives(features: Features) -> String {
     let lines = [
         (features.f16, "enable f16;\n"),
@@ -145,114 +182,30 @@ fn directives(features: Features) -> String {
     lines.into_iter().filter_map(|(wanted, line)| wanted.then_some(line)).collect()
 }
 
-/// The tensors, the parameters and the function `epilogue`.
-fn epilogue(splice: &Splice, gain: &str, features: Features) -> String {
-    let [mut tensors, mut places, mut scalars, mut body] = [const { String::new() }; 4];
-    let mut binding = OWN_BINDINGS;
-    if splice.reads_output() {
-        body += "    let old_output = load_y(p.y_at + m * p.y_stride + n);\n";
+/// `x`, and the function `activation`. The zero point is a member of `uniform`.
+fn activations(call: &Call, binding: usize, uniform: &str, features: Features) -> String {
+    let x = Access::new(call.x.element, features).input("x", binding);
+    let zero = call.x.coding.map_or(String::new(), |_| format!(" - {uniform}.x_zero"));
+    format!("{x}fn activation(at: u32) -> f32 {{ return load_x(at){zero}; }}\n")
+}
+
+/// `y`, which is the last of the `own` bindings, the epilogue's tensors, the parameters and the
+/// function `epilogue`.
+fn outputs(call: &Call, own: usize, features: Features) -> String {
+    let mut bindings = Access::new(call.y.element, features).output(own - 1) + "\n";
+    let window = if call.conv.is_some() { "    window: Window,\n" } else { "" };
+    let mut members = format!("{window}{PARAMETERS}");
+    for (binding, (index, _, _, element)) in (own..).zip(call.splice.tensors()) {
+        bindings +=
+            &(Access::new(element, features).input(&format!("tensor{index}"), binding) + "\n");
+        members += &format!("    tensor{index}_at: u32,\n");
     }
-    for (index, field, extent, element) in splice.operands() {
-        let at = match extent {
-            Extent::Scalar => None,
-            Extent::PerRow => Some("m"),
-            Extent::PerColumn => Some("n"),
-            Extent::PerElement => Some("m * p.whole_n + n"),
-        };
-        let value = match (element, at) {
-            (None, _) => "0.0".into(),
-            (Some(_), None) => {
-                scalars += &format!("    scalar{index}: f32,\n");
-                format!("p.scalar{index}")
-            }
-            (Some(element), Some(at)) => {
-                let name = format!("tensor{index}");
-                tensors += &(Access::new(element, features).input(&name, binding) + "\n");
-                places += &format!("    {name}_at: u32,\n");
-                binding += 1;
-                format!("load_{name}(p.{name}_at + {at})")
-            }
-        };
-        body += &format!("    let operand{index} = {value}; // {}\n", field.escape_default());
-        if splice.formula.expression.contains(&format!("has_operand{index},")) {
-            body += &format!("    let has_operand{index} = {};\n", element.is_some());
-        }
-    }
+    members.extend(call.scalars.iter().map(|scalar| format!("    {scalar}: f32,\n")));
     format!(
-        "{tensors}{PARAMETERS}{places}{scalars}{gain}}}\n\n\
-         @group(0) @binding({binding}) var<uniform> p: Parameters;\n\n\
-         fn epilogue(acc: f32, m: u32, n: u32) -> f32 {{\n{body}    return {};\n}}\n",
-        splice.formula.expression
+        "{bindings}struct Parameters {{\n{members}}}\n\n\
+         @group(0) @binding({}) var<uniform> p: Parameters;\n\n\
+         fn epilogue(sum: f32, m: u32, n: u32) -> f32 {{\n    {}\n}}\n",
+        own + call.tensors.len(),
+        call.statements(&WGSL).join("\n    ")
     )
-}
-
-/// How a buffer's values are read and written.
-#[derive(Clone, Copy)]
-enum Access {
-    /// As an array of their own type.
-    Direct(Element),
-    /// As halves of words. Writing one is atomic, since the other may be another thread's.
-    Halves(Element),
-}
-
-impl Access {
-    fn new(element: Element, features: Features) -> Self {
-        let direct = element == Element::F32 || element == Element::F16 && features.f16;
-        if direct { Self::Direct(element) } else { Self::Halves(element) }
-    }
-
-    /// The binding, and `load_NAME`.
-    fn input(self, name: &str, binding: usize) -> String {
-        let (stored, value) = match self {
-            Self::Direct(element) => (element.name(), format!("f32({name}_values[at])")),
-            Self::Halves(element) => ("u32", half(element, &format!("{name}_values[at / 2u]"))),
-        };
-        format!(
-            "@group(0) @binding({binding}) var<storage, read> {name}_values: array<{stored}>;\n\
-             fn load_{name}(at: u32) -> f32 {{ return {value}; }}\n"
-        )
-    }
-
-    /// The binding, `load_y` and `store_y`.
-    fn output(self, binding: usize) -> String {
-        let (stored, value, store) = match self {
-            Self::Direct(Element::F32) => ("f32", "y[at]".into(), "y[at] = value;".into()),
-            Self::Direct(_) => {
-                ("f16", "f32(y[at])".into(), "y[at] = f16(widen_f16(narrow_f16(value)));".into())
-            }
-            Self::Halves(element) => (
-                "atomic<u32>",
-                half(element, "atomicLoad(&y[at / 2u])"),
-                format!(
-                    "atomicAnd(&y[at / 2u], 0xffff0000u >> (at % 2u * 16u));\n    \
-                     atomicOr(&y[at / 2u], narrow_{element}(value) << (at % 2u * 16u));"
-                ),
-            ),
-        };
-        format!(
-            "@group(0) @binding({binding}) var<storage, read_write> y: array<{stored}>;\n\
-             fn load_y(at: u32) -> f32 {{ return {value}; }}\n\
-             fn store_y(at: u32, value: f32) {{\n    {store}\n}}\n"
-        )
-    }
-
-    /// `store_pair`, for two neighbours in `y`.
-    fn pair(self) -> String {
-        let whole_word = match self {
-            Self::Direct(_) => String::new(),
-            Self::Halves(element) => format!(
-                "    if at % 2u == 0u {{\n        \
-                 atomicStore(&y[at / 2u], narrow_{element}(values.x) | (narrow_{element}(values.y) << 16u));\n        \
-                 return;\n    }}\n"
-            ),
-        };
-        format!(
-            "fn store_pair(at: u32, values: vec2f) {{\n{whole_word}    \
-             store_y(at, values.x);\n    store_y(at + 1u, values.y);\n}}\n"
-        )
-    }
-}
-
-fn half(element: Element, word: &str) -> String {
-    format!("widen_{element}(({word} >> (at % 2u * 16u)) & 0xffffu)")
 }

@@ -28,11 +28,17 @@ pub(super) fn body(layout: &Layout) -> String {
     [
         file!("ptx.cuh"),
         file!("elements.cuh"),
+        "#if CONV\n",
+        file!("window.cuh"),
+        "#endif\n#if !DEPTHWISE\n",
         &indent(&render("cuda/weights", &format)),
-        "#if DEQUANTIZE\n",
+        "#endif\n#if DEQUANTIZE\n",
         file!("dequantize.cu"),
         "#else\n",
         file!("epilogue.cuh"),
+        "#if DEPTHWISE\n",
+        file!("depthwise.cu"),
+        "#else\n",
         file!("activations.cuh"),
         file!("prepare.cu"),
         "#if STAGES == 0\n",
@@ -40,7 +46,7 @@ pub(super) fn body(layout: &Layout) -> String {
         "#else\n",
         file!("fragments.cuh"),
         file!("mma.cu"),
-        "#endif\n#endif\n",
+        "#endif\n#endif\n#endif\n",
     ]
     .join("\n")
 }

@@ -79,6 +79,11 @@ pub(super) fn body(layout: &Layout, name: &str) -> Option<String> {
         wgsl::WEIGHTS_BODY => [file!("elements"), &format(layout)].join("\n"),
         wgsl::DEQUANTIZE_BODY => file!("dequantize").into(),
         wgsl::ROWS_BODY => file!("rows").into(),
+        wgsl::WINDOW_BODY => file!("window").into(),
+        wgsl::PATCHES_BODY => file!("patches").into(),
+        wgsl::DEPTHWISE_BODY => {
+            [file!("elements"), file!("epilogue"), file!("depthwise")].join("\n")
+        }
         wgsl::PRODUCT_BODY if layout.is_integer() => {
             [file!("epilogue"), file!("divide"), file!("product"), &spans(layout)].join("\n")
         }

@@ -9,6 +9,8 @@ mod cuda;
 pub mod design;
 mod device;
 mod epilogues;
+mod hosted;
+mod layers;
 mod operations;
 mod product;
 pub mod queue;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use cudarc::driver::CudaStream;
 
-use super::affine;
+use super::{affine, layers};
 
 /// One check, which runs in a worker. Any error counts as its failure.
 pub struct Operation {
@@ -29,4 +29,12 @@ pub const OPERATIONS: &[Operation] = &[
     Operation { name: "affine", check: affine::check::<5> },
     Operation { name: "affine", check: affine::check::<6> },
     Operation { name: "affine", check: affine::check::<7> },
+    Operation { name: "layers", check: layers::check::<0> },
+    Operation { name: "layers", check: layers::check::<1> },
+    Operation { name: "layers", check: layers::check::<2> },
+    Operation { name: "layers", check: layers::check::<3> },
+    Operation { name: "layers", check: layers::check::<4> },
+    Operation { name: "layers", check: layers::check::<5> },
+    Operation { name: "layers", check: layers::check::<6> },
+    Operation { name: "layers", check: layers::check::<7> },
 ];

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use nibblesmith::affine::*;
-use nibblesmith::gpu::Number;
+use nibblesmith::gpu::Element;
 use nibblesmith::{bf16, f16};
 
 use super::device::{Call, Device, Layout, Numbers, Result};
@@ -118,7 +118,7 @@ impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
         let mut parameters = vec![((number(precision), count), scale_bytes)];
 
         if rng.u8(..5) > 0 {
-            use Number::*;
+            use Element::*;
             let (at, signed) = (rng.usize(..4), rng.bool());
             let (number, size) =
                 (if signed { [I8, I16, I32, I64] } else { [U8, U16, U32, U64] }[at], 1 << at);
@@ -177,9 +177,9 @@ fn check_burn(device: &mut impl Device, len: usize, rng: &mut Rng) -> Result<()>
         burn.quantize(&x, (scale, zero), &mut packed)?;
         burn.dequantize(&packed, &mut y)?;
 
-        let parameters = [((Number::F32, 1), bytes(&[scale])), ((Number::I8, 1), bytes(&[zero]))];
+        let parameters = [((Element::F32, 1), bytes(&[scale])), ((Element::I8, 1), bytes(&[zero]))];
         let parameters = &parameters[..1 + usize::from(burn == Burn::Affine)];
-        let (layout, values) = (Layout::<i8>::Burn(burn), (Number::F32, len));
+        let (layout, values) = (Layout::<i8>::Burn(burn), (Element::F32, len));
         let call = Call { layout, quantizes: true, values, source: &bytes(&x), parameters };
         compare(device, &call, &packed)
             .and_then(|()| {
@@ -235,12 +235,12 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-fn number(precision: Precision) -> Number {
+fn number(precision: Precision) -> Element {
     match precision {
-        Precision::F64 => Number::F64,
-        Precision::F32 => Number::F32,
-        Precision::F16 => Number::F16,
-        Precision::Bf16 => Number::Bf16,
+        Precision::F64 => Element::F64,
+        Precision::F32 => Element::F32,
+        Precision::F16 => Element::F16,
+        Precision::Bf16 => Element::Bf16,
     }
 }
 

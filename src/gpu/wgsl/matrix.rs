@@ -16,6 +16,8 @@ const WORD: u64 = 4;
 #[derive(Clone, Copy)]
 pub struct Matrix {
     name: &'static str,
+    /// What errors call a row.
+    unit: &'static str,
     resource: Resource,
     element_bytes: u64,
     bytes: u64,
@@ -30,7 +32,13 @@ impl Matrix {
         strides: [usize; 2],
     ) -> Self {
         let (element_bytes, bytes) = (tensor.element.bytes() as u64, tensor.bytes());
-        Self { name, resource, element_bytes, bytes, strides: strides.map(|stride| stride as u64) }
+        let strides = strides.map(|stride| stride as u64);
+        Self { name, unit: "a row", resource, element_bytes, bytes, strides }
+    }
+
+    /// The same, where a row stands for an image.
+    pub fn of_images(self) -> Self {
+        Self { unit: "an image", ..self }
     }
 
     /// The most rows of `columns` values whose window has at most `limit` bytes, wherever it lies.
@@ -42,7 +50,8 @@ impl Matrix {
         let row = (columns as u64 - 1) * across + self.element_bytes + ALIGNMENT;
         ensure!(
             row <= limit,
-            "a row of {} needs a binding of {row} bytes, but the device binds at most {limit}",
+            "{} of {} needs a binding of {row} bytes, but the device binds at most {limit}",
+            self.unit,
             self.name
         );
         Ok((limit - row).checked_div(down).map_or(usize::MAX, |more| more as usize + 1))

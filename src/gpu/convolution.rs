@@ -1,0 +1,210 @@
+//! One convolution of one kernel on one device.
+//!
+//! Each group is a product, whose activations are gathered from the images a pass at a time. A
+//! depthwise convolution has a kernel of its own.
+
+use std::fmt;
+use std::sync::Arc;
+
+use nibblesmith_dsl::conv::{self, Filter};
+use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::panel::PANEL;
+
+use super::call::Call;
+use super::matmul::{self, check_sizes, matmul_of};
+use super::packer::{self, Read};
+use super::window::{self, MAX_TAPS};
+use super::winners::Winners;
+use super::{Backend, Element, Fused, GpuKernel, Matmul, Plan, Target, Tensor, cuda, wgsl};
+use crate::conv::{Conv, ConvKernel, Shape};
+use crate::error::ensure;
+use crate::kernel::KernelSpec;
+use crate::records::{Records, Weights};
+use crate::rows::Geometry;
+use crate::{Format, Result};
+
+/// Packs the weights of one [convolution](crate::conv) for a GPU, and plans its calls.
+#[derive(Clone)]
+pub struct Convolution {
+    /// Of one group. Its table has channels and taps in place of columns.
+    matmul: Matmul,
+    filter: Filter,
+}
+
+impl Convolution {
+    /// Repacks the weights of `conv` for the kernel `K`. Each shard is to become a buffer on the
+    /// device. The layout may change in any release, and is not meant to be stored.
+    ///
+    /// # Errors
+    /// If the kernel lacks the target's back end, if a size exceeds a limit, and as
+    /// [`ConvKernel::pack`].
+    pub fn with_weights<K: ConvKernel>(
+        target: &Target,
+        weights: K::Weights<'_>,
+        conv: Conv,
+    ) -> Result<(Self, Vec<Vec<u8>>)> {
+        let (spec, records) = weights.open(K::specs(), conv.filter()?.matrix())?;
+        Self::of(spec, target, &conv, &records)
+    }
+
+    /// Like [`with_weights`](Self::with_weights), for the scheme that `format` picks, as in
+    /// [`ConvKernel::pack_as`].
+    pub fn with_weights_as<'a, K: ConvKernel>(
+        format: impl Into<Format<'a>>,
+        target: &Target,
+        bytes: &[u8],
+        conv: Conv,
+    ) -> Result<(Self, Vec<Vec<u8>>)> {
+        let shape = conv.filter()?.matrix();
+        format
+            .into()
+            .with(K::specs(), |spec| Self::of(spec, target, &conv, &spec.open(bytes, shape)?))
+    }
+
+    fn of(
+        spec: &KernelSpec,
+        target: &Target,
+        conv: &Conv,
+        records: &Records,
+    ) -> Result<(Self, Vec<Vec<u8>>)> {
+        let read = |row, block, lane, words: &mut [_]| records.read(row, block, lane, words);
+        convolution_of(spec.gpu(target.backend())?, target, conv, &records.matrix, &read)
+    }
+
+    /// The device memory that the packed weights take.
+    pub fn size_in_bytes(&self) -> usize {
+        let [n, k] = self.filter.matrix();
+        if self.filter.is_depthwise() { 4 * n * k } else { self.matmul.size_in_bytes() }
+    }
+
+    /// Plans `y = epilogue(conv(x))`, where `x` has `shape`, and `y` its
+    /// [output shape](Conv::output_shape). To an epilogue, `m` counts the output pixels of all
+    /// images, `n` is the channel, and a tensor by `[m][n]` lies as `y` does.
+    ///
+    /// # Errors
+    /// If the shape does not fit the convolution or a length, or a size exceeds a limit.
+    pub fn plan<B, C>(
+        &self,
+        x: &Tensor<B>,
+        shape: Shape<impl AsRef<[usize]>>,
+        epilogue: &Fused<B>,
+        y: &Tensor<C>,
+    ) -> Result<Plan> {
+        let conv = shape.geometry(self.filter)?;
+        x.check_dense("x")?;
+        y.check_dense("y")?;
+        let (sizes, inputs, outputs) = (shape.sizes(), conv.input_len(), conv.output_len());
+        ensure!(x.len == inputs, "x has {} values, but its shape {sizes:?} has {inputs}", x.len);
+        ensure!(
+            y.len == outputs,
+            "y has {} values, but the output's shape {:?} has {outputs}",
+            y.len,
+            Vec::from_iter(conv.output_shape())
+        );
+        window::check(&conv)?;
+        let geometry = Geometry { m: conv.product()[0], x_stride: 0, y_stride: 0 };
+        let call =
+            Call::new(&self.matmul, (geometry, Some(conv), self.filter.outputs), x, epilogue, y)?;
+        match self.matmul.target.backend {
+            _ if !self.filter.is_depthwise() => self.matmul.plan_call(&call),
+            Backend::Cuda => cuda::depthwise(&self.matmul, &conv, &call),
+            _ => wgsl::depthwise(&self.matmul, &conv, &call),
+        }
+    }
+
+    /// The name of the variant that runs for an `x` of `shape`, as a lock file has it, or
+    /// `depthwise`.
+    ///
+    /// # Errors
+    /// If the shape does not fit the convolution.
+    pub fn variant(&self, shape: Shape<impl AsRef<[usize]>>, x: Element) -> Result<String> {
+        let m = shape.geometry(self.filter)?.product()[0];
+        Ok(if self.filter.is_depthwise() { "depthwise".into() } else { self.matmul.variant(m, x) })
+    }
+}
+
+impl fmt::Debug for Convolution {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = f.debug_struct("Convolution");
+        fields.field("product", &self.matmul).field("filter", &self.filter).finish()
+    }
+}
+
+/// A convolution and its shards, from the records of a matrix with a row for each output channel.
+pub fn convolution_of(
+    kernel: Arc<GpuKernel>,
+    target: &Target,
+    conv: &Conv,
+    matrix: &Matrix,
+    read: Read,
+) -> Result<(Convolution, Vec<Vec<u8>>)> {
+    let filter = conv.filter()?;
+    let (shape @ [outputs, k], n) = (filter.matrix(), filter.group_outputs());
+    let given = [matrix.n, matrix.k];
+    ensure!(given == shape, "the convolution has {shape:?} weights, not {given:?}");
+    check_sizes([("the number of output channels", outputs)])?;
+    ensure!(k <= MAX_TAPS, "an output has {k} weights, but GPU kernels take at most {MAX_TAPS}");
+
+    let mut matmul = matmul_of(kernel, target, &Matrix { n, ..matrix.clone() })?;
+    let fingerprint = conv::fingerprint(&matmul.kernel.layout.signature);
+    matmul.winners = Winners::of(&matmul.kernel, &matmul.target, &fingerprint, [n, k])?;
+    let taps = window::table(&filter);
+    let entry = |place| matrix.column(place).map_or(PADDING, |column| taps[column]);
+    (matmul.groups, matmul.columns) =
+        (filter.groups, Some((0..matmul.places).map(entry).collect()));
+
+    let panels = (filter.groups * n.div_ceil(PANEL)) as u128 * matmul.panel_bytes as u128;
+    let bytes = match filter.is_depthwise() {
+        true => 4 * outputs as u128 * k as u128,
+        false => (matmul.header.len() as u128 + panels).max(4 * matmul.places as u128),
+    };
+    let limit = matmul.target.binding_bytes;
+    ensure!(
+        bytes <= limit as u128,
+        "the weights of this convolution take {bytes} bytes, but the device binds at most {limit}"
+    );
+    let shards = match filter.is_depthwise() {
+        true => vec![decoded(&matmul, matrix, read)],
+        false => vec![
+            panels_of_groups(&matmul, read)?,
+            packer::table(matmul.columns.as_deref().unwrap_or_default()),
+        ],
+    };
+    Ok((Convolution { matmul, filter }, shards))
+}
+
+/// Each group starts a panel.
+fn panels_of_groups(matmul: &Matmul, read: Read) -> Result<Vec<u8>> {
+    let Matmul { kernel, header, n, places, panel_bytes, groups, .. } = matmul;
+    let padded = n.next_multiple_of(PANEL);
+    packer::pack(
+        &kernel.layout,
+        header,
+        0..groups * padded,
+        *places,
+        *panel_bytes,
+        &|first, _, block, words| {
+            for (lane, row) in (first % padded..*n).take(PANEL).enumerate() {
+                read(first / padded * n + row, block, lane, words);
+            }
+        },
+    )
+}
+
+/// `f32[tap][channel]`. A row is too short to be smaller in any other form.
+fn decoded(matmul: &Matmul, matrix: &Matrix, read: Read) -> Vec<u8> {
+    let weights = conv::decode(matmul.kernel.layout.numerics(), matrix, read);
+    let by_tap = (0..matrix.k).flat_map(|tap| weights.iter().skip(tap).step_by(matrix.k));
+    by_tap.flat_map(|weight| weight.to_le_bytes()).collect()
+}
+
+/// The same convolution, always with `variant`. Planning fails if that is not legal.
+pub fn forced_convolution(convolution: &Convolution, variant: Variant) -> Convolution {
+    Convolution { matmul: matmul::forced(&convolution.matmul, variant), ..*convolution }
+}
+
+/// The checked sizes of `conv` on an input of `shape`.
+pub fn geometry(conv: &Conv, shape: &Shape<impl AsRef<[usize]>>) -> Result<conv::Geometry> {
+    shape.geometry(conv.filter()?)
+}

@@ -1,0 +1,235 @@
+//! Convolutions and quantized tensors: the golden cases, and the seeded ones of `nibblesmith verify`.
+
+#[path = "../../tuner/src/gpu/layers/cases.rs"]
+mod cases;
+#[path = "../../tuner/src/gpu/layers/device.rs"]
+pub mod device;
+
+use device::{Codes, Device, Fuse, Layer, Operation, Values, arguments};
+use nibblesmith::affine::Convention;
+use nibblesmith::conv::{Nchw, Nhwc};
+use nibblesmith::formats::Int8;
+use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Target, Tensor};
+use nibblesmith::internal::gpu::{forced, forced_convolution, problem};
+use nibblesmith::{Epilogue, Kernel};
+use safetensors::Dtype;
+
+use crate::case::{self, Case};
+use crate::conv_cases::{channels_last, declared};
+use crate::hosted::{self, Cuda, Wgpu};
+use crate::suite::seeds;
+use crate::{browser, cuda, wgsl};
+
+#[test]
+fn seeded_cases_on_cuda() {
+    let Some(mut gpu) = cuda::open() else { return };
+    check_seeded(&mut Cuda(&gpu.stream, &mut gpu.context), 0..8);
+}
+
+#[test]
+fn seeded_cases_in_wgsl() {
+    let Some(mut gpu) = wgsl::open() else { return };
+    check_seeded(&mut Wgpu(&gpu.device, &gpu.queue, &mut gpu.context), 8..16);
+}
+
+#[test]
+fn seeded_cases_in_a_browser() {
+    let Some(mut browser) = browser::open() else { return };
+    check_seeded(&mut browser, 0..4);
+}
+
+#[test]
+fn golden_cases_and_ties_on_cuda() {
+    let Some(mut gpu) = cuda::open() else { return };
+    check_golden(&mut Cuda(&gpu.stream, &mut gpu.context));
+    check_ties(&mut Cuda(&gpu.stream, &mut gpu.context));
+}
+
+#[test]
+fn golden_cases_and_ties_in_wgsl() {
+    let Some(mut gpu) = wgsl::open_plain() else { return };
+    check_golden(&mut Wgpu(&gpu.device, &gpu.queue, &mut gpu.context));
+    check_ties(&mut Wgpu(&gpu.device, &gpu.queue, &mut gpu.context));
+}
+
+#[derive(Kernel)]
+#[kernel(weights = Int8, activations = quantized, backends = [cuda, wgsl])]
+struct Linear;
+
+#[derive(Kernel)]
+#[kernel(op = conv, weights = Int8, activations = quantized, backends = [cuda, wgsl])]
+struct Convolve;
+
+/// Each of oneDNN's operations is this with one share of 1, so that one program serves them all.
+macro_rules! post {
+    ($($sum:tt)*) => {
+        #[derive(Epilogue)]
+        #[epilogue(
+            bent * clamp(leaky_relu($($sum)*, slope), low, high) + hard * hardswish($($sum)*)
+                + soft * swish($($sum)*) + squashed * tanh($($sum)*) + exact * gelu($($sum)*)
+                + rough * gelu_tanh($($sum)*)
+        )]
+        struct Post<'a> {
+            bias: &'a [f32], added: &'a [f32], kept: f32, slope: f32, low: f32, high: f32,
+            bent: f32, hard: f32, soft: f32, squashed: f32, exact: f32, rough: f32,
+        }
+    };
+}
+
+post!(acc + bias[n] + added[m][n] + kept * y[m][n]);
+
+impl Fuse for Case {
+    fn fuse<B: Clone>(&self, operands: &[Tensor<B>]) -> Fused<B> {
+        let argument = |index: usize| self.params["unary_args"][index].as_f64().unwrap() as f32;
+        let (unary, kept) = (self.text("unary"), f32::from(self.text("binary") == "sum"));
+        let shares = ["hardswish", "swish", "tanh", "gelu", "gelu_tanh"]
+            .map(|name| f32::from(name == unary));
+        let [hard, soft, squashed, exact, rough] = shares;
+        let (bent, [slope, low, high]) = match unary {
+            "none" => (1.0, [1.0, f32::MIN, f32::MAX]),
+            "relu" => (1.0, [1.0, 0.0, f32::MAX]),
+            "leaky_relu" => (1.0, [argument(0), f32::MIN, f32::MAX]),
+            "hardtanh" => (1.0, [1.0, argument(0), argument(1)]),
+            _ if shares.contains(&1.0) => (0.0, [1.0; 3]),
+            _ => panic!("no epilogue for {unary}"),
+        };
+        let [bias, added] = [0, 1].map(|index| operands[index].clone());
+        Post::on_gpu(bias, added, kept, slope, low, high, bent, hard, soft, squashed, exact, rough)
+    }
+}
+
+/// The layouts take turns. Convolutions run on the kernel for many rows, and the rest on the other.
+fn check_golden(device: &mut impl Device) {
+    let (target, mut paths) =
+        (device.target(), case::families().remove("onednn").unwrap_or_default());
+    let usual =
+        Matmul::with_weights::<Linear>(&target, Int8 { codes: &[0], scales: &[1.0] }, [1, 1]);
+    let [few, many] =
+        [1, 16].map(|m| problem(&usual.as_ref().unwrap().0, m, Element::U8).default());
+    paths.sort();
+    for (turn, path) in paths.into_iter().enumerate() {
+        println!("{}", path.display());
+        let case = Case::read(&path);
+        let scales = &case.tensor("weight_scale").elements(f32::from_le_bytes);
+        if case.op == "linear" {
+            let weight = case.tensor("weight");
+            let (codes, shape) =
+                (&weight.elements(i8::from_le_bytes), [0, 1].map(|at| weight.shape[at]));
+            let (matmul, shards) =
+                Matmul::with_weights::<Linear>(&target, Int8 { codes, scales }, shape).unwrap();
+            check_layer(
+                device,
+                &case,
+                shape[0],
+                Layer { operation: Operation::Linear(forced(&matmul, few)), shards },
+            );
+            continue;
+        }
+        let ((conv, codes), channels) =
+            (declared(&case, turn % 4 < 2), case.tensor("out").shape[1]);
+        let weights = Int8 { codes: &codes, scales };
+        let (convolution, shards) =
+            Convolution::with_weights::<Convolve>(&target, weights, conv).unwrap();
+        let case = if turn % 2 == 0 { channels_last(&case) } else { case };
+        let shape = [Nhwc, Nchw][turn % 2](case.tensor("x").shape.clone());
+        let operation = Operation::Conv(forced_convolution(&convolution, many), shape);
+        check_layer(device, &case, channels, Layer { operation, shards });
+    }
+}
+
+fn check_layer(device: &mut impl Device, case: &Case, channels: usize, layer: Layer) {
+    let (out, binary) = (case.tensor("out"), case.text("binary"));
+    let zeros = |len: usize| floats(&vec![0.0; len]);
+    let bias = case.optional("bias").map_or(zeros(channels), |_| golden(case, "bias"));
+    let added =
+        if binary == "add" { golden(case, "accum") } else { zeros(out.shape.iter().product()) };
+    let mut y = Values { bytes: vec![0; out.bytes.len()], ..golden(case, "out") };
+    if binary == "sum" {
+        let old = golden(case, "accum");
+        (y.bytes, y.previous) = (old.bytes, old.codes);
+    }
+    device.run(&layer, &[golden(case, "x"), bias, added], case, &mut y).unwrap();
+    case.expect("out", y.numbers());
+    let differing =
+        y.bytes.iter().zip(&out.bytes).filter(|(got, expected)| got != expected).count();
+    assert!(
+        y.codes.is_none() || differing <= y.bytes.len().div_ceil(100),
+        "{differing} codes differ"
+    );
+}
+
+fn golden(case: &Case, name: &str) -> Values {
+    let (element, range) = match case.tensor(name).dtype {
+        Dtype::U8 => (Element::U8, Some([0, 255])),
+        Dtype::I8 => (Element::I8, Some([-128, 127])),
+        Dtype::BF16 => (Element::Bf16, None),
+        _ => (Element::F32, None),
+    };
+    let number = |part| case.params[format!("{name}_{part}")].as_f64().unwrap();
+    let codes = range.map(|range| Codes {
+        scale: number("scale") as f32,
+        zero_point: number("zero_point") as i32,
+        range,
+        convention: Convention::ONEDNN,
+    });
+    Values { bytes: case.tensor(name).bytes.clone(), element, codes, previous: None }
+}
+
+fn floats(values: &[f32]) -> Values {
+    let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    Values { bytes, element: Element::F32, codes: None, previous: None }
+}
+
+/// Where sums are exact, each convention gives the codes that it gives on the CPU.
+fn check_ties(device: &mut impl Device) {
+    let scales = [0.25, -0.25, 0.5, f32::NAN, -1e9, 0.3, 1.5, -1.5, 1e9];
+    let weights = Int8 { codes: &[1; 9], scales: &scales };
+    let (matmul, shards) =
+        Matmul::with_weights::<Linear>(&device.target(), weights, [9, 1]).unwrap();
+    let layer = Layer { operation: Operation::Linear(matmul), shards };
+    let unit =
+        Codes { scale: 1.0, zero_point: 0, range: [-128, 127], convention: Convention::ONNX };
+    let values =
+        |bytes, codes| Values { bytes, element: Element::I8, codes: Some(codes), previous: None };
+    for x in [1, 3] {
+        for convention in [Convention::ONNX, Convention::ONEDNN, Convention::BURN] {
+            let codes = Codes { scale: 0.5, zero_point: -3, range: [-9, 100], convention };
+            let (sums, mut expected) = (scales.map(|scale| scale * f32::from(x)), [0; 9]);
+            codes.affine::<i8>().quantize(&sums, &[9], &mut expected).unwrap();
+            let mut y = values(vec![0; 9], codes);
+            device.run(&layer, &[values(vec![x], unit)], &(), &mut y).unwrap();
+            assert_eq!(y.numbers(), expected.map(f32::from), "{convention:?}");
+        }
+    }
+}
+
+fn check_seeded(device: &mut impl Device, usual: std::ops::Range<u64>) {
+    seeds(usual).for_each(|seed| cases::check(device, seed as usize).unwrap());
+}
+
+impl Device for browser::Browser {
+    fn target(&self) -> Target {
+        self.target.clone()
+    }
+
+    fn run(
+        &mut self,
+        layer: &Layer,
+        inputs: &[Values],
+        epilogue: &impl Fuse,
+        y: &mut Values,
+    ) -> hosted::Result<()> {
+        let ((x, epilogue), output) =
+            (arguments(inputs, &Vec::from_iter(inputs), epilogue)?, y.tensor(())?);
+        let plan = match &layer.operation {
+            Operation::Linear(matmul) => matmul.plan(&x, &epilogue, &output),
+            Operation::Conv(convolution, shape) => {
+                convolution.plan(&x, shape.clone(), &epilogue, &output)
+            }
+        }?;
+        let bound = [&x].into_iter().chain(epilogue.tensors());
+        let bound = Vec::from_iter(bound.map(|tensor| tensor.buffer().bytes.clone()));
+        Self::run(self, &plan, &layer.shards, &bound, std::slice::from_mut(&mut y.bytes));
+        Ok(())
+    }
+}
