@@ -41,12 +41,12 @@ use crate::{Error, Format, Packed, Result, Scheme, choice, settings};
 /// | key | value |
 /// |---|---|
 /// | `weights` | a [`Scheme`] or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of block schemes, in which `ggml` stands for all of ggml's [`formats`](crate::formats) |
-/// | `activations` | `f32` (the default), `i8`, `i8(group = 32)`, or a list, of which the first that the scheme allows is taken |
+/// | `activations` | `f32` (the default), `i16`, `i8`, `i8(group = 32)`, `quantized`, or a list, of which the first that the scheme allows is taken |
 /// | `packing` | `compact` (the default), or `wide`, which expands codebooks to plain codes: the same results, from more memory and in less time |
 /// | `backends` | any of `cpu`, `wgsl` and `cuda`; the default is `[cpu]`, and [`gpu`](crate::gpu) runs the others |
 ///
-/// `i8` quantizes activations on the fly, in groups of the scheme's block length unless one is
-/// given. It is faster, and costs accuracy.
+/// `i16` and `i8` quantize activations on the fly, in groups of the scheme's block length unless one
+/// is given. That is faster, and costs accuracy. `quantized` takes [codes](crate::affine::Affine::view).
 ///
 /// `#[tiling]` is optional. It keeps the CPU tiles with the listed rows of activations (`m`), rows of
 /// weights (`n`) and depths (`k`). An instruction set that it leaves with none keeps them all.

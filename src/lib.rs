@@ -107,8 +107,8 @@ pub mod internal {
 struct Manual;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/epilogues.md")]
-struct EpilogueManual;
+#[doc = concat!(include_str!("../docs/epilogues.md"), include_str!("../docs/numerics.md"))]
+struct ArithmeticManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/gpu.md")]
