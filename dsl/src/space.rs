@@ -171,9 +171,9 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
             vec![one, (2, direct(2, 16)), (32, several), (usize::MAX, expanded(6, 16, 256))]
         }
         Isa::Avx2 | Isa::AvxVnni => {
-            // `i8` has integer sums beside the results. Only VNNI's have a latency to hide.
+            // `i8` and `i16` have integer sums beside the results. Only VNNI's have a latency to hide.
             let rows = match signature.mode() {
-                Mode::I8 { .. } if isa == Isa::Avx2 => 4,
+                Mode::I8 { .. } | Mode::I16 { .. } if isa == Isa::Avx2 => 4,
                 Mode::I8 { .. } => 5,
                 _ => 6,
             };

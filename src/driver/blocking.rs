@@ -20,8 +20,10 @@ const BAND_ROWS: usize = 256;
 const WIDE_WINDOW: usize = 128;
 /// Enough that a thread which starts late or runs slowly holds up little.
 const TASKS_PER_THREAD: usize = 16;
-/// Enough that bands alone can be tasks.
+/// Enough that bands alone can be tasks, if preparing them is much of the work: up to `NARROW`
+/// columns.
 const BANDS_PER_THREAD: usize = 4;
+const NARROW: usize = 512;
 /// Up to this K, finishing is much of the work, so bands are short and their sums stay near.
 const SHALLOW: usize = 256;
 const SHALLOW_BAND_ROWS: usize = 96;
@@ -73,7 +75,11 @@ impl Blocking {
         let band_tiles = even_part(pass_tiles, cached_tiles.min(thread_tiles));
         let bands = pass_tiles.div_ceil(band_tiles);
         // Where bands are enough, each is prepared and used by one thread, in its own cache.
-        let shares = if bands >= BANDS_PER_THREAD * threads { 1 } else { tasks.div_ceil(bands) };
+        let (band_tiles, shares) = if bands >= BANDS_PER_THREAD * threads && n <= NARROW {
+            (pass_tiles.div_ceil(bands.next_multiple_of(threads)), 1)
+        } else {
+            (band_tiles, tasks.div_ceil(bands))
+        };
         let share_strips = strips.div_ceil(shares);
         // One strip at a time reads the weights as a single stream, as any number does that have
         // one slab. Wider windows are cheaper to finish.
