@@ -90,8 +90,8 @@ impl Search {
     /// from a search, and take so little time without one that it would be most of the whole.
     pub fn new(plan: &Plan, is_weighted: bool) -> Self {
         let is_float = |values: &Values| matches!(values, Values::Float(_));
-        let is_quick =
-            !is_weighted && plan.grid.is_linear && plan.encoding.values.iter().all(is_float);
+        let is_even = plan.grid.is_linear && plan.encoding.values.iter().all(is_float);
+        let is_quick = is_even && !is_weighted;
         let (levels, has_books) = (plan.grid.levels.len(), plan.grid.books.is_some());
         let both = |overshoots: &[f32]| overshoots.iter().map(|&by| [by; 2]).collect();
         let (overshoots, repeats): (Vec<_>, _) = match plan.shift {
@@ -102,6 +102,8 @@ impl Search {
             Shift::Offset if is_quick && levels > 8 => return Self::unmeasured(plan),
             Shift::None if is_quick && levels > 8 || levels <= 2 => (both(&[0.0]), 0),
             _ if is_quick => (both(&[0.0, 0.5, 1.0]), 1),
+            Shift::None if is_even && levels > 128 => (both(&[0.0, 0.6, -0.6]), 0),
+            Shift::None if is_even && levels <= 4 => (both(&[0.0, 0.3, 0.6, 0.9, -0.4]), 2),
             Shift::None => (both(&[0.0, 0.2, -0.2, 0.4, -0.4, 0.6, -0.6, 0.9, -0.9]), 2),
             Shift::Zero(_) | Shift::Offset => {
                 let ends = [0.0, 0.35, -0.35, 0.7];

@@ -23,7 +23,7 @@ mod writer;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nibblesmith_dsl::encoding::{Encoding, Values};
+use nibblesmith_dsl::encoding::{Codebook, Encoding, Values};
 use nibblesmith_dsl::variant::Isa;
 
 use crate::blocks::Sizes;
@@ -78,6 +78,12 @@ impl<'a> Quantizer<'a> {
         ensure!(
             !encoding.values.iter().any(is_empty),
             "a factor of {name} has no finite value that may be written"
+        );
+        ensure!(
+            encoding.books.iter().all(|Codebook { book, .. }| {
+                encoding.knobs.iter().all(|knob| knob.group.is_multiple_of(book.dimension))
+            }),
+            "a factor of {name} changes within a row of its codebook"
         );
         let (vectors, pool) = (Vectors::new(isa), Pool::global().clone());
         Ok(Self { name, encoding, derive: None, vectors, pool })

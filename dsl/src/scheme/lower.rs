@@ -121,10 +121,12 @@ fn choose_map(context: &Context, levels: &Levels, form: &mut Form) -> syn::Resul
     }
     let literal = |value| Expr::literal(value, &form.level.origin);
     if let Some(zero) = &mut form.zero {
-        if !(1..8).contains(&exponent) {
-            return Ok(floats());
-        }
-        let scaled = zero.clone().then(Op::Multiply, literal(Number::Integer(1 << exponent)));
+        let factor = match exponent {
+            _ if zero.is_float => Number::Float(power_of_two(exponent) as f32),
+            1..8 => Number::Integer(1 << exponent),
+            _ => return Ok(floats()),
+        };
+        let scaled = zero.clone().then(Op::Multiply, literal(factor));
         if !scaled.is_float && Series::new(context, &scaled)?.small().is_none() {
             return Ok(floats());
         }
