@@ -1,6 +1,6 @@
 //! Describe a quantization format in a few lines, and get fast fused matmul kernels for it.
 //!
-//! - [`Scheme`](trait@Scheme) describes a format and quantizes to it; [`formats`] has most of ggml's.
+//! - [`Scheme`](trait@Scheme) describes a format and quantizes to it; [`formats`] has the usual ones.
 //! - [`TensorScheme`] does the same for formats with separate tensors, such as GPTQ and AWQ.
 //! - [`Kernel`](trait@Kernel) generates kernels for one scheme or a list, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.

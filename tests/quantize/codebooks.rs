@@ -6,9 +6,7 @@ use nibblesmith_dsl::variant::Isa;
 
 use crate::formats::{FORMATS, Format};
 use crate::user::Parsed;
-use crate::{
-    assert_no_further_off_than_zeros, bell, error, hard_blocks, hard_importance, weighted_error,
-};
+use crate::{assert_no_further_off_than_zeros, bell, hard_blocks, hard_importance, weighted_error};
 
 /// As many weights as the quantizer takes at a time.
 const SHAPE: [usize; 2] = [16, 256];

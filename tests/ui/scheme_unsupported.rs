@@ -61,8 +61,4 @@ struct CodeInHeader { d: f16 }
 #[repr(C)]
 struct DerivedHeader { qs: [i8; 4] }
 
-#[derive(Scheme)]
-#[scheme(g = k / 32, value = scales[n][g] * codes[n][k])]
-struct Tensors<'a> { #[shape(N, K)] codes: &'a [i8], #[shape(N, G)] scales: &'a [f16] }
-
 fn main() {}
