@@ -1,50 +1,55 @@
 //! Our side of the comparison, as a user's program: it has the arguments, the method and the
-//! rounds of `ggml_bench.c`, and names its variant before the first round.
+//! rounds of `ggml_bench.c`.
+
+#[path = "../../tests/common/formats.rs"]
+mod formats;
 
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use nibblesmith::{Context, Kernel, Packed, Scheme, formats};
+use nibblesmith::formats::MatMulNBits;
+use nibblesmith::{Context, Kernel, Packed};
 
-const ROUND: Duration = Duration::from_millis(250);
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-fn main() -> Result<(), Box<dyn Error>> {
+const ROUND: Duration = Duration::from_millis(50);
+const DISTINCT_ROWS: usize = 64;
+
+#[derive(Kernel)]
+#[kernel(weights = [ggml], activations = i8)]
+struct Ggml;
+
+#[derive(Kernel)]
+#[kernel(weights = MatMulNBits, activations = i8)]
+#[only(width = 4)]
+struct GroupedI8;
+
+#[derive(Kernel)]
+#[kernel(weights = MatMulNBits, activations = f32)]
+#[only(width = 4)]
+struct GroupedF32;
+
+fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let sizes: Vec<usize> = arguments.iter().filter_map(|size| size.parse().ok()).collect();
     // Cargo runs this as a benchmark of its own too, without sizes.
-    let [m, n, k, threads, mib] = sizes[..] else { return Ok(()) };
-    macro_rules! copies {
-        ($($name:literal => $scheme:ident),*) => {
-            match arguments[0].as_str() {
-                $($name => {
-                    #[derive(Kernel)]
-                    #[kernel(weights = formats::$scheme, activations = i8)]
-                    struct Linear;
-                    copies::<formats::$scheme, Linear>([n, k], mib)?
-                })*
-                other => return Err(format!("no format is named {other}").into()),
-            }
-        };
-    }
-    let copies =
-        copies!("q4_0" => Q4_0, "q8_0" => Q8_0, "q4_k" => Q4K, "q6_k" => Q6K, "iq4_nl" => Iq4Nl);
-    let x: Vec<f32> = (0..m * k).map(|_| fastrand::f32() - 0.5).collect();
-    let (mut y, mut context) = (vec![0.0; m * n], Context::with_threads(threads)?);
-    let variant = context.variant(&copies[0], m);
-    if !variant.is_tuned() {
-        return Err("this build has not seen the lock file".into());
-    }
-    let mut pass = || -> nibblesmith::Result<f64> {
-        let start = Instant::now();
-        copies.iter().try_for_each(|w| context.matmul(w, &x, &mut y))?;
-        Ok(start.elapsed().as_secs_f64() * 1e6 / copies.len() as f64)
-    };
-    pass()?;
-    println!("{variant}");
-    for _ in std::io::stdin().lines() {
-        let (start, mut times) = (Instant::now(), Vec::new());
-        while times.is_empty() || start.elapsed() < ROUND {
-            times.push(pass()?);
+    let [n, k, mib] = numbers(&arguments.join(" "))[..] else { return Ok(()) };
+    let weights = pack(&arguments[0], [n, k])?;
+    let copies = vec![weights.clone(); 1 + (mib << 20) / weights.size_in_bytes()];
+    let mut copies = copies.iter().cycle();
+    let (mut context, mut x, mut y) = (Context::with_threads(1)?, Vec::new(), Vec::new());
+    println!("{}", if context.variant(&weights, 1).is_tuned() { "tuned" } else { "default" });
+    for line in std::io::stdin().lines() {
+        let [m, threads] = numbers(&line?)[..] else { return Err("expected M THREADS".into()) };
+        if context.threads() != threads {
+            context = Context::with_threads(threads)?;
+        }
+        x.resize_with(m * k, gaussian);
+        y.resize(m * n, 1.0_f32);
+        let (round, mut times) = (Instant::now(), Vec::new());
+        while times.is_empty() || round.elapsed() < ROUND {
+            let (w, start) = (copies.next().ok_or("no weights")?, Instant::now());
+            context.matmul(w, &x, &mut y)?;
+            times.push(start.elapsed().as_secs_f64() * 1e6);
         }
         times.sort_by(f64::total_cmp);
         println!("{:.1}", (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0);
@@ -52,13 +57,30 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn copies<S: Scheme, K: Kernel>(
-    [n, k]: [usize; 2],
-    mib: usize,
-) -> nibblesmith::Result<Vec<Packed>> {
-    // Every `f16`, wherever it lies, is finite and normal.
-    let byte =
-        |at: usize| if at % 2 == 1 { fastrand::u8(..) & 0x8f | 0x20 } else { fastrand::u8(..) };
-    let bytes: Vec<u8> = (0..n * k / S::BLOCK * S::BLOCK_BYTES).map(byte).collect();
-    Ok(vec![K::pack_as(S::NAME, &bytes, [n, k])?; 1 + (mib << 20) / bytes.len()])
+fn numbers(text: &str) -> Vec<usize> {
+    text.split(' ').filter_map(|word| word.parse().ok()).collect()
+}
+
+fn gaussian() -> f32 {
+    (-2.0 * (1.0 - fastrand::f32()).ln()).sqrt() * (std::f32::consts::TAU * fastrand::f32()).cos()
+}
+
+/// `name` is one of ggml's formats, or `nbits_GROUP_ACTIVATIONS`.
+fn pack(name: &str, [n, k]: [usize; 2]) -> Result<Packed> {
+    if let ["nbits", group, activations] = name.split('_').collect::<Vec<_>>()[..] {
+        let group = group.parse()?;
+        let b: Vec<u8> = (0..n * k / 2).map(|_| fastrand::u8(..)).collect();
+        let scales: Vec<f32> = (0..n * k / group).map(|_| 0.01 + 0.01 * fastrand::f32()).collect();
+        let scales = scales[..].into();
+        let weights = MatMulNBits { width: 4, group, b: &b, scales, zero_points: None };
+        return Ok(match activations {
+            "i8" => GroupedI8::pack(weights, [n, k])?,
+            _ => GroupedF32::pack(weights, [n, k])?,
+        });
+    }
+    let format = formats::FORMATS.iter().find(|format| format.name == name);
+    let quantize = format.ok_or_else(|| format!("no format is named {name}"))?.quantize;
+    let values: Vec<f32> = (0..DISTINCT_ROWS * k).map(|_| gaussian()).collect();
+    let bytes = quantize(&values, [DISTINCT_ROWS, k])?.repeat(n / DISTINCT_ROWS);
+    Ok(Ggml::pack_as(name, &bytes, [n, k])?)
 }

@@ -10,20 +10,21 @@ pub struct Side {
     process: Child,
     /// The line that it printed when it was ready.
     pub greeting: String,
-    /// For each of its weight layouts, the microseconds of each round.
+    /// For each of its weight layouts, the microseconds of each round of the present case.
     layouts: Vec<Vec<f64>>,
 }
 
 impl Side {
-    /// `sizes` are M, N, K, the threads and the MiB of weights.
-    pub fn start(command: &mut Command, format: &str, sizes: [usize; 5]) -> Result<Self> {
+    /// `sizes` are N, K and the MiB of weights.
+    pub fn start(command: &mut Command, format: &str, sizes: [usize; 3]) -> Result<Self> {
         command.arg(format).args(sizes.map(|size| size.to_string()));
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         Ok(Self { greeting: read_line(&mut process)?, process, layouts: Vec::new() })
     }
 
-    pub fn round(&mut self) -> Result<()> {
-        self.process.stdin.as_mut().ok_or("no pipe")?.write_all(b"\n")?;
+    pub fn round(&mut self, m: usize, threads: usize) -> Result<()> {
+        let request = format!("{m} {threads}\n");
+        self.process.stdin.as_mut().ok_or("no pipe")?.write_all(request.as_bytes())?;
         let line = read_line(&mut self.process)?;
         self.layouts.resize(line.split(' ').count(), Vec::new());
         for (times, time) in self.layouts.iter_mut().zip(line.split(' ')) {
@@ -32,11 +33,17 @@ impl Side {
         Ok(())
     }
 
-    /// The rounds of the fastest layout.
-    pub fn finish(mut self) -> Result<Vec<f64>> {
-        self.process.wait()?;
-        let fastest = self.layouts.into_iter().min_by(|a, b| median(a).total_cmp(&median(b)));
+    /// Ends a case, and returns the rounds of its fastest layout.
+    pub fn take_rounds(&mut self) -> Result<Vec<f64>> {
+        let fastest = self.layouts.drain(..).min_by(|a, b| median(a).total_cmp(&median(b)));
         Ok(fastest.ok_or("no round was run")?)
+    }
+}
+
+impl Drop for Side {
+    /// Its input ends, and so does it: its memory is free before the next side starts.
+    fn drop(&mut self) {
+        self.process.wait().ok();
     }
 }
 
