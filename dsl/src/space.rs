@@ -156,7 +156,8 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     // Decoding to floats costs so much more than unpacking that expanding pays sooner.
     let few = if float { 8 } else { 24 };
     // So does looking codes up.
-    let few = if signature.numerics().books.is_empty() { few } else { 4 };
+    let has_books = !signature.numerics().books.is_empty();
+    let few = if has_books { 4 } else { few };
     // One row reads one panel at a time, since a single stream comes from memory fastest.
     let one = (1, direct(1, 16));
     match isa {
@@ -171,9 +172,11 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
             vec![one, (2, direct(2, 16)), (32, several), (usize::MAX, expanded(6, 16, 256))]
         }
         Isa::Avx2 | Isa::AvxVnni => {
-            // `i8` and `i16` have integer sums beside the results. Only VNNI's have a latency to hide.
+            // `i8` and `i16` have integer sums beside the results. Codebooks are expanded for few
+            // rows too, which five would pad much.
             let rows = match signature.mode() {
-                Mode::I8 { .. } | Mode::I16 { .. } if isa == Isa::Avx2 => 4,
+                Mode::I16 { .. } if isa == Isa::Avx2 => 4,
+                Mode::I8 { .. } if has_books => 4,
                 Mode::I8 { .. } => 5,
                 _ => 6,
             };
