@@ -147,9 +147,9 @@ fn legal_tiles(isa: Isa) -> Vec<Tile> {
 fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let float = signature.mode() == Mode::F32;
     let direct = |m, n| Variant { tile: Tile { isa, m, n, expanded: false }, depth: 4096 };
-    let in_pairs = matches!(signature.mode(), Mode::I16 { .. } | Mode::Quantized);
+    let is_wide = matches!(signature.mode(), Mode::I16 { .. });
     let expanded = |m, n, depth: usize| {
-        let depth = if in_pairs { depth.min(512) } else { depth };
+        let depth = if is_wide { depth.min(512) } else { depth };
         // Floats expand to four times the bytes, and should stay near the first-level cache.
         Variant { tile: Tile { isa, m, n, expanded: true }, depth: if float { 256 } else { depth } }
     };
@@ -164,7 +164,7 @@ fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         Isa::Portable => vec![(2, direct(1, 16)), (usize::MAX, expanded(4, 16, 512))],
         // Winograd's inner product needs the registers of two more rows.
         Isa::Avx2 if signature.mode() == Mode::Quantized => {
-            vec![one, (2, direct(2, 16)), (8, direct(4, 16)), (usize::MAX, expanded(4, 16, 512))]
+            vec![one, (2, direct(2, 16)), (8, direct(4, 16)), (usize::MAX, expanded(4, 16, 768))]
         }
         // Plain floats have nothing to decode, and are expanded only to keep a slab in the cache.
         Isa::Avx2 | Isa::AvxVnni if matches!(signature.numerics().map, Map::Plain(_)) => {
