@@ -77,6 +77,11 @@ fn the_affine_samples_are_current() {
     check("wgsl/affine_dequantize_burn.wgsl", wgsl.unwrap().source());
 }
 
+#[test]
+fn the_conv_sample_is_current() {
+    check("simd/conv_avx2.rs", &nibblesmith_templates::conv::source(Isa::Avx2));
+}
+
 fn check(name: &str, source: &str) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("generated").join(name);
     if std::env::var_os("NIBBLESMITH_UPDATE").is_some() {

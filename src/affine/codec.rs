@@ -59,6 +59,8 @@ pub(crate) struct Encoder {
     /// The scale or its reciprocal, and the zero point. The kernel is never told of a second block.
     factor: f32,
     zero: f32,
+    #[cfg(target_arch = "x86_64")]
+    has_shortcut: bool,
 }
 
 impl Encoder {
@@ -74,6 +76,9 @@ impl Encoder {
             job,
             factor: if divides { scale } else { 1.0 / scale },
             zero: zero_point as f32,
+            #[cfg(target_arch = "x86_64")]
+            has_shortcut: isa.features().contains(&"avx2")
+                && job.rounding == Some(super::Rounding::TiesToEven),
         })
     }
 
@@ -93,11 +98,53 @@ impl Encoder {
 
     #[inline]
     fn encode_steps(&self, values: &[[f32; STEP]], codes: &mut [[u8; STEP]]) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the processor has AVX2; see `new`.
+        if self.has_shortcut && unsafe { self.shortcut(values, codes) } {
+            return;
+        }
         let (scales, zeros) = (&raw const self.factor, &raw const self.zero);
         let parameters = Parameters { scales, zeros, block: usize::MAX, left: usize::MAX };
         let (from, to) = (values.as_ptr().cast(), codes.as_mut_ptr().cast());
         // SAFETY: the kernel was picked for this job, from `f32` to bytes without streaming, and
         // for a set that the processor has. Both slices hold the steps, which are all in one block.
         unsafe { (self.kernel)(&self.job, parameters, from, to, values.len().min(codes.len())) };
+    }
+
+    /// The same codes in half the operations, which counts where sums are short. Returns whether
+    /// they are right: NaN, and values beyond `i16` in one direction or `i32` in the other, are
+    /// left to the kernel.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    fn shortcut(&self, values: &[[f32; STEP]], codes: &mut [[u8; STEP]]) -> bool {
+        use std::arch::x86_64::*;
+
+        let Job { divides, adds_first, limits, encoding, .. } = self.job;
+        // Signed codes are made unsigned until they are stored.
+        let shift = if encoding == Encoding::I8 { 128 } else { 0 };
+        let [low, high, flip] =
+            [limits[0], limits[1], 0].map(|code| _mm256_set1_epi8((code + shift) as i8));
+        let (factor, zero) = (_mm256_set1_ps(self.factor), _mm256_set1_ps(self.zero));
+        let later = _mm256_set1_epi16(shift as i16 + if adds_first { 0 } else { self.zero as i16 });
+        let (order, mut least) =
+            (_mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7), _mm256_setzero_si256());
+        for (values, codes) in values.iter().zip(codes) {
+            let rounded = |part: usize| {
+                // SAFETY: a step is four vectors.
+                let v = unsafe { _mm256_loadu_ps(values[8 * part..].as_ptr()) };
+                let v = if divides { _mm256_div_ps(v, factor) } else { _mm256_mul_ps(v, factor) };
+                _mm256_cvtps_epi32(if adds_first { _mm256_add_ps(v, zero) } else { v })
+            };
+            let a = _mm256_packs_epi32(rounded(0), rounded(1));
+            let b = _mm256_packs_epi32(rounded(2), rounded(3));
+            least = _mm256_min_epi16(least, _mm256_min_epi16(a, b));
+            let bytes =
+                _mm256_packus_epi16(_mm256_adds_epi16(a, later), _mm256_adds_epi16(b, later));
+            let bytes = _mm256_xor_si256(_mm256_min_epu8(_mm256_max_epu8(bytes, low), high), flip);
+            let bytes = _mm256_permutevar8x32_epi32(bytes, order);
+            // SAFETY: a step's codes are one vector.
+            unsafe { _mm256_storeu_si256(codes.as_mut_ptr().cast(), bytes) };
+        }
+        _mm256_movemask_epi8(_mm256_cmpeq_epi16(least, _mm256_set1_epi16(i16::MIN))) == 0
     }
 }

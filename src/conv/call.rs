@@ -107,8 +107,13 @@ pub(super) struct Split {
 }
 
 impl Split {
-    /// For `[rows, columns, depth]`, with bands of at most `most_rows`, which are whole tiles.
-    pub fn new([rows, columns, depth]: [usize; 3], most_rows: usize, threads: usize) -> Self {
+    /// For `[rows, columns, depth]`, with bands of at most `most_rows`, which are whole tiles, and
+    /// shares that are multiples of `unit`.
+    pub fn new(
+        [rows, columns, depth]: [usize; 3],
+        [most_rows, unit]: [usize; 2],
+        threads: usize,
+    ) -> Self {
         let worthwhile = rows.saturating_mul(columns).saturating_mul(depth + WIDTH) / TASK_PRODUCTS;
         let tasks = if threads == 1 { 1 } else { worthwhile.clamp(1, threads * TASKS_PER_THREAD) };
         // Each band reads all its weights again, and each share gathers its patches again.
@@ -116,7 +121,7 @@ impl Split {
         let shares = if bands < threads { tasks.min(2 * threads).div_ceil(bands) } else { 1 };
         let bands = if shares == 1 && tasks > 1 { bands.next_multiple_of(threads) } else { bands };
         let band = rows.div_ceil(bands).next_multiple_of(HEIGHT);
-        Self { rows, columns, band, share: columns.div_ceil(shares).next_multiple_of(WIDTH) }
+        Self { rows, columns, band, share: columns.div_ceil(shares).next_multiple_of(unit) }
     }
 
     pub fn tasks(&self) -> usize {

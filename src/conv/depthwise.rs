@@ -2,7 +2,7 @@
 //! of both. Codes are staged as floats too: their sums are small enough to be exact.
 //!
 //! A task works down a column of the output, a *strip* of pixels wide and a *window* of channels
-//! deep. It stages each line of the input once, in a ring that stays in the first-level cache.
+//! deep. It stages each line of the input once, in a ring that stays in cache.
 
 use nibblesmith_dsl::conv::{Filter, Geometry, Walk, position, positions};
 
@@ -15,9 +15,9 @@ use crate::Result;
 /// Sums of integers up to this are exact in `f32`.
 pub(super) const GREATEST_SUM: u64 = 1 << f32::MANTISSA_DIGITS;
 
-/// The staged inputs that a strip aims for.
-const RING_BYTES: usize = 20 << 10;
-const MOST_CHANNELS: usize = 192;
+/// The staged inputs that a strip aims for. Long lines gain more than the first-level cache does.
+const RING_BYTES: usize = 64 << 10;
+const MOST_CHANNELS: usize = 256;
 const MOST_PIXELS: usize = 64;
 /// A task stages its first lines again, so it should have several more.
 const LEAST_LINES: usize = 8;

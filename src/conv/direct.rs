@@ -13,10 +13,10 @@ use crate::driver::{Sums, chunks};
 /// The patches that a band may keep in the second-level cache.
 const BAND_BYTES: usize = 192 << 10;
 /// The sums that it may keep in the first, unless the weights are too many to read so often.
-const SUM_BYTES: usize = 12 << 10;
+const SUM_BYTES: usize = 24 << 10;
 const CACHED_WEIGHT_BYTES: usize = 256 << 10;
 const MOST_ROWS: usize = 128;
-const MOST_COLUMNS: usize = 192;
+const MOST_COLUMNS: usize = 256;
 
 #[derive(Clone)]
 pub(super) struct Direct {
@@ -56,7 +56,8 @@ impl Direct {
             };
             (0..filter.groups).map(group).collect()
         })?;
-        let (stride, window) = (steps + WIDTH / per_word, even_part(n, MOST_COLUMNS, WIDTH));
+        let slack = if filter.group_inputs.is_multiple_of(WIDTH) { 0 } else { WIDTH / per_word };
+        let (stride, window) = (steps + slack, even_part(n, MOST_COLUMNS, WIDTH));
         let cached = 4 * n * steps <= CACHED_WEIGHT_BYTES;
         let rows = if cached { SUM_BYTES / (4 * window) } else { MOST_ROWS };
         let band = (rows.min(MOST_ROWS).min(BAND_BYTES / (4 * stride)) / HEIGHT).max(1) * HEIGHT;
@@ -79,7 +80,7 @@ impl Direct {
             let walks = call.geometry.walks(phase);
             let rows = batch * walks.iter().map(|walk| walk.outputs).product::<usize>();
             let threads = call.pool.threads().div_ceil(filter.groups);
-            let split = Split::new([rows, n, 2 * stride], self.band, threads);
+            let split = Split::new([rows, n, 2 * stride], [self.band, WIDTH], threads);
             let tasks = split.tasks();
             call.for_each(filter.groups * tasks, (scratch, self.room()), &|task, mut room| {
                 let (group, (rows, columns)) = (task / tasks, split.task(task % tasks));

@@ -53,9 +53,10 @@ impl<'a, Y: Element, E: Epilogue> Output<'a, Y, E> {
         let Strides { image, channel: plane, .. } = self.strides;
         if plane == 1 {
             let Range { start, end } = sums.columns;
-            let n = self.channels;
+            let (n, last) = (self.channels, sums.rows.end - 1);
+            let until = |row| if end - start == n { last } else { row };
             // SAFETY: the caller's promise.
-            let output = |row| unsafe { self.y.part(row * n + start..row * n + end) };
+            let output = |row| unsafe { self.y.part(row * n + start..until(row) * n + end) };
             return self.finisher.block(sums, output);
         }
         let mut square = [[Y::default(); SIDE]; SIDE];

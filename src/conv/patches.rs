@@ -129,14 +129,6 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// From a byte to its code less the zero point.
-    #[inline(always)]
-    fn centring(&self) -> impl Fn(u8) -> i32 + Copy + use<> {
-        let flip = if self.codec.signed { 0x80 } else { 0 };
-        let zero = i32::from(self.codec.zero_byte() ^ flip);
-        move |byte| i32::from(byte ^ flip) - zero
-    }
-
     #[inline(always)]
     fn copy<A: Copy, B: Copy>(
         &self,
@@ -257,19 +249,41 @@ impl<A: Copy, B: Copy, F: Fn(&[A], &mut [B])> Copier<'_, A, B, F> {
         count: usize,
         len: usize,
     ) {
+        let adjoin = step == len && stride == len;
+        let (count, len) = if adjoin { (1, count * len) } else { (count, len) };
         let wide = len.next_multiple_of(WIDTH);
-        for index in 0..count {
-            let (start, out) = (first + index * step, &mut out[index * stride..][..wide]);
-            if let Some(from) = self.values.get(start..start + wide) {
-                let to = out.as_chunks_mut::<WIDTH>().0;
-                for (from, to) in from.as_chunks::<WIDTH>().0.iter().zip(to) {
-                    // The copy shows the compiler that the two do not overlap.
-                    (self.convert)(&{ *from }, to);
+        let mut roomy = count;
+        while roomy > 0 && first + (roomy - 1) * step + wide > self.values.len() {
+            roomy -= 1;
+            (self.convert)(
+                &self.values[first + roomy * step..][..len],
+                &mut out[roomy * stride..][..len],
+            );
+        }
+        // Of the two loops, the inner should be the longer.
+        if wide <= 2 * WIDTH {
+            for start in (0..wide).step_by(WIDTH) {
+                for index in 0..roomy {
+                    let (from, to) = (first + start + index * step, start + index * stride);
+                    self.vector(&self.values[from..from + WIDTH], &mut out[to..to + WIDTH]);
                 }
-            } else {
-                (self.convert)(&self.values[start..][..len], &mut out[..len]);
+            }
+        } else {
+            for index in 0..roomy {
+                let from = self.values[first + index * step..][..wide].chunks_exact(WIDTH);
+                for (from, to) in from.zip(out[index * stride..][..wide].chunks_exact_mut(WIDTH)) {
+                    self.vector(from, to);
+                }
             }
         }
+    }
+
+    #[inline(always)]
+    fn vector(&self, from: &[A], to: &mut [B]) {
+        // The copy shows the compiler that the two do not overlap.
+        let from: [A; WIDTH] = from.try_into().expect("a whole vector");
+        (self.convert)(&from, &mut to[..WIDTH]);
+        end_of_vector();
     }
 
     /// Copies the channels of one pixel, which lie `step` apart, one by one.
@@ -284,49 +298,48 @@ impl<A: Copy, B: Copy, F: Fn(&[A], &mut [B])> Copier<'_, A, B, F> {
     }
 }
 
+/// Ends a round of a loop that handles one vector. LLVM would else vectorize across the rounds,
+/// loading value by value.
+#[inline(always)]
+pub(super) fn end_of_vector() {
+    std::hint::black_box(());
+}
+
 #[inline(always)]
 fn each<A: Copy, B>(convert: impl Fn(A) -> B) -> impl Fn(&[A], &mut [B]) {
     #[inline(always)]
     move |from, to| to.iter_mut().zip(from).for_each(|(to, from)| *to = convert(*from))
 }
 
-/// Codes as they are.
-impl Lane for u8 {
-    #[inline(always)]
-    fn gather(input: &Input, patch: &Patch, line: Line, out: &mut [u8], stride: usize) {
-        let (values, padding) = (input.codes(), input.codec.zero_byte());
-        input.copy(Copier { values, padding, convert: each(|x| x) }, patch, line, out, stride);
-    }
-}
-
-/// Codes less their zero point.
-impl Lane for i16 {
-    #[inline(always)]
-    fn gather(input: &Input, patch: &Patch, line: Line, out: &mut [i16], stride: usize) {
-        let centre = input.centring();
-        let convert = each(move |x| centre(x) as i16);
-        input.copy(Copier { values: input.codes(), padding: 0, convert }, patch, line, out, stride);
-    }
-}
-
-/// Floats, or codes less their zero point.
-impl Lane for f32 {
-    #[inline(always)]
-    fn gather(input: &Input, patch: &Patch, line: Line, out: &mut [f32], stride: usize) {
-        macro_rules! copy {
-            ($values:expr, $convert:expr) => {{
-                let copier = Copier { values: $values, padding: 0.0, convert: $convert };
-                input.copy(copier, patch, line, out, stride)
-            }};
-        }
-        let centre = input.centring();
-        match input.values {
-            Values::F32(values) => copy!(values, each(|x| x)),
-            Values::F16(values) => copy!(values, <[f16]>::convert_to_f32_slice),
-            Values::Bf16(values) => {
-                copy!(values, each(|x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16)));
+/// Implements [`Lane`] from the padding, and the conversion of each type of input that it takes.
+macro_rules! lane {
+    ($lane:ty, |$zero:ident| $padding:expr, $($variant:ident => $convert:expr),*) => {
+        impl Lane for $lane {
+            #[inline(always)]
+            fn gather(input: &Input, patch: &Patch, line: Line, out: &mut [Self], stride: usize) {
+                let $zero = input.codec.zero_point as Self;
+                #[allow(unreachable_patterns, reason = "one lane takes every type")]
+                match input.values {
+                    $(Values::$variant(values) => {
+                        let copier = Copier { values, padding: $padding, convert: $convert };
+                        input.copy(copier, patch, line, out, stride);
+                    })*
+                    _ => unreachable!("a call checks that its activations suit the kernel"),
+                }
             }
-            Values::U8(_) | Values::I8(_) => copy!(input.codes(), each(move |x| centre(x) as f32)),
         }
-    }
+    };
 }
+
+// Codes as they are.
+lane!(u8, |zero| zero, U8 => each(|x| x), I8 => each(|x| x as u8));
+// Codes less their zero point.
+lane!(i16, |zero| 0, U8 => each(move |x: u8| i16::from(x) - zero), I8 => each(move |x: i8| i16::from(x) - zero));
+// The same, or floats.
+lane!(f32, |zero| 0.0,
+    U8 => each(move |x: u8| f32::from(x) - zero),
+    I8 => each(move |x: i8| f32::from(x) - zero),
+    F32 => each(|x| x),
+    F16 => <[f16]>::convert_to_f32_slice,
+    Bf16 => each(|x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16))
+);

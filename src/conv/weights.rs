@@ -46,7 +46,7 @@ enum Method {
 /// Whether such a convolution runs on the tiles of a matmul. Any other has nothing to tune.
 pub fn has_variants(signature: &Signature, isa: Isa, filter: &Filter) -> bool {
     // Up to this depth, a matmul spends more on its blocks and stages than its tiles save.
-    let shallow = if has_byte_products(isa) { 48 } else { 192 };
+    let shallow = if has_byte_products(isa) { 48 } else { 256 };
     let is_quantized = signature.mode() == Mode::Quantized;
     let has_better = filter.matrix()[1] <= shallow || suits_winograd(isa, filter);
     !(filter.transposed || filter.is_depthwise() || is_quantized && has_better)

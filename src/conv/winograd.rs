@@ -9,10 +9,10 @@ use std::array::from_fn;
 use std::num::Wrapping;
 use std::ops::{Add, Range, Sub};
 
-use nibblesmith_dsl::conv::{Filter, Integers, Walk};
+use nibblesmith_dsl::conv::{Filter, Integers, Walk, position};
 
-use super::call::{Call, Room, Split, cast};
-use super::patches::{Patch, Segment};
+use super::call::{Call, Room, Split, cast, even_part};
+use super::patches::{Patch, Segment, end_of_vector};
 use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH, pair};
 use crate::Result;
 use crate::driver::chunks;
@@ -31,8 +31,9 @@ const PRODUCTS_STRIDE: usize = POINTS * WINDOW + WIDTH;
 
 #[derive(Clone)]
 pub(super) struct Winograd {
-    /// A matrix for each point.
-    points: Vec<Strips>,
+    /// For each window of output channels, a matrix for each point: the order of their use.
+    points: Strips,
+    window: usize,
     /// Input channels, in whole vectors.
     channels: usize,
     /// Words between the inputs of squares, with an extra line too.
@@ -59,21 +60,21 @@ impl Winograd {
             from_fn(|x| spread(lines.map(|line| line[x])))
         };
         let transformed: Vec<[[i16; 4]; 4]> = (0..n * inputs).map(transform).collect();
-        let point = |point: usize| {
-            Strips::new(tiles, Kind::Pairs, [n, inputs.div_ceil(2)], |row, step| {
-                pair(step, inputs, |channel| {
-                    transformed[row * inputs + channel][point % 4][point / 4]
-                })
-            })
-        };
+        let window = even_part(n, WINDOW, WIDTH);
+        let shape = [n.next_multiple_of(window) * POINTS, inputs.div_ceil(2)];
+        let points = Strips::new(tiles, Kind::Pairs, shape, |index, step| {
+            let [first, point, column] = position([0, POINTS, window], index);
+            let row = transformed.get((first * window + column) * inputs..).unwrap_or_default();
+            pair(step, inputs.min(row.len()), |channel| row[channel][point % 4][point / 4])
+        })?;
         let channels = inputs.next_multiple_of(WIDTH);
         let stride = POINTS * channels / 2 + WIDTH;
         let band = (BAND_BYTES / (4 * stride) / HEIGHT * HEIGHT).clamp(HEIGHT, MOST_SQUARES);
-        Ok(Self { points: (0..POINTS).map(point).collect::<Result<_>>()?, channels, stride, band })
+        Ok(Self { points, window, channels, stride, band })
     }
 
     pub fn bytes(&self) -> usize {
-        self.points.iter().map(Strips::bytes).sum()
+        self.points.bytes()
     }
 
     /// The scratch of one thread.
@@ -90,7 +91,11 @@ impl Winograd {
         let patch = Patch { tap_stride: self.channels, ..Patch::of(filter, &squares, 0, true) };
         let count =
             call.geometry.batch * squares.iter().map(|walk| walk.outputs).product::<usize>();
-        let split = Split::new([count, filter.outputs, 2 * stride], self.band, call.pool.threads());
+        let split = Split::new(
+            [count, filter.outputs, 2 * stride],
+            [self.band, self.window],
+            call.pool.threads(),
+        );
         call.for_each(split.tasks(), (scratch, self.room()), &|task, mut room| {
             let (band, columns) = split.task(task);
             let words = room.take::<u32>(self.band * stride);
@@ -108,12 +113,13 @@ impl Winograd {
                     },
                 );
             }
-            for columns in chunks(columns, WINDOW) {
-                for (point, weights) in self.points.iter().enumerate() {
+            for columns in chunks(columns, self.window) {
+                for point in 0..POINTS {
+                    let first = columns.start * POINTS + point * self.window;
                     let words = &words[point * self.channels / 2..];
                     let x = Staged { words, stride, rows: band.len(), offsets: &[] };
                     let y = &mut products[point * WINDOW..];
-                    weights.multiply(x, columns.clone(), None, y, PRODUCTS_STRIDE);
+                    self.points.multiply(x, first..first + columns.len(), None, y, PRODUCTS_STRIDE);
                 }
                 for (before, segment) in Segment::all(&squares, band.clone()) {
                     let products = cast(&mut products[before * PRODUCTS_STRIDE..]);
@@ -177,6 +183,7 @@ fn transform_inputs(square: &mut [[i16; WIDTH]], vectors: usize) {
                 square[at(y, x)] = point.0;
             }
         }
+        end_of_vector();
     }
 }
 

@@ -56,6 +56,7 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
     }
 
     /// `output(row)` is where that row's `sums.columns` go. No two of its results are held at once.
+    /// If the block's later rows follow without gaps, it may go on with them.
     pub fn block<'y>(&self, sums: Sums, output: impl FnMut(usize) -> &'y mut [Y]) {
         #[cfg(target_arch = "x86_64")]
         if self.isa.features().contains(&"avx2") {
@@ -100,7 +101,15 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
                     values,
                     old: old.as_ref().map_or(&[], |old| old),
                 });
-                if let Some((codes, encoder)) = codes.as_mut().zip(self.encoder.as_ref()) {
+                let adjoining = output(rows.start).get_mut(..values.len());
+                if let Some(y) =
+                    adjoining.filter(|_| stride == run.len() && run.len() == all_columns.len())
+                {
+                    match &self.encoder {
+                        Some(encoder) if is_code => encoder.encode(values, bytes_mut(y)),
+                        _ => Y::narrow(values, y),
+                    }
+                } else if let Some((codes, encoder)) = codes.as_mut().zip(self.encoder.as_ref()) {
                     encoder.encode(values, codes);
                     for (row, at) in starts() {
                         let y = bytes_mut(&mut output(row)[run.clone()]);

@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use nibblesmith::affine::Affine;
 use nibblesmith::conv::{Conv, ConvKernel, Nchw, Nhwc};
-use nibblesmith::formats::Int8;
-use nibblesmith::{Context, Epilogue, Result, RowsMut};
+use nibblesmith::formats::{Int8, Q4_0, Q8_0};
+use nibblesmith::{Context, Epilogue, Kernel, Result, RowsMut};
 
 use crate::{FourBit, Int8Conv, Int8Floats};
 
@@ -65,6 +65,23 @@ fn wrong_weights_are_refused() {
     refused(pack(&[0; 6], &[1.0], Conv::new([2, 1, 3]).stride([0])), "the stride [0]");
     refused(pack(&[-128; 65794], &[1.0], Conv::new([1, 2, 32897])), "could reach 2147516160");
     refused(FourBit::pack(&[0; 18], Conv::new([1, 3, 3, 3])), "k = 27 is not a multiple");
+}
+
+#[derive(Kernel)]
+#[kernel(op = conv, weights = [Q4_0, Q8_0], activations = quantized)]
+#[tiling(m = 1, n = 16)]
+struct Blocks;
+
+#[test]
+fn blocks_take_quantized_activations_only_if_a_channel_has_one_scale() {
+    let pack = |scales: [u8; 2]| {
+        let blocks = scales.map(|scale| [&[0, scale][..], &[1; 32]].concat()).concat();
+        Blocks::pack_as("q8_0", &blocks, Conv::new([1, 32, 2]))
+    };
+    refused(pack([0x3c, 0x40]), "output channel 0 has the scales 1 and 2");
+    let (affine, mut y) = (Affine::<u8>::per_tensor(1.0, 0), [0.0]);
+    pack([0x40; 2]).unwrap().conv(affine.view(&[3; 64], Nhwc([1, 2, 32])), &mut y).unwrap();
+    assert_eq!(y, [384.0]);
 }
 
 #[derive(Epilogue)]

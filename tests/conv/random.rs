@@ -39,7 +39,7 @@ pub fn draw(family: Family, block: usize, rng: &mut Rng) -> Drawn {
         let [_, _, k] = drawn.geometry.product();
         k.is_multiple_of(block)
             && drawn.geometry.output_len() * (k + 8) < 400_000
-            && (family != Family::Deep || k > 192)
+            && (family != Family::Deep || k > 256)
     };
     std::iter::repeat_with(|| attempt(family, rng)).flatten().find(fits).unwrap()
 }
@@ -61,7 +61,7 @@ fn attempt(family: Family, rng: &mut Rng) -> Option<Drawn> {
             [pick(&[1, 1, 2, 3]), pick(&[1, 2, 3, 5, 8, 16, 17]), pick(&[1, 3, 8, 17, 24, 33, 200])]
         }
         Family::Deep => [pick(&[1, 1, 2]), pick(&[16, 29, 64, 130]), pick(&[1, 7, 16, 35])],
-        Family::Pointwise => [pick(&[1, 1, 2]), pick(&[16, 24, 200, 224]), pick(&[5, 24, 140])],
+        Family::Pointwise => [pick(&[1, 1, 2]), pick(&[16, 24, 270, 288]), pick(&[5, 24, 140])],
         Family::Depthwise => [pick(&[2, 5, 16, 32, 37, 200]), 1, pick(&[1, 1, 1, 2, 3])],
         Family::ThreeByThree => [1, pick(&[16, 17, 32, 35]), pick(&[16, 21, 70])],
     };

@@ -81,6 +81,19 @@ fn ties_follow_the_convention_and_nan_becomes_the_zero_point() {
 }
 
 #[test]
+fn results_of_every_magnitude_are_requantized_as_their_affine_would() {
+    let w = Linear::pack(&[&[0x00, 0x3c, 1][..], &[0; 31]].concat(), [1, K]).unwrap();
+    let magnitudes = [0.5, 1.5, 126.5, 32767.5, 32768.0, 1e6, 3e9, f32::MAX];
+    for x in magnitudes.into_iter().flat_map(|x| [x, -x]) {
+        for convention in [Convention::ONEDNN, Convention::TORCH] {
+            let (out, mut q) = (Affine::<i8>::per_tensor(1.0, 101).convention(convention), [0]);
+            Context::new().matmul(&w, &[x; K], out.view_mut(&mut q)).unwrap();
+            assert_eq!(q[..], codes(&out, &[x]), "{x}");
+        }
+    }
+}
+
+#[test]
 fn the_old_output_is_read_by_its_own_parameters() {
     let (mut rng, mut context) = (Rng::with_seed(2), Context::new());
     let (out, old) = (Affine::<u8>::per_tensor(0.05, 120), Affine::<u8>::per_tensor(0.01, 77));

@@ -6,6 +6,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod conv;
 #[path = "../common/formats.rs"]
 mod formats;
 
@@ -189,10 +190,19 @@ fn compile(
     opt_level: u8,
     folder: &Path,
 ) -> libloading::Library {
-    let original = nibblesmith_templates::library(signature, tiles);
-    let mut source = original.clone();
+    load(
+        &signature.to_string(),
+        &nibblesmith_templates::library(signature, tiles),
+        opt_level,
+        folder,
+    )
+}
+
+/// Compiles and loads a crate with a module for each of some sets. Errors call it `name`.
+fn load(name: &str, original: &str, opt_level: u8, folder: &Path) -> libloading::Library {
+    let mut source = original.to_owned();
     let lacking = Isa::ALL.into_iter().filter(|isa| !missing_features(*isa).is_empty());
-    for isa in lacking.filter(|isa| tiles.iter().any(|tile| tile.isa == *isa)) {
+    for isa in lacking.filter(|isa| original.contains(&format!("mod {isa} {{"))) {
         let (before, module) = source.split_once(&format!("mod {isa} {{")).unwrap();
         let intrinsics = format!(
             "use emulated::*; #[allow(warnings)] mod emulated {{ {} }}",
@@ -207,16 +217,16 @@ fn compile(
     }
     let output = folder.join(libloading::library_filename("kernels"));
     // Debug assertions check alignment and overflow; the optimizer is what users run.
-    rustc(signature, &source, &format!("-C opt-level={opt_level} -C debug-assertions"), &output);
+    rustc(name, &source, &format!("-C opt-level={opt_level} -C debug-assertions"), &output);
     if source != original {
         // Emulation would hide a call that the real intrinsics do not accept.
-        rustc(signature, &original, "--emit metadata", &folder.join("real.rmeta"));
+        rustc(name, original, "--emit metadata", &folder.join("real.rmeta"));
     }
     // SAFETY: generated code runs nothing when it is loaded.
     unsafe { libloading::Library::new(&output) }.unwrap()
 }
 
-fn rustc(signature: &Signature, source: &str, flags: &str, output: &Path) {
+fn rustc(name: &str, source: &str, flags: &str, output: &Path) {
     let input = output.with_file_name("kernels.rs");
     std::fs::write(&input, source).unwrap();
     let result = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()))
@@ -227,5 +237,5 @@ fn rustc(signature: &Signature, source: &str, flags: &str, output: &Path) {
         .arg(output)
         .output()
         .unwrap();
-    assert!(result.status.success(), "{signature}\n{}", String::from_utf8_lossy(&result.stderr));
+    assert!(result.status.success(), "{name}\n{}", String::from_utf8_lossy(&result.stderr));
 }

@@ -10,7 +10,15 @@ context! {
     struct Kind { name: &'static str, summary: &'static str, pairs: bool, depthwise: bool }
     struct Tile { height: usize, rows: Vec<usize> }
     // Tiles of one width, in vectors. The last is one row high, and finishes what the others leave.
-    struct Strip { width: usize, vectors: Vec<usize>, tiles: Vec<Tile> }
+    struct Strip {
+        width: usize,
+        vectors: Vec<usize>,
+        tiles: Vec<Tile>,
+        /// A quarter of a step's weights.
+        quarter_bytes: usize,
+        /// Whether products and additions are apart, and so have an order worth keeping.
+        in_order: bool,
+    }
     struct Module {
         isa: &'static str,
         target_feature: String,
@@ -40,6 +48,8 @@ pub fn source(isa: Isa) -> String {
         width,
         vectors: (0..width).collect(),
         tiles: [height, 1].map(tile).into(),
+        quarter_bytes: width * isa.lanes(),
+        in_order: width == 2 && operations::has_narrow_partials(isa),
     };
     let kind = |name, summary| Kind {
         name,
