@@ -3,11 +3,15 @@
 #[path = "common/formats.rs"]
 mod formats;
 
-use nibblesmith::formats::{Q4_0, Q8_0};
-use nibblesmith::gpu::{Element, Fused, Matmul, Plan, Resource, Target, Tensor};
+use nibblesmith::affine::Affine;
+use nibblesmith::conv::{Conv, Nchw, Nhwc};
+use nibblesmith::formats::{Int8, Q4_0, Q8_0};
+use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Resource, Target, Tensor};
 use nibblesmith::{Epilogue, Kernel, Result, use_lock};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
+use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::numerics::FloatFormat;
 
 #[derive(Kernel)]
 #[kernel(weights = Q4_0, activations = i8, backends = [wgsl, cuda])]
@@ -16,6 +20,10 @@ struct Linear;
 #[derive(Kernel)]
 #[kernel(weights = Q8_0, backends = [cuda])]
 struct OnlyCuda;
+
+#[derive(Kernel)]
+#[kernel(op = conv, weights = Int8, activations = quantized, backends = [wgsl, cuda])]
+struct Convolve;
 
 #[derive(Epilogue)]
 #[epilogue(acc * scale + bias[n])]
@@ -30,6 +38,17 @@ fn tensor(len: usize) -> Tensor<()> {
 
 fn plan(target: &Target, [m, n, k]: [usize; 3]) -> Result<Plan> {
     Matmul::new::<Linear>(target, [n, k])?.plan(&tensor(m * k), &Fused::none(), &tensor(m * n))
+}
+
+/// Of 3 x 3 taps, which keeps an image's size.
+fn convolution(target: &Target, [outputs, inputs, groups]: [usize; 3]) -> Result<Convolution> {
+    let weights = Int8 { codes: &vec![0; outputs * inputs * 9], scales: &[1.0] };
+    let conv = Conv::new([outputs, inputs, 3, 3]).padding([1, 1]).groups(groups);
+    Ok(Convolution::with_weights::<Convolve>(target, weights, conv)?.0)
+}
+
+fn codes(len: usize) -> Tensor<()> {
+    Tensor::new((), Element::U8, len).quantized(&Affine::<u8>::per_tensor(0.5, 3)).unwrap()
 }
 
 #[track_caller]
@@ -66,6 +85,78 @@ fn wrong_sizes_are_refused_with_their_numbers() {
         assert_refused(matmul.plan(&tensor(64), &short, &tensor(4)), "`bias` has 3 values");
         let strided = Bias::on_gpu(1.0, tensor(4).strided(1, 4));
         assert_refused(matmul.plan(&tensor(64), &strided, &tensor(4)), "`bias` has a stride");
+    }
+}
+
+#[test]
+fn nothing_about_a_tensor_is_ignored() {
+    let (affine, none) = (Affine::<u8>::per_tensor(0.5, 3), &Fused::none());
+    assert_refused(tensor(1).quantized(&affine), "holds f16, but its `Affine` is for u8");
+    let bytes = |len| Tensor::new((), Element::U8, len);
+    assert_refused(bytes(1).quantized(&Affine::<u8>::per_tensor(0.0, 0)), "scale 0 is 0");
+    let matmul = Matmul::new::<Linear>(&Target::cuda(), [4, 64]).unwrap();
+    assert_refused(matmul.plan(&bytes(64), none, &tensor(4)), "x holds u8, but must");
+    assert_refused(matmul.plan(&tensor(64), none, &bytes(4)), "y holds u8, but must");
+    assert_refused(
+        matmul.plan(&codes(64), none, &tensor(4)),
+        "`activations = quantized`, not `i8`",
+    );
+    let old = Bias::on_gpu(1.0, codes(4).previously(&affine).unwrap());
+    assert_refused(matmul.plan(&tensor(64), &old, &tensor(4)), "`bias` has a previous `Affine`");
+    assert_refused(matmul.plan_dequantize(&codes(256)), "y cannot have an `Affine`");
+    let strided = affine.plan_quantize(&Target::cuda(), &tensor(4).strided(2, 2), &[4], None);
+    assert_refused(strided, "the tensor of values has a stride");
+}
+
+#[test]
+fn a_wrong_convolution_is_refused_with_its_numbers() {
+    for target in [Target::cuda(), Target::wgsl()] {
+        let (conv, none) = (convolution(&target, [4, 2, 1]).unwrap(), &Fused::none());
+        let plan =
+            |x: Tensor<()>, shape: [usize; 4], y| conv.plan(&x, Nchw(shape), none, &codes(y));
+        assert_refused(
+            plan(codes(49), [1, 2, 5, 5], 100),
+            "x has 49 values, but its shape [1, 2, 5, 5] has 50",
+        );
+        assert_refused(
+            plan(codes(50), [1, 2, 5, 5], 99),
+            "the output's shape [1, 4, 5, 5] has 100",
+        );
+        assert_refused(
+            plan(codes(75), [1, 3, 5, 5], 100),
+            "has 3 channels, but the weights need 2",
+        );
+        assert_refused(plan(codes(50).strided(1, 50), [1, 2, 5, 5], 100), "x has a stride");
+        assert_refused(
+            plan(codes(1 << 30), [1, 2, 1, 1 << 29], 1 << 31),
+            "an output image is 2147483648",
+        );
+        assert!(plan(codes(0), [0, 2, 5, 5], 0).unwrap().dispatches.is_empty());
+    }
+    let small = Target::wgsl().binding_bytes(4096);
+    assert_refused(
+        convolution(&small, [128, 2, 1]),
+        "take 4608 bytes, but the device binds at most 4096",
+    );
+    let conv = convolution(&small, [4, 2, 1]).unwrap();
+    let plan = conv.plan(&codes(2 << 10), Nhwc([1, 32, 32, 2]), &Fused::none(), &tensor(4 << 10));
+    assert_refused(plan, "an image of y needs a binding of 8448 bytes");
+}
+
+#[test]
+fn a_convolution_of_large_images_takes_bounded_scratch_and_bindings() {
+    let (shape, len) = (Nhwc([5, 1080, 1920, 32]), 5 * 1080 * 1920 * 32);
+    for target in [Target::cuda(), Target::wgsl()] {
+        for sizes in [[32, 32, 1], [32, 4, 8], [32, 1, 32]] {
+            let conv = convolution(&target, sizes).unwrap();
+            let plan = conv.plan(&codes(len), shape, &Fused::none(), &codes(len)).unwrap();
+            assert!(plan.scratch_bytes <= 17 << 20, "{}", plan.scratch_bytes);
+            assert_eq!(conv.variant(shape, Element::U8).unwrap() == "depthwise", sizes[1] == 1);
+            for dispatch in plan.dispatches.iter().filter(|_| target == Target::wgsl()) {
+                assert!(dispatch.grid.iter().all(|size| (1..=65535).contains(size)));
+                assert!(dispatch.bindings.iter().all(|binding| binding.bytes <= 128 << 20));
+            }
+        }
     }
 }
 
@@ -118,6 +209,29 @@ fn packed_weights_are_little_larger_than_the_file() {
 }
 
 #[test]
+fn run_time_groups_are_little_larger_than_their_tensors() {
+    use FloatFormat::{F16, F32};
+    for (bits, format) in [2, 3, 4, 8].into_iter().flat_map(|bits| [(bits, F16), (bits, F32)]) {
+        let float = 8 * format.bytes();
+        // What each group has beside its scale, and the bits that a file spends on it.
+        let integer = format!("zero=0..{}/32", (1 << bits) - 1);
+        for (zero, zero_bits) in [(&integer[..], bits), ("float_zero=given/32", float)] {
+            let numerics =
+                format!("block=32 bits={bits} map=linear:0 {zero} scale=given/32 repeats");
+            let signature = format!("{numerics} activations=f32").parse().unwrap();
+            for group in [32, 64, 128, 256, 4096] {
+                let repeat = group.min(1024) / 32;
+                let matrix = Matrix { repeat, formats: [format; 3], ..Matrix::new([16, 4096]) };
+                let file = 16 * (4096 * bits + 4096 / group * (float + zero_bits)) / 8;
+                let ratio = Layout::of(&signature, &matrix).panel_bytes(4096) as f64 / file as f64;
+                let limit = if format == F32 && group > 128 { 1.125 } else { 1.1 };
+                assert!(ratio <= limit, "{numerics}, {format:?} for {group}: {ratio}");
+            }
+        }
+    }
+}
+
+#[test]
 fn every_default_is_legal_and_every_name_reads_back() {
     let targets = [Target::cuda(), Target::cuda().shared_bytes(0), Target::wgsl()];
     for (target, input) in targets.iter().flat_map(|target| ELEMENTS.map(|input| (target, input))) {
@@ -145,6 +259,10 @@ fn a_lock_file_picks_legal_variants_of_this_device_type_and_size() {
         "64x512x512 threads=1 cuda-f16_mma_m64_p2_w8_s6_k1",
     ];
     let entries: String = entries.iter().map(|entry| format!("{fingerprint} {entry}\n")).collect();
+    let conv = nibblesmith_dsl::conv::fingerprint(
+        <Convolve as nibblesmith::conv::ConvKernel>::specs()[0].signature(),
+    );
+    let entries = format!("{entries}{conv} 25x4x18 threads=1 cuda-f16_matvec_m4_p2_w2\n");
     let path = folder.path().join("tuned.lock");
     std::fs::write(&path, format!("version 1\ndevice sm_90 Some GPU\n{entries}")).unwrap();
     let ours = Target::cuda().named("sm_90", "Another GPU");
@@ -156,6 +274,8 @@ fn a_lock_file_picks_legal_variants_of_this_device_type_and_size() {
     assert_eq!(variant(&ours, 600, 1, Element::F16), "cuda-f16_matvec_m1_p2_w8");
     assert_eq!(variant(&ours, 512, 9, Element::F16), "cuda-f16_mma_m16_p2_w8_s2_k2");
     assert_eq!(variant(&ours, 512, 16, Element::F16), "cuda-f16_mma_m16_p2_w8_s3_k2");
+    let tuned = convolution(&ours, [8, 2, 2]).unwrap().variant(Nchw([1, 4, 5, 5]), Element::I8);
+    assert_eq!(tuned.unwrap(), "cuda-f16_matvec_m4_p2_w2");
     // Nonsense, too much shared memory, and another M.
     for m in [32, 64, 2] {
         assert_eq!(variant(&ours, 512, m, Element::F16), untuned.variant(m, Element::F16));

@@ -9,8 +9,10 @@ use std::collections::BTreeSet;
 
 use nibblesmith::Epilogue;
 use nibblesmith::affine::{Affine, Burn, Convention, E4M3, Granularity, I4x2, Precision, Storage};
+use nibblesmith::conv::{Conv, Nhwc};
 use nibblesmith::cuda::cudarc::nvrtc::sys::is_culib_present;
-use nibblesmith::gpu::{Element, Fused, Matmul, Plan, Scales, Target, Tensor};
+use nibblesmith::formats::Int8;
+use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Scales, Target, Tensor};
 use nibblesmith::internal::cuda::cubin;
 use nibblesmith::internal::gpu::{GpuKernel, matmul_of};
 use nibblesmith_dsl::gpu::ELEMENTS;
@@ -107,6 +109,32 @@ fn run_time_groups_levels_and_columns_do_not_spill() {
             faults.extend(fault(&plan(&matmul, m, Element::F16, &Fused::none()), 80));
         }
     }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn convolutions_of_codes_do_not_spill() {
+    #[derive(nibblesmith::Kernel)]
+    #[kernel(op = conv, weights = Int8, activations = quantized, backends = cuda)]
+    struct Convolve;
+
+    // SAFETY: this only loads NVIDIA's library.
+    if !unsafe { is_culib_present() } {
+        return skip::skip("NVRTC is not on the library search path");
+    }
+    let affine = Affine::<u8>::per_tensor(0.5, 3);
+    let codes = |len| Tensor::new((), Element::U8, len).quantized(&affine).unwrap();
+    // Depthwise, each size of tile on tensor cores, and one pixel.
+    let cases = [(128, 1, 56, 80), (128, 128, 112, 90), (64, 64, 56, 80), (128, 128, 1, 90)];
+    let faults = cases.into_iter().filter_map(|(channels, inputs, side, architecture)| {
+        let conv = Conv::new([channels, inputs, 3, 3]).padding([1, 1]).groups(channels / inputs);
+        let weights = Int8 { codes: &vec![0; channels * inputs * 9], scales: &[1.0] };
+        let packed = Convolution::with_weights::<Convolve>(&Target::cuda(), weights, conv);
+        let (image, shape) = (codes(channels * side * side), Nhwc([1, side, side, channels]));
+        let heavy = Heavy::on_gpu(None, Tensor::new((), Element::F32, channels));
+        fault(&packed.unwrap().0.plan(&image, shape, &heavy, &image).unwrap(), architecture)
+    });
+    let faults = Vec::from_iter(faults);
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 

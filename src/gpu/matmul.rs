@@ -200,7 +200,7 @@ pub fn matmul_of(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Re
     let (target, &Matrix { n, k, .. }) = (target.0.clone(), matrix);
     check_sizes([("n", n), ("k", k)])?;
     matrix.validate(kernel.layout.numerics()).map_err(Error::new)?;
-    let places = matrix.places(kernel.layout.numerics());
+    let places = if k == 0 { 0 } else { matrix.places(kernel.layout.numerics()) };
     check_sizes([("k with its padding", places)])?;
     let kernel = kernel.for_matrix(matrix);
     let gathers = places != k || matrix.columns.iter().flatten().zip(0..).any(|(&at, to)| at != to);

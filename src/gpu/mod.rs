@@ -1,4 +1,5 @@
-//! GPU kernels as plans: source, bindings, grids and a packer for the weights.
+//! GPU kernels as plans: source, bindings, grids and packed weights, for a [`Matmul`] or a
+//! [`Convolution`].
 //!
 //! Nothing here needs a GPU crate, so an engine can launch plans in its own way. The features
 //! `cuda` and `wgpu` add modules of those names that do it for you. `docs/gpu.md` is the manual.

@@ -183,6 +183,27 @@ fn a_list_packs_as_the_chosen_scheme() {
 }
 
 #[test]
+fn a_convolution_packs_and_runs_on_slices() {
+    use nibblesmith::conv::{Conv, Nchw};
+
+    #[derive(nibblesmith::Kernel)]
+    #[kernel(op = conv, weights = nibblesmith::formats::Q4_0, backends = cuda)]
+    struct Blur;
+
+    let Some(Cuda { stream, mut context }) = open() else { return };
+    let conv = Conv::new([1, 16, 2]).padding([1]);
+    let (x, mut y) =
+        (stream.clone_htod(&[1f32; 32]).unwrap(), stream.alloc_zeros::<f32>(3).unwrap());
+    for w in [
+        context.pack_conv::<Blur>(&twos(1), conv.clone()),
+        context.pack_conv_as::<Blur>("q4_0", &twos(1), conv),
+    ] {
+        context.conv(&w.unwrap(), &x, Nchw([1, 16, 2]), &mut y).unwrap();
+        assert_eq!(stream.clone_dtoh(&y).unwrap(), [32.0, 64.0, 32.0]);
+    }
+}
+
+#[test]
 fn short_and_misaligned_buffers_are_refused() {
     let Some(Cuda { stream, mut context }) = open() else { return };
     let w = context.pack::<Floats>(&twos(3), [3, 32]).unwrap();

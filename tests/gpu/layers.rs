@@ -35,7 +35,7 @@ fn seeded_cases_in_wgsl() {
 #[test]
 fn seeded_cases_in_a_browser() {
     let Some(mut browser) = browser::open() else { return };
-    check_seeded(&mut browser, 0..4);
+    check_seeded(&mut browser, 0..8);
 }
 
 #[test]

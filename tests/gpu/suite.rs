@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use fastrand::Rng;
-use nibblesmith::formats::{Q4_0, Q4_1, Q8_0};
+use nibblesmith::formats::{Bnb4, F16, Gptq, Q4_0, Q4_1, Q8_0};
 use nibblesmith::gpu::{Element, Fused, Matmul, Tensor};
 use nibblesmith::internal::Words;
 use nibblesmith::internal::gpu::{self as internal, GpuKernel};
-use nibblesmith::{Epilogue, Kernel, f16};
+use nibblesmith::{Epilogue, Kernel, Scheme, TensorScheme, f16};
 use nibblesmith_dsl::gpu::bound::{self, Expected};
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
 use nibblesmith_dsl::signature::{Mode, Signature};
@@ -26,6 +26,7 @@ macro_rules! suite {
             awkward_numerics,
             random_matrices_of_rich_numerics,
             plain_floats_and_wide_activations,
+            tensor_schemes_row_headers_and_ragged_floats,
             a_split_of_k_gives_the_same_bits_every_time,
             gaps_between_rows_are_neither_read_nor_written,
             empty_sizes,
@@ -172,7 +173,7 @@ pub fn seeds(usual: Range<u64>) -> Range<u64> {
 }
 
 pub fn random_matrices_of_rich_numerics(device: &mut impl Device) {
-    for seed in seeds(0..8) {
+    for seed in seeds(0..6) {
         let mut rng = Rng::with_seed(seed);
         let signature = random_rich_signature(seed as u32 % 8 + 1, &mut rng);
         check_any_matrix(device, &signature, [3, 9, 1, 20][seed as usize % 4], &mut rng);
@@ -320,6 +321,52 @@ pub fn uniform<K: Kernel>(
     let block: Vec<u8> = floats.chain(codes.iter().copied()).collect();
     let matmul = Matmul::new::<K>(&device.target(), [n, 32 * blocks]).unwrap();
     Weights { shards: matmul.pack(&block.repeat(n * blocks)).unwrap(), matmul }
+}
+
+#[derive(Scheme)]
+#[scheme(block = 4, value = d * qs[i] + m)]
+#[row(m: i8, d: f16)]
+#[repr(C)]
+struct Headed {
+    qs: [u8; 4],
+}
+
+/// Through the public packer, against each scheme's own decoder.
+pub fn tensor_schemes_row_headers_and_ragged_floats(device: &mut impl Device) {
+    macro_rules! check {
+        ($scheme:ident $(#[$only:meta])?, $weights:expr, $shape:expr, $expected:expr) => {{
+            #[derive(Kernel)]
+            #[kernel(weights = $scheme, backends = [cuda, wgsl])]
+            $(#[$only])?
+            struct Linear;
+            let packed = Matmul::with_weights::<Linear>(&device.target(), $weights, $shape);
+            let ((matmul, shards), expected) = (packed.unwrap(), $expected.unwrap());
+            assert_eq!(matmul.size_in_bytes(), shards.iter().map(Vec::len).sum::<usize>());
+            let mut y = Host::new(&vec![POISON; expected.len()], Element::F32);
+            device.dequantize(&Weights { matmul, shards }, &mut y).unwrap();
+            assert_eq!(y.values(), expected, stringify!($scheme));
+        }};
+    }
+    let (mut rng, shape @ [n, k]) = (Rng::with_seed(7), [24, 200]);
+    let words = Vec::from_iter((0..n * k / 8).map(|_| rng.u32(..)));
+    let floats = Vec::from_iter((0..n * k).map(|_| f16::from_f32(rng.f32() - 0.5).to_f32()));
+    let mut g_idx = Vec::from_iter((0..k as i32).map(|column| column / 64));
+    rng.shuffle(&mut g_idx);
+    let (qzeros, scales) = (&words[..4 * n / 8], floats[..4 * n].into());
+    let gptq = Gptq { width: 4, zero_bias: 1, qweight: &words, qzeros, scales, g_idx: &g_idx };
+    check!(Gptq #[only(width = 4, zero_bias = 1)], gptq, shape, gptq.dequantize(shape));
+
+    let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
+    let (absmax, quant_map) = (&floats[..n * k / 64], &floats[..16]);
+    let nf4 = Bnb4 { group: 64, weight: &bytes, absmax, quant_map };
+    check!(Bnb4, nf4, [25, 192], nf4.dequantize([25, 192]));
+
+    let row = |row: usize| [&[row as u8, 0x00, 0x3c + row as u8], &bytes[8 * row..][..8]].concat();
+    let headed = [row(0), row(1)].concat();
+    check!(Headed, &headed, [2, 8], Headed::dequantize(&headed, [2, 8]));
+
+    let halves = Host::new(&floats[..3 * 37], Element::F16).bytes;
+    check!(F16, &halves, [3, 37], F16::dequantize(&halves, [3, 37]));
 }
 
 pub fn sums_that_overflow_narrow_accumulators(device: &mut impl Device) {

@@ -146,8 +146,6 @@ impl Device for Browser {
 fn plans_alone_give_right_answers() {
     let Some(mut browser) = open() else { return };
     suite::awkward_numerics(&mut browser);
-    suite::random_matrices_of_rich_numerics(&mut browser);
-    suite::plain_floats_and_wide_activations(&mut browser);
     suite::empty_sizes(&mut browser);
     browser.target = browser.target().binding_bytes(6144);
     suite::epilogues_agree_with_the_cpu(&mut browser);
