@@ -6,7 +6,8 @@ use std::marker::PhantomData;
 use nibblesmith_dsl::tensor::Declaration;
 
 use super::TensorScheme;
-use super::bound::{check_type, wrong_type};
+use super::bound::{Bound, check_type, wrong_type};
+use super::groups::Groups;
 use super::value::{Value, dtype, from_dtype};
 use crate::affine::internal::{bytes, bytes_mut};
 use crate::error::ensure;
@@ -67,6 +68,34 @@ impl<'a> Held<'a> {
             (Value::Tensor(ty, _), Some((words, len))) => Value::Tensor(ty, &bytes(words)[..*len]),
             _ => self.value,
         }
+    }
+
+    /// `values`, with zeros for each tensor that is empty. The matrix is not.
+    pub fn blank(
+        declaration: &Declaration,
+        values: &[Value],
+        shape: [usize; 2],
+    ) -> Result<Vec<Held<'static>>> {
+        let mut bound = Bound::new(declaration, values, shape)?;
+        for member in bound.tensors(false) {
+            if !bound.bytes(member).is_empty() {
+                bound.check_length(member, "")?;
+            }
+        }
+        bound.groups = Groups::count(&bound, true)?;
+        let held = |(member, &value): (usize, &Value)| {
+            let Value::Tensor(ty, []) = value else { return Ok(Held::copied(value)) };
+            let size = ty.width() as usize / 8;
+            let bytes = bound
+                .allowed_shapes(member)?
+                .swap_remove(0)
+                .into_iter()
+                .fold(size, usize::saturating_mul);
+            let name = &declaration.members[member].name;
+            ensure!(bytes <= 1 << 30, "`{name}` would take {bytes} bytes");
+            Ok(Held::copied(Value::Tensor(ty, &vec![0; bytes])))
+        };
+        bound.values.iter().enumerate().map(held).collect()
     }
 
     fn borrowed(value: Value<'a>) -> Self {

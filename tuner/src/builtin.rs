@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use nibblesmith::formats::{self, Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
-use nibblesmith::internal::{Routines, Words};
+use nibblesmith::internal::{BlockFormat, Routines, Words};
 use nibblesmith::{Kernel, Scheme, gguf};
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::same_name;
@@ -25,11 +25,10 @@ struct Float;
 pub struct Format {
     /// As ggml spells it.
     pub name: &'static str,
-    pub block_bytes: usize,
+    pub blocks: BlockFormat,
     /// Writes the record of a block's bytes into a lane.
     pub read: fn(&[u8], usize, &mut [Words]),
     pub quantize: fn(&[f32], [usize; 2]) -> nibblesmith::Result<Vec<u8>>,
-    numerics: &'static str,
 }
 
 macro_rules! table {
@@ -46,15 +45,14 @@ impl Format {
         let mut names = (0..u8::MAX.into()).filter_map(gguf::type_name);
         Self {
             name: names.find(|name| same_name(name, S::NAME)).unwrap_or(S::NAME),
-            block_bytes: S::BLOCK_BYTES,
+            blocks: BlockFormat::of::<S>(),
             read: S::read,
             quantize: S::quantize,
-            numerics: S::NUMERICS,
         }
     }
 
     pub fn numerics(&self) -> Numerics {
-        self.numerics.parse().expect("the derive wrote valid numerics")
+        self.blocks.numerics.parse().expect("the derive wrote valid numerics")
     }
 }
 

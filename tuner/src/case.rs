@@ -3,30 +3,31 @@
 use std::ptr;
 
 use anyhow::{Result, ensure};
+use nibblesmith::internal::conv;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::panel::{PANEL, PanelLayout};
 use serde::Serialize;
 
 use crate::cli::{Activations, Selection, WrongUsage, distinct};
+use crate::convolution::Convolution;
 use crate::gpu::GpuLabel;
 use crate::hardware::Set;
 use crate::kernel::Kernel;
 use crate::model::ModelTensor;
 use crate::shape::Shape;
+use crate::size::Size;
 use crate::statistics::Summary;
 use crate::variant::Variant;
 use crate::worker::{Footprint, copies_to_fill};
 use crate::{console, machine};
 
-/// From one token at a time to a whole prompt.
-const DEFAULT_ROWS: [usize; 5] = [1, 4, 16, 64, 512];
-const DEFAULT_SIDE: usize = 4096;
-
 pub struct Case<'a> {
     pub kernel: &'a Kernel,
     pub set: Set<'a>,
     pub threads: usize,
+    /// Of a convolution, that of the matmul with as many products.
     pub shape: Shape,
+    pub conv: Option<Convolution>,
     /// Real weights. Without them, synthetic ones are used.
     pub tensor: Option<ModelTensor>,
 }
@@ -52,6 +53,8 @@ pub struct Line<'a> {
     activations: &'static str,
     #[serde(flatten)]
     shape: Shape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    conv: Option<Convolution>,
     threads: usize,
     isa: String,
     variant: String,
@@ -75,6 +78,11 @@ pub struct Bandwidth {
 }
 
 impl<'a> Case<'a> {
+    pub fn new(kernel: &'a Kernel, set: Set<'a>, threads: usize, size: Size) -> Self {
+        let (set, shape, conv) = (set.for_kernel(kernel), size.shape(), size.conv());
+        Self { kernel, set, threads, shape, conv, tensor: None }
+    }
+
     /// Every combination that the flags ask for. Cases that share weights are neighbours.
     pub fn all(
         kernels: &'a [Kernel],
@@ -83,18 +91,43 @@ impl<'a> Case<'a> {
         threads: &[usize],
     ) -> Result<Vec<Self>> {
         let mut cases = Vec::new();
-        for (kernel, mut shapes) in kernels.iter().zip(fitting_shapes(kernels, selection)?) {
-            if selection.shapes.is_empty() {
-                shapes = default_shapes(kernel);
+        for (kernel, mut sizes) in kernels.iter().zip(Size::asked(kernels, selection)?) {
+            if !selection.has_sizes() {
+                sizes = Size::usual(kernel);
             }
-            for &set in sets {
-                for &shape in &shapes {
-                    let case = |&threads| Self { kernel, set, threads, shape, tensor: None };
-                    cases.extend(threads.iter().map(case));
+            for set in distinct(sets.iter().map(|set| set.for_kernel(kernel))) {
+                for &size in &sizes {
+                    cases.extend(
+                        threads.iter().map(|&threads| Self::new(kernel, set, threads, size)),
+                    );
                 }
             }
         }
+        for case in cases.extract_if(.., |case| case.set.gpu().is_some() && !case.has_variants()) {
+            let size = case.size();
+            console::note(format_args!(
+                "note: {size} is depthwise, which a GPU has no variants of"
+            ));
+        }
+        ensure!(!cases.is_empty(), WrongUsage("that leaves no problem to work on".into()));
         Ok(cases)
+    }
+
+    pub fn size(&self) -> Size {
+        self.conv.map_or(Size::Matmul(self.shape), Size::Conv)
+    }
+
+    /// Some convolutions have one fixed kernel.
+    pub fn has_variants(&self) -> bool {
+        self.conv.is_none_or(|Convolution(geometry)| match self.set {
+            Set::Cpu(isa) => conv::has_variants(&self.kernel.signature, isa, &geometry.filter),
+            Set::Gpu(..) => !geometry.filter.is_depthwise(),
+        })
+    }
+
+    /// What runs if `variant` is chosen.
+    pub fn name_of(&self, variant: Variant) -> String {
+        if self.has_variants() { variant.to_string() } else { format!("{}_fixed", self.set.name()) }
     }
 
     pub fn default_variant(&self) -> Variant {
@@ -107,6 +140,7 @@ impl<'a> Case<'a> {
     /// The variants worth timing, the default first.
     pub fn candidates(&self) -> Vec<Variant> {
         match self.set {
+            Set::Cpu(_) if !self.has_variants() => vec![self.default_variant()],
             Set::Cpu(isa) => self
                 .kernel
                 .space(isa)
@@ -115,7 +149,7 @@ impl<'a> Case<'a> {
                 .map(Variant::Cpu)
                 .collect(),
             Set::Gpu(gpu, input) => gpu
-                .candidates(&self.kernel.signature, input, self.shape)
+                .candidates(&self.kernel.signature, input, self.size().key())
                 .into_iter()
                 .map(Variant::Gpu)
                 .collect(),
@@ -146,7 +180,7 @@ impl<'a> Case<'a> {
     pub fn shares_weights_with(&self, other: &Self) -> bool {
         ptr::eq(self.kernel, other.kernel)
             && (self.set == other.set || self.set.gpu().is_some())
-            && (self.shape.n, self.shape.k) == (other.shape.n, other.shape.k)
+            && (self.shape.n, self.shape.k, self.conv) == (other.shape.n, other.shape.k, other.conv)
     }
 
     /// Refuses at once what would otherwise end in the system killing a process.
@@ -154,25 +188,21 @@ impl<'a> Case<'a> {
         let [m, n, k] = self.shape.sizes().map(|size| size as u64);
         let panel_bytes = match self.set {
             Set::Cpu(_) => {
-                k / self.kernel.block() as u64
-                    * PanelLayout::new(&self.kernel.signature).bytes as u64
+                let blocks = self.shape.k.div_ceil(self.kernel.block());
+                PanelLayout::new(&self.kernel.signature).bytes_of(blocks) as u64
             }
             Set::Gpu(..) => Layout::new(&self.kernel.signature).panel_bytes(self.shape.k),
         };
         let packed = n.div_ceil(PANEL as u64) * panel_bytes;
         // The activations count twice, for their prepared copy.
-        let tensors = 4 * m * (2 * k + n);
-        let needed = packed * copies_to_fill(weight_mib, packed) + tensors;
-        let what = format!("{} with --weight-mib {weight_mib}", self.shape);
+        let inputs = self.conv.map_or(m * k, |conv| conv.0.input_len() as u64);
+        let tensors = inputs.saturating_mul(8).saturating_add(4 * m * n);
+        let needed = tensors.saturating_add(packed * copies_to_fill(weight_mib, packed));
+        let what = format!("{} with --weight-mib {weight_mib}", self.size());
         let Some(gpu) = self.set.gpu() else { return require_memory(&what, needed) };
         require_memory(&what, if gpu.software { needed } else { packed + tensors })?;
         gpu.require_memory(&what, needed)
     }
-}
-
-pub fn default_shapes(kernel: &Kernel) -> Vec<Shape> {
-    let k = DEFAULT_SIDE.next_multiple_of(kernel.block());
-    DEFAULT_ROWS.map(|m| Shape { m, n: DEFAULT_SIDE, k }).into()
 }
 
 pub fn require_memory(what: &str, needed: u64) -> Result<()> {
@@ -183,32 +213,13 @@ pub fn require_memory(what: &str, needed: u64) -> Result<()> {
     Ok(())
 }
 
-/// For each kernel, the shapes of `--shape` that it can have. A shape must fit every scheme
-/// that was named, and otherwise at least one.
-pub fn fitting_shapes(kernels: &[Kernel], selection: &Selection) -> Result<Vec<Vec<Shape>>> {
-    let fits = |kernel: &Kernel, shape: &Shape| shape.k.is_multiple_of(kernel.block());
-    let shapes = distinct(selection.shapes.iter().copied());
-    for shape in &shapes {
-        let may_skip =
-            selection.schemes.is_empty() && kernels.iter().any(|kernel| fits(kernel, shape));
-        for misfit in kernels.iter().filter(|kernel| !fits(kernel, shape)) {
-            let (k, block, scheme) = (shape.k, misfit.block(), &misfit.scheme);
-            let reason = format!("K = {k} is not a multiple of {scheme}'s block of {block}");
-            ensure!(may_skip, WrongUsage(reason));
-            console::note(format_args!("note: {reason}, so it skips {shape}"));
-        }
-    }
-    let fitting = |kernel| shapes.iter().copied().filter(|shape| fits(kernel, shape)).collect();
-    Ok(kernels.iter().map(fitting).collect())
-}
-
 impl Finding<'_> {
     /// Prints a table. Each finding comes with the cells of the command's own `columns`.
     pub fn print_table(columns: &[&str], rows: &[(&Self, Vec<String>)]) -> Result<()> {
         let gpu = rows.first().and_then(|(finding, _)| finding.case.set.gpu());
         let place = if gpu.is_some() { "on" } else { "threads" };
         let header =
-            ["kernel", "mode", "MxNxK", place, "variant", "median us", "spread us", "GFLOP/s"];
+            ["kernel", "mode", "size", place, "variant", "median us", "spread us", "GFLOP/s"];
         let rows = rows.iter().map(|(finding, own)| [&finding.row()[..], own].concat());
         console::print_table(&[&header, columns].concat(), &Vec::from_iter(rows))
     }
@@ -220,11 +231,11 @@ impl Finding<'_> {
             Some(gpu) => (if gpu.software { "software" } else { "GPU" }.into(), 2),
         };
         vec![
-            case.kernel.name(),
+            case.kernel.title(),
             case.kernel.activations().name().into(),
-            case.shape.to_string(),
+            case.size().to_string(),
             place,
-            self.variant.to_string(),
+            case.name_of(self.variant),
             format!("{:.digits$}", time.median),
             format!("{:.digits$}", time.spread),
             format!("{:.1}", case.shape.gflops(time.median)),
@@ -243,9 +254,10 @@ impl Finding<'_> {
             kernel: case.kernel.struct_names(),
             activations: case.kernel.activations().name(),
             shape: case.shape,
+            conv: case.conv,
             threads: case.threads,
             isa: case.set.name(),
-            variant: self.variant.to_string(),
+            variant: case.name_of(self.variant),
             tuned,
             median_us: to_nanosecond(self.time.median),
             best_us: to_nanosecond(self.time.best),
@@ -271,7 +283,7 @@ mod tests {
     fn expanded_weights_may_fill_half_of_the_cache() {
         let overflows = |mode, k, variant: &str| {
             let (kernel, shape) = (&Kernel::of_format("q4_0", mode), Shape { m: 64, n: 64, k });
-            let case = Case { kernel, set: Set::Cpu(Isa::Avx2), threads: 1, shape, tensor: None };
+            let case = Case::new(kernel, Set::Cpu(Isa::Avx2), 1, Size::Matmul(shape));
             case.overflows(variant.parse().unwrap(), 128 << 10)
         };
         assert!(overflows(Mode::F32, 4096, "avx2_3x32_expanded_k1024"));

@@ -11,18 +11,19 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use nibblesmith_dsl::gpu::{self, Element};
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::tensor;
 use nibblesmith_dsl::variant::Isa;
 
 use crate::commands::completions::Completions;
 use crate::commands::db::Db;
 use crate::commands::explain::Explain;
 use crate::commands::report::Report;
+use crate::convolution::Convolution;
 use crate::search::Strategy;
 use crate::shape::Shape;
 use crate::shard::Shard;
 use crate::suggest::did_you_mean;
 
-const TENSOR_ACTIVATION_GROUP: usize = 32;
 const MAX_THREADS: u64 = 1024;
 const MAX_WEIGHT_MIB: u64 = 1 << 20;
 const MAX_BUDGET: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -65,12 +66,15 @@ pub enum Command {
 /// Which kernels a command works on.
 #[derive(Args)]
 pub struct Selection {
-    /// A format such as q4_k, a scheme or kernel of this crate, or a .rs file; repeatable
+    /// A format such as q4_k or gptq:width=4,group=64, a scheme or kernel of this crate, or a .rs file; repeatable
     #[arg(long = "scheme", value_name = "NAME|FILE")]
     pub schemes: Vec<String>,
     /// A problem size such as 1x4096x4096; repeatable
     #[arg(long = "shape", value_name = "MxNxK")]
     pub shapes: Vec<Shape>,
+    /// A convolution such as 1x64x56x56,128x64x3x3,stride=2,padding=1; repeatable
+    #[arg(long = "conv", value_name = "INPUT,WEIGHTS[,OPTION]")]
+    pub convs: Vec<Convolution>,
     /// The activation mode [default: a kernel's own; for a scheme, i8 where it allows]
     #[arg(long, ignore_case = true)]
     pub activations: Option<Activations>,
@@ -109,7 +113,7 @@ pub struct Running {
 #[derive(Args)]
 pub struct Tune {
     /// A GGUF or safetensors file, or a model's folder, to tune for; --scheme quantizes its floats
-    #[arg(conflicts_with = "shapes")]
+    #[arg(conflicts_with_all = ["shapes", "convs"])]
     pub model: Option<PathBuf>,
     #[command(flatten)]
     pub selection: Selection,
@@ -249,7 +253,7 @@ impl Activations {
 
     /// With the group that a kernel has if it gives none.
     pub fn signature(self, numerics: &Numerics) -> Result<Signature, String> {
-        let group = if numerics.repeats { TENSOR_ACTIVATION_GROUP } else { numerics.block };
+        let group = if numerics.repeats { tensor::BLOCK } else { numerics.block };
         Signature::new(numerics.clone(), self.mode(group))
     }
 
@@ -282,6 +286,10 @@ impl Backend {
 }
 
 impl Selection {
+    pub fn has_sizes(&self) -> bool {
+        !self.shapes.is_empty() || !self.convs.is_empty()
+    }
+
     pub fn elements_or(&self, default: &[Element]) -> Vec<Element> {
         distinct(if self.elements.is_empty() { default } else { &self.elements }.iter().copied())
     }

@@ -8,6 +8,8 @@ const EXAMPLES: &[&str] = &[
     "tune model.gguf --budget 2m",
     "tune models/llama --scheme q4_k",
     "tune --scheme q4_k --shape 1x4096x4096 --shape 512x4096x4096 --threads 8",
+    "tune --scheme gptq:width=4,group=64 --activations i16",
+    "tune --conv 1x64x56x56,128x64x3x3,stride=2,padding=1",
     "tune --backend cuda --element bf16",
     "tune --strategy exhaustive --fresh",
     "tune --shard 2/8 --db shard-2.db",

@@ -5,8 +5,9 @@ use nibblesmith_dsl::gpu::Element;
 use nibblesmith_dsl::lock::Device;
 use nibblesmith_dsl::variant::Isa;
 
-use crate::cli::Selection;
+use crate::cli::{Activations, Selection};
 use crate::gpu::Gpu;
+use crate::kernel::Kernel;
 use crate::machine;
 
 pub enum Hardware {
@@ -82,6 +83,16 @@ impl<'a> Set<'a> {
         match self {
             Self::Cpu(isa) => isa.name().into(),
             Self::Gpu(gpu, element) => format!("{}-{element}", gpu.backend()),
+        }
+    }
+
+    /// A GPU takes `quantized` activations as `f16`, whatever was asked.
+    pub fn for_kernel(self, kernel: &Kernel) -> Self {
+        match self {
+            Self::Gpu(gpu, _) if kernel.activations() == Activations::Quantized => {
+                Self::Gpu(gpu, Element::F16)
+            }
+            _ => self,
         }
     }
 

@@ -11,9 +11,9 @@ use nibblesmith::internal::{choose, run_time_lock};
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
 
 use crate::case::{Case, Finding};
+use crate::catalog::Catalog;
 use crate::cli::distinct;
 use crate::hardware::Set;
-use crate::kernel::Catalog;
 use crate::project::Project;
 use crate::variant::Variant;
 use crate::{console, gpu};
@@ -39,15 +39,23 @@ pub fn winner(case: &Case) -> Result<Option<Variant>> {
 
 /// The variant that `lock` has for this case.
 pub fn look_up(case: &Case, lock: &Lock) -> Result<Option<Variant>> {
-    let Case { kernel, set, shape, threads, .. } = *case;
+    if !case.has_variants() {
+        return Ok(None);
+    }
+    let (Case { kernel, set, threads, .. }, shape) = (case, case.size().key());
+    // A convolution is looked up as a matmul is, but among entries of its own.
+    let (set, threads, lock) = (*set, *threads, &mut lock.only(&kernel.fingerprint()));
+    for entry in lock.devices.values_mut().flatten() {
+        entry.fingerprint = kernel.signature.fingerprint();
+    }
     Ok(match set {
         Set::Cpu(isa) => {
             choose(lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
                 .map(Variant::Cpu)
         }
         Set::Gpu(gpu, input) => {
-            let kernel = gpu::kernel(&kernel.signature, lock.clone());
-            let matmul = gpu::matrix(&kernel, &gpu.target, shape)?;
+            let rendered = gpu::kernel(&kernel.signature, lock.clone());
+            let matmul = gpu::matrix((&rendered, &kernel.signature), &gpu.target, shape)?;
             let (variant, is_tuned) = variant(&matmul, shape.m, input);
             is_tuned.then_some(Variant::Gpu(variant))
         }
@@ -65,7 +73,8 @@ pub fn publish<'a>(
     let _guard = guard(project)?;
     for &path in &paths {
         let mut lock = read(path)?;
-        let here = findings.iter().filter(|finding| finding.case.kernel.lock_path == path);
+        let here =
+            findings.iter().filter(|it| it.case.kernel.lock_path == path && it.case.has_variants());
         lock.record(device, entries(here.collect()));
         replace(path, &lock.to_string())
             .with_context(|| format!("cannot write {}", path.display()))?;
@@ -104,8 +113,8 @@ fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
         let space = kernel.space(isa);
         let rivals = findings.iter().filter(|other| {
             let other = other.case;
-            (&other.kernel.signature, other.shape, other.threads)
-                == (&kernel.signature, shape, threads)
+            (other.shape, other.threads) == (shape, threads)
+                && other.kernel.fingerprint() == kernel.fingerprint()
         });
         rivals
             .filter(|rival| rival.variant.cpu().is_some_and(|variant| space.allows(variant)))
@@ -114,8 +123,8 @@ fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
     let mut ordered = findings.clone();
     ordered.sort_by_cached_key(|finding| std::cmp::Reverse(accepted(finding)));
     let entry = |Finding { case, variant, .. }: &Finding| Entry {
-        fingerprint: case.kernel.signature.fingerprint(),
-        shape: case.shape.sizes(),
+        fingerprint: case.kernel.fingerprint(),
+        shape: case.size().key().sizes(),
         threads: case.threads,
         variant: variant.to_string(),
         note: match case.set.gpu() {

@@ -12,10 +12,12 @@ use nibblesmith_dsl::variant::Tile;
 use crate::candidate::{Candidate, Code, Failure, FailureKind};
 use crate::case::Case;
 use crate::compiler::{self, Compiler};
+use crate::convolution::Convolution;
 use crate::gpu::{self, Check, Cubins, Gpu, KernelTrial, Trial};
 use crate::hardware::Set;
 use crate::kernel::Kernel;
 use crate::shape::Shape;
+use crate::size::Size;
 use crate::store::Store;
 use crate::variant::Variant;
 use crate::worker::{CheckSetup, Worker};
@@ -27,7 +29,7 @@ pub struct Pool<'a> {
     pub set: Set<'a>,
     pub wanted: BTreeSet<Variant>,
     /// Problems to check besides the usual ones.
-    pub shapes: Vec<Shape>,
+    pub sizes: Vec<Size>,
     /// The wanted variants for which there is code, or a failure in its place.
     pub candidates: Vec<Candidate>,
     /// How each variant of a GPU is checked.
@@ -43,8 +45,8 @@ impl<'a> Pool<'a> {
         wanted: impl IntoIterator<Item = Variant>,
     ) -> Self {
         let wanted = wanted.into_iter().collect();
-        let (shapes, candidates, trials, passed) = Default::default();
-        Self { kernel, set, wanted, shapes, candidates, trials, passed }
+        let (sizes, candidates, trials, passed) = Default::default();
+        Self { kernel, set, wanted, sizes, candidates, trials, passed }
     }
 
     /// Pools that hold the variants wanted for each case.
@@ -70,11 +72,13 @@ impl<'a> Pool<'a> {
 
     pub fn check_setup(&self, threads: &[usize]) -> CheckSetup {
         let depths = self.wanted.iter().filter_map(|variant| Some(variant.cpu()?.depth));
+        let ragged =
+            self.kernel.is_conv.then(|| Size::Conv(Convolution::ragged(self.kernel.block())));
         CheckSetup {
             signature: self.kernel.signature.to_string(),
             deepest: depths.max().unwrap_or(0),
             threads: threads.to_vec(),
-            shapes: self.shapes.clone(),
+            sizes: ragged.into_iter().chain(self.sizes.iter().copied()).collect(),
         }
     }
 
@@ -210,7 +214,9 @@ pub fn promise_on(gpu: &Gpu, wanted: &[(&Case, Vec<Variant>)], pools: &mut [Pool
         {
             for variant in variants.iter().filter_map(|variant| variant.gpu()) {
                 if let Entry::Vacant(place) = pool.trials.entry(Variant::Gpu(variant)) {
-                    let trial = KernelTrial::new(signature, Check::Ragged, variant, case.shape);
+                    let k = case.shape.k.next_multiple_of(case.kernel.block());
+                    let shape = Shape { k, ..case.shape };
+                    let trial = KernelTrial::new(signature, Check::Ragged, variant, shape);
                     let plan = trial.plan(&kernel, &gpu.target)?;
                     pool.candidates.push(gpu_candidate(gpu, &trial, plan.source()));
                     place.insert(trial);

@@ -24,10 +24,11 @@ const TWINS: &str = "
     ), twins AS (
         SELECT old.id AS case_id, old.started_at, old.shard IS new.shard AS is_same_shard
         FROM keyed AS new JOIN keyed AS old USING (
-            fingerprint, n, k, m, threads, isa, copies, release, microarchitecture, device, command
+            fingerprint, n, k, m, repeat, threads, isa, packed_bytes, copies, release,
+            microarchitecture, device, command
         )
         WHERE new.id = ?1 AND old.kernel IS new.kernel AND old.tensor IS new.tensor
-            AND old.default_variant = new.default_variant
+            AND old.conv IS new.conv AND old.default_variant = new.default_variant
     )";
 
 /// The newest searches in the set and mode of case `?1`, on any device.
@@ -80,13 +81,13 @@ pub fn knowledge(
     let setting = Setting {
         microarchitecture: device.microarchitecture.clone(),
         device: device.name.clone(),
-        fingerprint: case.kernel.signature.fingerprint(),
+        fingerprint: case.kernel.fingerprint(),
         shape: case.shape,
         threads: case.threads,
     };
     knowledge.hints = hints::gather(&setting, baseline, &precedents(store, case_id)?);
     let l1_bytes = machine::cache_bytes(1).unwrap_or(prior::USUAL_L1_BYTES);
-    knowledge.prior = prior::guess(&case.kernel.signature, case.shape, candidates, l1_bytes);
+    knowledge.prior = prior::guess(&case.kernel.signature, case.size().key(), candidates, l1_bytes);
     Ok(knowledge)
 }
 

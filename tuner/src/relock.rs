@@ -7,12 +7,13 @@ use anyhow::{Context, Result, ensure};
 use nibblesmith_dsl::GENERATOR_VERSION;
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
+use nibblesmith_dsl::signature::Op;
 use serde::Serialize;
 
 use crate::archive::records::{Winner, printable};
 use crate::cli::distinct;
 use crate::project::Project;
-use crate::{console, discover, lock_file};
+use crate::{console, discover, kernel, lock_file};
 
 #[derive(Serialize)]
 pub struct Written {
@@ -62,7 +63,9 @@ pub fn write(winners: &[Winner]) -> Result<Vec<Written>> {
 
 /// The files of the crates that derive the kernel, or else the usual one.
 fn lock_paths(project: &Project, derived: &[Description], fingerprint: &str) -> Vec<PathBuf> {
-    let users = derived.iter().filter(|found| found.signature.fingerprint() == fingerprint);
+    let users = derived
+        .iter()
+        .filter(|found| kernel::fingerprint(&found.signature, found.op == Op::Conv) == fingerprint);
     let paths = distinct(users.map(|found| project.lock_path(Some(&found.manifest_folder))));
     if paths.is_empty() { vec![project.lock_path(None)] } else { paths }
 }
@@ -76,7 +79,7 @@ fn line(winner: &Winner) -> Result<(Device, Entry)> {
         Device { microarchitecture: device.microarchitecture.clone(), name: device.device.clone() };
     let entry = Entry {
         fingerprint: problem.fingerprint.clone(),
-        shape: problem.shape.sizes(),
+        shape: problem.size().key().sizes(),
         threads: problem.threads,
         variant: variant.clone(),
         note: printable(&format!("{name}{warning}")).trim().into(),

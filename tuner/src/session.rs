@@ -50,6 +50,9 @@ impl<'a, 's> Session<'a, 's> {
         if cfg!(debug_assertions) && on_cpu {
             console::note("warning: this is a debug build, whose times mislead; use --release");
         }
+        if pools.iter().any(|pool| pool.kernel.is_conv && pool.set.gpu().is_some()) {
+            console::note("note: on a GPU, a convolution's time is that of its matmul alone");
+        }
         let bar = console::progress("timing", budget.as_millis() as u64);
         Self {
             store,
@@ -91,7 +94,7 @@ impl<'a, 's> Session<'a, 's> {
             let knowledge = recall::knowledge(store, (case, case_id), pool, working, fresh)?;
             search::fastest(recorder, working, strategy, &knowledge, allowance)
         })?;
-        if let Some(finding) = &found {
+        if let Some(finding) = found.as_ref().filter(|_| case.has_variants()) {
             self.store.add_winner(finding)?;
         }
         Ok(found)
@@ -119,7 +122,7 @@ impl<'a, 's> Session<'a, 's> {
         self.bar.set_message(format!(
             "{} {} threads={}",
             case.kernel.name(),
-            case.shape,
+            case.size(),
             case.threads
         ));
         let start = Instant::now();
@@ -162,7 +165,8 @@ impl<'a, 's> Session<'a, 's> {
         };
         self.spent += recorder.spent;
         Ok(found.map(|(baseline, Outcome { winner, time, baseline_us, untimed })| {
-            let default_us = (baseline == case.default_variant()).then_some(baseline_us);
+            let default_us =
+                (baseline == case.default_variant() && case.has_variants()).then_some(baseline_us);
             Finding { case, case_id, footprint, variant: winner, time, default_us, untimed }
         }))
     }
@@ -177,7 +181,9 @@ impl<'a, 's> Session<'a, 's> {
             signature: case.kernel.signature.to_string(),
             n: case.shape.n,
             k: case.shape.k,
+            conv: case.conv,
             tensor: case.tensor.clone(),
+            scheme: case.kernel.origin.clone().filter(|_| case.kernel.signature.numerics().repeats),
             weight_mib: self.weight_mib,
         };
         let mut worker = match (last, case.set) {

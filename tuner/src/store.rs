@@ -69,12 +69,12 @@ impl Store {
         let id = random_id();
         let statement = sqlx::query(
             "INSERT INTO cases (id, run_id, fingerprint, scheme, kernel, isa, m, n, k, threads,
-                 default_variant, tensor, packed_bytes, copies)
-             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                 default_variant, tensor, packed_bytes, copies, conv, repeat)
+             VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         )
         .bind(&id)
         .bind(&self.run_id)
-        .bind(case.kernel.signature.fingerprint())
+        .bind(case.kernel.fingerprint())
         .bind(&case.kernel.scheme)
         .bind(case.kernel.struct_names())
         .bind(case.set.name())
@@ -85,7 +85,9 @@ impl Store {
         .bind(case.default_variant().to_string())
         .bind(case.tensor.as_ref().map(|tensor| tensor.layer.name()))
         .bind(footprint.packed_bytes as i64)
-        .bind(footprint.copies as i64);
+        .bind(footprint.copies as i64)
+        .bind(case.conv.map(String::from))
+        .bind(footprint.repeat as i64);
         self.commit([add_kernel(case.kernel), statement])?;
         Ok(id)
     }
@@ -177,7 +179,7 @@ impl Store {
         )
         .bind(random_id())
         .bind(&self.run_id)
-        .bind(kernel.signature.fingerprint())
+        .bind(kernel.fingerprint())
         .bind(case_id)
         .bind(candidate.variant.to_string())
         .bind(&candidate.source_hash)
@@ -273,7 +275,7 @@ fn add_kernel(kernel: &Kernel) -> Statement {
         "INSERT OR IGNORE INTO kernels (fingerprint, signature, activations, generator)
          VALUES (?, ?, ?, ?)",
     )
-    .bind(kernel.signature.fingerprint())
+    .bind(kernel.fingerprint())
     .bind(kernel.signature.to_string())
     .bind(kernel.activations().name())
     .bind(GENERATOR_VERSION)

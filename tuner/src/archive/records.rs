@@ -7,7 +7,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Archive;
 use crate::cli::{WrongUsage, distinct};
+use crate::convolution::Convolution;
 use crate::shape::Shape;
+use crate::size::Size;
 use crate::suggest::did_you_mean;
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
@@ -30,6 +32,8 @@ pub struct Problem {
     pub activations: String,
     #[serde(flatten)]
     pub shape: Shape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conv: Option<Convolution>,
     pub threads: usize,
     pub isa: String,
 }
@@ -65,7 +69,7 @@ impl Archive {
     pub fn winners(&mut self) -> Result<Vec<Winner>> {
         self.select(
             "SELECT * FROM best ORDER BY backend, device, microarchitecture, scheme, kernel,
-                 activations, fingerprint, isa, threads, n, k, m",
+                 activations, fingerprint, isa, threads, n, k, m, conv, repeat",
             &[],
         )
     }
@@ -135,6 +139,10 @@ impl Display for Device {
 }
 
 impl Problem {
+    pub fn size(&self) -> Size {
+        self.conv.map_or(Size::Matmul(self.shape), Size::Conv)
+    }
+
     /// What its user calls the kernel. One that serves a list of schemes needs both names.
     pub fn name(&self) -> String {
         match &self.kernel {

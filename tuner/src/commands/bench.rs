@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::case::{Case, Finding};
+use crate::catalog::{Catalog, Modes};
 use crate::cli::Bench;
 use crate::hardware::Hardware;
-use crate::kernel::{Catalog, Modes};
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::session::Session;

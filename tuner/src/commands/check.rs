@@ -6,13 +6,14 @@ use nibblesmith_dsl::variant::Isa;
 use serde::Serialize;
 
 use crate::archive::records::printable;
-use crate::case::fitting_shapes;
+use crate::case::Case;
+use crate::catalog::{Catalog, Modes};
 use crate::cli::{Backend, Tune};
 use crate::hardware::Set;
-use crate::kernel::{Catalog, Kernel, Modes};
+use crate::kernel::Kernel;
 use crate::model::{Checkpoint, Model};
 use crate::project::Project;
-use crate::shape::Shape;
+use crate::size::Size;
 use crate::variant::Variant;
 use crate::{console, lock_file};
 
@@ -35,22 +36,21 @@ pub fn run(arguments: &Tune) -> Result<()> {
         // Only the cases' shapes matter, so any set will do.
         for case in Model::new(&checkpoint, &catalog, true)?.cases(&[Set::Cpu(Isa::Portable)], &[1])
         {
-            statuses.extend(check(case.kernel, Some(case.shape), arguments)?);
+            statuses.extend(check(case.kernel, Some(case.size()), arguments)?);
         }
     } else {
         let kernels = catalog.selected(Modes::Fastest)?;
-        for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, &arguments.selection)?)
-        {
-            let any = arguments.selection.shapes.is_empty().then_some(None);
-            for shape in shapes.into_iter().map(Some).chain(any) {
-                statuses.extend(check(kernel, shape, arguments)?);
+        for (kernel, sizes) in kernels.iter().zip(Size::asked(&kernels, &arguments.selection)?) {
+            let any = (!arguments.selection.has_sizes()).then_some(None);
+            for size in sizes.into_iter().map(Some).chain(any) {
+                statuses.extend(check(kernel, size, arguments)?);
             }
         }
     }
     if arguments.running.json {
         statuses.iter().try_for_each(console::print_json)?;
     } else {
-        let header = ["kernel", "mode", "MxNxK", "device", "lock file"];
+        let header = ["kernel", "mode", "size", "device", "lock file"];
         console::print_table(&header, &Vec::from_iter(statuses.iter().map(Status::row)))?;
     }
     let stale = statuses.iter().filter(|status| !status.current).count();
@@ -63,24 +63,25 @@ pub fn run(arguments: &Tune) -> Result<()> {
 }
 
 /// A status for each device that was tuned for this back end.
-fn check(kernel: &Kernel, shape: Option<Shape>, arguments: &Tune) -> Result<Vec<Status>> {
+fn check(kernel: &Kernel, size: Option<Size>, arguments: &Tune) -> Result<Vec<Status>> {
     let status = |device, reason: Option<&'static str>| Status {
         kernel: kernel.name(),
         activations: kernel.activations().name(),
         device,
-        shape: shape.map(|shape| shape.to_string()),
+        shape: size.map(|size| size.to_string()),
         current: reason.is_none(),
         reason,
     };
-    let (fingerprint, mut statuses) = (kernel.signature.fingerprint(), Vec::new());
+    let (fingerprint, mut statuses) = (kernel.fingerprint(), Vec::new());
     for (device, mut entries) in lock_file::read(&kernel.lock_path)?.devices {
         entries.retain(|entry| is_asked_for(entry, arguments));
         if entries.is_empty() {
             continue;
         }
-        entries.retain(|entry| shape.is_none_or(|shape| shape.sizes() == entry.shape));
+        let is_fixed = entries.iter().all(|entry| is_fixed(kernel, size, entry));
+        entries.retain(|entry| size.is_none_or(|size| size.key().sizes() == entry.shape));
         let own = Vec::from_iter(entries.iter().filter(|entry| entry.fingerprint == fingerprint));
-        let reason = if own.iter().any(|entry| is_allowed(kernel, entry)) {
+        let reason = if is_fixed || own.iter().any(|entry| is_allowed(kernel, entry)) {
             None
         } else if !own.is_empty() {
             Some("the kernel no longer has that variant")
@@ -106,6 +107,14 @@ fn is_asked_for(entry: &Entry, Tune { selection, running, .. }: &Tune) -> bool {
     backend == selection.backend.name()
         && (sets.is_empty() || sets.iter().any(|asked| asked == set))
         && (running.threads.is_empty() || running.threads.contains(&entry.threads))
+}
+
+/// Whether a problem of this size has no variants where the entry was tuned.
+fn is_fixed(kernel: &Kernel, size: Option<Size>, entry: &Entry) -> bool {
+    match (size, entry.variant()) {
+        (Some(size), Some(it)) => !Case::new(kernel, Set::Cpu(it.tile.isa), 1, size).has_variants(),
+        _ => size.and_then(Size::conv).is_some_and(|conv| conv.0.filter.is_depthwise()),
+    }
 }
 
 fn is_allowed(kernel: &Kernel, entry: &Entry) -> bool {

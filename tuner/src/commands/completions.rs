@@ -1,5 +1,7 @@
 //! `nibblesmith completions`.
 
+use std::sync::LazyLock;
+
 use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Command, CommandFactory};
@@ -9,6 +11,8 @@ use serde_json::json;
 
 use crate::cli::Cli;
 use crate::{console, scheme};
+
+static NAMES: LazyLock<Vec<String>> = LazyLock::new(scheme::built_in_names);
 
 #[derive(Args)]
 pub struct Completions {
@@ -41,7 +45,7 @@ pub fn run(arguments: &Completions) -> Result<()> {
 fn with_names(command: Command) -> Command {
     command.mut_subcommands(with_names).mut_args(|argument| match argument.get_long() {
         Some("scheme") => {
-            argument.value_parser(PossibleValuesParser::new(scheme::built_in_names()))
+            argument.value_parser(PossibleValuesParser::new(NAMES.iter().map(String::as_str)))
         }
         Some("isa") => argument.value_parser(Isa::ALL.map(Isa::name)),
         _ => argument,

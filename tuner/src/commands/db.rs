@@ -127,7 +127,8 @@ impl Filter {
         let mut winners = archive.winners()?;
         let names = |Winner { problem, .. }: &Winner| {
             let structs = problem.kernel.iter().flat_map(|names| names.split(", "));
-            Vec::from_iter(structs.chain([&*problem.scheme]).map(printable))
+            let schemes = [&*problem.scheme].into_iter().chain(problem.scheme.split(':').next());
+            Vec::from_iter(structs.chain(schemes).map(printable))
         };
         let known = distinct(winners.iter().flat_map(names));
         for name in &self.schemes {
@@ -156,7 +157,7 @@ fn list(winners: &[Winner], json: bool) -> Result<()> {
     let header = [
         "kernel",
         "mode",
-        "MxNxK",
+        "size",
         "threads",
         "variant",
         "median us",
@@ -176,7 +177,7 @@ fn list(winners: &[Winner], json: bool) -> Result<()> {
             [
                 problem.name(),
                 problem.activations.clone(),
-                problem.shape.to_string(),
+                problem.size().to_string(),
                 problem.threads.to_string(),
                 winner.variant.clone(),
                 format!("{median_us:.1}"),

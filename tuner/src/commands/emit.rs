@@ -6,12 +6,13 @@ use anyhow::Result;
 use nibblesmith_dsl::variant::{Isa, Tile};
 use serde_json::json;
 
-use crate::case::{Case, fitting_shapes};
+use crate::case::Case;
+use crate::catalog::{Catalog, Modes};
 use crate::cli::{Emit, distinct};
 use crate::hardware::Set;
-use crate::kernel::{Catalog, Kernel, Modes};
+use crate::kernel::Kernel;
 use crate::project::Project;
-use crate::shape::Shape;
+use crate::size::Size;
 use crate::variant::Variant;
 use crate::{console, lock_file, machine};
 
@@ -22,14 +23,19 @@ pub fn run(arguments: &Emit) -> Result<()> {
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
     let mut written: Vec<PathBuf> = Vec::new();
-    for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
-        if shapes.is_empty() && !selection.shapes.is_empty() {
+    for (kernel, sizes) in kernels.iter().zip(Size::asked(&kernels, selection)?) {
+        if sizes.is_empty() && selection.has_sizes() {
             continue;
         }
         for isa in distinct(isas.iter().copied()) {
-            let tiles = tiles(kernel, isa, &shapes)?;
+            let tiles = tiles(kernel, isa, &sizes)?;
             let source = nibblesmith_templates::source(&kernel.signature, isa, &tiles);
-            let name = kernel.name().to_lowercase().replace(", ", "_");
+            let name = kernel
+                .name()
+                .to_lowercase()
+                .replace(", ", "_")
+                .replace([':', ','], "_")
+                .replace('=', "");
             let stem = format!("{name}_{}_{isa}", kernel.activations().name());
             if *json {
                 console::print_json(&json!({ "name": format!("{stem}.rs"), "source": source }))?;
@@ -52,16 +58,16 @@ pub fn run(arguments: &Emit) -> Result<()> {
     Ok(())
 }
 
-/// The tiles that would run at `shapes`, or without any, the default menu.
-fn tiles(kernel: &Kernel, isa: Isa, shapes: &[Shape]) -> Result<Vec<Tile>> {
-    if shapes.is_empty() {
+/// The tiles that would run at `sizes`, or without any, the default menu.
+fn tiles(kernel: &Kernel, isa: Isa, sizes: &[Size]) -> Result<Vec<Tile>> {
+    if sizes.is_empty() {
         return Ok(kernel.space(isa).menu());
     }
     let threads = machine::threads(&[])?[0];
-    let tile = |&shape| {
-        let case = Case { kernel, set: Set::Cpu(isa), threads, shape, tensor: None };
+    let tile = |&size| {
+        let case = Case::new(kernel, Set::Cpu(isa), threads, size);
         let winner = lock_file::winner(&case)?.and_then(Variant::cpu);
-        Ok(winner.unwrap_or_else(|| kernel.space(isa).default_for(shape.m)).tile)
+        Ok(winner.unwrap_or_else(|| kernel.space(isa).default_for(case.shape.m)).tile)
     };
-    Ok(distinct(shapes.iter().map(tile).collect::<Result<Vec<_>>>()?))
+    Ok(distinct(sizes.iter().map(tile).collect::<Result<Vec<_>>>()?))
 }

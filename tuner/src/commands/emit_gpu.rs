@@ -5,12 +5,13 @@ use nibblesmith::gpu::{Dispatch, Element, Fused, Plan, Resource, Target, Tensor}
 use serde::Serialize;
 use serde_json::json;
 
-use crate::case::{default_shapes, fitting_shapes};
+use crate::catalog::{Catalog, Modes};
 use crate::cli::Emit;
 use crate::gpu::{self, Gpu};
-use crate::kernel::{Catalog, Kernel, Modes};
+use crate::kernel::Kernel;
 use crate::project::Project;
 use crate::shape::Shape;
+use crate::size::{default_shapes, fitting_shapes};
 use crate::{console, lock_file};
 
 /// PTX for it runs on every device that the kernels support.
@@ -60,6 +61,13 @@ pub fn run(arguments: &Emit) -> Result<()> {
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
     let mut programs = Vec::new();
     for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
+        if kernel.is_conv {
+            let name = kernel.title();
+            console::note(format_args!(
+                "note: {name} convolves, and only matmuls are emitted for a GPU"
+            ));
+            continue;
+        }
         let shapes = (!selection.shapes.is_empty()).then_some(&shapes[..]);
         for element in selection.elements_or(&[Element::F32]) {
             plan(kernel, &target, element, shapes, &mut programs)?;
@@ -116,7 +124,7 @@ fn plan(
     let rendered = gpu::kernel(&kernel.signature, lock_file::read(&kernel.lock_path)?);
     let tensor = |rows: usize, width: usize| Tensor::new((), element, rows * width);
     for &shape @ Shape { m, n, k } in shapes.unwrap_or(&default_shapes(kernel)) {
-        let matmul = gpu::matrix(&rendered, target, shape)?;
+        let matmul = gpu::matrix((&rendered, &kernel.signature), target, shape)?;
         let plan = matmul.plan(&tensor(m, k), &Fused::none(), &tensor(m, n))?;
         let launch = shapes.map(|_| Launch {
             program: plan.name().into(),

@@ -4,12 +4,13 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
+use nibblesmith_dsl::same_name;
 
 use crate::cli::{WrongUsage, distinct};
 use crate::explain::Explanation;
 use crate::model::Checkpoint;
 use crate::project::Project;
-use crate::scheme::{self, Scheme};
+use crate::scheme::{self, Choice, Scheme};
 use crate::suggest::did_you_mean;
 use crate::{builtin, console};
 
@@ -19,7 +20,7 @@ pub struct Explain {
     /// schemes]
     #[arg(value_name = "SCHEME|MODEL")]
     subjects: Vec<String>,
-    /// A format such as q4_k, a scheme of this crate, or a .rs file; repeatable
+    /// A format such as q4_k or gptq:width=4,group=64, a scheme of this crate, or a .rs file; repeatable
     #[arg(long = "scheme", value_name = "NAME|FILE")]
     schemes: Vec<String>,
     /// Print one JSON object for each scheme
@@ -30,11 +31,15 @@ pub struct Explain {
 pub fn run(Explain { subjects, schemes, json }: &Explain) -> Result<()> {
     let (models, names): (Vec<_>, Vec<_>) = subjects.iter().partition(|it| is_model(it));
     ensure!(models.len() < 2, WrongUsage(format!("give one model, not {}", models.len())));
-    let mut names = distinct(names.into_iter().chain(schemes).map(String::as_str));
+    let mut names = distinct(names.into_iter().chain(schemes).cloned());
     let is_list = names.is_empty() && models.is_empty();
     let project = if names.is_empty() { None } else { Some(Project::locate()?) };
     if names.is_empty() {
-        names = if is_list { scheme::built_in_names() } else { builtin::COMMON.into() };
+        names = if is_list {
+            scheme::built_in_names()
+        } else {
+            builtin::COMMON.map(String::from).into()
+        };
     }
     let workspace = project.as_ref().filter(|it| it.workspace.is_some()).map(|it| &*it.root);
     let found = names.iter().map(|name| named(name, workspace)).collect::<Result<Vec<_>>>()?;
@@ -54,20 +59,22 @@ pub fn run(Explain { subjects, schemes, json }: &Explain) -> Result<()> {
 }
 
 fn is_model(subject: &str) -> bool {
-    let is_folder = || Path::new(subject).exists() && Scheme::built_in(subject).is_none();
-    !scheme::is_file(subject) && (subject.contains(['.', '/', '\\']) || is_folder())
+    let is_known = || scheme::built_in_names().iter().any(|name| same_name(name, subject));
+    let is_path = subject.contains(['.', '/', '\\']) || Path::new(subject).exists() && !is_known();
+    is_path && !subject.ends_with(".rs") && (!subject.contains('=') || Path::new(subject).exists())
 }
 
-fn named(name: &str, workspace: Option<&Path>) -> Result<Vec<Scheme>> {
-    if scheme::is_file(name) {
-        return Scheme::in_file(name.as_ref());
+fn named(text: &str, workspace: Option<&Path>) -> Result<Vec<Scheme>> {
+    let choice = Choice::parse(text)?;
+    if choice.is_file() {
+        return choice.in_file();
     }
-    let own = workspace.map_or(Vec::new(), |folder| Scheme::in_folder(folder, name));
+    let own = workspace.map_or(Vec::new(), |folder| choice.in_folder(folder));
     if !own.is_empty() {
         return own.into_iter().collect();
     }
-    let known = scheme::built_in_names();
-    let Some(scheme) = Scheme::built_in(name) else {
+    let Some(scheme) = choice.built_in()? else {
+        let (name, known) = (choice.name, scheme::built_in_names());
         let (list, hint) = (known.join(", "), did_you_mean(name, &known));
         bail!(WrongUsage(format!(
             "no scheme is named `{name}`; give a .rs file or one of {list}{hint}"

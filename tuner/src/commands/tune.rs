@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::budget::Budget;
 use crate::case::{Case, Finding, to_nanosecond};
+use crate::catalog::{Catalog, Modes};
 use crate::cli::{Tune, distinct};
 use crate::compiler::Compiler;
 use crate::hardware::Hardware;
-use crate::kernel::{Catalog, Modes};
 use crate::model::{Checkpoint, Model};
 use crate::pool::{self, Pool};
 use crate::project::Project;
@@ -187,7 +187,7 @@ fn print(hardware: &Hardware, findings: &[Finding], is_locked: bool, json: bool)
     }
     if json {
         return findings.iter().try_for_each(|finding| {
-            let mut line = finding.line(is_locked);
+            let mut line = finding.line(is_locked && finding.case.has_variants());
             line.default_us = finding.default_us.map(to_nanosecond);
             console::print_json(&line)
         });

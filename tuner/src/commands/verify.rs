@@ -4,13 +4,14 @@ use anyhow::{Result, ensure};
 use nibblesmith_dsl::variant::Isa;
 use serde::Serialize;
 
-use crate::case::{fitting_shapes, require_memory};
+use crate::case::require_memory;
+use crate::catalog::{Catalog, Modes};
 use crate::cli::{Verify, distinct};
 use crate::hardware::{Hardware, Set};
-use crate::kernel::{Catalog, Modes};
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::shape::Shape;
+use crate::size::Size;
 use crate::variant::Variant;
 use crate::{console, machine};
 
@@ -36,18 +37,24 @@ pub fn run(arguments: &Verify) -> Result<()> {
     let threads = if running.threads.is_empty() { &DEFAULT_THREADS[..] } else { &running.threads };
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::All)?;
-    for shape @ &Shape { m, n, k } in &selection.shapes {
-        require_memory(&shape.to_string(), (8 * m * (k + n) + 2 * n * k) as u64)?;
+    let asked = Size::asked(&kernels, selection)?;
+    for size in asked.iter().flatten() {
+        let Shape { m, n, k } = size.shape();
+        let inputs = size.conv().map_or(m * k, |conv| conv.0.input_len());
+        require_memory(
+            &size.to_string(),
+            inputs.saturating_mul(8).saturating_add(8 * m * n + 2 * n * k) as u64,
+        )?;
     }
     let mut pools = Vec::new();
-    for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
+    for (kernel, sizes) in kernels.iter().zip(asked) {
         for &isa in &isas {
             let pool = Pool::new(
                 kernel,
                 Set::Cpu(isa),
                 kernel.space(isa).variants().into_iter().map(Variant::Cpu),
             );
-            pools.push(Pool { shapes: shapes.clone(), ..pool });
+            pools.push(Pool { sizes: sizes.clone(), ..pool });
         }
     }
     let runs = |pool: &Pool| matches!(pool.set, Set::Cpu(isa) if machine::obstacle(isa).is_none());
@@ -88,6 +95,6 @@ fn line<'a>(pool: &Pool<'a>) -> Line<'a> {
 
 fn row(pool: &Pool) -> Vec<String> {
     let Line { activations, isa, passed, failed, skipped, .. } = line(pool);
-    let names = [pool.kernel.name(), activations.into(), isa];
+    let names = [pool.kernel.title(), activations.into(), isa];
     names.into_iter().chain([passed, failed, skipped].map(|count| count.to_string())).collect()
 }

@@ -6,14 +6,16 @@ use nibblesmith_dsl::lock::Lock;
 use serde::Serialize;
 
 use crate::candidate::{Failure, FailureKind};
-use crate::case::{fitting_shapes, require_memory};
+use crate::case::require_memory;
+use crate::catalog::{Catalog, Modes};
 use crate::cli::Verify;
 use crate::gpu::design::{Design, Entry};
 use crate::gpu::{self, Cubins, Gpu, GpuLabel, Trial};
 use crate::hardware::Hardware;
-use crate::kernel::{Catalog, Kernel, Modes};
+use crate::kernel::Kernel;
 use crate::project::Project;
 use crate::shape::Shape;
+use crate::size::fitting_shapes;
 use crate::store::Store;
 use crate::{console, pool};
 

@@ -7,9 +7,10 @@ use serde::Serialize;
 
 use crate::archive::records::printable;
 use crate::case::Case;
+use crate::catalog::{Catalog, Modes};
 use crate::cli::Why;
+use crate::convolution::Convolution;
 use crate::hardware::{Hardware, Set};
-use crate::kernel::{Catalog, Modes};
 use crate::project::Project;
 use crate::shape::Shape;
 use crate::variant::Variant;
@@ -23,6 +24,8 @@ struct Explanation {
     activations: &'static str,
     #[serde(flatten)]
     shape: Shape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    conv: Option<Convolution>,
     threads: usize,
     variant: String,
     tuned: bool,
@@ -52,7 +55,7 @@ pub fn run(Why { selection, threads, json }: &Why) -> Result<()> {
 }
 
 fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation> {
-    let (kernel, fingerprint) = (case.kernel, case.kernel.signature.fingerprint());
+    let (kernel, fingerprint) = (case.kernel, case.kernel.fingerprint());
     let path = project.shorten(&kernel.lock_path).display().to_string();
     let built_in = lock_file::read(&kernel.lock_path)?;
     let given = run_time_lock()?.map_or_else(Lock::default, |lock| Lock::clone(&lock));
@@ -100,6 +103,7 @@ fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation>
     }
     let reason = match winner {
         Some((_, file)) => format!("the winner in {file}"),
+        None if !case.has_variants() => "such a convolution has one kernel only".into(),
         None if !entries.is_empty() => "the default, since no entry applies".into(),
         None if kernel.lock_path.exists() => format!("the default, since {path} lacks this kernel"),
         None => format!("the default, since there is no {path}"),
@@ -108,8 +112,10 @@ fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation>
         kernel: kernel.name(),
         activations: kernel.activations().name(),
         shape: case.shape,
+        conv: case.conv,
         threads: case.threads,
-        variant: winner.map_or_else(|| case.default_variant(), |(variant, _)| variant).to_string(),
+        variant: case
+            .name_of(winner.map_or_else(|| case.default_variant(), |(variant, _)| variant)),
         tuned: winner.is_some(),
         reason,
         entries,
@@ -126,7 +132,8 @@ fn obstacle(
     let variant = entry.variant.parse::<Variant>().ok();
     let alone = Lock { devices: [(device.clone(), vec![entry.clone()])].into() };
     Ok(Some(match (variant, case.set) {
-        _ if entry.fingerprint != case.kernel.signature.fingerprint() => {
+        _ if !case.has_variants() => "this convolution has no variants",
+        _ if entry.fingerprint != case.kernel.fingerprint() => {
             "stale: it was tuned for other numerics, another mode or another generator"
         }
         _ if device.microarchitecture != here.microarchitecture => {
@@ -147,7 +154,8 @@ fn obstacle(
 
 impl Explanation {
     fn print(&self) -> Result<()> {
-        let Self { kernel, activations, shape, threads, variant, reason, .. } = self;
+        let Self { kernel, activations, shape, conv, threads, variant, reason, .. } = self;
+        let shape = conv.map_or_else(|| shape.to_string(), String::from);
         console::print(format_args!(
             "{kernel} {activations} {shape} threads={threads} gets {variant}: {reason}"
         ))?;

@@ -1,5 +1,7 @@
 //! How far a model's weights move when they are quantized.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
@@ -43,19 +45,25 @@ struct Tensor {
 impl Errors {
     /// Over every weight of the matmuls that can be read, and that the scheme fits.
     pub fn measure(checkpoint: &Checkpoint, scheme: &Scheme) -> Result<Self> {
-        let is_readable =
-            |layer: &&Layer| layer.float_format().is_some() || layer.scheme().is_some();
-        let (mut layers, unread): (Vec<_>, Vec<_>) = checkpoint.layers().partition(is_readable);
+        let mut obstacles = BTreeMap::new();
+        let mut obstacle = |layer: &Layer| {
+            let unknown = || layer.scheme().err().map(|error| format!("{error:#}"));
+            let unknown = obstacles.entry(layer.format()).or_insert_with(unknown).clone();
+            layer.doubt().map(String::from).or(unknown)
+        };
+        let (mut layers, unread): (Vec<_>, Vec<_>) =
+            checkpoint.layers().partition(|layer| obstacle(layer).is_none());
         if let Some(first) = unread.first() {
-            let (count, format, name) = (unread.len(), first.format(), first.name());
-            let reason = format!("{count} tensors cannot be read, such as {name:?} in {format:?}");
+            let (count, name, cause) =
+                (unread.len(), first.name(), obstacle(first).unwrap_or_default());
+            let reason = format!("{count} tensors cannot be read, such as {name:?}: {cause}");
             ensure!(!layers.is_empty(), "{}: {reason}", checkpoint.path.display());
             console::note(format_args!("note: {reason}"));
         }
-        let block = scheme.numerics.block;
-        checkpoint.note_misfits(&layers, scheme.name(), block)?;
+        let block = scheme.granule();
+        checkpoint.note_misfits(&layers, &scheme.origin.label(), block)?;
         layers.retain(|layer| layer.shape[1].is_multiple_of(block));
-        if layers.iter().any(|layer| layer.float_format().is_none()) {
+        if layers.iter().any(|layer| !layer.is_float()) {
             console::note("note: weights that are quantized already count as they decode");
         }
         let bar = console::progress("quantizing", layers.len() as u64);

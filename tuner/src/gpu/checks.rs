@@ -39,11 +39,13 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(signature: &Signature) -> Self {
+        let matrix = values::matrix(signature.numerics(), [0; 2], 1);
+        let coherent = |records| values::coherent(signature, &matrix, records);
         Self {
             signature: signature.clone(),
             kernel: super::kernel(signature, Lock::default()),
-            random: values::random_weights(signature.numerics()),
-            degenerate: degenerate_weights(signature.numerics()),
+            random: coherent(values::random_weights(signature.numerics())),
+            degenerate: coherent(degenerate_weights(signature.numerics())),
             references: Vec::new(),
         }
     }
@@ -101,7 +103,7 @@ impl Checker {
 
     fn dequantize(&self, device: &mut impl Device, trial: &KernelTrial) -> Result<()> {
         let (Shape { n, k, .. }, numerics) = (trial.shape, self.signature.numerics());
-        let layout = RecordLayout::new(numerics);
+        let layout = RecordLayout::new(&numerics.bound_to(&values::matrix(numerics, [n, k], 1)));
         let (mut words, mut weights) = (layout.storage(), vec![0.0; n * k]);
         for (index, block) in weights.chunks_mut(numerics.block).enumerate() {
             let blocks = k / numerics.block;
@@ -182,7 +184,10 @@ impl Checker {
     }
 
     fn matrix(&self, device: &impl Device, trial: &KernelTrial, shape: Shape) -> Result<Matmul> {
-        Ok(forced(&super::matrix(&self.kernel, device.target(), shape)?, trial.variant))
+        Ok(forced(
+            &super::matrix((&self.kernel, &self.signature), device.target(), shape)?,
+            trial.variant,
+        ))
     }
 
     fn reference(&mut self, device: &impl Device, shape: Shape, input: Element) -> Rc<Product> {

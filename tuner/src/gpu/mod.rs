@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use nibblesmith::gpu::{Backend, Element, Matmul, Target};
-use nibblesmith::internal::gpu::{GpuKernel, description, matmul_for};
+use nibblesmith::internal::gpu::{GpuKernel, description, matmul_of};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Problem, Variant};
 use nibblesmith_dsl::lock::{self, Lock};
@@ -36,6 +36,7 @@ pub use station::{Station, open};
 pub use trial::{Check, KernelTrial, Trial};
 
 use crate::shape::Shape;
+use crate::worker::values;
 
 /// What weights must fill to be out of a cache of unknown size.
 const UNKNOWN_CACHE_MIB: u64 = 256;
@@ -150,8 +151,13 @@ pub fn kernel(signature: &Signature, lock: Lock) -> Arc<GpuKernel> {
     unsafe { GpuKernel::rendered(signature, lock, nibblesmith_templates::gpu_body) }
 }
 
-pub fn matrix(kernel: &Arc<GpuKernel>, target: &Target, shape: Shape) -> Result<Matmul> {
-    Ok(matmul_for(kernel.clone(), target, [shape.n, shape.k])?)
+/// For weights in order, whose blocks share nothing.
+pub fn matrix(
+    (kernel, signature): (&Arc<GpuKernel>, &Signature),
+    target: &Target,
+    Shape { n, k, .. }: Shape,
+) -> Result<Matmul> {
+    Ok(matmul_of(kernel.clone(), target, &values::matrix(signature.numerics(), [n, k], 1))?)
 }
 
 /// What every device of a back end can do.

@@ -3,7 +3,8 @@
 use anyhow::{Result, bail};
 use nibblesmith::gpu::{Backend, Element};
 use nibblesmith_dsl::gpu::bound::{self, Expected};
-use nibblesmith_dsl::numerics::{FloatFormat, Numerics};
+use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics};
 use nibblesmith_dsl::record::RecordLayout;
 use nibblesmith_dsl::signature::Signature;
 
@@ -37,30 +38,46 @@ impl Product {
         if backend == Backend::Cuda && shape.m > 7 {
             x[7 * shape.k + shape.k / 2] = f32::NAN;
         }
-        Self::new(signature, w, shape, x, [shape.m, shape.n])
+        let matrix = values::matrix(signature.numerics(), [shape.n, shape.k], 1);
+        Self::new(signature, (&matrix, w), x, [shape.m, shape.n])
     }
 
     /// With random activations, known in a sample that has the first and last rows and columns.
     pub fn sampled(signature: &Signature, w: &Records, shape: Shape, input: Element) -> Self {
+        let matrix = values::matrix(signature.numerics(), [shape.n, shape.k], 1);
+        Self::sampled_of(signature, &matrix, w, shape.m, input)
+    }
+
+    pub fn sampled_of(
+        signature: &Signature,
+        matrix: &Matrix,
+        w: &Records,
+        m: usize,
+        input: Element,
+    ) -> Self {
         // Small, so that sums stay within `f16`.
-        let x = array::random(shape.m * shape.k, input, 0).iter().map(|x| x / 16.0).collect();
-        Self::new(signature, w, shape, array::rounded(x, input), SAMPLED)
+        let x = array::random(m * matrix.k, input, 0).iter().map(|x| x / 16.0).collect();
+        Self::new(signature, (matrix, w), array::rounded(x, input), SAMPLED)
     }
 
     fn new(
         signature: &Signature,
-        w: &Records,
-        shape: Shape,
+        (matrix, w): (&Matrix, &Records),
         x: Vec<f32>,
         most: [usize; 2],
     ) -> Self {
+        let shape = Shape { m: x.len() / matrix.k, n: matrix.n, k: matrix.k };
         let (rows, columns) = (sample(shape.m, most[0]), sample(shape.n, most[1]));
         let chosen: Vec<f32> =
             rows.iter().flat_map(|row| &x[row * shape.k..][..shape.k]).copied().collect();
-        let sizes = [rows.len(), columns.len(), shape.k];
-        let expected = bound::matmul(signature, sizes, &chosen, |column, block, lane, words| {
-            w(columns[column], block, lane, words)
-        });
+        let matrix = &Matrix { n: columns.len(), ..matrix.clone() };
+        let expected = bound::matmul_of(
+            signature,
+            matrix,
+            rows.len(),
+            &chosen,
+            |column, block, lane, words| w(columns[column], block, lane, words),
+        );
         Self { x, rows, columns, expected }
     }
 
@@ -105,6 +122,9 @@ pub fn require_admitted(
 /// [`values::extreme_weights`], with some rows whose scales are zero, tiny or huge.
 pub fn degenerate_weights(numerics: &Numerics) -> Records {
     let (extreme, layout) = (values::extreme_weights(numerics), RecordLayout::new(numerics));
+    if matches!(numerics.map, Map::Plain(_)) {
+        return extreme;
+    }
     let (part, count) = (layout.scale.float, numerics.block / layout.scale.float.group);
     // `f16` has a subnormal, and its greatest. The others have 2^-40 and 2^20.
     let [tiny, huge] = match numerics.scale.float.format {

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, ensure};
 use nibblesmith::gpu::{Element, Fused, Matmul, Plan};
-use nibblesmith::internal::gpu::{forced, pack_records};
+use nibblesmith::internal::gpu::{forced, matmul_of, pack_records};
 use nibblesmith_dsl::gpu::Variant;
 use nibblesmith_dsl::lock::Lock;
+use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::signature::Signature;
 
 use super::array::{Array, Form};
@@ -28,6 +29,7 @@ const MAX_CALLS: f64 = 256.0;
 
 pub struct Timer<D: Device> {
     signature: Signature,
+    matrix: Matrix,
     records: Records,
     matmul: Matmul,
     // Before the weights, so that recordings are dropped before what they refer to.
@@ -55,19 +57,22 @@ struct Batch<D: Device> {
 impl<D: Device> Timer<D> {
     pub fn new(device: &mut D, setup: &TimeSetup) -> Result<Self> {
         let signature: Signature = setup.signature.parse().map_err(Error::msg)?;
-        let records = values::weights_to_time(signature.numerics(), setup)?;
+        let (matrix, records) = values::weights_to_time(&signature, setup)?;
         let kernel = super::kernel(&signature, Lock::default());
-        let matmul =
-            super::matrix(&kernel, device.target(), Shape { m: 1, n: setup.n, k: setup.k })?;
+        let matmul = matmul_of(kernel, device.target(), &matrix)?;
         let shards = pack_records(&matmul, &records)?;
         let count = copies_to_fill(setup.weight_mib, matmul.size_in_bytes() as u64);
         let copies =
             (0..count).map(|_| device.upload_weights(&matmul, &shards)).collect::<Result<_>>()?;
-        Ok(Self { signature, records, matmul, problem: None, copies })
+        Ok(Self { signature, matrix, records, matmul, problem: None, copies })
     }
 
     pub fn footprint(&self) -> Footprint {
-        Footprint { packed_bytes: self.matmul.size_in_bytes(), copies: self.copies.len() }
+        Footprint {
+            packed_bytes: self.matmul.size_in_bytes(),
+            copies: self.copies.len(),
+            repeat: self.matrix.repeat,
+        }
     }
 
     pub fn sample(
@@ -101,7 +106,8 @@ impl<D: Device> Timer<D> {
     }
 
     fn pose(&self, device: &mut D, shape: Shape, element: Element) -> Result<Problem<D>> {
-        let product = Product::sampled(&self.signature, &self.records, shape, element);
+        let product =
+            Product::sampled_of(&self.signature, &self.matrix, &self.records, shape.m, element);
         let x = device.array(Form::dense(element, shape.m, shape.k), &product.x)?;
         let y = device.poisoned(Form::dense(element, shape.m, shape.n))?;
         Ok(Problem { batches: HashMap::new(), product, x, y })

@@ -84,7 +84,7 @@ impl KernelTrial {
     /// A plan with the program that it runs.
     pub fn plan(&self, kernel: &Arc<GpuKernel>, target: &Target) -> Result<Plan> {
         let Self { variant, output, shape: shape @ Shape { m, n, k }, .. } = *self;
-        let matmul = forced(&super::matrix(kernel, target, shape)?, variant);
+        let matmul = forced(&super::matrix((kernel, &self.signature), target, shape)?, variant);
         if self.check == Check::Dequantize {
             return Ok(matmul.plan_dequantize(&Form::dense(output, n, k).tensor(()))?);
         }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use nibblesmith_dsl::numerics::FloatFormat;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -40,8 +41,12 @@ pub enum Settings {
     Gguf {
         experts_used: Option<usize>,
     },
-    /// Its `config.json`, or null.
-    Safetensors(Value),
+    /// Its `config.json`, and the part of that or of another file that is about quantization. Either
+    /// may be null.
+    Safetensors {
+        config: Value,
+        quantization: Value,
+    },
 }
 
 impl Files {
@@ -61,9 +66,29 @@ impl Files {
         }
         Ok(Self { path: path.into(), tensors, settings })
     }
+
+    /// `None` for GGUF, whose tensors stand alone.
+    pub fn quantization(&self) -> Option<&Value> {
+        let Settings::Safetensors { quantization, .. } = &self.settings else { return None };
+        Some(quantization)
+    }
 }
 
 impl Stored {
+    pub fn float_format(&self) -> Option<FloatFormat> {
+        let formats = [FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32];
+        formats.into_iter().find(|format| format.name() == self.ty)
+    }
+
+    /// One of `count` equal parts of its values.
+    pub fn floats(&self, index: usize, count: usize) -> Result<Vec<f32>> {
+        let complaint = || format!("{:?} is {:?}, not f16, bf16 or f32", self.name, self.ty);
+        let format = self.float_format().with_context(complaint)?;
+        let bits = |bytes: &[u8]| bytes.iter().rfold(0, |bits, &byte| bits << 8 | u32::from(byte));
+        let bytes = self.read_part(index, count)?;
+        Ok(bytes.chunks(format.bytes()).map(|bytes| format.value(bits(bytes))).collect())
+    }
+
     /// One of `count` equal parts of its bytes.
     pub fn read_part(&self, index: usize, count: usize) -> Result<Vec<u8>> {
         let length = (self.bytes.end - self.bytes.start) / count as u64;

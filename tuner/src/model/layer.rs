@@ -1,19 +1,25 @@
 //! The weights of one matmul of a model.
 
-use anyhow::{Context, Result, ensure};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::numerics::FloatFormat;
+use nibblesmith_dsl::types::Type;
 use serde::{Deserialize, Serialize};
 
 use super::files::{Files, Stored};
+use super::quantized::{Module, Parts, module_of};
 use super::roles::{Role, Roles};
 use crate::case::require_memory;
-use crate::scheme::{Origin, Scheme, Weights};
+use crate::scheme::{Kind, Origin, Scheme, Tensors, Weights};
 use crate::shape::MAX_SIZE;
 
 /// A matrix, or a stack of them, in a model's files.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Layer {
-    pub tensor: Stored,
+    /// Its weights, or their codes.
+    tensor: Stored,
+    parts: Option<Parts>,
     pub shape: [usize; 2],
     pub held: usize,
     is_transposed: bool,
@@ -30,23 +36,31 @@ pub struct ModelTensor {
 impl Layer {
     pub fn all(files: &Files) -> Result<Vec<(Self, Role)>> {
         let (roles, mut layers) = (Roles::of(files), Vec::new());
+        let tensors = &BTreeMap::from_iter(files.tensors.iter().map(|it| (&*it.name, it)));
         for tensor in files.tensors.iter().filter(|tensor| !tensor.shape.contains(&0)) {
             let (name, &[ref stack @ .., rows, columns]) = (&tensor.name, &tensor.shape[..]) else {
                 continue;
             };
             let is_fused = stack.len() == 1 && name.contains(".experts.") && name.ends_with("proj");
-            let Some(module) = name.strip_suffix(".weight").or(is_fused.then_some(name)) else {
-                continue;
-            };
-            let held = stack.iter().product();
+            let Some(module) = module_of(name).or(is_fused.then_some(name)) else { continue };
+            // These have a dimension for the bytes of a group.
+            let extra = usize::from(name.ends_with("_blocks"));
+            let held = stack.iter().rev().skip(extra).product();
             let Some(role) = roles.role(module, held) else { continue };
-            let is_transposed = roles.is_transposed(module);
-            let shape @ [n, k] = if is_transposed { [columns, rows] } else { [rows, columns] };
+            let config = files.quantization();
+            let found =
+                config.map(|config| Module { name: module, tensors, config }.recognize(tensor));
+            let is_transposed = roles.is_transposed(module) && tensor.float_format().is_some();
+            let (parts, shape @ [n, k]) = match found.transpose()?.flatten() {
+                Some((parts, shape)) => (Some(parts), shape),
+                None => (None, if is_transposed { [columns, rows] } else { [rows, columns] }),
+            };
+            let fits = |size| (1..=MAX_SIZE).contains(size);
             ensure!(
-                n.max(k) <= MAX_SIZE,
-                "the tensor {name:?} is {n}x{k}, beyond {MAX_SIZE} a side"
+                shape.iter().all(fits),
+                "the tensor {name:?} is {n}x{k}, but a side is 1 to {MAX_SIZE}"
             );
-            layers.push((Self { tensor: tensor.clone(), shape, held, is_transposed }, role));
+            layers.push((Self { tensor: tensor.clone(), parts, shape, held, is_transposed }, role));
         }
         ensure!(!layers.is_empty(), "{} has no matmul tensor", files.path.display());
         Ok(layers)
@@ -56,19 +70,26 @@ impl Layer {
         &self.tensor.name
     }
 
-    /// What the model calls its format.
-    pub fn format(&self) -> &str {
-        &self.tensor.ty
+    /// Layers for which this is the same have the same [`scheme`](Self::scheme).
+    pub fn format(&self) -> String {
+        self.parts.as_ref().map_or_else(|| self.tensor.ty.clone(), |parts| parts.origin.label())
     }
 
-    pub fn float_format(&self) -> Option<FloatFormat> {
-        let formats = [FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32];
-        formats.into_iter().find(|format| format.name() == self.format())
+    pub fn is_float(&self) -> bool {
+        self.parts.is_none() && self.tensor.float_format().is_some()
     }
 
-    /// That of its format, if this version has it.
-    pub fn scheme(&self) -> Option<Scheme> {
-        Scheme::built_in(self.format())
+    pub fn scheme(&self) -> Result<Scheme> {
+        match &self.parts {
+            Some(parts) => parts.origin.open(),
+            None => Scheme::of_format(&self.tensor.ty)
+                .context("this version does not have their format"),
+        }
+    }
+
+    /// Why its values are not known, if its format is.
+    pub fn doubt(&self) -> Option<&str> {
+        self.parts.as_ref()?.doubt.as_deref()
     }
 
     /// One matrix of the stack as `[N, K]` floats.
@@ -76,23 +97,44 @@ impl Layer {
         let [n, k] = self.shape;
         // The floats, their records and a second copy.
         require_memory(&format!("the tensor {:?}", self.name()), 12 * n as u64 * k as u64)?;
-        let Some(format) = self.float_format() else { return Ok(self.weights(index)?.values()) };
-        let (bytes, size) = (self.tensor.read_part(index, self.held)?, format.bytes());
-        let value = |at: usize| {
-            let at = if self.is_transposed { at % k * n + at / k } else { at };
-            let bytes = bytes[at * size..][..size].iter();
-            format.value(bytes.rfold(0, |bits, &byte| bits << 8 | u32::from(byte)))
-        };
-        Ok((0..n * k).map(value).collect())
+        if let Some(doubt) = self.doubt() {
+            bail!("{doubt}");
+        } else if !self.is_float() {
+            return Ok(self.weights(index)?.values());
+        }
+        let stored = self.tensor.floats(index, self.held)?;
+        let transposed = || (0..n * k).map(|at| stored[at % k * n + at / k]).collect();
+        Ok(if self.is_transposed { transposed() } else { stored })
     }
 
     /// One matrix of the stack in its own format.
     fn weights(&self, index: usize) -> Result<Weights> {
-        let scheme = self.scheme().context("its format is not built in")?;
-        if self.is_transposed && self.float_format().is_some() {
-            return scheme.quantize(&self.values(index)?, self.shape);
+        let scheme = self.scheme()?;
+        let weights = match (&scheme.kind, &self.parts) {
+            (Kind::Tensors(tensors), Some(parts)) => self.read_parts(tensors, parts, index)?,
+            (Kind::Blocks(blocks), _) if !self.is_transposed => {
+                blocks.read(&self.tensor.read_part(index, self.held)?, self.shape)?
+            }
+            _ => scheme.quantize(&self.values(index)?, self.shape)?,
+        };
+        Ok(weights)
+    }
+
+    fn read_parts(&self, scheme: &Tensors, parts: &Parts, index: usize) -> Result<Weights> {
+        let mut found = BTreeMap::new();
+        for member in &scheme.declaration.members {
+            let Some(tensor) = parts.tensors.get(&member.name) else { continue };
+            let is_widened = member.ty == Some(Type::Float(FloatFormat::F32));
+            let read = if is_widened && tensor.float_format().is_some() {
+                let floats = tensor.floats(index, self.held)?;
+                ("f32", floats.into_iter().flat_map(f32::to_le_bytes).collect())
+            } else {
+                (&*tensor.ty, tensor.read_part(index, self.held)?)
+            };
+            found.insert(&*member.name, read);
         }
-        scheme.read(&self.tensor.read_part(index, self.held)?, self.shape)
+        let settings = parts.origin.settings.clone().into_iter().chain(parts.own.clone()).collect();
+        Tensors::new(scheme.declaration.clone(), &settings)?.read(&found, self.shape)
     }
 }
 

@@ -4,6 +4,7 @@ mod files;
 mod gguf;
 mod layer;
 pub mod names;
+mod quantized;
 mod roles;
 mod safetensors;
 mod summary;
@@ -18,11 +19,13 @@ use self::files::Files;
 pub use self::layer::{Layer, ModelTensor};
 use self::roles::Role;
 use crate::case::Case;
+use crate::catalog::{Catalog, Modes};
 use crate::cli::WrongUsage;
 use crate::hardware::Set;
-use crate::kernel::{Catalog, Kernel, Modes};
+use crate::kernel::Kernel;
 use crate::scheme::Origin;
 use crate::shape::Shape;
+use crate::size::Size;
 use crate::{builtin, console};
 
 /// The ways a model is run, each with the tokens that it takes at once.
@@ -88,7 +91,7 @@ impl Model {
     pub fn new(checkpoint: &Checkpoint, catalog: &Catalog, can_compile: bool) -> Result<Self> {
         let (path, lacking) = (checkpoint.path.clone(), BTreeMap::new());
         let mut model = Self { path, kernels: Vec::new(), versions: Vec::new(), lacking };
-        let floats = Vec::from_iter(checkpoint.layers().filter(|it| it.float_format().is_some()));
+        let floats = Vec::from_iter(checkpoint.layers().filter(|it| it.is_float()));
         let mut targets = Vec::new();
         if catalog.names_schemes() {
             let complaint = format!(
@@ -96,8 +99,8 @@ impl Model {
                 model.path.display()
             );
             ensure!(!floats.is_empty(), WrongUsage(complaint));
-            for kernel in catalog.selected(Modes::Fastest)? {
-                checkpoint.note_misfits(&floats, &kernel.scheme, kernel.block())?;
+            for kernel in catalog.selected(Modes::Fastest)?.into_iter().filter(|it| !it.is_conv) {
+                checkpoint.note_misfits(&floats, &kernel.scheme, kernel.granule)?;
                 targets.push(Some((catalog.origin(&kernel)?, kernel)));
             }
         } else {
@@ -124,8 +127,8 @@ impl Model {
     ) -> Result<()> {
         let (mut matmuls, mut known) = (Vec::new(), BTreeMap::new());
         for (layer, role) in &checkpoint.layers {
-            let fits = |kernel: &Kernel| layer.shape[1].is_multiple_of(kernel.block());
-            let target = target.as_ref().filter(|it| layer.float_format().is_some() && fits(&it.1));
+            let fits = |kernel: &Kernel| layer.shape[1].is_multiple_of(kernel.granule);
+            let target = target.as_ref().filter(|it| layer.is_float() && fits(&it.1));
             let kernel = match target {
                 Some((_, kernel)) => Ok(kernel),
                 None => known
@@ -141,8 +144,9 @@ impl Model {
                     matmuls.push(Matmul { kernel: self.index_of(kernel), tensor, role: *role });
                 }
                 Err(reason) => {
-                    let format = target.map_or(layer.format(), |(_, kernel)| &kernel.scheme);
-                    let names = self.lacking.entry((format.into(), reason)).or_default();
+                    let format =
+                        target.map_or_else(|| layer.format(), |(_, kernel)| kernel.scheme.clone());
+                    let names = self.lacking.entry((format, reason)).or_default();
                     if !names.iter().any(|name| name == layer.name()) {
                         names.push(layer.name().into());
                     }
@@ -176,7 +180,10 @@ impl Model {
             for &set in sets {
                 for &(shape, tensor) in shapes.values() {
                     let tensor = || Some(tensor.clone());
-                    let case = |&threads| Case { kernel, set, threads, shape, tensor: tensor() };
+                    let case = |&threads| Case {
+                        tensor: tensor(),
+                        ..Case::new(kernel, set, threads, Size::Matmul(shape))
+                    };
                     cases.extend(threads.iter().map(case));
                 }
             }
@@ -209,8 +216,7 @@ impl Model {
 
 /// The kernel for a layer in the format that it has, or why there is none.
 fn stored_kernel(layer: &Layer, catalog: &Catalog) -> Result<Kernel, String> {
-    let scheme = layer.scheme().ok_or("this version does not have their format")?;
-    catalog.for_scheme(&scheme).map_err(|error| error.to_string())
+    layer.scheme().and_then(|scheme| catalog.for_scheme(&scheme)).map_err(|error| error.to_string())
 }
 
 fn runnable<'a>(
@@ -218,8 +224,8 @@ fn runnable<'a>(
     layer: &Layer,
     can_compile: bool,
 ) -> Result<&'a Kernel, String> {
-    if !layer.shape[1].is_multiple_of(kernel.block()) {
-        Err(format!("their rows are not whole blocks of {}", kernel.block()))
+    if !layer.shape[1].is_multiple_of(kernel.granule) {
+        Err(format!("their rows are not whole blocks of {}", kernel.granule))
     } else if !can_compile && !builtin::has_menu(&kernel.signature) {
         Err("this program does not carry their kernels, and rustc was not found".into())
     } else {

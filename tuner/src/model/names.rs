@@ -34,5 +34,6 @@ fn ranges(numbers: &[u32]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     });
-    format!("{{{}}}", Vec::from_iter(runs).join(","))
+    let list = Vec::from_iter(runs).join(",");
+    if numbers.len() == 1 { list } else { format!("{{{list}}}") }
 }

@@ -46,7 +46,7 @@ impl<'a> Roles<'a> {
         let modules = || files.tensors.iter().filter_map(|it| Some(it.name.rsplit_once('.')?.0));
         let (may_tie, experts_used) = match &files.settings {
             Settings::Gguf { experts_used } => (true, *experts_used),
-            Settings::Safetensors(config) => (
+            Settings::Safetensors { config, .. } => (
                 setting(config, "tie_word_embeddings") != false,
                 setting(config, "num_experts_per_tok").as_u64().map(|count| count as usize),
             ),
@@ -69,18 +69,14 @@ impl<'a> Roles<'a> {
         let matrices = if expert(module).is_some() { self.experts } else { held };
         let routed = self.experts_used.filter(|_| is_stack || expert(module).is_some());
         // Elsewhere in safetensors, more than two dimensions are a convolution's.
-        let is_matmul = held == 1 || is_stack || !self.is_safetensors();
+        let is_matmul = held == 1 || is_stack || self.files.quantization().is_none();
         let used = routed.unwrap_or(matrices).clamp(1, matrices);
         is_matmul.then_some(Role::Layer { held, matrices, used })
     }
 
-    pub fn is_safetensors(&self) -> bool {
-        matches!(self.files.settings, Settings::Safetensors(_))
-    }
-
     /// Whether the module's floats are stored as `[K, N]`.
     pub fn is_transposed(&self, module: &str) -> bool {
-        let Settings::Safetensors(config) = &self.files.settings else { return false };
+        let Settings::Safetensors { config, .. } = &self.files.settings else { return false };
         match config["model_type"].as_str() {
             Some("gpt2" | "openai-gpt") => last_word(module).starts_with("c_"),
             Some("gpt_oss" | "llama4" | "llama4_text") => module.contains(".experts."),

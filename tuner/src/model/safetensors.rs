@@ -54,7 +54,7 @@ pub fn read_index(path: &Path) -> Result<(Vec<Stored>, Settings)> {
 }
 
 /// The JSON file of this name beside `path`, or null.
-pub fn json_beside(path: &Path, name: &str) -> Result<Value> {
+fn json_beside(path: &Path, name: &str) -> Result<Value> {
     let path = path.with_file_name(name);
     if path.exists() { json(&path) } else { Ok(Value::Null) }
 }
@@ -64,7 +64,14 @@ fn read_parts(parts: &[PathBuf], given: &Path) -> Result<(Vec<Stored>, Settings)
     for part in parts {
         tensors.extend(header(part).with_context(|| format!("cannot read {}", part.display()))?);
     }
-    Ok((tensors, Settings::Safetensors(json_beside(given, "config.json")?)))
+    let config = json_beside(given, "config.json")?;
+    // Of two, MLX's own is the first.
+    let quantization =
+        match ["quantization", "quantization_config"].iter().find_map(|it| config.get(it)) {
+            Some(part) => part.clone(),
+            None => json_beside(given, "quantize_config.json")?,
+        };
+    Ok((tensors, Settings::Safetensors { config, quantization }))
 }
 
 fn json(path: &Path) -> Result<Value> {

@@ -85,7 +85,8 @@ impl Model {
         let (mut default_us, mut tuned_us) = (Some(0.0), 0.0);
         for matmul in &version.matmuls {
             let finding = findings.iter().find(|Finding { case, .. }| {
-                (case.set, case.threads) == (set, threads) && self.is_case_of(case, matmul, tokens)
+                (case.set, case.threads) == (set.for_kernel(case.kernel), threads)
+                    && self.is_case_of(case, matmul, tokens)
             });
             let finding = finding.expect("every matmul of the model was tuned");
             let calls_per_token = matmul.work(tokens).1 / tokens as f64;

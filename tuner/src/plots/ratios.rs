@@ -35,10 +35,10 @@ impl Row {
 /// `sides` head the columns of the two speeds.
 pub fn svg(heading: &Heading, sides: [&str; 2], rows: &[Row]) -> Result<String> {
     let groups = Vec::from_iter(rows.chunk_by(|a, b| a.group == b.group));
-    let widest = |text: fn(&Row) -> &str| {
-        rows.iter().map(|row| text_width(text(row))).max().unwrap_or(0).min(WIDTH / 4)
-    };
-    let (group_width, label_width) = (widest(|row| &row.group), widest(|row| &row.label));
+    let widest =
+        |text: fn(&Row) -> &str| rows.iter().map(|row| text_width(text(row))).max().unwrap_or(0);
+    let group_width = widest(|row| &row.group).min(WIDTH / 4);
+    let label_width = widest(|row| &row.label).min(WIDTH / 2 - group_width);
     let labels_end = MARGIN + group_width + 24 + label_width;
     let speed_ends = [WIDTH - MARGIN - SPEED_WIDTH, WIDTH - MARGIN];
     let span = (labels_end + BAR_MARGIN, speed_ends[0] - SPEED_WIDTH - BAR_MARGIN);

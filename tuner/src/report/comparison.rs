@@ -92,7 +92,7 @@ impl<'a> Side<'a> {
 
 fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
     let is_same_size = |x: &Timing, y: &Timing| {
-        same_name(&x.problem.scheme, &y.problem.scheme) && x.problem.shape == y.problem.shape
+        same_name(&x.problem.scheme, &y.problem.scheme) && x.problem.size() == y.problem.size()
     };
     let is_same = |x: &Timing, y: &Timing| {
         is_same_size(x, y)
@@ -109,7 +109,7 @@ fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
         let y = b.timings.iter().find(|y| is_same(x, y))?;
         Some(row(
             x.attempt.series(),
-            format!("{}, {}", x.problem.shape, x.attempt.setting()),
+            format!("{}, {}", x.problem.size(), x.attempt.setting()),
             [x, y],
         ))
     });
@@ -124,7 +124,7 @@ fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
             distinct(a.timings.iter().filter_map(|like| fastest(a, like).zip(fastest(b, like))));
         rows.extend(pairs.into_iter().map(|(x, y)| {
             let (x, y) = (&a.timings[x], &b.timings[y]);
-            row(x.problem.scheme.clone(), x.problem.shape.to_string(), [x, y])
+            row(x.problem.scheme.clone(), x.problem.size().to_string(), [x, y])
         }));
     }
     if rows.is_empty() {

@@ -45,7 +45,10 @@ impl Subject<'_> {
         let Some(fastest) = fastest else { return Ok(None) };
         let caption = |timing: &Timing| {
             let shape = timing.problem.shape;
-            format!("N = {}, K = {}, {}", shape.n, shape.k, timing.attempt.setting())
+            match timing.problem.conv {
+                Some(_) => format!("Convolutions by output pixels, {}", timing.attempt.setting()),
+                None => format!("N = {}, K = {}, {}", shape.n, shape.k, timing.attempt.setting()),
+            }
         };
         let panels =
             self.panels(caption, |timing| timing.problem.shape.m as f64, |_| Roof::default());
@@ -116,15 +119,15 @@ impl Subject<'_> {
     pub fn gains(&self) -> Result<Option<Figure>> {
         let settings = distinct(self.timings.iter().map(|timing| timing.attempt.setting()));
         let row = |timing: &Timing| {
-            let (shape, setting) = (timing.problem.shape, timing.attempt.setting());
+            let (size, setting) = (timing.problem.size(), timing.attempt.setting());
             Some(Row {
                 group: timing.attempt.series(),
                 label: if settings.len() == 1 {
-                    shape.to_string()
+                    size.to_string()
                 } else {
-                    format!("{shape}, {setting}")
+                    format!("{size}, {setting}")
                 },
-                speeds: [shape.gflops(timing.outcome.default_us?), timing.gflops()],
+                speeds: [size.shape().gflops(timing.outcome.default_us?), timing.gflops()],
                 tooltip: timing.tooltip(),
             })
         };
@@ -219,7 +222,7 @@ impl Subject<'_> {
     fn against(&self, Peer { time, .. }: &Peer) -> Option<Row> {
         let agrees = |Timing { problem, .. }: &&Timing| {
             same_name(&problem.scheme, &time.scheme)
-                && problem.shape == time.shape
+                && (problem.shape, problem.conv) == (time.shape, None)
                 && time.threads.is_none_or(|threads| threads as usize == problem.threads)
                 && time.isa.as_ref().is_none_or(|isa| same_name(isa, &problem.isa))
                 && time

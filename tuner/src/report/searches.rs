@@ -40,7 +40,7 @@ impl Search {
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "–".into());
         Ok(Self {
             kernel: attempt.series(),
-            shape: shape.to_string(),
+            shape: attempt.problem.size().to_string(),
             setting: attempt.setting(),
             variant: outcome.map_or("did not finish".into(), |outcome| outcome.variant.clone()),
             time: or_dash(outcome.map(|outcome| duration(outcome.median_us))),

@@ -40,14 +40,24 @@ pub fn finished<'a>(attempts: &[&'a Attempt]) -> Vec<Timing<'a>> {
 }
 
 pub fn order(problem: &Problem) -> impl Ord + std::hash::Hash + '_ {
-    let Problem { scheme, kernel, activations, fingerprint, isa, threads, shape } = problem;
-    (scheme, kernel, activations, fingerprint, isa, threads, [shape.n, shape.k, shape.m])
+    let Problem { scheme, kernel, activations, fingerprint, isa, threads, shape, conv } = problem;
+    (
+        scheme,
+        kernel,
+        activations,
+        fingerprint,
+        isa,
+        threads,
+        [shape.n, shape.k, shape.m],
+        conv.map(String::from),
+    )
 }
 
 impl Attempt {
     /// The kernel and its mode.
     pub fn series(&self) -> String {
-        format!("{} {}", self.problem.name(), self.problem.activations)
+        let op = if self.problem.conv.is_some() { " conv" } else { "" };
+        format!("{} {}{op}", self.problem.name(), self.problem.activations)
     }
 
     /// What times must share to be drawn together.
@@ -61,7 +71,7 @@ impl Attempt {
     }
 
     pub fn title(&self) -> String {
-        format!("{}, {}, {}", self.series(), self.problem.shape, self.setting())
+        format!("{}, {}, {}", self.series(), self.problem.size(), self.setting())
     }
 }
 
@@ -74,7 +84,9 @@ impl Timing<'_> {
     pub fn bytes(&self) -> f64 {
         let element = if self.problem.isa.ends_with("f16") { 2.0 } else { 4.0 };
         let [m, n, k] = self.problem.shape.sizes().map(|size| size as f64);
-        self.attempt.packed_bytes + element * m * (k + n)
+        let inputs = self.problem.conv.map_or(m * k, |conv| conv.0.input_len() as f64);
+        let input = if self.problem.activations == "quantized" { 1.0 } else { element };
+        self.attempt.packed_bytes + input * inputs + element * m * n
     }
 
     pub fn may_be_cached(&self) -> bool {

@@ -1,22 +1,41 @@
 //! Schemes at run time: built in, or declared in a source file.
 
+mod blocks;
 mod reader;
 pub mod source;
+mod tables;
+mod tensors;
 mod weights;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use nibblesmith::internal::{Quantizer, Words};
+use anyhow::{Context, Result, ensure};
 use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::scheme as front_end;
+use nibblesmith_dsl::numerics::{Map, Numerics};
+use nibblesmith_dsl::same_name;
+use nibblesmith_dsl::scheme::{self as front_end, is_tensor_scheme, parse_tensors};
+use nibblesmith_dsl::tensor::BLOCK;
 use serde::{Deserialize, Serialize};
 
+pub use self::blocks::Blocks;
 use self::source::{Declaration, located};
+pub use self::tensors::Tensors;
 pub use self::weights::Weights;
-use crate::builtin::{self, Format};
+use crate::builtin;
+use crate::cli::WrongUsage;
+
+/// The row length at which a scheme is described.
+pub const USUAL_K: usize = 4096;
+/// Rows that are whole words of codes of any width.
+const SAMPLE_ROWS: usize = 32;
+/// Formats that people know by the name of their table.
+const ALIASES: [(&str, &str); 2] =
+    [("nf4", "bnb4:group=64,quant_map=nf4"), ("fp4", "bnb4:group=64,quant_map=fp4")];
+
+/// The values of a tensor scheme's fields, as text.
+pub type Settings = BTreeMap<String, String>;
 
 /// Enough for any process to find a scheme again.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -24,33 +43,103 @@ pub struct Origin {
     pub name: String,
     /// `None` for a built-in one.
     pub file: Option<OsString>,
+    pub settings: Settings,
 }
 
 pub struct Scheme {
     pub origin: Origin,
     pub numerics: Numerics,
-    kind: Kind,
+    pub kind: Kind,
 }
 
-enum Kind {
-    Compiled(&'static Format),
-    Interpreted(Box<front_end::Scheme>),
+pub enum Kind {
+    Blocks(Blocks),
+    Tensors(Tensors),
 }
 
-/// Whether `--scheme` gives a file rather than a name.
-pub fn is_file(name: &str) -> bool {
-    name.ends_with(".rs")
+/// What `--scheme` gives: a name or a file, then perhaps `:KEY=VALUE,KEY=VALUE`.
+pub struct Choice<'a> {
+    pub name: &'a str,
+    pub settings: Settings,
 }
 
-pub fn built_in_names() -> Vec<&'static str> {
-    builtin::FORMATS.iter().map(|format| format.name).collect()
+impl<'a> Choice<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        let alias = ALIASES.iter().find(|(alias, _)| same_name(alias, text));
+        let text = alias.map_or(text, |(_, meaning)| meaning);
+        // A Windows path has a colon too.
+        let split = text.rsplit_once(':').filter(|_| !text.ends_with(".rs"));
+        let Some((name, list)) = split else {
+            return Ok(Self { name: text, settings: Settings::new() });
+        };
+        let setting = |item: &str| {
+            let complaint =
+                || WrongUsage(format!("`{item}` is no setting; write gptq:width=4,group=128"));
+            let (key, value) = item.split_once('=').with_context(complaint)?;
+            Ok((key.trim().to_lowercase().replace('-', "_"), value.trim().to_lowercase()))
+        };
+        Ok(Self { name, settings: list.split(',').map(setting).collect::<Result<_>>()? })
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.name.ends_with(".rs")
+    }
+
+    /// Those in its file.
+    pub fn in_file(&self) -> Result<Vec<Scheme>> {
+        let path = Path::new(self.name);
+        let open = |found: &Declaration| Scheme::declared(found, Some(path), &self.settings);
+        let all = source::in_file(path).and_then(|all| all.iter().map(open).collect());
+        all.with_context(|| format!("cannot use {}", self.name))
+    }
+
+    /// Those of its name that the sources in `folder` declare.
+    pub fn in_folder(&self, folder: &Path) -> Vec<Result<Scheme>> {
+        let open = |file: PathBuf| {
+            let origin = self.origin(Some(file.clone().into()));
+            origin.open().with_context(|| format!("cannot use {}", file.display()))
+        };
+        source::files_declaring(folder, self.name).into_iter().map(open).collect()
+    }
+
+    pub fn built_in(&self) -> Result<Option<Scheme>> {
+        let is_known = builtin::format(self.name).is_some()
+            || source::named(source::built_in(), self.name).is_ok();
+        is_known.then(|| self.origin(None).open()).transpose()
+    }
+
+    fn origin(&self, file: Option<OsString>) -> Origin {
+        Origin { name: self.name.into(), file, settings: self.settings.clone() }
+    }
+}
+
+pub fn built_in_names() -> Vec<String> {
+    let tensors = source::built_in().into_iter().filter(|found| is_tensor_scheme(&found.input));
+    let blocks = builtin::FORMATS.iter().map(|format| format.name.to_owned());
+    blocks.chain(tensors.map(|found| found.name.to_lowercase())).collect()
+}
+
+/// What the length of a row must be a multiple of, if nothing else is known of the scheme.
+pub fn granule(numerics: &Numerics) -> usize {
+    if numerics.repeats || matches!(numerics.map, Map::Plain(_)) { 1 } else { numerics.block }
+}
+
+/// Compares their text, since a level may be NaN.
+pub fn same_numerics(a: &Numerics, b: &Numerics) -> bool {
+    a == b || matches!(a.map, Map::Floats(_)) && a.to_string() == b.to_string()
 }
 
 impl Origin {
     pub fn open(&self) -> Result<Scheme> {
-        match &self.file {
-            None => Scheme::built_in(&self.name).context("no such scheme is built in"),
-            Some(file) => Scheme::declared(&self.declaration()?, file.as_ref()),
+        match builtin::format(&self.name).filter(|_| self.file.is_none()) {
+            Some(format) => {
+                let origin = Self { name: format.name.into(), ..self.clone() };
+                Scheme::of_blocks(origin, Blocks::Compiled(format))
+            }
+            None => {
+                let file = self.file.as_ref().map(Path::new);
+                Scheme::declared(&self.declaration()?, file, &self.settings)
+            }
         }
     }
 
@@ -61,94 +150,121 @@ impl Origin {
         };
         source::named(all, &self.name)
     }
+
+    /// As `--scheme` would give it.
+    pub fn label(&self) -> String {
+        label(&self.name, &self.settings)
+    }
+}
+
+pub fn label(name: &str, settings: &Settings) -> String {
+    let list = Vec::from_iter(settings.iter().map(|(key, value)| format!("{key}={value}")));
+    if list.is_empty() { name.into() } else { format!("{name}:{}", list.join(",")) }
 }
 
 impl Scheme {
-    pub fn built_in(name: &str) -> Option<Self> {
+    /// The block scheme of this name.
+    pub fn of_format(name: &str) -> Option<Self> {
         let format = builtin::format(name)?;
-        let origin = Origin { name: format.name.into(), file: None };
-        Some(Self { origin, numerics: format.numerics(), kind: Kind::Compiled(format) })
+        Origin { name: format.name.into(), file: None, settings: Settings::new() }.open().ok()
     }
 
-    pub fn in_file(path: &Path) -> Result<Vec<Self>> {
-        let read = || -> Result<Vec<Self>> {
-            source::in_file(path)?.iter().map(|found| Self::declared(found, path)).collect()
-        };
-        read().with_context(|| format!("cannot use {}", path.display()))
-    }
-
-    /// Those of this name that the sources in `folder` declare.
-    pub fn in_folder(folder: &Path, name: &str) -> Vec<Result<Self>> {
-        let open = |file: std::path::PathBuf| {
-            let origin = Origin { name: name.into(), file: Some(file.clone().into()) };
-            origin.open().with_context(|| format!("cannot use {}", file.display()))
-        };
-        source::files_declaring(folder, name).into_iter().map(open).collect()
-    }
-
-    fn declared(declaration: &Declaration, file: &Path) -> Result<Self> {
-        let scheme = front_end::Scheme::parse(&declaration.input).map_err(located)?;
-        let origin = Origin { name: declaration.name.clone(), file: Some(file.into()) };
-        let numerics = scheme.numerics().clone();
-        Ok(Self { origin, numerics, kind: Kind::Interpreted(scheme.into()) })
-    }
-
-    pub fn name(&self) -> &str {
-        &self.origin.name
-    }
-
-    pub fn block_bytes(&self) -> usize {
-        match &self.kind {
-            Kind::Compiled(format) => format.block_bytes,
-            Kind::Interpreted(scheme) => scheme.block_bytes(),
+    fn declared(found: &Declaration, file: Option<&Path>, settings: &Settings) -> Result<Self> {
+        let name = if file.is_some() { found.name.clone() } else { found.name.to_lowercase() };
+        let origin = Origin { name, file: file.map(Into::into), settings: settings.clone() };
+        if is_tensor_scheme(&found.input) {
+            let declaration = parse_tensors(&found.input).map_err(located)?;
+            return Self::of_tensors(origin, Tensors::new(declaration.into(), settings)?);
         }
+        let folder = file.map_or(Ok(PathBuf::new()), source::crate_folder)?;
+        let scheme = front_end::Scheme::parse_in(&found.input, &folder).map_err(located)?;
+        Self::of_blocks(origin, Blocks::Interpreted(scheme.into()))
     }
 
-    /// `bytes` are the whole matrix.
-    pub fn read(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Weights> {
-        let (blocks, size) = (shape[1] / self.numerics.block, self.block_bytes());
-        let with = |read: &(dyn Fn(&[u8], usize, &mut [Words]) + Sync)| {
-            Weights::new(&self.numerics, Matrix::new(shape), &|row, block, lane, words| {
-                read(&bytes[(row * blocks + block) * size..][..size], lane, words);
-            })
-        };
-        Ok(match &self.kind {
-            Kind::Compiled(format) => with(&format.read),
-            Kind::Interpreted(scheme) => {
-                let steps = scheme.reader();
-                with(&|block, lane, words| reader::read(steps, block, lane, words))
-            }
+    fn of_blocks(origin: Origin, blocks: Blocks) -> Result<Self> {
+        let complaint = format!("{} is a block scheme, which has no settings", origin.name);
+        ensure!(origin.settings.is_empty(), WrongUsage(complaint));
+        Ok(Self { origin, numerics: blocks.numerics(), kind: Kind::Blocks(blocks) })
+    }
+
+    fn of_tensors(origin: Origin, tensors: Tensors) -> Result<Self> {
+        let numerics = tensors.sample([SAMPLE_ROWS, USUAL_K])?.numerics;
+        Ok(Self { origin, numerics, kind: Kind::Tensors(tensors) })
+    }
+
+    /// The same scheme, with the settings that a kernel of `numerics` serves, if there are any.
+    pub fn served_by(self, numerics: &Numerics) -> Option<Self> {
+        if self.is_served_by(numerics) {
+            return Some(self);
+        }
+        let Kind::Tensors(tensors) = &self.kind else { return None };
+        let cases = tensors.declaration.cases.iter();
+        cases.filter(|case| same_numerics(&case.numerics, numerics)).find_map(|case| {
+            let settings = tensors.settings_of(case, &self.origin.settings);
+            let other = Tensors::new(tensors.declaration.clone(), &settings).ok()?;
+            let other = Self::of_tensors(Origin { settings, ..self.origin.clone() }, other).ok()?;
+            other.is_served_by(numerics).then_some(other)
         })
     }
 
+    /// In either packing.
+    pub fn is_served_by(&self, numerics: &Numerics) -> bool {
+        same_numerics(numerics, &self.numerics) || *numerics == self.numerics.wide()
+    }
+
+    /// What the length of a row must be a multiple of.
+    pub fn granule(&self) -> usize {
+        match &self.kind {
+            Kind::Tensors(tensors) if tensors.may_decode() => BLOCK,
+            _ => granule(&self.numerics),
+        }
+    }
+
+    pub fn has_row_scales(&self) -> bool {
+        matches!(&self.kind, Kind::Tensors(tensors) if tensors.has_row_scales())
+    }
+
+    /// How its weights of this shape are grouped and stored.
+    pub fn matrix(&self, shape @ [n, k]: [usize; 2]) -> Result<Matrix> {
+        let Kind::Tensors(tensors) = &self.kind else { return Ok(Matrix::new(shape)) };
+        let sample = tensors.sample([SAMPLE_ROWS, k])?;
+        ensure!(
+            same_numerics(&sample.numerics, &self.numerics),
+            "with K = {k}, {} needs another kernel than with K = {USUAL_K}",
+            self.origin.label()
+        );
+        Ok(Matrix { n, ..sample.matrix })
+    }
+
     pub fn quantize(&self, values: &[f32], shape: [usize; 2]) -> Result<Weights> {
-        let bytes = match &self.kind {
-            Kind::Compiled(format) => (format.quantize)(values, shape)?,
-            // Derived fields stay blank, since no reader looks at them.
-            Kind::Interpreted(scheme) => {
-                Quantizer::new(self.name(), &scheme.encoding().to_bytes(), None)?
-                    .quantize(values, shape, None)?
-            }
-        };
-        self.read(&bytes, shape)
+        match &self.kind {
+            Kind::Blocks(blocks) => blocks.quantize(values, shape),
+            Kind::Tensors(tensors) => tensors.quantize(values, shape),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use nibblesmith_dsl::record::RecordLayout;
+
     use super::*;
 
     #[test]
-    fn a_built_in_declaration_read_as_source_gives_the_same_weights() {
-        let mut random = fastrand::Rng::with_seed(0);
-        let values = Vec::from_iter((0..512).map(|_| random.f32() - 0.5));
+    fn a_built_in_declaration_read_as_source_gives_the_same_records() {
+        let (mut random, mut all) = (fastrand::Rng::with_seed(0), source::built_in());
         for format in builtin::FORMATS.iter() {
-            let compiled = Scheme::built_in(format.name).unwrap();
-            let declaration = compiled.origin.declaration().unwrap();
-            let interpreted = Scheme::declared(&declaration, "any.rs".as_ref()).unwrap();
-            let [a, b] = [compiled, interpreted]
-                .map(|scheme| scheme.quantize(&values, [2, 256]).unwrap().values());
-            assert!(a == b && a.iter().any(|value| *value != 0.0), "{}", format.name);
+            let at = all.iter().position(|it| same_name(&it.name, format.name));
+            let parsed = front_end::Scheme::parse(&all.swap_remove(at.unwrap()).input).unwrap();
+            let length = format.blocks.bytes([1, 256]).unwrap();
+            // Without this bit of its exponent, no float is NaN.
+            let bytes = Vec::from_iter((0..length).map(|_| random.u8(..) & 0xbf));
+            let [a, b] = [Blocks::Compiled(format), Blocks::Interpreted(parsed.into())].map(|it| {
+                let mut words = RecordLayout::new(&it.numerics()).storage();
+                it.read(&bytes, [1, 256]).unwrap().read(0, 0, 0, &mut words);
+                words
+            });
+            assert!(a == b && a.iter().any(|word| word[0] != 0), "{}", format.name);
         }
     }
 }

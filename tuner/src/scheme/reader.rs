@@ -1,13 +1,25 @@
 //! Runs the reader of a scheme that was not compiled into this program.
 
+use nibblesmith_dsl::numerics::QUAD;
 use nibblesmith_dsl::record::Words;
 use nibblesmith_dsl::scheme::reader::{
     Arithmetic, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number, Reader,
 };
 
-/// Does what the derive's `Scheme::read` does.
+/// Does what the derive's `Scheme::read` does, into a whole record.
 pub fn read(reader: &Reader, block: &[u8], lane: usize, words: &mut [Words]) {
     let mut bytes = block.to_vec();
+    for (place, book) in reader.books.iter().enumerate() {
+        for (run, index) in book.indices.iter().map(|index| gather(index, block)).enumerate() {
+            words[book.first_word + run][lane] = index;
+            let row = &book.rows[index as usize * book.dimension..][..book.dimension];
+            for (word, quad) in
+                words[run * book.dimension / QUAD..].iter_mut().zip(row.as_chunks().0)
+            {
+                word[lane] = u32::from_le_bytes(*quad) | if place == 0 { 0 } else { word[lane] };
+            }
+        }
+    }
     for Expansion { rows, shared, digits } in &reader.expansions {
         let digit =
             |&(field, place): &(usize, usize)| rows[gather(&shared[field], block) as usize][place];

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nibblesmith::formats::DECLARATIONS;
+use nibblesmith::formats::{DECLARATIONS, TENSOR_DECLARATIONS};
 use nibblesmith_dsl::same_name;
 use syn::DeriveInput;
 use syn::ext::IdentExt;
@@ -33,7 +33,8 @@ pub fn in_file(path: &Path) -> Result<Vec<Declaration>> {
 }
 
 pub fn built_in() -> Vec<Declaration> {
-    DECLARATIONS.iter().flat_map(|text| in_text(text).expect("the library compiles")).collect()
+    let texts = DECLARATIONS.iter().chain([&TENSOR_DECLARATIONS]);
+    texts.flat_map(|text| in_text(text).expect("the library compiles")).collect()
 }
 
 pub fn named(declarations: Vec<Declaration>, name: &str) -> Result<Declaration> {
@@ -60,6 +61,13 @@ pub fn files_declaring(folder: &Path, name: &str) -> Vec<PathBuf> {
     }
     found.sort();
     found
+}
+
+/// Where the tables that `file` includes are looked for: at its crate's root, or else beside it.
+pub fn crate_folder(file: &Path) -> Result<PathBuf> {
+    let file = std::path::absolute(file)?;
+    let root = file.ancestors().skip(1).find(|folder| folder.join("Cargo.toml").is_file());
+    Ok(root.or(file.parent()).unwrap_or(&file).into())
 }
 
 /// A line for each of the front end's messages.

@@ -6,6 +6,7 @@ use nibblesmith_dsl::record::{RecordLayout, Words};
 use rayon::prelude::*;
 
 pub struct Weights {
+    pub numerics: Numerics,
     pub matrix: Matrix,
     layout: RecordLayout,
     /// The records, row by row.
@@ -30,7 +31,7 @@ impl Weights {
                 record.iter_mut().zip(&storage).for_each(|(word, lanes)| *word = lanes[0]);
             }
         });
-        Self { matrix, layout, words, blocks }
+        Self { numerics: numerics.clone(), matrix, layout, words, blocks }
     }
 
     /// `words` may be shorter than the record, as that of wide numerics is.

@@ -1,14 +1,18 @@
 //! Compares a candidate with the reference, bit for bit, where kernels tend to go wrong.
 
 use anyhow::{Result, bail};
-use nibblesmith::internal::Panels;
+use nibblesmith_dsl::conv::{self, Integers};
 use nibblesmith_dsl::reference;
+use nibblesmith_dsl::signature::Signature;
 
 use super::loader::{Loader, Runner};
+use super::packed::{Input, Packed};
 use super::protocol::CheckSetup;
 use super::values;
 use crate::candidate::{Code, FailureKind};
+use crate::convolution::Convolution;
 use crate::shape::Shape;
+use crate::size::Size;
 
 pub struct Checker {
     loader: Loader,
@@ -17,11 +21,11 @@ pub struct Checker {
 }
 
 struct Problem {
-    shape: Shape,
+    size: Size,
     /// Whether to run every count of rows that leaves a part of a tile, too.
     with_remainders: bool,
-    weights: Panels,
-    x: Vec<f32>,
+    weights: Packed,
+    x: Input,
     expected: Vec<f32>,
 }
 
@@ -35,8 +39,12 @@ impl Checker {
             (Shape { m: 13, n: 1, k: block }, true),
             (Shape { m: 13, n: 67, k: (setup.deepest / block + 1) * block }, false),
         ];
-        let shapes = ragged.into_iter().chain(setup.shapes.iter().map(|shape| (*shape, false)));
-        let problems = shapes.map(|(shape, remainders)| Problem::new(&loader, shape, remainders));
+        let ragged = ragged.map(|(shape, remainders)| (Size::Matmul(shape), remainders));
+        let sizes = ragged.into_iter().chain(setup.sizes.iter().map(|size| (*size, false)));
+        // Groups of 2, 3, 4 and more blocks, where the matrix chooses.
+        let problems = sizes.zip((2..8).cycle()).map(|((size, remainders), repeat)| {
+            Problem::new(loader.signature(), size, remainders, repeat)
+        });
         Ok(Self { problems: problems.collect::<Result<_>>()?, loader, threads: setup.threads })
     }
 
@@ -44,13 +52,7 @@ impl Checker {
         for &threads in &self.threads {
             let mut runner = self.loader.runner(variant, code, threads)?;
             for problem in &self.problems {
-                problem.compare(&mut runner, 0, problem.shape.m, threads)?;
-                if problem.with_remainders {
-                    // A row's result does not depend on its batch, so one reference serves all.
-                    for m in 1..=problem.shape.m.min(runner.variant.tile.m + 1) {
-                        problem.compare(&mut runner, m.min(problem.shape.m - m), m, threads)?;
-                    }
-                }
+                problem.check(&mut runner, threads)?;
             }
         }
         Ok(())
@@ -58,30 +60,67 @@ impl Checker {
 }
 
 impl Problem {
-    fn new(loader: &Loader, shape: Shape, with_remainders: bool) -> Result<Self> {
-        let read = &values::extreme_weights(loader.signature().numerics());
-        let x = values::extreme_activations(shape);
-        let expected = reference::matmul(loader.signature(), shape.sizes(), &x, read);
-        let weights = loader.pack([shape.n, shape.k], read)?;
-        Ok(Self { shape, with_remainders, weights, x, expected })
+    fn new(
+        signature: &Signature,
+        size: Size,
+        with_remainders: bool,
+        repeat: usize,
+    ) -> Result<Self> {
+        let (numerics, shape @ Shape { m, n, k }) = (signature.numerics(), size.shape());
+        let matrix = values::matrix(numerics, [n, k], repeat);
+        let read = &values::coherent(signature, &matrix, values::extreme_weights(numerics));
+        let inputs = size.conv().map_or(shape, |Convolution(geometry)| {
+            let k = geometry.filter.inputs();
+            Shape { m: geometry.input_len() / k, n, k }
+        });
+        let x = Input::new(signature.mode(), values::extreme_activations(inputs));
+        let weights = Packed::new(signature, size.conv(), matrix.clone(), read)?;
+        let expected = match (size.conv(), &x.codes) {
+            (None, _) => reference::matmul_of(signature, &matrix, m, &x.floats, read),
+            (Some(Convolution(geometry)), None) => conv::reference::floats(
+                &geometry,
+                &x.floats,
+                &conv::decode(numerics, &matrix, read),
+            ),
+            (Some(Convolution(geometry)), Some(codes)) => {
+                let codes = Vec::from_iter(codes.iter().copied().map(i32::from));
+                let integers =
+                    Integers::new(numerics, &matrix, read).map_err(anyhow::Error::msg)?;
+                conv::reference::integers(&geometry, &codes, 1.0, &integers)
+            }
+        };
+        Ok(Self { size, with_remainders, weights, x, expected })
     }
 
-    /// Checks `m` rows from `first` on.
-    fn compare(&self, runner: &mut Runner, first: usize, m: usize, threads: usize) -> Result<()> {
-        let Shape { n, k, .. } = self.shape;
+    fn check(&self, runner: &mut Runner, threads: usize) -> Result<()> {
         // No expected value is NaN, so an output that is not written shows.
-        let mut y = vec![f32::NAN; m * n];
-        runner.matmul(&self.weights, &self.x[first * k..][..m * k], &mut y)?;
-        let expected = &self.expected[first * n..];
-        if let Some(at) = y.iter().zip(expected).position(|(a, b)| !reference::same(*a, *b)) {
-            bail!(FailureKind::Wrong.because(format!(
-                "at {m}x{n}x{k} with threads={threads}, y[{}][{}] is {:e} and not {:e}",
-                at / n,
-                at % n,
-                y[at],
-                expected[at]
-            )));
+        let mut y = vec![f32::NAN; self.expected.len()];
+        runner.run(&self.weights, &self.x, &mut y)?;
+        compare(self.size, threads, &y, &self.expected)?;
+        let (Packed::Matmul(panels), true) = (&self.weights, self.with_remainders) else {
+            return Ok(());
+        };
+        // A row's result does not depend on its batch, so one reference serves all.
+        let Shape { m: all, n, k } = self.size.shape();
+        for m in 1..=all.min(runner.variant.tile.m + 1) {
+            let (first, mut y) = (m.min(all - m), vec![f32::NAN; m * n]);
+            runner.matmul(panels, &self.x.floats[first * k..][..m * k], &mut y)?;
+            compare(Size::Matmul(Shape { m, n, k }), threads, &y, &self.expected[first * n..])?;
         }
         Ok(())
     }
+}
+
+fn compare(size: Size, threads: usize, y: &[f32], expected: &[f32]) -> Result<()> {
+    let Some(at) = y.iter().zip(expected).position(|(a, b)| !reference::same(*a, *b)) else {
+        return Ok(());
+    };
+    let place = match size {
+        Size::Matmul(Shape { n, .. }) => format!("y[{}][{}]", at / n, at % n),
+        Size::Conv(_) => format!("y[{at}]"),
+    };
+    let (found, expected) = (y[at], expected[at]);
+    bail!(FailureKind::Wrong.because(format!(
+        "at {size} with threads={threads}, {place} is {found:e} and not {expected:e}"
+    )))
 }

@@ -7,15 +7,15 @@ use std::ffi::OsStr;
 use anyhow::{Context as _, Error, Result, bail};
 use libloading::Library;
 use nibblesmith::Context;
-use nibblesmith::internal::{self, Panels, Routines, Words};
+use nibblesmith::internal::{self, Panels, Routines, conv};
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::variant::{Tile, Variant};
 
+use super::packed::{Input, Packed};
 use crate::candidate::{Code, FailureKind};
 use crate::{builtin, machine};
 
-/// Packs weights and loads candidates for one signature. A worker uses the two only with
-/// each other.
+/// Loads candidates for one signature. A worker uses them only with weights packed for that.
 pub struct Loader {
     signature: Signature,
     routines: HashMap<Tile, Routines>,
@@ -37,14 +37,6 @@ impl Loader {
 
     pub fn signature(&self) -> &Signature {
         &self.signature
-    }
-
-    pub fn pack(
-        &self,
-        shape: [usize; 2],
-        read: impl Fn(usize, usize, usize, &mut [Words]) + Sync,
-    ) -> Result<Panels> {
-        Ok(Panels::pack(&self.signature, shape, read)?)
     }
 
     pub fn runner(&mut self, variant: &str, code: &Code, threads: usize) -> Result<Runner<'_>> {
@@ -72,7 +64,22 @@ impl Loader {
 }
 
 impl Runner<'_> {
-    /// `weights` come from the loader that made this.
+    pub fn run(&mut self, weights: &Packed, x: &Input, y: &mut [f32]) -> Result<()> {
+        let (weights, geometry) = match weights {
+            Packed::Matmul(panels) => return self.matmul(panels, &x.floats, y),
+            Packed::Conv(conv) => &**conv,
+        };
+        let Self { context, variant, routines } = self;
+        // SAFETY: as for a matmul.
+        Ok(unsafe {
+            match &x.codes {
+                Some(codes) => conv::run(context, weights, geometry, *variant, routines, codes, y),
+                None => conv::run(context, weights, geometry, *variant, routines, &x.floats, y),
+            }
+        }?)
+    }
+
+    /// `weights` were packed for the loader's signature.
     pub fn matmul(&mut self, weights: &Panels, x: &[f32], y: &mut [f32]) -> Result<()> {
         // SAFETY: the routines were generated for this tile and for the loader's signature, with
         // which the weights were packed, and `Loader::runner` checked that the CPU has the set.

@@ -3,6 +3,7 @@
 mod checker;
 mod child;
 mod loader;
+mod packed;
 mod process;
 mod protocol;
 mod timer;

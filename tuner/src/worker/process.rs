@@ -78,7 +78,7 @@ impl Worker {
         let [Request::SetUpChecks(setup)] = &self.setup[..] else {
             bail!("this worker cannot check")
         };
-        let work: f64 = setup.shapes.iter().map(|shape| shape.multiply_adds()).sum();
+        let work: f64 = setup.sizes.iter().map(|size| size.shape().multiply_adds()).sum();
         let limit = self.patience.limit((work + CPU.rate) * setup.threads.len() as f64);
         let (variant, code) = (candidate.variant.to_string(), candidate.code.clone()?);
         self.ask(&Request::Check { variant, code }, limit).map(drop)

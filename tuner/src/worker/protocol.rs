@@ -6,9 +6,11 @@ use nibblesmith::gpu::Backend;
 use serde::{Deserialize, Serialize};
 
 use crate::candidate::{Code, Failure};
+use crate::convolution::Convolution;
 use crate::gpu::{Cubins, Trial};
 use crate::model::ModelTensor;
-use crate::shape::Shape;
+use crate::scheme::Origin;
+use crate::size::Size;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Request {
@@ -57,7 +59,7 @@ pub struct CheckSetup {
     pub deepest: usize,
     pub threads: Vec<usize>,
     /// Problems to check besides the usual ragged ones.
-    pub shapes: Vec<Shape>,
+    pub sizes: Vec<Size>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,7 +67,11 @@ pub struct TimeSetup {
     pub signature: String,
     pub n: usize,
     pub k: usize,
+    /// A GPU times its matmul alone.
+    pub conv: Option<Convolution>,
     pub tensor: Option<ModelTensor>,
+    /// The tensor scheme whose groups synthetic weights have.
+    pub scheme: Option<Origin>,
     pub weight_mib: u64,
 }
 
@@ -74,6 +80,8 @@ pub struct TimeSetup {
 pub struct Footprint {
     pub packed_bytes: usize,
     pub copies: usize,
+    /// The blocks that share a scale, if the matrix decides that.
+    pub repeat: usize,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,24 +4,27 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fastrand::Rng;
-use nibblesmith::internal::Panels;
 use rayon::iter::ParallelIterator;
 
 use super::loader::Loader;
+use super::packed::{Input, Packed};
 use super::protocol::{Footprint, TimeSetup};
 use super::values;
 use crate::candidate::Code;
+use crate::convolution::Convolution;
 
 const MAX_COPIES: u64 = 2048;
 
 pub struct Timer {
     loader: Loader,
-    copies: Vec<Panels>,
+    copies: Vec<Packed>,
+    repeat: usize,
     /// Counts across samples, so that each call gets the copy that has waited longest.
     calls: usize,
     n: usize,
     k: usize,
-    x: Vec<f32>,
+    conv: Option<Convolution>,
+    x: Input,
     y: Vec<f32>,
 }
 
@@ -31,18 +34,24 @@ pub fn copies_to_fill(weight_mib: u64, packed_bytes: u64) -> u64 {
 
 impl Timer {
     pub fn new(setup: &TimeSetup) -> Result<Self> {
-        let TimeSetup { n, k, .. } = *setup;
+        let TimeSetup { n, k, conv, .. } = *setup;
         let loader = Loader::new(&setup.signature)?;
-        let weights =
-            loader.pack([n, k], values::weights_to_time(loader.signature().numerics(), setup)?)?;
+        let (matrix, records) = values::weights_to_time(loader.signature(), setup)?;
+        let repeat = matrix.repeat;
+        let weights = Packed::new(loader.signature(), conv, matrix, &records)?;
         let count = copies_to_fill(setup.weight_mib, weights.bytes() as u64);
         // On all cores, because faulting in the pages is most of a short run's set-up.
         let copies = rayon::iter::repeat_n(weights, count as usize).collect();
-        Ok(Self { loader, copies, calls: 0, n, k, x: Vec::new(), y: Vec::new() })
+        let x = Input::new(loader.signature().mode(), Vec::new());
+        Ok(Self { loader, copies, repeat, calls: 0, n, k, conv, x, y: Vec::new() })
     }
 
     pub fn footprint(&self) -> Footprint {
-        Footprint { packed_bytes: self.copies[0].bytes(), copies: self.copies.len() }
+        Footprint {
+            packed_bytes: self.copies[0].bytes(),
+            copies: self.copies.len(),
+            repeat: self.repeat,
+        }
     }
 
     /// The mean time of whole calls, preparing the activations included, in microseconds.
@@ -54,14 +63,19 @@ impl Timer {
         threads: usize,
         length: Duration,
     ) -> Result<f64> {
-        let mut random = Rng::with_seed(0);
-        self.x.resize_with(m * self.k, || random.f32() - 0.5);
+        let (mut random, inputs) =
+            (Rng::with_seed(0), self.conv.map_or(m * self.k, |it| it.0.input_len()));
+        if self.x.floats.len() != inputs {
+            // Over the range of a byte, for the mode that takes them as codes.
+            let floats = (0..inputs).map(|_| 255.0 * (random.f32() - 0.5)).collect();
+            self.x = Input::new(self.loader.signature().mode(), floats);
+        }
         self.y.resize(m * self.n, f32::NAN);
         let mut runner = self.loader.runner(variant, code, threads)?;
         let mut call = || {
             let weights = &self.copies[self.calls % self.copies.len()];
             self.calls += 1;
-            runner.matmul(weights, &self.x, &mut self.y)
+            runner.run(weights, &self.x, &mut self.y)
         };
         // The first call wakes the threads and loads the code. It counts only if it is so long
         // that neither matters.

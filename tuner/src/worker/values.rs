@@ -1,13 +1,16 @@
 //! Weights and activations to check and time with.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fastrand::Rng;
 use nibblesmith::internal::Words;
-use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics, QUAD};
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::RecordLayout;
+use nibblesmith_dsl::signature::{Mode, Signature};
 
 use super::protocol::TimeSetup;
+use crate::scheme::same_numerics;
 use crate::shape::Shape;
 
 /// Drawing every block of a large matrix would take longer than timing it.
@@ -17,10 +20,75 @@ const DISTINCT_BLOCKS: usize = 61;
 pub type Records = Box<dyn Fn(usize, usize, usize, &mut [Words]) + Sync>;
 
 /// The model's, or else random ones.
-pub fn weights_to_time(numerics: &Numerics, setup: &TimeSetup) -> Result<Records> {
-    let Some(tensor) = &setup.tensor else { return Ok(random_weights(numerics)) };
+pub fn weights_to_time(signature: &Signature, setup: &TimeSetup) -> Result<(Matrix, Records)> {
+    let (numerics, shape) = (signature.numerics(), [setup.n, setup.k]);
+    let Some(tensor) = &setup.tensor else {
+        let mut matrix = matrix(numerics, shape, 1);
+        if let Some(origin) = &setup.scheme {
+            let (levels, gain) = (matrix.levels, matrix.gain);
+            matrix = Matrix { levels, gain, ..origin.open()?.matrix(shape)? };
+        }
+        let records = coherent(signature, &matrix, random_weights(numerics));
+        return Ok((matrix, records));
+    };
     let weights = tensor.weights()?;
-    Ok(Box::new(move |row, block, lane, words| weights.read(row, block, lane, words)))
+    ensure!(
+        same_numerics(&weights.numerics.wide(), &numerics.wide()),
+        "the groups of {:?} need another kernel than those of its scheme's other tensors",
+        tensor.layer.name()
+    );
+    let matrix = weights.matrix.clone();
+    Ok((matrix, Box::new(move |row, block, lane, words| weights.read(row, block, lane, words))))
+}
+
+/// Weights in order, with all that `numerics` leave to a matrix. `repeat` counts if they repeat.
+pub fn matrix(numerics: &Numerics, shape: [usize; 2], repeat: usize) -> Matrix {
+    let mut matrix = Matrix { gain: 0.75, ..Matrix::new(shape) };
+    if numerics.repeats {
+        let format = [FloatFormat::Bf16, FloatFormat::F32, FloatFormat::F16][repeat % 3];
+        (matrix.repeat, matrix.formats) = (repeat, [format; 3]);
+    }
+    if numerics.map == Map::Given {
+        let level = |code: u32| (code as f32 * 0.7).sin();
+        matrix.levels = (0..1 << numerics.code_bits).map(level).collect();
+    }
+    matrix
+}
+
+/// Makes independent records those of one matrix: blocks that share values get the same ones.
+/// A code whose level is not finite would hide the rest of its row, and becomes 0.
+pub fn coherent(signature: &Signature, matrix: &Matrix, records: Records) -> Records {
+    let (numerics, repeat) = (signature.numerics(), matrix.repeat);
+    let (layout, quads) = (RecordLayout::new(numerics), numerics.block / QUAD);
+    let scales = layout.scale.float;
+    // The blocks that share, and the words that they share.
+    let (run, shared) = match signature.mode() {
+        Mode::Quantized => (usize::MAX, scales.first..scales.first + numerics.block / scales.group),
+        _ if repeat > 1 => (repeat, quads..layout.words),
+        _ => (1, 0..0),
+    };
+    let is_finite = match &numerics.map {
+        Map::Floats(levels) => Vec::from_iter(levels.iter().map(|level| level.is_finite())),
+        _ => Vec::new(),
+    };
+    let has_gaps = is_finite.contains(&false);
+    Box::new(move |row, block, lane, words| {
+        let mut kept = Vec::new();
+        if run > 1 {
+            records(row, block - block % run, lane, words);
+            kept.extend(words[shared.clone()].iter().map(|word| word[lane]));
+            kept.truncate(if run == usize::MAX { 1 } else { kept.len() });
+        }
+        records(row, block, lane, words);
+        words[shared.clone()]
+            .iter_mut()
+            .zip(kept.iter().cycle())
+            .for_each(|(word, kept)| word[lane] = *kept);
+        for word in words.iter_mut().take(if has_gaps { quads } else { 0 }) {
+            let finite = |code: u8| if is_finite[usize::from(code)] { code } else { 0 };
+            word[lane] = u32::from_le_bytes(word[lane].to_le_bytes().map(finite));
+        }
+    })
 }
 
 pub fn random_weights(numerics: &Numerics) -> Records {

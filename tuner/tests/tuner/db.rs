@@ -141,7 +141,9 @@ fn a_database_of_the_first_schema_is_read_but_not_migrated() {
     old.sql(
         "DROP VIEW best; DROP VIEW attempts; DROP TABLE peers; DROP TABLE ceilings;
          ALTER TABLE runs DROP shard;
-         DELETE FROM _sqlx_migrations WHERE version = 2",
+         DROP VIEW timings; ALTER TABLE cases DROP conv; ALTER TABLE cases DROP repeat;
+         CREATE VIEW timings AS SELECT * FROM measurements;
+         DELETE FROM _sqlx_migrations WHERE version > 1",
     );
     let (before, target) = (bytes(&old), Sandbox::without_rustc());
     target.run(&format!("db merge {}", file(&old))).succeeds();

@@ -2,7 +2,9 @@
 
 #[cfg(unix)]
 mod broken_candidates;
+mod checkpoints;
 mod command_line;
+mod convolutions;
 mod database;
 mod db;
 #[path = "../../../tests/cuda/emulator/mod.rs"]
@@ -16,6 +18,7 @@ mod model;
 mod report;
 mod safetensors;
 mod sandbox;
+mod schemes;
 mod searching;
 #[path = "../../../tests/common/skip.rs"]
 mod skip;

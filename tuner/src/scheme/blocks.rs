@@ -1,0 +1,61 @@
+//! A block scheme, compiled into this program or read from source.
+
+use anyhow::Result;
+use nibblesmith::internal::{Quantizer, Sizes, Words};
+use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::scheme::Scheme;
+
+use super::{Weights, reader};
+use crate::builtin::Format;
+
+pub enum Blocks {
+    Compiled(&'static Format),
+    Interpreted(Box<Scheme>),
+}
+
+impl Blocks {
+    pub fn numerics(&self) -> Numerics {
+        match self {
+            Self::Compiled(format) => format.numerics(),
+            Self::Interpreted(scheme) => scheme.numerics().clone(),
+        }
+    }
+
+    pub fn sizes(&self) -> Sizes {
+        match self {
+            Self::Compiled(format) => format.blocks.sizes,
+            Self::Interpreted(scheme) => Sizes {
+                block: scheme.block(),
+                block_bytes: scheme.block_bytes(),
+                header_bytes: scheme.header_bytes(),
+            },
+        }
+    }
+
+    pub fn read(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Weights> {
+        let with = |name, read: &(dyn Fn(&[u8], usize, &mut [Words]) + Sync)| {
+            let blocks = self.sizes().open(name, bytes, shape, read)?;
+            let read = |row, block, lane, words: &mut [Words]| blocks.read(row, block, lane, words);
+            Ok(Weights::new(&self.numerics(), blocks.matrix.clone(), &read))
+        };
+        match self {
+            Self::Compiled(format) => with(format.name, &format.read),
+            Self::Interpreted(scheme) => {
+                let steps = scheme.reader();
+                with(scheme.name(), &|block, lane, words| reader::read(steps, block, lane, words))
+            }
+        }
+    }
+
+    pub fn quantize(&self, values: &[f32], shape: [usize; 2]) -> Result<Weights> {
+        let bytes = match self {
+            Self::Compiled(format) => (format.quantize)(values, shape)?,
+            // Derived fields stay blank, since no reader looks at them.
+            Self::Interpreted(scheme) => {
+                Quantizer::new(scheme.name(), &scheme.encoding().to_bytes(), None)?
+                    .quantize(values, shape, None)?
+            }
+        };
+        self.read(&bytes, shape)
+    }
+}
