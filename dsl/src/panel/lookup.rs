@@ -116,11 +116,10 @@ impl Lookup {
             }
         }
         let mut tables = vec![vec![0; 1 << index_bits]; lines];
-        for index in 0..1 << index_bits {
-            for (quad, pieces) in quads.iter().enumerate() {
-                let codes = entries(books, index as u32, quad) << bits.in_code.start;
-                for piece in pieces {
-                    tables[piece.line()][index] |= piece.store(codes);
+        for (quad, pieces) in quads.iter().enumerate() {
+            for piece in pieces {
+                for (index, word) in (0..).zip(&mut tables[piece.line()]) {
+                    *word |= piece.store(entries(books, index, quad) << bits.in_code.start);
                 }
             }
         }

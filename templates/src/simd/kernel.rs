@@ -83,7 +83,8 @@ context! {
         span_start: usize,
     }
 
-    struct Prefetch { step_bytes: usize, lines: Vec<usize> }
+    /// The lines to ask for in each `"step"` or `"quad"`, which takes `bytes` of the stream.
+    struct Prefetch { unit: &'static str, bytes: usize, lines: Vec<usize> }
 
     struct Tile {
         name: String,
@@ -122,7 +123,6 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         small: fields.small.map(|small| small.part.group * small.bundle),
     };
     let bias = digits.first().map_or(0, |digit| digit.bias);
-    let step_bytes = layout.bytes.div_ceil(numerics.block / layout.step);
     Kernel {
         fingerprint: signature.fingerprint(),
         signature: without_entries(signature),
@@ -154,7 +154,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         peak: signature.mode().peak(),
         bias,
         digits,
-        prefetch: Prefetch { step_bytes, lines: (0..step_bytes).step_by(LINE).collect() },
+        prefetch: describe_prefetch(numerics, &layout),
         expands: tiles.iter().any(|tile| tile.expanded),
         tiles,
     }
@@ -186,6 +186,14 @@ fn describe_tile(tile: &variant::Tile, layout: &PanelLayout) -> Tile {
         panels: (0..tile.n / PANEL).collect(),
         vectors: (0..tile.n / tile.isa.lanes()).map(vector).collect(),
     }
+}
+
+fn describe_prefetch(numerics: &Numerics, layout: &PanelLayout) -> Prefetch {
+    // A step of plain floats has so many lines that asking for them at once stalls the loads.
+    let is_plain = matches!(numerics.map, Map::Plain(_));
+    let (unit, weights) = if is_plain { ("quad", QUAD) } else { ("step", layout.step) };
+    let bytes = layout.bytes.div_ceil(numerics.block / weights);
+    Prefetch { unit, bytes, lines: (0..bytes).step_by(LINE).collect() }
 }
 
 /// How far ahead of its loads a direct tile prefetches in each panel, in bytes. The cores that have
