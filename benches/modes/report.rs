@@ -1,6 +1,6 @@
 //! The page and the plot.
 
-#[allow(dead_code, reason = "the tuner uses the rest")]
+#[allow(dead_code, unused_imports, reason = "the tuner uses the rest")]
 #[path = "../../tuner/src/plots/axis.rs"]
 mod axis;
 #[allow(dead_code, reason = "the tuner uses the rest")]

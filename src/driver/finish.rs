@@ -77,8 +77,8 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
     fn batches<'y>(&self, sums: Sums, mut output: impl FnMut(usize) -> &'y mut [Y]) {
         let Sums { rows: all_rows, columns: all_columns, stride, values } = sums;
         let is_code = size_of::<Y>() == 1;
-        let mut old = self.epilogue.reads_output().then(|| [0.0; BATCH]);
-        let mut codes = is_code.then(|| [0; BATCH]);
+        let mut old = self.epilogue.reads_output().then_some([0.0; BATCH]);
+        let mut codes = is_code.then_some([0; BATCH]);
         // Rows are converted together, gaps and all, unless they are too long for that to pay.
         let batch_rows = if stride <= MAX_RUN { BATCH / stride.max(1) } else { 1 };
         for rows in chunks(all_rows.clone(), batch_rows) {

@@ -99,8 +99,8 @@ impl<'a> Plan<'a> {
         let (blocking, height) = (&Blocking::new(self, m, pool.threads()), self.variant.tile.m);
         let (prepared, threads) = Sizes::new(self, m, x.room()).divide(scratch);
         let for_each = |count: usize, task: &(dyn Fn(&mut ThreadScratch, usize, usize) + Sync)| {
-            // SAFETY: a thread of a pool runs one task at a time.
             pool.for_each(count, &|thread, at| {
+                // SAFETY: a thread of a pool runs one task at a time.
                 task(&mut unsafe { threads.of(thread) }, thread, at)
             });
         };

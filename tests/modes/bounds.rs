@@ -76,7 +76,8 @@ fn modes_that_take_floats_keep_their_bounds() {
         }
         if peak.is_finite() {
             // Beside an outlier, all else rounds to zero, and against the first row's signs.
-            let worst = |k: usize| if k % GROUP == 0 { peak as f32 } else { 0.49 * w[k].signum() };
+            let worst =
+                |k: usize| if k.is_multiple_of(GROUP) { peak as f32 } else { 0.49 * w[k].signum() };
             let share =
                 share_of_bound(&packed, peak, &Vec::from_iter((0..K).map(worst)), &w, &terms);
             assert!((0.8..=1.0).contains(&share), "{share} of the bound, with codes up to {peak}");
