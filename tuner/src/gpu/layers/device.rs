@@ -13,6 +13,7 @@ pub struct Layer {
     pub shards: Vec<Vec<u8>>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Operation {
     Linear(Matmul),
     /// With the shape of `x`.
