@@ -193,6 +193,48 @@ pub struct Bnb4<'a> {
     pub quant_map: &'a [f32],
 }
 
+impl Bnb4<'_> {
+    /// The `quant_map` of NF4, for quantizing. A checkpoint has its own.
+    pub const NF4: &'static [f32] = &[
+        -1.0,
+        -0.6961928,
+        -0.52507305,
+        -0.3949175,
+        -0.28444138,
+        -0.18477343,
+        -0.091050036,
+        0.0,
+        0.0795803,
+        0.1609302,
+        0.2461123,
+        0.33791524,
+        0.44070983,
+        0.562617,
+        0.72295684,
+        1.0,
+    ];
+
+    /// That of FP4.
+    pub const FP4: &'static [f32] = &[
+        0.0,
+        0.0052083335,
+        0.6666667,
+        1.0,
+        0.33333334,
+        0.5,
+        0.16666667,
+        0.25,
+        0.0,
+        -0.0052083335,
+        -0.6666667,
+        -1.0,
+        -0.33333334,
+        -0.5,
+        -0.16666667,
+        -0.25,
+    ];
+}
+
 /// [`Bnb4`] with double quantization: its scales are quantized too.
 #[derive(Scheme, Clone, Copy, Debug, Default)]
 #[scheme(g = (n * K + k) / group, block = [32, 1])]

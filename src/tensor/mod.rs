@@ -132,9 +132,9 @@ pub trait TensorScheme<'a>: Sized {
     /// If a tensor that is not optional is missing, or one has another type.
     fn load<T: AsRef<str>>(
         &self,
-        mut find: impl FnMut(&str) -> Option<(T, &'a [u8])>,
+        find: impl FnMut(&str) -> Option<(T, &'a [u8])>,
     ) -> Result<Tensors<'a, Self::Lent<'static>>> {
-        tensors::load(Self::declaration(), &self.values(), &mut find).map(Tensors::new)
+        tensors::load(Self::declaration(), &self.values(), find).map(Tensors::new)
     }
 }
 

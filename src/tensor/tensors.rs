@@ -128,7 +128,7 @@ impl<'a> Held<'a> {
 pub fn load<'a, T: AsRef<str>>(
     declaration: &Declaration,
     values: &[Value<'a>],
-    find: &mut dyn FnMut(&str) -> Option<(T, &'a [u8])>,
+    mut find: impl FnMut(&str) -> Option<(T, &'a [u8])>,
 ) -> Result<Vec<Held<'a>>> {
     let scheme = &declaration.name;
     let mut held = Vec::new();

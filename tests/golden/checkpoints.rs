@@ -52,7 +52,9 @@ pub fn check(case: &Case) {
             Exact = f32,
             Bytes = i8
         ),
-        "awq_gemm" => run!(case, Awq { group, ..Default::default() }, Exact = f32, Bytes = i8),
+        "awq_gemm" => {
+            run!(case, Awq { group, ..Default::default() }, Exact = f32, Bytes = i8, Pairs = i16)
+        }
         "matmul_nbits"
             if case.optional("zero_points").is_some_and(|zeros| zeros.dtype.bitsize() > 8) =>
         {
@@ -129,5 +131,14 @@ fn check_packed(case: &Case, packed: &Packed, weights: &[f32], is_exact: bool) {
             (f64::from(got) - expected).abs() <= bound.into(),
             "y[{at}] is {got}, not {expected}"
         );
+    }
+}
+
+#[test]
+fn the_tables_for_quantizing_are_those_of_bitsandbytes() {
+    for (name, table) in [("nf4", Bnb4::NF4), ("fp4", Bnb4::FP4)] {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/checkpoints");
+        let case = Case::read(format!("{folder}/bnb_{name}.safetensors").as_ref());
+        case.expect("quant_map", table.iter().copied());
     }
 }

@@ -8,11 +8,6 @@ use crate::{bell, error, hard_blocks, hard_importance, weighted_error};
 /// Quantizes, with or without importance, and decodes again.
 type RoundTrip = Box<dyn Fn(&[f32], [usize; 2], Option<&[f32]>) -> Result<Vec<f32>>>;
 
-const NF4: [f32; 16] = [
-    -1.0, -0.696, -0.525, -0.395, -0.284, -0.185, -0.091, 0.0, 0.08, 0.161, 0.246, 0.338, 0.441,
-    0.563, 0.723, 1.0,
-];
-
 fn round_trip<'a>(
     settings: &impl TensorScheme<'a>,
     values: &[f32],
@@ -114,7 +109,7 @@ fn schemes() -> Vec<(&'static str, RoundTrip, f64)> {
             }),
             0.021,
         ),
-        ("nf4", with(Bnb4 { group: 64, quant_map: &NF4, ..Default::default() }), 0.092),
+        ("nf4", with(Bnb4 { group: 64, quant_map: Bnb4::NF4, ..Default::default() }), 0.092),
         ("fp8", with(Fp8Block { rows: 8, group: 64, scale: f32, qdata: &[] }), 0.028),
         ("e2m1", with(MxE2m1::default()), 0.118),
         ("e2m3", with(MxE2m3::default()), 0.03),

@@ -175,7 +175,7 @@ impl Batch<'_> {
         let order = |a: &&usize, b: &&usize| self.weights[**a].total_cmp(&self.weights[**b]);
         let extremes = places.iter().min_by(order).into_iter().chain(places.iter().max_by(order));
         // An odd step, so that it does not keep to a few columns.
-        let sample = places.iter().step_by(places.len() / MAX_FITTED | 1);
+        let sample = places.iter().step_by((places.len() / MAX_FITTED) | 1);
         let sample: Vec<usize> = extremes.chain(sample).copied().collect();
         let patterns = self.run(self.knobs.values(), &sample, sample.len(), codes)?[0];
 
