@@ -6,11 +6,12 @@
 //! Every row is tried, at about one operation each: rows have few different halves, whose costs are
 //! worked out first, and among the rows with one first half only the best second half matters.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter::repeat_n;
 
 use nibblesmith_dsl::encoding::{Codebook, Encoding};
 use nibblesmith_dsl::gcd;
+use nibblesmith_dsl::numerics::Book;
 
 use super::lanes::{Floats, Lanes, Vectors, Words, each, for_lanes, greater, lesser, select};
 
@@ -22,6 +23,8 @@ pub(super) struct Books {
     pub span: usize,
     /// About how many levels the bits of the indices would give a weight of its own.
     pub choices: f32,
+    /// The least and the greatest level that all weights of a span can have at once, or else 0.
+    pub flat: [f32; 2],
     stages: Vec<Stage>,
     /// The level of each combination of digits, that of the first stage counting most.
     levels: Vec<f32>,
@@ -71,13 +74,19 @@ impl Books {
         let mut stages: Vec<Stage> = books.iter().enumerate().map(Stage::new).collect();
         stages.sort_by_key(|stage| stage.rectangles.len());
 
-        let mut codes = vec![0];
+        let (mut codes, mut flat_codes) = (vec![0], vec![0]);
         for stage in &stages {
             let shift: u32 = books[..stage.book].iter().map(|stored| stored.book.width).sum();
-            let extended = |&code| stage.entries.iter().map(move |&entry| code | entry << shift);
-            codes = codes.iter().flat_map(extended).collect::<Vec<u8>>();
+            let extended = |codes: &[u8], entries: &[u8]| -> Vec<u8> {
+                let with_each = |&code| entries.iter().map(move |&entry| code | entry << shift);
+                codes.iter().flat_map(with_each).collect()
+            };
+            codes = extended(&codes, &stage.entries);
+            flat_codes = extended(&flat_codes, &flat_entries(&books[stage.book].book));
         }
-        let levels: Vec<f32> = codes.iter().map(|&code| encoding.map[usize::from(code)]).collect();
+        let level = |&code: &u8| encoding.map[usize::from(code)];
+        let levels: Vec<f32> = codes.iter().map(level).collect();
+        let flat = [lesser, greater].map(|end| flat_codes.iter().map(level).fold(0.0, end));
         for first in (0..encoding.block).step_by(span) {
             for &Stage { book, dimension, .. } in &stages {
                 let rows = first / dimension..(first + span) / dimension;
@@ -91,7 +100,7 @@ impl Books {
         // Not `exp2`, whose last bit differs between platforms.
         let bits: f32 = bits.sum();
         let choices = (1 << bits as u32) as f32 * (1.0 + bits.fract());
-        Some(Self { span, choices, stages, levels, reach: 8.0 * peak })
+        Some(Self { span, choices, flat, stages, levels, reach: 8.0 * peak })
     }
 
     /// Finds the rows for a span of weights, which `scratch.levels` holds in units of their scale.
@@ -144,6 +153,13 @@ impl Books {
         }
         rest
     }
+}
+
+/// The entries that fill a whole row.
+fn flat_entries(book: &Book) -> Vec<u8> {
+    let rows = book.entries.chunks(book.dimension);
+    let flat = rows.filter(|row| row.iter().all(|entry| *entry == row[0])).map(|row| row[0]);
+    BTreeSet::from_iter(flat).into_iter().collect()
 }
 
 impl Stage {

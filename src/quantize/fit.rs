@@ -127,7 +127,10 @@ impl Search {
             #[inline(always)]
             || {
                 let sign = preferred_sign(plan, bounds);
-                let first = self.trials[0].line(plan, first_cell, bounds, &sign);
+                let mut first = self.trials[0].line(plan, first_cell, bounds, &sign);
+                if let (Some(books), Shift::None) = (&plan.grid.books, plan.shift) {
+                    aim_at_flat_rows(books.flat, bounds, &sign, &mut first);
+                }
                 let mut best = Fit { line: first, pivot: Floats::splat(self.trials[0].middle) };
                 if self.rounds == 0 {
                     return best;
@@ -163,6 +166,19 @@ impl Search {
             },
         )
     }
+}
+
+/// A codebook may have no row that is all its outer level. So a run that is nearly constant gets
+/// the scale for one of the `flat` levels, which do fill a row.
+#[inline(never)]
+fn aim_at_flat_rows([least, most]: [f32; 2], bounds: &Bounds, sign: &Floats, line: &mut Line) {
+    for_lanes!(l => {
+        let middle = 0.5 * (bounds.low[l] + bounds.high[l]);
+        let level = select(middle * sign[l] < 0.0, least, most);
+        if bounds.high[l] - bounds.low[l] < 0.125 * middle.abs() && level != 0.0 {
+            line.scale[l] = middle / level;
+        }
+    });
 }
 
 /// Whether scales are a factor of 2 or more apart, so that only those beside the first fit matter.

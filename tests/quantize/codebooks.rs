@@ -29,6 +29,21 @@ fn hard_blocks_stay_finite_and_no_further_off_than_zeros() {
 }
 
 #[test]
+fn a_constant_block_keeps_its_value() {
+    let values: Vec<f32> = [9.0, -9.0, 0.37, -1e3].iter().flat_map(|&one| [one; 256]).collect();
+    for format in formats() {
+        let decoded = (format.dequantize)(&(format.quantize)(&values, [4, 256]).unwrap(), [4, 256]);
+        for (value, decoded) in values.iter().zip(decoded.unwrap()) {
+            assert!(
+                (decoded / value - 1.0).abs() < 0.001,
+                "{}: {decoded} for {value}",
+                format.name
+            );
+        }
+    }
+}
+
+#[test]
 fn the_bytes_are_the_same_for_every_set_and_lane() {
     let values = [&hard_blocks(256)[30 * 256..38 * 256], &bell(8 * 256, 1)].concat();
     let quantize = |isa, values: &[f32]| {
