@@ -81,6 +81,25 @@ fn hard_rows_stay_finite_and_empty_ones_have_a_header() {
     assert!(error.to_string().contains("row 1, column 0 is NaN"), "{error}");
 }
 
+/// The quantizer would give each block a value of its own there, and keep only the first.
+#[test]
+fn a_header_holds_no_weights() {
+    for (source, expected) in [
+        (
+            "#[scheme(block = 4, value = d * T[ix][i])] #[row(ix: u8)]
+             #[table(T: [[i8; 4]; 256] = |a, j| a * j % 7)] #[repr(C)] struct S { d: f16 }",
+            "an index cannot lie in the header",
+        ),
+        (
+            "#[scheme(block = 1, value = w)] #[row(w: f32)] #[repr(C)] struct S {}",
+            "the struct has no field",
+        ),
+    ] {
+        let message = crate::user::Parsed::new(source).err().expect(source).to_string();
+        assert!(message.starts_with(expected), "{message}");
+    }
+}
+
 #[test]
 fn plain_floats_round_to_even_and_saturate() {
     let ties = (0..64).map(|step| 1.0 + step as f32 / 2048.0);

@@ -215,6 +215,9 @@ fn share(
                 let Bit::Stored { at, .. } = bit else {
                     bail!(lookup.origin, "a field that picks a row cannot have constant bits");
                 };
+                if scope.is_in_header(bit) {
+                    bail!(lookup.origin, "an index cannot lie in the header that all blocks share");
+                }
                 if let Some(owner) = scope.owners[at].replace(Element { field, index: weight })
                     && owner != element
                 {

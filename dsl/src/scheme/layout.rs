@@ -60,6 +60,9 @@ pub(super) fn scope(input: &DeriveInput) -> syn::Result<Scope> {
 /// Adds the fields of `#[row]`, which have no padding between them.
 pub(super) fn add_header(scope: &mut Scope, header: &[HeaderField]) -> syn::Result<()> {
     let (mut errors, first) = (Errors::default(), scope.block_bytes);
+    if let (0, [HeaderField(field), ..]) = (first, header) {
+        bail!(field, "the struct has no field, so its blocks are empty; weights lie in the struct");
+    }
     for HeaderField(field) in header {
         errors.keep(append(scope, field));
     }
