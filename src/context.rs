@@ -120,7 +120,8 @@ impl Context {
         epilogue: &impl Epilogue,
     ) -> Result<()> {
         let x = codec.map_or(Activations::Floats(x), |codec| Activations::Codes(x, codec));
-        let bytes = plan.scratch_bytes(m, self.threads(), x.room());
+        // Where there are no rows of `x` or of the weights, no memory bounds `k`.
+        let bytes = if m == 0 { 0 } else { plan.scratch_bytes(m, self.threads(), x.room()) };
         plan.run(self.parts(bytes), [m, y_stride], x, y, epilogue)
     }
 

@@ -192,6 +192,10 @@ fn matrices_may_be_empty() {
         .unwrap()
         .matmul(&[1.0; 8], &mut [])
         .unwrap();
+
+    // A file can claim any `k` for no rows. That must not size the scratch.
+    let bnb = Bnb4 { group: 64, quant_map: &[0.0; 16], ..Default::default() };
+    BnbLinear::pack(bnb, [0, i32::MAX as usize]).unwrap().matmul::<f32>(&[], &mut []).unwrap();
 }
 
 #[test]
