@@ -1,4 +1,4 @@
-//! The built-in formats with a code for each weight. `tests/golden` compares errors with ggml's.
+//! The built-in formats with a code for each weight. `ggml.rs` compares errors with ggml's.
 
 use nibblesmith::formats::{Mxfp4, Nvfp4, Q4_0, Q4_1, Q8_0, Q8_1, Q8K, Tq1_0, Tq2_0};
 use nibblesmith::{Scheme, f16};

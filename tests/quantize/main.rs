@@ -5,6 +5,7 @@ mod built_in;
 mod codebooks;
 #[path = "../common/formats.rs"]
 mod formats;
+mod ggml;
 mod random;
 mod rows;
 mod tensors;

@@ -134,7 +134,7 @@ fn every_scheme_comes_near_on_whole_and_ragged_shapes() {
             assert!(error < bound, "{name} at {shape:?}: {error}");
         }
         for shape in [[0, 64], [3, 0]] {
-            assert_eq!(round_trip(&[], shape, None).unwrap(), [], "{name}");
+            assert_eq!(round_trip(&[], shape, None).unwrap(), [0.0; 0], "{name}");
         }
     }
 }
