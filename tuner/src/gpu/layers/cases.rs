@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use nibblesmith::affine::Convention;
 use nibblesmith::conv::{Conv, Nchw, Nhwc, Shape};
-use nibblesmith::gpu::{Convolution, Element, Fused, Target, Tensor};
+use nibblesmith::gpu::{Backend, Convolution, Element, Fused, Target, Tensor};
 use nibblesmith::internal::Words;
 use nibblesmith::internal::gpu::{self, GpuKernel};
 use nibblesmith::{Epilogue, bf16, f16};
@@ -229,7 +229,9 @@ impl Case {
 fn cramped(target: &Target, geometry: &Geometry, packed: &Convolution, rng: &mut Rng) -> Target {
     let image = geometry.input_strides().image.max(geometry.output_strides().image);
     let least = packed.size_in_bytes().max(4 * image + 256).max(4 * geometry.product()[2] + 1024);
-    gpu::with_patch_bytes(&target.clone().binding_bytes(least + 4), 1 << rng.u32(13..18))
+    // CUDA never takes less than a tile. WGSL would take single rows, and long.
+    let bits = rng.u32(if target.backend() == Backend::Cuda { 8..16 } else { 13..18 });
+    gpu::with_patch_bytes(&target.clone().binding_bytes(least + 4), 1 << bits)
 }
 
 fn places(geometry: &Geometry) -> Vec<[usize; 2]> {
