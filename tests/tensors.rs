@@ -3,7 +3,9 @@
 #![forbid(unsafe_code)]
 
 use fastrand::Rng;
-use nibblesmith::formats::{Awq, Bnb4, Gptq, Int8, MatMulNBits, MxE2m1, Nvfp4Divided};
+use nibblesmith::formats::{
+    Awq, Bnb4, Gptq, Int8, MatMulNBits, MxE2m1, Nvfp4Divided, PackQuantized,
+};
 use nibblesmith::{Floats, Kernel, Packed, Scheme, TensorScheme, e4m3, f16};
 
 #[derive(Kernel)]
@@ -107,6 +109,20 @@ fn awq_takes_any_group_length() {
 }
 
 #[test]
+fn compressed_tensors_may_have_act_order() {
+    // The codes are 9, 10, 11 and 7, which stand for 1, 2, 3 and -1.
+    let weights = PackQuantized {
+        width: 4,
+        group: 2,
+        weight_packed: &[0x7ba9],
+        weight_zero_point: None,
+        weight_scale: Floats::F32(&[1.0, 10.0]),
+        weight_g_idx: Some(&[1, 0, 0, 1]),
+    };
+    assert_eq!(weights.dequantize([1, 4]).unwrap(), [10.0, 2.0, 3.0, -10.0]);
+}
+
+#[test]
 fn groups_may_cross_rows() {
     let mut rng = Rng::with_seed(3);
     for (shape @ [n, k], group) in [SHAPES; 2].concat().into_iter().zip([64, 5].into_iter().cycle())
@@ -159,6 +175,8 @@ fn packed_weights_take_little_more_than_the_file() {
     }
     let g_idx = &Vec::from_iter((0..512).map(|column| column * 7 % 512 / 32));
     check!(GptqLinear, Gptq { width: 3, qweight: &[], qzeros: &[], g_idx, ..GPTQ });
+    let g_idx = &Vec::from_iter((0..512).map(|column| column / 16));
+    check!(GptqLinear, Gptq { width: 4, qweight: &[], qzeros: &[], g_idx, ..GPTQ });
     check!(
         BnbLinear,
         Bnb4 {

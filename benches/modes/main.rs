@@ -31,9 +31,9 @@ macro_rules! kernels {
 }
 
 kernels! {
-    #[only(width = 4)] U4F32(weights = Grouped);
-    #[only(width = 4)] U4I16(weights = Grouped, activations = i16);
-    #[only(width = 4)] U4I8(weights = Grouped, activations = i8);
+    #[only(width = 4, block = 32)] U4F32(weights = Grouped);
+    #[only(width = 4, block = 32)] U4I16(weights = Grouped, activations = i16);
+    #[only(width = 4, block = 32)] U4I8(weights = Grouped, activations = i8);
     Int8F32(weights = Int8);
     Int8I16(weights = Int8, activations = i16);
     Int8I8(weights = Int8, activations = i8);

@@ -17,7 +17,7 @@ pub struct Int8<'a> {
 
 /// Unsigned codes with a float scale and a float zero point for each group, as IREE has them.
 #[derive(Scheme, Clone, Copy, Debug, Default)]
-#[scheme(g = k / group, value = (q - zero_points[n][g]) * scales[n][g])]
+#[scheme(g = k / group, block = [32, 16], value = (q - zero_points[n][g]) * scales[n][g])]
 #[unpack(q: u(width) = bits(codes[n], width * k))]
 pub struct Grouped<'a> {
     /// The bits of a code: 1 to 8.
@@ -38,7 +38,7 @@ pub struct Grouped<'a> {
 
 /// GPTQ, with or without act-order.
 #[derive(Scheme, Clone, Copy, Debug)]
-#[scheme(g = g_idx[k], value = scales[g][n] * (q - z - zero_bias))]
+#[scheme(g = g_idx[k], block = [32, 16], value = scales[g][n] * (q - z - zero_bias))]
 #[unpack(q: u(width) = bits(qweight[..][n], width * k), z: u(width) = bits(qzeros[g], width * n))]
 pub struct Gptq<'a> {
     /// The bits of a code: 2, 3, 4 or 8.
@@ -64,7 +64,7 @@ pub struct Gptq<'a> {
 
 /// AWQ's GEMM layout, in which a word has the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
 #[derive(Scheme, Clone, Copy, Debug, Default)]
-#[scheme(g = k / group, value = scales[g][n] * (q - z))]
+#[scheme(g = k / group, block = [32, 16], value = scales[g][n] * (q - z))]
 #[unpack(
     q: u4 = qweight[k][n / 8] >> 4 * (n % 8 / 2) + 16 * (n % 2),
     z: u4 = qzeros[g][n / 8] >> 4 * (n % 8 / 2) + 16 * (n % 2),
@@ -149,7 +149,7 @@ pub struct Mlx<'a> {
 
 /// The `pack-quantized` format of compressed-tensors.
 #[derive(Scheme, Clone, Copy, Debug, Default)]
-#[scheme(g = if weight_g_idx.is_some() { weight_g_idx[k] } else { k / group })]
+#[scheme(g = if weight_g_idx.is_some() { weight_g_idx[k] } else { k / group }, block = [32, 16])]
 #[scheme(value = weight_scale[n][g] * (q - if weight_zero_point.is_some() { z } else { 1 << width - 1 }))]
 #[unpack(
     q: u(width) = bits(weight_packed[n], width * k),

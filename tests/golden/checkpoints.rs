@@ -8,7 +8,7 @@ use crate::case::Case;
 /// Declares the kernels of a scheme, and checks the case with its settings. Tensors are loaded by
 /// name.
 macro_rules! run {
-    ($case:expr, $scheme:ident { $($settings:tt)* }, $($kernel:ident = $mode:ident),*) => {{
+    ($case:expr, $scheme:ident { $($settings:tt)* }, $($(#[$only:meta])? $kernel:ident = $mode:ident),*) => {{
         let case: &Case = $case;
         let tensors = $scheme { $($settings)* }.load(|name| {
             let tensor = case.optional(if name == "b" { "B" } else { name })?;
@@ -22,6 +22,7 @@ macro_rules! run {
         $(
             #[derive(Kernel)]
             #[kernel(weights = $scheme, activations = $mode)]
+            $(#[$only])?
             #[tiling(m = 1)]
             struct $kernel;
             let packed = $kernel::pack(tensors.lend(), shape).unwrap();
@@ -49,7 +50,9 @@ pub fn check(case: &Case) {
                 scales: Floats::default(),
                 g_idx: &[]
             },
+            #[only(block = 32)]
             Exact = f32,
+            #[only(block = 32)]
             Bytes = i8
         ),
         "awq_gemm" => {
@@ -69,7 +72,9 @@ pub fn check(case: &Case) {
         "pack_quantized" => run!(
             case,
             PackQuantized { width, group, ..Default::default() },
+            #[only(block = 32)]
             Exact = f32,
+            #[only(block = 32)]
             Bytes = i8
         ),
         "bnb_nf4" | "bnb_fp4" if case.optional("nested_absmax").is_some() => {

@@ -10,11 +10,13 @@ use crate::case::Case;
 
 #[derive(Kernel)]
 #[kernel(weights = Grouped, activations = i16)]
+#[only(block = 32)]
 #[tiling(m = 2)]
 struct Reassociated;
 
 #[derive(Kernel)]
 #[kernel(weights = Grouped)]
+#[only(block = 32)]
 #[tiling(m = 2)]
 struct Plain;
 

@@ -354,7 +354,7 @@ pub fn tensor_schemes_row_headers_and_ragged_floats(device: &mut impl Device) {
     rng.shuffle(&mut g_idx);
     let (qzeros, scales) = (&words[..4 * n / 8], floats[..4 * n].into());
     let gptq = Gptq { width: 4, zero_bias: 1, qweight: &words, qzeros, scales, g_idx: &g_idx };
-    check!(Gptq #[only(width = 4, zero_bias = 1)], gptq, shape, gptq.dequantize(shape));
+    check!(Gptq #[only(width = 4, zero_bias = 1, block = 32)], gptq, shape, gptq.dequantize(shape));
 
     let bytes = Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
     let (absmax, quant_map) = (&floats[..n * k / 64], &floats[..16]);

@@ -14,19 +14,19 @@ const UNIT_ROUNDOFF: f64 = f32::EPSILON as f64 / 2.0;
 
 #[derive(Kernel)]
 #[kernel(weights = Grouped)]
-#[only(width = 8)]
+#[only(width = 8, block = 32)]
 #[tiling(m = 1)]
 struct F32;
 
 #[derive(Kernel)]
 #[kernel(weights = Grouped, activations = i16(group = 64))]
-#[only(width = 8)]
+#[only(width = 8, block = 32)]
 #[tiling(m = 1)]
 struct I16;
 
 #[derive(Kernel)]
 #[kernel(weights = Grouped, activations = i8(group = 64))]
-#[only(width = 8)]
+#[only(width = 8, block = 32)]
 #[tiling(m = 1)]
 struct I8;
 
