@@ -14,11 +14,15 @@ import torch
 
 
 @functools.lru_cache(maxsize=1)
-def layer(size: int, inputs: int, outputs: int, kernel: int, stride: int, groups: int) -> Callable[[], object]:
+def layer(
+    size: int, inputs: int, outputs: int, kernel: int, stride: int, groups: int
+) -> Callable[[], object]:
     """Channels-last u8 in and out, a scale for each output channel, bias and ReLU."""
     x = torch.randint(0, 256, (1, inputs, size, size), dtype=torch.uint8)
     x = x.contiguous(memory_format=torch.channels_last)
-    weights = torch.randint(-127, 128, (outputs, inputs // groups, kernel, kernel), dtype=torch.int8)
+    weights = torch.randint(
+        -127, 128, (outputs, inputs // groups, kernel, kernel), dtype=torch.int8
+    )
     scales, zeros = torch.full([outputs], 0.001), torch.zeros(outputs, dtype=torch.int64)
     bias = torch.randn(outputs)
     geometry = [stride] * 2, [kernel // 2] * 2, [1, 1], groups
