@@ -13,28 +13,28 @@ const LANES: usize = 8;
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn pairs(job: &Job) {
     let mut vector = 0;
-    while vector + 2 <= job.vectors {
+    while job.vectors - vector >= 2 {
         let mut row = 0;
-        while row + 4 <= job.rows {
+        while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { pairs_4x2(job, row, vector) };
             row += 4;
         }
-        while row + 1 <= job.rows {
+        while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { pairs_1x2(job, row, vector) };
             row += 1;
         }
         vector += 2;
     }
-    while vector + 1 <= job.vectors {
+    while job.vectors - vector >= 1 {
         let mut row = 0;
-        while row + 4 <= job.rows {
+        while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { pairs_4x1(job, row, vector) };
             row += 4;
         }
-        while row + 1 <= job.rows {
+        while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { pairs_1x1(job, row, vector) };
             row += 1;
@@ -240,28 +240,28 @@ unsafe fn pairs_1x1(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn floats(job: &Job) {
     let mut vector = 0;
-    while vector + 2 <= job.vectors {
+    while job.vectors - vector >= 2 {
         let mut row = 0;
-        while row + 4 <= job.rows {
+        while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_4x2(job, row, vector) };
             row += 4;
         }
-        while row + 1 <= job.rows {
+        while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_1x2(job, row, vector) };
             row += 1;
         }
         vector += 2;
     }
-    while vector + 1 <= job.vectors {
+    while job.vectors - vector >= 1 {
         let mut row = 0;
-        while row + 4 <= job.rows {
+        while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_4x1(job, row, vector) };
             row += 4;
         }
-        while row + 1 <= job.rows {
+        while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_1x1(job, row, vector) };
             row += 1;
@@ -461,28 +461,28 @@ unsafe fn floats_1x1(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn depthwise(job: &Job) {
     let mut vector = 0;
-    while vector + 2 <= job.vectors {
+    while job.vectors - vector >= 2 {
         let mut row = 0;
-        while row + 4 <= job.rows {
+        while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_4x2(job, row, vector) };
             row += 4;
         }
-        while row + 1 <= job.rows {
+        while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_1x2(job, row, vector) };
             row += 1;
         }
         vector += 2;
     }
-    while vector + 1 <= job.vectors {
+    while job.vectors - vector >= 1 {
         let mut row = 0;
-        while row + 4 <= job.rows {
+        while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_4x1(job, row, vector) };
             row += 4;
         }
-        while row + 1 <= job.rows {
+        while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_1x1(job, row, vector) };
             row += 1;
