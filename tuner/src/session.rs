@@ -230,7 +230,7 @@ impl Stopwatch for Recorder<'_, '_> {
                 self.shown = now;
                 self.baseline.take_if(|(baseline, _)| *baseline == variant);
                 let (_, baseline) = *self.baseline.get_or_insert((variant, microseconds));
-                let stage = (self.case_id, self.stages);
+                let stage = (self.case, self.case_id, self.stages);
                 self.store.add_sample(stage, self.phase, candidate, [microseconds, baseline])?;
                 Ok(microseconds)
             }
@@ -269,7 +269,7 @@ impl Stopwatch for Recorder<'_, '_> {
     fn record(&mut self, measurements: &[Measurement]) -> Result<()> {
         let rows =
             measurements.iter().filter_map(|row| Some((self.pool.working(row.variant)?, row)));
-        self.store.add_stage(self.case_id, self.stages, rows)?;
+        self.store.add_stage((self.case, self.case_id, self.stages), rows)?;
         self.stages += 1;
         Ok(())
     }

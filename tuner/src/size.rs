@@ -16,6 +16,7 @@ const DEFAULT_ROWS: [usize; 5] = [1, 4, 16, 64, 512];
 const DEFAULT_SIDE: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "there are few, and they are copied")]
 pub enum Size {
     Matmul(Shape),
     Conv(Convolution),

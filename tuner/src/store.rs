@@ -82,7 +82,7 @@ impl Store {
         .bind(case.shape.n as i64)
         .bind(case.shape.k as i64)
         .bind(case.threads as i64)
-        .bind(case.default_variant().to_string())
+        .bind(case.name_of(case.default_variant()))
         .bind(case.tensor.as_ref().map(|tensor| tensor.layer.name()))
         .bind(footprint.packed_bytes as i64)
         .bind(footprint.copies as i64)
@@ -94,8 +94,7 @@ impl Store {
 
     pub fn add_stage<'a>(
         &mut self,
-        case_id: &str,
-        stage: u32,
+        (case, case_id, stage): (&Case, &str, u32),
         measurements: impl Iterator<Item = (&'a Candidate, &'a Measurement)>,
     ) -> Result<()> {
         self.commit(measurements.map(|(candidate, measurement)| {
@@ -106,7 +105,7 @@ impl Store {
             )
             .bind(case_id)
             .bind(stage)
-            .bind(candidate.variant.to_string())
+            .bind(case.name_of(candidate.variant))
             .bind(&candidate.source_hash)
             .bind(&candidate.compiler)
             .bind(measurement.phase.name())
@@ -122,7 +121,7 @@ impl Store {
     /// Keeps one sample until its stage is added. `times` are its own and the baseline's.
     pub fn add_sample(
         &mut self,
-        (case_id, stage): (&str, u32),
+        (case, case_id, stage): (&Case, &str, u32),
         phase: Phase,
         candidate: &Candidate,
         [microseconds, baseline]: [f64; 2],
@@ -130,7 +129,7 @@ impl Store {
         let line = draft::Line {
             case_id: case_id.into(),
             stage,
-            variant: candidate.variant.to_string(),
+            variant: case.name_of(candidate.variant),
             source_hash: candidate.source_hash.clone(),
             compiler: candidate.compiler.clone(),
             phase: phase.name().into(),

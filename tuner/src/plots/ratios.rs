@@ -12,6 +12,7 @@ use super::canvas::{
 use super::{Heading, rounded, times};
 
 const ROW_HEIGHT: i32 = 21;
+const LABEL_GAP: i32 = 4;
 const GROUP_GAP: i32 = 10;
 /// For the figure at the end of a bar.
 const BAR_MARGIN: i32 = 56;
@@ -48,15 +49,15 @@ pub fn svg(heading: &Heading, sides: [&str; 2], rows: &[Row]) -> Result<String> 
     let bottom = top + ROW_HEIGHT * rows.len() as i32 + GROUP_GAP * groups.len() as i32;
 
     canvas::svg(heading, (WIDTH, bottom + 56), |canvas| {
+        let mut free_from = 0;
         for tick in &axis.ticks {
-            let x = axis.map(tick, span);
+            let (x, label) = (axis.map(tick, span), format!("{}×", axis::label(tick)));
             canvas.line([(x, top), (x, bottom)], GRID)?;
-            canvas.text(
-                &format!("{}×", axis::label(tick)),
-                (x, bottom + 14),
-                HPos::Center,
-                MUTED,
-            )?;
+            // Long labels of rows leave the axis too short for a label at every tick.
+            if x - text_width(&label) / 2 >= free_from {
+                canvas.text(&label, (x, bottom + 14), HPos::Center, MUTED)?;
+                free_from = x + text_width(&label) / 2 + LABEL_GAP;
+            }
         }
         let name = format!("speed, {} over {} (ratio)", sides[1], sides[0]);
         canvas.text(&name, ((span.0 + span.1) / 2, bottom + 36), HPos::Center, MUTED)?;

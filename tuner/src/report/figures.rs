@@ -287,8 +287,12 @@ impl Subject<'_> {
             {
                 continue;
             }
-            let is_used =
-                |mode: &str| timings.iter().any(|timing| timing.problem.activations == mode);
+            // Every integer mode is held to the peak of `i8`.
+            let is_used = |mode: &str| {
+                timings
+                    .iter()
+                    .any(|timing| (timing.problem.activations == "f32") == (mode == "f32"))
+            };
             match ceiling.resource.as_str() {
                 way @ ("read" | "copy") => {
                     roof.bandwidth = Some((format!("{way} bandwidth"), ceiling.giga_per_s))

@@ -8,6 +8,8 @@ use nibblesmith_dsl::scheme::Scheme;
 use super::{Weights, reader};
 use crate::builtin::Format;
 
+type ReadBlock<'a> = &'a (dyn Fn(&[u8], usize, &mut [Words]) + Sync);
+
 pub enum Blocks {
     Compiled(&'static Format),
     Interpreted(Box<Scheme>),
@@ -33,7 +35,7 @@ impl Blocks {
     }
 
     pub fn read(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Weights> {
-        let with = |name, read: &(dyn Fn(&[u8], usize, &mut [Words]) + Sync)| {
+        let with = |name, read: ReadBlock| {
             let blocks = self.sizes().open(name, bytes, shape, read)?;
             let read = |row, block, lane, words: &mut [Words]| blocks.read(row, block, lane, words);
             Ok(Weights::new(&self.numerics(), blocks.matrix.clone(), &read))

@@ -19,7 +19,7 @@ impl Weights {
     pub fn new(
         numerics: &Numerics,
         matrix: Matrix,
-        read: &(dyn Fn(usize, usize, usize, &mut [Words]) + Sync),
+        read: &(impl Fn(usize, usize, usize, &mut [Words]) + Sync),
     ) -> Self {
         let layout = RecordLayout::new(&numerics.bound_to(&matrix));
         let blocks = matrix.places(numerics) / numerics.block;

@@ -65,7 +65,7 @@ impl Worker {
     /// Takes these in place of any earlier ones.
     pub fn load_weights(&mut self, setup: TimeSetup) -> Result<Footprint> {
         self.setup.retain(|request| !matches!(request, Request::SetUpTiming(_)));
-        let request = Request::SetUpTiming(setup);
+        let request = Request::SetUpTiming(setup.into());
         let Reply::Packed(footprint) = self.process()?.set_up(&request)? else {
             bail!("the worker did not pack the weights");
         };

@@ -25,7 +25,7 @@ pub enum Request {
     /// Answered with `Done`.
     SetUpChecks(CheckSetup),
     /// Answered with `Packed`.
-    SetUpTiming(TimeSetup),
+    SetUpTiming(Box<TimeSetup>),
     /// Answered with `Done`.
     Check { variant: String, code: Code },
     /// Answered with `Timed`.

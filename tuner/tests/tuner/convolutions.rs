@@ -38,7 +38,8 @@ fn a_crates_winners_reach_its_next_build_and_the_reports() {
     assert!(sandbox.run("db list").succeeds().stdout.contains(CONV));
     assert!(sandbox.read(".nibblesmith/default-vs-tuned.svg").contains(CONV));
     sandbox.run("report").succeeds();
-    assert!(sandbox.read(".nibblesmith/report/index.html").contains(DEPTHWISE));
+    let page = sandbox.read(".nibblesmith/report/index.html");
+    assert!(page.contains(DEPTHWISE) && page.contains("portable_fixed"));
 }
 
 #[test]
