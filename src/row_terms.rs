@@ -22,7 +22,8 @@ pub(crate) struct RowTerms {
 }
 
 impl RowTerms {
-    /// Those of each panel of a valid `matrix`, unless its rows are too long or have several scales.
+    /// Those of each panel of a valid `matrix`, if its rows are short enough and have one finite
+    /// scale each.
     pub fn new(signature: &Signature, matrix: &Matrix, read: ReadRows) -> Result<Vec<Self>> {
         let layout = RecordLayout::new(&signature.numerics().bound_to(matrix));
         let numerics = layout.numerics();
@@ -42,6 +43,7 @@ impl RowTerms {
                     let (record, scale) = (layout.record(&words, lane), &mut terms.scales[lane]);
                     if block == 0 {
                         *scale = record.scale(0).0;
+                        ensure!(scale.is_finite(), "the scale of row {} is {scale}", first + lane);
                     }
                     for at in (0..numerics.block).step_by(numerics.scale.float.group) {
                         let other = record.scale(at).0;

@@ -115,6 +115,16 @@ impl Geometry {
     }
 }
 
+/// Checks that the old codes of an output are described only if they are read.
+pub(crate) fn check_previous(is_described: bool, is_read: bool) -> Result<()> {
+    ensure!(
+        is_read || !is_described,
+        "`previously` describes the old output, but no epilogue reads it; add `y[m][n]` to the \
+         formula"
+    );
+    Ok(())
+}
+
 pub(crate) fn checked_stride(
     (name, len): (&str, usize),
     strides: Option<Strides>,

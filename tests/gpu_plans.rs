@@ -103,6 +103,8 @@ fn nothing_about_a_tensor_is_ignored() {
     );
     let old = Bias::on_gpu(1.0, codes(4).previously(&affine).unwrap());
     assert_refused(matmul.plan(&tensor(64), &old, &tensor(4)), "`bias` has a previous `Affine`");
+    let unread = codes(4).previously(&affine).unwrap();
+    assert_refused(matmul.plan(&tensor(64), none, &unread), "no epilogue reads it");
     assert_refused(matmul.plan_dequantize(&codes(256)), "y cannot have an `Affine`");
     let strided = affine.plan_quantize(&Target::cuda(), &tensor(4).strided(2, 2), &[4], None);
     assert_refused(strided, "the tensor of values has a stride");

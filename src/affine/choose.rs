@@ -39,6 +39,11 @@ impl Method {
         ranges: &[[f32; 2]],
         codes: [i64; 2],
     ) -> Result<(Vec<f32>, Vec<i64>)> {
+        let [least, greatest] = codes;
+        ensure!(
+            greatest > 0 || matches!(self, Self::MinMax | Self::MinMaxNudged),
+            "{self:?} needs codes above 0, but the range is {least}..={greatest}"
+        );
         let block = |(at, &[lo, hi]): (usize, &[f32; 2])| {
             let (scale, zero_point) = self.apply([lo, hi], codes);
             ensure!(

@@ -97,7 +97,8 @@ impl<Q: Storage> Affine<Q> {
     /// Sets the scales and zero points from the values in each block of `x`, passing over NaN.
     ///
     /// # Errors
-    /// If the shape does not fit, or a scale comes out infinite.
+    /// If the shape does not fit, a scale comes out infinite, or a symmetric method has no code
+    /// above 0.
     pub fn choose<X: Real>(self, method: Method, x: &[X], shape: &[usize]) -> Result<Self> {
         let tiling = self.inner.tiling(shape)?;
         check_values(x.len(), &tiling, shape)?;

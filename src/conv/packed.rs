@@ -180,8 +180,8 @@ impl Context {
         self.convolve(None, w, x.into(), &epilogue, y.into())
     }
 
-    /// Like [`conv_with`](Self::conv_with), in the caller's scratch, so that nothing is allocated.
-    /// That may have any alignment and hold anything.
+    /// Like [`conv_with`](Self::conv_with), in the caller's scratch, which may have any alignment
+    /// and hold anything. Nothing is allocated, except a few bytes when an `Affine` is first used.
     ///
     /// # Errors
     /// Also if `scratch` is shorter than [`scratch_size`](Self::scratch_size).

@@ -8,7 +8,7 @@ use nibblesmith_dsl::variant::Isa;
 use super::chunks;
 use crate::affine::internal::{Codec, Encoder, bytes_mut};
 use crate::epilogue::runtime::{Block, MAX_RUN};
-use crate::error::ensure;
+use crate::rows::check_previous;
 use crate::{Element, Epilogue, Result, RowsMut};
 
 /// The most sums that are finished at once, so that each step finds them in the first-level cache.
@@ -44,11 +44,7 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
         epilogue.check(m, n)?;
         let (mut encoder, mut old) = (None, Codec::UNIT);
         if let Some(coding) = y.coding {
-            ensure!(
-                coding.old.is_none() || epilogue.reads_output(),
-                "`previously` describes the old output, but no epilogue reads it; add `y[m][n]` \
-                 to the formula"
-            );
+            check_previous(coding.old.is_some(), epilogue.reads_output())?;
             encoder = Some(Encoder::new(coding.new, "y", isa)?);
             old = Codec::new(coding.old.unwrap_or(coding.new), "the old y")?;
         }

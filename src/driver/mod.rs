@@ -192,7 +192,8 @@ impl<'a> Plan<'a> {
 pub(crate) fn check_mode(is_quantized: bool, has_codes: bool) -> Result<()> {
     ensure!(
         has_codes || !is_quantized,
-        "this kernel has `activations = quantized`, but x is floats; pass codes with `Affine::view`"
+        "this kernel has `activations = quantized`, but x is floats; pass codes from \
+         `Affine::view` to `Context::matmul` or to a convolution"
     );
     ensure!(
         !has_codes || is_quantized,

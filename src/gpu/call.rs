@@ -15,7 +15,7 @@ use crate::Result;
 use crate::affine::{Rounding, ZeroPoint};
 use crate::epilogue::runtime::Extent;
 use crate::error::ensure;
-use crate::rows::Geometry;
+use crate::rows::{Geometry, check_previous};
 
 pub(super) struct Call {
     /// A convolution has no strides here.
@@ -57,6 +57,8 @@ impl Call {
         x.check_input("x")?;
         y.check_output("y")?;
         epilogue.check(geometry.m, n)?;
+        let splice = epilogue.splice();
+        check_previous(y.previous.is_some(), splice.reads_output())?;
         let mode = matmul.kernel.layout.signature.mode();
         ensure!(
             x.coding.is_none() || mode == Mode::Quantized,
@@ -93,7 +95,7 @@ impl Call {
         add(None, matmul.gain.map(|gain| ("gain", gain)).as_slice());
 
         let tensors = epilogue.tensors().map(Tensor::without_buffer).collect();
-        let (x, y, splice) = (x.without_buffer(), y.without_buffer(), epilogue.splice());
+        let (x, y) = (x.without_buffer(), y.without_buffer());
         Ok(Self { geometry, conv, x, y, splice, tensors, scalars })
     }
 

@@ -142,6 +142,8 @@ fn errors_name_the_value_and_write_nothing() {
         "block 1 spans 0.0 to inf",
     );
     assert_refused(rows().choose::<f32>(Method::MinMax, &[], &[usize::MAX >> 7, 0]), "no memory");
+    let negative = Affine::<i8>::new(Granularity::Tensor).range(-128..=-1);
+    assert_refused(negative.choose(Method::AbsMax, &x, &[5]), "but the range is -128..=-1");
 
     assert_refused(
         Burn::Affine.dequantize(&[0; 15], &mut y),

@@ -62,6 +62,7 @@ fn wrong_weights_are_refused() {
     let pack = |codes: &[i8], scales: &[f32], conv| Int8Conv::pack(Int8 { codes, scales }, conv);
     refused(pack(&[0; 5], &[1.0], Conv::new([2, 1, 3])), "5");
     refused(pack(&[0; 6], &[1.0; 3], Conv::new([2, 1, 3])), "scales");
+    refused(pack(&[0; 6], &[0.0, f32::NAN], Conv::new([2, 1, 3])), "output channel 1 is NaN");
     refused(pack(&[0; 6], &[1.0], Conv::new([2, 1, 3]).stride([0])), "the stride [0]");
     refused(pack(&[-128; 65794], &[1.0], Conv::new([1, 2, 32897])), "could reach 2147516160");
     refused(FourBit::pack(&[0; 18], Conv::new([1, 3, 3, 3])), "k = 27 is not a multiple");

@@ -62,6 +62,12 @@ fn the_largest_products_neither_saturate_nor_overflow() {
 }
 
 #[test]
+fn a_scale_of_weights_must_be_finite() {
+    let weights = Int8 { codes: &[1; 3], scales: &[0.0, -1.0, f32::INFINITY] };
+    assert_refused(Linear::pack(weights, [3, 1]), "the scale of row 2 is inf");
+}
+
+#[test]
 fn a_block_scheme_needs_one_scale_in_each_row() {
     // The scales 1 and 2 as `f16`, each before 32 codes of 3.
     let [one, two] = [0x3c, 0x40].map(|high| [&[0, high][..], &[3; 32]].concat());

@@ -64,6 +64,9 @@ impl Integers {
             ));
         }
         let integers = Self { levels, scales: scales.into_iter().flatten().collect() };
+        if let Some((scale, row)) = integers.scales.iter().zip(0..).find(|it| !it.0.is_finite()) {
+            return Err(format!("the scale of output channel {row} is {scale}"));
+        }
         match integers.greatest_sum() {
             sum if sum <= i32::MAX as u64 => Ok(integers),
             sum => Err(format!(
