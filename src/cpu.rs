@@ -21,7 +21,7 @@ fn has_feature(feature: &str) -> bool {
     macro_rules! detect {
         ($($name:tt)*) => { match feature { $($name => is_x86_feature_detected!($name),)* _ => false } };
     }
-    detect!("avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512bw" "avx512vl" "avx512vnni")
+    detect!("avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512bw" "avx512vl" "avx512vnni" "avx512vbmi" "gfni")
 }
 
 #[cfg(not(target_arch = "x86_64"))]

@@ -14,11 +14,14 @@ pub enum Isa {
     AvxVnni,
     /// AVX-512 F, BW, VL and VNNI.
     Avx512Vnni,
+    /// Those with VBMI and GFNI, which permute bytes and their bits.
+    Avx512Vbmi,
 }
 
 impl Isa {
     /// Every set, the slowest first.
-    pub const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni];
+    pub const ALL: [Self; 5] =
+        [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Avx512Vbmi];
 
     /// Its name in variants, flags and files.
     pub fn name(self) -> &'static str {
@@ -27,6 +30,7 @@ impl Isa {
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avxvnni",
             Self::Avx512Vnni => "avx512vnni",
+            Self::Avx512Vbmi => "avx512vbmi",
         }
     }
 
@@ -44,6 +48,17 @@ impl Isa {
             Self::Avx512Vnni => {
                 &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"]
             }
+            Self::Avx512Vbmi => &[
+                "avx2",
+                "fma",
+                "f16c",
+                "avx512f",
+                "avx512bw",
+                "avx512vl",
+                "avx512vnni",
+                "avx512vbmi",
+                "gfni",
+            ],
         }
     }
 
@@ -51,8 +66,18 @@ impl Isa {
     pub fn lanes(self) -> usize {
         match self {
             Self::Avx2 | Self::AvxVnni => 8,
-            Self::Portable | Self::Avx512Vnni => 16,
+            Self::Portable | Self::Avx512Vnni | Self::Avx512Vbmi => 16,
         }
+    }
+
+    /// Whether it has 32 registers of 512 bits.
+    pub fn is_avx512(self) -> bool {
+        matches!(self, Self::Avx512Vnni | Self::Avx512Vbmi)
+    }
+
+    /// Whether one instruction adds the products of any unsigned and signed bytes to `i32` lanes.
+    pub fn has_byte_dot(self) -> bool {
+        self == Self::AvxVnni || self.is_avx512()
     }
 }
 

@@ -90,7 +90,7 @@ macro_rules! float {
             fn kernel(isa: Isa, job: &Job<Self>, direction: Direction) -> Kernel<Self> {
                 match isa {
                     #[cfg(target_arch = "x86_64")]
-                    Isa::Avx2 | Isa::AvxVnni | Isa::Avx512Vnni => $avx2::kernel(job, direction),
+                    _ if isa.features().contains(&"avx2") => $avx2::kernel(job, direction),
                     _ => $portable::kernel(job, direction),
                 }
             }

@@ -66,7 +66,7 @@ impl Tiles {
             #[cfg(target_arch = "x86_64")]
             Isa::AvxVnni => of!(avxvnni),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Vnni => of!(avx512vnni),
+            Isa::Avx512Vnni | Isa::Avx512Vbmi => of!(avx512vnni),
             _ => of!(portable),
         };
         // SAFETY: the features were just detected.

@@ -54,7 +54,7 @@ pub fn has_variants(signature: &Signature, isa: Isa, filter: &Filter) -> bool {
 
 /// Whether a matmul multiplies bytes twice as fast as `i16`.
 fn has_byte_products(isa: Isa) -> bool {
-    matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni)
+    isa.has_byte_dot()
 }
 
 fn suits_winograd(isa: Isa, filter: &Filter) -> bool {

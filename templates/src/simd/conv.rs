@@ -35,7 +35,8 @@ pub fn modules() -> String {
         let only_on = isa.architecture().map(|name| format!("#[cfg(target_arch = \"{name}\")]\n"));
         format!("{}mod {isa} {{\nuse super::Job;\n{}}}\n", only_on.unwrap_or_default(), source(isa))
     };
-    Isa::ALL.map(module).concat()
+    // Permuting bytes is of no use here.
+    Isa::ALL.into_iter().filter(|isa| *isa != Isa::Avx512Vbmi).map(module).collect()
 }
 
 /// `pairs`, `floats` and `depthwise` for `isa`.

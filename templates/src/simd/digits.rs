@@ -6,7 +6,16 @@
 //! way, as long as the end result fits. Bytes too large for that are split into two digits.
 
 use nibblesmith_dsl::numerics::{Map, Numerics};
-use nibblesmith_dsl::signature::ACTIVATION_MAX;
+use nibblesmith_dsl::signature::{ACTIVATION_MAX, Mode};
+use nibblesmith_dsl::variant::Isa;
+
+use super::operations;
+use crate::engine::context;
+
+context! {
+    /// A function from codes to the bytes that are multiplied.
+    struct Described { name: &'static str, meaning: String, bias: i32, table: Option<Vec<Vec<i32>>> }
+}
 
 /// An unsigned byte for each code, and what to subtract from it.
 pub(super) struct Digit {
@@ -45,6 +54,44 @@ impl Digit {
         };
         [digit(|value| value >> 4), digit(|value| value & 15)]
     }
+}
+
+/// The digits, and the most quads in a run if partial sums are narrow.
+pub(super) fn describe(
+    numerics: &Numerics,
+    isa: Isa,
+    mode: Mode,
+) -> (Vec<Described>, Option<usize>) {
+    if let Map::Plain(_) = numerics.map {
+        return (Vec::new(), None);
+    }
+    let Some(whole) = Digit::whole(numerics) else {
+        let meaning = "Float levels are looked up later, by the code itself.".into();
+        return (vec![Described { name: "stored", meaning, bias: 0, table: None }], None);
+    };
+    let narrow = matches!(mode, Mode::I8 { .. }) && operations::has_narrow_partials(isa);
+    let digits: Vec<_> = if narrow && whole.narrow_quads() == 0 {
+        let names = [
+            ("high", "The high base-16 digit of each level"),
+            ("low", "The low base-16 digit of each level"),
+        ];
+        names.into_iter().zip(whole.split(&numerics.map)).collect()
+    } else {
+        vec![(("stored", "Each level"), whole)]
+    };
+    let most_quads = digits.iter().map(|(_, digit)| digit.narrow_quads()).min().filter(|_| narrow);
+    let describe = |((name, meaning), Digit { mut values, bias }): ((_, &str), _)| {
+        values.resize(values.len().next_multiple_of(16), 0);
+        let table = matches!(numerics.map, Map::Integers(_))
+            .then(|| values.chunks(16).map(Vec::from).collect());
+        Described {
+            name,
+            meaning: format!("{meaning}, plus {bias}, as an unsigned byte."),
+            bias,
+            table,
+        }
+    };
+    (digits.into_iter().map(describe).collect(), most_quads)
 }
 
 #[cfg(test)]

@@ -27,7 +27,7 @@ context! {
         packed: Packed,
         fields: Vec<Field>,
         quads: Vec<Vec<Piece>>,
-        digits: Vec<Digit>,
+        digits: Vec<digits::Described>,
         scale: Groups,
         /// The zeros' group lengths.
         zero: Option<usize>,
@@ -43,15 +43,13 @@ context! {
         /// That of the first digit.
         bias: i32,
         prefetch: Prefetch,
+        row_pairs: bool,
         expands: bool,
         tiles: Vec<Tile>,
     }
 
     /// The weights that one index of each of a factor's fields covers.
     struct Groups { float: usize, small: Option<usize> }
-
-    /// A function from codes to the bytes that are multiplied.
-    struct Digit { name: &'static str, meaning: String, bias: i32, table: Option<Vec<Vec<i32>>> }
 
     /// What only `i8` activations need.
     struct Integer {
@@ -112,7 +110,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
     let is_integer = matches!(signature.mode(), Mode::I8 { .. });
     let narrow = is_integer && operations::has_narrow_partials(isa);
     let smalls = if is_integer { Smalls::Factors { narrow } } else { Smalls::Integers };
-    let (digits, most_quads) = describe_digits(numerics, narrow);
+    let (digits, most_quads) = digits::describe(numerics, isa, signature.mode());
     let tiles: Vec<Tile> = tiles
         .iter()
         .filter(|tile| tile.isa == isa)
@@ -129,11 +127,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         isa: isa.name(),
         target_feature: operations::target_feature(isa),
         // The prepare stage is plain Rust, which LLVM would fill with slow gathers for AVX-512.
-        prepare_feature: operations::target_feature(if isa == Isa::Avx512Vnni {
-            Isa::Avx2
-        } else {
-            isa
-        }),
+        prepare_feature: operations::target_feature(if isa.is_avx512() { Isa::Avx2 } else { isa }),
         lanes: isa.lanes(),
         parts: PANEL / isa.lanes(),
         block: numerics.block,
@@ -155,6 +149,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         bias,
         digits,
         prefetch: describe_prefetch(numerics, &layout),
+        row_pairs: operations::has_row_pairs(isa),
         expands: tiles.iter().any(|tile| tile.expanded),
         tiles,
     }
@@ -199,46 +194,13 @@ fn describe_prefetch(numerics: &Numerics, layout: &PanelLayout) -> Prefetch {
 /// How far ahead of its loads a direct tile prefetches in each panel, in bytes. The cores that have
 /// AVX-512 keep more reads in flight, and have the first-level cache to hold them.
 fn prefetch_distance(tile: &variant::Tile) -> usize {
-    if tile.isa == Isa::Avx512Vnni { 12288 / (tile.n / PANEL) } else { 2048 }
-}
-
-/// The digits, and the most quads in a run if partial sums are narrow.
-fn describe_digits(numerics: &Numerics, narrow: bool) -> (Vec<Digit>, Option<usize>) {
-    if let Map::Plain(_) = numerics.map {
-        return (Vec::new(), None);
-    }
-    let Some(whole) = digits::Digit::whole(numerics) else {
-        let meaning = "Float levels are looked up later, by the code itself.".into();
-        return (vec![Digit { name: "stored", meaning, bias: 0, table: None }], None);
-    };
-    let digits: Vec<_> = if narrow && whole.narrow_quads() == 0 {
-        let names = [
-            ("high", "The high base-16 digit of each level"),
-            ("low", "The low base-16 digit of each level"),
-        ];
-        names.into_iter().zip(whole.split(&numerics.map)).collect()
-    } else {
-        vec![(("stored", "Each level"), whole)]
-    };
-    let most_quads = digits.iter().map(|(_, digit)| digit.narrow_quads()).min().filter(|_| narrow);
-    let describe = |((name, meaning), digits::Digit { mut values, bias }): ((_, &str), _)| {
-        values.resize(values.len().next_multiple_of(16), 0);
-        let table = matches!(numerics.map, Map::Integers(_))
-            .then(|| values.chunks(16).map(Vec::from).collect());
-        Digit {
-            name,
-            meaning: format!("{meaning}, plus {bias}, as an unsigned byte."),
-            bias,
-            table,
-        }
-    };
-    (digits.into_iter().map(describe).collect(), most_quads)
+    if tile.isa.is_avx512() { 12288 / (tile.n / PANEL) } else { 2048 }
 }
 
 fn describe_integer(
     signature: &Signature,
     layout: &PanelLayout,
-    digits: &[Digit],
+    digits: &[digits::Described],
     most_quads: Option<usize>,
 ) -> Option<Integer> {
     let Mode::I8 { .. } = signature.mode() else { return None };

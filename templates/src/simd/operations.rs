@@ -9,6 +9,7 @@ const PORTABLE: &str = include_str!("../../simd/isa/portable.rs");
 const AVX2: &str = include_str!("../../simd/isa/avx2.rs");
 const AVX_VNNI: &str = include_str!("../../simd/isa/avxvnni.rs");
 const AVX512_VNNI: &str = include_str!("../../simd/isa/avx512vnni.rs");
+const AVX512_VBMI: &str = include_str!("../../simd/isa/avx512vbmi.rs");
 const WIDE_PARTIALS: &str = include_str!("../../simd/isa/wide_partials.rs");
 
 /// The files of a set. An item hides those of its name in later files.
@@ -17,6 +18,7 @@ fn tables(isa: Isa) -> &'static [&'static str] {
         Isa::Portable => &[PORTABLE, WIDE_PARTIALS],
         Isa::Avx2 => &[AVX2],
         Isa::AvxVnni => &[AVX_VNNI, WIDE_PARTIALS, AVX2],
+        Isa::Avx512Vbmi => &[AVX512_VBMI, AVX512_VNNI, WIDE_PARTIALS, AVX2],
         Isa::Avx512Vnni => &[AVX512_VNNI, WIDE_PARTIALS, AVX2],
     }
 }
@@ -24,6 +26,20 @@ fn tables(isa: Isa) -> &'static [&'static str] {
 /// Whether the set has `dots`, which sums in two `i16` to a lane, rather than `dot` and one `i32`.
 pub(super) fn has_narrow_partials(isa: Isa) -> bool {
     !tables(isa).contains(&WIDE_PARTIALS)
+}
+
+/// Whether the set multiplies two rows of activations by two of weights at once.
+pub(super) fn has_row_pairs(isa: Isa) -> bool {
+    has(isa, "dot_row_pairs")
+}
+
+/// Whether the set has an operation that not all have.
+pub(super) fn has(isa: Isa, operation: &str) -> bool {
+    items(isa).any(|item| name(item) == operation)
+}
+
+fn items(isa: Isa) -> impl Iterator<Item = &'static str> {
+    tables(isa).iter().flat_map(|table| table.trim().split("\n\n"))
 }
 
 /// The line that enables the set's features for a function; empty if it has none.
@@ -38,8 +54,7 @@ pub(crate) fn target_feature(isa: Isa) -> String {
 /// users' build time and readers' attention.
 pub(super) fn used_by(source: &str, isa: Isa) -> String {
     let mut defined = HashSet::new();
-    let items = tables(isa).iter().flat_map(|table| table.trim().split("\n\n"));
-    let items = items.filter(|item| defined.insert(name(item)));
+    let items = items(isa).filter(|item| defined.insert(name(item)));
     let (functions, types): (Vec<&str>, Vec<&str>) = items.partition(|item| item.contains("fn "));
 
     let mut used = HashSet::new();

@@ -53,7 +53,7 @@ pub(super) fn wide(signature: &Signature, step: usize) -> Option<Wide> {
 }
 
 pub(super) fn quantized(signature: &Signature, isa: Isa) -> Option<Quantized> {
-    let in_pairs = !matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni);
+    let in_pairs = !isa.has_byte_dot();
     (signature.mode() == Mode::Quantized)
         .then_some(Quantized { in_pairs, winograd: isa == Isa::Avx2 })
 }

@@ -59,6 +59,7 @@ pub fn measure(isa: Isa, threads: usize) -> Vec<(&'static str, f64)> {
         (Isa::AvxVnni, [(avxvnni_i8, 32), (avx2_f32, 8)]),
         (Isa::Avx512Vnni, [(avx512_i8, 64), (avx512_f32, 16)]),
     ];
+    let isa = if isa.is_avx512() { Isa::Avx512Vnni } else { isa };
     let usable = sets.into_iter().filter(|(set, _)| missing_features(*set).is_empty());
     let Some((_, loops)) = usable.max_by_key(|(set, _)| (*set == isa, *set)) else {
         return Vec::new();

@@ -5,7 +5,7 @@
 
 use nibblesmith_dsl::numerics::{Map, QUAD};
 use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::variant::{Isa, Tile, Variant as CpuVariant};
+use nibblesmith_dsl::variant::{Tile, Variant as CpuVariant};
 
 use super::hints::Hints;
 use crate::shape::Shape;
@@ -33,7 +33,7 @@ fn cost(signature: &Signature, shape: Shape, variant: CpuVariant, l1_bytes: f64)
     let (numerics, Tile { isa, m, n, expanded }) = (signature.numerics(), variant.tile);
     let count = |is_so: bool| f64::from(u8::from(is_so));
     let (rows, vectors) = (m as f64, (n / isa.lanes()) as f64);
-    let has_dot = matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni);
+    let has_dot = isa.has_byte_dot();
     let levels = numerics.integer_levels().unwrap_or_default();
     let range = levels.iter().max().unwrap_or(&0) - levels.iter().min().unwrap_or(&0);
     // A quad takes this many vectors once it is unpacked, and each this many to multiply.
@@ -52,7 +52,7 @@ fn cost(signature: &Signature, shape: Shape, variant: CpuVariant, l1_bytes: f64)
 
     // The sums, a row of weights, a broadcast and a product, then what scaling and unpacking keep.
     let kept = count(numerics.scale.small.is_some()) + count(!expanded) * (1.0 + table);
-    let registers = if isa == Isa::Avx512Vnni { 32.0 } else { 16.0 };
+    let registers = if isa.is_avx512() { 32.0 } else { 16.0 };
     let spilled = (rows * vectors + vectors + 2.0 + kept - registers).max(0.0);
 
     let depth = variant.depth.min(shape.k) as f64;
