@@ -1,7 +1,8 @@
 //! Int8 convolutions against oneDNN's, on the layers of ResNet-50 and MobileNetV2.
 //!
-//! `NIBBLESMITH_PYTHON` names an interpreter that has PyTorch. Writes `results/conv.md`. With an
-//! argument, it only prints the layers whose names contain that, such as `depthwise`.
+//! `NIBBLESMITH_PYTHON` names an interpreter that has PyTorch. Writes `results/conv.md`, unless it
+//! has arguments: `--quick` for a few short rounds, `--threads=N` for one number of threads, or part
+//! of the names of layers, such as `depthwise`.
 
 mod layers;
 #[path = "../affine/peers.rs"]
@@ -20,10 +21,11 @@ use peers::Peers;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const ROUNDS: usize = 9;
-const ROUND: Duration = Duration::from_millis(15);
-/// Long enough for the other side's threads to stop spinning.
-const PAUSE: Duration = Duration::from_millis(10);
+/// How often each side is timed, and for how long.
+const FULL: (usize, Duration) = (9, Duration::from_millis(15));
+const QUICK: (usize, Duration) = (3, Duration::from_millis(5));
+/// Long enough for our threads to stop spinning. The peer waits for its own before it answers.
+const PAUSE: Duration = Duration::from_millis(2);
 
 #[derive(Kernel)]
 #[kernel(op = conv, weights = Int8, activations = quantized)]
@@ -53,26 +55,35 @@ struct Row {
 fn main() -> Result<()> {
     let python = std::env::var_os("NIBBLESMITH_PYTHON")
         .ok_or("set NIBBLESMITH_PYTHON to an interpreter that has PyTorch")?;
-    let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let mut counts = vec![1, Context::new().threads()];
+    let arguments: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
+    let (mut filter, mut rounds, mut counts) = ("", FULL, vec![1, Context::new().threads()]);
+    for argument in &arguments {
+        match argument.split_once('=') {
+            Some(("--threads", count)) => counts = vec![count.parse()?],
+            _ if argument == "--quick" => rounds = QUICK,
+            _ if argument.starts_with("--") => Err(format!("unknown option {argument}"))?,
+            _ => filter = argument,
+        }
+    }
     counts.dedup();
     let (mut tables, mut peer, mut overhead) = (Vec::new(), String::new(), 0.0);
     for threads in counts {
         let mut peers = Peers::start(&python, "conv/onednn.py", threads)?;
         let mut context = Context::with_threads(threads)?;
-        if threads == 1 {
+        if tables.is_empty() {
             (peer, overhead) = (peers.versions.clone(), peers.ask("1 16 16 1 1 1 0.1")?[0]);
         }
         for (network, mut layers) in layers::networks() {
-            layers.retain(|layer| layer.to_string().contains(filter.as_deref().unwrap_or("")));
-            let rows = layers.into_iter().map(|layer| compare(layer, &mut context, &mut peers));
+            layers.retain(|layer| layer.to_string().contains(filter));
+            let rows =
+                layers.into_iter().map(|layer| compare(layer, rounds, &mut context, &mut peers));
             tables.push(Table { network, threads, rows: rows.collect::<Result<_>>()? });
         }
     }
     tables.retain(|table| !table.rows.is_empty());
-    let page = report::page(&tables, &peer, overhead)?;
+    let page = report::page(&tables, &peer, overhead, rounds.0)?;
     print!("{page}");
-    if filter.is_none() {
+    if arguments.is_empty() {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("results");
         std::fs::write(folder.join("conv.md"), page)?;
         report::plot(&tables, &folder.join("conv.svg"))?;
@@ -80,7 +91,12 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn compare(layer: Layer, context: &mut Context, peers: &mut Peers) -> Result<Row> {
+fn compare(
+    layer: Layer,
+    (rounds, round): (usize, Duration),
+    context: &mut Context,
+    peers: &mut Peers,
+) -> Result<Row> {
     let Layer { size, inputs, outputs, kernel, stride, groups } = layer;
     let mut rng = fastrand::Rng::with_seed(0);
     let codes: Vec<i8> = (0..outputs * layer.depth()).map(|_| rng.i8(-127..)).collect();
@@ -97,12 +113,11 @@ fn compare(layer: Layer, context: &mut Context, peers: &mut Peers) -> Result<Row
     let variant = w.variant(shape)?.map(|variant| variant.to_string());
     let method = variant.or(w.fixed_method().map(String::from)).unwrap_or_default();
     let mut row = Row { layer, method, ours: Vec::new(), theirs: Vec::new() };
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         std::thread::sleep(PAUSE);
-        row.theirs.extend(peers.ask(&format!("{question} {}", ROUND.as_secs_f64()))?);
-        std::thread::sleep(PAUSE);
+        row.theirs.extend(peers.ask(&format!("{question} {}", round.as_secs_f64()))?);
         let (mut times, start) = (Vec::new(), Instant::now());
-        while times.len() <= 3 || start.elapsed() < ROUND {
+        while times.len() <= 3 || start.elapsed() < round {
             let (x, y, start) = (input.view(&x, shape), output.view_mut(&mut y), Instant::now());
             context.conv_with(&w, x, BiasRelu { bias: &bias }, y)?;
             times.push(1e6 * start.elapsed().as_secs_f64());

@@ -5,10 +5,14 @@ groups`, and the seconds to spend on it; the answer is the median call in micros
 """
 
 import functools
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
+
+# Two of OpenMP's threads that woke on one core would spin for each other all round.
+os.environ.setdefault("OMP_PROC_BIND", "true")
 
 import torch
 
@@ -43,12 +47,25 @@ def median_us(call: Callable[[], object], seconds: float) -> float:
     return statistics.median(times)
 
 
+def wait_until_idle() -> None:
+    """OpenMP's workers spin after a call, on the cores that the other side is about to use."""
+    tick = 0.011  # Their time may be counted only a hundred times a second.
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(tick)
+        if time.process_time() - before < tick / 10:
+            return
+    sys.exit("PyTorch's threads never sleep; unset OMP_WAIT_POLICY")
+
+
 def main() -> None:
     torch.set_num_threads(int(sys.argv[1]))
     print(f"PyTorch {torch.__version__}", flush=True)
     for line in sys.stdin:
         *sizes, seconds = line.split()
-        print(median_us(layer(*map(int, sizes)), float(seconds)), flush=True)
+        median = median_us(layer(*map(int, sizes)), float(seconds))
+        wait_until_idle()
+        print(median, flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ use nibblesmith::internal::{active_isa, device};
 use nibblesmith_dsl::variant::Isa;
 use plotters::prelude::*;
 
-use super::{ROUNDS, Result, Row, Table, median};
+use super::{Result, Row, Table, median};
 
 /// For one thread and for all, from Okabe and Ito's palette for colour-blind readers.
 const COLOURS: [RGBColor; 2] = [RGBColor(0, 114, 178), RGBColor(230, 159, 0)];
@@ -26,7 +26,7 @@ fn threads(count: usize) -> String {
     format!("{count} thread{}", if count == 1 { "" } else { "s" })
 }
 
-pub fn page(tables: &[Table], peer: &str, overhead: f64) -> Result<String> {
+pub fn page(tables: &[Table], peer: &str, overhead: f64, rounds: usize) -> Result<String> {
     let isa = active_isa()?;
     let mut page = format!(
         "# Convolutions against oneDNN\n\n\
@@ -34,7 +34,7 @@ pub fn page(tables: &[Table], peer: &str, overhead: f64) -> Result<String> {
          ![Speed as a multiple of oneDNN's](conv.svg)\n\n\
          Each distinct layer runs on one image: `u8` in and out with the channels last, `i8` weights with a\n\
          scale for each output channel, bias and ReLU. Ours is untuned. oneDNN is called through {peer},\n\
-         whose smallest convolution takes {overhead:.0} µs; its times include that. The two alternate for {ROUNDS} rounds.\n\
+         whose smallest convolution takes {overhead:.0} µs; its times include that. The two alternate for {rounds} rounds.\n\
          Times are the median round, and *ratio* is the median of the rounds' ratios.\n",
         device().name,
         device().microarchitecture
