@@ -12,6 +12,7 @@ use nibblesmith_dsl::conv::{Integers, decode, reference};
 use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::variant::{Isa, Variant};
+use nibblesmith_templates::conv::{SETS, modules};
 use random::{Family, assert_same, bytes, draw, floats};
 
 #[test]
@@ -45,7 +46,7 @@ fn the_tiles_of_every_set_give_the_reference() {
                 let x: Vec<i32> = x.iter().map(|x| (*x).into()).collect();
                 reference::integers(&geometry, &x, 1.0, &weights)
             };
-            for isa in Isa::ALL {
+            for isa in SETS {
                 let (context, mut y) = (&mut Context::new(), vec![f32::NAN; expected.len()]);
                 // SAFETY: the libraries export these types under these names, for this signature,
                 // with intrinsics that are either present or emulated.
@@ -72,12 +73,12 @@ fn the_tiles_of_every_set_give_the_reference() {
 fn library() -> String {
     let (_, job) = include_str!("../../src/conv/tiles.rs").split_once("#[repr(C)]").unwrap();
     let (job, _) = job.split_once("\n}").unwrap();
-    let exports = Isa::ALL.map(|isa| {
+    let exports = SETS.map(|isa| {
         format!(
             "#[unsafe(export_name = \"{isa}\")] pub static {}: [unsafe extern \"C\" fn(&Job); 3] = \
              [{isa}::pairs, {isa}::floats, {isa}::depthwise];\n",
             isa.name().to_uppercase()
         )
     });
-    format!("#[repr(C)]{job}}}\n{}{}", exports.concat(), nibblesmith_templates::conv::modules())
+    format!("#[repr(C)]{job}}}\n{}{}", exports.concat(), modules())
 }

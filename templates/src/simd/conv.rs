@@ -29,14 +29,16 @@ context! {
     }
 }
 
-/// A module for each instruction set, named after it.
+/// The sets with tiles of their own. Any other uses those of one that it includes.
+pub const SETS: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni];
+
+/// A module for each of [`SETS`], named after it.
 pub fn modules() -> String {
     let module = |isa: Isa| {
         let only_on = isa.architecture().map(|name| format!("#[cfg(target_arch = \"{name}\")]\n"));
         format!("{}mod {isa} {{\nuse super::Job;\n{}}}\n", only_on.unwrap_or_default(), source(isa))
     };
-    // Permuting bytes is of no use here.
-    Isa::ALL.into_iter().filter(|isa| *isa != Isa::Avx512Vbmi).map(module).collect()
+    SETS.map(module).concat()
 }
 
 /// `pairs`, `floats` and `depthwise` for `isa`.
