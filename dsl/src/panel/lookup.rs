@@ -24,7 +24,7 @@ pub struct Lookup {
     /// For each word that a row of entries takes, that word of every row.
     pub tables: Vec<Vec<u32>>,
     /// The pieces of each quad of a row. Their lines are those words.
-    quads: Vec<Vec<Piece>>,
+    pub quads: Vec<Vec<Piece>>,
 }
 
 /// Neighbouring bits of the codes that are stored in the same way.

@@ -4,3 +4,48 @@ fn cut<const FROM: usize, const WIDTH: usize, const TO: usize>(v: Ints) -> Ints 
     let matrix = const { (0x0102_0408_1020_4080_u64 >> (64 - 8 * WIDTH) << (64 - 8 * WIDTH)) << FROM >> (8 * TO) };
     _mm512_gf2p8affine_epi64_epi8::<0>(v, _mm512_set1_epi64(matrix as i64))
 }
+
+/// Four runs of a byte for each row of a panel.
+fn load_runs(runs: &[[[u8; 16]; 1]; 4]) -> Ints {
+    // SAFETY: the array is as long as a vector.
+    unsafe { _mm512_loadu_si512(runs.as_ptr().cast()) }
+}
+
+/// The same from four places, each shifted right. A byte's high bits may come from its neighbour.
+fn load_shifted_runs(runs: [(&[u8; 16], i32); 4]) -> Ints {
+    let [a, b, c, d] = runs;
+    let pair = |low, high| _mm256_set_m128i(load_16_bytes(high), load_16_bytes(low));
+    let bytes = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(pair(a.0, b.0)), pair(c.0, d.0));
+    _mm512_srlv_epi32(bytes, _mm512_setr_epi32(a.1, a.1, a.1, a.1, b.1, b.1, b.1, b.1, c.1, c.1, c.1, c.1, d.1, d.1, d.1, d.1))
+}
+
+/// Which bytes have this bit set.
+fn with_bit(bytes: Ints, bit: u32) -> u64 {
+    _mm512_test_epi8_mask(bytes, _mm512_set1_epi8(1 << bit))
+}
+
+/// Looks the low seven bits of each byte up.
+fn permute(page: &[u8; 128], indices: Ints) -> Ints {
+    // SAFETY: the page is as long as two vectors.
+    let [low, high] = unsafe { page.as_ptr().cast::<[Ints; 2]>().read_unaligned() };
+    _mm512_permutex2var_epi8(low, indices, high)
+}
+
+/// Bytes of `b` where `which` has a bit set, and of `a` elsewhere.
+fn blend(which: u64, a: Ints, b: Ints) -> Ints {
+    _mm512_mask_blend_epi8(which, a, b)
+}
+
+/// Gives each lane its row's byte of each of four runs.
+fn by_row(runs: Ints) -> Ints {
+    let rows = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    _mm512_permutexvar_epi8(add(mul(rows, splat(0x0101_0101)), splat(0x3020_1000)), runs)
+}
+
+/// Deals one byte of each lane out to its four bytes, two bits to each, from bit `to` on. The other
+/// bits are left over.
+fn deal(v: Ints, byte: i64, to: i64) -> Ints {
+    // Only the low six bits of an offset count, so 64 can keep them from going negative.
+    let offsets = 0x2624_2220_0604_0200 + (64 + 8 * byte - to) * 0x0101_0101_0101_0101;
+    _mm512_multishift_epi64_epi8(_mm512_set1_epi64(offsets), v)
+}

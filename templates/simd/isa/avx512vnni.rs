@@ -119,7 +119,8 @@ fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
 
 /// Adds the products of two pairs of `i16` to each lane.
 fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
-    _mm512_dpwssd_epi32(sum, a, b)
+    // No sum overflows. LLVM would split the form that wraps into two instructions.
+    _mm512_dpwssds_epi32(sum, a, b)
 }
 
 /// Bytes 0 and 2 of each lane, as a pair of `i16`.

@@ -5,5 +5,6 @@ fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
 
 /// Adds the products of two pairs of `i16` to each lane.
 fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
-    _mm256_dpwssd_avx_epi32(sum, a, b)
+    // No sum overflows. LLVM would split the form that wraps into two instructions.
+    _mm256_dpwssds_avx_epi32(sum, a, b)
 }
