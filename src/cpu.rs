@@ -10,6 +10,16 @@ pub fn missing_features(isa: Isa) -> Vec<&'static str> {
     isa.features().iter().copied().filter(|feature| !has_feature(feature)).collect()
 }
 
+/// The fastest set that this processor runs.
+pub(crate) fn fastest_isa() -> Isa {
+    fastest_with(has_feature)
+}
+
+fn fastest_with(has: impl Fn(&str) -> bool) -> Isa {
+    let runs = |isa: &Isa| isa.features().iter().all(|feature| has(feature));
+    Isa::ALL.into_iter().rfind(runs).unwrap_or(Isa::Portable)
+}
+
 /// This processor, as lock files and the tuner's database name it.
 pub fn device() -> &'static Device {
     static DEVICE: LazyLock<Device> = LazyLock::new(identify);
@@ -24,9 +34,24 @@ fn has_feature(feature: &str) -> bool {
     detect!("avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512bw" "avx512vl" "avx512vnni" "avx512vbmi" "gfni")
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-fn has_feature(_: &str) -> bool {
-    false
+#[cfg(target_arch = "aarch64")]
+fn has_feature(feature: &str) -> bool {
+    use std::arch::is_aarch64_feature_detected as has;
+
+    match feature {
+        // The kernels read bytes as words.
+        "neon" => has!("neon") && cfg!(target_endian = "little"),
+        "dotprod" => has!("dotprod"),
+        "i8mm" => has!("i8mm"),
+        _ => false,
+    }
+}
+
+/// An engine refuses a whole WebAssembly module for one instruction that it lacks, so the build decides.
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn has_feature(feature: &str) -> bool {
+    let simd128 = cfg!(all(target_arch = "wasm32", target_feature = "simd128"));
+    simd128 && (feature == "simd128" || feature == "relaxed-simd" && cfg!(target_feature = "relaxed-simd"))
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -56,5 +81,47 @@ fn identify() -> Device {
 
 #[cfg(not(target_arch = "x86_64"))]
 fn identify() -> Device {
-    Device { microarchitecture: std::env::consts::ARCH.into(), name: "generic".into() }
+    const ID: &str = "/sys/devices/system/cpu/cpu0/regs/identification/midr_el1";
+    let id = cfg!(target_arch = "aarch64").then(|| std::fs::read_to_string(ID).ok()).flatten();
+    let microarchitecture = id.and_then(|id| arm_core(&id));
+    Device {
+        microarchitecture: microarchitecture.unwrap_or(std::env::consts::ARCH.into()),
+        name: "generic".into(),
+    }
+}
+
+/// The maker and the part in an Arm core's identification register, as Linux prints it.
+#[cfg(any(test, not(target_arch = "x86_64")))]
+fn arm_core(register: &str) -> Option<String> {
+    let id = u64::from_str_radix(register.trim().strip_prefix("0x")?, 16).ok()?;
+    Some(format!("aarch64-{:02x}-{:03x}", id >> 24 & 0xff, id >> 4 & 0xfff))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// No emulator has AVX-512, so these are lists of features.
+    #[test]
+    fn a_processor_that_has_part_of_a_set_falls_back_to_the_one_before() {
+        let skylake = "avx2 fma f16c avx512f avx512bw avx512vl";
+        let processors = [
+            ("Ivy Bridge", "f16c".into(), Isa::Portable),
+            ("Knights Mill", "avx2 fma f16c avx512f".into(), Isa::Avx2),
+            ("Skylake", skylake.into(), Isa::Avx2),
+            ("Cannon Lake", format!("{skylake} avx512vbmi"), Isa::Avx2),
+            ("Cascade Lake", format!("{skylake} avx512vnni"), Isa::Avx512Vnni),
+            ("Ice Lake", format!("{skylake} avx512vnni avx512vbmi gfni"), Isa::Avx512Vbmi),
+            ("Alder Lake", "avx2 fma f16c avxvnni gfni".into(), Isa::AvxVnni),
+        ];
+        for (name, features, isa) in processors {
+            assert_eq!(fastest_with(|one| features.split(' ').any(|its| its == one)), isa, "{name}");
+        }
+    }
+
+    #[test]
+    fn an_arm_core_is_named_without_its_revision() {
+        assert_eq!(arm_core("0x00000000413fd0c1\n").unwrap(), "aarch64-41-d0c");
+        assert_eq!(arm_core("unknown"), None);
+    }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::variant::Isa;
 
-use crate::cpu::missing_features;
+use crate::cpu::{fastest_isa, missing_features};
 use crate::error::ensure;
 use crate::pool::MAX_THREADS;
 use crate::{Error, Result};
@@ -40,10 +40,7 @@ pub fn run_time_lock() -> Result<Option<Arc<Lock>>> {
 pub fn active_isa() -> Result<Isa> {
     static ISA: LazyLock<Result<Isa>> = LazyLock::new(|| {
         let Some(name) = variable("NIBBLESMITH_ISA") else {
-            return Ok(Isa::ALL
-                .into_iter()
-                .rfind(|isa| missing_features(*isa).is_empty())
-                .unwrap_or(Isa::Portable));
+            return Ok(fastest_isa());
         };
         let isa = name.parse().map_err(|error| Error::new(format!("NIBBLESMITH_ISA: {error}")))?;
         let missing = missing_features(isa);

@@ -14,6 +14,7 @@ fn the_samples_are_what_the_templates_give() {
         ("q4_0_i8_avx2", Q4_0::NUMERICS, "i8/32", "avx2_1x16_direct avx2_4x16_expanded"),
         ("q4_k_i8_avx512vnni", Q4K::NUMERICS, "i8/256", "avx512vnni_2x32_direct"),
         ("q6_k_i8_avxvnni", Q6K::NUMERICS, "i8/256", "avxvnni_1x16_direct"),
+        ("q4_0_i8_i8mm", Q4_0::NUMERICS, "i8/32", "i8mm_1x16_direct i8mm_2x16_expanded"),
         ("q4_0_i16_avx2", Q4_0::NUMERICS, "i16/32", "avx2_1x16_direct avx2_4x16_expanded"),
         ("q8_0_quantized_avx2", Q8_0::NUMERICS, "quantized", "avx2_4x16_expanded"),
         (

@@ -36,7 +36,7 @@ menus! {
 
 fn check_menus(spec: &KernelSpec) {
     let (mut rng, block) = (Rng::with_seed(1), spec.signature().numerics().block);
-    for isa in Isa::ALL {
+    for isa in Isa::native() {
         if !missing_features(isa).is_empty() {
             report_skip(isa, "");
             continue;

@@ -36,7 +36,7 @@ pub fn matmul(
         if mode == Mode::F32 {
             record.decode(&mut weights);
             for (acc, at) in rows {
-                *acc = weights.iter().zip(&x[at..]).fold(*acc, |acc, (w, x)| w.mul_add(*x, acc));
+                *acc = weights.iter().zip(&x[at..]).fold(*acc, |acc, (w, x)| fma(*w, *x, acc));
             }
             continue;
         }
@@ -79,22 +79,22 @@ impl Span<'_> {
 
     fn centred(&self, levels: &[i32]) -> f32 {
         let (dot, zero) = (self.dot(levels), self.record.float_zero(self.first));
-        zero.map_or(dot, |zero| zero.mul_add(-self.sum() as f32, dot))
+        zero.map_or(dot, |zero| fma(zero, -self.sum() as f32, dot))
     }
 
     fn fold_i8(&self, acc: f32, levels: &[i32], offsets: &[i32]) -> f32 {
         let step = self.activations[0].0;
-        let acc = self.centred(levels).mul_add(self.record.scale(self.first).0 * step, acc);
+        let acc = fma(self.centred(levels), self.record.scale(self.first).0 * step, acc);
         let offset = self.record.offset(self.first);
-        offset.map_or(acc, |(float, _)| self.dot(offsets).mul_add(float * step, acc))
+        offset.map_or(acc, |(float, _)| fma(self.dot(offsets), float * step, acc))
     }
 
     fn fold_i16(&self, acc: f32, levels: &[i32]) -> f32 {
         let step = self.activations[0].0;
         let product = |(float, small): (f32, i32)| float * small as f32;
-        let acc = self.centred(levels).mul_add(product(self.record.scale(self.first)) * step, acc);
+        let acc = fma(self.centred(levels), product(self.record.scale(self.first)) * step, acc);
         let offset = self.record.offset(self.first).map(product);
-        offset.map_or(acc, |offset| (self.sum() as f32 * step).mul_add(offset, acc))
+        offset.map_or(acc, |offset| fma(self.sum() as f32 * step, offset, acc))
     }
 }
 
@@ -159,6 +159,18 @@ pub(crate) fn quantize_to(limit: i32, group: &[f32]) -> impl Iterator<Item = (f3
         if scale > 0.0 { (x / scale).clamp(-limit, limit).round_ties_even() } else { 0.0 }
     };
     group.iter().map(move |x| (scale, code(*x) as i32))
+}
+
+/// `a * b + c`, rounded once. WebAssembly has no such instruction, so there it is rounded twice,
+/// or with relaxed SIMD as the engine likes.
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    #[cfg(target_feature = "relaxed-simd")]
+    return {
+        use core::arch::wasm32::{f32x4_extract_lane, f32x4_relaxed_madd, f32x4_splat};
+        f32x4_extract_lane::<0>(f32x4_relaxed_madd(f32x4_splat(a), f32x4_splat(b), f32x4_splat(c)))
+    };
+    #[cfg(not(target_feature = "relaxed-simd"))]
+    if cfg!(target_arch = "wasm32") { a * b + c } else { a.mul_add(b, c) }
 }
 
 /// Whether two results are the same: equal bits, or both NaN, whose bits no CPU promises.

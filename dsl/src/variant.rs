@@ -16,12 +16,31 @@ pub enum Isa {
     Avx512Vnni,
     /// Those with VBMI and GFNI, which permute bytes and their bits.
     Avx512Vbmi,
+    /// Any AArch64.
+    Neon,
+    /// NEON with the byte dot product.
+    DotProd,
+    /// Those with the product of small matrices of bytes.
+    I8mm,
+    /// WebAssembly's vectors.
+    Simd128,
+    /// Those with relaxed SIMD.
+    RelaxedSimd,
 }
 
 impl Isa {
-    /// Every set, the slowest first.
-    pub const ALL: [Self; 5] =
-        [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Avx512Vbmi];
+    /// Every set, and of each architecture the slowest first.
+    pub const ALL: [Self; 10] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Avx512Vbmi, Self::Neon, Self::DotProd, Self::I8mm, Self::Simd128, Self::RelaxedSimd];
+
+    /// The sets that a processor of this `target_arch` may have.
+    pub fn of(architecture: &str) -> impl Iterator<Item = Self> + Clone {
+        Self::ALL.into_iter().filter(move |isa| isa.architecture().is_none_or(|its| its == architecture))
+    }
+
+    /// Those of the architecture that this program is built for.
+    pub fn native() -> impl Iterator<Item = Self> + Clone {
+        Self::of(std::env::consts::ARCH)
+    }
 
     /// Its name in variants, flags and files.
     pub fn name(self) -> &'static str {
@@ -31,12 +50,22 @@ impl Isa {
             Self::AvxVnni => "avxvnni",
             Self::Avx512Vnni => "avx512vnni",
             Self::Avx512Vbmi => "avx512vbmi",
+            Self::Neon => "neon",
+            Self::DotProd => "dotprod",
+            Self::I8mm => "i8mm",
+            Self::Simd128 => "simd128",
+            Self::RelaxedSimd => "relaxedsimd",
         }
     }
 
     /// The `target_arch` that it needs, if any.
     pub fn architecture(self) -> Option<&'static str> {
-        (self != Self::Portable).then_some("x86_64")
+        match self {
+            Self::Portable => None,
+            Self::Avx2 | Self::AvxVnni | Self::Avx512Vnni | Self::Avx512Vbmi => Some("x86_64"),
+            Self::Neon | Self::DotProd | Self::I8mm => Some("aarch64"),
+            Self::Simd128 | Self::RelaxedSimd => Some("wasm32"),
+        }
     }
 
     /// The target features that it needs.
@@ -59,12 +88,18 @@ impl Isa {
                 "avx512vbmi",
                 "gfni",
             ],
+            Self::Neon => &["neon"],
+            Self::DotProd => &["neon", "dotprod"],
+            Self::I8mm => &["neon", "dotprod", "i8mm"],
+            Self::Simd128 => &["simd128"],
+            Self::RelaxedSimd => &["simd128", "relaxed-simd"],
         }
     }
 
     /// The 32-bit lanes of a vector.
     pub fn lanes(self) -> usize {
         match self {
+            Self::Neon | Self::DotProd | Self::I8mm | Self::Simd128 | Self::RelaxedSimd => 4,
             Self::Avx2 | Self::AvxVnni => 8,
             Self::Portable | Self::Avx512Vnni | Self::Avx512Vbmi => 16,
         }

@@ -1,7 +1,9 @@
 //! `#[derive(Kernel)]`, in steps. A derive cannot see another item, so it calls the macro that the
 //! first scheme's derive left under the scheme's name. Each such macro adds its name and numerics
-//! and calls the next, and the last calls [`finish`].
+//! and calls the next, and the last calls [`finish`]. Nor can a derive see the target, so it makes
+//! the first call once for each architecture, under `#[cfg]`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use nibblesmith_dsl::description::{self, Description};
@@ -10,6 +12,7 @@ use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::numerics::{Map, Numerics};
 use nibblesmith_dsl::signature::{Mode, Op, Signature};
 use nibblesmith_dsl::space::Tiling;
+use nibblesmith_dsl::variant::Isa;
 use nibblesmith_dsl::{same_name, stable_hash};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
@@ -33,36 +36,44 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
         Err(error) => return stand_in(input, quote!(&'w [u8]), Some(error)),
     };
     let named = &kernel.weights;
-    let next = if kernel.ggml {
-        quote!(::nibblesmith::internal::ggml_schemes! { [#(#named),*] #input })
-    } else {
-        ask(named, input)
+    let next = |architecture: &str| match kernel.ggml {
+        true => {
+            quote!(::nibblesmith::internal::ggml_schemes! { [#(#named),*] #architecture #input })
+        }
+        false => ask(named, architecture, input),
     };
+    let known: BTreeSet<&str> = Isa::ALL.into_iter().filter_map(Isa::architecture).collect();
+    let (on_known, elsewhere) = (known.iter().map(|name| next(name)), next(""));
     quote! {
         // For a wrong name, this error says more than "cannot find macro" does.
         #(const _: () = <#named as ::nibblesmith::internal::AnyScheme>::IS_SCHEME;)*
-        #next
+        #(#[cfg(target_arch = #known)] #on_known)*
+        #[cfg(not(any(#(target_arch = #known),*)))]
+        #elsewhere
     }
 }
 
-/// Takes the names of ggml's schemes, the paths of the others, and the kernel's declaration.
+/// Takes the names of ggml's schemes, the paths of the others, the architecture and the kernel's
+/// declaration.
 pub fn add_ggml(input: ParseStream) -> Result<TokenStream> {
     let (ggml, mut paths): (Vec<Ident>, _) = (list(input)?, list(input)?);
     paths.extend(ggml.iter().map(|name| parse_quote!(::nibblesmith::formats::#name)));
-    Ok(ask(&paths, &input.parse()?))
+    Ok(ask(&paths, &input.parse::<LitStr>()?.value(), &input.parse()?))
 }
 
-fn ask(paths: &[syn::Path], input: &DeriveInput) -> TokenStream {
+fn ask(paths: &[syn::Path], architecture: &str, input: &DeriveInput) -> TokenStream {
     let (first, others) = paths.split_first().expect("lists are not empty");
     quote! {
-        #first! { #([#others])* [::nibblesmith::internal::finish_kernel] [#(#paths),*] #input }
+        #first! { #([#others])* [::nibblesmith::internal::finish_kernel] [#(#paths),*] #architecture #input }
     }
 }
 
-/// Takes the schemes' paths, the kernel's declaration, then each scheme's name and numerics.
+/// Takes the schemes' paths, the architecture, the kernel's declaration, then each scheme's name
+/// and numerics.
 pub fn finish(input: ParseStream) -> Result<TokenStream> {
-    let (paths, declaration): (Vec<syn::Path>, DeriveInput) = (list(input)?, input.parse()?);
     let text = || input.parse().map(|literal: LitStr| literal.value());
+    let (paths, architecture): (Vec<syn::Path>, _) = (list(input)?, text()?);
+    let declaration: DeriveInput = input.parse()?;
     let schemes = paths.into_iter().map(|path| Ok((path, text()?, text()?)));
     let schemes = schemes.collect::<Result<Vec<_>>>()?;
     let weights = match &schemes[..] {
@@ -74,7 +85,8 @@ pub fn finish(input: ParseStream) -> Result<TokenStream> {
         return Ok(stand_in(&declaration, weights, None));
     }
     let expanded = Kernel::parse(&declaration).and_then(|kernel| {
-        expand(&declaration.ident, &kernel, &weights, &members(&declaration, &kernel, schemes)?)
+        let members = members(&declaration, &kernel, schemes)?;
+        expand(&declaration.ident, &kernel, &architecture, &weights, &members)
     });
     Ok(expanded.unwrap_or_else(|error| stand_in(&declaration, weights, Some(error))))
 }
@@ -141,6 +153,7 @@ fn members(
 fn expand(
     name: &Ident,
     kernel: &Kernel,
+    architecture: &str,
     weights: &TokenStream,
     members: &[Member],
 ) -> Result<TokenStream> {
@@ -166,7 +179,7 @@ fn expand(
         let owner = signatures.iter().take_while(|other| **other != signatures[index]).count();
         let module = format_ident!("code_{owner}");
         if owner == index {
-            let items = kernel_code::items(kernel, signature, &lock)?;
+            let items = kernel_code::items(kernel, signature, architecture, &lock)?;
             modules.push(quote!(pub mod #module { #items }));
         }
         let (spec, code) =

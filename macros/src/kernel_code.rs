@@ -13,16 +13,24 @@ use quote::quote;
 use syn::Result;
 
 /// The items of a module whose `CODE` gathers the rest.
-pub fn items(kernel: &Kernel, signature: &Signature, lock: &Lock) -> Result<TokenStream> {
+pub fn items(
+    kernel: &Kernel,
+    signature: &Signature,
+    architecture: &str,
+    lock: &Lock,
+) -> Result<TokenStream> {
     let lock = lock.only(&kernel.op.fingerprint(signature));
-    let tiles =
-        if kernel.cpu { compiled_tiles(signature, &kernel.tiling, &lock) } else { Vec::new() };
+    let tiles = if kernel.cpu {
+        compiled_tiles(signature, architecture, &kernel.tiling, &lock)
+    } else {
+        Vec::new()
+    };
     let bodies = gpu_bodies(signature, &kernel.gpus, &lock);
-    let modules: TokenStream = nibblesmith_templates::modules(signature, &tiles).parse()?;
+    let code = nibblesmith_templates::Code::new(signature, &tiles);
+    let modules: TokenStream = code.modules().parse()?;
     let entries = tiles.iter().map(|&tile| {
-        let only_on = tile.isa.architecture().map(|name| quote!(#[cfg(target_arch = #name)]));
-        let (name, routines) =
-            (tile.to_string(), nibblesmith_templates::routines(tile).parse::<TokenStream>()?);
+        let only_on: TokenStream = nibblesmith_templates::only_on(tile.isa).parse()?;
+        let (name, routines) = (tile.to_string(), code.routines(tile).parse::<TokenStream>()?);
         Ok(quote!(#only_on (#name, #routines)))
     });
     let entries = entries.collect::<Result<Vec<_>>>()?;
@@ -39,10 +47,16 @@ pub fn items(kernel: &Kernel, signature: &Signature, lock: &Lock) -> Result<Toke
     })
 }
 
-/// Every instruction set's menu, and the lock file's winners.
-fn compiled_tiles(signature: &Signature, tiling: &Tiling, lock: &Lock) -> Vec<Tile> {
+/// The menus and the lock file's winners of the sets that `architecture` can have.
+fn compiled_tiles(
+    signature: &Signature,
+    architecture: &str,
+    tiling: &Tiling,
+    lock: &Lock,
+) -> Vec<Tile> {
     let mut tiles = Vec::new();
-    for space in Isa::ALL.map(|isa| Space::new(signature, isa, tiling)) {
+    for isa in Isa::of(architecture) {
+        let space = Space::new(signature, isa, tiling);
         let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant());
         tiles.extend(winners.filter(|variant| space.allows(*variant)).map(|variant| variant.tile));
         tiles.extend(space.menu());

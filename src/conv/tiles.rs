@@ -67,6 +67,10 @@ impl Tiles {
             Isa::AvxVnni => of!(avxvnni),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni | Isa::Avx512Vbmi => of!(avx512vnni),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon | Isa::DotProd | Isa::I8mm => of!(neon),
+            #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+            Isa::Simd128 | Isa::RelaxedSimd => of!(simd128),
             _ => of!(portable),
         };
         // SAFETY: the features were just detected.

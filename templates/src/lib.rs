@@ -9,4 +9,4 @@ mod gpu;
 mod simd;
 
 pub use gpu::gpu_body;
-pub use simd::{conv, library, modules, routines, source};
+pub use simd::{Code, conv, library, only_on, source};

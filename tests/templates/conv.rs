@@ -46,7 +46,7 @@ fn the_tiles_of_every_set_give_the_reference() {
                 let x: Vec<i32> = x.iter().map(|x| (*x).into()).collect();
                 reference::integers(&geometry, &x, 1.0, &weights)
             };
-            for isa in SETS {
+            for isa in sets() {
                 let (context, mut y) = (&mut Context::new(), vec![f32::NAN; expected.len()]);
                 // SAFETY: the libraries export these types under these names, for this signature,
                 // with intrinsics that are either present or emulated.
@@ -69,16 +69,20 @@ fn the_tiles_of_every_set_give_the_reference() {
     }
 }
 
+fn sets() -> impl Iterator<Item = Isa> {
+    Isa::native().filter(|isa| SETS.contains(isa))
+}
+
 /// A crate that exports each set's routines under its name, with the runtime's `Job`.
 fn library() -> String {
     let (_, job) = include_str!("../../src/conv/tiles.rs").split_once("#[repr(C)]").unwrap();
     let (job, _) = job.split_once("\n}").unwrap();
-    let exports = SETS.map(|isa| {
+    let exports = sets().map(|isa| {
         format!(
             "#[unsafe(export_name = \"{isa}\")] pub static {}: [unsafe extern \"C\" fn(&Job); 3] = \
              [{isa}::pairs, {isa}::floats, {isa}::depthwise];\n",
             isa.name().to_uppercase()
         )
     });
-    format!("#[repr(C)]{job}}}\n{}{}", exports.concat(), modules())
+    format!("#[repr(C)]{job}}}\n{}{}", String::from_iter(exports), modules())
 }

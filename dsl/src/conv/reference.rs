@@ -8,7 +8,7 @@ use super::{Geometry, Integers, positions};
 /// order too, but the taps from last to first.
 pub fn floats(geometry: &Geometry, x: &[f32], weights: &[f32]) -> Vec<f32> {
     let add = |sum: f32, weight: usize, input: Option<usize>| {
-        weights[weight].mul_add(input.map_or(0.0, |at| x[at]), sum)
+        crate::reference::fma(weights[weight], input.map_or(0.0, |at| x[at]), sum)
     };
     contract(geometry, add, |sum, _| sum)
 }

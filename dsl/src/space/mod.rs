@@ -1,5 +1,7 @@
 //! Which variants a kernel may have on an instruction set, and which it has untuned.
 
+mod arm;
+mod wasm;
 mod x86;
 
 use crate::panel::PANEL;
@@ -127,16 +129,25 @@ impl Space {
 
 /// The tiles whose running sums fit the registers.
 fn legal_tiles(isa: Isa) -> Vec<Tile> {
-    let (rows, sums): (&[usize], usize) = match isa {
-        Isa::Portable => (&[1, 2, 4], 4),
-        _ => x86::limits(isa),
+    let (rows, sums): (&[usize], usize) = match isa.architecture() {
+        Some("x86_64") => x86::limits(isa),
+        Some("aarch64") => arm::LIMITS,
+        Some("wasm32") => wasm::LIMITS,
+        _ => (&[1, 2, 4], 4),
+    };
+    let can_expand = |m: usize| match isa {
+        // Its expanded panels are laid out for two rows at a time.
+        Isa::I8mm => m.is_multiple_of(2),
+        // Two rows of a panel are eight vectors already.
+        _ if isa.lanes() == 4 => m >= 2,
+        _ => m >= 3,
     };
     let mut tiles = Vec::new();
     for &m in rows {
         for n in [PANEL, 2 * PANEL, MAX_PANELS * PANEL] {
             if m * n / isa.lanes() <= sums {
                 tiles.push(Tile { isa, m, n, expanded: false });
-                tiles.extend((m >= 3).then_some(Tile { isa, m, n, expanded: true }));
+                tiles.extend(can_expand(m).then_some(Tile { isa, m, n, expanded: true }));
             }
         }
     }
@@ -145,9 +156,15 @@ fn legal_tiles(isa: Isa) -> Vec<Tile> {
 
 /// The defaults before `#[tiling]`, each with the most rows that it serves.
 fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
-    if isa != Isa::Portable {
-        return x86::preferred(signature, isa);
+    match isa.architecture() {
+        Some("x86_64") => x86::preferred(signature, isa),
+        Some("aarch64") => arm::preferred(signature, isa),
+        Some("wasm32") => wasm::preferred(signature, isa),
+        _ => preferred_portably(signature, isa),
     }
+}
+
+fn preferred_portably(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let variant = |m, expanded, depth| Variant { tile: Tile { isa, m, n: PANEL, expanded }, depth };
     let depth = if signature.mode() == Mode::F32 { 256 } else { 512 };
     vec![(2, variant(1, false, 4096)), (usize::MAX, variant(4, true, depth))]

@@ -3,7 +3,7 @@
 
 use nibblesmith_dsl::variant::Isa;
 
-use super::{operations, target_feature};
+use super::{only_on, operations, target_feature};
 use crate::engine::{context, indent, render};
 
 context! {
@@ -30,14 +30,11 @@ context! {
 }
 
 /// The sets with tiles of their own. Any other uses those of one that it includes.
-pub const SETS: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni];
+pub const SETS: [Isa; 6] = [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni, Isa::Neon, Isa::Simd128];
 
 /// A module for each of [`SETS`], named after it.
 pub fn modules() -> String {
-    let module = |isa: Isa| {
-        let only_on = isa.architecture().map(|name| format!("#[cfg(target_arch = \"{name}\")]\n"));
-        format!("{}mod {isa} {{\nuse super::Job;\n{}}}\n", only_on.unwrap_or_default(), source(isa))
-    };
+    let module = |isa: Isa| format!("{}mod {isa} {{\nuse super::Job;\n{}}}\n", only_on(isa), source(isa));
     SETS.map(module).concat()
 }
 

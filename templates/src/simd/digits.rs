@@ -4,6 +4,7 @@
 //! A level is a stored byte less a bias. The bias never enters the inner loop: a partial sum
 //! starts from `-bias * sum of activations`. Where partial sums are `i16` they may wrap on the
 //! way, as long as the end result fits. Bytes too large for that are split into two digits.
+//! Arm multiplies signed bytes, so there large ones get a smaller bias.
 
 use nibblesmith_dsl::numerics::{Map, Numerics};
 use nibblesmith_dsl::signature::{ACTIVATION_MAX, Mode};
@@ -14,10 +15,21 @@ use crate::engine::context;
 
 context! {
     /// A function from codes to the bytes that are multiplied.
-    struct Described { name: &'static str, meaning: String, bias: i32, table: Option<Vec<Vec<i32>>> }
+    struct Described {
+        name: &'static str,
+        meaning: String,
+        bias: i32,
+        table: Option<Vec<Vec<i32>>>,
+        /// What is subtracted from a code that no table replaces.
+        lowered: i32,
+        /// The operation that multiplies it.
+        dot: &'static str,
+        /// How many of its products fit an `i16`.
+        chain: i32,
+    }
 }
 
-/// An unsigned byte for each code, and what to subtract from it.
+/// A byte for each code, and what to subtract from it.
 pub(super) struct Digit {
     pub values: Vec<i32>,
     pub bias: i32,
@@ -38,6 +50,16 @@ impl Digit {
         let per_value =
             |&value: &i32| if fit(value) == 0 { 0 } else { fit((value - self.bias).abs()) };
         self.values.iter().map(per_value).min().unwrap_or(0) as usize
+    }
+
+    /// The same levels as signed bytes.
+    fn signed(mut self, map: &Map) -> Self {
+        let fit = |shift: &i32| self.values.iter().all(|value| i8::try_from(value - shift).is_ok());
+        // A table can hold the levels themselves, which need no start.
+        let best = if matches!(map, Map::Linear(_)) { 0 } else { self.bias };
+        let shift = [best, 0].into_iter().find(fit).unwrap_or(128);
+        self.values.iter_mut().for_each(|value| *value -= shift);
+        Self { bias: self.bias - shift, ..self }
     }
 
     /// The high and the low digit in base 16.
@@ -67,9 +89,12 @@ pub(super) fn describe(
     }
     let Some(whole) = Digit::whole(numerics) else {
         let meaning = "Float levels are looked up later, by the code itself.".into();
-        return (vec![Described { name: "stored", meaning, bias: 0, table: None }], None);
+        let (name, dot) = ("stored", "dot");
+        let codes = Described { name, meaning, bias: 0, table: None, lowered: 0, dot, chain: 0 };
+        return (vec![codes], None);
     };
     let narrow = matches!(mode, Mode::I8 { .. }) && operations::has_narrow_partials(isa);
+    let signed = matches!(mode, Mode::I8 { .. }) && operations::has_signed_products(isa);
     let digits: Vec<_> = if narrow && whole.narrow_quads() == 0 {
         let names = [
             ("high", "The high base-16 digit of each level"),
@@ -77,18 +102,25 @@ pub(super) fn describe(
         ];
         names.into_iter().zip(whole.split(&numerics.map)).collect()
     } else {
-        vec![(("stored", "Each level"), whole)]
+        vec![(("stored", "Each level"), if signed { whole.signed(&numerics.map) } else { whole })]
     };
     let most_quads = digits.iter().map(|(_, digit)| digit.narrow_quads()).min().filter(|_| narrow);
     let describe = |((name, meaning), Digit { mut values, bias }): ((_, &str), _)| {
+        let peak = values.iter().fold(1, |peak, value: &i32| value.abs().max(peak));
+        let is_short = peak < 128 && operations::has(isa, "dot_7_bits");
+        let (lowered, byte) = (-values[0], if signed { "a signed" } else { "an unsigned" });
+        values.iter_mut().for_each(|value| *value &= 0xff);
         values.resize(values.len().next_multiple_of(16), 0);
         let table = matches!(numerics.map, Map::Integers(_))
             .then(|| values.chunks(16).map(Vec::from).collect());
         Described {
             name,
-            meaning: format!("{meaning}, plus {bias}, as an unsigned byte."),
+            meaning: format!("{meaning}, plus {bias}, as {byte} byte."),
             bias,
             table,
+            lowered,
+            dot: if is_short { "dot_7_bits" } else { "dot" },
+            chain: i32::from(i16::MAX) / (ACTIVATION_MAX * peak),
         }
     };
     (digits.into_iter().map(describe).collect(), most_quads)

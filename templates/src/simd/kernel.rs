@@ -43,7 +43,6 @@ context! {
         /// That of the first digit.
         bias: i32,
         prefetch: Prefetch,
-        row_pairs: bool,
         expands: bool,
         tiles: Vec<Tile>,
     }
@@ -55,6 +54,10 @@ context! {
     struct Integer {
         span: usize,
         narrow: bool,
+        /// Arm's ways to multiply, each of which has a template.
+        row_pairs: bool,
+        by_lane: bool,
+        in_chains: bool,
         rounds: usize,
         round_steps: usize,
         /// Weights in a run.
@@ -140,16 +143,15 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         zero: numerics.zero.map(|zero| zero.group),
         float_zero: numerics.float_zero.map(|zero| zero.group),
         offset: layout.offset.map(groups),
-        integer: describe_integer(signature, &layout, &digits, most_quads),
+        integer: describe_integer(signature, isa, &layout, &digits, most_quads),
         wide: pairs::wide(signature, layout.step),
-        quantized: pairs::quantized(signature, isa),
+        quantized: pairs::quantized(signature, isa, layout.step),
         float: (signature.mode() == Mode::F32).then(|| levels::describe(numerics, &layout, bias)),
         group: signature.mode().group(),
         peak: signature.mode().peak(),
         bias,
         digits,
         prefetch: describe_prefetch(numerics, &layout),
-        row_pairs: operations::has_row_pairs(isa),
         expands: tiles.iter().any(|tile| tile.expanded),
         tiles,
     }
@@ -199,6 +201,7 @@ fn prefetch_distance(tile: &variant::Tile) -> usize {
 
 fn describe_integer(
     signature: &Signature,
+    isa: Isa,
     layout: &PanelLayout,
     digits: &[digits::Described],
     most_quads: Option<usize>,
@@ -231,6 +234,9 @@ fn describe_integer(
     Some(Integer {
         span,
         narrow: most_quads.is_some(),
+        row_pairs: operations::has_row_pairs(isa, run),
+        by_lane: operations::has(isa, "dot_lane"),
+        in_chains: operations::has(isa, "add_products"),
         rounds: numerics.block / span.max(step),
         round_steps: span.div_ceil(step),
         run,

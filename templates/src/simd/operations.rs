@@ -10,6 +10,11 @@ const AVX2: &str = include_str!("../../simd/isa/avx2.rs");
 const AVX_VNNI: &str = include_str!("../../simd/isa/avxvnni.rs");
 const AVX512_VNNI: &str = include_str!("../../simd/isa/avx512vnni.rs");
 const AVX512_VBMI: &str = include_str!("../../simd/isa/avx512vbmi.rs");
+const NEON: &str = include_str!("../../simd/isa/neon.rs");
+const DOT_PROD: &str = include_str!("../../simd/isa/dotprod.rs");
+const I8MM: &str = include_str!("../../simd/isa/i8mm.rs");
+const SIMD128: &str = include_str!("../../simd/isa/simd128.rs");
+const RELAXED_SIMD: &str = include_str!("../../simd/isa/relaxedsimd.rs");
 const WIDE_PARTIALS: &str = include_str!("../../simd/isa/wide_partials.rs");
 
 /// The files of a set. An item hides those of its name in later files.
@@ -20,6 +25,11 @@ fn tables(isa: Isa) -> &'static [&'static str] {
         Isa::AvxVnni => &[AVX_VNNI, WIDE_PARTIALS, AVX2],
         Isa::Avx512Vbmi => &[AVX512_VBMI, AVX512_VNNI, WIDE_PARTIALS, AVX2],
         Isa::Avx512Vnni => &[AVX512_VNNI, WIDE_PARTIALS, AVX2],
+        Isa::Neon => &[NEON, WIDE_PARTIALS],
+        Isa::DotProd => &[DOT_PROD, NEON, WIDE_PARTIALS],
+        Isa::I8mm => &[I8MM, DOT_PROD, NEON, WIDE_PARTIALS],
+        Isa::Simd128 => &[SIMD128, WIDE_PARTIALS],
+        Isa::RelaxedSimd => &[RELAXED_SIMD, SIMD128, WIDE_PARTIALS],
     }
 }
 
@@ -28,9 +38,15 @@ pub(super) fn has_narrow_partials(isa: Isa) -> bool {
     !tables(isa).contains(&WIDE_PARTIALS)
 }
 
-/// Whether the set multiplies two rows of activations by two of weights at once.
-pub(super) fn has_row_pairs(isa: Isa) -> bool {
-    has(isa, "dot_row_pairs")
+/// Whether expanded tiles multiply two rows of activations by two of weights at once, which takes
+/// two quads. `run` is how many weights are multiplied in one go.
+pub(super) fn has_row_pairs(isa: Isa, run: usize) -> bool {
+    has(isa, "dot_row_pairs") && run.is_multiple_of(8)
+}
+
+/// Whether `i8` tiles multiply signed bytes by signed bytes.
+pub(super) fn has_signed_products(isa: Isa) -> bool {
+    tables(isa).contains(&NEON)
 }
 
 /// Whether the set has an operation that not all have.

@@ -8,6 +8,7 @@ use nibblesmith_dsl::numerics::{Factor, QUAD};
 use nibblesmith_dsl::signature::{Mode, Signature};
 use nibblesmith_dsl::variant::Isa;
 
+use super::operations;
 use crate::engine::context;
 
 context! {
@@ -29,6 +30,9 @@ context! {
         in_pairs: bool,
         /// Whether expanded tiles use Winograd's inner product, which spares the multipliers.
         winograd: bool,
+        /// Whether levels stay unsigned, for a product of unsigned bytes that names a lane.
+        by_lane: bool,
+        row_pairs: bool,
     }
 }
 
@@ -52,8 +56,12 @@ pub(super) fn wide(signature: &Signature, step: usize) -> Option<Wide> {
     })
 }
 
-pub(super) fn quantized(signature: &Signature, isa: Isa) -> Option<Quantized> {
-    let in_pairs = !isa.has_byte_dot();
-    (signature.mode() == Mode::Quantized)
-        .then_some(Quantized { in_pairs, winograd: isa == Isa::Avx2 })
+pub(super) fn quantized(signature: &Signature, isa: Isa, step: usize) -> Option<Quantized> {
+    let by_lane = operations::has(isa, "unsigned_dot_lane");
+    (signature.mode() == Mode::Quantized).then(|| Quantized {
+        in_pairs: !isa.has_byte_dot() && !by_lane,
+        winograd: isa == Isa::Avx2,
+        by_lane,
+        row_pairs: operations::has_row_pairs(isa, step),
+    })
 }

@@ -38,7 +38,7 @@ pub fn run(arguments: &Devices) -> Result<()> {
         remarks: Vec::from_iter((isa == active).then(|| "and used by default".into())),
         ..Line::default()
     };
-    let mut lines = Isa::ALL.map(set).into_iter().chain(BACKENDS.into_iter().flat_map(gpus));
+    let mut lines = Isa::native().map(set).chain(BACKENDS.into_iter().flat_map(gpus));
     if arguments.json {
         return lines.try_for_each(|line| console::print_json(&line));
     }

@@ -33,7 +33,8 @@ fn cost(signature: &Signature, shape: Shape, variant: CpuVariant, l1_bytes: f64)
     let (numerics, Tile { isa, m, n, expanded }) = (signature.numerics(), variant.tile);
     let count = |is_so: bool| f64::from(u8::from(is_so));
     let (rows, vectors) = (m as f64, (n / isa.lanes()) as f64);
-    let has_dot = isa.has_byte_dot();
+    let is_arm = isa.architecture() == Some("aarch64");
+    let has_dot = isa.has_byte_dot() || isa.features().contains(&"dotprod");
     let levels = numerics.integer_levels().unwrap_or_default();
     let range = levels.iter().max().unwrap_or(&0) - levels.iter().min().unwrap_or(&0);
     // A quad takes this many vectors once it is unpacked, and each this many to multiply.
@@ -52,7 +53,7 @@ fn cost(signature: &Signature, shape: Shape, variant: CpuVariant, l1_bytes: f64)
 
     // The sums, a row of weights, a broadcast and a product, then what scaling and unpacking keep.
     let kept = count(numerics.scale.small.is_some()) + count(!expanded) * (1.0 + table);
-    let registers = if isa.is_avx512() { 32.0 } else { 16.0 };
+    let registers = if isa.is_avx512() || is_arm { 32.0 } else { 16.0 };
     let spilled = (rows * vectors + vectors + 2.0 + kept - registers).max(0.0);
 
     let depth = variant.depth.min(shape.k) as f64;

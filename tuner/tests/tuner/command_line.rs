@@ -116,7 +116,7 @@ fn wrong_usage_exits_with_2_and_leaves_nothing_behind() {
 fn what_is_unavailable_fails_for_the_reason_that_devices_gives() {
     let sandbox = Sandbox::without_rustc();
     let devices = sandbox.run("devices --json").json();
-    assert!(devices.len() >= Isa::ALL.len() + 2);
+    assert!(devices.len() >= Isa::native().count() + 2);
     assert_eq!((&devices[0]["isa"], &devices[0]["available"]), (&"portable".into(), &true.into()));
     for device in devices.iter().filter(|device| device["available"] == false) {
         let flag = match device["isa"].as_str() {
@@ -139,7 +139,7 @@ fn verify_accounts_for_every_set() {
     let lines = Sandbox::without_rustc()
         .run("verify --json --scheme q8_0 --activations i8 --threads 2")
         .json();
-    assert_eq!(lines.len(), Isa::ALL.len());
+    assert_eq!(lines.len(), Isa::native().count());
     for line in lines {
         let isa = line["isa"].as_str().unwrap().parse().unwrap();
         let runs_here = nibblesmith::internal::missing_features(isa).is_empty();

@@ -1,0 +1,10 @@
+// Runs the `main` of a module that was built for wasm32-unknown-unknown.
+import { readFileSync } from "node:fs";
+import { setFlagsFromString } from "node:v8";
+
+if (parseInt(process.versions.node) < 21) setFlagsFromString("--experimental-wasm-relaxed-simd");
+
+const print = (at, length) => console.log(Buffer.from(exports.memory.buffer, at, length).toString());
+const module = new WebAssembly.Module(readFileSync(process.argv[2]));
+const { exports } = new WebAssembly.Instance(module, { host: { print } });
+process.exitCode = exports.main(0, 0);
