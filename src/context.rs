@@ -2,14 +2,15 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use nibblesmith_dsl::variant;
 
 use crate::affine::internal::Codec;
-use crate::driver::{Activations, Plan, Routines, Strided};
-use crate::element::Values;
+use crate::driver::source::Input;
+use crate::driver::{Output, Plan, Routines};
 use crate::error::ensure;
+use crate::experts::Route;
 use crate::panels::Panels;
 use crate::pool::{MAX_THREADS, Pool};
 use crate::rows::Geometry;
@@ -40,17 +41,19 @@ pub struct Context {
     pool: Arc<Pool>,
     scratch: Vec<u8>,
     pub(crate) unpacker: Unpacker,
+    pub(crate) routes: Vec<Route>,
 }
 
 impl Context {
     /// A context on the process's shared threads: one for each processor, or as many as
     /// `NIBBLESMITH_THREADS` says. A call that finds them busy computes on its own thread.
+    /// [`use_pool`](crate::use_pool) puts a pool of yours in their place.
     pub fn new() -> Self {
         Self::on(Pool::global().clone())
     }
 
     fn on(pool: Arc<Pool>) -> Self {
-        Self { pool, scratch: Vec::new(), unpacker: Unpacker::default() }
+        Self { pool, scratch: Vec::new(), unpacker: Unpacker::default(), routes: Vec::new() }
     }
 
     /// A context with threads of its own. The calling thread is one of them.
@@ -102,27 +105,48 @@ impl Context {
     ) -> Result<()> {
         let (x, y) = (x.into(), y.into());
         let geometry = Geometry::new(&x, &y, w.shape())?;
-        let variant = self.variant(w, geometry.m);
-        // SAFETY: a `Packed` pairs panels with their kernel's routines, for a set that was detected.
-        let plan = unsafe { Plan::new(&w.panels, variant.inner, w.menu.routines(variant)) };
-        let codec = x.coding.map(|(quantizer, _)| Codec::new(quantizer, "x")).transpose()?;
-        let rows = Strided { values: X::values(x.data), stride: geometry.x_stride, k: w.panels.k };
-        self.run(&plan, geometry, (&rows, codec), y, &epilogue)
+        let plan = w.plan(geometry.m, self.threads());
+        self.run(&plan, geometry, x.source(geometry.x_stride, w.panels.k)?, y, &epilogue)
     }
 
-    /// `x` is codes if it has a codec.
+    /// Calls `task` once with each item, on this context's threads. It is for the work between two
+    /// products, such as attention, where a second pool would compete with this one.
+    ///
+    /// ```
+    /// let mut heads = [1.0, 2.0, 3.0, 4.0];
+    /// nibblesmith::Context::new().for_each(heads.chunks_mut(2), |head| head.reverse());
+    /// assert_eq!(heads, [2.0, 1.0, 4.0, 3.0]);
+    /// ```
+    ///
+    /// # Panics
+    /// If a task does, once no other is running.
+    pub fn for_each<I>(&self, items: I, task: impl Fn(I::Item) + Sync)
+    where
+        I: IntoIterator<IntoIter: ExactSizeIterator + Send>,
+    {
+        let items = items.into_iter();
+        let (count, items) = (items.len(), Mutex::new(items));
+        self.pool.for_each(count, &|_, _| {
+            let item = items.lock().unwrap_or_else(PoisonError::into_inner).next();
+            item.into_iter().for_each(&task);
+        });
+    }
+
     fn run<Y: Element>(
         &mut self,
         plan: &Plan,
         Geometry { m, y_stride, .. }: Geometry,
-        (x, codec): (&Strided, Option<Codec>),
+        x: Input,
         y: RowsMut<Y>,
         epilogue: &impl Epilogue,
     ) -> Result<()> {
-        let x = codec.map_or(Activations::Floats(x), |codec| Activations::Codes(x, codec));
+        let (x, output) =
+            (x.activations(), Output::new(y_stride, y, epilogue, [m, plan.n()], plan.isa())?);
         // Where there are no rows of `x` or of the weights, no memory bounds `k`.
         let bytes = if m == 0 { 0 } else { plan.scratch_bytes(m, self.threads(), x.room()) };
-        plan.run(self.parts(bytes), [m, y_stride], x, y, epilogue)
+        let (pool, scratch) = self.parts(bytes);
+        // SAFETY: the driver finishes each sum once.
+        plan.run_stages(pool, scratch, m, x, &|sums| unsafe { output.write(sums) })
     }
 
     /// The threads, and at least `bytes` of scratch.
@@ -137,11 +161,15 @@ impl Context {
         &self.pool
     }
 
-    /// Calls `call` with this thread's context, or with a fresh one while the thread is ending.
+    /// Calls `call` with a context of this thread's, or with a fresh one while the thread is ending.
+    /// It may have several, since a user's pool can run another task while a call waits.
     pub(crate) fn with_local(call: &mut dyn FnMut(&mut Self) -> Result<()>) -> Result<()> {
-        thread_local!(static LOCAL: RefCell<Context> = RefCell::default());
-        let done = LOCAL.try_with(|local| Some(call(&mut *local.try_borrow_mut().ok()?)));
-        done.ok().flatten().unwrap_or_else(|| call(&mut Self::new()))
+        thread_local!(static IDLE: RefCell<Vec<Context>> = const { RefCell::new(Vec::new()) });
+        let idle = IDLE.try_with(|idle| idle.borrow_mut().pop());
+        let mut context = idle.ok().flatten().unwrap_or_default();
+        let result = call(&mut context);
+        IDLE.try_with(|idle| idle.borrow_mut().push(context)).ok();
+        result
     }
 }
 
@@ -155,6 +183,11 @@ impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Context").field("threads", &self.threads()).finish_non_exhaustive()
     }
+}
+
+/// The scratch that `context` holds.
+pub fn scratch_bytes(context: &Context) -> usize {
+    context.scratch.len()
 }
 
 /// Runs any variant under the driver that users' calls go through. The mode `quantized` takes
@@ -171,12 +204,12 @@ pub unsafe fn run(
     x: &[f32],
     y: &mut [f32],
 ) -> Result<()> {
-    let geometry = Geometry::of((x.len(), None), (y.len(), None), [panels.n, panels.k])?;
+    let (x, y) = (Rows::from(x), RowsMut::from(y));
+    let geometry = Geometry::new(&x, &y, [panels.n, panels.k])?;
     // SAFETY: the caller's promise.
     let plan = unsafe { Plan::new(panels, variant, *routines) };
-    let rows = Strided { values: Values::F32(x), stride: geometry.x_stride, k: panels.k };
     let codec = panels.row_terms.as_ref().map(|_| Codec::UNIT);
-    context.run(&plan, geometry, (&rows, codec), y.into(), &())
+    context.run(&plan, geometry, Input { codec, ..x.source(geometry.x_stride, panels.k)? }, y, &())
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! What `#[derive(Kernel)]` implements.
 
+use std::io::{Read, Seek};
 use std::sync::{Arc, Once, OnceLock};
 
 use nibblesmith_dsl::gpu::Backend;
@@ -14,11 +15,15 @@ use nibblesmith_dsl::variant::{Isa, Tile, Variant};
 use crate::blocks::BlockFormat;
 use crate::driver::Routines;
 use crate::error::ensure;
+use crate::gguf::{self, Gguf};
 use crate::gpu::GpuKernel;
 use crate::memory::prefetch;
 use crate::panels::Panels;
 use crate::records::{Records, Weights};
 use crate::{Error, Format, Packed, Result, Scheme, choice, settings};
+
+/// Bounds the memory that a shape without weights can ask for.
+const MAX_EXPERTS: usize = 1 << 16;
 
 /// Matmul kernels for a scheme, or a list of them. Derive it.
 ///
@@ -67,7 +72,8 @@ pub trait Kernel {
     }
 
     /// Repacks `n` rows of `k` weights for these kernels. `weights` is not needed afterwards. For a
-    /// block scheme it holds the blocks, row after row, at any alignment.
+    /// block scheme it holds the blocks, row after row, at any alignment. On Linux, weights in a
+    /// mapped file leave the resident set as they are packed, and stay readable.
     ///
     /// # Errors
     /// If `k` is not a multiple of a block scheme's block, if the bytes or a tensor have another
@@ -104,6 +110,33 @@ pub trait Kernel {
         format.into().with(Self::specs(), |spec| spec.pack(&spec.open(bytes, shape)?))
     }
 
+    /// Reads the tensor `name` of a GGUF file, and packs it. Its last dimension is `k`, and all others
+    /// count rows.
+    ///
+    /// # Errors
+    /// If the file has no such tensor or cannot be read, and as [`pack_as`](Self::pack_as) does.
+    fn load(file: &Gguf<impl Read + Seek>, name: &str) -> Result<Packed> {
+        let missing = || Error::new(format!("the file has no tensor {}", gguf::quoted(name)));
+        let tensor = file.tensor(name).ok_or_else(missing)?;
+        let (k, rows) = tensor.shape().split_last().unwrap_or((&1, &[]));
+        let n = rows.iter().fold(1, |n: usize, count| n.saturating_mul(*count));
+        Self::pack_as(tensor, &file.read_tensor(tensor)?, [n, *k])
+    }
+
+    /// Like [`pack_as`](Self::pack_as), for the matrices of a tensor of the shape `[experts, n, k]`.
+    /// [`Context::matmul_experts`](crate::Context::matmul_experts) takes them, and each is a matrix
+    /// like any other. They may share memory, which is freed with the last of them.
+    ///
+    /// # Errors
+    /// As `pack_as` does for `experts * n` rows, and if there are no experts or over 65536.
+    fn pack_experts<'a>(
+        format: impl Into<Format<'a>>,
+        bytes: &[u8],
+        shape: [usize; 3],
+    ) -> Result<Vec<Packed>> {
+        format.into().with(Self::specs(), |spec| spec.pack_experts(bytes, shape))
+    }
+
     /// Whether `format` picks one of this kernel's schemes.
     fn supports<'a>(format: impl Into<Format<'a>>) -> bool {
         format.into().find(Self::specs()).is_some()
@@ -120,11 +153,12 @@ fn open<'a, S: Scheme + 'static>(
 ) -> Result<Records<'a>> {
     let blocks = BlockFormat::of::<S>().sizes.open(S::NAME, bytes, shape, S::read)?;
     let matrix = blocks.matrix.clone();
-    Ok(Records::new(numerics, matrix, move |row, block, lane, words: &mut [Words]| {
+    let read = move |row, block, lane, words: &mut [Words]| {
         // A panel's rows are more streams than the hardware's own prefetcher follows.
         prefetch(blocks.stored(row + PANEL, block));
         blocks.read(row, block, lane, words);
-    }))
+    };
+    Ok(Records::new(numerics, matrix, read).in_rows(bytes))
 }
 
 /// What the derive knows of a kernel, as it writes it down.
@@ -268,12 +302,35 @@ impl KernelSpec {
 
     fn pack(&'static self, records: &Records) -> Result<Packed> {
         let isa = self.cpu()?;
-        let panels = Panels::pack_rows(
-            &self.signature,
-            records.matrix.clone(),
-            &|first, rows, block, words| records.read_rows(first, rows, block, words),
-        )?;
+        let read = |first, rows, block, words: &mut [Words]| {
+            if block == 0 {
+                records.release_before(first);
+            }
+            records.read_rows(first, rows, block, words);
+        };
+        let panels = Panels::pack_rows(&self.signature, records.matrix.clone(), &read)?;
         Packed::new(self, isa, panels)
+    }
+
+    fn pack_experts(&'static self, bytes: &[u8], [count, n, k]: [usize; 3]) -> Result<Vec<Packed>> {
+        ensure!(
+            (1..=MAX_EXPERTS).contains(&count),
+            "a layer has 1 to {MAX_EXPERTS} experts, not {count}"
+        );
+        let too_many =
+            || Error::new(format!("{count} experts of {n} rows are too many to address"));
+        let all = self.open(bytes, [count.checked_mul(n).ok_or_else(too_many)?, k])?;
+        if !n.is_multiple_of(PANEL) {
+            let len = bytes.len() / count;
+            let one = |index: usize| self.pack(&self.open(&bytes[index * len..][..len], [n, k])?);
+            return (0..count).map(one).collect();
+        }
+        // One is often too small for huge pages, and to keep every thread busy.
+        let (all, isa) = (self.pack(&all)?.panels, self.cpu()?);
+        let menu = Packed::new(self, isa, all.part(0..n))?.menu;
+        let one =
+            |index| Packed { panels: all.part(index * n..(index + 1) * n), menu: menu.clone() };
+        Ok((0..count).map(one).collect())
     }
 
     fn warn_if_unoptimized(&self) {

@@ -22,14 +22,19 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod driver;
+mod each;
 mod element;
 mod epilogue;
 mod error;
+mod experts;
 mod float;
 pub mod formats;
 pub mod gguf;
 pub mod gpu;
 mod kernel;
+#[cfg_attr(target_os = "linux", path = "mapped/linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "mapped/other.rs")]
+mod mapped;
 mod memory;
 mod packed;
 mod panels;
@@ -57,6 +62,7 @@ pub use half::{bf16, f16};
 pub use kernel::Kernel;
 pub use nibblesmith_macros::{Epilogue, Kernel, Scheme};
 pub use packed::{Packed, Variant};
+pub use pool::use_pool;
 pub use rows::{Rows, RowsMut};
 pub use scheme::Scheme;
 pub use settings::use_lock;
@@ -67,7 +73,7 @@ pub use tensor::{Floats, TensorScheme, Tensors, e4m3, e5m2, e8m0};
 pub mod internal {
     pub use crate::__ggml_schemes as ggml_schemes;
     pub use crate::blocks::{BlockFormat, Blocks, Sizes};
-    pub use crate::context::run;
+    pub use crate::context::{run, scratch_bytes};
     pub use crate::cpu::{device, missing_features};
     pub use crate::driver::Routines;
     pub use crate::epilogue::runtime as epilogue;
@@ -105,6 +111,10 @@ pub mod internal {
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../README.md"), include_str!("../docs/kernels.md"))]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/engines.md")]
+struct EngineManual;
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../docs/epilogues.md"), include_str!("../docs/numerics.md"))]

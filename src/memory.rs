@@ -1,6 +1,7 @@
 //! Storage that starts on a cache line, and prefetching.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
 
 use nibblesmith_dsl::panel::LINE;
 
@@ -33,7 +34,7 @@ pub(crate) fn prefetch(_: &[u8]) {}
 
 /// Zeroed, aligned bytes for weights.
 pub(crate) struct Buffer {
-    storage: Box<
+    storage: Arc<
         dyn DerefMut<Target = [u8]>
             + Send
             + Sync
@@ -58,8 +59,17 @@ impl Buffer {
         Ok(Self {
             start: vector.as_ptr().addr().wrapping_neg() % LINE,
             len,
-            storage: Box::new(vector),
+            storage: Arc::new(vector),
         })
+    }
+
+    /// Some of its bytes, in the same memory. Neither can be written afterwards.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        Self {
+            storage: self.storage.clone(),
+            start: self.start + range.start,
+            len: self[range].len(),
+        }
     }
 
     /// Huge pages take far fewer faults to fill, and fewer address translations to stream.
@@ -73,7 +83,7 @@ impl Buffer {
         let start = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
         // Only whole ones, so that no more is resident than is used. It is just a hint.
         map.advise_range(memmap2::Advice::HugePage, start, len / HUGE_PAGE * HUGE_PAGE).ok();
-        Some(Self { storage: Box::new(map), start, len })
+        Some(Self { storage: Arc::new(map), start, len })
     }
 }
 
@@ -87,7 +97,9 @@ impl Deref for Buffer {
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.storage[self.start..][..self.len]
+        let storage =
+            Arc::get_mut(&mut self.storage).expect("a buffer is written before it is shared");
+        &mut storage[self.start..][..self.len]
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use nibblesmith_dsl::space::Space;
 use nibblesmith_dsl::variant::{self, Isa};
 
-use crate::driver::Routines;
+use crate::driver::{Plan, Routines};
 use crate::kernel::KernelSpec;
 use crate::panels::Panels;
 use crate::pool::Pool;
@@ -26,6 +26,13 @@ impl Packed {
     pub(crate) fn new(spec: &'static KernelSpec, isa: Isa, panels: Panels) -> Result<Self> {
         let menu = Menu::new(spec, isa, &spec.signature().fingerprint(), [panels.n, panels.k])?;
         Ok(Self { panels, menu })
+    }
+
+    /// The code for `m` rows of activations.
+    pub(crate) fn plan(&self, m: usize, threads: usize) -> Plan<'_> {
+        let variant = self.menu.select(m, threads);
+        // SAFETY: a `Packed` pairs panels with their kernel's routines, for a set that was detected.
+        unsafe { Plan::new(&self.panels, variant.inner, self.menu.routines(variant)) }
     }
 
     /// Computes `y[m, n] = x[m, k] * w[n, k]^T`, where `m` is `x.len() / k` (or `y.len() / n` if

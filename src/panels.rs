@@ -1,5 +1,6 @@
 //! The packer: from any scheme's records to the layout that kernels read.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use half::{bf16, f16};
@@ -99,6 +100,21 @@ impl Panels {
     /// The size of the packed weights.
     pub fn bytes(&self) -> usize {
         self.data.len()
+    }
+
+    /// A matrix of some of its rows, which are whole panels, in the same memory.
+    pub(crate) fn part(&self, rows: Range<usize>) -> Self {
+        let panels = rows.start / PANEL..rows.end / PANEL;
+        let terms = |terms: &Arc<[RowTerms]>| terms.get(panels.clone()).unwrap_or_default().into();
+        Self {
+            data: self.data.part(panels.start * self.panel_bytes..panels.end * self.panel_bytes),
+            n: rows.len(),
+            layout: self.layout.clone(),
+            placement: self.placement.clone(),
+            given: self.given.clone(),
+            row_terms: self.row_terms.as_ref().map(terms),
+            ..*self
+        }
     }
 
     /// Like [`pack_matrix`](Self::pack_matrix), for a reader of a panel's rows at once.

@@ -7,6 +7,7 @@ use nibblesmith_dsl::matrix::{Matrix, PADDING};
 /// Below this mean length, copying runs is slower than moving single values.
 const SHORTEST_RUNS: usize = 8;
 
+#[derive(PartialEq, Eq)]
 pub(crate) enum Placement {
     /// Consecutive columns, and the place of the first of each. The places between are padding.
     Runs(Vec<(Range<usize>, usize)>),

@@ -2,9 +2,12 @@
 
 use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::Words;
 
 use crate::kernel::KernelSpec;
+use crate::mapped::Mapped;
+use crate::tensor::internal::Value;
 use crate::{Result, Scheme, TensorScheme, choice, tensor};
 
 /// A matrix that has passed every check, and the reader of its records.
@@ -13,7 +16,14 @@ pub struct Records<'a> {
     pub matrix: Matrix,
     numerics: &'a Numerics,
     reader: Box<dyn Read + 'a>,
+    /// Those of its tensors that lie in mapped files. They leave the resident set with it.
+    mapped: Vec<Mapped<'a>>,
+    /// The length of a row, if there is one tensor and it holds row after row.
+    row_bytes: Option<usize>,
 }
+
+/// How much of a long matrix is packed between two releases.
+const RELEASE_BYTES: usize = 16 << 20;
 
 pub(crate) trait Read: Send + Sync {
     fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]);
@@ -32,7 +42,23 @@ impl<F: Fn(usize, usize, usize, &mut [Words]) + Send + Sync> Read for F {
 
 impl<'a> Records<'a> {
     pub(crate) fn new(numerics: &'a Numerics, matrix: Matrix, reader: impl Read + 'a) -> Self {
-        Self { matrix, numerics, reader: Box::new(reader) }
+        Self { matrix, numerics, reader: Box::new(reader), mapped: Vec::new(), row_bytes: None }
+    }
+
+    /// Says that it reads `bytes`, which hold row after row.
+    pub(crate) fn in_rows(self, bytes: &'a [u8]) -> Self {
+        let row_bytes = bytes.len().checked_div(self.matrix.n);
+        Self { mapped: Vec::from_iter(Mapped::new(bytes)), row_bytes, ..self }
+    }
+
+    /// Now and then releases the mapped rows before the panel that starts at row `first`.
+    pub(crate) fn release_before(&self, first: usize) {
+        let ([mapped], Some(row_bytes)) = (&self.mapped[..], self.row_bytes) else { return };
+        let run = RELEASE_BYTES.div_ceil(row_bytes).next_multiple_of(PANEL);
+        if first.is_multiple_of(run) {
+            // Other threads may still be in the last run, and bring some of it back.
+            mapped.release(first.saturating_sub(2 * run) * row_bytes..first * row_bytes);
+        }
     }
 
     /// The numerics of its records.
@@ -97,7 +123,15 @@ impl<'a, S: TensorScheme<'a>> Weights<'a> for S {
             specs.iter().find(|spec| spec.signature().numerics().to_string() == wanted)
         };
         let (kernel, has) = (specs[0].kernel(), |numerics: &Numerics| find(numerics).is_some());
-        let records = tensor::open_for(S::declaration(), &self.values(), shape, (kernel, &has))?;
+        let values = self.values();
+        let mapped = values.iter().filter_map(|value| match value {
+            Value::Tensor(_, bytes) => Mapped::new(bytes),
+            _ => None,
+        });
+        let records = Records {
+            mapped: mapped.collect(),
+            ..tensor::open_for(S::declaration(), &values, shape, (kernel, &has))?
+        };
         Ok((find(records.numerics()).expect("only what is compiled is chosen"), records))
     }
 }

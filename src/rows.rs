@@ -1,8 +1,9 @@
 //! Views of row-major matrices whose rows may have gaps between them.
 
-use crate::affine::internal::Quantizer;
+use crate::affine::internal::{Codec, Quantizer};
+use crate::driver::source::{Input, Strided};
 use crate::error::ensure;
-use crate::{Float, Result};
+use crate::{Element, Float, Result};
 
 /// Rows to read, for [`Context::matmul`](crate::Context::matmul). A reference to a slice, vector
 /// or array of floats converts into rows without gaps, and so does a
@@ -64,6 +65,45 @@ impl<'a, T: Float, S: AsMut<[T]> + ?Sized> From<&'a mut S> for RowsMut<'a, T> {
     }
 }
 
+impl<'a, T: Element> Rows<'a, T> {
+    /// How many rows of `k` there are, and their stride. Nothing counts rows without values or gaps,
+    /// so those are `if_empty`.
+    pub(crate) fn count(&self, k: usize, if_empty: usize) -> Result<(usize, usize)> {
+        let (len, strides) = (self.data.len(), self.strides_of(k)?);
+        let m = match strides {
+            Some(Strides { rows, .. }) => rows,
+            None if k == 0 => if_empty,
+            None => whole_rows(("x", len), ("k", k))?,
+        };
+        Ok((m, checked_stride(("x", len), strides, ("m", m), ("k", k))?))
+    }
+
+    /// Those that were given, or that the shape of codes implies.
+    fn strides_of(&self, k: usize) -> Result<Option<Strides>> {
+        let Some((_, [rows, width])) = self.coding else { return Ok(self.strides) };
+        ensure!(width == k, "the shape of x ends in {width}, but k = {k}");
+        let stride = checked_stride(("x", self.data.len()), None, ("m", rows), ("k", k))?;
+        Ok(Some(Strides { rows, stride }))
+    }
+
+    /// `stride` is that of [`count`](Self::count).
+    pub(crate) fn source(&self, stride: usize, k: usize) -> Result<Input<'a>> {
+        let codec = self.coding.map(|(quantizer, _)| Codec::new(quantizer, "x")).transpose()?;
+        Ok(Input { rows: Strided { values: T::values(self.data), stride, k }, codec })
+    }
+}
+
+impl<T> RowsMut<'_, T> {
+    /// Its stride, if it is `m` rows of `n` that do not overlap.
+    pub(crate) fn stride(&self, [m, n]: [usize; 2]) -> Result<usize> {
+        checked_stride(("y", self.data.len()), self.strides, ("m", m), ("n", n))
+    }
+
+    pub(crate) fn reborrow(&mut self) -> RowsMut<'_, T> {
+        RowsMut { data: self.data, strides: self.strides, coding: self.coding }
+    }
+}
+
 /// The checked geometry of a call: `x` holds `m` rows of `k`, and `y` as many of `n`, which
 /// do not overlap.
 #[derive(Clone, Copy)]
@@ -74,15 +114,8 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
-    pub fn new<X, Y>(x: &Rows<X>, y: &RowsMut<Y>, shape: [usize; 2]) -> Result<Self> {
-        let mut x_strides = x.strides;
-        if let Some((_, [rows, width])) = x.coding {
-            let k = shape[1];
-            ensure!(width == k, "the shape of x ends in {width}, but k = {k}");
-            let stride = checked_stride(("x", x.data.len()), None, ("m", rows), ("k", k))?;
-            x_strides = Some(Strides { rows, stride });
-        }
-        Self::of((x.data.len(), x_strides), (y.data.len(), y.strides), shape)
+    pub fn new<X: Element, Y>(x: &Rows<X>, y: &RowsMut<Y>, shape: [usize; 2]) -> Result<Self> {
+        Self::of((x.data.len(), x.strides_of(shape[1])?), (y.data.len(), y.strides), shape)
     }
 
     /// From the length and the strides of each side.
@@ -94,25 +127,21 @@ impl Geometry {
         let m = match (x_strides.or(y_strides), k, n) {
             (Some(Strides { rows, .. }), ..) => rows,
             (None, 0, 0) => 0,
-            (None, 0, _) => {
-                ensure!(
-                    y_len.is_multiple_of(n),
-                    "y has {y_len} values, which is not a multiple of n = {n}"
-                );
-                y_len / n
-            }
-            (None, ..) => {
-                ensure!(
-                    x_len.is_multiple_of(k),
-                    "x has {x_len} values, which is not a multiple of k = {k}"
-                );
-                x_len / k
-            }
+            (None, 0, _) => whole_rows(("y", y_len), ("n", n))?,
+            (None, ..) => whole_rows(("x", x_len), ("k", k))?,
         };
         let x_stride = checked_stride(("x", x_len), x_strides, ("m", m), ("k", k))?;
         let y_stride = checked_stride(("y", y_len), y_strides, ("m", m), ("n", n))?;
         Ok(Self { m, x_stride, y_stride })
     }
+}
+
+fn whole_rows((name, len): (&str, usize), (axis, width): (&str, usize)) -> Result<usize> {
+    ensure!(
+        len.is_multiple_of(width),
+        "{name} has {len} values, which is not a multiple of {axis} = {width}"
+    );
+    Ok(len / width)
 }
 
 /// Checks that the old codes of an output are described only if they are read.

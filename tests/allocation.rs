@@ -75,3 +75,25 @@ fn only_the_first_row_that_is_read_back_allocates() {
     read(0);
     assert_eq!(allocations(|| (0..96).for_each(read)), 0);
 }
+
+#[test]
+fn several_matrices_and_any_routing_to_experts_allocate_once() {
+    let experts = Linear::pack_experts("q4_0", &[0; 40 * 16 * 2 * 18], [40, 16, 64]).unwrap();
+    let (x, mut y, mut z) = (vec![1.0; 40 * 64], vec![0.0; 80 * 16], vec![0.0; 40 * 16]);
+    let mut context = Context::with_threads(1).unwrap();
+    let mut each = |m: usize| {
+        let products = [(&experts[0], &mut y[..m * 16]), (&experts[1], &mut z[..m * 16])];
+        allocations(|| context.matmul_each(&x[..m * 64], products).unwrap())
+    };
+    assert!(each(40) > 0);
+    assert_eq!([40, 1, 7, 39].map(each), [0; 4]);
+
+    let mut context = Context::with_threads(1).unwrap();
+    let mut route = |(m, chosen): (usize, u32)| {
+        let choices = Vec::from_iter((0..2 * m as u32).map(|row| row % chosen));
+        let (x, y) = (&x[..m * 64], &mut y[..2 * m * 16]);
+        allocations(|| context.matmul_experts(&experts, &choices, x, y).unwrap())
+    };
+    assert!(route((40, 40)) > 0);
+    assert_eq!([(40, 1), (40, 3), (40, 13), (1, 2), (9, 40)].map(route), [0; 5]);
+}

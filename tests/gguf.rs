@@ -159,13 +159,21 @@ fn reads_every_value_type_alone_and_in_arrays() {
 }
 
 #[test]
-fn values_convert_without_loss_or_not_at_all() {
-    assert_eq!(Value::I16(30).as_u64(), Some(30));
-    assert_eq!(Value::I16(-1).as_u64(), None);
-    assert_eq!(Value::F32(2.0).as_u64(), None);
-    assert_eq!(Value::F32(0.5).as_f64(), Some(0.5));
-    assert_eq!(Value::U8(1).as_str(), None);
-    assert_eq!(model().open().value("general.architecture").unwrap().as_str(), Some("llama"));
+fn values_convert_to_their_own_kind_if_they_fit() {
+    assert_eq!(u64::try_from(&Value::I16(30)).unwrap(), 30);
+    assert_eq!(i64::try_from(&Value::I8(-1)).unwrap(), -1);
+    assert_eq!(f64::try_from(&Value::F32(0.5)).unwrap(), 0.5);
+    for value in [Value::I16(-1), Value::U64(1 << 32), Value::F32(2.0), Value::Bool(true)] {
+        let message = u32::try_from(&value).unwrap_err().to_string();
+        assert_eq!(message, format!("expected a u32, found {value:?}"));
+    }
+
+    let model = model().open();
+    assert_eq!(model.get::<&str>("general.architecture").unwrap(), "llama");
+    assert_eq!(model.get::<&[String]>("tokens").unwrap(), ["a", "", "ß"]);
+    let refusal = |key| model.get::<usize>(key).unwrap_err().to_string();
+    assert_eq!(refusal("tokens"), r#""tokens": expected a usize, found a list"#);
+    assert_eq!(refusal("layers"), r#"the metadata has no "layers""#);
 }
 
 #[test]

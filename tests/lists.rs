@@ -204,6 +204,9 @@ fn a_tensor_picks_by_its_type_and_is_named_in_errors() {
     let bytes = known.read_tensor(tensor).unwrap();
     assert!(Few::supports(tensor) && !Few::supports(other));
     assert_eq!(product(&Few::pack_as(tensor, &bytes, [1, 32]).unwrap(), &[1.0; 32]), [32.0]);
+    assert_eq!(product(&Few::load(&known, "head").unwrap(), &[1.0; 32]), [32.0]);
+    assert_says(Few::load(&known, "tail").unwrap_err(), &["no tensor \"tail\""]);
+    assert_says(Few::load(&unknown, "head").unwrap_err(), &["\"head\"", "137"]);
     assert_says(Few::pack_as(other, &bytes, [1, 32]).unwrap_err(), &["\"head\"", "137"]);
     assert_says(Few::pack_as(tensor, &bytes, [2, 32]).unwrap_err(), &["\"head\"", "36", "18"]);
 }

@@ -8,6 +8,7 @@ use nibblesmith_dsl::variant::Isa;
 use super::chunks;
 use crate::affine::internal::{Codec, Encoder, bytes_mut};
 use crate::epilogue::runtime::{Block, MAX_RUN};
+use crate::pool::Disjoint;
 use crate::rows::check_previous;
 use crate::{Element, Epilogue, Result, RowsMut};
 
@@ -21,6 +22,36 @@ pub(crate) struct Sums<'a> {
     /// How far apart the rows of `values` start.
     pub stride: usize,
     pub values: &'a mut [f32],
+}
+
+/// The rows that a product goes to. Only this stage is compiled for each type and epilogue.
+pub(crate) struct Output<'a, Y, E> {
+    finisher: Finisher<'a, Y, E>,
+    y: Disjoint<'a, Y>,
+    stride: usize,
+}
+
+impl<'a, Y: Element, E: Epilogue> Output<'a, Y, E> {
+    /// `y` has the rows of `shape`, which start `stride` apart. This processor has `isa`.
+    pub fn new(
+        stride: usize,
+        y: RowsMut<'a, Y>,
+        epilogue: &'a E,
+        shape: [usize; 2],
+        isa: Isa,
+    ) -> Result<Self> {
+        let finisher = Finisher::new(&y, epilogue, shape, isa)?;
+        Ok(Self { finisher, y: Disjoint::new(y.data), stride })
+    }
+
+    /// # Safety
+    /// No block that is being written overlaps this one.
+    pub unsafe fn write(&self, sums: Sums) {
+        let (Range { start, end }, stride) = (sums.columns.clone(), self.stride);
+        // SAFETY: the caller's promise, and the rows of `y` do not overlap.
+        let row = |row| unsafe { self.y.part(row * stride + start..row * stride + end) };
+        self.finisher.block(sums, row);
+    }
 }
 
 /// An epilogue and an output type, checked.

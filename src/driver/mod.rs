@@ -1,6 +1,7 @@
 //! The threaded driver: prepare activations, accumulate tiles into scratch, finish each row.
 
 mod accumulate;
+mod batch;
 mod blocking;
 mod finish;
 mod rescale;
@@ -9,15 +10,17 @@ pub(crate) mod source;
 
 use std::ops::Range;
 
-use nibblesmith_dsl::variant::Variant;
+use nibblesmith_dsl::variant::{Isa, Variant};
 
+use crate::Result;
 use crate::error::ensure;
 use crate::panels::Panels;
 use crate::pool::{Disjoint, Pool};
-use crate::{Element, Epilogue, Result, RowsMut};
+pub(crate) use batch::{Part, run_batch};
 use blocking::Blocking;
-pub(crate) use finish::{Finisher, Sums};
-use scratch::{Sizes, ThreadScratch};
+pub(crate) use finish::{Finisher, Output, Sums};
+pub(crate) use scratch::Sizes;
+use scratch::ThreadScratch;
 pub(crate) use source::{Activations, Strided};
 
 /// The entry points of one generated tile. `templates/simd` states their contracts.
@@ -38,9 +41,10 @@ pub struct Routines {
 }
 
 /// Turns a block of sums into output. No two blocks overlap.
-type Finish<'a> = &'a (dyn Fn(Sums) + Sync);
+pub(crate) type Finish<'a> = &'a (dyn Fn(Sums) + Sync);
 
 /// Weights with the code that multiplies by them.
+#[derive(Clone, Copy)]
 pub(crate) struct Plan<'a> {
     panels: &'a Panels,
     variant: Variant,
@@ -55,23 +59,19 @@ impl<'a> Plan<'a> {
         Self { panels, variant, routines }
     }
 
-    /// Writes `m` rows that start `stride` apart. Only the last stage is compiled for each type
-    /// and epilogue.
-    pub fn run<Y: Element>(
-        &self,
-        (pool, scratch): (&Pool, &mut [u8]),
-        [m, stride]: [usize; 2],
-        x: Activations,
-        y: RowsMut<Y>,
-        epilogue: &impl Epilogue,
-    ) -> Result<()> {
-        let finisher = Finisher::new(&y, epilogue, [m, self.panels.n], self.variant.tile.isa)?;
-        let y = Disjoint::new(y.data);
-        self.run_stages(pool, scratch, m, x, &|sums| {
-            let Range { start, end } = sums.columns;
-            // SAFETY: blocks do not overlap, and neither do the rows of `y`.
-            finisher.block(sums, |row| unsafe { y.part(row * stride + start..row * stride + end) });
-        })
+    /// The rows of its weights.
+    pub fn n(&self) -> usize {
+        self.panels.n
+    }
+
+    /// This processor has it.
+    pub fn isa(&self) -> Isa {
+        self.variant.tile.isa
+    }
+
+    /// Checks that its mode takes `x`.
+    pub fn check_mode(&self, x: Activations) -> Result<()> {
+        check_mode(self.panels.row_terms.is_some(), matches!(x, Activations::Codes(..)))
     }
 
     /// The scratch for `m` rows from a source that needs `source_room` bytes. It never shrinks as
@@ -92,50 +92,34 @@ impl<'a> Plan<'a> {
         x: Activations,
         finish: Finish,
     ) -> Result<()> {
-        check_mode(self.panels.row_terms.is_some(), matches!(x, Activations::Codes(..)))?;
-        if m == 0 || self.panels.n == 0 {
+        self.check_mode(x)?;
+        let Some(part) = Part::new(*self, m, pool.threads(), finish) else { return Ok(()) };
+        let (sizes, passes) = (Sizes::new(self, m, x.room()), chunks(0..m, part.most_rows()));
+        if !part.blocking.bands_have_one_task() {
+            let mut parts = [Some(part)];
+            for pass in passes {
+                parts.iter_mut().flatten().for_each(|part| part.take(pass.clone(), pass.start));
+                run_batch((pool, scratch), sizes, x, &mut parts);
+            }
             return Ok(());
         }
-        let (blocking, height) = (&Blocking::new(self, m, pool.threads()), self.variant.tile.m);
-        let (prepared, threads) = Sizes::new(self, m, x.room()).divide(scratch);
-        let for_each = |count: usize, task: &(dyn Fn(&mut ThreadScratch, usize, usize) + Sync)| {
-            pool.for_each(count, &|thread, at| {
-                // SAFETY: a thread of a pool runs one task at a time.
-                task(&mut unsafe { threads.of(thread) }, thread, at)
-            });
-        };
-        let bytes_of = |rows: usize| rows.div_ceil(height) * blocking.tile_bytes;
-        for pass in chunks(0..m, blocking.pass_rows) {
+        // Prepared just before its use, in a place that is used again, a band stays in cache.
+        let (blocking, (prepared, threads)) = (&part.blocking, sizes.divide(scratch));
+        let bytes_of = |rows: usize| rows.div_ceil(self.variant.tile.m) * blocking.tile_bytes;
+        let places = Disjoint::new(prepared);
+        for pass in passes {
             let tasks = blocking.tasks(pass.len());
-            let task = |index: usize| {
+            pool.for_each(tasks, &|thread, index| {
                 let (rows, columns) = blocking.task(index, pass.len());
-                (pass.start + rows.start..pass.start + rows.end, columns)
-            };
-            let parts = Disjoint::new(prepared);
-            if blocking.bands_have_one_task() {
-                // Prepared just before its use, in a place that is used again, a band stays in cache.
-                for_each(tasks, &|own, thread, index| {
-                    let (rows, columns) = task(index);
-                    let place = if tasks <= pool.threads() { index } else { thread };
-                    let start = place * bytes_of(blocking.band_rows);
-                    // SAFETY: no two tasks that run at once have the same place.
-                    let band = unsafe { parts.part(start..start + bytes_of(rows.len())) };
-                    self.prepare(blocking, own.row, x, rows.clone(), band);
-                    self.multiply(blocking, own, (x, band), [rows, columns], finish);
-                });
-                continue;
-            }
-            let most = blocking.prepare_tiles * height;
-            for_each(pass.len().div_ceil(most), &|own, _, index| {
-                let (first, end) = (index * most, pass.len().min((index + 1) * most));
-                // SAFETY: each tile belongs to one task.
-                let out = unsafe { parts.part(bytes_of(first)..bytes_of(end)) };
-                self.prepare(blocking, own.row, x, pass.start + first..pass.start + end, out);
-            });
-            let prepared = &*prepared;
-            for_each(tasks, &|own, _, index| {
-                let (rows, columns) = task(index);
-                let band = &prepared[bytes_of(rows.start - pass.start)..];
+                let rows = pass.start + rows.start..pass.start + rows.end;
+                let place = if tasks <= pool.threads() { index } else { thread };
+                let start = place * bytes_of(blocking.band_rows);
+                // SAFETY: a thread runs one task at a time, and no two that run at once have the
+                // same place.
+                let (own, band) = unsafe {
+                    (&mut threads.of(thread), places.part(start..start + bytes_of(rows.len())))
+                };
+                self.prepare(blocking, own.row, x, rows.clone(), band);
                 self.multiply(blocking, own, (x, band), [rows, columns], finish);
             });
         }

@@ -9,9 +9,9 @@ use crate::memory::cast_mut;
 use crate::pool::Disjoint;
 
 /// The size of each part in bytes, in whole cache lines.
-#[derive(Clone, Copy)]
-pub(super) struct Sizes {
-    prepared: usize,
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sizes {
+    pub prepared: usize,
     /// Each thread has these.
     sums: usize,
     expanded: usize,
@@ -42,6 +42,21 @@ impl Sizes {
         Self { prepared, sums, expanded, row }
     }
 
+    /// Enough for either.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            prepared: self.prepared.max(other.prepared),
+            sums: self.sums.max(other.sums),
+            expanded: self.expanded.max(other.expanded),
+            row: self.row.max(other.row),
+        }
+    }
+
+    /// Enough for both, if their rows are prepared at the same time.
+    pub fn beside(self, other: Self) -> Self {
+        Self { prepared: self.prepared + other.prepared, ..self.max(other) }
+    }
+
     fn per_thread(self) -> usize {
         self.sums + self.expanded + self.row
     }
@@ -52,7 +67,7 @@ impl Sizes {
     }
 
     /// The room for prepared activations, and the rest.
-    pub fn divide(self, scratch: &mut [u8]) -> (&mut [u8], Threads<'_>) {
+    pub(super) fn divide(self, scratch: &mut [u8]) -> (&mut [u8], Threads<'_>) {
         let skip = scratch.as_ptr().addr().wrapping_neg() % LINE;
         let (prepared, rest) = scratch[skip..].split_at_mut(self.prepared);
         (prepared, Threads { sizes: self, bytes: Disjoint::new(rest) })

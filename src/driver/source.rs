@@ -22,6 +22,11 @@ pub(crate) enum Activations<'a> {
 }
 
 impl<'a> Activations<'a> {
+    /// `rows` are codes if they have a codec.
+    pub fn of(rows: &'a (impl Source + Source<u8>), codec: Option<Codec>) -> Self {
+        codec.map_or(Self::Floats(rows), |codec| Self::Codes(rows, codec))
+    }
+
     /// The room that the source needs, in bytes.
     pub fn room(self) -> usize {
         match self {
@@ -67,6 +72,19 @@ pub(super) fn placing_room(panels: &Panels) -> usize {
         (Some(_), _) => panels.places,
         (None, Some(_)) => panels.places * size_of::<f32>(),
         (None, None) => 0,
+    }
+}
+
+/// The rows that a caller passed, checked.
+pub(crate) struct Input<'a> {
+    pub rows: Strided<'a>,
+    /// Floats have none.
+    pub codec: Option<Codec>,
+}
+
+impl Input<'_> {
+    pub fn activations(&self) -> Activations<'_> {
+        Activations::of(&self.rows, self.codec)
     }
 }
 

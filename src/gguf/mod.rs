@@ -1,12 +1,13 @@
 //! Reads GGUF model files, including those with tensor types that it does not know.
 //!
-//! [`Kernel::pack_as`](crate::Kernel::pack_as) takes a [`Tensor`] to choose its scheme.
+//! [`Kernel::load`](crate::Kernel::load) packs one of a file's tensors.
 //!
 //! ```no_run
-//! use nibblesmith::gguf::{Gguf, Value};
+//! use nibblesmith::gguf::Gguf;
 //!
 //! let model = Gguf::open("model.gguf")?;
-//! let layers = model.value("llama.block_count").and_then(Value::as_u64);
+//! let layers: usize = model.get("llama.block_count")?;
+//! let tokens: &[String] = model.get("tokenizer.ggml.tokens")?;
 //! for tensor in model.tensors() {
 //!     if let (Some("q4_k"), &[n, k]) = (tensor.type_name(), tensor.shape()) {
 //!         let bytes = model.read_tensor(tensor)?;
@@ -77,7 +78,17 @@ impl<R: Read + Seek> Gguf<R> {
 }
 
 impl<R> Gguf<R> {
-    /// The metadata value with this key, such as `general.architecture`.
+    /// The metadata value with this key, as one of the types that a [`Value`] converts to.
+    /// Integers convert if they fit, whatever their width in the file.
+    ///
+    /// # Errors
+    /// If it is missing or of another kind. The message names the key.
+    pub fn get<'a, T: TryFrom<&'a Value, Error = Error>>(&'a self, key: &str) -> Result<T> {
+        let missing = || Error::new(format!("the metadata has no {}", quoted(key)));
+        self.value(key).ok_or_else(missing)?.try_into().map_err(|error| about(quoted(key), error))
+    }
+
+    /// The metadata value with this key, as it is stored.
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.header.metadata.get(key)
     }

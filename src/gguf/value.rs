@@ -8,8 +8,8 @@ const MAX_NESTING: usize = 8;
 
 /// A metadata value.
 ///
-/// Writers disagree about the widths of numbers, so prefer [`as_u64`](Self::as_u64) and
-/// [`as_f64`](Self::as_f64) to matching on one.
+/// Writers disagree about the widths of numbers, so prefer [`Gguf::get`](super::Gguf::get) to
+/// matching on one.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the variants are named after what they hold")]
@@ -31,16 +31,6 @@ pub enum Value {
 }
 
 /// A list of metadata values of one type.
-///
-/// ```no_run
-/// use nibblesmith::gguf::{Array, Gguf, Value};
-///
-/// let model = Gguf::open("model.gguf")?;
-/// if let Some(Value::Array(Array::String(tokens))) = model.value("tokenizer.ggml.tokens") {
-///     println!("{} tokens", tokens.len());
-/// }
-/// # Ok::<(), nibblesmith::Error>(())
-/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the variants are named after what they hold")]
@@ -62,36 +52,28 @@ pub enum Array {
 }
 
 impl Value {
-    /// The value of an integer of any type, unless it is negative.
-    pub fn as_u64(&self) -> Option<u64> {
-        match *self {
-            Self::U8(value) => Some(value.into()),
-            Self::U16(value) => Some(value.into()),
-            Self::U32(value) => Some(value.into()),
-            Self::U64(value) => Some(value),
-            Self::I8(value) => value.try_into().ok(),
-            Self::I16(value) => value.try_into().ok(),
-            Self::I32(value) => value.try_into().ok(),
-            Self::I64(value) => value.try_into().ok(),
-            _ => None,
-        }
+    /// Says that it is not `wanted`.
+    fn is_not(&self, wanted: &str) -> Error {
+        let found = match self {
+            Self::String(_) => "a string".into(),
+            Self::Array(_) => "a list".into(),
+            number => format!("{number:?}"),
+        };
+        Error::new(format!("expected {wanted}, found {found}"))
     }
 
-    /// The value of a float of either width.
-    pub fn as_f64(&self) -> Option<f64> {
-        match *self {
-            Self::F32(value) => Some(value.into()),
-            Self::F64(value) => Some(value),
-            _ => None,
-        }
-    }
-
-    /// The text of a string.
-    pub fn as_str(&self) -> Option<&str> {
-        match self {
-            Self::String(text) => Some(text),
-            _ => None,
-        }
+    fn integer(&self) -> Option<i128> {
+        Some(match *self {
+            Self::U8(value) => value.into(),
+            Self::U16(value) => value.into(),
+            Self::U32(value) => value.into(),
+            Self::U64(value) => value.into(),
+            Self::I8(value) => value.into(),
+            Self::I16(value) => value.into(),
+            Self::I32(value) => value.into(),
+            Self::I64(value) => value.into(),
+            _ => return None,
+        })
     }
 
     pub(super) fn read(decoder: &mut Decoder) -> Result<Self> {
@@ -112,6 +94,37 @@ impl Value {
             other => return Err(unknown_type(other)),
         })
     }
+}
+
+macro_rules! conversions {
+    ($($ty:ty, $wanted:literal: $($pattern:pat => $result:expr),+;)*) => {$(
+        impl<'a> TryFrom<&'a Value> for $ty {
+            type Error = Error;
+
+            fn try_from(value: &'a Value) -> Result<Self> {
+                #[allow(unreachable_patterns)]
+                let converted = match value {
+                    $($pattern => $result,)+
+                    _ => None,
+                };
+                converted.ok_or_else(|| value.is_not($wanted))
+            }
+        }
+    )*};
+}
+
+conversions! {
+    usize, "a usize": any => any.integer().and_then(|integer| integer.try_into().ok());
+    u32, "a u32": any => any.integer().and_then(|integer| integer.try_into().ok());
+    u64, "a u64": any => any.integer().and_then(|integer| integer.try_into().ok());
+    i64, "an i64": any => any.integer().and_then(|integer| integer.try_into().ok());
+    f32, "a float": Value::F32(x) => Some(*x), Value::F64(x) => Some(*x as f32);
+    f64, "a float": Value::F32(x) => Some(f64::from(*x)), Value::F64(x) => Some(*x);
+    bool, "a bool": Value::Bool(flag) => Some(*flag);
+    &'a str, "a string": Value::String(text) => Some(&text[..]);
+    &'a [String], "a list of strings": Value::Array(Array::String(list)) => Some(&list[..]);
+    &'a [f32], "a list of f32": Value::Array(Array::F32(list)) => Some(&list[..]);
+    &'a [i32], "a list of i32": Value::Array(Array::I32(list)) => Some(&list[..]);
 }
 
 impl Array {

@@ -31,7 +31,7 @@ pub fn read(path: &Path) -> Result<(Vec<Stored>, Settings)> {
         );
         // Only the first part has the metadata.
         experts_used = experts_used.or_else(|| {
-            let architecture = file.value("general.architecture")?.as_str()?;
+            let architecture: &str = file.get("general.architecture").ok()?;
             number(file, &format!("{architecture}.expert_used_count"))
         });
         tensors.extend(file.tensors().iter().map(|tensor| Stored {
@@ -53,5 +53,5 @@ pub fn read(path: &Path) -> Result<(Vec<Stored>, Settings)> {
 }
 
 fn number(file: &Gguf, key: &str) -> Option<usize> {
-    file.value(key)?.as_u64()?.try_into().ok()
+    file.get(key).ok()
 }

@@ -1,0 +1,180 @@
+//! Threads that spin briefly after a job, then sleep. A matmul can be over in microseconds,
+//! which is less than a work-stealing pool takes to hand it out.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::Job;
+use super::affinity::{Affinity, current_processor};
+
+/// Long enough to bridge the gap between two layers of a model.
+pub(super) const SPIN: Duration = Duration::from_micros(200);
+
+// The state word: a job's serial number, whether workers may still join it, and how many have.
+const SERIAL: u64 = 1 << 32;
+const OPEN: u64 = 1 << 31;
+const JOINED: u64 = OPEN - 1;
+
+pub(super) struct Workers {
+    shared: Arc<Shared>,
+    handles: Vec<JoinHandle<()>>,
+    busy: AtomicBool,
+}
+
+/// Alone in a pair of cache lines, since every worker polls it.
+#[derive(Default)]
+#[repr(align(128))]
+struct Shared {
+    state: AtomicU64,
+    /// Points to a `Job`, which lives while the state is open or any worker has joined.
+    job: AtomicPtr<()>,
+    /// Where the job's caller runs.
+    processor: AtomicUsize,
+    panicked: AtomicBool,
+    stop: AtomicBool,
+    /// One for each worker.
+    beds: Box<[Mutex<Bed>]>,
+}
+
+#[derive(Default)]
+struct Bed {
+    is_asleep: bool,
+    /// What the worker gets back when it runs.
+    affinity: Option<Affinity>,
+}
+
+impl Workers {
+    /// Starts `count` threads; fewer if the system refuses.
+    pub fn new(count: usize) -> Self {
+        let beds = (0..count).map(|_| Mutex::default()).collect();
+        let shared = Arc::new(Shared { beds, ..Shared::default() });
+        let spawn = |index| {
+            let shared = shared.clone();
+            thread::Builder::new()
+                .name(format!("nibblesmith-{}", index + 1))
+                .spawn(move || shared.serve(index))
+                .ok()
+        };
+        Self {
+            handles: (0..count).map_while(spawn).collect(),
+            shared,
+            busy: AtomicBool::new(false),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.handles.len()
+    }
+
+    /// Runs `job` on this thread, and on the workers that come in time, of which it wakes `wanted`.
+    /// None come while they are busy with another caller.
+    pub fn run(&self, wanted: usize, job: Job) {
+        if self.busy.swap(true, Acquire) {
+            return job(0);
+        }
+        let (shared, processor) = (&*self.shared, current_processor());
+        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        shared.processor.store(processor.unwrap_or_default(), Relaxed);
+        shared.state.fetch_add(SERIAL + OPEN, Release);
+        let _close = Close(self);
+        let woken = wanted.min(self.count());
+        for (index, handle) in self.handles[..woken].iter().enumerate() {
+            let mut bed = shared.bed(index);
+            if std::mem::take(&mut bed.is_asleep) {
+                bed.affinity =
+                    processor.and_then(|own| Affinity::narrow(handle, own, [index, woken]));
+                drop(bed);
+                handle.thread().unpark();
+            }
+        }
+        job(0);
+    }
+}
+
+/// Ends a job, also on a panic: no worker holds it afterwards.
+struct Close<'a>(&'a Workers);
+
+impl Drop for Close<'_> {
+    fn drop(&mut self) {
+        let Workers { shared, busy, .. } = self.0;
+        // Workers that wake too late are not waited for.
+        shared.state.fetch_and(!OPEN, Relaxed);
+        let mut spins = 0;
+        while shared.state.load(Acquire) & JOINED != 0 {
+            relax(&mut spins);
+        }
+        let panicked = shared.panicked.load(Relaxed) && shared.panicked.swap(false, Relaxed);
+        busy.store(false, Release);
+        assert!(!panicked || thread::panicking(), "a worker thread panicked");
+    }
+}
+
+impl Shared {
+    fn serve(&self, index: usize) {
+        let (mut served, mut idle_since, mut spins) = (0, Instant::now(), 0);
+        while !self.stop.load(Relaxed) {
+            let state = self.state.load(Relaxed);
+            if state & OPEN == 0 || state / SERIAL == served {
+                if relax(&mut spins) && idle_since.elapsed() > SPIN {
+                    self.sleep(index, state);
+                    idle_since = Instant::now();
+                }
+            } else if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
+                // SAFETY: this worker joined while the job was open, so `Close` keeps the
+                // caller, and with it the job, waiting until it leaves.
+                let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
+                let is_in_the_way = current_processor() == Some(self.processor.load(Relaxed));
+                if catch_unwind(AssertUnwindSafe(|| job(index + 1))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                self.state.fetch_sub(1, Release);
+                if is_in_the_way {
+                    // The next job wakes it on another processor.
+                    self.sleep(index, state);
+                }
+                (served, idle_since, spins) = (state / SERIAL, Instant::now(), 0);
+            }
+        }
+    }
+
+    /// Until the job after that of `state`.
+    fn sleep(&self, index: usize, state: u64) {
+        self.bed(index).is_asleep = true;
+        // A caller that found the bed empty had opened its job before.
+        if self.state.load(Relaxed) / SERIAL == state / SERIAL {
+            thread::park();
+        }
+        let bed = std::mem::take(&mut *self.bed(index));
+        bed.affinity.into_iter().for_each(Affinity::restore);
+    }
+
+    fn bed(&self, index: usize) -> MutexGuard<'_, Bed> {
+        self.beds[index].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Waits a moment. Now and then it offers the processor to other threads, and says so.
+fn relax(spins: &mut u32) -> bool {
+    *spins = (*spins + 1) % 512;
+    if *spins == 0 {
+        thread::yield_now()
+    } else {
+        std::hint::spin_loop()
+    }
+    *spins == 0
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Relaxed);
+        for handle in self.handles.drain(..) {
+            handle.thread().unpark();
+            // Workers catch their jobs' panics, so there is no error to pass on.
+            handle.join().ok();
+        }
+    }
+}
