@@ -1,14 +1,19 @@
 //! Affine quantization against a plain copy and, if `NIBBLESMITH_PYTHON` names an interpreter that
-//! has them, against PyTorch and ONNX Runtime. Prints a table; an argument picks rows by name.
+//! has them, against PyTorch and ONNX Runtime.
+//!
+//! With those peers and no argument it writes `results/affine.md`. An argument picks rows by name.
 
 mod peers;
+mod report;
 
 use std::hint::black_box;
+use std::path::Path;
 use std::time::Instant;
 
 use nibblesmith::affine::{Affine, Convention, E4M3, Granularity, I4x2, Real, Storage};
 use nibblesmith::{Context, bf16, f16};
 use peers::Peers;
+use report::{Row, Table};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -19,19 +24,28 @@ const SCALE: f32 = 0.125;
 const MATRIX: [usize; 2] = [8192, 4096];
 
 fn main() -> Result<()> {
-    let threads = Context::new().threads();
     let python = std::env::var_os("NIBBLESMITH_PYTHON");
-    let peers =
-        python.map(|python| Peers::start(&python, "affine/peers.py", threads)).transpose()?;
-    let versions = peers.as_ref().map_or("no peers", |peers| &peers.versions);
-    println!("Threads: {threads}; {versions}.\n");
-    println!(
-        "| values, codes, granularity | operation | ms | GB/s | of a copy | x PyTorch | x ONNX Runtime |"
-    );
-    println!("|---|---|--:|--:|--:|--:|--:|");
-
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let mut bench = Bench { threads, peers, filter: filter.unwrap_or_default() };
+    let (mut counts, mut tables, mut versions) = (vec![1, Context::new().threads()], Vec::new(), None);
+    counts.dedup();
+    for threads in counts {
+        let start = |python| Peers::start(python, "affine/peers.py", threads);
+        let peers = python.as_deref().map(start).transpose()?;
+        versions = peers.as_ref().map(|peers| peers.versions.clone());
+        let (context, filter) = (Context::with_threads(threads)?, filter.clone().unwrap_or_default());
+        let mut bench = Bench { context, peers, filter, rows: Vec::new() };
+        cases(&mut bench)?;
+        tables.push(Table { threads, rows: bench.rows });
+    }
+    let page = report::page(&tables, versions.as_deref())?;
+    print!("{page}");
+    if python.is_some() && filter.is_none() {
+        std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("results/affine.md"), page)?;
+    }
+    Ok(())
+}
+
+fn cases(bench: &mut Bench) -> Result<()> {
     let (channel, group) =
         (|axis| Granularity::Channel { axis }, |size| Granularity::Group { axis: 1, size });
     bench.case::<u8, _>("tensor", Granularity::Tensor, &MATRIX, Convention::TORCH, f32::from)?;
@@ -59,9 +73,10 @@ fn main() -> Result<()> {
 }
 
 struct Bench {
-    threads: usize,
+    context: Context,
     peers: Option<Peers>,
     filter: String,
+    rows: Vec<Row>,
 }
 
 impl Bench {
@@ -98,21 +113,21 @@ impl Bench {
         let mut x = [(); 4096].map(|()| real(fastrand::f32() * 2.0 - 1.0)).repeat(len / 4096);
         let mut q = vec![Default::default(); if storage == "I4x2" { len / 2 } else { len }];
         let bytes = size_of_val(&x[..]) + size_of_val(&q[..]);
-        self.row(&name, "quantize", bytes, &mut || affine.quantize(&x, shape, &mut q))?;
-        self.row(&name, "dequantize", bytes, &mut || affine.dequantize(&q, shape, &mut x))
+        self.row(&name, "quantize", bytes, &mut |context| context.quantize(&affine, &x, shape, &mut q))?;
+        self.row(&name, "dequantize", bytes, &mut |context| context.dequantize(&affine, &q, shape, &mut x))
     }
 
     /// `bytes` are those read and those written.
     fn row(
         &mut self,
         name: &str,
-        operation: &str,
+        operation: &'static str,
         bytes: usize,
-        ours: &mut dyn FnMut() -> nibblesmith::Result<()>,
+        ours: &mut dyn FnMut(&mut Context) -> nibblesmith::Result<()>,
     ) -> Result<()> {
         let (from, mut to) = (vec![1u8; bytes / 2], vec![2u8; bytes / 2]);
-        let share = from.len().div_ceil(self.threads);
-        ours()?;
+        let share = from.len().div_ceil(self.context.threads());
+        ours(&mut self.context)?;
         let mut rounds = Vec::new();
         for round in 0..ROUNDS {
             let start = Instant::now();
@@ -124,24 +139,20 @@ impl Bench {
                 own.map(copy)
             });
             let (copy, start) = (start.elapsed().as_secs_f64(), Instant::now());
-            ours()?;
+            ours(&mut self.context)?;
             let time = start.elapsed().as_secs_f64();
             let peers = self.peers.as_mut().filter(|_| round % PEERS_EVERY == 0);
             let peers = peers.map_or(Ok(vec![f64::NAN; 2]), |peers| peers.ask(operation))?;
             rounds.push([time, copy / time, peers[0] / time, peers[1] / time]);
         }
-        let [time, copy, torch, onnx] = [0, 1, 2, 3].map(|column| {
+        let [seconds, copy, torch, onnx] = [0, 1, 2, 3].map(|column| {
             let mut known =
                 Vec::from_iter(rounds.iter().map(|round| round[column]).filter(|x| !x.is_nan()));
             known.sort_by(f64::total_cmp);
             known.get(known.len() / 2).copied().unwrap_or(f64::NAN)
         });
-        let [torch, onnx] = [torch, onnx]
-            .map(|ratio| if ratio.is_nan() { "".into() } else { format!("{ratio:.2}") });
-        let (ms, speed, percent) = (time * 1e3, bytes as f64 / time / 1e9, copy * 100.0);
-        println!(
-            "| {name} | {operation} | {ms:.1} | {speed:.1} | {percent:.0}% | {torch} | {onnx} |"
-        );
+        let (name, peers) = (name.into(), [torch, onnx]);
+        self.rows.push(Row { name, operation, bytes, seconds, copy, peers });
         Ok(())
     }
 }

@@ -71,7 +71,7 @@ pub(super) trait Kernels: Float {
 }
 
 macro_rules! float {
-    ($type:ty, $portable:ident, $avx2:ident) => {
+    ($type:ty, $portable:ident, $avx2:ident, $avx512:ident) => {
         impl Float for $type {
             fn from_f64(value: f64) -> Self {
                 value as Self
@@ -90,6 +90,8 @@ macro_rules! float {
             fn kernel(isa: Isa, job: &Job<Self>, direction: Direction) -> Kernel<Self> {
                 match isa {
                     #[cfg(target_arch = "x86_64")]
+                    _ if isa.is_avx512() => $avx512::kernel(job, direction),
+                    #[cfg(target_arch = "x86_64")]
                     _ if isa.features().contains(&"avx2") => $avx2::kernel(job, direction),
                     _ => $portable::kernel(job, direction),
                 }
@@ -98,8 +100,8 @@ macro_rules! float {
     };
 }
 
-float!(f32, portable_f32, avx2_f32);
-float!(f64, portable_f64, avx2_f64);
+float!(f32, portable_f32, avx2_f32, avx512vnni_f32);
+float!(f64, portable_f64, avx2_f64, avx2_f64);
 
 /// Orders this thread's streamed writes before whatever it does next.
 pub(super) fn fence() {

@@ -5,6 +5,7 @@ mod choose;
 mod codec;
 mod convention;
 mod driver;
+mod encoder;
 mod granularity;
 mod kernels;
 mod quantizer;
@@ -30,7 +31,8 @@ use crate::{Context, Result};
 
 /// What products and GPU plans use.
 pub(crate) mod internal {
-    pub(crate) use super::codec::{Codec, Encoder};
+    pub(crate) use super::codec::Codec;
+    pub(crate) use super::encoder::Encoder;
     pub(crate) use super::granularity::{Axis, Tiling};
     pub(crate) use super::kernels::Direction;
     pub(crate) use super::quantizer::{Quantizer, check_values};

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::conv::{Geometry, Walk};
+use nibblesmith_dsl::conv::{Axis, Geometry, Walk};
 use nibblesmith_dsl::panel::LINE;
 
 use super::patches::{Input, Segment};
-use super::tiles::{HEIGHT, Scales, Tiles, WIDTH};
+use super::tiles::{Scales, Tiles, WIDTH};
 use crate::affine::internal::{Plain, bytes_mut};
 use crate::driver::{Sums, chunks};
 use crate::memory::cast_mut;
@@ -22,7 +22,7 @@ pub(super) struct Call<'a> {
     pub geometry: &'a Geometry,
     pub input: Input<'a>,
     pub tiles: &'a Tiles,
-    pub scales: Scales<'a>,
+    pub scales: Option<Scales<'a>>,
     pub pool: &'a Pool,
     /// Takes sums whose rows are output pixels, counted over all images, and whose columns are
     /// output channels. Each comes once.
@@ -44,6 +44,13 @@ impl Call<'_> {
             // SAFETY: a thread runs one task at a time.
             task(index, Room(unsafe { scratch.part(thread * bytes..(thread + 1) * bytes) }));
         });
+    }
+
+    /// Whether each output's patch is the channels of the input pixel with its own index.
+    pub fn is_pointwise(&self) -> bool {
+        let Geometry { filter, input, output, channels_last, .. } = self.geometry;
+        let is_point = |axis: &Axis| (axis.taps, axis.stride, axis.padding[0]) == (1, 1, 0);
+        *channels_last && input == output && filter.axes.iter().all(is_point)
     }
 
     /// Finishes the sums of a segment, whose rows start `stride` apart.
@@ -107,20 +114,31 @@ pub(super) struct Split {
 }
 
 impl Split {
-    /// For `[rows, columns, depth]`, with bands of at most `most_rows`, which are whole tiles, and
-    /// shares that are multiples of `unit`.
+    /// For `[rows, columns, depth]`, with bands of at most `most_rows`, which are whole tiles of
+    /// `height`, and shares that are multiples of `unit`.
     pub fn new(
         [rows, columns, depth]: [usize; 3],
-        [most_rows, unit]: [usize; 2],
+        [most_rows, height, unit]: [usize; 3],
         threads: usize,
     ) -> Self {
         let worthwhile = rows.saturating_mul(columns).saturating_mul(depth + WIDTH) / TASK_PRODUCTS;
         let tasks = if threads == 1 { 1 } else { worthwhile.clamp(1, threads * TASKS_PER_THREAD) };
         // Each band reads all its weights again, and each share gathers its patches again.
-        let bands = rows.div_ceil(most_rows).max(tasks.min(rows / (4 * HEIGHT)));
-        let shares = if bands < threads { tasks.min(2 * threads).div_ceil(bands) } else { 1 };
+        // So the longer side is cut first.
+        let shares = if columns > rows {
+            tasks.min(knob("SH", 2) * threads).min(columns.div_ceil(unit))
+        } else {
+            1
+        };
+        let bands = rows.div_ceil(most_rows).max(if shares < threads {
+            tasks.min(rows / (4 * height))
+        } else {
+            1
+        });
+        let shares =
+            if bands * shares < threads { tasks.min(2 * threads).div_ceil(bands) } else { shares };
         let bands = if shares == 1 && tasks > 1 { bands.next_multiple_of(threads) } else { bands };
-        let band = rows.div_ceil(bands).next_multiple_of(HEIGHT);
+        let band = rows.div_ceil(bands).next_multiple_of(height);
         Self { rows, columns, band, share: columns.div_ceil(shares).next_multiple_of(unit) }
     }
 
@@ -140,4 +158,14 @@ impl Split {
 /// and the result are multiples of `unit`.
 pub(super) fn even_part(total: usize, most: usize, unit: usize) -> usize {
     total.div_ceil(total.div_ceil(most)).next_multiple_of(unit)
+}
+
+pub(super) fn knob(name: &'static str, default: usize) -> usize {
+    // KNOB
+    static ALL: std::sync::LazyLock<Vec<(String, usize)>> = std::sync::LazyLock::new(|| {
+        std::env::vars()
+            .filter_map(|(k, v)| Some((k.strip_prefix("K_")?.into(), v.parse().ok()?)))
+            .collect()
+    });
+    ALL.iter().find(|it| it.0 == name).map_or(default, |it| it.1)
 }

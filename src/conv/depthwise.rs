@@ -6,7 +6,7 @@
 
 use nibblesmith_dsl::conv::{Filter, Geometry, Walk, position, positions};
 
-use super::call::{Call, Room, cast, even_part};
+use super::call::{Call, Room, even_part};
 use super::numbers::{Numbers, Sets};
 use super::patches::{Line, Patch, Segment};
 use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH};
@@ -165,7 +165,7 @@ impl Depthwise {
                 }
             }
             let step = staging.output_step.min(staging.pixels) * stride;
-            let x = Staged { words: cast(ring), stride: step, rows: top.count, offsets };
+            let x = Staged { offsets, ..Staged::new(ring, step, top.count) };
             self.parts.of(walks).multiply(x, channels.clone(), call.scales, values, stride);
             call.finish_segment(walks, segment, channels.clone(), values, stride);
         }

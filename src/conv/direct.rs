@@ -1,14 +1,17 @@
 //! A band of patches times plain weights. It serves layers too shallow for the blocks of a matmul,
 //! and each phase of a transposed convolution.
 
-use nibblesmith_dsl::conv::{Filter, Geometry, positions};
+use std::ops::Range;
 
-use super::call::{Call, Room, Split, cast, even_part};
+use nibblesmith_dsl::conv::{Filter, Geometry, Walk, positions};
+
+use super::call::{Call, Room, Split, cast, even_part, knob};
 use super::numbers::{Numbers, Sets};
 use super::patches::{Patch, Segment};
-use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH, pair};
+use super::tiles::{Kind, Scales, Staged, Strips, Tiles, WIDTH, pair, quad};
 use crate::Result;
 use crate::driver::{Sums, chunks};
+use crate::element::Values;
 
 /// The patches that a band may keep in the second-level cache.
 const BAND_BYTES: usize = 192 << 10;
@@ -35,11 +38,11 @@ impl Direct {
     pub fn pack(filter: &Filter, tiles: &Tiles, weights: &Numbers) -> Result<Self> {
         let ([_, k], n) = (filter.matrix(), filter.group_outputs());
         // The order of integer sums is free, and this one is gathered fastest.
-        let (kind, channels_last, per_word) = match weights {
-            Numbers::Floats(_) => (Kind::Float, filter.channels_last, 1),
-            Numbers::Integers(_) => (Kind::Pairs, true, 2),
+        let (kind, channels_last) = match weights {
+            Numbers::Floats(_) => (Kind::Float, filter.channels_last),
+            Numbers::Integers(_) => (tiles.integer_kind(), true),
         };
-        let mut steps = 0;
+        let (per_word, mut steps) = (kind.per_word(), 0);
         let parts = Sets::new(filter, channels_last, |columns| {
             steps = steps.max(columns.len().div_ceil(per_word));
             let group = |group: usize| {
@@ -48,6 +51,9 @@ impl Direct {
                     let at = |index: usize| (group * n + channel) * k + columns[index];
                     match weights {
                         Numbers::Floats(weights) => weights[at(step)].to_bits(),
+                        Numbers::Integers(weights) if kind == Kind::Quads => {
+                            quad(step, columns.len(), |index| weights.levels[at(index)])
+                        }
                         Numbers::Integers(weights) => {
                             pair(step, columns.len(), |index| weights.levels[at(index)].into())
                         }
@@ -57,10 +63,19 @@ impl Direct {
             (0..filter.groups).map(group).collect()
         })?;
         let slack = if filter.group_inputs.is_multiple_of(WIDTH) { 0 } else { WIDTH / per_word };
-        let (stride, window) = (steps + slack, even_part(n, MOST_COLUMNS, WIDTH));
-        let cached = 4 * n * steps <= CACHED_WEIGHT_BYTES;
-        let rows = if cached { SUM_BYTES / (4 * window) } else { MOST_ROWS };
-        let band = (rows.min(MOST_ROWS).min(BAND_BYTES / (4 * stride)) / HEIGHT).max(1) * HEIGHT;
+        let cached = 4 * n * steps <= knob("CW", CACHED_WEIGHT_BYTES >> 10) << 10;
+        let most = if cached { knob("MC", MOST_COLUMNS) } else { knob("MCU", MOST_COLUMNS) };
+        let (stride, window) =
+            (steps + slack, even_part(n, most, if n > most { 64 } else { WIDTH }));
+        let rows = if cached {
+            (knob("SB", SUM_BYTES >> 10) << 10) / (4 * window)
+        } else {
+            knob("MR", MOST_ROWS)
+        };
+        let rows = rows
+            .min(knob("MR", MOST_ROWS))
+            .min((knob("BB", BAND_BYTES >> 10) << 10) / (4 * stride));
+        let band = (rows / kind.height()).max(1) * kind.height();
         Ok(Self { parts, kind, channels_last, stride, band, window })
     }
 
@@ -80,23 +95,19 @@ impl Direct {
             let walks = call.geometry.walks(phase);
             let rows = batch * walks.iter().map(|walk| walk.outputs).product::<usize>();
             let threads = call.pool.threads().div_ceil(filter.groups);
-            let split = Split::new([rows, n, 2 * stride], [self.band, WIDTH], threads);
+            let split = Split::new(
+                [rows, n, 2 * stride],
+                [self.band, self.kind.height(), 4 * WIDTH],
+                threads,
+            );
             let tasks = split.tasks();
             call.for_each(filter.groups * tasks, (scratch, self.room()), &|task, mut room| {
                 let (group, (rows, columns)) = (task / tasks, split.task(task % tasks));
                 let words = room.take::<u32>(self.band * stride);
                 let values = room.take::<f32>(self.band * window);
-                let patch = Patch::of(filter, &walks, group, self.channels_last);
-                for (before, segment) in Segment::all(&walks, rows.clone()) {
-                    let (line, out) = (segment.line(&walks), &mut words[before * stride..]);
-                    if self.kind == Kind::Pairs {
-                        call.input.gather::<i16>(call.tiles, &patch, line, cast(out), 2 * stride);
-                    } else {
-                        call.input.gather::<f32>(call.tiles, &patch, line, cast(out), stride);
-                    }
-                }
-                let x = Staged { words, stride, rows: rows.len(), offsets: &[] };
-                let scales = call.scales.map(|(x_scale, scales)| (x_scale, &scales[group * n..]));
+                let x = self.patches(call, &walks, group, rows.clone(), words);
+                let scales =
+                    call.scales.map(|it| Scales { channels: &it.channels[group * n..], ..it });
                 for columns in chunks(columns, window) {
                     let stride = columns.len().next_multiple_of(call.tiles.isa.lanes());
                     self.parts.of(&walks)[group].multiply(
@@ -118,5 +129,35 @@ impl Direct {
                 }
             });
         }
+    }
+
+    /// Those of a group for `rows`: where they are, or gathered in `words`.
+    fn patches<'a>(
+        &self,
+        call: &Call<'a>,
+        walks: &[Walk; 3],
+        group: usize,
+        rows: Range<usize>,
+        words: &'a mut [u32],
+    ) -> Staged<'a> {
+        let Call { input, tiles, geometry, .. } = call;
+        let (patch, stride) =
+            (Patch::of(&geometry.filter, walks, group, self.channels_last), self.stride);
+        if let (Kind::Quads, Values::U8(codes)) = (self.kind, input.values)
+            && patch.channels.is_multiple_of(4)
+            && call.is_pointwise()
+        {
+            let first = rows.start * input.strides.pixel + patch.first_channel;
+            return Staged::new(&codes[first..], input.strides.pixel / 4, rows.len());
+        }
+        for (before, segment) in Segment::all(walks, rows.clone()) {
+            let (line, out) = (segment.line(walks), &mut words[before * stride..]);
+            match self.kind {
+                Kind::Quads => input.gather::<u8>(tiles, &patch, line, cast(out), 4 * stride),
+                Kind::Pairs => input.gather::<i16>(tiles, &patch, line, cast(out), 2 * stride),
+                _ => input.gather::<f32>(tiles, &patch, line, cast(out), stride),
+            }
+        }
+        Staged::new(words, stride, rows.len())
     }
 }

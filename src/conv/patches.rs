@@ -5,9 +5,10 @@ use std::ops::Range;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use nibblesmith_dsl::conv::{Filter, Geometry, Strides, Walk, position};
+use nibblesmith_dsl::panel::LINE;
 
 use super::tiles::{Tiles, WIDTH};
-use crate::affine::internal::{Codec, bytes};
+use crate::affine::internal::Codec;
 use crate::element::Values;
 
 /// The input of a call.
@@ -114,19 +115,10 @@ impl<'a> Input<'a> {
         out: &mut [T],
         stride: usize,
     ) {
-        tiles.vectorize(
+        tiles.vectors.run(
             #[inline(always)]
             || T::gather(self, patch, line, out, stride),
         );
-    }
-
-    /// The bytes of quantized activations.
-    pub fn codes(&self) -> &'a [u8] {
-        match self.values {
-            Values::U8(codes) => codes,
-            Values::I8(codes) => bytes(codes),
-            _ => unreachable!("a call checks that its activations suit the kernel"),
-        }
     }
 
     #[inline(always)]
@@ -251,6 +243,21 @@ impl<A: Copy, B: Copy, F: Fn(&[A], &mut [B])> Copier<'_, A, B, F> {
     ) {
         let adjoin = step == len && stride == len;
         let (count, len) = if adjoin { (1, count * len) } else { (count, len) };
+        if size_of::<B>() == 1 && len >= LINE {
+            for index in 0..count {
+                let (from, to) = (
+                    &self.values[first + index * step..][..len],
+                    &mut out[index * stride..][..len],
+                );
+                for (from, to) in from.chunks_exact(LINE).zip(to.chunks_exact_mut(LINE)) {
+                    self.vector::<LINE>(from, to);
+                }
+                if !len.is_multiple_of(LINE) {
+                    self.vector::<LINE>(&from[len - LINE..], &mut to[len - LINE..]);
+                }
+            }
+            return;
+        }
         let wide = len.next_multiple_of(WIDTH);
         let mut roomy = count;
         while roomy > 0 && first + (roomy - 1) * step + wide > self.values.len() {
@@ -265,24 +272,27 @@ impl<A: Copy, B: Copy, F: Fn(&[A], &mut [B])> Copier<'_, A, B, F> {
             for start in (0..wide).step_by(WIDTH) {
                 for index in 0..roomy {
                     let (from, to) = (first + start + index * step, start + index * stride);
-                    self.vector(&self.values[from..from + WIDTH], &mut out[to..to + WIDTH]);
+                    self.vector::<WIDTH>(
+                        &self.values[from..from + WIDTH],
+                        &mut out[to..to + WIDTH],
+                    );
                 }
             }
         } else {
             for index in 0..roomy {
                 let from = self.values[first + index * step..][..wide].chunks_exact(WIDTH);
                 for (from, to) in from.zip(out[index * stride..][..wide].chunks_exact_mut(WIDTH)) {
-                    self.vector(from, to);
+                    self.vector::<WIDTH>(from, to);
                 }
             }
         }
     }
 
     #[inline(always)]
-    fn vector(&self, from: &[A], to: &mut [B]) {
+    fn vector<const N: usize>(&self, from: &[A], to: &mut [B]) {
         // The copy shows the compiler that the two do not overlap.
-        let from: [A; WIDTH] = from.try_into().expect("a whole vector");
-        (self.convert)(&from, &mut to[..WIDTH]);
+        let from: [A; N] = from.try_into().expect("a whole vector");
+        (self.convert)(&from, &mut to[..N]);
         end_of_vector();
     }
 
@@ -313,11 +323,11 @@ fn each<A: Copy, B>(convert: impl Fn(A) -> B) -> impl Fn(&[A], &mut [B]) {
 
 /// Implements [`Lane`] from the padding, and the conversion of each type of input that it takes.
 macro_rules! lane {
-    ($lane:ty, |$zero:ident| $padding:expr, $($variant:ident => $convert:expr),*) => {
+    ($lane:ty, |$codec:ident| $padding:expr, $($variant:ident => $convert:expr),*) => {
         impl Lane for $lane {
             #[inline(always)]
             fn gather(input: &Input, patch: &Patch, line: Line, out: &mut [Self], stride: usize) {
-                let $zero = input.codec.zero_point as Self;
+                let $codec = input.codec;
                 #[allow(unreachable_patterns, reason = "one lane takes every type")]
                 match input.values {
                     $(Values::$variant(values) => {
@@ -331,14 +341,14 @@ macro_rules! lane {
     };
 }
 
-// Codes as they are.
-lane!(u8, |zero| zero, U8 => each(|x| x), I8 => each(|x| x as u8));
+// Codes, made unsigned.
+lane!(u8, |codec| codec.unsigned().zero_byte(), U8 => each(|x| x), I8 => each(|x| x as u8 ^ 0x80));
 // Codes less their zero point.
-lane!(i16, |zero| 0, U8 => each(move |x: u8| i16::from(x) - zero), I8 => each(move |x: i8| i16::from(x) - zero));
+lane!(i16, |codec| 0, U8 => each(move |x: u8| i16::from(x) - codec.zero_point as i16), I8 => each(move |x: i8| i16::from(x) - codec.zero_point as i16));
 // The same, or floats.
-lane!(f32, |zero| 0.0,
-    U8 => each(move |x: u8| f32::from(x) - zero),
-    I8 => each(move |x: i8| f32::from(x) - zero),
+lane!(f32, |codec| 0.0,
+    U8 => each(move |x: u8| f32::from(x) - codec.zero_point as f32),
+    I8 => each(move |x: i8| f32::from(x) - codec.zero_point as f32),
     F32 => each(|x| x),
     F16 => <[f16]>::convert_to_f32_slice,
     Bf16 => each(|x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16))

@@ -102,10 +102,7 @@ impl Product {
     ) -> Result<()> {
         let (Geometry { filter, .. }, [m, n, k]) = (call.geometry, call.geometry.product());
         let walks = call.geometry.walks([0; 3]);
-        let is_pointwise = |walk: &Walk| (walk.taps, walk.stride, walk.origin) == (1, 1, 0);
-        let in_place = call.geometry.channels_last
-            && call.geometry.input == call.geometry.output
-            && walks.iter().all(is_pointwise);
+        let in_place = call.is_pointwise();
         let pass_rows = m.div_ceil(m.div_ceil(self.pass_rows(call.pool.threads())));
         for (group, panels) in self.groups.iter().enumerate() {
             // SAFETY: the caller's promise.
@@ -114,7 +111,7 @@ impl Product {
             for pass in chunks(0..m, pass_rows) {
                 let patches = Patches { call, walks, patch, first: pass.start, k, in_place };
                 let x = match call.scales {
-                    Some(_) => Activations::Codes(&patches, call.input.codec),
+                    Some(_) => Activations::Codes(&patches, call.input.codec.unsigned()),
                     None => Activations::Floats(&patches),
                 };
                 plan.run_stages(call.pool, scratch, pass.len(), x, &|sums| {
@@ -168,6 +165,7 @@ impl Source<u8> for Patches<'_> {
     }
 
     fn row<'a>(&'a self, row: usize, room: &'a mut [u8]) -> &'a [u8] {
-        self.patch(Some(self.call.input.codes()), row, room)
+        let all = if let Values::U8(all) = self.call.input.values { Some(all) } else { None };
+        self.patch(all, row, room)
     }
 }

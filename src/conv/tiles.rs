@@ -5,6 +5,8 @@ use std::ops::Range;
 use nibblesmith_dsl::variant::Isa;
 
 use crate::Result;
+use crate::affine::internal::{Plain, bytes};
+use crate::driver::Vectors;
 use crate::memory::Buffer;
 
 nibblesmith_macros::conv_tiles!();
@@ -12,25 +14,28 @@ nibblesmith_macros::conv_tiles!();
 /// Rows of sums and of staged channels are multiples of this: whole vectors on every set.
 pub(super) const WIDTH: usize = 16;
 
-/// The rows of a full tile.
+/// The rows of a full tile, unless it has [`Kind::Quads`].
 pub(super) const HEIGHT: usize = 4;
 
 /// One call of a tile routine. Distances count words of 32 bits.
 #[repr(C)]
 pub struct Job {
     /// Each row has `steps` words; for `depthwise`, it has `vectors` vectors at each offset.
+    /// Those of `integers` need not be aligned.
     x: *const u32,
     x_stride: usize,
     rows: usize,
     /// For `depthwise`, one for each step.
     offsets: *const usize,
-    /// `steps` vectors for each of `vectors`.
+    /// `steps` vectors for each of `vectors`; for bytes, after one with their totals.
     weights: *const u32,
     steps: usize,
     vectors: usize,
     /// Null, or one for each lane. A sum is then multiplied by `x_scale` and by its own, as `f32`.
     scales: *const f32,
     x_scale: f32,
+    /// That of bytes.
+    zero_point: i32,
     /// Each row has room for `vectors` vectors, and is aligned for them.
     y: *mut u32,
     y_stride: usize,
@@ -42,7 +47,8 @@ type Routine = unsafe extern "C" fn(&Job);
 #[derive(Clone, Copy)]
 pub struct Tiles {
     pub(super) isa: Isa,
-    pairs: Routine,
+    pub(super) vectors: Vectors,
+    integers: Routine,
     floats: Routine,
     depthwise: Routine,
 }
@@ -57,7 +63,7 @@ impl Tiles {
         crate::error::ensure!(missing.is_empty(), "this processor lacks {}", missing.join(", "));
         macro_rules! of {
             ($module:ident) => {
-                [$module::pairs as Routine, $module::floats, $module::depthwise]
+                [$module::integers as Routine, $module::floats, $module::depthwise]
             };
         }
         let routines = match isa {
@@ -78,36 +84,49 @@ impl Tiles {
     }
 
     /// # Safety
-    /// These are `pairs`, `floats` and `depthwise` as generated for `isa`, and this processor can
-    /// run them. If `isa` has AVX2, so does the processor.
-    pub unsafe fn of(isa: Isa, [pairs, floats, depthwise]: [Routine; 3]) -> Self {
-        Self { isa, pairs, floats, depthwise }
+    /// These are `integers`, `floats` and `depthwise` as generated for `isa`, and this processor can
+    /// run them.
+    pub unsafe fn of(isa: Isa, [integers, floats, depthwise]: [Routine; 3]) -> Self {
+        Self { isa, vectors: Vectors::of(isa), integers, floats, depthwise }
     }
 
-    /// Calls `work`, which must be inlined, with the widest vectors that plain Rust has here.
-    #[inline(always)]
-    pub(super) fn vectorize(&self, work: impl FnOnce()) {
-        #[cfg(target_arch = "x86_64")]
-        if self.isa != Isa::Portable {
-            #[target_feature(enable = "avx2,f16c")]
-            fn with_avx2(work: impl FnOnce()) {
-                work();
-            }
-            // SAFETY: every other set of x86-64 includes these features.
-            return unsafe { with_avx2(work) };
-        }
-        work();
+    /// What the routine `integers` multiplies.
+    pub(super) fn integer_kind(&self) -> Kind {
+        if self.isa.has_byte_dot() { Kind::Quads } else { Kind::Pairs }
     }
 }
 
 /// What a step's word holds, and which activations it meets.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
-    /// Two `i16`, the first in the low half.
+    /// Two `i16`, the first in the low half, for codes less their zero point.
     Pairs,
+    /// Four `i8`, for unsigned codes. Sets with a byte product have these in place of pairs.
+    Quads,
     Float,
     /// A float, for the activation in its own lane.
     Depthwise,
+}
+
+impl Kind {
+    /// The rows of a full tile.
+    pub fn height(self) -> usize {
+        if self == Self::Quads { 6 } else { HEIGHT }
+    }
+
+    /// The weights in a word.
+    pub fn per_word(self) -> usize {
+        match self {
+            Self::Quads => 4,
+            Self::Pairs => 2,
+            Self::Float | Self::Depthwise => 1,
+        }
+    }
+
+    /// The words of a channel that has `steps`. Quads come after their total.
+    fn words(self, steps: usize) -> usize {
+        steps + usize::from(self == Self::Quads)
+    }
 }
 
 /// A matrix of words with a row for each output channel, laid out for the tiles.
@@ -124,15 +143,29 @@ pub(super) struct Strips {
 /// Rows of activations that start `stride` words apart.
 #[derive(Clone, Copy)]
 pub(super) struct Staged<'a> {
-    pub words: &'a [u32],
+    pub words: &'a [[u8; 4]],
     pub stride: usize,
     pub rows: usize,
     /// For [`Kind::Depthwise`], where in a row each step's channels start.
     pub offsets: &'a [usize],
 }
 
-/// The scale of the activations, and those of a product's channels, followed by [`WIDTH`] more.
-pub(super) type Scales<'a> = Option<(f32, &'a [f32])>;
+impl<'a> Staged<'a> {
+    /// Unless `values` are bytes, they start on a word.
+    pub fn new<T: Plain>(values: &'a [T], stride: usize, rows: usize) -> Self {
+        Self { words: bytes(values).as_chunks().0, stride, rows, offsets: &[] }
+    }
+}
+
+/// What makes real values of the sums of codes.
+#[derive(Clone, Copy)]
+pub(super) struct Scales<'a> {
+    /// Those of the activations, once they are unsigned.
+    pub x_scale: f32,
+    pub zero_point: i32,
+    /// Those of a product's channels, followed by [`WIDTH`] more.
+    pub channels: &'a [f32],
+}
 
 impl Strips {
     pub fn new(
@@ -142,17 +175,24 @@ impl Strips {
         word: impl Fn(usize, usize) -> u32,
     ) -> Result<Self> {
         let lanes = tiles.isa.lanes();
-        let words = channels.next_multiple_of(lanes).saturating_mul(steps);
+        assert!(kind.per_word() == 1 || kind == tiles.integer_kind());
+        let words = channels.next_multiple_of(lanes).saturating_mul(kind.words(steps));
         let mut data = Buffer::new(words.saturating_mul(size_of::<u32>()))?;
         let words = data.as_chunks_mut().0;
         for channel in 0..channels {
-            let first = channel / lanes * lanes * steps + channel % lanes;
+            let first = channel / lanes * lanes * kind.words(steps) + channel % lanes;
+            let mut total = 0;
             for step in 0..steps {
-                words[first + step * lanes] = word(channel, step).to_ne_bytes();
+                let word = word(channel, step).to_ne_bytes();
+                words[first + kind.words(step) * lanes] = word;
+                if kind == Kind::Quads {
+                    total += word.iter().map(|level| i32::from(*level as i8)).sum::<i32>();
+                    words[first] = total.to_ne_bytes();
+                }
             }
         }
         let routine = match kind {
-            Kind::Pairs => tiles.pairs,
+            Kind::Pairs | Kind::Quads => tiles.integers,
             Kind::Float => tiles.floats,
             Kind::Depthwise => tiles.depthwise,
         };
@@ -169,7 +209,7 @@ impl Strips {
         &self,
         x: Staged,
         channels: Range<usize>,
-        scales: Scales,
+        scales: Option<Scales>,
         y: &mut [f32],
         y_stride: usize,
     ) {
@@ -181,19 +221,20 @@ impl Strips {
         };
         assert!(channels.start.is_multiple_of(WIDTH) && channels.end <= self.channels);
         assert!(y.as_ptr().addr().is_multiple_of(4 * WIDTH) && y_stride.is_multiple_of(lanes));
-        let (x_scale, scales) = scales.map_or((1.0, std::ptr::null()), |(x_scale, scales)| {
-            (x_scale, scales[channels.start..][..width].as_ptr())
-        });
+        assert!(self.kind.per_word() > 1 || x.words.as_ptr().cast::<u32>().is_aligned());
+        let first = channels.start * self.kind.words(steps) * size_of::<u32>();
         let job = Job {
-            x: x.words[..last * x.stride + reach].as_ptr(),
+            x: x.words[..last * x.stride + reach].as_ptr().cast(),
             x_stride: x.stride,
             rows: x.rows,
             offsets: x.offsets.as_ptr(),
-            weights: self.data[channels.start * steps * size_of::<u32>()..].as_ptr().cast(),
+            weights: self.data[first..].as_ptr().cast(),
             steps,
             vectors: width / lanes,
-            scales,
-            x_scale,
+            scales: scales
+                .map_or(std::ptr::null(), |it| it.channels[channels.start..][..width].as_ptr()),
+            x_scale: scales.map_or(1.0, |it| it.x_scale),
+            zero_point: scales.map_or(0, |it| it.zero_point),
             y: y[..last * y_stride + width].as_mut_ptr().cast(),
             y_stride,
         };
@@ -207,4 +248,10 @@ pub(super) fn pair(step: usize, len: usize, value: impl Fn(usize) -> i16) -> u32
     let [first, second] =
         [2 * step, 2 * step + 1].map(|at| if at < len { value(at).to_ne_bytes() } else { [0; 2] });
     u32::from_ne_bytes([first[0], first[1], second[0], second[1]])
+}
+
+/// The word of [`Kind::Quads`], likewise.
+pub(super) fn quad(step: usize, len: usize, value: impl Fn(usize) -> i8) -> u32 {
+    let byte = |index| if 4 * step + index < len { value(4 * step + index) as u8 } else { 0 };
+    u32::from_ne_bytes(std::array::from_fn(byte))
 }

@@ -13,7 +13,7 @@ use super::numbers::Numbers;
 use super::output::Output;
 use super::patches::Input;
 use super::product::Product;
-use super::tiles::{Tiles, WIDTH};
+use super::tiles::{Scales, Tiles, WIDTH};
 use super::winograd::{self, Winograd};
 use crate::affine::internal::Codec;
 use crate::driver::{Routines, Sums};
@@ -46,7 +46,7 @@ enum Method {
 /// Whether such a convolution runs on the tiles of a matmul. Any other has nothing to tune.
 pub fn has_variants(signature: &Signature, isa: Isa, filter: &Filter) -> bool {
     // Up to this depth, a matmul spends more on its blocks and stages than its tiles save.
-    let shallow = if has_byte_products(isa) { 48 } else { 256 };
+    let shallow = if has_byte_products(isa) { call::knob("SHALLOW", 1 << 40) } else { 256 };
     let is_quantized = signature.mode() == Mode::Quantized;
     let has_better = filter.matrix()[1] <= shallow || suits_winograd(isa, filter);
     !(filter.transposed || filter.is_depthwise() || is_quantized && has_better)
@@ -193,7 +193,8 @@ impl<'a> Convolution<'a> {
     ) -> Result<()> {
         let (Weights { tiles, method, scales, .. }, geometry) = (self.weights, &self.geometry);
         let input = Input::new(geometry, x, codec.unwrap_or(Codec::UNIT));
-        let scales = scales.as_deref().map(|scales| (input.codec.scale, scales));
+        let Codec { scale: x_scale, zero_point, .. } = input.codec.unsigned();
+        let scales = scales.as_deref().map(|channels| Scales { x_scale, zero_point, channels });
         let call = Call { geometry, input, tiles, scales, pool, finish };
         match method {
             _ if geometry.batch == 0 => {}

@@ -13,7 +13,7 @@ use nibblesmith_dsl::conv::{Filter, Integers, Walk, position};
 
 use super::call::{Call, Room, Split, cast, even_part};
 use super::patches::{Patch, Segment, end_of_vector};
-use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH, pair};
+use super::tiles::{HEIGHT, Kind, Scales, Staged, Strips, Tiles, WIDTH, pair};
 use crate::Result;
 use crate::driver::chunks;
 
@@ -93,7 +93,7 @@ impl Winograd {
             call.geometry.batch * squares.iter().map(|walk| walk.outputs).product::<usize>();
         let split = Split::new(
             [count, filter.outputs, 2 * stride],
-            [self.band, self.window],
+            [self.band, HEIGHT, self.window],
             call.pool.threads(),
         );
         call.for_each(split.tasks(), (scratch, self.room()), &|task, mut room| {
@@ -104,7 +104,7 @@ impl Winograd {
             for (before, segment) in Segment::all(&squares, band.clone()) {
                 let out = cast(&mut words[before * stride..][..segment.count * stride]);
                 call.input.gather(call.tiles, &patch, segment.line(&squares), out, 2 * stride);
-                call.tiles.vectorize(
+                call.tiles.vectors.run(
                     #[inline(always)]
                     || {
                         for square in out.chunks_exact_mut(2 * stride) {
@@ -117,7 +117,7 @@ impl Winograd {
                 for point in 0..POINTS {
                     let first = columns.start * POINTS + point * self.window;
                     let words = &words[point * self.channels / 2..];
-                    let x = Staged { words, stride, rows: band.len(), offsets: &[] };
+                    let x = Staged::new(words, stride, band.len());
                     let y = &mut products[point * WINDOW..];
                     self.points.multiply(x, first..first + columns.len(), None, y, PRODUCTS_STRIDE);
                 }
@@ -139,11 +139,11 @@ fn finish(
     products: &[u32],
     sums: &mut [f32],
 ) {
-    let (x_scale, scales) = call.scales.expect("the weights are integers");
+    let Scales { x_scale, channels: scales, .. } = call.scales.expect("the weights are integers");
     let stride = columns.len().next_multiple_of(WIDTH);
     let (scales, (upper, lower)) =
         (&scales[columns.start..][..stride], sums.split_at_mut(2 * squares.count * stride));
-    call.tiles.vectorize(
+    call.tiles.vectors.run(
         #[inline(always)]
         || {
             let lines = upper.chunks_exact_mut(2 * stride).zip(lower.chunks_exact_mut(2 * stride));

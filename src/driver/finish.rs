@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use nibblesmith_dsl::variant::Isa;
 
-use super::chunks;
+use super::{Vectors, chunks};
 use crate::affine::internal::{Codec, Encoder, bytes_mut};
 use crate::epilogue::runtime::{Block, MAX_RUN};
 use crate::pool::Disjoint;
@@ -60,8 +60,7 @@ pub(crate) struct Finisher<'a, Y, E: ?Sized> {
     n: usize,
     /// [`Block::plane`].
     pub plane: usize,
-    /// This processor has it.
-    isa: Isa,
+    vectors: Vectors,
     /// If the output is codes: how they are written, and how the old ones are read.
     encoder: Option<Encoder>,
     old: Codec,
@@ -79,25 +78,24 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
             encoder = Some(Encoder::new(coding.new, "y", isa)?);
             old = Codec::new(coding.old.unwrap_or(coding.new), "the old y")?;
         }
-        Ok(Self { epilogue, n, plane: 1, isa, encoder, old, output: PhantomData })
+        Ok(Self {
+            epilogue,
+            n,
+            plane: 1,
+            vectors: Vectors::of(isa),
+            encoder,
+            old,
+            output: PhantomData,
+        })
     }
 
     /// `output(row)` is where that row's `sums.columns` go. No two of its results are held at once.
     /// If the block's later rows follow without gaps, it may go on with them.
     pub fn block<'y>(&self, sums: Sums, output: impl FnMut(usize) -> &'y mut [Y]) {
-        #[cfg(target_arch = "x86_64")]
-        if self.isa.features().contains(&"avx2") {
-            // SAFETY: the processor has the instruction set; see `new`.
-            return unsafe { self.block_with_avx2(sums, output) };
-        }
-        self.batches(sums, output);
-    }
-
-    /// The same arithmetic in wider vectors.
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,f16c")]
-    fn block_with_avx2<'y>(&self, sums: Sums, output: impl FnMut(usize) -> &'y mut [Y]) {
-        self.batches(sums, output);
+        self.vectors.run(
+            #[inline(always)]
+            || self.batches(sums, output),
+        );
     }
 
     #[inline(always)]
@@ -137,6 +135,12 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
                         _ => Y::narrow(values, y),
                     }
                 } else if let Some((codes, encoder)) = codes.as_mut().zip(self.encoder.as_ref()) {
+                    let pair = |(row, at): (usize, usize)| {
+                        (&values[at..][..run.len()], bytes_mut(&mut output(row)[run.clone()]))
+                    };
+                    if encoder.try_rows(starts().map(pair)) {
+                        continue;
+                    }
                     encoder.encode(values, codes);
                     for (row, at) in starts() {
                         let y = bytes_mut(&mut output(row)[run.clone()]);

@@ -7,6 +7,7 @@ mod finish;
 mod rescale;
 mod scratch;
 pub(crate) mod source;
+mod vectors;
 
 use std::ops::Range;
 
@@ -22,6 +23,7 @@ pub(crate) use finish::{Finisher, Output, Sums};
 pub(crate) use scratch::Sizes;
 use scratch::ThreadScratch;
 pub(crate) use source::{Activations, Strided};
+pub(crate) use vectors::Vectors;
 
 /// The entry points of one generated tile. `templates/simd` states their contracts.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::variant::Isa;
 
-use super::Sums;
+use super::{Sums, Vectors};
 use crate::affine::internal::Codec;
 use crate::row_terms::RowTerms;
 
@@ -12,24 +12,15 @@ use crate::row_terms::RowTerms;
 /// # Safety
 /// This processor has `isa`.
 pub(super) unsafe fn rescale(isa: Isa, sums: &mut Sums, terms: &[RowTerms], codec: Codec) {
-    #[cfg(target_arch = "x86_64")]
-    if isa.features().contains(&"avx2") {
-        // SAFETY: the caller's promise.
-        return unsafe { with_avx2(sums, terms, codec) };
-    }
-    let _ = isa;
-    by_panels(sums, terms, codec);
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn with_avx2(sums: &mut Sums, terms: &[RowTerms], codec: Codec) {
-    by_panels(sums, terms, codec);
+    Vectors::of(isa).run(
+        #[inline(always)]
+        || by_panels(sums, terms, codec),
+    );
 }
 
 #[inline(always)]
 fn by_panels(sums: &mut Sums, terms: &[RowTerms], codec: Codec) {
-    let zero_point = codec.zero_point + if codec.signed { 128 } else { 0 };
+    let zero_point = codec.unsigned().zero_point;
     let (panels, stride) = (sums.columns.len().div_ceil(PANEL), sums.stride / PANEL);
     let values = sums.values.as_chunks_mut::<PANEL>().0;
     let terms = terms.iter().skip(sums.columns.start / PANEL).take(panels);

@@ -4,7 +4,9 @@ use std::process::Command;
 
 use fastrand::Rng;
 use nibblesmith::affine::*;
+use nibblesmith::internal::{active_isa, missing_features};
 use nibblesmith::{Context, bf16, f16};
+use nibblesmith_dsl::variant::Isa;
 
 use crate::reference::{Kind, parameter, round_to};
 
@@ -72,14 +74,17 @@ fn tasks_may_end_within_rows_and_blocks() {
 }
 
 #[test]
-fn the_portable_kernels_pass_too() {
-    let output = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", "random::any_shape_type_and_convention_equals_the_reference"])
-        .env("NIBBLESMITH_ISA", "portable")
-        .output()
-        .unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(report.contains("1 passed"), "{report}");
+fn the_kernels_of_slower_sets_pass_too() {
+    let slower = |isa: &Isa| *isa < active_isa().unwrap() && missing_features(*isa).is_empty();
+    for isa in [Isa::Portable, Isa::Avx2].into_iter().filter(slower) {
+        let output = Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", "random::any_shape_type_and_convention_equals_the_reference"])
+            .env("NIBBLESMITH_ISA", isa.name())
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(report.contains("1 passed"), "{isa}: {report}");
+    }
 }
 
 /// Outputs this large are written past the caches, if they are aligned.

@@ -80,7 +80,7 @@ fn library() -> String {
     let exports = sets().map(|isa| {
         format!(
             "#[unsafe(export_name = \"{isa}\")] pub static {}: [unsafe extern \"C\" fn(&Job); 3] = \
-             [{isa}::pairs, {isa}::floats, {isa}::depthwise];\n",
+             [{isa}::integers, {isa}::floats, {isa}::depthwise];\n",
             isa.name().to_uppercase()
         )
     });

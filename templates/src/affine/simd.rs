@@ -8,6 +8,8 @@ use crate::simd::target_feature;
 
 const PORTABLE: &str = include_str!("../../affine/isa/portable.rs");
 const AVX2: &str = include_str!("../../affine/isa/avx2.rs");
+const AVX512: &str = include_str!("../../affine/isa/avx512.rs");
+const X86_PACKING: &str = include_str!("../../affine/isa/x86_packing.rs");
 const PLAIN_MEMORY: &str = include_str!("../../affine/isa/plain_memory.rs");
 const X86_MEMORY: &str = include_str!("../../affine/isa/x86_memory.rs");
 
@@ -53,17 +55,15 @@ context! {
     }
 }
 
-/// The modules `portable_f32`, `portable_f64`, `avx2_f32` and `avx2_f64`. Memory is the limit, so
-/// wider sets have none of their own.
+/// A module for each set and arithmetic that has loops of its own, named like `avx2_f32`.
 pub fn modules() -> String {
-    let mut modules = String::new();
-    for (isa, only_on) in [(Isa::Portable, ""), (Isa::Avx2, "#[cfg(target_arch = \"x86_64\")]")] {
-        for float in ["f32", "f64"] {
-            let source = source(isa, float);
-            modules += &format!("{only_on}\nmod {isa}_{float} {{\nuse super::*;\n{source}}}\n");
-        }
-    }
-    modules
+    let module = |(isa, float): (Isa, _)| {
+        let only_on = isa.architecture().map(|name| format!("#[cfg(target_arch = \"{name}\")]"));
+        let (only_on, source) = (only_on.unwrap_or_default(), source(isa, float));
+        format!("{only_on}\nmod {isa}_{float} {{\nuse super::*;\n{source}}}\n")
+    };
+    let both = [Isa::Portable, Isa::Avx2].into_iter().flat_map(|isa| [(isa, "f32"), (isa, "f64")]);
+    both.chain([(Isa::Avx512Vnni, "f32")]).map(module).collect()
 }
 
 /// `quantize` and `dequantize` for `isa`, with arithmetic in `float`.
@@ -72,8 +72,11 @@ pub fn source(isa: Isa, float: &'static str) -> String {
     let memory = if isa == Isa::Portable { PLAIN_MEMORY } else { X86_MEMORY };
     // Plain operations, once inlined, are vectorized with the features of their caller.
     let (operations, lanes, inline_feature) = match (isa, float) {
-        (Isa::Portable, _) | (_, "f64") => (PORTABLE, 1, "#[inline(always)]\n".into()),
-        _ => (AVX2, 8, format!("#[inline]\n{target_feature}")),
+        (Isa::Portable, _) | (_, "f64") => (PORTABLE.into(), 1, "#[inline(always)]\n".into()),
+        _ => {
+            let own = if isa.is_avx512() { AVX512 } else { AVX2 };
+            (format!("{own}\n{X86_PACKING}"), isa.lanes(), format!("#[inline]\n{target_feature}"))
+        }
     };
     let operations = operations.replace("\nfn ", &format!("\n{inline_feature}fn "));
 

@@ -7,26 +7,28 @@ use super::{only_on, operations, target_feature};
 use crate::engine::{context, indent, render};
 
 context! {
-    struct Kind { name: &'static str, summary: &'static str, pairs: bool, depthwise: bool }
-    struct Tile { height: usize, rows: Vec<usize> }
+    struct Kind {
+        name: &'static str,
+        summary: &'static str,
+        integers: bool,
+        quads: bool,
+        depthwise: bool,
+        strips: Vec<Strip>,
+    }
     // Tiles of one width, in vectors. The last is one row high, and finishes what the others leave.
     struct Strip {
         width: usize,
         vectors: Vec<usize>,
+        /// What takes a pointer from the first vector's weights to each one's.
+        columns: Vec<String>,
         tiles: Vec<Tile>,
         /// A quarter of a step's weights.
         quarter_bytes: usize,
         /// Whether products and additions are apart, and so have an order worth keeping.
         in_order: bool,
     }
-    struct Module {
-        isa: &'static str,
-        target_feature: String,
-        lanes: usize,
-        kinds: Vec<Kind>,
-        strips: Vec<Strip>,
-        row_starts: Vec<String>,
-    }
+    struct Tile { height: usize, rows: Vec<usize>, starts: Vec<String>, prefetches: bool }
+    struct Module { isa: &'static str, target_feature: String, lanes: usize, kinds: Vec<Kind> }
 }
 
 /// The sets with tiles of their own. Any other uses those of one that it includes.
@@ -38,43 +40,64 @@ pub fn modules() -> String {
     SETS.map(module).concat()
 }
 
-/// `pairs`, `floats` and `depthwise` for `isa`.
+/// `integers`, `floats` and `depthwise` for `isa`.
 pub fn source(isa: Isa) -> String {
-    // Eight sums hide the latency of a multiply-add, and more were no faster.
-    let (height, widths): (usize, &[usize]) =
-        if isa == Isa::Portable { (4, &[1]) } else { (4, &[2, 1]) };
-    let tile = |height| Tile { height, rows: (0..height).collect() };
-    let strip = |&width: &usize| Strip {
-        width,
-        vectors: (0..width).collect(),
-        tiles: [height, 1].map(tile).into(),
-        quarter_bytes: width * isa.lanes(),
-        in_order: width == 2 && operations::has_narrow_partials(isa),
-    };
-    let kind = |name, summary| Kind {
-        name,
-        summary,
-        pairs: name == "pairs",
-        depthwise: name == "depthwise",
-    };
-    let row_start = |row| match row {
-        0 => "x".into(),
-        1 => "x.add(x_stride)".into(),
-        _ => format!("x.add({row} * x_stride)"),
+    let integers = match isa.has_byte_dot() {
+        true => {
+            "Sums products of bytes, four to a step, less the zero point times their weights' total."
+        }
+        false => "Sums products of `i16`, two to a step, in `i32`.",
     };
     let module = Module {
         isa: isa.name(),
         target_feature: target_feature(isa),
         lanes: isa.lanes(),
         kinds: vec![
-            kind("pairs", "Sums products of `i16`, two to a step, in `i32`."),
-            kind("floats", "Sums products of `f32`, in order."),
-            kind("depthwise", "Like `floats`, but each lane has activations of its own."),
+            kind(isa, "integers", integers),
+            kind(isa, "floats", "Sums products of `f32`, in order."),
+            kind(isa, "depthwise", "Like `floats`, but each lane has activations of its own."),
         ],
-        strips: widths.iter().map(strip).collect(),
-        row_starts: (0..height).map(row_start).collect(),
     };
     let kernels = render("conv", &module);
     let operations = operations::used_by(&kernels, isa);
     indent(&format!("{kernels}// The operations of {isa}.\n\n{operations}"))
+}
+
+fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
+    let integers = name == "integers";
+    let quads = integers && isa.has_byte_dot();
+    let (heights, widths): (&[usize], &[usize]) = match isa {
+        Isa::Portable => (&[4, 1], &[1]),
+        // Byte products are so fast that loads count, and a tile takes all registers.
+        _ if quads && isa.is_avx512() => (&[6, 2, 1], &[4, 2, 1]),
+        _ if quads => (&[6, 2, 1], &[2, 1]),
+        // Eight sums hide the latency of a multiply-add, and more were no faster.
+        _ => (&[4, 1], &[2, 1]),
+    };
+    let tile = |&height: &usize| Tile {
+        height,
+        rows: (0..height).collect(),
+        starts: moves(height, "x_stride"),
+        prefetches: integers && height == heights[0],
+    };
+    let strip = |&width: &usize| Strip {
+        width,
+        vectors: (0..width).collect(),
+        columns: moves(width, "w_stride"),
+        tiles: heights.iter().map(tile).collect(),
+        quarter_bytes: width * isa.lanes(),
+        in_order: integers && width == 2 && operations::has_narrow_partials(isa),
+    };
+    let strips = widths.iter().map(strip).collect();
+    Kind { name, summary, integers, quads, depthwise: name == "depthwise", strips }
+}
+
+/// The calls that move a pointer by each multiple of `stride` below `count`.
+fn moves(count: usize, stride: &str) -> Vec<String> {
+    let by = |times| match times {
+        0 => String::new(),
+        1 => format!(".add({stride})"),
+        _ => format!(".add({times} * {stride})"),
+    };
+    (0..count).map(by).collect()
 }
