@@ -1,206 +1,282 @@
-//! Times our kernels against ggml's and ONNX Runtime's in alternating rounds, and rewrites
-//! `results/ggml.md` and `results/ggml.svg`. It builds ggml, which needs bash, cmake and a C++
-//! compiler, and wants a machine that is otherwise idle.
+//! Times our kernels against ggml's, candle's and ONNX Runtime's, and against the machine's limits,
+//! and rewrites `results/ggml.md` and its plots. It builds the first two, which needs bash, cmake, a
+//! C++ compiler and objdump, and wants a machine that is otherwise idle.
 //!
 //! `cargo bench --bench ggml`, with any of these in the environment:
 //! - `NIBBLESMITH_PYTHON`: an interpreter that has `onnx` and `onnxruntime`, or that peer is left out.
-//! - `FORMATS=q4_k,nbits_32_i8`: only these. The results then go to a temporary folder.
-//! - `TUNE=1`: tunes ggml's formats first, which takes far longer, and adds the times to the
-//!   tuner's database for `nibblesmith report`.
-//! - `ROUNDS` (5) and `WEIGHT_MIB` (1024, far more than any last-level cache holds).
+//! - `FORMATS=q4_k,nbits_32_i8,defaults`: measures only these again, and keeps the other
+//!   measurements. `missing` resumes a run, and `none` only draws. Until every part is measured,
+//!   the page goes to a temporary folder.
+//! - `NIBBLESMITH_ISA=avx2`: compares with an AVX2 build of ggml alone, as `results/ggml-avx2.md`.
+//! - `ROUNDS`, the least for a case (3), and `WEIGHT_MIB` (four times the last-level cache).
 
 #[path = "../../tuner/src/ceilings/bandwidth.rs"]
 mod bandwidth;
+mod compiled;
+mod defaults;
+mod figures;
 #[path = "../../tests/common/formats.rs"]
 mod formats;
+mod ik_llama;
+mod layer;
+#[cfg(target_arch = "x86_64")]
+#[path = "../../tuner/src/ceilings/peak.rs"]
+mod peak;
 mod plot;
+mod records;
 mod report;
+mod rounds;
 mod side;
 mod subject;
+mod targets;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod tile_loop;
 #[path = "../../tuner/src/ceilings/together.rs"]
 mod together;
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod trace;
 
+use std::collections::BTreeMap;
 use std::error::Error;
-use std::fs::File;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant, SystemTime};
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Instant;
+use std::{env, fs};
 
-use nibblesmith::internal::{active_isa, default_threads, missing_features};
+use bandwidth::{Memory, Way};
+use figures::Figures;
+use layer::{MODELS, PROMPT};
+use nibblesmith::internal::{active_isa, default_threads, device, missing_features};
 use nibblesmith_dsl::variant::Isa;
+use rounds::{Job, Programs};
 use serde_json::Value;
-use side::Side;
-use subject::{Peer, Subject};
+use subject::Subject;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-/// N and K.
-const SIZE: usize = 4096;
-const BATCHES: [usize; 3] = [1, 16, 512];
-/// No round of a case starts later than this. Some of ggml's products take seconds.
-const CASE_TIME: Duration = Duration::from_secs(6);
-/// Subjects between two measurements of the read bandwidth.
-const BANDWIDTH_INTERVAL: usize = 12;
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/ggml");
+const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
+/// The part of the comparison that is no format.
+const DEFAULTS: &str = "defaults";
 
 struct Settings {
-    rounds: usize,
-    weight_mib: usize,
-    thread_counts: Vec<usize>,
-}
-
-/// One instruction set on one number of threads.
-struct Table {
     isa: Isa,
-    threads: usize,
-    /// GB/s, measured now and then between the subjects.
-    bandwidths: Vec<f64>,
-    /// Each subject at each of the batches.
-    rows: Vec<Row>,
+    rounds: usize,
+    weight_bytes: usize,
+    /// One, and all.
+    thread_counts: Vec<usize>,
+    /// For each of those.
+    fastest_reads: BTreeMap<usize, Way>,
+    x: Vec<f32>,
 }
 
-/// The median time of each round, in microseconds.
-struct Row {
-    subject: Subject,
-    /// With its version.
-    peer: String,
-    is_tuned: bool,
-    m: usize,
-    ours: Vec<f64>,
-    theirs: Vec<f64>,
-}
-
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     // `cargo test --all-targets` runs benchmarks too, without this flag.
-    if !std::env::args().any(|argument| argument == "--bench") {
-        return Ok(());
+    if env::args().any(|argument| argument == "--bench")
+        && let Err(error) = compare()
+    {
+        eprintln!("error: {error}");
+        return ExitCode::FAILURE;
     }
-    let mut thread_counts = vec![1, default_threads()?];
-    thread_counts.dedup();
-    let (rounds, weight_mib) = (number("ROUNDS", 5)?, number("WEIGHT_MIB", 1024)?);
-    let settings = Settings { rounds, weight_mib, thread_counts };
-    let (subjects, is_everything) = subject::selected()?;
-    let tunes = std::env::var_os("TUNE").is_some_and(|tune| tune != "0");
-    let tuner = tunes.then(|| build("--package nibblesmith-tuner")).transpose()?;
-    let mut builds = vec![(active_isa()?, "native")];
-    if missing_features(Isa::Avx2).is_empty() && builds[0].0 != Isa::Avx2 {
-        builds.push((Isa::Avx2, "avx2"));
+    ExitCode::SUCCESS
+}
+
+fn compare() -> Result<()> {
+    let (isa, mut subjects) = (active_isa()?, subject::all());
+    let is_native = Isa::native().all(|set| set <= isa || !missing_features(set).is_empty());
+    let stem = if is_native { "ggml".into() } else { format!("ggml-{isa}") };
+    if !is_native {
+        if isa != Isa::Avx2 {
+            return Err(
+                format!("ggml is built for this processor or for avx2, not for {isa}").into()
+            );
+        }
+        // The other peers cannot be held to a lesser instruction set.
+        subjects.retain(Subject::is_in_ggml);
+    }
+    let kept = Path::new(SCRATCH).join(format!("ggml-times/{}-{isa}", device().microarchitecture));
+    fs::create_dir_all(&kept)?;
+    let file = |part: &str| kept.join(part).with_extension("jsonl");
+    let parts = Vec::from_iter(subjects.iter().map(|subject| &*subject.name).chain([DEFAULTS]));
+
+    let wanted = wanted(&parts, |part| file(part).is_file())?;
+    if !wanted.is_empty() {
+        let chosen =
+            Vec::from_iter(subjects.iter().filter(|subject| wanted.contains(&&*subject.name)));
+        let (rounds, mib) = (number("ROUNDS", 3)?, number("WEIGHT_MIB", uncached_mib())?);
+        let programs = build(&chosen, wanted.contains(&DEFAULTS), isa, is_native)?;
+        // So that a resumed run does not take these for its own.
+        for part in wanted.iter().filter(|part| file(part).is_file()) {
+            fs::rename(file(part), file(part).with_extension("old"))?;
+        }
+        let (start, memory) = (Instant::now(), Memory::new(2 * (mib << 20))?);
+        let settings = Settings::new(isa, rounds, mib << 20, &memory)?;
+        let inputs = ["blocks.bin", "x.bin"].map(|name| kept.join(name));
+        fs::write(&inputs[1], Vec::from_iter(settings.x.iter().flat_map(|x| x.to_ne_bytes())))?;
+        for (done, &part) in (1..).zip(&wanted) {
+            let series = match chosen.iter().find(|subject| subject.name == part) {
+                Some(subject) => measure(subject, &settings, &programs, &inputs, &memory)?,
+                None => defaults::measure(&settings)?,
+            };
+            records::write(&file(part), &series)?;
+            eprintln!("{done} of {} after {} s: {part}", wanted.len(), start.elapsed().as_secs());
+        }
     }
 
-    let (root, scratch) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(env!("CARGO_TARGET_TMPDIR")));
-    let mut tables = Vec::new();
-    for (isa, flavour) in builds {
-        // ONNX Runtime cannot be held to a lesser instruction set.
-        let runs = |subject: &&Subject| subject.peer == Peer::Ggml || flavour == "native";
-        let subjects: Vec<&Subject> = subjects.iter().filter(runs).collect();
-        if let Some(tuner) = &tuner {
-            tune(tuner, isa, &subjects, &settings)?;
-        }
-        let script = root.join("benches/ggml/build-ggml");
-        let ggml = output(Command::new("bash").arg(script).arg(scratch.join("ggml")).arg(flavour))?;
-        tables.extend(compare(ggml.trim().as_ref(), isa, &subjects, &settings)?);
+    let (present, absent): (Vec<&str>, _) = parts.iter().partition(|part| file(part).is_file());
+    if present.iter().all(|part| *part == DEFAULTS) {
+        return Err(format!("{} has no format's times to draw", kept.display()).into());
     }
-    tables.retain(|table| !table.rows.is_empty());
-    let folder = if is_everything { root.join("results") } else { scratch.join("results") };
-    std::fs::create_dir_all(&folder)?;
-    let page = report::page(&tables, &settings)?;
-    std::fs::write(folder.join("ggml.md"), &page)?;
-    plot::draw(&tables, &folder.join("ggml.svg"))?;
-    let lines = scratch.join("ggml.jsonl");
-    std::fs::write(&lines, report::json_lines(&tables))?;
-    println!("{page}\nWritten to {}.", folder.display());
-    match tuner {
-        Some(tuner) => print!("{}", output(Command::new(tuner).args(["db", "import"]).arg(lines))?),
-        None => println!("For reports: nibblesmith db import {}", lines.display()),
+    let series: Result<Vec<_>> = present.iter().map(|part| records::read(&file(part))).collect();
+    let root = if absent.is_empty() { env!("CARGO_MANIFEST_DIR") } else { SCRATCH };
+    publish(
+        &Figures { isa, subjects: &subjects, series: series?.concat() },
+        &Path::new(root).join("results"),
+        &stem,
+    )?;
+    if !absent.is_empty() {
+        println!("FORMATS=missing measures the rest: {}.", absent.join(", "));
     }
     Ok(())
 }
 
-fn number(name: &str, default: usize) -> Result<usize> {
-    let Ok(text) = std::env::var(name) else { return Ok(default) };
-    let number = text.parse::<NonZero<usize>>();
-    Ok(number.map_err(|_| format!("{name} is a positive number, not `{text}`"))?.get())
-}
-
-fn tune(tuner: &Path, isa: Isa, subjects: &[&Subject], settings: &Settings) -> Result<()> {
-    for subject in subjects.iter().filter(|subject| subject.peer == Peer::Ggml) {
-        for threads in &settings.thread_counts {
-            let mut command = Command::new(tuner);
-            command.args(["tune", "--scheme", &subject.name, "--isa", isa.name()]);
-            command.arg(format!("--threads={threads}"));
-            output(command.args(BATCHES.map(|m| format!("--shape={m}x{SIZE}x{SIZE}"))))?;
-        }
+/// The parts that `FORMATS` asks to measure.
+fn wanted<'a>(parts: &[&'a str], is_measured: impl Fn(&str) -> bool) -> Result<Vec<&'a str>> {
+    let Ok(list) = env::var("FORMATS") else { return Ok(parts.to_vec()) };
+    let names = Vec::from_iter(list.split(',').map(str::trim));
+    let known = [parts, &["missing", "none"]].concat();
+    if let Some(name) = names.iter().find(|name| !known.contains(name)) {
+        return Err(format!("FORMATS has `{name}`, which is none of {}", known.join(", ")).into());
     }
-    // Cargo does not notice that a lock file has appeared.
-    Ok(File::options().append(true).open("benches/ggml/ours.rs")?.set_modified(SystemTime::now())?)
+    let is_wanted =
+        |part: &&str| names.contains(part) || names.contains(&"missing") && !is_measured(part);
+    Ok(parts.iter().copied().filter(is_wanted).collect())
 }
 
-/// A table for each number of threads.
-fn compare(
-    ggml: &Path,
-    isa: Isa,
-    subjects: &[&Subject],
+impl Settings {
+    fn new(isa: Isa, rounds: usize, weight_bytes: usize, memory: &Memory) -> Result<Self> {
+        let mut thread_counts = vec![1, default_threads()?];
+        thread_counts.dedup();
+        let fastest_reads =
+            thread_counts.iter().map(|&threads| (threads, memory.fastest(threads, 5).0)).collect();
+        Ok(Self {
+            isa,
+            rounds,
+            weight_bytes,
+            thread_counts,
+            fastest_reads,
+            x: subject::activations(),
+        })
+    }
+}
+
+fn measure(
+    subject: &Subject,
     settings: &Settings,
-) -> Result<Vec<Table>> {
-    let program = build("--bench ggml_ours")?;
-    let table = |&threads| Table { isa, threads, bandwidths: Vec::new(), rows: Vec::new() };
-    let mut tables: Vec<Table> = settings.thread_counts.iter().map(table).collect();
-    let sizes = [SIZE, SIZE, settings.weight_mib];
-    for (index, &subject) in subjects.iter().enumerate() {
-        if index.is_multiple_of(BANDWIDTH_INTERVAL) {
-            for Table { threads, bandwidths, .. } in &mut tables {
-                bandwidths.push(bandwidth::measure(settings.weight_mib << 20, *threads, 3)?);
-            }
-        }
-        let mut ours = Side::start(
-            Command::new(&program).env("NIBBLESMITH_ISA", isa.name()),
-            &subject.name,
-            sizes,
-        )?;
-        let mut theirs = Side::start(&mut subject.peer.command(ggml), &subject.name, sizes)?;
-        for Table { threads, rows, .. } in &mut tables {
-            for m in BATCHES {
-                let mut start = None;
-                for _ in 0..settings.rounds {
-                    theirs.round(m, *threads)?;
-                    ours.round(m, *threads)?;
-                    // From the end of the first, in which a side may have set things up.
-                    if start.get_or_insert_with(Instant::now).elapsed() > CASE_TIME {
-                        break;
-                    }
-                }
-                let row = Row {
-                    subject: subject.clone(),
-                    peer: subject.peer.name(&theirs.greeting),
-                    is_tuned: ours.greeting == "tuned",
-                    m,
-                    ours: ours.take_rounds()?,
-                    theirs: theirs.take_rounds()?,
-                };
-                eprintln!(
-                    "{isa}, {threads} threads, {}, M = {m}: {:.2}x",
-                    subject.name,
-                    row.ratio()
-                );
-                rows.push(row);
-            }
-        }
+    programs: &Programs,
+    inputs: &[PathBuf; 2],
+    memory: &Memory,
+) -> Result<Vec<records::Series>> {
+    let (weights, mut series) = (&subject.weights()?, Vec::new());
+    fs::write(&inputs[0], &weights.blocks)?;
+    for model in &MODELS {
+        let job =
+            Job { settings, subject, weights, model, shapes: model.shapes_for(subject.block) };
+        series.extend(job.measure(programs, inputs, memory)?);
     }
-    Ok(tables)
+    Ok(series)
 }
 
-impl Table {
-    fn title(&self) -> String {
-        format!("{}, {} thread{}", self.isa, self.threads, if self.threads == 1 { "" } else { "s" })
-    }
+fn publish(figures: &Figures, folder: &Path, stem: &str) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let (page, lines) =
+        (folder.join(format!("{stem}.md")), Path::new(SCRATCH).join(format!("{stem}.jsonl")));
+    fs::write(&page, report::page(figures, stem)?)?;
+    plot::ratios(figures, &folder.join(format!("{stem}.svg")))?;
+    plot::limits(figures, &folder.join(format!("{stem}-limits.svg")))?;
+    fs::write(&lines, report::json_lines(figures))?;
+    println!("{}\nWritten to {}.", targets::section(figures)?, page.display());
+    println!("For reports: nibblesmith db import {}", lines.display());
+    Ok(())
 }
 
-/// Builds the program that `selection` names, and returns its path.
-fn build(selection: &str) -> Result<PathBuf> {
-    let arguments = format!("build --release --message-format json-render-diagnostics {selection}");
-    let messages = output(Command::new(env!("CARGO")).args(arguments.split(' ')))?;
-    let program = messages
+fn number(name: &str, default: usize) -> Result<usize> {
+    let Ok(text) = env::var(name) else { return Ok(default) };
+    let number = text.parse::<NonZero<u16>>();
+    Ok(number
+        .map_err(|_| format!("{name} is a number from 1 to 65535, not `{text}`"))?
+        .get()
+        .into())
+}
+
+/// Four times the last-level cache, or more than any has where the system does not tell.
+fn uncached_mib() -> usize {
+    let sizes = (0..8).filter_map(|index| {
+        let size =
+            fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size"));
+        size.ok()?.trim().strip_suffix('K')?.parse::<usize>().ok()
+    });
+    sizes.max().map_or(1024, |kib| (kib / 256).max(64))
+}
+
+/// Builds all that `subjects` need, and the search among variants if there is one.
+fn build(subjects: &[&Subject], searches: bool, isa: Isa, is_native: bool) -> Result<Programs> {
+    let peers = Path::new(SCRATCH).join("ggml");
+    let mut ggml = Command::new("bash");
+    ggml.arg(Path::new(FOLDER).join("build-ggml")).arg(&peers).arg(if is_native {
+        "native"
+    } else {
+        "avx2"
+    });
+    let ggml = subjects.iter().any(|subject| subject.is_in_ggml()).then(|| output(&mut ggml));
+    let ggml = ggml.transpose()?.map(|path| path.trim().into());
+
+    let mut candle = cargo_build();
+    candle.current_dir(Path::new(FOLDER).join("candle")).env("RUSTFLAGS", "-C target-cpu=native");
+    candle.arg("--target-dir").arg(peers.join("candle"));
+    let needs_candle = is_native && subjects.iter().any(|subject| subject.is_in_candle());
+    let candle = needs_candle.then(|| built(&mut candle)).transpose()?;
+
+    let python = env::var_os("NIBBLESMITH_PYTHON");
+    if subjects.iter().any(|subject| subject.format.is_none()) {
+        match &python {
+            Some(python) => {
+                _ = output(Command::new(python).args(["-c", "import onnx, onnxruntime"]))?
+            }
+            None => eprintln!("ONNX Runtime is left out, since NIBBLESMITH_PYTHON is not set"),
+        }
+    }
+    let ours = built(cargo_build().args(["--bench", "ggml_ours"]))?;
+
+    let mut lists = Vec::new();
+    for subject in
+        subjects.iter().filter(|subject| subject.format.is_some() && subject.activations == "i8")
+    {
+        for signature in [subject.signature("i8")?, subject.signature("f32")?] {
+            let tile = compiled::space(&signature, isa).default_for(PROMPT).tile;
+            lists.push((signature, vec![tile]));
+        }
+    }
+    for subject in defaults::sample().iter().filter(|_| searches) {
+        let signature = subject.signature(subject.activations)?;
+        let tiles = compiled::space(&signature, isa).tiles().to_vec();
+        lists.push((signature, tiles));
+    }
+    eprintln!("Compiling tiles");
+    compiled::compile_ahead(&lists, default_threads()?)?;
+    Ok(Programs { ours, ggml, candle, python })
+}
+
+fn cargo_build() -> Command {
+    let mut command = Command::new(env!("CARGO"));
+    command.args(["build", "--release", "--message-format", "json-render-diagnostics"]);
+    command
+}
+
+/// The path of the program that a [`cargo_build`] makes.
+fn built(command: &mut Command) -> Result<PathBuf> {
+    let program = output(command)?
         .lines()
         .rev()
         .find_map(|line| Some(line.parse::<Value>().ok()?["executable"].as_str()?.into()));
@@ -208,29 +284,11 @@ fn build(selection: &str) -> Result<PathBuf> {
 }
 
 fn output(command: &mut Command) -> Result<String> {
-    let output = command.stderr(Stdio::inherit()).output()?;
+    let output = command.stderr(Stdio::inherit()).output();
+    let output =
+        output.map_err(|error| format!("cannot run {:?}: {error}", command.get_program()))?;
     if !output.status.success() {
         return Err(format!("{command:?} failed: {}", output.status).into());
     }
     Ok(String::from_utf8(output.stdout)?)
-}
-
-impl Row {
-    /// The median over the rounds of the peer's time divided by ours.
-    fn ratio(&self) -> f64 {
-        median(
-            &self
-                .theirs
-                .iter()
-                .zip(&self.ours)
-                .map(|(theirs, ours)| theirs / ours)
-                .collect::<Vec<_>>(),
-        )
-    }
-}
-
-fn median(values: &[f64]) -> f64 {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
 }

@@ -1,31 +1,35 @@
-"""Times ONNX Runtime's 4-bit MatMulNBits, with the arguments and the rounds of ggml_bench.c.
+"""ONNX Runtime's side of the comparison: 4-bit MatMulNBits. side.rs has the protocol.
 
-usage: onnx_runtime.py nbits_GROUP_ACTIVATIONS N K WEIGHT_MIB
+usage: onnx_runtime.py nbits_GROUP_ACTIVATIONS BLOCKS_FILE X_FILE COPIES NxK...
 
 Needs numpy, onnx and onnxruntime.
 """
 
 import functools
-import statistics
 import sys
 import time
+from collections.abc import Callable
 
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-ROUND_SECONDS = 0.05
 ACCURACY_LEVELS = {"f32": 1, "i8": 4}
+CHECKED = 1024
+# A run takes every copy that its graph has, which beyond this many rows would be no short round.
+FEW_ROWS = 16
 
 
-def model(name: str, n: int, k: int, copies: int) -> bytes:
-    """One input, multiplied by each of several distinct weights."""
+@functools.cache
+def model(name: str, blocks_file: str, n: int, k: int, copies: int) -> bytes:
+    """One input, multiplied by each of several copies of the weights."""
     _, group_text, activations = name.split("_")
-    group, rng = int(group_text), np.random.default_rng(0)
+    group = int(group_text)
+    stored = np.fromfile(blocks_file, np.uint8).reshape(-1, group // 2 + 4)
+    blocks = np.resize(stored, (n, k // group, stored.shape[1]))
+    codes, scales = blocks[..., :-4].copy(), blocks[..., -4:].copy().view(np.float32).ravel()
     nodes, weights, outputs = [], [], []
     for i in range(copies):
-        codes = rng.integers(0, 256, (n, k // group, group // 2), np.uint8)
-        scales = rng.uniform(0.01, 0.02, n * k // group).astype(np.float32)
         weights.append(numpy_helper.from_array(codes, f"q{i}"))
         weights.append(numpy_helper.from_array(scales, f"s{i}"))
         node = helper.make_node(
@@ -47,33 +51,43 @@ def model(name: str, n: int, k: int, copies: int) -> bytes:
     return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
 
 
-def main() -> None:
-    name, (n, k, mib) = sys.argv[1], map(int, sys.argv[2:])
-    # A model's file holds less than 2 GiB.
-    all_copies = 1 + (min(mib, 1024) << 20) // (n * k // 2)
+@functools.cache
+def session(graph: bytes, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Or its threads would spin through the next session's run.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
-    @functools.lru_cache(maxsize=1)
-    def session(copies: int, threads: int) -> onnxruntime.InferenceSession:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Or its threads would spin through the other side's round.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        graph = model(name, n, k, copies)
-        return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+def main() -> None:
+    name, blocks_file, x_file, all_copies, *sizes = sys.argv[1:]
+    shapes = [tuple(map(int, size.split("x"))) for size in sizes]
+    x = np.fromfile(x_file, np.float32)
+
+    @functools.cache
+    def product(n: int, k: int, m: int, threads: int) -> tuple[Callable[[], None], int, np.ndarray]:
+        """A run, its number of products, and the output that they share."""
+        copies = int(all_copies) if m <= FEW_ROWS else max(1, int(all_copies) // FEW_ROWS)
+        runner = session(model(name, blocks_file, n, k, copies), threads)
+        y, binding = np.ones((m, n), np.float32), runner.io_binding()
+        binding.bind_cpu_input("x", x[: m * k].reshape(m, k))
+        for i in range(copies):
+            binding.bind_output(f"y{i}", "cpu", 0, np.float32, y.shape, y.ctypes.data)
+        return functools.partial(runner.run_with_iobinding, binding), copies, y
 
     print(onnxruntime.__version__, flush=True)
     for line in sys.stdin:
-        m, threads = map(int, line.split())
-        # A run takes every copy, which for a large batch would be no short round.
-        copies = all_copies if m <= 16 else 1
-        run = session(copies, threads).run
-        inputs = {"x": np.random.default_rng(1).normal(size=(m, k)).astype(np.float32)}
-        times: list[float] = []
-        while sum(times) < ROUND_SECONDS:
+        m, threads, layers = map(int, line.split())
+        products = [product(n, k, m, threads) for n, k in shapes]
+        run, _, y = products[-1]
+        run()
+        answer = [] if layers else y.ravel()[:CHECKED].tolist()
+        for run, copies, _ in products if layers else []:
             start = time.perf_counter()
-            run(None, inputs)
-            times.append(time.perf_counter() - start)
-        print(f"{statistics.median(times) * 1e6 / copies:.1f}", flush=True)
+            run()
+            answer.append((time.perf_counter() - start) * 1e6 / copies)
+        print(*answer, flush=True)
 
 
 if __name__ == "__main__":

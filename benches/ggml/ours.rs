@@ -1,19 +1,14 @@
-//! Our side of the comparison, as a user's program: it has the arguments, the method and the
-//! rounds of `ggml_bench.c`.
+//! Our side of the comparison, as a user's program.
 
 #[path = "../../tests/common/formats.rs"]
 mod formats;
+mod serve;
 
-use std::error::Error;
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
 
 use nibblesmith::formats::MatMulNBits;
 use nibblesmith::{Context, Kernel, Packed};
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-const ROUND: Duration = Duration::from_millis(50);
-const DISTINCT_ROWS: usize = 64;
+use serve::{Job, Library, Result};
 
 #[derive(Kernel)]
 #[kernel(weights = [ggml], activations = i8)]
@@ -29,48 +24,38 @@ struct GroupedI8;
 #[only(width = 4)]
 struct GroupedF32;
 
+struct Ours<'a> {
+    /// For each shape, the copies in the order of their turns.
+    weights: Vec<VecDeque<Packed>>,
+    /// One for each number of threads so far. The first is in use.
+    contexts: Vec<Context>,
+    m: usize,
+    x: &'a [f32],
+    y: Vec<f32>,
+    y_len: usize,
+}
+
 fn main() -> Result<()> {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
-    // Cargo runs this as a benchmark of its own too, without sizes.
-    let [n, k, mib] = numbers(&arguments.join(" "))[..] else { return Ok(()) };
-    let weights = pack(&arguments[0], [n, k])?;
-    let copies = vec![weights.clone(); 1 + (mib << 20) / weights.size_in_bytes()];
-    let mut copies = copies.iter().cycle();
-    let (mut context, mut x, mut y) = (Context::with_threads(1)?, Vec::new(), Vec::new());
-    println!("{}", if context.variant(&weights, 1).is_tuned() { "tuned" } else { "default" });
-    for line in std::io::stdin().lines() {
-        let [m, threads] = numbers(&line?)[..] else { return Err("expected M THREADS".into()) };
-        if context.threads() != threads {
-            context = Context::with_threads(threads)?;
-        }
-        x.resize_with(m * k, gaussian);
-        y.resize(m * n, 1.0_f32);
-        let (round, mut times) = (Instant::now(), Vec::new());
-        while times.is_empty() || round.elapsed() < ROUND {
-            let (w, start) = (copies.next().ok_or("no weights")?, Instant::now());
-            context.matmul(w, &x, &mut y)?;
-            times.push(start.elapsed().as_secs_f64() * 1e6);
-        }
-        times.sort_by(f64::total_cmp);
-        println!("{:.1}", (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0);
-    }
-    Ok(())
+    let Some(job) = Job::from_arguments()? else { return Ok(()) };
+    let copies = |&shape: &[usize; 2]| Ok(vec![pack(&job, shape)?; job.copies].into());
+    let weights: Vec<VecDeque<Packed>> = job.shapes.iter().map(copies).collect::<Result<_>>()?;
+    let is_tuned = weights.iter().any(|copies| copies[0].variant(1).is_tuned());
+    let mut ours = Ours { weights, contexts: Vec::new(), m: 0, x: &job.x, y: Vec::new(), y_len: 0 };
+    job.serve(if is_tuned { "tuned" } else { "untuned" }, &mut ours)
 }
 
-fn numbers(text: &str) -> Vec<usize> {
-    text.split(' ').filter_map(|word| word.parse().ok()).collect()
-}
-
-fn gaussian() -> f32 {
-    (-2.0 * (1.0 - fastrand::f32()).ln()).sqrt() * (std::f32::consts::TAU * fastrand::f32()).cos()
-}
-
-/// `name` is one of ggml's formats, or `nbits_GROUP_ACTIVATIONS`.
-fn pack(name: &str, [n, k]: [usize; 2]) -> Result<Packed> {
+/// The format is one of ggml's, or `nbits_GROUP_ACTIVATIONS`.
+fn pack(job: &Job, [n, k]: [usize; 2]) -> Result<Packed> {
+    let name = &job.format;
     if let ["nbits", group, activations] = name.split('_').collect::<Vec<_>>()[..] {
-        let group = group.parse()?;
-        let b: Vec<u8> = (0..n * k / 2).map(|_| fastrand::u8(..)).collect();
-        let scales: Vec<f32> = (0..n * k / group).map(|_| 0.01 + 0.01 * fastrand::f32()).collect();
+        let group: usize = group.parse()?;
+        let block_bytes = group / 2 + size_of::<f32>();
+        let (mut b, mut scales) = (Vec::new(), Vec::new());
+        for block in job.weights(n * k / group * block_bytes).chunks(block_bytes) {
+            let (codes, scale) = block.split_last_chunk().ok_or("a block has no scale")?;
+            b.extend(codes);
+            scales.push(f32::from_ne_bytes(*scale));
+        }
         let scales = scales[..].into();
         let weights = MatMulNBits { width: 4, group, b: &b, scales, zero_points: None };
         return Ok(match activations {
@@ -79,8 +64,32 @@ fn pack(name: &str, [n, k]: [usize; 2]) -> Result<Packed> {
         });
     }
     let format = formats::FORMATS.iter().find(|format| format.name == name);
-    let quantize = format.ok_or_else(|| format!("no format is named {name}"))?.quantize;
-    let values: Vec<f32> = (0..DISTINCT_ROWS * k).map(|_| gaussian()).collect();
-    let bytes = quantize(&values, [DISTINCT_ROWS, k])?.repeat(n / DISTINCT_ROWS);
-    Ok(Ggml::pack_as(name, &bytes, [n, k])?)
+    let format = format.ok_or_else(|| format!("no format is named {name}"))?;
+    Ok(Ggml::pack_as(name, &job.weights(n * k / format.block * format.block_bytes), [n, k])?)
+}
+
+impl Library for Ours<'_> {
+    fn configure(&mut self, m: usize, threads: usize) -> Result<()> {
+        match self.contexts.iter().position(|context| context.threads() == threads) {
+            Some(index) => self.contexts.swap(0, index),
+            None => self.contexts.insert(0, Context::with_threads(threads)?),
+        }
+        let widest = self.weights.iter().map(|copies| copies[0].shape()[0]).max().unwrap_or(0);
+        // Not zeros, whose pages would be mapped within the time.
+        self.y.resize(m * widest, 1.0);
+        self.m = m;
+        Ok(())
+    }
+
+    fn multiply(&mut self, shape: usize) -> Result<()> {
+        self.weights[shape].rotate_left(1);
+        let w = &self.weights[shape][0];
+        let [y_len, x_len] = w.shape().map(|size| self.m * size);
+        self.y_len = y_len;
+        Ok(self.contexts[0].matmul(w, &self.x[..x_len], &mut self.y[..y_len])?)
+    }
+
+    fn outputs(&self) -> Result<Vec<f32>> {
+        Ok(self.y[..self.y_len].to_vec())
+    }
 }

@@ -1,5 +1,4 @@
-//! The ratios as bars that grow from 1 on a logarithmic axis: a line for each subject, a column
-//! for each batch, and a colour for each table.
+//! Ratios as grids of coloured figures: blue where an aim is passed, and orange where it is missed.
 
 use std::path::Path;
 
@@ -7,92 +6,145 @@ use nibblesmith::internal::device;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{BATCHES, Result, Row, Table};
+use super::Result;
+use super::figures::{Figures, Ratio, Setting, pick, title};
+use super::layer::{BATCHES, PROMPT};
+use super::records::{PEERS, Side};
+use super::targets::{OF_ARITHMETIC, OF_ONE_THREAD, OF_READ};
 
 /// From Okabe and Ito's palette for colour-blind readers.
-const COLOURS: [RGBColor; 4] =
-    [RGBColor(0, 114, 178), RGBColor(230, 159, 0), RGBColor(0, 158, 115), RGBColor(204, 121, 167)];
-const GRID: RGBColor = RGBColor(225, 225, 225);
-const STRIPE: RGBColor = RGBColor(246, 246, 246);
+const ABOVE: [u8; 3] = [86, 180, 233];
+const BELOW: [u8; 3] = [230, 159, 0];
+const NO_AIM: RGBColor = RGBColor(240, 240, 240);
 
-/// The axis, in doublings. A longer bar is cut short, and its figure tells.
-const DOUBLINGS: (i32, i32) = (-1, 3);
-const DOUBLING_WIDTH: i32 = 50;
-const COLUMN_WIDTH: i32 = (DOUBLINGS.1 - DOUBLINGS.0) * DOUBLING_WIDTH + 50;
-const LABELS_WIDTH: i32 = 140;
-const BAR_HEIGHT: i32 = 11;
-const PEER_HEIGHT: i32 = 26;
-const TOP: i32 = 104;
+const LABELS_WIDTH: i32 = 130;
+const LINE_HEIGHT: i32 = 18;
+const GAP: i32 = 10;
 
-pub fn draw(tables: &[Table], path: &Path) -> Result<()> {
-    // The first table has every subject.
-    let peers = Vec::from_iter(tables[0].rows.chunk_by(|a, b| a.peer == b.peer));
-    let line_height = BAR_HEIGHT * tables.len() as i32 + 6;
-    let lines = (tables[0].rows.len() / BATCHES.len()) as i32;
-    let width = LABELS_WIDTH + COLUMN_WIDTH * BATCHES.len() as i32;
-    let bottom = TOP + lines * line_height + peers.len() as i32 * PEER_HEIGHT;
-    let area = SVGBackend::new(path, (width as u32, bottom as u32 + 12)).into_drawing_area();
+/// A column, which each setting has once.
+struct Column<'a> {
+    head: String,
+    ratios: Vec<Ratio<'a>>,
+    m: usize,
+    aim: Option<f64>,
+}
+
+struct Grid<'a> {
+    name: String,
+    columns: Vec<Column<'a>>,
+}
+
+pub fn ratios(figures: &Figures, path: &Path) -> Result<()> {
+    let grid = |peer: Side| {
+        let ratios = figures.ratios(Side::Ours, peer);
+        let column =
+            |m: usize| Column { head: m.to_string(), ratios: ratios.clone(), m, aim: Some(1.0) };
+        Grid { name: peer.name().into(), columns: BATCHES.map(column).into() }
+    };
+    draw(
+        figures,
+        "Our speed over each peer's, by rows of activations (M)",
+        &PEERS.map(grid),
+        36,
+        path,
+    )
+}
+
+pub fn limits(figures: &Figures, path: &Path) -> Result<()> {
+    let ours = |other| figures.ratios(Side::Ours, other);
+    let columns = [
+        ("read", ours(Side::Read), 1, Some(OF_READ)),
+        ("tile loop", ours(Side::TileLoop), PROMPT, Some(OF_ARITHMETIC)),
+        ("int8 peak", figures.int8_shares(), PROMPT, None),
+        ("FMA peak", figures.float_shares(), PROMPT, Some(OF_ARITHMETIC)),
+        ("1 thread", figures.scaling(Side::Ours), PROMPT, Some(OF_ONE_THREAD)),
+    ];
+    let columns =
+        columns.map(|(head, ratios, m, aim)| Column { head: head.into(), ratios, m, aim });
+    let heading = "Our speed over the machine's limits: reading at M = 1, the others at M = 512";
+    draw(figures, heading, &[Grid { name: "limit".into(), columns: columns.into() }], 54, path)
+}
+
+fn draw(
+    figures: &Figures,
+    heading: &str,
+    grids: &[Grid],
+    cell_width: i32,
+    path: &Path,
+) -> Result<()> {
+    let settings: Vec<Setting> = figures.settings();
+    let subjects = |grid: &Grid| {
+        let all = || grid.columns.iter().flat_map(|column| &column.ratios);
+        Vec::from_iter(
+            figures.subjects.iter().filter(|it| all().any(|ratio| ratio.subject.name == it.name)),
+        )
+    };
+    let grids = Vec::from_iter(
+        grids.iter().map(|grid| (grid, subjects(grid))).filter(|it| !it.1.is_empty()),
+    );
+    let Some((first, _)) = grids.first() else { return Ok(()) };
+    let group_width = cell_width * first.columns.len() as i32 + GAP;
+    let lines: usize = grids.iter().map(|(_, subjects)| subjects.len() + 2).sum();
+    let size =
+        [LABELS_WIDTH + group_width * settings.len() as i32, (lines as i32 + 4) * LINE_HEIGHT];
+    let area = SVGBackend::new(path, (size[0].max(720) as u32, size[1] as u32)).into_drawing_area();
     area.fill(&WHITE)?;
-    let text = |text: &str, at, size: i32, anchor| {
+    let text = |text: &str, x: i32, line: i32, size: i32, anchor| {
         let style = TextStyle::from(("sans-serif", size)).pos(Pos::new(anchor, VPos::Center));
-        area.draw_text(text, &style, at)
-    };
-    let fill = |from, to, colour: RGBColor| area.draw(&Rectangle::new([from, to], colour.filled()));
-    let x_of = |column: usize, ratio: f64| {
-        let doublings = ratio.log2().clamp(DOUBLINGS.0.into(), DOUBLINGS.1.into());
-        let within = (doublings - f64::from(DOUBLINGS.0)) * f64::from(DOUBLING_WIDTH);
-        LABELS_WIDTH + column as i32 * COLUMN_WIDTH + within.round() as i32
+        area.draw_text(text, &style, (x, line * LINE_HEIGHT + LINE_HEIGHT / 2))
     };
 
-    let title =
-        format!("Our speed over the peer's, on {} ({})", device().name, device().microarchitecture);
-    text(&title, (12, 20), 21, HPos::Left)?;
-    for (x, (table, colour)) in (12..).step_by(190).zip(tables.iter().zip(COLOURS)) {
-        fill((x, 41), (x + 14, 52), colour)?;
-        text(&table.title(), (x + 20, 47), 16, HPos::Left)?;
+    text(heading, GAP, 0, 20, HPos::Left)?;
+    let (name, core) = (&device().name, &device().microarchitecture);
+    text(
+        &format!("{name} ({core}), {}. Orange misses the aim.", figures.isa),
+        GAP,
+        1,
+        16,
+        HPos::Left,
+    )?;
+    let groups = || (LABELS_WIDTH..).step_by(group_width as usize).zip(&settings);
+    for (left, setting) in groups() {
+        text(&title(*setting), left + (group_width - GAP) / 2, 3, 17, HPos::Center)?;
     }
-    for (column, m) in BATCHES.into_iter().enumerate() {
-        text(&format!("M = {m}"), (x_of(column, 2.0), TOP - 28), 18, HPos::Center)?;
-        for ratio in (DOUBLINGS.0..=DOUBLINGS.1).map(|doublings| 2.0_f64.powi(doublings)) {
-            text(&format!("{ratio}×"), (x_of(column, ratio), TOP - 8), 14, HPos::Center)?;
+    let mut top = 4;
+    for (grid, subjects) in &grids {
+        text(&grid.name, GAP, top, 17, HPos::Left)?;
+        for (line, subject) in (top + 1..).zip(subjects) {
+            text(&subject.name, 2 * GAP, line, 15, HPos::Left)?;
         }
-    }
-    let mut y = TOP;
-    for rows in peers {
-        text(&format!("against {}", rows[0].peer), (12, y + PEER_HEIGHT / 2), 17, HPos::Left)?;
-        y += PEER_HEIGHT;
-        for (line, Row { subject, .. }) in rows.iter().step_by(BATCHES.len()).enumerate() {
-            if line.is_multiple_of(2) {
-                fill((6, y), (width - 6, y + line_height), STRIPE)?;
-            }
-            text(&subject.name, (24, y + line_height / 2), 16, HPos::Left)?;
-            for (column, m) in BATCHES.into_iter().enumerate() {
-                for doublings in DOUBLINGS.0..=DOUBLINGS.1 {
-                    let x = x_of(column, 2.0_f64.powi(doublings));
-                    fill(
-                        (x, y),
-                        (x + 1, y + line_height),
-                        if doublings == 0 { BLACK } else { GRID },
-                    )?;
-                }
-                let tops = (y + 3..).step_by(BAR_HEIGHT as usize);
-                for (top, (table, colour)) in tops.zip(tables.iter().zip(COLOURS)) {
-                    let is_here = |row: &&Row| row.subject.name == subject.name && row.m == m;
-                    let Some(ratio) = table.rows.iter().find(is_here).map(Row::ratio) else {
+        for (left, &setting) in groups() {
+            for (x, column) in (left..).step_by(cell_width as usize).zip(&grid.columns) {
+                text(&column.head, x + cell_width / 2, top, 14, HPos::Center)?;
+                for (line, subject) in (top + 1..).zip(subjects) {
+                    let Some(value) = pick(&column.ratios, subject, setting, column.m) else {
                         continue;
                     };
-                    let (one, end) = (x_of(column, 1.0), x_of(column, ratio));
-                    fill((one.min(end), top), (one.max(end), top + BAR_HEIGHT - 1), colour)?;
-                    text(
-                        &format!("{ratio:.2}"),
-                        (one.max(end) + 4, top + BAR_HEIGHT / 2),
-                        13,
-                        HPos::Left,
-                    )?;
+                    let corners = [
+                        (x, line * LINE_HEIGHT),
+                        (x + cell_width - 1, (line + 1) * LINE_HEIGHT - 1),
+                    ];
+                    area.draw(&Rectangle::new(
+                        corners,
+                        column.aim.map_or(NO_AIM, |aim| shade(value / aim)).filled(),
+                    ))?;
+                    let digits = if value < 9.95 { 2 } else { 0 };
+                    text(&format!("{value:.digits$}"), x + cell_width / 2, line, 14, HPos::Center)?;
                 }
             }
-            y += line_height;
         }
+        top += subjects.len() as i32 + 2;
     }
     Ok(area.present()?)
+}
+
+/// Even the smallest miss is plain to see.
+fn shade(of_aim: f64) -> RGBColor {
+    let (full, strength) = if of_aim < 1.0 {
+        (BELOW, 0.4 - of_aim.log2())
+    } else {
+        (ABOVE, 0.1 + of_aim.log2() / 2.5)
+    };
+    let [r, g, b] = full.map(|channel| 255 - (f64::from(255 - channel) * strength.min(1.0)) as u8);
+    RGBColor(r, g, b)
 }

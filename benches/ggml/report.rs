@@ -5,93 +5,147 @@ use std::fmt::{self, Write};
 use nibblesmith::internal::device;
 use serde_json::json;
 
-use super::subject::Peer;
-use super::{BATCHES, CASE_TIME, Row, SIZE, Settings, Table, median};
+use super::figures::{Figures, Setting, geometric_mean, pick, title};
+use super::layer::{BATCHES, MODELS, PROMPT};
+use super::records::{PEERS, Series, Side, median};
+use super::side::LONGEST_US;
+use super::subject::Subject;
+use super::{defaults, ik_llama, targets};
 
-pub fn page(tables: &[Table], settings: &Settings) -> Result<String, fmt::Error> {
-    let is_tuned = tables.iter().flat_map(|table| &table.rows).any(|row| row.is_tuned);
+pub fn page(figures: &Figures, stem: &str) -> Result<String, fmt::Error> {
+    let version =
+        |peer| Some(format!("{} {}", Side::name(peer), figures.of(peer).next()?.notes.detail));
     let mut page = format!(
-        "# Against ggml and ONNX Runtime\n\n\
-         Written by `cargo bench --bench ggml` on {} ({}).\n\n\
-         ![Speed as a multiple of the peer's](ggml.svg)\n\n\
-         N = K = {SIZE}, and {} MiB of weights rotate, so they come from memory. Activations are `i8`, quantized\n\
-         within the time on both sides, except against plain floats and where a name says `f32`. Ours runs\n\
-         {}. ggml is built for the same instruction set, and uses the fastest of its weight\n\
-         layouts; it has no kernels for Q8_1 and Q8_K weights. `nbits_32_i8` is 4-bit `MatMulNBits` in groups of 32.\n\n\
-         The two programs alternate for {} rounds, or for {} s if that is sooner. *Ratio* is our speed over the\n\
-         peer's, as the median of the rounds, and in brackets between each side's fastest round. Speeds are\n\
-         ours, and GB/s counts the file's bytes. Read bandwidth is that of the fastest of twelve plain loops.\n",
+        "# Against ggml, candle and ONNX Runtime\n\n\
+         Written by `cargo bench --bench ggml` on {} ({}), with `{}`.\n\
+         The peers are {}. Misses are in bold.\n\n{}\n\
+         ![Speed as a multiple of each peer's]({stem}.svg)\n\n\
+         ![Speed as a share of the machine's limits]({stem}-limits.svg)\n\n{}\n{}",
         device().name,
         device().microarchitecture,
-        settings.weight_mib,
-        if is_tuned { "the variants of a lock file" } else { "its default variants, untuned" },
-        settings.rounds,
-        CASE_TIME.as_secs(),
+        figures.isa,
+        Vec::from_iter(PEERS.into_iter().filter_map(version)).join(", "),
+        targets::section(figures)?,
+        method(figures),
+        ik_llama::section(figures)?,
     );
-    for table in tables {
-        let bandwidth = median(&table.bandwidths);
-        writeln!(page, "\n## {}\n\nRead bandwidth: {bandwidth:.1} GB/s.", table.title())?;
-        for rows in table.rows.chunk_by(|a, b| a.peer == b.peer) {
-            describe(rows, bandwidth, &mut page)?;
-        }
+    for setting in figures.settings() {
+        table(figures, setting, &mut page)?;
     }
     Ok(page)
 }
 
-/// For `nibblesmith db import`. Our time comes from the rounds' ratio, as in the table.
-pub fn json_lines(tables: &[Table]) -> String {
+fn method(figures: &Figures) -> String {
+    let ours = || figures.of(Side::Ours);
+    let is_tuned = ours().any(|series| series.notes.detail == "tuned");
+    let rounds = || ours().map(|series| series.rounds.len());
+    let shapes = MODELS.each_ref().map(|model| {
+        format!("{} has {}", model.name, model.shapes.map(|shape| shape.to_string()).join(", "))
+    });
+    format!(
+        "## Method\n\n\
+         A case is the seven matrices of one layer, as far as their rows are whole blocks. In N x K,\n\
+         {}.\n\
+         At least {} MiB of weights take turns, so they come from memory. Activations are `i8`, quantized within\n\
+         the time on every side, except for plain floats and where a name says `f32`. `nbits_32_i8` is 4-bit\n\
+         `MatMulNBits` in groups of 32.\n\n\
+         Ours runs {}. ggml and candle are built for this processor, and ggml gets its\n\
+         fastest weight layout for each shape. A peer that would need over {} s for a round multiplies by fewer\n\
+         rows of weights, and its time is scaled up. Sides and limits alternate for {} to {} rounds, and each\n\
+         ratio is the median of the rounds' ratios. The error is the relative RMS of the first outputs against\n\
+         sums in `f64` of the same quantized weights.\n\n\
+         *Read* is the fastest of twelve plain loops over memory, and we count the file's bytes. The *tile loop*\n\
+         has the vector arithmetic that the default tile was traced to execute, on registers alone and with no\n\
+         dependencies. The peaks are loops of bare multiply-adds. The best of all variants is searched for {} drawn\n\
+         formats at each M, on at most {} rows of weights.\n",
+        shapes.join(";\n"),
+        ours().map(|series| series.weight_bytes >> 20).min().unwrap_or(0),
+        if is_tuned { "a lock file's variants" } else { "its defaults, untuned" },
+        LONGEST_US / 1e6,
+        rounds().min().unwrap_or(0),
+        rounds().max().unwrap_or(0),
+        defaults::FORMATS,
+        defaults::MOST_ROWS,
+    )
+}
+
+/// Each subject against ggml, or else against ONNX Runtime.
+fn table(figures: &Figures, setting: Setting, page: &mut String) -> fmt::Result {
+    let heads = BATCHES.map(|m| format!(" M = {m} |")).concat();
+    writeln!(
+        page,
+        "\n## {}\n\nOur speed over ggml's, or for `nbits` over ONNX Runtime's.\n",
+        title(setting)
+    )?;
+    writeln!(
+        page,
+        "| format |{heads} GB/s, M = 1 | GFLOP/s, M = {PROMPT} | error, % | the peer's |"
+    )?;
+    writeln!(page, "|---|{}", "--:|".repeat(BATCHES.len() + 4))?;
+    let ggml = figures.ratios(Side::Ours, Side::Ggml);
+    let ratios = [&ggml[..], &figures.ratios(Side::Ours, Side::OnnxRuntime)].concat();
+    for subject in figures.subjects {
+        let series = |side, m| figures.of(side).find(|series| series.case.is(subject, setting, m));
+        let (Some(one), Some(many)) = (series(Side::Ours, 1), series(Side::Ours, PROMPT)) else {
+            continue;
+        };
+        let peer = series(Side::Ggml, PROMPT).or(series(Side::OnnxRuntime, PROMPT));
+        let [own, theirs] = [Some(many), peer].map(|series| {
+            series
+                .and_then(|it| it.notes.error)
+                .map_or(String::new(), |error| format!("{:.3}", 100.0 * error))
+        });
+        let cells = BATCHES.map(|m| cell(pick(&ratios, subject, setting, m))).concat();
+        let (read, product) = (speed(subject, one), speed(subject, many));
+        writeln!(
+            page,
+            "| {} |{cells} {read:.1} | {product:.0} | {own} | {theirs} |",
+            subject.name
+        )?;
+    }
+    let mean =
+        |m| geometric_mean(figures.subjects.iter().filter_map(|it| pick(&ggml, it, setting, m)));
+    writeln!(page, "| *geometric mean, ggml* |{} | | | |", BATCHES.map(|m| cell(mean(m))).concat())
+}
+
+fn cell(ratio: Option<f64>) -> String {
+    match ratio {
+        Some(ratio) if ratio < 1.0 => format!(" **{ratio:.2}** |"),
+        Some(ratio) => format!(" {ratio:.2} |"),
+        None => " |".into(),
+    }
+}
+
+/// GB/s for one row, and otherwise GFLOP/s.
+fn speed(subject: &Subject, series: &Series) -> f64 {
+    let (m, shapes) = (series.case.m, series.case.shapes.iter());
+    let work =
+        shapes.map(|&it| it.count * if m == 1 { subject.bytes(it) } else { 2 * m * it.weights() });
+    work.sum::<usize>() as f64 / median(series.times(None)) / 1e3
+}
+
+/// For `nibblesmith db import`. Our time comes from the rounds' ratio, as in the tables.
+pub fn json_lines(figures: &Figures) -> String {
     let mut lines = String::new();
-    for table in tables {
-        for row in table.rows.iter().filter(|row| row.subject.peer == Peer::Ggml) {
-            let theirs = median(&row.theirs);
-            let object = json!({
-                "peer": row.peer, "format": row.subject.name, "activations": row.subject.activations,
-                "isa": table.isa.name(), "m": row.m, "n": SIZE, "k": SIZE, "threads": table.threads,
-                "median_us": theirs, "ours_us": theirs / row.ratio(),
-            });
-            lines += &format!("{object}\n");
+    for peer in [Side::Ggml, Side::Candle] {
+        for ratio in figures.ratios(Side::Ours, peer) {
+            let (subject, case) = (ratio.subject, ratio.case);
+            let (Some(ours), Some(theirs)) =
+                (figures.find(Side::Ours, case), figures.find(peer, case))
+            else {
+                continue;
+            };
+            for (index, shape) in case.shapes.iter().enumerate() {
+                let time = median(theirs.times(Some(index)));
+                let object = json!({
+                    "peer": format!("{} {}", peer.name(), theirs.notes.detail), "format": subject.name,
+                    "activations": subject.activations, "isa": figures.isa.name(), "m": case.m,
+                    "n": shape.n, "k": shape.k, "threads": case.threads,
+                    "median_us": time, "ours_us": time / ours.speed_over(theirs, Some(index)),
+                });
+                lines += &format!("{object}\n");
+            }
         }
     }
     lines
-}
-
-/// `rows` have one peer.
-fn describe(rows: &[Row], bandwidth: f64, page: &mut String) -> fmt::Result {
-    let heads = BATCHES.map(|m| {
-        format!(" M = {m}: ratio | {} |", if m == 1 { "GB/s, of read" } else { "GFLOP/s" })
-    });
-    writeln!(page, "\n| against {} |{}", rows[0].peer, heads.concat())?;
-    writeln!(page, "|---|{}", "--:|".repeat(2 * BATCHES.len()))?;
-    for rows in rows.chunks(BATCHES.len()) {
-        let cells: String = rows.iter().map(|row| cells(row, bandwidth)).collect();
-        writeln!(page, "| {} |{cells}", rows[0].subject.name)?;
-    }
-    if rows[0].subject.peer != Peer::Ggml {
-        return Ok(());
-    }
-    let mut summary = |name: &str, of: fn(&[f64]) -> f64| {
-        let ratios = |m| Vec::from_iter(rows.iter().filter(|row| row.m == m).map(Row::ratio));
-        let cells = BATCHES.map(|m| format!(" **{:.2}** | |", of(&ratios(m))));
-        writeln!(page, "| **{name}** |{}", cells.concat())
-    };
-    summary("geometric mean", |ratios| {
-        (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
-    })?;
-    // A format that ggml has no SIMD for moves the mean, but not this.
-    summary("median", median)?;
-    summary("least", least)
-}
-
-fn cells(row: &Row, bandwidth: f64) -> String {
-    let (ours, best) = (median(&row.ours), least(&row.theirs) / least(&row.ours));
-    let read = row.subject.file_bytes as f64 / ours / 1e3;
-    let speed = match row.m {
-        1 => format!("{read:.1}, {:.0}%", 100.0 * read / bandwidth),
-        m => format!("{:.0}", (2 * m * SIZE * SIZE) as f64 / ours / 1e3),
-    };
-    format!(" {:.2} ({best:.2}) | {speed} |", row.ratio())
-}
-
-fn least(values: &[f64]) -> f64 {
-    values.iter().copied().fold(f64::INFINITY, f64::min)
 }

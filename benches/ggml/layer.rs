@@ -1,0 +1,52 @@
+//! The products that are timed: the matrices of one layer of a model, at several batch sizes.
+
+pub const BATCHES: [usize; 7] = [1, 2, 4, 8, 16, 64, PROMPT];
+pub const PROMPT: usize = 512;
+pub const MAX_K: usize = 14336;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Shape {
+    pub n: usize,
+    pub k: usize,
+    /// The matrices of a layer that have it.
+    pub count: usize,
+}
+
+pub struct Model {
+    pub name: &'static str,
+    /// The smallest is last, since it also serves to warm up.
+    pub shapes: [Shape; 4],
+}
+
+pub const MODELS: [Model; 2] =
+    [Model::new("Llama-3-8B", 4096, 1024, MAX_K), Model::new("SmolLM2-135M", 576, 192, 1536)];
+
+impl Model {
+    /// Gate and up; down; Q and O; K and V.
+    const fn new(name: &'static str, hidden: usize, keys: usize, inner: usize) -> Self {
+        let shapes = [
+            Shape { n: inner, k: hidden, count: 2 },
+            Shape { n: hidden, k: inner, count: 1 },
+            Shape { n: hidden, k: hidden, count: 2 },
+            Shape { n: keys, k: hidden, count: 2 },
+        ];
+        Self { name, shapes }
+    }
+
+    /// Those whose rows are whole blocks.
+    pub fn shapes_for(&self, block: usize) -> Vec<Shape> {
+        self.shapes.into_iter().filter(|shape| shape.k.is_multiple_of(block)).collect()
+    }
+}
+
+impl Shape {
+    pub fn weights(self) -> usize {
+        self.n * self.k
+    }
+}
+
+impl std::fmt::Display for Shape {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}x{}", self.n, self.k)
+    }
+}
