@@ -51,7 +51,9 @@ fn has_feature(feature: &str) -> bool {
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn has_feature(feature: &str) -> bool {
     let simd128 = cfg!(all(target_arch = "wasm32", target_feature = "simd128"));
-    simd128 && (feature == "simd128" || feature == "relaxed-simd" && cfg!(target_feature = "relaxed-simd"))
+    simd128
+        && (feature == "simd128"
+            || feature == "relaxed-simd" && cfg!(target_feature = "relaxed-simd"))
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -115,7 +117,11 @@ mod tests {
             ("Alder Lake", "avx2 fma f16c avxvnni gfni".into(), Isa::AvxVnni),
         ];
         for (name, features, isa) in processors {
-            assert_eq!(fastest_with(|one| features.split(' ').any(|its| its == one)), isa, "{name}");
+            assert_eq!(
+                fastest_with(|one| features.split(' ').any(|its| its == one)),
+                isa,
+                "{name}"
+            );
         }
     }
 

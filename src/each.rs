@@ -61,9 +61,16 @@ impl Context {
             let check = || {
                 ensure!(own_k == k, "its weights have k = {own_k}, but the first have k = {k}");
                 plan.check_mode(source.activations())?;
-                Output::new(y.stride([m, n])?, y.reborrow(), &*epilogue, [m, n], plan.isa())
+                y.stride([m, n])
             };
-            outputs[index] = Some((plan, check().map_err(about(index))?));
+            let output = Output::new(
+                check().map_err(about(index))?,
+                y.reborrow(),
+                &*epilogue,
+                [m, n],
+                plan.isa(),
+            );
+            outputs[index] = Some((plan, output.map_err(about(index))?));
         }
         let outputs = outputs.map(|output| output.expect("the loop fills them all"));
         let finishes = outputs.each_ref().map(|(_, output)| {

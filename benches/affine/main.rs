@@ -26,13 +26,15 @@ const MATRIX: [usize; 2] = [8192, 4096];
 fn main() -> Result<()> {
     let python = std::env::var_os("NIBBLESMITH_PYTHON");
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let (mut counts, mut tables, mut versions) = (vec![1, Context::new().threads()], Vec::new(), None);
+    let (mut counts, mut tables, mut versions) =
+        (vec![1, Context::new().threads()], Vec::new(), None);
     counts.dedup();
     for threads in counts {
         let start = |python| Peers::start(python, "affine/peers.py", threads);
         let peers = python.as_deref().map(start).transpose()?;
         versions = peers.as_ref().map(|peers| peers.versions.clone());
-        let (context, filter) = (Context::with_threads(threads)?, filter.clone().unwrap_or_default());
+        let (context, filter) =
+            (Context::with_threads(threads)?, filter.clone().unwrap_or_default());
         let mut bench = Bench { context, peers, filter, rows: Vec::new() };
         cases(&mut bench)?;
         tables.push(Table { threads, rows: bench.rows });
@@ -113,8 +115,12 @@ impl Bench {
         let mut x = [(); 4096].map(|()| real(fastrand::f32() * 2.0 - 1.0)).repeat(len / 4096);
         let mut q = vec![Default::default(); if storage == "I4x2" { len / 2 } else { len }];
         let bytes = size_of_val(&x[..]) + size_of_val(&q[..]);
-        self.row(&name, "quantize", bytes, &mut |context| context.quantize(&affine, &x, shape, &mut q))?;
-        self.row(&name, "dequantize", bytes, &mut |context| context.dequantize(&affine, &q, shape, &mut x))
+        self.row(&name, "quantize", bytes, &mut |context| {
+            context.quantize(&affine, &x, shape, &mut q)
+        })?;
+        self.row(&name, "dequantize", bytes, &mut |context| {
+            context.dequantize(&affine, &q, shape, &mut x)
+        })
     }
 
     /// `bytes` are those read and those written.

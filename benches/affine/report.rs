@@ -78,7 +78,10 @@ pub fn page(tables: &[Table], peers: Option<&str>) -> Result<String> {
         for Row { name, operation, bytes, seconds, copy, peers } in rows {
             let (ms, speed, percent) = (seconds * 1e3, *bytes as f64 / seconds / 1e9, copy * 100.0);
             let peers = peers.map(cell).join(" | ");
-            writeln!(page, "| {name} | {operation} | {ms:.1} | {speed:.1} | {percent:.0}% | {peers} |")?;
+            writeln!(
+                page,
+                "| {name} | {operation} | {ms:.1} | {speed:.1} | {percent:.0}% | {peers} |"
+            )?;
         }
     }
     Ok(page)

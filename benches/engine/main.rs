@@ -29,13 +29,16 @@ struct Linear;
 const ROUNDS: usize = 41;
 const PATIENCE: f64 = 1.0;
 
+/// Measures one part of the page.
+type Section = fn() -> Result<String>;
+
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     // `cargo test --all-targets` runs benchmarks too, without this flag.
     if !arguments.iter().any(|argument| argument == "--bench") {
         return Ok(());
     }
-    let sections: &[(&str, fn() -> Result<String>)] = &[
+    let sections: &[(&str, Section)] = &[
         ("each", batches::each),
         ("experts", batches::experts),
         ("threads", threads::section),

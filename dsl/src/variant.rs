@@ -30,11 +30,24 @@ pub enum Isa {
 
 impl Isa {
     /// Every set, and of each architecture the slowest first.
-    pub const ALL: [Self; 10] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Avx512Vbmi, Self::Neon, Self::DotProd, Self::I8mm, Self::Simd128, Self::RelaxedSimd];
+    pub const ALL: [Self; 10] = [
+        Self::Portable,
+        Self::Avx2,
+        Self::AvxVnni,
+        Self::Avx512Vnni,
+        Self::Avx512Vbmi,
+        Self::Neon,
+        Self::DotProd,
+        Self::I8mm,
+        Self::Simd128,
+        Self::RelaxedSimd,
+    ];
 
     /// The sets that a processor of this `target_arch` may have.
     pub fn of(architecture: &str) -> impl Iterator<Item = Self> + Clone {
-        Self::ALL.into_iter().filter(move |isa| isa.architecture().is_none_or(|its| its == architecture))
+        Self::ALL
+            .into_iter()
+            .filter(move |isa| isa.architecture().is_none_or(|its| its == architecture))
     }
 
     /// Those of the architecture that this program is built for.

@@ -126,7 +126,7 @@ impl Split {
         // Each band reads all its weights again, and each share gathers its patches again.
         // So the longer side is cut first.
         let shares = if columns > rows {
-            tasks.min(knob("SH", 2) * threads).min(columns.div_ceil(unit))
+            tasks.min(2 * threads).min(columns.div_ceil(unit))
         } else {
             1
         };
@@ -158,14 +158,4 @@ impl Split {
 /// and the result are multiples of `unit`.
 pub(super) fn even_part(total: usize, most: usize, unit: usize) -> usize {
     total.div_ceil(total.div_ceil(most)).next_multiple_of(unit)
-}
-
-pub(super) fn knob(name: &'static str, default: usize) -> usize {
-    // KNOB
-    static ALL: std::sync::LazyLock<Vec<(String, usize)>> = std::sync::LazyLock::new(|| {
-        std::env::vars()
-            .filter_map(|(k, v)| Some((k.strip_prefix("K_")?.into(), v.parse().ok()?)))
-            .collect()
-    });
-    ALL.iter().find(|it| it.0 == name).map_or(default, |it| it.1)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use nibblesmith_dsl::conv::{Filter, Geometry, Walk, positions};
 
-use super::call::{Call, Room, Split, cast, even_part, knob};
+use super::call::{Call, Room, Split, cast, even_part};
 use super::numbers::{Numbers, Sets};
 use super::patches::{Patch, Segment};
 use super::tiles::{Kind, Scales, Staged, Strips, Tiles, WIDTH, pair, quad};
@@ -63,18 +63,10 @@ impl Direct {
             (0..filter.groups).map(group).collect()
         })?;
         let slack = if filter.group_inputs.is_multiple_of(WIDTH) { 0 } else { WIDTH / per_word };
-        let cached = 4 * n * steps <= knob("CW", CACHED_WEIGHT_BYTES >> 10) << 10;
-        let most = if cached { knob("MC", MOST_COLUMNS) } else { knob("MCU", MOST_COLUMNS) };
-        let (stride, window) =
-            (steps + slack, even_part(n, most, if n > most { 64 } else { WIDTH }));
-        let rows = if cached {
-            (knob("SB", SUM_BYTES >> 10) << 10) / (4 * window)
-        } else {
-            knob("MR", MOST_ROWS)
-        };
-        let rows = rows
-            .min(knob("MR", MOST_ROWS))
-            .min((knob("BB", BAND_BYTES >> 10) << 10) / (4 * stride));
+        let window = even_part(n, MOST_COLUMNS, if n > MOST_COLUMNS { 64 } else { WIDTH });
+        let (stride, cached) = (steps + slack, 4 * n * steps <= CACHED_WEIGHT_BYTES);
+        let rows = if cached { SUM_BYTES / (4 * window) } else { MOST_ROWS };
+        let rows = rows.min(MOST_ROWS).min(BAND_BYTES / (4 * stride));
         let band = (rows / kind.height()).max(1) * kind.height();
         Ok(Self { parts, kind, channels_last, stride, band, window })
     }

@@ -46,19 +46,16 @@ enum Method {
 /// Whether such a convolution runs on the tiles of a matmul. Any other has nothing to tune.
 pub fn has_variants(signature: &Signature, isa: Isa, filter: &Filter) -> bool {
     // Up to this depth, a matmul spends more on its blocks and stages than its tiles save.
-    let shallow = if has_byte_products(isa) { call::knob("SHALLOW", 1 << 40) } else { 256 };
+    const SHALLOW: usize = 256;
     let is_quantized = signature.mode() == Mode::Quantized;
-    let has_better = filter.matrix()[1] <= shallow || suits_winograd(isa, filter);
+    // Tiles of byte products need neither, and win at every depth.
+    let has_better =
+        isa.has_byte_dot() || filter.matrix()[1] <= SHALLOW || suits_winograd(isa, filter);
     !(filter.transposed || filter.is_depthwise() || is_quantized && has_better)
 }
 
-/// Whether a matmul multiplies bytes twice as fast as `i16`.
-fn has_byte_products(isa: Isa) -> bool {
-    isa.has_byte_dot()
-}
-
 fn suits_winograd(isa: Isa, filter: &Filter) -> bool {
-    !has_byte_products(isa) && Winograd::suits(filter)
+    !isa.has_byte_dot() && Winograd::suits(filter)
 }
 
 impl Weights {

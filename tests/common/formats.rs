@@ -1,7 +1,7 @@
 //! Every built-in format, as data.
 #![allow(dead_code, reason = "each test uses a part")]
 
-use nibblesmith::internal::Quantizer;
+use nibblesmith::internal::{BlockFormat, Quantizer};
 use nibblesmith::{Result, Scheme, formats};
 
 type Weighted = fn(&[f32], [usize; 2], &[f32]) -> Result<Vec<u8>>;
@@ -12,6 +12,7 @@ pub struct Format {
     pub block: usize,
     pub block_bytes: usize,
     pub numerics: &'static str,
+    pub reader: BlockFormat,
     pub dequantize: fn(&[u8], [usize; 2]) -> Result<Vec<f32>>,
     pub quantize: fn(&[f32], [usize; 2]) -> Result<Vec<u8>>,
     pub quantize_weighted: Weighted,
@@ -36,6 +37,7 @@ pub const fn format<S: Scheme>(name: &'static str) -> Format {
         block: S::BLOCK,
         block_bytes: S::BLOCK_BYTES,
         numerics: S::NUMERICS,
+        reader: BlockFormat::of::<S>(),
         dequantize: S::dequantize,
         quantize: S::quantize,
         quantize_weighted: S::quantize_weighted,

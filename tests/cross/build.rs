@@ -14,8 +14,10 @@ pub struct Target {
 
 impl Target {
     pub fn is_installed(&self) -> bool {
-        let printed = rust("rustc").args(["--print", "target-libdir", "--target", self.triple]).output();
-        printed.is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
+        let printed =
+            rust("rustc").args(["--print", "target-libdir", "--target", self.triple]).output();
+        printed
+            .is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir())
     }
 
     /// The program, with `sample` as the source of that crate.
@@ -35,9 +37,15 @@ impl Target {
              [profile.dev.package.{name}]\nopt-level = 2\n\
              [profile.dev.package.sample]\nopt-level = {level}\n[workspace]\n"
         );
-        let inner = format!("[package]\nname = 'sample'\nedition = '2024'\n[dependencies]\nnibblesmith.path = {root:?}\n");
+        let inner = format!(
+            "[package]\nname = 'sample'\nedition = '2024'\n[dependencies]\nnibblesmith.path = {root:?}\n"
+        );
         fs::create_dir_all(folder.join("sample/src")).unwrap();
-        for (file, text) in [("Cargo.toml", &*manifest), ("sample/Cargo.toml", &inner), ("sample/src/lib.rs", sample)] {
+        for (file, text) in [
+            ("Cargo.toml", &*manifest),
+            ("sample/Cargo.toml", &inner),
+            ("sample/src/lib.rs", sample),
+        ] {
             if fs::read_to_string(folder.join(file)).ok().as_deref() != Some(text) {
                 fs::write(folder.join(file), text).unwrap();
             }
@@ -45,7 +53,9 @@ impl Target {
         // These versions are already downloaded.
         fs::copy(root.join("Cargo.lock"), folder.join("Cargo.lock")).unwrap();
         let mut cargo = rust("cargo");
-        cargo.args(["build", "--offline", "--quiet", "--target", triple, "--target-dir"]).arg(&shared);
+        cargo
+            .args(["build", "--offline", "--quiet", "--target", triple, "--target-dir"])
+            .arg(&shared);
         output(cargo.current_dir(&folder).env("RUSTFLAGS", format!("-D warnings {flags}")));
         let extension = if triple.starts_with("wasm") { "wasm" } else { "" };
         shared.join(triple).join("debug").join(name).with_extension(extension)
@@ -56,8 +66,12 @@ impl Target {
 fn rust(tool: &str) -> Command {
     let mut command = Command::new(tool);
     if let Some(prefix) = env::var_os("NIBBLESMITH_TEST_CROSS_RUST") {
-        let (first, others) = (Path::new(&prefix).join("bin"), env::var_os("PATH").unwrap_or_default());
-        command.env("PATH", env::join_paths([first].into_iter().chain(env::split_paths(&others))).unwrap());
+        let (first, others) =
+            (Path::new(&prefix).join("bin"), env::var_os("PATH").unwrap_or_default());
+        command.env(
+            "PATH",
+            env::join_paths([first].into_iter().chain(env::split_paths(&others))).unwrap(),
+        );
     }
     command
 }
@@ -65,7 +79,8 @@ fn rust(tool: &str) -> Command {
 /// What a command prints. It must succeed.
 pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
-    let [printed, errors] = [output.stdout, output.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
+    let [printed, errors] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8_lossy(&text).into_owned());
     assert!(output.status.success(), "{command:?}: {}\n{printed}{errors}", output.status);
     printed
 }

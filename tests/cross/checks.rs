@@ -41,9 +41,18 @@ pub fn derived() -> String {
     for spec in [Bytes::spec(), Pairs::spec(), Floats::spec(), &Convolution::specs()[0]] {
         check_menus(spec, rng);
     }
-    let results = [product::<Q4K, Bytes>(rng), product::<Iq4Nl, Pairs>(rng), product::<Q4_0, Floats>(rng), convolutions(rng)];
+    let results = [
+        product::<Q4K, Bytes>(rng),
+        product::<Iq4Nl, Pairs>(rng),
+        product::<Q4_0, Floats>(rng),
+        convolutions(rng),
+    ];
     let near_one = std::hint::black_box(1.0 + f32::EPSILON);
-    let rounding = if reference::fma(near_one, near_one, -(near_one * near_one)) != 0.0 { "fused" } else { "unfused" };
+    let rounding = if reference::fma(near_one, near_one, -(near_one * near_one)) != 0.0 {
+        "fused"
+    } else {
+        "unfused"
+    };
     format!("{} {rounding} {:016x}", active_isa().unwrap(), stable_hash(&format!("{results:?}")))
 }
 

@@ -33,7 +33,8 @@ fn aarch64() {
     }
     let sample = Sample::of(&[Isa::Neon, Isa::DotProd, Isa::I8mm]);
     let program = target.build(&sample.source());
-    for (cpu, isa) in [("cortex-a72", Isa::Neon), ("neoverse-n1", Isa::DotProd), ("max", Isa::I8mm)] {
+    for (cpu, isa) in [("cortex-a72", Isa::Neon), ("neoverse-n1", Isa::DotProd), ("max", Isa::I8mm)]
+    {
         let report = run(Command::new("qemu-aarch64").args(["-cpu", cpu]).arg(&program));
         check(&report, isa, true, sample.tiles_up_to(isa));
     }
@@ -83,11 +84,13 @@ static HERE: LazyLock<String> = LazyLock::new(checks::derived);
 /// Prints what `older_x86_64` looks for.
 #[test]
 fn this_machine() {
+    assert_eq!(HERE.split(' ').nth(1), Some("fused"));
     println!("|{} 0|", *HERE);
 }
 
 fn has(programs: &[&str], target: Option<&Target>) -> bool {
-    let program = programs.iter().find(|name| Command::new(name).arg("--version").output().is_err());
+    let program =
+        programs.iter().find(|name| Command::new(name).arg("--version").output().is_err());
     let missing = program.copied().or(target.filter(|it| !it.is_installed()).map(|it| it.triple));
     missing.inspect(|name| skip::skip(format_args!("{name} is not installed"))).is_none()
 }

@@ -20,12 +20,15 @@ impl Sample {
     pub fn of(sets: &[Isa]) -> Self {
         let seeds = signatures::seeds(0..10);
         let rng = &mut Rng::with_seed(seeds.start);
-        let mut all = [signatures::edges(), signatures::edges_of_pairs(), signatures::small_floats()].concat();
+        let mut all =
+            [signatures::edges(), signatures::edges_of_pairs(), signatures::small_floats()]
+                .concat();
         all.extend(seeds.map(|seed| signatures::random(seed, &mut Rng::with_seed(seed))));
         for format in formats::FORMATS {
             let (numerics, group): (Numerics, _) = (format.numerics.parse().unwrap(), format.block);
             if all.iter().all(|signature| *signature.numerics() != numerics) {
-                let modes = [Mode::I8 { group }, Mode::I8 { group }, Mode::I16 { group }, Mode::F32];
+                let modes =
+                    [Mode::I8 { group }, Mode::I8 { group }, Mode::I16 { group }, Mode::F32];
                 let drawn = Signature::new(numerics.clone(), rng.choice(modes).unwrap());
                 all.push(drawn.or_else(|_| Signature::new(numerics, Mode::F32)).unwrap());
             }
@@ -49,7 +52,12 @@ impl Sample {
             let entry = |&tile: &Tile| format!("(\"{tile}\", {}),", code.routines(tile));
             let entries: String = tiles.iter().map(entry).collect();
             let table = format!("pub const TILES: &[(&str, Routines)] = &[{entries}];");
-            writeln!(modules, "mod code_{index} {{\nuse super::Routines;\n{table}\n{}}}", code.modules()).unwrap();
+            writeln!(
+                modules,
+                "mod code_{index} {{\nuse super::Routines;\n{table}\n{}}}",
+                code.modules()
+            )
+            .unwrap();
             writeln!(kernels, "(\"{signature}\", code_{index}::TILES),").unwrap();
         }
         format!(

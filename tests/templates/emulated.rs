@@ -27,8 +27,9 @@ fn dpbusd(sum: i32, unsigned: i32, signed: i32) -> i32 {
     products.fold(sum, |sum, (u, s)| sum.wrapping_add(u as i32 * s as i8 as i32))
 }
 
-fn dpwssd(sum: i32, a: i32, b: i32) -> i32 {
-    sum.wrapping_add(a as i16 as i32 * b as i16 as i32).wrapping_add((a >> 16) * (b >> 16))
+fn dpwssds(sum: i32, a: i32, b: i32) -> i32 {
+    let exact = sum as i64 + a as i16 as i64 * b as i16 as i64 + (a >> 16) as i64 * (b >> 16) as i64;
+    exact.clamp(i32::MIN.into(), i32::MAX.into()) as i32
 }
 
 fn narrow(op: fn(i32, i32, i32) -> i32, operands: [__m256i; 3]) -> __m256i {
@@ -37,9 +38,9 @@ fn narrow(op: fn(i32, i32, i32) -> i32, operands: [__m256i; 3]) -> __m256i {
 }
 
 pub fn _mm256_dpbusd_avx_epi32(s: __m256i, a: __m256i, b: __m256i) -> __m256i { narrow(dpbusd, [s, a, b]) }
-pub fn _mm256_dpwssd_avx_epi32(s: __m256i, a: __m256i, b: __m256i) -> __m256i { narrow(dpwssd, [s, a, b]) }
+pub fn _mm256_dpwssds_avx_epi32(s: __m256i, a: __m256i, b: __m256i) -> __m256i { narrow(dpwssds, [s, a, b]) }
 pub fn _mm512_dpbusd_epi32(s: __m512i, a: __m512i, b: __m512i) -> __m512i { ints(|i| dpbusd(s.0[i], a.0[i], b.0[i])) }
-pub fn _mm512_dpwssd_epi32(s: __m512i, a: __m512i, b: __m512i) -> __m512i { ints(|i| dpwssd(s.0[i], a.0[i], b.0[i])) }
+pub fn _mm512_dpwssds_epi32(s: __m512i, a: __m512i, b: __m512i) -> __m512i { ints(|i| dpwssds(s.0[i], a.0[i], b.0[i])) }
 
 pub fn _mm512_set1_epi8(x: i8) -> __m512i { cast([x; 64]) }
 pub fn _mm512_set1_epi32(x: i32) -> __m512i { ints(|_| x) }
@@ -94,3 +95,30 @@ pub fn _mm512_add_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] + b.0[i
 pub fn _mm512_sub_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] - b.0[i]) }
 pub fn _mm512_mul_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] * b.0[i]) }
 pub fn _mm512_fmadd_ps(a: __m512, b: __m512, c: __m512) -> __m512 { floats(|i| a.0[i].mul_add(b.0[i], c.0[i])) }
+
+pub fn _mm512_set1_epi64(x: i64) -> __m512i { cast([x; 8]) }
+pub fn _mm512_setr_epi32(a: i32, b: i32, c: i32, d: i32, e: i32, f: i32, g: i32, h: i32, i: i32, j: i32, k: i32, l: i32, m: i32, n: i32, o: i32, p: i32) -> __m512i {
+    __m512i([a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p])
+}
+pub fn _mm512_castsi256_si512(low: __m256i) -> __m512i { cast([low; 2]) }
+pub fn _mm512_inserti64x4<const HALF: usize>(v: __m512i, half: __m256i) -> __m512i {
+    let mut halves: [__m256i; 2] = cast(v);
+    halves[HALF] = half;
+    cast(halves)
+}
+pub fn _mm512_test_epi8_mask(a: __m512i, b: __m512i) -> u64 {
+    bytes(_mm512_and_si512(a, b)).iter().rfold(0, |mask, byte| mask << 1 | u64::from(*byte != 0))
+}
+pub fn _mm512_mask_blend_epi8(mask: u64, a: __m512i, b: __m512i) -> __m512i {
+    let both = [bytes(a), bytes(b)];
+    cast(from_fn::<u8, 64, _>(|i| both[(mask >> i & 1) as usize][i]))
+}
+pub fn _mm512_permutexvar_epi8(order: __m512i, v: __m512i) -> __m512i { _mm512_permutex2var_epi8(v, order, v) }
+pub fn _mm512_permutex2var_epi8(a: __m512i, order: __m512i, b: __m512i) -> __m512i {
+    let both: [u8; 128] = cast([a, b]);
+    cast(bytes(order).map(|index| both[index as usize % 128]))
+}
+pub fn _mm512_multishift_epi64_epi8(offsets: __m512i, v: __m512i) -> __m512i {
+    let (offsets, words) = (bytes(offsets), cast::<_, [u64; 8]>(v));
+    cast(from_fn::<u8, 64, _>(|i| words[i / 8].rotate_right(offsets[i].into()) as u8))
+}

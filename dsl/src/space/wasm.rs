@@ -11,5 +11,9 @@ pub(super) const LIMITS: (&[usize], usize) = (&[1, 2, 3, 4], 16);
 pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let variant = |m, expanded, depth| Variant { tile: Tile { isa, m, n: PANEL, expanded }, depth };
     let depth = if signature.mode() == Mode::F32 { 256 } else { 512 };
-    vec![(1, variant(1, false, 4096)), (4, variant(2, false, 4096)), (usize::MAX, variant(2, true, depth))]
+    vec![
+        (1, variant(1, false, 4096)),
+        (4, variant(2, false, 4096)),
+        (usize::MAX, variant(2, true, depth)),
+    ]
 }

@@ -32,11 +32,13 @@ context! {
 }
 
 /// The sets with tiles of their own. Any other uses those of one that it includes.
-pub const SETS: [Isa; 6] = [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni, Isa::Neon, Isa::Simd128];
+pub const SETS: [Isa; 6] =
+    [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni, Isa::Neon, Isa::Simd128];
 
 /// A module for each of [`SETS`], named after it.
 pub fn modules() -> String {
-    let module = |isa: Isa| format!("{}mod {isa} {{\nuse super::Job;\n{}}}\n", only_on(isa), source(isa));
+    let module =
+        |isa: Isa| format!("{}mod {isa} {{\nuse super::Job;\n{}}}\n", only_on(isa), source(isa));
     SETS.map(module).concat()
 }
 

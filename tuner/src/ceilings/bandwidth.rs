@@ -5,27 +5,41 @@ use std::io;
 
 use super::together;
 
-/// GB/s with the best of several ways to read, so that the bound is not an easy one. Each way
-/// counts with the median of `passes`, which is odd.
-pub fn measure(bytes: usize, threads: usize, passes: usize) -> io::Result<f64> {
-    let mut memory = memmap2::MmapMut::map_anon(bytes)?;
-    #[cfg(target_os = "linux")]
-    memory.advise(memmap2::Advice::HugePage).ok();
-    memory.fill(1);
-    let share = bytes / threads;
-    let median_seconds = |(streams, ahead)| {
-        let read_share = |thread: usize| {
-            black_box(read(&memory[thread * share..][..share], streams, ahead));
+pub struct Memory(memmap2::MmapMut);
+
+/// The places that a loop reads at once, and the bytes that it prefetches ahead.
+pub type Way = (usize, usize);
+
+impl Memory {
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let mut memory = memmap2::MmapMut::map_anon(bytes)?;
+        #[cfg(target_os = "linux")]
+        memory.advise(memmap2::Advice::HugePage).ok();
+        memory.fill(1);
+        Ok(Self(memory))
+    }
+
+    /// The best of several ways to read, so that the bound is not an easy one, and its GB/s. Each
+    /// way counts with the median of `passes`, which is odd.
+    pub fn fastest(&self, threads: usize, passes: usize) -> (Way, f64) {
+        let median = |way| {
+            let mut speeds = Vec::from_iter((0..passes).map(|_| self.gb_per_s(way, threads)));
+            speeds.sort_by(f64::total_cmp);
+            (way, speeds[passes / 2])
         };
-        let mut seconds =
-            Vec::from_iter((0..passes).map(|_| together::seconds(threads, read_share)));
-        seconds.sort_by(f64::total_cmp);
-        seconds[passes / 2]
-    };
-    let ways = [1, 2, 4]
-        .into_iter()
-        .flat_map(|streams| [0, 1024, 2048, 8192].map(|ahead| (streams, ahead)));
-    Ok(bytes as f64 / ways.map(median_seconds).fold(f64::INFINITY, f64::min) / 1e9)
+        let ways = [1, 2, 4]
+            .into_iter()
+            .flat_map(|streams| [0, 1024, 2048, 8192].map(|ahead| (streams, ahead)));
+        ways.map(median).max_by(|a, b| a.1.total_cmp(&b.1)).expect("there are ways")
+    }
+
+    pub fn gb_per_s(&self, (streams, ahead): Way, threads: usize) -> f64 {
+        let share = self.0.len() / threads;
+        let read_share = |thread: usize| {
+            black_box(read(&self.0[thread * share..][..share], streams, ahead));
+        };
+        self.0.len() as f64 / together::seconds(threads, read_share) / 1e9
+    }
 }
 
 /// Touches every cache line, in `streams` places at once, prefetching `ahead` bytes. It is

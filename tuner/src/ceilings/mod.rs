@@ -56,12 +56,14 @@ fn read_bandwidth(threads: usize) -> Option<f64> {
     let warn = |error: &_| {
         console::note(format_args!("warning: cannot measure the memory's bandwidth: {error}"))
     };
-    bandwidth::measure(bytes as usize, threads, 1).inspect_err(warn).ok()
+    Some(bandwidth::Memory::new(bytes as usize).inspect_err(warn).ok()?.fastest(threads, 1).1)
 }
 
 #[cfg(target_arch = "x86_64")]
 fn peaks(set: Set, threads: usize) -> Vec<(&'static str, f64)> {
-    if let Set::Cpu(isa) = set { peak::measure(isa, threads) } else { Vec::new() }
+    let Set::Cpu(isa) = set else { return Vec::new() };
+    let speeds = peak::Peak::of(isa).into_iter().flatten().map(|peak| peak.gflops(threads));
+    ["i8", "f32"].into_iter().zip(speeds).collect()
 }
 
 /// No roof is better than one that is too low, as a loop in plain Rust would give.

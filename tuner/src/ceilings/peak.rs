@@ -14,8 +14,9 @@ const SUMS: usize = 12;
 const TURNS: usize = 1 << 20;
 const PASSES: usize = 5;
 
-/// A loop, and the products that one step of it adds up.
-type Loop = (unsafe fn(), usize);
+/// A loop that this processor can run, and the products that one step of it adds up.
+#[derive(Clone, Copy)]
+pub struct Peak(unsafe fn(), usize);
 
 /// Declares a function that runs a step on each of the registers 0 to 11, `TURNS` times.
 macro_rules! multiply_adds {
@@ -51,24 +52,25 @@ multiply_adds!(avxvnni_i8: r"{{vex}} vpdpbusd ymm\sum, ymm14, ymm15");
 multiply_adds!(avx512_i8: r"vpdpbusd zmm\sum, zmm14, zmm15");
 multiply_adds!(avx512_f32: r"vfmadd231ps zmm\sum, zmm14, zmm15");
 
-/// GFLOP/s for each type of activations. A set without loops of its own, such as `portable`, is
-/// held to the best that has them.
-pub fn measure(isa: Isa, threads: usize) -> Vec<(&'static str, f64)> {
-    let sets: [(Isa, [Loop; 2]); 3] = [
-        (Isa::Avx2, [(avx2_i8, 32), (avx2_f32, 8)]),
-        (Isa::AvxVnni, [(avxvnni_i8, 32), (avx2_f32, 8)]),
-        (Isa::Avx512Vnni, [(avx512_i8, 64), (avx512_f32, 16)]),
-    ];
-    let isa = if isa.is_avx512() { Isa::Avx512Vnni } else { isa };
-    let usable = sets.into_iter().filter(|(set, _)| missing_features(*set).is_empty());
-    let Some((_, loops)) = usable.max_by_key(|(set, _)| (*set == isa, *set)) else {
-        return Vec::new();
-    };
-    let gflops = |(run, products): Loop| {
-        // SAFETY: the set's features were detected.
+impl Peak {
+    /// For `i8` and for `f32` activations. A set without loops of its own, such as `portable`, is
+    /// held to the best that has them.
+    pub fn of(isa: Isa) -> Option<[Self; 2]> {
+        let sets = [
+            (Isa::Avx2, [Self(avx2_i8, 32), Self(avx2_f32, 8)]),
+            (Isa::AvxVnni, [Self(avxvnni_i8, 32), Self(avx2_f32, 8)]),
+            (Isa::Avx512Vnni, [Self(avx512_i8, 64), Self(avx512_f32, 16)]),
+        ];
+        let isa = if isa.is_avx512() { Isa::Avx512Vnni } else { isa };
+        let usable = sets.into_iter().filter(|(set, _)| missing_features(*set).is_empty());
+        Some(usable.max_by_key(|(set, _)| (*set == isa, *set))?.1)
+    }
+
+    pub fn gflops(self, threads: usize) -> f64 {
+        let Self(run, products) = self;
+        // SAFETY: `of` detected the set's features.
         let passes = (0..PASSES).map(|_| together::seconds(threads, |_| unsafe { run() }));
         2e-9 * (threads * TURNS * SUMS) as f64 * products as f64
             / passes.fold(f64::INFINITY, f64::min)
-    };
-    ["i8", "f32"].into_iter().zip(loops.map(gflops)).collect()
+    }
 }

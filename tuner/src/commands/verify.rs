@@ -32,8 +32,11 @@ struct Line<'a> {
 
 pub fn run(arguments: &Verify) -> Result<()> {
     let Verify { selection, running, .. } = arguments;
-    let isas =
-        if selection.isas.is_empty() { Isa::native().collect() } else { machine::isas(&selection.isas)? };
+    let isas = if selection.isas.is_empty() {
+        Isa::native().collect()
+    } else {
+        machine::isas(&selection.isas)?
+    };
     let threads = if running.threads.is_empty() { &DEFAULT_THREADS[..] } else { &running.threads };
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::All)?;
