@@ -548,22 +548,6 @@ fn round_to_fp8<const MANTISSA: i32, const BIAS: i32>(v: [Floats; PARTS]) -> Cod
     unmix(_mm256_or_si256(magnitudes, _mm256_and_si256(_mm256_packs_epi16(signs[0], signs[1]), _mm256_set1_epi8(i8::MIN))))
 }
 
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn pack_4(bytes: Codes) -> __m128i {
-    let pairs = _mm256_maddubs_epi16(_mm256_and_si256(bytes, _mm256_set1_epi8(15)), _mm256_set1_epi16(0x1001));
-    _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256::<1>(pairs))
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn pack_2(bytes: Codes) -> i64 {
-    let pairs = _mm256_maddubs_epi16(_mm256_and_si256(bytes, _mm256_set1_epi8(3)), _mm256_set1_epi16(0x0401));
-    let quads = _mm256_madd_epi16(pairs, splat_code(0x0010_0001));
-    let quads = _mm_packus_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256::<1>(quads));
-    _mm_cvtsi128_si64(_mm_packus_epi16(quads, quads))
-}
-
 /// Moves each lane's field of `word` to the top of the lane.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
@@ -782,4 +766,20 @@ fn to_bf16(v: [Floats; PARTS]) -> [Codes; 2] {
         }
     }
     unsigned_halves(halves)
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn pack_4(bytes: __m256i) -> __m128i {
+    let pairs = _mm256_maddubs_epi16(_mm256_and_si256(bytes, _mm256_set1_epi8(15)), _mm256_set1_epi16(0x1001));
+    _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256::<1>(pairs))
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn pack_2(bytes: __m256i) -> i64 {
+    let pairs = _mm256_maddubs_epi16(_mm256_and_si256(bytes, _mm256_set1_epi8(3)), _mm256_set1_epi16(0x0401));
+    let quads = _mm256_madd_epi16(pairs, _mm256_set1_epi32(0x0010_0001));
+    let quads = _mm_packus_epi32(_mm256_castsi256_si128(quads), _mm256_extracti128_si256::<1>(quads));
+    _mm_cvtsi128_si64(_mm_packus_epi16(quads, quads))
 }

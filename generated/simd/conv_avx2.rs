@@ -11,18 +11,18 @@ const LANES: usize = 8;
 /// # Safety
 /// The CPU has this instruction set, and `job` keeps the promises of its fields.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub unsafe extern "C" fn pairs(job: &Job) {
+pub unsafe extern "C" fn integers(job: &Job) {
     let mut vector = 0;
     while job.vectors - vector >= 2 {
         let mut row = 0;
         while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
-            unsafe { pairs_4x2(job, row, vector) };
+            unsafe { integers_4x2(job, row, vector) };
             row += 4;
         }
         while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
-            unsafe { pairs_1x2(job, row, vector) };
+            unsafe { integers_1x2(job, row, vector) };
             row += 1;
         }
         vector += 2;
@@ -31,12 +31,12 @@ pub unsafe extern "C" fn pairs(job: &Job) {
         let mut row = 0;
         while job.rows - row >= 4 {
             // SAFETY: the job has these rows and vectors.
-            unsafe { pairs_4x1(job, row, vector) };
+            unsafe { integers_4x1(job, row, vector) };
             row += 4;
         }
         while job.rows - row >= 1 {
             // SAFETY: the job has these rows and vectors.
-            unsafe { pairs_1x1(job, row, vector) };
+            unsafe { integers_1x1(job, row, vector) };
             row += 1;
         }
         vector += 1;
@@ -51,37 +51,38 @@ pub unsafe extern "C" fn pairs(job: &Job) {
 /// ```
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn pairs_4x2(job: &Job, row: usize, vector: usize) {
+unsafe fn integers_4x2(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat(0);
-    let mut y0_1 = splat(0);
-    let mut y1_0 = splat(0);
-    let mut y1_1 = splat(0);
-    let mut y2_0 = splat(0);
-    let mut y2_1 = splat(0);
-    let mut y3_0 = splat(0);
-    let mut y3_1 = splat(0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat(0);
+        let mut y0_1 = splat(0);
+        let mut y1_0 = splat(0);
+        let mut y1_1 = splat(0);
+        let mut y2_0 = splat(0);
+        let mut y2_1 = splat(0);
+        let mut y3_0 = splat(0);
+        let mut y3_1 = splat(0);
         // The next strip arrives a quarter at a time, while four tiles multiply by this one.
-        let next = w.add(2 * steps).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 16);
+        let next = w.wrapping_add(2 * w_stride).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 16);
         for step in 0..steps {
             prefetch(next.wrapping_add(step * 16));
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load(&*w);
-            let w1 = load(&*w.add(steps));
-            let a = splat(*x as i32);
+            let w1 = load(&*w.add(w_stride));
+            let a = splat(x.read_unaligned() as i32);
             let products = in_order(times(w0, a), times(w1, a));
             [y0_0, y0_1] = in_order(add(y0_0, products[0]), add(y0_1, products[1]));
-            let a = splat(*x.add(x_stride) as i32);
+            let a = splat(x.add(x_stride).read_unaligned() as i32);
             let products = in_order(times(w0, a), times(w1, a));
             [y1_0, y1_1] = in_order(add(y1_0, products[0]), add(y1_1, products[1]));
-            let a = splat(*x.add(2 * x_stride) as i32);
+            let a = splat(x.add(2 * x_stride).read_unaligned() as i32);
             let products = in_order(times(w0, a), times(w1, a));
             [y2_0, y2_1] = in_order(add(y2_0, products[0]), add(y2_1, products[1]));
-            let a = splat(*x.add(3 * x_stride) as i32);
+            let a = splat(x.add(3 * x_stride).read_unaligned() as i32);
             let products = in_order(times(w0, a), times(w1, a));
             [y3_0, y3_1] = in_order(add(y3_0, products[0]), add(y3_1, products[1]));
         }
@@ -118,19 +119,20 @@ unsafe fn pairs_4x2(job: &Job, row: usize, vector: usize) {
 /// ```
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn pairs_1x2(job: &Job, row: usize, vector: usize) {
+unsafe fn integers_1x2(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat(0);
-    let mut y0_1 = splat(0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat(0);
+        let mut y0_1 = splat(0);
         for step in 0..steps {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load(&*w);
-            let w1 = load(&*w.add(steps));
-            let a = splat(*x as i32);
+            let w1 = load(&*w.add(w_stride));
+            let a = splat(x.read_unaligned() as i32);
             let products = in_order(times(w0, a), times(w1, a));
             [y0_0, y0_1] = in_order(add(y0_0, products[0]), add(y0_1, products[1]));
         }
@@ -158,29 +160,30 @@ unsafe fn pairs_1x2(job: &Job, row: usize, vector: usize) {
 /// ```
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn pairs_4x1(job: &Job, row: usize, vector: usize) {
+unsafe fn integers_4x1(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat(0);
-    let mut y1_0 = splat(0);
-    let mut y2_0 = splat(0);
-    let mut y3_0 = splat(0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat(0);
+        let mut y1_0 = splat(0);
+        let mut y2_0 = splat(0);
+        let mut y3_0 = splat(0);
         // The next strip arrives a quarter at a time, while four tiles multiply by this one.
-        let next = w.add(1 * steps).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 8);
+        let next = w.wrapping_add(1 * w_stride).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 8);
         for step in 0..steps {
             prefetch(next.wrapping_add(step * 8));
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load(&*w);
-            let a = splat(*x as i32);
+            let a = splat(x.read_unaligned() as i32);
             y0_0 = dot_pairs(y0_0, w0, a);
-            let a = splat(*x.add(x_stride) as i32);
+            let a = splat(x.add(x_stride).read_unaligned() as i32);
             y1_0 = dot_pairs(y1_0, w0, a);
-            let a = splat(*x.add(2 * x_stride) as i32);
+            let a = splat(x.add(2 * x_stride).read_unaligned() as i32);
             y2_0 = dot_pairs(y2_0, w0, a);
-            let a = splat(*x.add(3 * x_stride) as i32);
+            let a = splat(x.add(3 * x_stride).read_unaligned() as i32);
             y3_0 = dot_pairs(y3_0, w0, a);
         }
         let y = job.y.add(row * y_stride + vector * LANES);
@@ -207,17 +210,18 @@ unsafe fn pairs_4x1(job: &Job, row: usize, vector: usize) {
 /// ```
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn pairs_1x1(job: &Job, row: usize, vector: usize) {
+unsafe fn integers_1x1(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat(0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat(0);
         for step in 0..steps {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load(&*w);
-            let a = splat(*x as i32);
+            let a = splat(x.read_unaligned() as i32);
             y0_0 = dot_pairs(y0_0, w0, a);
         }
         let y = job.y.add(row * y_stride + vector * LANES);
@@ -280,22 +284,23 @@ pub unsafe extern "C" fn floats(job: &Job) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_4x2(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
-    let mut y0_1 = splat_float(0.0);
-    let mut y1_0 = splat_float(0.0);
-    let mut y1_1 = splat_float(0.0);
-    let mut y2_0 = splat_float(0.0);
-    let mut y2_1 = splat_float(0.0);
-    let mut y3_0 = splat_float(0.0);
-    let mut y3_1 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
+        let mut y0_1 = splat_float(0.0);
+        let mut y1_0 = splat_float(0.0);
+        let mut y1_1 = splat_float(0.0);
+        let mut y2_0 = splat_float(0.0);
+        let mut y2_1 = splat_float(0.0);
+        let mut y3_0 = splat_float(0.0);
+        let mut y3_1 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load_f32(&*w);
-            let w1 = load_f32(&*w.add(steps));
+            let w1 = load_f32(&*w.add(w_stride));
             let a = splat_float(f32::from_bits(*x));
             y0_0 = fma(w0, a, y0_0);
             y0_1 = fma(w1, a, y0_1);
@@ -344,16 +349,17 @@ unsafe fn floats_4x2(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_1x2(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
-    let mut y0_1 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
+        let mut y0_1 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load_f32(&*w);
-            let w1 = load_f32(&*w.add(steps));
+            let w1 = load_f32(&*w.add(w_stride));
             let a = splat_float(f32::from_bits(*x));
             y0_0 = fma(w0, a, y0_0);
             y0_1 = fma(w1, a, y0_1);
@@ -384,14 +390,15 @@ unsafe fn floats_1x2(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_4x1(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
-    let mut y1_0 = splat_float(0.0);
-    let mut y2_0 = splat_float(0.0);
-    let mut y3_0 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
+        let mut y1_0 = splat_float(0.0);
+        let mut y2_0 = splat_float(0.0);
+        let mut y3_0 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load_f32(&*w);
@@ -430,11 +437,12 @@ unsafe fn floats_4x1(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_1x1(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load_f32(&*w);
@@ -501,22 +509,23 @@ pub unsafe extern "C" fn depthwise(job: &Job) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_4x2(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
-    let mut y0_1 = splat_float(0.0);
-    let mut y1_0 = splat_float(0.0);
-    let mut y1_1 = splat_float(0.0);
-    let mut y2_0 = splat_float(0.0);
-    let mut y2_1 = splat_float(0.0);
-    let mut y3_0 = splat_float(0.0);
-    let mut y3_1 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride + vector * LANES);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
+        let mut y0_1 = splat_float(0.0);
+        let mut y1_0 = splat_float(0.0);
+        let mut y1_1 = splat_float(0.0);
+        let mut y2_0 = splat_float(0.0);
+        let mut y2_1 = splat_float(0.0);
+        let mut y3_0 = splat_float(0.0);
+        let mut y3_1 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);
-            let w1 = load_f32(&*w.add(steps));
+            let w1 = load_f32(&*w.add(w_stride));
             let a = &*x.cast::<[[u32; LANES]; 2]>();
             y0_0 = fma(w0, load_f32(&a[0]), y0_0);
             y0_1 = fma(w1, load_f32(&a[1]), y0_1);
@@ -565,16 +574,17 @@ unsafe fn depthwise_4x2(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_1x2(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
-    let mut y0_1 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride + vector * LANES);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
+        let mut y0_1 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);
-            let w1 = load_f32(&*w.add(steps));
+            let w1 = load_f32(&*w.add(w_stride));
             let a = &*x.cast::<[[u32; LANES]; 2]>();
             y0_0 = fma(w0, load_f32(&a[0]), y0_0);
             y0_1 = fma(w1, load_f32(&a[1]), y0_1);
@@ -605,14 +615,15 @@ unsafe fn depthwise_1x2(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_4x1(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
-    let mut y1_0 = splat_float(0.0);
-    let mut y2_0 = splat_float(0.0);
-    let mut y3_0 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride + vector * LANES);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
+        let mut y1_0 = splat_float(0.0);
+        let mut y2_0 = splat_float(0.0);
+        let mut y3_0 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);
@@ -651,11 +662,12 @@ unsafe fn depthwise_4x1(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_1x1(job: &Job, row: usize, vector: usize) {
     let &Job { x_stride, steps, y_stride, .. } = job;
-    let mut y0_0 = splat_float(0.0);
     // SAFETY: the caller vouches for every pointer.
     unsafe {
         let x = job.x.add(row * x_stride + vector * LANES);
-        let w = job.weights.cast::<[u32; LANES]>().add(vector * steps);
+        let w_stride = steps;
+        let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
+        let mut y0_0 = splat_float(0.0);
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);

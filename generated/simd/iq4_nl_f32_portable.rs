@@ -406,5 +406,17 @@ fn mul_floats(a: Floats, b: Floats) -> Floats {
 
 #[inline(never)]
 fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
-    lanes(|i| a[i].mul_add(b[i], c[i]))
+    lanes(|i| scalar_fma(a[i], b[i], c[i]))
+}
+
+/// WebAssembly rounds twice, unless the build has relaxed SIMD and the engine fuses.
+#[inline]
+fn scalar_fma(a: f32, b: f32, c: f32) -> f32 {
+    #[cfg(target_feature = "relaxed-simd")]
+    return {
+        use core::arch::wasm32::{f32x4_extract_lane, f32x4_relaxed_madd, f32x4_splat};
+        f32x4_extract_lane::<0>(f32x4_relaxed_madd(f32x4_splat(a), f32x4_splat(b), f32x4_splat(c)))
+    };
+    #[cfg(not(target_feature = "relaxed-simd"))]
+    if cfg!(target_arch = "wasm32") { a * b + c } else { a.mul_add(b, c) }
 }

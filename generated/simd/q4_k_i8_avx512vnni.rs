@@ -504,7 +504,8 @@ fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
-    _mm512_dpwssd_epi32(sum, a, b)
+    // No sum overflows. LLVM would split the form that wraps into two instructions.
+    _mm512_dpwssds_epi32(sum, a, b)
 }
 
 #[inline]

@@ -125,11 +125,8 @@ impl Split {
         let tasks = if threads == 1 { 1 } else { worthwhile.clamp(1, threads * TASKS_PER_THREAD) };
         // Each band reads all its weights again, and each share gathers its patches again.
         // So the longer side is cut first.
-        let shares = if columns > rows {
-            tasks.min(2 * threads).min(columns.div_ceil(unit))
-        } else {
-            1
-        };
+        let shares =
+            if columns > rows { tasks.min(2 * threads).min(columns.div_ceil(unit)) } else { 1 };
         let bands = rows.div_ceil(most_rows).max(if shares < threads {
             tasks.min(rows / (4 * height))
         } else {

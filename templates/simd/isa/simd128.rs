@@ -200,5 +200,5 @@ fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     #[cfg(target_feature = "relaxed-simd")]
     return f32x4_relaxed_madd(a, b, c);
     #[cfg(not(target_feature = "relaxed-simd"))]
-    add_floats(mul_floats(a, b), c)
+    f32x4_add(f32x4_mul(a, b), c)
 }
