@@ -32,7 +32,7 @@ fn main() -> Result<()> {
          Written by `NIBBLESMITH_THREADS=1 cargo bench --bench costs` on {} ({}).\n\n\
          Packing is of a {SHAPE:?} matrix on one thread, counted in the file's bytes, page faults included\n\
          (but not those of a virtual machine's host, since each matrix is freed before the next). Build\n\
-         time is what a second kernel adds to the release build of a small program, with all four instruction\n\
+         time is what a second kernel adds to the release build of a small program, with all instruction\n\
          sets and no lock file. Both are medians.\n\n\
          | format | packed size / file | packing, GB/s | build with `i8`, s | build with `f32`, s |\n|---|--:|--:|--:|--:|\n",
         device().name,

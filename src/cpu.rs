@@ -110,8 +110,8 @@ mod tests {
         let processors = [
             ("Ivy Bridge", "f16c".into(), Isa::Portable),
             ("Knights Mill", "avx2 fma f16c avx512f".into(), Isa::Avx2),
-            ("Skylake", skylake.into(), Isa::Avx2),
-            ("Cannon Lake", format!("{skylake} avx512vbmi"), Isa::Avx2),
+            ("Skylake", skylake.into(), Isa::Avx512),
+            ("Cannon Lake", format!("{skylake} avx512vbmi"), Isa::Avx512),
             ("Cascade Lake", format!("{skylake} avx512vnni"), Isa::Avx512Vnni),
             ("Ice Lake", format!("{skylake} avx512vnni avx512vbmi gfni"), Isa::Avx512Vbmi),
             ("Alder Lake", "avx2 fma f16c avxvnni gfni".into(), Isa::AvxVnni),

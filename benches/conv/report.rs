@@ -13,7 +13,7 @@ use super::{Result, Row, Table, median};
 const COLOURS: [RGBColor; 2] = [RGBColor(0, 114, 178), RGBColor(230, 159, 0)];
 
 const SATURATES: &str =
-    "On AVX2, oneDNN saturates sums of products at 16 bits, where ours are exact.";
+    "Without VNNI, oneDNN saturates sums of products at 16 bits, where ours are exact.";
 
 impl Row {
     fn ratio(&self) -> f64 {
@@ -39,7 +39,7 @@ pub fn page(tables: &[Table], peer: &str, overhead: f64, rounds: usize) -> Resul
         device().name,
         device().microarchitecture
     );
-    if isa == Isa::Avx2 {
+    if saturates(isa) {
         writeln!(page, "\n{SATURATES}\nIts inner loop so takes three instructions for our four.")?;
     }
     writeln!(page, "\n| layers | threads | geometric mean | lowest |\n|---|--:|--:|--:|")?;
@@ -70,12 +70,16 @@ pub fn page(tables: &[Table], peer: &str, overhead: f64, rounds: usize) -> Resul
     Ok(page)
 }
 
+fn saturates(isa: Isa) -> bool {
+    matches!(isa, Isa::Avx2 | Isa::Avx512)
+}
+
 pub fn plot(tables: &[Table], path: &Path) -> Result<()> {
     let root = SVGBackend::new(path, (1060, 760)).into_drawing_area();
     root.fill(&WHITE)?;
     let title = format!("{} ({}), {}", device().name, device().microarchitecture, active_isa()?);
     let mut area = root.titled(&title, ("sans-serif", 19))?;
-    if active_isa()? == Isa::Avx2 {
+    if saturates(active_isa()?) {
         area = area.titled(SATURATES, ("sans-serif", 15))?;
     }
     let networks = tables.iter().filter(|table| table.threads == 1);

@@ -12,7 +12,9 @@ pub enum Isa {
     Avx2,
     /// AVX2 with the 256-bit byte dot product.
     AvxVnni,
-    /// AVX-512 F, BW, VL and VNNI.
+    /// AVX-512 F, BW and VL.
+    Avx512,
+    /// Those with the byte dot product.
     Avx512Vnni,
     /// Those with VBMI and GFNI, which permute bytes and their bits.
     Avx512Vbmi,
@@ -30,10 +32,11 @@ pub enum Isa {
 
 impl Isa {
     /// Every set, and of each architecture the slowest first.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Portable,
         Self::Avx2,
         Self::AvxVnni,
+        Self::Avx512,
         Self::Avx512Vnni,
         Self::Avx512Vbmi,
         Self::Neon,
@@ -61,6 +64,7 @@ impl Isa {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avxvnni",
+            Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512vnni",
             Self::Avx512Vbmi => "avx512vbmi",
             Self::Neon => "neon",
@@ -75,7 +79,9 @@ impl Isa {
     pub fn architecture(self) -> Option<&'static str> {
         match self {
             Self::Portable => None,
-            Self::Avx2 | Self::AvxVnni | Self::Avx512Vnni | Self::Avx512Vbmi => Some("x86_64"),
+            Self::Avx2 | Self::AvxVnni | Self::Avx512 | Self::Avx512Vnni | Self::Avx512Vbmi => {
+                Some("x86_64")
+            }
             Self::Neon | Self::DotProd | Self::I8mm => Some("aarch64"),
             Self::Simd128 | Self::RelaxedSimd => Some("wasm32"),
         }
@@ -87,6 +93,7 @@ impl Isa {
             Self::Portable => &[],
             Self::Avx2 => &["avx2", "fma", "f16c"],
             Self::AvxVnni => &["avx2", "fma", "f16c", "avxvnni"],
+            Self::Avx512 => &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl"],
             Self::Avx512Vnni => {
                 &["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"]
             }
@@ -114,18 +121,18 @@ impl Isa {
         match self {
             Self::Neon | Self::DotProd | Self::I8mm | Self::Simd128 | Self::RelaxedSimd => 4,
             Self::Avx2 | Self::AvxVnni => 8,
-            Self::Portable | Self::Avx512Vnni | Self::Avx512Vbmi => 16,
+            Self::Portable | Self::Avx512 | Self::Avx512Vnni | Self::Avx512Vbmi => 16,
         }
     }
 
     /// Whether it has 32 registers of 512 bits.
     pub fn is_avx512(self) -> bool {
-        matches!(self, Self::Avx512Vnni | Self::Avx512Vbmi)
+        matches!(self, Self::Avx512 | Self::Avx512Vnni | Self::Avx512Vbmi)
     }
 
     /// Whether one instruction adds the products of any unsigned and signed bytes to `i32` lanes.
     pub fn has_byte_dot(self) -> bool {
-        self == Self::AvxVnni || self.is_avx512()
+        matches!(self, Self::AvxVnni | Self::Avx512Vnni | Self::Avx512Vbmi)
     }
 }
 

@@ -178,13 +178,13 @@ unsafe fn integers_4x1(job: &Job, row: usize, vector: usize) {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load(&*w);
             let a = splat(x.read_unaligned() as i32);
-            y0_0 = dot_pairs(y0_0, w0, a);
+            y0_0 = chain_pairs(y0_0, w0, a);
             let a = splat(x.add(x_stride).read_unaligned() as i32);
-            y1_0 = dot_pairs(y1_0, w0, a);
+            y1_0 = chain_pairs(y1_0, w0, a);
             let a = splat(x.add(2 * x_stride).read_unaligned() as i32);
-            y2_0 = dot_pairs(y2_0, w0, a);
+            y2_0 = chain_pairs(y2_0, w0, a);
             let a = splat(x.add(3 * x_stride).read_unaligned() as i32);
-            y3_0 = dot_pairs(y3_0, w0, a);
+            y3_0 = chain_pairs(y3_0, w0, a);
         }
         let y = job.y.add(row * y_stride + vector * LANES);
         let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
@@ -222,7 +222,7 @@ unsafe fn integers_1x1(job: &Job, row: usize, vector: usize) {
             let (x, w) = (x.add(step), w.add(step));
             let w0 = load(&*w);
             let a = splat(x.read_unaligned() as i32);
-            y0_0 = dot_pairs(y0_0, w0, a);
+            y0_0 = chain_pairs(y0_0, w0, a);
         }
         let y = job.y.add(row * y_stride + vector * LANES);
         let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
@@ -745,6 +745,17 @@ fn times(partial: Ints, factors: Ints) -> Ints {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
     add(sum, _mm256_madd_epi16(a, b))
+}
+
+/// `dot_pairs`, as one of many in a row.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn chain_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    let mut sum = dot_pairs(sum, a, b);
+    // Stops LLVM from reordering the chain of additions, which spills the tile.
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 #[inline]

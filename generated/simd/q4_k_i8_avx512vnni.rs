@@ -436,6 +436,33 @@ type Ints = __m512i;
 type Floats = __m512;
 use core::arch::x86_64::*;
 
+/// Adds the products of four unsigned and four signed bytes to each lane.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
+    _mm512_dpbusd_epi32(partial, codes, x)
+}
+
+/// Adds the products of two pairs of `i16` to each lane.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    // No sum overflows. LLVM would split the form that wraps into two instructions.
+    _mm512_dpwssds_epi32(sum, a, b)
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+fn load_u8_factors(from: &[u8; LANES]) -> Ints {
+    load_u8(from)
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+fn times(partial: Ints, factors: Ints) -> Ints {
+    mul(partial, factors)
+}
+
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 fn splat(x: i32) -> Ints {
@@ -493,21 +520,6 @@ fn mask(v: Ints, bits: u8) -> Ints {
     _mm512_and_si512(v, _mm512_set1_epi8(bits as i8))
 }
 
-/// Adds the products of four unsigned and four signed bytes to each lane.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
-    _mm512_dpbusd_epi32(partial, codes, x)
-}
-
-/// Adds the products of two pairs of `i16` to each lane.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
-    // No sum overflows. LLVM would split the form that wraps into two instructions.
-    _mm512_dpwssds_epi32(sum, a, b)
-}
-
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 fn add(a: Ints, b: Ints) -> Ints {
@@ -536,18 +548,6 @@ fn mul_floats(a: Floats, b: Floats) -> Floats {
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     _mm512_fmadd_ps(a, b, c)
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-fn load_u8_factors(from: &[u8; LANES]) -> Ints {
-    load_u8(from)
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-fn times(partial: Ints, factors: Ints) -> Ints {
-    mul(partial, factors)
 }
 
 #[inline]

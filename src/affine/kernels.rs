@@ -100,7 +100,7 @@ macro_rules! float {
     };
 }
 
-float!(f32, portable_f32, avx2_f32, avx512vnni_f32);
+float!(f32, portable_f32, avx2_f32, avx512_f32);
 float!(f64, portable_f64, avx2_f64, avx2_f64);
 
 /// Orders this thread's streamed writes before whatever it does next.

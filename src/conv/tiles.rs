@@ -72,6 +72,8 @@ impl Tiles {
             #[cfg(target_arch = "x86_64")]
             Isa::AvxVnni => of!(avxvnni),
             #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => of!(avx512),
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni | Isa::Avx512Vbmi => of!(avx512vnni),
             #[cfg(target_arch = "aarch64")]
             Isa::Neon | Isa::DotProd | Isa::I8mm => of!(neon),

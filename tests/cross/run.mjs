@@ -2,7 +2,10 @@
 import { readFileSync } from "node:fs";
 import { setFlagsFromString } from "node:v8";
 
-if (parseInt(process.versions.node) < 21) setFlagsFromString("--experimental-wasm-relaxed-simd");
+// There relaxed SIMD is an experiment, whose dot product the baseline compiler gets wrong.
+if (parseInt(process.versions.node) < 21) {
+  ["--experimental-wasm-relaxed-simd", "--no-liftoff"].forEach((flag) => setFlagsFromString(flag));
+}
 
 const print = (at, length) => console.log(Buffer.from(exports.memory.buffer, at, length).toString());
 const module = new WebAssembly.Module(readFileSync(process.argv[2]));

@@ -22,6 +22,11 @@ fn ints(lane: impl Fn(usize) -> i32) -> __m512i { __m512i(from_fn(lane)) }
 fn floats(lane: impl Fn(usize) -> f32) -> __m512 { __m512(from_fn(lane)) }
 fn bytes(v: __m512i) -> [u8; 64] { cast(v) }
 
+fn by_halves(a: __m512i, b: __m512i, op: fn(__m256i, __m256i) -> __m256i) -> __m512i {
+    let [a, b]: [[__m256i; 2]; 2] = cast([a, b]);
+    cast([op(a[0], b[0]), op(a[1], b[1])])
+}
+
 fn dpbusd(sum: i32, unsigned: i32, signed: i32) -> i32 {
     let products = unsigned.to_le_bytes().into_iter().zip(signed.to_le_bytes());
     products.fold(sum, |sum, (u, s)| sum.wrapping_add(u as i32 * s as i8 as i32))
@@ -73,6 +78,12 @@ pub fn _mm512_xor_si512(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i] ^ b
 pub fn _mm512_add_epi32(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i].wrapping_add(b.0[i])) }
 pub fn _mm512_mullo_epi32(a: __m512i, b: __m512i) -> __m512i { ints(|i| a.0[i].wrapping_mul(b.0[i])) }
 pub fn _mm512_srli_epi16<const BITS: u32>(v: __m512i) -> __m512i { cast(cast::<_, [u16; 32]>(v).map(|half| half >> BITS)) }
+pub fn _mm512_slli_epi16<const BITS: u32>(v: __m512i) -> __m512i { cast(cast::<_, [u16; 32]>(v).map(|half| half << BITS)) }
+pub fn _mm512_srai_epi16<const BITS: u32>(v: __m512i) -> __m512i { cast(cast::<_, [i16; 32]>(v).map(|half| half >> BITS)) }
+pub fn _mm512_srai_epi32<const BITS: u32>(v: __m512i) -> __m512i { ints(|i| v.0[i] >> BITS) }
+pub fn _mm512_add_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_add_epi16(a, b) }) }
+pub fn _mm512_madd_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_madd_epi16(a, b) }) }
+pub fn _mm512_maddubs_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_maddubs_epi16(a, b) }) }
 pub fn _mm512_sub_epi16(a: __m512i, b: __m512i) -> __m512i {
     let [a, b]: [[i16; 32]; 2] = cast([a, b]);
     cast(from_fn::<i16, 32, _>(|i| a[i].wrapping_sub(b[i])))

@@ -160,7 +160,8 @@ fn load(name: &str, original: &str, opt_level: u8, folder: &Path) -> libloading:
         let features = |isa: Isa| format!("\"{}\"", isa.features().join(","));
         let module = module
             .replacen("use core::arch::x86_64::*;", &intrinsics, 1)
-            .replace(&features(isa), &features(Isa::Avx2));
+            .replace(&features(isa), &features(Isa::Avx2))
+            .replace("inout(zmm_reg) v", "in(reg) &raw mut v");
         source = format!("{before}mod {isa} {{{module}");
     }
     let output = folder.join(libloading::library_filename("kernels"));

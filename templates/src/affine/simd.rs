@@ -63,7 +63,7 @@ pub fn modules() -> String {
         format!("{only_on}\nmod {isa}_{float} {{\nuse super::*;\n{source}}}\n")
     };
     let both = [Isa::Portable, Isa::Avx2].into_iter().flat_map(|isa| [(isa, "f32"), (isa, "f64")]);
-    both.chain([(Isa::Avx512Vnni, "f32")]).map(module).collect()
+    both.chain([(Isa::Avx512, "f32")]).map(module).collect()
 }
 
 /// `quantize` and `dequantize` for `isa`, with arithmetic in `float`.

@@ -32,8 +32,8 @@ context! {
 }
 
 /// The sets with tiles of their own. Any other uses those of one that it includes.
-pub const SETS: [Isa; 6] =
-    [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni, Isa::Neon, Isa::Simd128];
+pub const SETS: [Isa; 7] =
+    [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512, Isa::Avx512Vnni, Isa::Neon, Isa::Simd128];
 
 /// A module for each of [`SETS`], named after it.
 pub fn modules() -> String {
@@ -88,7 +88,7 @@ fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
         columns: moves(width, "w_stride"),
         tiles: heights.iter().map(tile).collect(),
         quarter_bytes: width * isa.lanes(),
-        in_order: integers && width == 2 && operations::has_narrow_partials(isa),
+        in_order: integers && width == 2 && isa == Isa::Avx2,
     };
     let strips = widths.iter().map(strip).collect();
     Kind { name, summary, integers, quads, depthwise: name == "depthwise", strips }

@@ -8,6 +8,7 @@ use nibblesmith_dsl::variant::Isa;
 const PORTABLE: &str = include_str!("../../simd/isa/portable.rs");
 const AVX2: &str = include_str!("../../simd/isa/avx2.rs");
 const AVX_VNNI: &str = include_str!("../../simd/isa/avxvnni.rs");
+const AVX512: &str = include_str!("../../simd/isa/avx512.rs");
 const AVX512_VNNI: &str = include_str!("../../simd/isa/avx512vnni.rs");
 const AVX512_VBMI: &str = include_str!("../../simd/isa/avx512vbmi.rs");
 const NEON: &str = include_str!("../../simd/isa/neon.rs");
@@ -23,8 +24,9 @@ fn tables(isa: Isa) -> &'static [&'static str] {
         Isa::Portable => &[PORTABLE, WIDE_PARTIALS],
         Isa::Avx2 => &[AVX2],
         Isa::AvxVnni => &[AVX_VNNI, WIDE_PARTIALS, AVX2],
-        Isa::Avx512Vbmi => &[AVX512_VBMI, AVX512_VNNI, WIDE_PARTIALS, AVX2],
-        Isa::Avx512Vnni => &[AVX512_VNNI, WIDE_PARTIALS, AVX2],
+        Isa::Avx512 => &[AVX512, AVX2],
+        Isa::Avx512Vnni => &[AVX512_VNNI, WIDE_PARTIALS, AVX512, AVX2],
+        Isa::Avx512Vbmi => &[AVX512_VBMI, AVX512_VNNI, WIDE_PARTIALS, AVX512, AVX2],
         Isa::Neon => &[NEON, WIDE_PARTIALS],
         Isa::DotProd => &[DOT_PROD, NEON, WIDE_PARTIALS],
         Isa::I8mm => &[I8MM, DOT_PROD, NEON, WIDE_PARTIALS],
@@ -33,7 +35,7 @@ fn tables(isa: Isa) -> &'static [&'static str] {
     }
 }
 
-/// Whether the set has `dots`, which sums in two `i16` to a lane, rather than `dot` and one `i32`.
+/// Whether the set sums products of bytes in two `i16` to a lane, rather than one `i32`.
 pub(super) fn has_narrow_partials(isa: Isa) -> bool {
     !tables(isa).contains(&WIDE_PARTIALS)
 }

@@ -49,7 +49,8 @@ macro_rules! multiply_adds {
 multiply_adds!(avx2_i8: "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\sum, ymm\sum, ymm13");
 multiply_adds!(avx2_f32: r"vfmadd231ps ymm\sum, ymm14, ymm15");
 multiply_adds!(avxvnni_i8: r"{{vex}} vpdpbusd ymm\sum, ymm14, ymm15");
-multiply_adds!(avx512_i8: r"vpdpbusd zmm\sum, zmm14, zmm15");
+multiply_adds!(avx512_i8: "vpmaddubsw zmm13, zmm14, zmm15", r"vpaddw zmm\sum, zmm\sum, zmm13");
+multiply_adds!(avx512vnni_i8: r"vpdpbusd zmm\sum, zmm14, zmm15");
 multiply_adds!(avx512_f32: r"vfmadd231ps zmm\sum, zmm14, zmm15");
 
 impl Peak {
@@ -59,9 +60,9 @@ impl Peak {
         let sets = [
             (Isa::Avx2, [Self(avx2_i8, 32), Self(avx2_f32, 8)]),
             (Isa::AvxVnni, [Self(avxvnni_i8, 32), Self(avx2_f32, 8)]),
-            (Isa::Avx512Vnni, [Self(avx512_i8, 64), Self(avx512_f32, 16)]),
+            (Isa::Avx512, [Self(avx512_i8, 64), Self(avx512_f32, 16)]),
+            (Isa::Avx512Vnni, [Self(avx512vnni_i8, 64), Self(avx512_f32, 16)]),
         ];
-        let isa = if isa.is_avx512() { Isa::Avx512Vnni } else { isa };
         let usable = sets.into_iter().filter(|(set, _)| missing_features(*set).is_empty());
         Some(usable.max_by_key(|(set, _)| (*set == isa, *set))?.1)
     }
