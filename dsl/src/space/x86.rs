@@ -11,51 +11,54 @@ pub(super) fn limits(isa: Isa) -> (&'static [usize], usize) {
 
 /// The defaults before `#[tiling]`, each with the most rows that it serves.
 pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
-    let float = signature.mode() == Mode::F32;
     let direct = |m, n| Variant { tile: Tile { isa, m, n, expanded: false }, depth: 4096 };
-    let is_wide = matches!(signature.mode(), Mode::I16 { .. });
-    let expanded = |m, n, depth: usize| {
-        let depth = if is_wide { depth.min(512) } else { depth };
-        // Floats expand to four times the bytes, and should stay near the first-level cache.
-        Variant { tile: Tile { isa, m, n, expanded: true }, depth: if float { 256 } else { depth } }
-    };
-    // Decoding to floats costs so much more than unpacking that expanding pays sooner.
-    let few = if float { 8 } else { 24 };
-    // So does looking codes up.
+    let expanded = |m, n, depth| Variant { tile: Tile { isa, m, n, expanded: true }, depth };
+    let shallow = |m, n| Variant { depth: 1024, ..direct(m, n) };
+    let (mode, all) = (signature.mode(), usize::MAX);
+    // Plain floats have nothing to decode, and are expanded only to keep a slab in the cache.
+    let is_plain = matches!(signature.numerics().map, Map::Plain(_));
     let has_books = !signature.numerics().books.is_empty();
-    let few = if has_books { 4 } else { few };
-    // One row reads one panel at a time, since a single stream comes from memory fastest.
-    let one = (1, direct(1, 16));
-    match isa {
-        // Winograd's inner product needs the registers of two more rows.
-        Isa::Avx2 if signature.mode() == Mode::Quantized => {
-            vec![one, (2, direct(2, 16)), (8, direct(4, 16)), (usize::MAX, expanded(4, 16, 768))]
+    // Expanding pays the sooner, the more that decoding costs.
+    let few = match mode {
+        _ if has_books => 4,
+        Mode::F32 => 8,
+        _ => 24,
+    };
+    if !isa.is_avx512() {
+        // One row reads one panel at a time, since a single stream comes from memory fastest.
+        let with = |rows, several, most| {
+            vec![(1, direct(1, 16)), (2, direct(2, 16)), (rows, several), (all, most)]
+        };
+        let most = match mode {
+            _ if is_plain => return with(32, shallow(4, 16), expanded(6, 16, 256)),
+            // Winograd's inner product needs the registers of two more rows.
+            Mode::Quantized if isa == Isa::Avx2 => {
+                return with(8, direct(4, 16), expanded(4, 16, 768));
+            }
+            // Floats expand to four times the bytes, and should stay near the first-level cache.
+            Mode::F32 => expanded(6, 16, 256),
+            // `i8` and `i16` have integer sums beside the results.
+            Mode::I16 { .. } => expanded(if isa == Isa::Avx2 { 4 } else { 6 }, 16, 512),
+            // Codebooks are expanded for few rows too, which five would pad much.
+            Mode::I8 { .. } => expanded(if has_books { 4 } else { 5 }, 16, 1024),
+            Mode::Quantized => expanded(6, 16, 1024),
+        };
+        return with(few, direct(4, 16), most);
+    }
+    let (one, two) = ((1, direct(1, 32)), (2, direct(2, 32)));
+    match mode {
+        _ if is_plain => {
+            vec![one, (4, direct(4, 32)), (32, shallow(8, 32)), (all, expanded(6, 32, 128))]
         }
-        // Plain floats have nothing to decode, and are expanded only to keep a slab in the cache.
-        Isa::Avx2 | Isa::AvxVnni if matches!(signature.numerics().map, Map::Plain(_)) => {
-            let several = Variant { depth: 1024, ..direct(4, 16) };
-            vec![one, (2, direct(2, 16)), (32, several), (usize::MAX, expanded(6, 16, 256))]
+        Mode::F32 => vec![one, two, (4, direct(4, 32)), (all, expanded(8, 32, 128))],
+        _ if isa.has_byte_dot() => {
+            vec![(1, direct(1, 16)), two, (few, direct(4, 32)), (all, expanded(6, 32, 512))]
         }
-        Isa::Avx2 | Isa::AvxVnni => {
-            // `i8` and `i16` have integer sums beside the results. Codebooks are expanded for few
-            // rows too, which five would pad much.
-            let rows = match signature.mode() {
-                Mode::I16 { .. } if isa == Isa::Avx2 => 4,
-                Mode::I8 { .. } if has_books => 4,
-                Mode::I8 { .. } => 5,
-                _ => 6,
-            };
-            vec![
-                one,
-                (2, direct(2, 16)),
-                (few, direct(4, 16)),
-                (usize::MAX, expanded(rows, 16, 1024)),
-            ]
-        }
+        // Partial sums take registers too. Few rows wait less for memory if slabs are short.
         _ => {
-            // A row of floats is one chain of dependent multiply-adds for each vector.
-            let one = if float { (1, direct(1, 32)) } else { one };
-            vec![one, (2, direct(2, 32)), (few, direct(4, 32)), (usize::MAX, expanded(6, 32, 512))]
+            let (some, most) = (expanded(4, 32, 256), expanded(4, 32, 512));
+            let deepest = if matches!(mode, Mode::I16 { .. }) { some } else { most };
+            vec![one, two, (few.min(12), direct(4, 32)), (64, some), (all, deepest)]
         }
     }
 }
