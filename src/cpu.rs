@@ -26,6 +26,12 @@ pub fn device() -> &'static Device {
     &DEVICE
 }
 
+/// Whether writing past the caches is faster than through them. On Xeons from Skylake to Cooper Lake
+/// it is slower.
+pub(crate) fn streams_well() -> bool {
+    device().microarchitecture != "intel-6-85"
+}
+
 #[cfg(target_arch = "x86_64")]
 fn has_feature(feature: &str) -> bool {
     macro_rules! detect {

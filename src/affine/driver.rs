@@ -42,7 +42,9 @@ pub(super) fn run<T: Kernels>(
     if direction == Direction::Dequantize {
         (from_bits, to_bits) = (to_bits, from_bits);
     }
-    job.streams = from.len() + to.len() >= STREAM_BYTES && to.as_ptr().addr().is_multiple_of(16);
+    job.streams = from.len() + to.len() >= STREAM_BYTES
+        && to.as_ptr().addr().is_multiple_of(16)
+        && crate::cpu::streams_well();
     let repeated = repeat_short_period(tiling, table);
     let (tiling, table) = match &repeated {
         Some((tiling, [scales, zeros])) => (tiling, Table { scales, zeros }),
