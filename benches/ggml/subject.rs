@@ -67,8 +67,9 @@ impl Subject {
         self.format.is_some() && !["q8_1", "q8_k"].contains(&&*self.name)
     }
 
+    /// Those that it loads from a file.
     pub fn is_in_candle(&self) -> bool {
-        let names = "q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k f16 bf16 f32";
+        let names = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k f16 bf16 f32";
         names.split(' ').any(|name| name == self.name)
     }
 

@@ -40,7 +40,7 @@ fn main() -> Result<()> {
 
 fn format_named(name: &str) -> Option<GgmlDType> {
     use GgmlDType::*;
-    let all = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2K, Q3K, Q4K, Q5K, Q6K, Q8K, F16, BF16, F32];
+    let all = [Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, F16, BF16, F32];
     let plain = |name: &str| name.to_lowercase().replace('_', "");
     all.into_iter().find(|format| plain(&format!("{format:?}")) == plain(name))
 }
