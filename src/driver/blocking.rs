@@ -30,6 +30,9 @@ const SHALLOW_BAND_ROWS: usize = 96;
 /// The least work that is worth a task: about two microseconds.
 const TASK_PRODUCTS: usize = 48 << 10;
 const TASK_ACTIVATIONS: usize = 8 << 10;
+/// The least that is worth a second task for a thread. Nothing has prefetched the start of a task's
+/// weights, so short ones mostly wait for memory.
+const LONG_TASK_PRODUCTS: usize = 1 << 20;
 
 pub(super) struct Blocking {
     /// Blocks in a row, and in a slab.
@@ -64,7 +67,8 @@ impl Blocking {
         let tasks = if threads == 1 {
             1
         } else {
-            (products / TASK_PRODUCTS).clamp(1, threads * TASKS_PER_THREAD)
+            let each = (products / threads / LONG_TASK_PRODUCTS).clamp(1, TASKS_PER_THREAD);
+            (products / TASK_PRODUCTS).clamp(1, threads * each)
         };
         let strips = n.div_ceil(tile.n);
         // Rows are divided for the cache, and further only if the columns cannot occupy every thread.
