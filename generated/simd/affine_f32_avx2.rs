@@ -317,6 +317,9 @@ unsafe fn write<T, const BYTES: usize>(to: *mut u8, step: usize, value: T, strea
                 stream(to.add(16 * piece), (&raw const value).cast::<u8>().add(16 * piece));
             }
         } else {
+            for line in 0..BYTES.div_ceil(64) {
+                prefetch(to.wrapping_add(line * 64 + 2048));
+            }
             to.cast::<T>().write_unaligned(value);
         }
     }

@@ -201,8 +201,7 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
     for span in 0..BLOCK / SPAN {
-        let scale = scale_at(row, block * BLOCK + span * SPAN);
-        out.scales[span] = scale;
+        let scale = out.scales[span];
         for i in 0..SPAN {
             codes[span * SPAN + i] = code_of(x[span * SPAN + i], scale) as u8;
         }
@@ -230,9 +229,16 @@ pub const PREPARED_BYTES: usize = size_of::<Prepared>();
 pub unsafe extern "C" fn prepare(x: *const u8, blocks: usize, out: *mut u8, rows: usize) {
     // SAFETY: the caller vouches for the length.
     let x = unsafe { core::slice::from_raw_parts(x.cast(), blocks * BLOCK) };
+    // SAFETY: the caller vouches for the room, and any bytes are a valid `Prepared`.
+    let prepared = |block: usize| unsafe { &mut *out.cast::<Prepared>().add(block * rows) };
+    // In a loop of their own, so that no block's codes wait for its scales.
     for block in 0..blocks {
-        // SAFETY: the caller vouches for the room, and any bytes are a valid `Prepared`.
-        prepare_block(x, block, unsafe { &mut *out.cast::<Prepared>().add(block * rows) });
+        for (span, scale) in prepared(block).scales.iter_mut().enumerate() {
+            *scale = scale_at(x, block * BLOCK + span * SPAN);
+        }
+    }
+    for block in 0..blocks {
+        prepare_block(x, block, prepared(block));
     }
 }
 

@@ -176,9 +176,10 @@ pub const PREPARED_BYTES: usize = size_of::<Prepared>();
 pub unsafe extern "C" fn prepare(x: *const u8, blocks: usize, out: *mut u8, rows: usize) {
     // SAFETY: the caller vouches for the length.
     let x = unsafe { core::slice::from_raw_parts(x, blocks * BLOCK) };
+    // SAFETY: the caller vouches for the room, and any bytes are a valid `Prepared`.
+    let prepared = |block: usize| unsafe { &mut *out.cast::<Prepared>().add(block * rows) };
     for block in 0..blocks {
-        // SAFETY: the caller vouches for the room, and any bytes are a valid `Prepared`.
-        prepare_block(x, block, unsafe { &mut *out.cast::<Prepared>().add(block * rows) });
+        prepare_block(x, block, prepared(block));
     }
 }
 
