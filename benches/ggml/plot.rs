@@ -62,7 +62,7 @@ pub fn limits(figures: &Figures, path: &Path) -> Result<()> {
     let columns =
         columns.map(|(head, ratios, m, aim)| Column { head: head.into(), ratios, m, aim });
     let heading = "Our speed over the machine's limits: reading at M = 1, the others at M = 512";
-    draw(figures, heading, &[Grid { name: "limit".into(), columns: columns.into() }], 54, path)
+    draw(figures, heading, &[Grid { name: "limit".into(), columns: columns.into() }], 66, path)
 }
 
 fn draw(

@@ -28,14 +28,26 @@ const CLOSED: &str = "
 const SUPERSEDED: &str = "
     WITH dated AS (
         SELECT case_id, dense_rank() OVER (
-            PARTITION BY problem, command, variant ORDER BY started_at DESC, run_id
+            PARTITION BY problem, command, variant, cases.kernel, cases.copies, tensor
+            ORDER BY started_at DESC, cases.run_id
         ) AS age
-        FROM measurements JOIN attempts USING (case_id)
+        FROM measurements JOIN attempts USING (case_id) JOIN cases ON cases.id = case_id
     ), needed AS (
         SELECT case_id FROM dated WHERE age = 1
         UNION SELECT case_id FROM failures WHERE case_id IS NOT NULL
     )
     SELECT case_id FROM attempts WHERE case_id NOT IN needed";
+
+/// For each current winner, the case that last timed it. A run that only recalls a winner has no times.
+const EVIDENCE: &str = "
+    SELECT case_id FROM (
+        SELECT old.case_id, max(old.started_at)
+        FROM best JOIN attempts AS new USING (case_id)
+        JOIN attempts AS old ON old.problem = new.problem AND old.kernel IS new.kernel
+            AND old.copies = new.copies AND old.command = new.command AND old.started_at <= new.started_at
+        JOIN measurements AS timed ON timed.case_id = old.case_id AND timed.variant = best.variant
+        GROUP BY best.case_id
+    )";
 
 /// A dry run does the same to a copy.
 pub fn prune(path: &Path, older_than: Option<Duration>, dry_run: bool) -> Result<Vec<Dropped>> {
@@ -54,7 +66,7 @@ impl Archive {
         let outdated =
             format!("SELECT fingerprint FROM kernels WHERE generator < {GENERATOR_VERSION}");
         let spare = format!(
-            "case_id NOT IN (SELECT case_id FROM best)
+            "case_id NOT IN (SELECT case_id FROM best UNION {EVIDENCE})
              AND (case_id IN ({CLOSED}) OR started_at < {YESTERDAY})"
         );
         let mut rules = vec![

@@ -235,6 +235,25 @@ fn pruning_drops_what_is_stale_and_never_a_winner() {
 }
 
 #[test]
+fn pruning_keeps_times_that_were_not_taken_again() {
+    let sandbox = history::with(&[
+        Search { id: "cold", days_ago: 100, ..SEARCH },
+        Search { id: "hot", days_ago: 99, ..SEARCH },
+        Search { id: "recalled", days_ago: 2, ..SEARCH },
+    ]);
+    sandbox.sql(
+        "UPDATE cases SET copies = 1 WHERE id = 'hot';
+         DELETE FROM measurements WHERE case_id = 'recalled'",
+    );
+    assert_eq!(column(&sandbox, "prune --older-than 90d", "cases"), json!([0, 0, 1]));
+    assert_eq!(sandbox.sql("SELECT id FROM cases ORDER BY id"), ["cold", "recalled"]);
+
+    let sandbox = history::with(&[SEARCH, Search { id: "hot", days_ago: 2, ..SEARCH }]);
+    sandbox.sql("UPDATE cases SET copies = 1 WHERE id = 'hot'");
+    assert_eq!(column(&sandbox, "prune", "cases"), json!([0, 0]));
+}
+
+#[test]
 fn peers_are_imported_once_and_a_bad_line_stops_all() {
     let sandbox = history::with(&[SEARCH]);
     let line = r#"{"peer":"ggml 0.26","format":"Q4_K","m":1,"n":1000,"k":1000,"layout":"CPU","median_us":160}"#;
