@@ -73,7 +73,7 @@ pub trait Kernel {
 
     /// Repacks `n` rows of `k` weights for these kernels. `weights` is not needed afterwards. For a
     /// block scheme it holds the blocks, row after row, at any alignment. On Linux, weights in a
-    /// mapped file leave the resident set as they are packed, and stay readable.
+    /// mapped file leave the resident set once they are packed, and stay readable.
     ///
     /// # Errors
     /// If `k` is not a multiple of a block scheme's block, if the bytes or a tensor have another

@@ -6,6 +6,8 @@ use quote::{format_ident, quote};
 use syn::DeriveInput;
 use syn::ext::IdentExt;
 
+use crate::compiler::Runtime;
+
 pub fn derive(input: &DeriveInput) -> TokenStream {
     match Epilogue::parse(input) {
         Ok(epilogue) => {
@@ -34,10 +36,10 @@ fn implement(
     let (parameters, arguments, bounds) = input.generics.split_for_impl();
     quote! {
         #[automatically_derived]
-        impl #parameters ::nibblesmith::Epilogue for #name #arguments #bounds {
-            fn check(&self, _m: usize, _n: usize) -> ::nibblesmith::Result<()> {
+        impl #parameters #Runtime::Epilogue for #name #arguments #bounds {
+            fn check(&self, _m: usize, _n: usize) -> #Runtime::Result<()> {
                 #checks
-                ::nibblesmith::Result::Ok(())
+                #Runtime::Result::Ok(())
             }
 
             #[inline(always)]
@@ -46,7 +48,7 @@ fn implement(
             }
 
             #[inline(always)]
-            fn apply(&self, _block: ::nibblesmith::internal::epilogue::Block<'_>) {
+            fn apply(&self, _block: #Runtime::internal::epilogue::Block<'_>) {
                 #apply
             }
         }
@@ -57,7 +59,7 @@ fn checks(epilogue: &Epilogue) -> TokenStream {
     let check = |Operand { name, extent, any_type, .. }: &Operand| {
         let check = if *any_type { quote!(check_operand) } else { quote!(check_slice) };
         let (label, variant) = (name.unraw().to_string(), format_ident!("{extent:?}"));
-        let runtime = quote!(::nibblesmith::internal::epilogue);
+        let runtime = quote!(#Runtime::internal::epilogue);
         (*extent != Extent::Scalar).then(
             || quote!(#runtime::#check(#label, self.#name, #runtime::Extent::#variant, _m, _n)?;),
         )
@@ -74,8 +76,9 @@ fn apply(epilogue: &Epilogue) -> (TokenStream, bool) {
     let value = printer.expr(&epilogue.value);
     let Printer { bindings, rooms, reads_output, .. } = printer;
     let old = reads_output.then(|| quote!(let old = run.old_output();));
+    let room = quote!([0.0; #Runtime::internal::epilogue::MAX_RUN]);
     let tokens = quote! {
-        #(let mut #rooms = [0.0; ::nibblesmith::internal::epilogue::MAX_RUN];)*
+        #(let mut #rooms = #room;)*
         for run in _block {
             #old
             #(#bindings)*
@@ -128,7 +131,7 @@ impl Printer<'_> {
             Expr::Call(function, arguments) => {
                 let function = format_ident!("{}", function.name());
                 let arguments = arguments.iter().map(|argument| self.expr(argument));
-                quote!(::nibblesmith::internal::epilogue::#function(#(#arguments),*))
+                quote!(#Runtime::internal::epilogue::#function(#(#arguments),*))
             }
         }
     }
@@ -173,8 +176,8 @@ impl Printer<'_> {
 
 fn identities(identity: Identity) -> TokenStream {
     match identity {
-        Identity::NegativeZero => quote!(::nibblesmith::internal::epilogue::NEGATIVE_ZEROS),
-        Identity::Zero => quote!(::nibblesmith::internal::epilogue::ZEROS),
-        Identity::One => quote!(::nibblesmith::internal::epilogue::ONES),
+        Identity::NegativeZero => quote!(#Runtime::internal::epilogue::NEGATIVE_ZEROS),
+        Identity::Zero => quote!(#Runtime::internal::epilogue::ZEROS),
+        Identity::One => quote!(#Runtime::internal::epilogue::ONES),
     }
 }

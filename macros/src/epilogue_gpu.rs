@@ -7,6 +7,8 @@ use quote::quote;
 use syn::DeriveInput;
 use syn::ext::IdentExt;
 
+use crate::compiler::Runtime;
+
 pub fn constructor(input: &DeriveInput, epilogue: &Epilogue) -> TokenStream {
     let (name, visibility) = (&input.ident, &input.vis);
     let (generics, arguments, bounds) = input.generics.split_for_impl();
@@ -15,7 +17,7 @@ pub fn constructor(input: &DeriveInput, epilogue: &Epilogue) -> TokenStream {
         // With the field's span, lints that the struct allows would fire on the parameter.
         let mut name = name.clone();
         name.set_span(Span::call_site());
-        let tensor = quote!(::nibblesmith::gpu::Tensor<__Buffer>);
+        let tensor = quote!(#Runtime::gpu::Tensor<__Buffer>);
         let (parameter, value) = match (*extent == Extent::Scalar, optional) {
             (true, false) => (quote!(f32), quote!(gpu::Value::Scalar(#name))),
             (true, true) => (
@@ -34,15 +36,15 @@ pub fn constructor(input: &DeriveInput, epilogue: &Epilogue) -> TokenStream {
         let (label, extent) = (name.unraw().to_string(), quote::format_ident!("{extent:?}"));
         parameters.push(quote!(#name: #parameter));
         values.push(value);
-        operands.push(quote!((#label, ::nibblesmith::internal::epilogue::Extent::#extent)));
+        operands.push(quote!((#label, #Runtime::internal::epilogue::Extent::#extent)));
     }
     let expression = print(&epilogue.value);
     quote! {
         impl #generics #name #arguments #bounds {
             /// This epilogue for a GPU kernel, with device buffers in place of slices.
             #[allow(clippy::too_many_arguments)]
-            #visibility fn on_gpu<__Buffer>(#(#parameters),*) -> ::nibblesmith::gpu::Fused<__Buffer> {
-                use ::nibblesmith::internal::gpu;
+            #visibility fn on_gpu<__Buffer>(#(#parameters),*) -> #Runtime::gpu::Fused<__Buffer> {
+                use #Runtime::internal::gpu;
                 let __formula = &gpu::Formula { expression: #expression, operands: &[#(#operands),*] };
                 let __values = [#(#values),*];
                 // SAFETY: both were generated just above, from one checked formula.

@@ -19,6 +19,7 @@ use quote::{format_ident, quote};
 use syn::parse::{Parse, ParseStream};
 use syn::{DeriveInput, Error, Ident, LitStr, Result, Token, bracketed, parse_quote};
 
+use crate::compiler::{Runtime, is_optimizing};
 use crate::tensor::CASES;
 use crate::{kernel_cases, kernel_code};
 
@@ -38,15 +39,16 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
     let named = &kernel.weights;
     let next = |architecture: &str| match kernel.ggml {
         true => {
-            quote!(::nibblesmith::internal::ggml_schemes! { [#(#named),*] #architecture #input })
+            quote!(#Runtime::internal::ggml_schemes! { [#(#named),*] #architecture #input })
         }
         false => ask(named, architecture, input),
     };
     let known: BTreeSet<&str> = Isa::ALL.into_iter().filter_map(Isa::architecture).collect();
     let (on_known, elsewhere) = (known.iter().map(|name| next(name)), next(""));
+    let any_scheme = quote!(#Runtime::internal::AnyScheme);
     quote! {
         // For a wrong name, this error says more than "cannot find macro" does.
-        #(const _: () = <#named as ::nibblesmith::internal::AnyScheme>::IS_SCHEME;)*
+        #(const _: () = <#named as #any_scheme>::IS_SCHEME;)*
         #(#[cfg(target_arch = #known)] #on_known)*
         #[cfg(not(any(#(target_arch = #known),*)))]
         #elsewhere
@@ -57,14 +59,14 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
 /// declaration.
 pub fn add_ggml(input: ParseStream) -> Result<TokenStream> {
     let (ggml, mut paths): (Vec<Ident>, _) = (list(input)?, list(input)?);
-    paths.extend(ggml.iter().map(|name| parse_quote!(::nibblesmith::formats::#name)));
+    paths.extend(ggml.iter().map(|name| parse_quote!(#Runtime::formats::#name)));
     Ok(ask(&paths, &input.parse::<LitStr>()?.value(), &input.parse()?))
 }
 
 fn ask(paths: &[syn::Path], architecture: &str, input: &DeriveInput) -> TokenStream {
     let (first, others) = paths.split_first().expect("lists are not empty");
     quote! {
-        #first! { #([#others])* [::nibblesmith::internal::finish_kernel] [#(#paths),*] #architecture #input }
+        #first! { #([#others])* [#Runtime::internal::finish_kernel] [#(#paths),*] #architecture #input }
     }
 }
 
@@ -182,8 +184,7 @@ fn expand(
             let items = kernel_code::items(kernel, signature, architecture, &lock)?;
             modules.push(quote!(pub mod #module { #items }));
         }
-        let (spec, code) =
-            (quote!(::nibblesmith::internal::KernelSpec), quote!(&#home::#module::CODE));
+        let (spec, code) = (quote!(#Runtime::internal::KernelSpec), quote!(&#home::#module::CODE));
         specs.push(match is_tensors {
             true => quote!(#spec::of_tensors(#scheme, &SOURCE, #code)),
             false => quote!(#spec::new::<#path>(&SOURCE, #code)),
@@ -197,7 +198,7 @@ fn expand(
     });
     let (variable, implemented) = (description::VARIABLE, kernel_trait(kernel.op));
     let package = std::env::var("CARGO_PKG_NAME").unwrap_or_default();
-    let (optimized, count, Tiling { m, n, k }) = (is_optimized(), specs.len(), &kernel.tiling);
+    let (optimized, count, Tiling { m, n, k }) = (is_optimizing(), specs.len(), &kernel.tiling);
     Ok(quote! {
         mod #home {
             #(#modules)*
@@ -208,15 +209,15 @@ fn expand(
         impl #implemented for #name {
             type Weights<'w> = #weights;
 
-            fn specs() -> &'static [::nibblesmith::internal::KernelSpec] {
-                static SOURCE: ::nibblesmith::internal::KernelSource = ::nibblesmith::internal::KernelSource {
+            fn specs() -> &'static [#Runtime::internal::KernelSpec] {
+                static SOURCE: #Runtime::internal::KernelSource = #Runtime::internal::KernelSource {
                     name: ::core::stringify!(#name),
                     package: #package,
                     optimized: #optimized,
                     tiling: [&[#(#m),*], &[#(#n),*], &[#(#k),*]],
                 };
                 // SAFETY: each scheme's code was generated just above, from its numerics.
-                static SPECS: ::std::sync::LazyLock<[::nibblesmith::internal::KernelSpec; #count]> =
+                static SPECS: ::std::sync::LazyLock<[#Runtime::internal::KernelSpec; #count]> =
                     ::std::sync::LazyLock::new(|| unsafe { [#(#specs),*] });
                 &*SPECS
             }
@@ -233,15 +234,15 @@ fn stand_in(input: &DeriveInput, weights: TokenStream, error: Option<Error>) -> 
         #error
         impl #parameters #implemented for #name #arguments #bounds {
             type Weights<'w> = #weights;
-            fn specs() -> &'static [::nibblesmith::internal::KernelSpec] { ::core::unreachable!() }
+            fn specs() -> &'static [#Runtime::internal::KernelSpec] { ::core::unreachable!() }
         }
     }
 }
 
 fn kernel_trait(op: Op) -> TokenStream {
     match op {
-        Op::Matmul => quote!(::nibblesmith::Kernel),
-        Op::Conv => quote!(::nibblesmith::conv::ConvKernel),
+        Op::Matmul => quote!(#Runtime::Kernel),
+        Op::Conv => quote!(#Runtime::conv::ConvKernel),
     }
 }
 
@@ -274,16 +275,4 @@ fn describe(
         let text = description.to_string();
         std::fs::write(folder.join(format!("{:016x}", stable_hash(&text))), text)
     })
-}
-
-/// A macro is told no profile, but it runs inside the compiler and can read its arguments.
-fn is_optimized() -> bool {
-    let arguments: Vec<String> =
-        std::env::args_os().map(|argument| argument.to_string_lossy().into_owned()).collect();
-    let level = arguments.iter().rev().find_map(|argument| argument.split_once("opt-level="));
-    // Arguments in a file are unknown, and a false warning is worse than none.
-    level.map_or(
-        arguments.iter().any(|argument| argument == "-O" || argument.starts_with('@')),
-        |(_, level)| level != "0",
-    )
 }

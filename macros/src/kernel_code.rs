@@ -12,6 +12,8 @@ use proc_macro2::TokenStream;
 use quote::quote;
 use syn::Result;
 
+use crate::compiler::Runtime;
+
 /// The items of a module whose `CODE` gathers the rest.
 pub fn items(
     kernel: &Kernel,
@@ -36,7 +38,7 @@ pub fn items(
     let entries = entries.collect::<Result<Vec<_>>>()?;
     let (signature, lock) = (signature.to_string(), lock.to_string());
     Ok(quote! {
-        use ::nibblesmith::internal::{KernelCode, Routines};
+        use #Runtime::internal::{KernelCode, Routines};
         #modules
         pub static CODE: KernelCode = KernelCode {
             signature: #signature,

@@ -1,5 +1,6 @@
 //! The derives of nibblesmith. Use them through that crate.
 
+mod compiler;
 mod epilogue;
 mod epilogue_gpu;
 mod kernel;

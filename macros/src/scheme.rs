@@ -9,6 +9,7 @@ use quote::{format_ident, quote};
 use syn::ext::IdentExt;
 use syn::{Data, DeriveInput, Visibility};
 
+use crate::compiler::Runtime;
 use crate::{scheme_reader, scheme_writer};
 
 pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
@@ -31,7 +32,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     let callback = callback(input, &name, &numerics);
     quote! {
         #[automatically_derived]
-        impl #parameters ::nibblesmith::Scheme for #ident #arguments #bounds {
+        impl #parameters #Runtime::Scheme for #ident #arguments #bounds {
             const BLOCK: usize = #block;
             const BLOCK_BYTES: usize = #block_bytes;
             const NAME: &'static str = #name;

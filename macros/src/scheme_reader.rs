@@ -9,6 +9,8 @@ use nibblesmith_dsl::scheme::reader::{
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
+use crate::compiler::Runtime;
+
 /// A batch with more moves becomes a loop over a table, which compiles far faster.
 const MAX_UNROLLED_MOVES: usize = 512;
 
@@ -20,7 +22,7 @@ pub(crate) fn function(scheme: &Scheme) -> TokenStream {
         const HEADER_BYTES: usize = #header_bytes;
 
         #[inline]
-        fn read(block: &[u8], lane: usize, words: &mut [::nibblesmith::internal::Words]) {
+        fn read(block: &[u8], lane: usize, words: &mut [#Runtime::internal::Words]) {
             #(const _: &[u8] = ::core::include_bytes!(#files);)*
             #body
         }
@@ -39,7 +41,7 @@ pub(crate) fn body(reader: &Reader) -> TokenStream {
     let batches = reader.batches.iter().map(batch);
     let books = reader.books.iter().enumerate().map(|(place, book)| look_up(book, place, words));
     quote! {
-        use ::nibblesmith::internal::load_u32 as load;
+        use #Runtime::internal::load_u32 as load;
         let block = block.first_chunk::<#bytes>().expect("a whole block");
         let (words, _indices) = words.split_first_chunk_mut::<#words>().expect("room for a record");
         let lane = lane % #PANEL;
@@ -52,7 +54,7 @@ pub(crate) fn body(reader: &Reader) -> TokenStream {
 
 pub(crate) fn stub() -> TokenStream {
     quote! {
-        fn read(_: &[u8], _: usize, _: &mut [::nibblesmith::internal::Words]) {}
+        fn read(_: &[u8], _: usize, _: &mut [#Runtime::internal::Words]) {}
     }
 }
 
@@ -195,7 +197,7 @@ fn calculation(step: &Calculation) -> TokenStream {
         }
         Calculation::Float { input, format } => {
             let ty = format_ident!("{}", format.name());
-            quote!(::nibblesmith::#ty::from_bits(inputs[#input] as u16).to_f32_const())
+            quote!(#Runtime::#ty::from_bits(inputs[#input] as u16).to_f32_const())
         }
         Calculation::Lookup { inputs, table } => {
             let index = inputs.iter().rev().fold(

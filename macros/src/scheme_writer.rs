@@ -5,6 +5,7 @@ use nibblesmith_dsl::scheme::{Derived, Scheme};
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
+use crate::compiler::Runtime;
 use crate::scheme_reader;
 
 pub(crate) fn items(scheme: &Scheme) -> TokenStream {
@@ -38,8 +39,8 @@ fn fill(Derived { offset, bytes, format, reader }: &Derived) -> TokenStream {
         Some(format) => {
             let ty = format_ident!("{}", format.name());
             quote!({
-                let max = ::nibblesmith::#ty::MAX.to_f32_const();
-                ::nibblesmith::#ty::from_f32_const(f32::from_bits(word[0]).clamp(-max, max))
+                let max = #Runtime::#ty::MAX.to_f32_const();
+                #Runtime::#ty::from_f32_const(f32::from_bits(word[0]).clamp(-max, max))
             })
         }
     };

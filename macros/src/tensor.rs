@@ -8,6 +8,7 @@ use quote::{format_ident, quote};
 use syn::ext::IdentExt;
 use syn::{Data, DeriveInput};
 
+use crate::compiler::Runtime;
 use crate::scheme::callback;
 
 /// What a tensor scheme hands to kernels starts with this line. Each case follows on one of its
@@ -25,16 +26,16 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     let implementation = (input.generics.params.len() == 1).then(|| {
         quote! {
             const _: () = {
-                use ::nibblesmith::internal::tensor as __tensor;
+                use #Runtime::internal::tensor as __tensor;
 
                 #[automatically_derived]
-                impl<#lifetime> ::nibblesmith::TensorScheme<#lifetime> for #ident<#lifetime> {
+                impl<#lifetime> #Runtime::TensorScheme<#lifetime> for #ident<#lifetime> {
                     type Lent<'__lent> = #ident<'__lent>;
                     #items
                 }
 
                 #[diagnostic::do_not_recommend]
-                impl ::nibblesmith::internal::AnyScheme for #ident<'_> {}
+                impl #Runtime::internal::AnyScheme for #ident<'_> {}
             };
         }
     });
