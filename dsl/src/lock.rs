@@ -50,7 +50,7 @@ impl Entry {
     }
 
     /// What a newer winner must share to replace this one.
-    fn key(&self) -> (&str, [usize; 2], usize, usize, Option<&str>) {
+    pub fn key(&self) -> (&str, [usize; 2], usize, usize, Option<&str>) {
         let [m, n, k] = self.shape;
         (&self.fingerprint, [n, k], self.threads, m, self.variant.split('_').next())
     }
@@ -71,14 +71,13 @@ impl Lock {
     }
 
     /// Puts `winners` in place of the device's entries for the same kernel, shape, threads and
-    /// instruction set. Kernels that differ only in `#[tiling]` share a key: list the fastest
-    /// winner first, and each takes the first that it allows.
+    /// instruction set. Those that share a key keep their order.
     pub fn record(&mut self, device: &Device, winners: Vec<Entry>) {
         let entries = self.devices.entry(device.clone()).or_default();
         entries.retain(|old| winners.iter().all(|new| new.key() != old.key()));
         entries.extend(winners);
         entries.sort_by(|a, b| a.key().cmp(&b.key()));
-        entries.dedup_by(|a, b| a.key() == b.key() && a.variant == b.variant);
+        entries.dedup();
     }
 
     /// The part that concerns one kernel.

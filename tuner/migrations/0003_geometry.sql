@@ -24,16 +24,18 @@ SELECT cases.id AS case_id, run_id, command, started_at, shard, backend, microar
         AS problem
 FROM cases JOIN runs ON runs.id = run_id JOIN kernels USING (fingerprint);
 
--- The current winner of each problem: that of the newest search. If that was sharded, the newest
--- winners of all its shards compete, by their ratio to the default, since hosts differ in speed.
+-- The current winner of each problem and kernel: that of the newest search. If that was sharded, the
+-- newest winners of all its shards compete, by their ratio to the default, since hosts differ in speed.
 CREATE VIEW best AS
 WITH finished AS (
     SELECT *, substr(shard, instr(shard, '/') + 1) AS shards
     FROM winners JOIN attempts USING (case_id)
 ), dated AS (
     SELECT *,
-        dense_rank() OVER (PARTITION BY problem, shard ORDER BY started_at DESC, run_id) AS age,
-        first_value(shards) OVER (PARTITION BY problem ORDER BY started_at DESC, run_id) AS newest
+        dense_rank() OVER (PARTITION BY problem, kernel, shard ORDER BY started_at DESC, run_id)
+            AS age,
+        first_value(shards) OVER (PARTITION BY problem, kernel ORDER BY started_at DESC, run_id)
+            AS newest
     FROM finished
 ), ranked AS (
     SELECT *, row_number() OVER (

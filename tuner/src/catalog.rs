@@ -1,7 +1,5 @@
 //! Finds the kernels that a command works on: a crate's, the built-in ones, or a file's.
 
-use std::path::Path;
-
 use anyhow::{Context, Error, Result, bail, ensure};
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::numerics::Numerics;
@@ -70,9 +68,9 @@ impl<'a> Catalog<'a> {
         Ok(Self { project, selection, derived })
     }
 
-    /// The files that derive kernels.
-    pub fn sources(&self) -> impl Iterator<Item = &Path> {
-        self.derived.iter().map(|description| description.source.as_path())
+    /// The kernels that the workspace derives.
+    pub fn descriptions(&self) -> &[Description] {
+        &self.derived
     }
 
     pub fn names_schemes(&self) -> bool {

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Error, Result};
 use nibblesmith::internal::gpu::variant;
 use nibblesmith::internal::{choose, run_time_lock};
+use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
 
 use crate::case::{Case, Finding};
@@ -16,7 +17,7 @@ use crate::cli::distinct;
 use crate::hardware::Set;
 use crate::project::Project;
 use crate::variant::Variant;
-use crate::{console, gpu};
+use crate::{console, gpu, siblings};
 
 /// An empty lock if there is no file.
 pub fn read(path: &Path) -> Result<Lock> {
@@ -75,11 +76,11 @@ pub fn publish<'a>(
         let mut lock = read(path)?;
         let here =
             findings.iter().filter(|it| it.case.kernel.lock_path == path && it.case.has_variants());
-        lock.record(device, entries(here.collect()));
+        siblings::record(&mut lock, device, here.map(entry).collect(), catalog.descriptions());
         replace(path, &lock.to_string())
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    touch(project, catalog.sources());
+    touch(project, catalog.descriptions());
     Ok(paths)
 }
 
@@ -91,7 +92,8 @@ pub fn guard(project: &Project) -> Result<Option<File>> {
 }
 
 /// Cargo notices edits to a lock file, but not its first appearance.
-pub fn touch<'a>(project: &Project, sources: impl Iterator<Item = &'a Path>) {
+pub fn touch(project: &Project, derived: &[Description]) {
+    let sources = derived.iter().map(|description| description.source.as_path());
     for source in distinct(sources.filter(|source| project.contains(source))) {
         let file = File::options().append(true).open(source);
         if let Err(error) = file.and_then(|file| file.set_modified(SystemTime::now())) {
@@ -103,38 +105,19 @@ pub fn touch<'a>(project: &Project, sources: impl Iterator<Item = &'a Path>) {
     }
 }
 
-fn entries(findings: Vec<&Finding>) -> Vec<Entry> {
-    // Kernels that differ only in `#[tiling]` share a key, and each takes the first entry that
-    // it allows. So a kernel that would accept its rivals' winners must come before them.
-    let accepted = |finding: &Finding| {
-        let Case { kernel, set: Set::Cpu(isa), shape, threads, .. } = *finding.case else {
-            return 0;
-        };
-        let space = kernel.space(isa);
-        let rivals = findings.iter().filter(|other| {
-            let other = other.case;
-            (other.shape, other.threads) == (shape, threads)
-                && other.kernel.fingerprint() == kernel.fingerprint()
-        });
-        rivals
-            .filter(|rival| rival.variant.cpu().is_some_and(|variant| space.allows(variant)))
-            .count()
-    };
-    let mut ordered = findings.clone();
-    ordered.sort_by_cached_key(|finding| std::cmp::Reverse(accepted(finding)));
-    let entry = |Finding { case, variant, .. }: &Finding| Entry {
+fn entry(Finding { case, variant, .. }: &Finding) -> Entry {
+    Entry {
         fingerprint: case.kernel.fingerprint(),
         shape: case.size().key().sizes(),
         threads: case.threads,
         variant: variant.to_string(),
-        note: match case.set.gpu() {
-            Some(gpu) if gpu.software => {
-                format!("{} (timed in software, not on a GPU)", case.kernel.name())
-            }
-            _ => case.kernel.name(),
-        },
-    };
-    ordered.into_iter().map(entry).collect()
+        note: note(&case.kernel.name(), case.set.gpu().is_some_and(|gpu| gpu.software)),
+    }
+}
+
+/// The comment of an entry. `name` is a scheme's, or those of the structs that derive the kernel.
+pub fn note(name: &str, is_software: bool) -> String {
+    if is_software { format!("{name} (timed in software, not on a GPU)") } else { name.into() }
 }
 
 /// Readers see the old file or the new one, never a part.

@@ -33,6 +33,7 @@ mod search;
 mod session;
 mod shape;
 mod shard;
+mod siblings;
 mod size;
 mod statistics;
 mod store;

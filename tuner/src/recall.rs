@@ -47,7 +47,6 @@ const PRECEDENTS: &str = "
 struct Lap {
     stage: (String, u32),
     started_at: String,
-    is_same_shard: bool,
     is_heat: bool,
     variant: Variant,
     time: Summary,
@@ -68,7 +67,7 @@ pub fn knowledge(
     let verdict = if fresh { None } else { verdict(store, case_id, &laps)? };
     let mut knowledge = Knowledge::default();
     for lap in laps.iter().filter(|lap| lap.variant != baseline) {
-        if verdict.as_ref().is_some_and(|(at, _)| lap.is_same_shard && lap.started_at <= *at) {
+        if verdict.as_ref().is_some_and(|(at, _)| lap.started_at <= *at) {
             knowledge.judged.insert(lap.variant, lap.relative);
         } else {
             let ratios = std::iter::repeat_n(lap.relative, lap.time.samples.clamp(1, 100));
@@ -76,7 +75,9 @@ pub fn knowledge(
         }
     }
     knowledge.judged.retain(|variant, _| !knowledge.pending.contains_key(variant));
-    knowledge.settled = verdict.map(|(_, outcome)| outcome);
+    // A winner that was timed again must win again.
+    let settled = verdict.map(|(_, outcome)| outcome);
+    knowledge.settled = settled.filter(|outcome| !knowledge.pending.contains_key(&outcome.winner));
     let device = case.set.gpu().map_or(nibblesmith::internal::device(), |gpu| gpu.device());
     let setting = Setting {
         microarchitecture: device.microarchitecture.clone(),
@@ -108,7 +109,6 @@ fn laps(store: &mut Store, case_id: &str, pool: &Pool, candidates: &[Variant]) -
         laps.push(Lap {
             stage: (row.try_get("case_id")?, row.try_get("stage")?),
             started_at: row.try_get("started_at")?,
-            is_same_shard: row.try_get("is_same_shard")?,
             is_heat: row.try_get::<&str, _>("phase")? == "heat",
             variant: candidate.variant,
             time: Summary {

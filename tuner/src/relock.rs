@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::archive::records::{Winner, printable};
 use crate::cli::distinct;
 use crate::project::Project;
-use crate::{console, discover, kernel, lock_file};
+use crate::{console, discover, kernel, lock_file, siblings};
 
 #[derive(Serialize)]
 pub struct Written {
@@ -31,8 +31,8 @@ pub fn write(winners: &[Winner]) -> Result<Vec<Written>> {
         ));
     }
     ensure!(!current.is_empty(), "the database has no winners to write");
-    // Kernels that differ only in `#[tiling]` share a key, and take the first entry that they allow.
-    current.sort_by(|a, b| a.median_us.total_cmp(&b.median_us));
+    // Of entries that share a key and suit a kernel equally, the first counts.
+    current.sort_by(|a, b| b.started_at.cmp(&a.started_at));
 
     let project = Project::locate()?;
     let derived = match &project.workspace {
@@ -52,12 +52,14 @@ pub fn write(winners: &[Winner]) -> Result<Vec<Written>> {
     let mut written = Vec::new();
     for ((path, devices), mut lock) in files.into_iter().zip(locks) {
         let winners = devices.values().map(Vec::len).sum();
-        devices.into_iter().for_each(|(device, entries)| lock.record(&device, entries));
+        for (device, entries) in devices {
+            siblings::record(&mut lock, &device, entries, &derived);
+        }
         lock_file::replace(&path, &lock.to_string())
             .with_context(|| format!("cannot write {}", path.display()))?;
         written.push(Written { file: project.shorten(&path).display().to_string(), winners });
     }
-    lock_file::touch(&project, derived.iter().map(|description| description.source.as_path()));
+    lock_file::touch(&project, &derived);
     Ok(written)
 }
 
@@ -74,7 +76,7 @@ fn lock_paths(project: &Project, derived: &[Description], fingerprint: &str) -> 
 fn line(winner: &Winner) -> Result<(Device, Entry)> {
     let Winner { device, problem, variant, .. } = winner;
     let name = problem.kernel.as_ref().unwrap_or(&problem.scheme);
-    let warning = if device.software { " (timed in software, not on a GPU)" } else { "" };
+    let note = printable(&lock_file::note(name, device.software)).trim().into();
     let device =
         Device { microarchitecture: device.microarchitecture.clone(), name: device.device.clone() };
     let entry = Entry {
@@ -82,7 +84,7 @@ fn line(winner: &Winner) -> Result<(Device, Entry)> {
         shape: problem.size().key().sizes(),
         threads: problem.threads,
         variant: variant.clone(),
-        note: printable(&format!("{name}{warning}")).trim().into(),
+        note,
     };
     let alone = Lock { devices: [(device.clone(), vec![entry.clone()])].into() };
     ensure!(

@@ -139,6 +139,8 @@ fn shards_divide_the_candidates_and_their_best_winner_is_locked() {
     sandbox.run("db lock").succeeds();
     let best = shards.iter().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
     assert_eq!(sandbox.locked()[0].variant, best.0);
+    sandbox.run(&tune("")).succeeds();
+    sandbox.run(&tune("")).fails(0, "the database had 1 of 1 results");
     for shard in ["0/3", "4/3", "3"] {
         sandbox.run(&tune(&format!(" --shard {shard}"))).fails(2, "I from 1 to N");
     }
