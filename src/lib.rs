@@ -31,6 +31,8 @@ mod float;
 pub mod formats;
 pub mod gguf;
 pub mod gpu;
+#[cfg(target_os = "linux")]
+mod huge_pages;
 mod kernel;
 #[cfg_attr(target_os = "linux", path = "mapped/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "mapped/other.rs")]

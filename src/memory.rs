@@ -48,10 +48,10 @@ pub(crate) struct Buffer {
 impl Buffer {
     pub fn new(len: usize) -> Result<Self> {
         #[cfg(target_os = "linux")]
-        if let Some(buffer) = Self::in_huge_pages(len) {
-            return Ok(buffer);
+        if let Some((pages, start)) = crate::huge_pages::HugePages::new(len) {
+            return Ok(Self { storage: Arc::new(pages), start, len });
         }
-        let (mut vector, padded) = (Vec::new(), len.saturating_add(LINE));
+        let (mut vector, padded) = (Vec::new(), len.saturating_add(LINE - 1));
         vector
             .try_reserve_exact(padded)
             .map_err(|_| Error::new(format!("out of memory for {len} bytes of packed weights")))?;
@@ -70,20 +70,6 @@ impl Buffer {
             start: self.start + range.start,
             len: self[range].len(),
         }
-    }
-
-    /// Huge pages take far fewer faults to fill, and fewer address translations to stream.
-    #[cfg(target_os = "linux")]
-    fn in_huge_pages(len: usize) -> Option<Self> {
-        const HUGE_PAGE: usize = 2 << 20;
-        if len < HUGE_PAGE {
-            return None;
-        }
-        let map = memmap2::MmapMut::map_anon(len.checked_add(HUGE_PAGE)?).ok()?;
-        let start = map.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
-        // Only whole ones, so that no more is resident than is used. It is just a hint.
-        map.advise_range(memmap2::Advice::HugePage, start, len / HUGE_PAGE * HUGE_PAGE).ok();
-        Some(Self { storage: Arc::new(map), start, len })
     }
 }
 

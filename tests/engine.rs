@@ -1,6 +1,9 @@
 //! Several products in one call have the bits of plain calls.
 #![forbid(unsafe_code)]
 
+#[path = "../examples/ndarray_views.rs"]
+mod ndarray_views;
+
 use fastrand::Rng;
 use nibblesmith::affine::Affine;
 use nibblesmith::formats::{Int8, Q4K, Q5_0, Q6K, Q8_0};
@@ -225,4 +228,26 @@ fn a_fault_in_a_call_of_experts_is_named_and_touches_no_output() {
     refused(pack([3, 1, 32]), "takes 102 bytes, but 68 were given");
     refused(pack([usize::MAX, 0, 32]), "1 to 65536 experts");
     refused(pack([2, usize::MAX, 32]), "too many to address");
+}
+
+#[test]
+fn matrices_of_one_format_share_their_quantized_activations() {
+    let [w, same] = [(); 2].map(|()| Linear::pack_as("q8_0", &[0; 8 * 34], [1, 256]).unwrap());
+    let floats = Exact::pack(&[0; 8 * 34], [1, 256]).unwrap();
+    let scratch = |a: &Packed, b: Option<&Packed>| {
+        let (mut context, x, mut y, mut z) =
+            (Context::with_threads(1).unwrap(), [1.0; 256], [0.0], [0.0]);
+        match b {
+            Some(b) => context.matmul_each(&x, [(a, &mut y), (b, &mut z)]).unwrap(),
+            None => context.matmul_each(&x, [(a, &mut y)]).unwrap(),
+        }
+        nibblesmith::internal::scratch_bytes(&context)
+    };
+    assert_eq!(scratch(&w, Some(&same)), scratch(&w, None));
+    assert!(scratch(&w, Some(&floats)) > scratch(&floats, None));
+}
+
+#[test]
+fn the_example_with_ndarray_runs() {
+    ndarray_views::main().unwrap();
 }

@@ -20,8 +20,16 @@ struct Tensors;
 const SHAPE: [usize; 2] = [100, 1024];
 const BYTES: usize = SHAPE[0] * SHAPE[1] / 32 * 34;
 const TENSORS: usize = 8;
+
+fn page() -> usize {
+    // SAFETY: it has no conditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// Each tensor shares a page with the next.
-const EDGES: usize = TENSORS * 4096 + 4096;
+fn edges() -> usize {
+    (TENSORS + 1) * page()
+}
 
 fn contents() -> Vec<u8> {
     (0..TENSORS * BYTES).map(|at| (at % 59) as u8 + 1).collect()
@@ -62,7 +70,7 @@ fn a_packed_file_is_no_longer_resident_and_stays_readable() {
         // First untouched, then read.
         for _ in 0..2 {
             pack_all(&map);
-            assert!(resident(&map) <= EDGES, "{} bytes", resident(&map));
+            assert!(resident(&map) <= edges(), "{} bytes", resident(&map));
             assert!(map[..] == contents() && resident(&map) >= map.len());
         }
     }
@@ -75,7 +83,7 @@ fn so_are_the_tensors_of_a_tensor_scheme() {
     // SAFETY: any byte is an `i8`.
     let codes = unsafe { map.align_to().1 };
     Tensors::pack(Int8 { codes, scales: &[1.0] }, [map.len() / 64, 64]).unwrap();
-    assert!(resident(&map) <= 4096, "{} bytes", resident(&map));
+    assert!(resident(&map) <= page(), "{} bytes", resident(&map));
 }
 
 #[test]
@@ -85,11 +93,11 @@ fn changes_to_a_mapping_survive() {
     let maps = unsafe { [MmapOptions::new().map_copy(&private), MmapMut::map_mut(&shared)] };
     for mut map in maps.map(Result::unwrap) {
         let mut expected = contents();
-        for at in (5..map.len()).step_by(5 * 4096) {
+        for at in (5..map.len()).step_by(5 * page()) {
             (map[at], expected[at]) = (0, 0);
         }
         pack_all(&map);
-        assert!(resident(&map) <= map.len() / 5 + EDGES, "{} bytes", resident(&map));
+        assert!(resident(&map) <= map.len() / 5 + edges(), "{} bytes", resident(&map));
         assert!(map[..] == expected);
     }
 }

@@ -28,6 +28,12 @@ pub fn section() -> Result<String> {
         let map = unsafe {
             if is_shared { options.map(&file) } else { options.map_copy_read_only(&file) }
         }?;
+        // Memory that an earlier row has freed would hide some of the growth.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it has no conditions.
+        unsafe {
+            libc::malloc_trim(0)
+        };
         // Starts the peak anew.
         std::fs::write("/proc/self/clear_refs", "5")?;
         let file_pages = || Result::Ok(status("RssFile")? + status("RssShmem")?);

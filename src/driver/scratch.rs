@@ -63,7 +63,7 @@ impl Sizes {
 
     /// With room to align the start.
     pub fn total(self, threads: usize) -> usize {
-        LINE + self.prepared + threads * self.per_thread()
+        LINE - 1 + self.prepared + threads * self.per_thread()
     }
 
     /// The room for prepared activations, and the rest.

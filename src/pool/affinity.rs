@@ -65,6 +65,7 @@ impl Affinity {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
     use std::sync::mpsc::channel;
     use std::thread;
 
@@ -75,6 +76,24 @@ mod tests {
         // SAFETY: the size is that of the set.
         assert_eq!(unsafe { libc::sched_getaffinity(0, size_of::<cpu_set_t>(), &mut set.0) }, 0);
         set.iter().collect()
+    }
+
+    #[test]
+    fn a_forked_child_computes_alone_and_keeps_its_processors() {
+        let (pool, all) = (crate::pool::Pool::new(2), own());
+        thread::sleep(50 * crate::pool::workers::SPIN);
+        // SAFETY: the child takes no lock but the allocator's, which `fork` leaves usable.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let runs = AtomicUsize::new(0);
+            pool.for_each(9, &|_, _| _ = runs.fetch_add(1, Ordering::Relaxed));
+            drop(pool);
+            // SAFETY: it has no conditions.
+            unsafe { libc::_exit((runs.into_inner() != 9 || own() != all).into()) };
+        }
+        let mut status = -1;
+        // SAFETY: `status` may be written.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
     }
 
     #[test]

@@ -23,6 +23,8 @@ pub(super) struct Workers {
     shared: Arc<Shared>,
     handles: Vec<JoinHandle<()>>,
     busy: AtomicBool,
+    /// A fork copies the handles, but not their threads.
+    process: u32,
 }
 
 /// Alone in a pair of cache lines, since every worker polls it.
@@ -63,6 +65,7 @@ impl Workers {
             handles: (0..count).map_while(spawn).collect(),
             shared,
             busy: AtomicBool::new(false),
+            process: process(),
         }
     }
 
@@ -71,9 +74,9 @@ impl Workers {
     }
 
     /// Runs `job` on this thread, and on the workers that come in time, of which it wakes `wanted`.
-    /// None come while they are busy with another caller.
+    /// None come while they are busy with another caller, nor in a forked process.
     pub fn run(&self, wanted: usize, job: Job) {
-        if self.busy.swap(true, Acquire) {
+        if self.process != process() || self.busy.swap(true, Acquire) {
             return job(0);
         }
         let (shared, processor) = (&*self.shared, current_processor());
@@ -157,6 +160,11 @@ impl Shared {
     }
 }
 
+fn process() -> u32 {
+    // Only Unix forks, and WebAssembly has no such number.
+    if cfg!(unix) { std::process::id() } else { 0 }
+}
+
 /// Waits a moment. Now and then it offers the processor to other threads, and says so.
 fn relax(spins: &mut u32) -> bool {
     *spins = (*spins + 1) % 512;
@@ -170,6 +178,9 @@ fn relax(spins: &mut u32) -> bool {
 
 impl Drop for Workers {
     fn drop(&mut self) {
+        if self.process != process() {
+            return self.handles.drain(..).for_each(std::mem::forget);
+        }
         self.shared.stop.store(true, Relaxed);
         for handle in self.handles.drain(..) {
             handle.thread().unpark();
