@@ -7,6 +7,7 @@
 //! ```
 //!
 //! It knows the tokenizer of `HuggingFaceTB/SmolLM2-135M-Instruct` and its larger siblings.
+//! `to_gguf.py` makes a file of one.
 
 #![forbid(unsafe_code)]
 
@@ -47,7 +48,8 @@ fn main() -> ExitCode {
 
 fn load(path: &str) -> Result<(Model, Tokenizer)> {
     let file = Gguf::open(path)?;
-    let both = Tokenizer::load(&file).and_then(|words| Ok((Model::load::<Linear>(&file)?, words)));
+    let pack = |name: &str| Ok(Linear::load(&file, name)?);
+    let both = Tokenizer::load(&file).and_then(|words| Ok((Model::load(&file, pack)?, words)));
     both.with_context(|| format!("cannot run {path}"))
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
 use nibblesmith::gguf::{Gguf, Tensor};
-use nibblesmith::{Context, Epilogue, Kernel, Packed};
+use nibblesmith::{Context, Epilogue, Packed};
 
 use crate::attention::{Cache, Heads, LANES, Rotation};
 
@@ -104,13 +104,13 @@ impl Model {
         self.sizes.vocabulary
     }
 
-    /// `K` has kernels for the file's formats.
-    pub fn load<K: Kernel>(file: &Gguf) -> Result<Self> {
+    /// `pack` is given the name of each of the file's tensors.
+    pub fn load(file: &Gguf, mut pack: impl FnMut(&str) -> Result<Packed>) -> Result<Self> {
         let sizes @ Sizes { width, feed_forward, heads, vocabulary, .. } = Sizes::read(file)?;
         let mut unused: HashSet<&str> = file.tensors().iter().map(Tensor::name).collect();
         let mut matrix = |name: &str, shape: [usize; 2]| {
             let name = format!("{name}.weight");
-            let w = K::load(file, &name)?;
+            let w = pack(&name)?;
             ensure!(w.shape() == shape, "{name} is {:?}, but should be {shape:?}", w.shape());
             unused.remove(&*name);
             Ok(w)

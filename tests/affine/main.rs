@@ -1,5 +1,7 @@
 //! Affine quantization on the CPU: answers worked out by hand, errors, and seeded cases.
 
+#[path = "../common/guard.rs"]
+mod guard;
 mod random;
 mod reference;
 

@@ -53,7 +53,7 @@ fn any_shape_type_and_convention_equals_the_reference() {
         rng.shuffle(&mut shape);
         let sizes = [1, 1, 1, 2, 7, 8, 16, 24, 32, 128, 290, 9999, 9999, 9999];
         let block = Vec::from_iter(shape.iter().map(|_| rng.choice(sizes).unwrap()));
-        check(kind, &shape, &block, &mut rng);
+        crate::guard::guarded(rng.usize(..), || check(kind, &shape, &block, &mut rng));
     }
 }
 

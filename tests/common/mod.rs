@@ -44,7 +44,8 @@ impl Problem {
             description: inputs.to_string(),
             panels: Panels::pack_matrix(signature, matrix.clone(), read).unwrap(),
             expected: reference::matmul_of(signature, matrix, *m, &inputs.x, read),
-            x: inputs.x,
+            // A copy, which the caller may have guarded.
+            x: inputs.x.clone(),
         }
     }
 

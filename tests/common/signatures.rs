@@ -1,7 +1,5 @@
 //! The signatures that every instruction set is tested on.
 
-use std::ops::Range;
-
 use fastrand::Rng;
 use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics};
 use nibblesmith_dsl::signature::{Mode, Signature};
@@ -71,13 +69,6 @@ pub fn small_floats() -> Vec<Signature> {
         Signature::new(numerics, Mode::F32).unwrap()
     };
     kinds.map(signature).into()
-}
-
-/// Those in `NIBBLESMITH_TEST_SEEDS`, or else `usual`.
-pub fn seeds(usual: Range<u64>) -> Range<u64> {
-    let Ok(seeds) = std::env::var("NIBBLESMITH_TEST_SEEDS") else { return usual };
-    let (first, end) = seeds.split_once("..").expect("a range of seeds");
-    first.parse().unwrap()..end.parse().unwrap()
 }
 
 /// The seed decides the width and the kind, and `rng` the rest.

@@ -1,8 +1,12 @@
 //! Convolutions on the CPU. `NIBBLESMITH_TEST_SEEDS=100..400` tries other random geometry.
 
 mod errors;
+#[path = "../common/guard.rs"]
+mod guard;
 mod limits;
 mod random;
+#[path = "../common/seeds.rs"]
+mod seeds;
 
 use std::collections::BTreeSet;
 
@@ -30,14 +34,13 @@ struct Int8Floats;
 #[tiling(m = 4, n = 16)]
 struct FourBit;
 
-/// Calls `check` for each family and seed.
+/// Calls `check` for each family and seed, between guard pages.
 fn for_each(seeds: u64, block: usize, mut check: impl FnMut(Drawn, &mut Rng)) {
-    let seeds = std::env::var("NIBBLESMITH_TEST_SEEDS").unwrap_or(format!("0..{seeds}"));
-    let (first, end) = seeds.split_once("..").expect("a range of seeds");
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in seeds::seeds(0..seeds) {
         let mut rng = Rng::with_seed(seed);
         for family in Family::ALL {
-            check(draw(family, block, &mut rng), &mut rng);
+            let drawn = draw(family, block, &mut rng);
+            guard::guarded(seed as usize, || check(drawn, &mut rng));
         }
     }
 }

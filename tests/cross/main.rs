@@ -10,6 +10,8 @@ mod common;
 #[path = "../common/formats.rs"]
 mod formats;
 mod sample;
+#[path = "../common/seeds.rs"]
+mod seeds;
 #[path = "../common/signatures.rs"]
 mod signatures;
 #[path = "../common/skip.rs"]

@@ -18,7 +18,7 @@ impl Sample {
 
     /// Each signature gets two tiles of each of `sets`. `NIBBLESMITH_TEST_SEEDS` changes the choice.
     pub fn of(sets: &[Isa]) -> Self {
-        let seeds = signatures::seeds(0..10);
+        let seeds = crate::seeds::seeds(0..10);
         let rng = &mut Rng::with_seed(seeds.start);
         let mut all =
             [signatures::edges(), signatures::edges_of_pairs(), signatures::small_floats()]

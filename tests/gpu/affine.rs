@@ -95,11 +95,8 @@ fn large_tensors_stay_within_the_default_limits_of_webgpu() {
 
 /// `NIBBLESMITH_TEST_SEEDS` names other cases than the first `count`.
 fn check_seeded(mut device: impl Device, count: usize) {
-    let named = std::env::var("NIBBLESMITH_TEST_SEEDS").ok().map(|seeds| {
-        let (first, end) = seeds.split_once("..").expect("a range of seeds");
-        first.parse().unwrap()..end.parse().unwrap()
-    });
-    named.unwrap_or(0..count).for_each(|case| cases::check(&mut device, case).unwrap());
+    let cases = crate::seeds::seeds(0..count as u64);
+    cases.for_each(|case| cases::check(&mut device, case as usize).unwrap());
 }
 
 fn check_golden(device: impl Device) {

@@ -17,7 +17,7 @@ use safetensors::Dtype;
 use crate::case::{self, Case};
 use crate::conv_cases::{channels_last, declared};
 use crate::hosted::{self, Cuda, Wgpu};
-use crate::suite::seeds;
+use crate::seeds::seeds;
 use crate::{browser, cuda, wgsl};
 
 #[test]

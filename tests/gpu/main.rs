@@ -22,6 +22,10 @@ mod hosted;
 #[path = "../common/inputs.rs"]
 mod inputs;
 mod layers;
+#[path = "../../examples/own_device.rs"]
+mod own_device;
+#[path = "../common/seeds.rs"]
+mod seeds;
 #[path = "../common/skip.rs"]
 mod skip;
 mod wgsl;

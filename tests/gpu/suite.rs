@@ -1,7 +1,6 @@
 //! What every GPU back end must pass.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use fastrand::Rng;
 use nibblesmith::formats::{Bnb4, F16, Gptq, Q4_0, Q4_1, Q8_0};
@@ -16,6 +15,7 @@ use nibblesmith_dsl::signature::{Mode, Signature};
 use crate::device::{Device, Fuse, Host, Weights};
 use crate::formats::FORMATS;
 use crate::inputs::{Fill, Inputs, random_matrix, random_rich_signature, random_signature};
+use crate::seeds::seeds;
 
 /// Declares the suite's tests for the device that `$open()` gives, unless it reports a skip.
 macro_rules! suite {
@@ -163,13 +163,6 @@ pub fn random_numerics_with_random_variants(device: &mut impl Device) {
         let mut rng = Rng::with_seed(seed);
         check_any_variant(device, &random_signature(seed as u32 % 8 + 1, &mut rng), &mut rng);
     }
-}
-
-/// `NIBBLESMITH_TEST_SEEDS`, or else these.
-pub fn seeds(usual: Range<u64>) -> Range<u64> {
-    let Ok(seeds) = std::env::var("NIBBLESMITH_TEST_SEEDS") else { return usual };
-    let (first, end) = seeds.split_once("..").expect("a range of seeds");
-    first.parse().unwrap()..end.parse().unwrap()
 }
 
 pub fn random_matrices_of_rich_numerics(device: &mut impl Device) {

@@ -52,6 +52,13 @@ fn open_with(features: Features, required_limits: Limits) -> Option<Wgpu> {
     Some(Wgpu { context: Context::new(&device, &queue).unwrap(), device, queue })
 }
 
+#[test]
+fn the_example_with_a_device_of_its_own_runs() {
+    if adapter().is_some() {
+        crate::own_device::main().unwrap();
+    }
+}
+
 impl Wgpu {
     /// Its size is rounded up to whole words.
     pub fn copy(&self, contents: &[u8]) -> Buffer {

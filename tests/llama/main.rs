@@ -25,7 +25,7 @@ fn open(bytes: &[u8]) -> anyhow::Result<(Model, Vec<usize>)> {
     std::fs::write(&path, bytes)?;
     let file = Gguf::open(path)?;
     let tokens = Tokenizer::load(&file)?.encode(include_str!("text.txt").trim_end())?;
-    Ok((Model::load::<Linear>(&file)?, tokens))
+    Ok((Model::load(&file, |name| Ok(Linear::load(&file, name)?))?, tokens))
 }
 
 #[test]

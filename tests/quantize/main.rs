@@ -3,11 +3,15 @@
 
 mod built_in;
 mod codebooks;
+#[path = "../common/declarations.rs"]
+mod declarations;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;
 mod random;
 mod rows;
+#[path = "../common/seeds.rs"]
+mod seeds;
 mod tensors;
 mod user;
 

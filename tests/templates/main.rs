@@ -1,5 +1,5 @@
 //! The templates across the whole space of numerics: each case is rendered, compiled with
-//! `rustc`, loaded, and compared with the reference bit for bit.
+//! `rustc`, loaded, and compared with the reference bit for bit, between guard pages.
 //!
 //! Instruction sets that this processor lacks run with emulated intrinsics where it has AVX2.
 //! `NIBBLESMITH_TEST_SEEDS=100..400` tries other random numerics.
@@ -9,6 +9,10 @@ mod common;
 mod conv;
 #[path = "../common/formats.rs"]
 mod formats;
+#[path = "../common/guard.rs"]
+mod guard;
+#[path = "../common/seeds.rs"]
+mod seeds;
 #[path = "../common/signatures.rs"]
 mod signatures;
 
@@ -18,6 +22,7 @@ use std::process::Command;
 use common::inputs::{Inputs, random_matrix};
 use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
+use guard::guarded;
 use nibblesmith::internal::{Routines, missing_features};
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::signature::{Mode, Signature};
@@ -66,7 +71,7 @@ fn every_built_in_format_in_every_mode() {
 
 #[test]
 fn random_numerics() {
-    for seed in signatures::seeds(0..16) {
+    for seed in seeds::seeds(0..16) {
         let rng = &mut Rng::with_seed(seed);
         check(&signatures::random(seed, rng), rng);
     }
@@ -114,20 +119,21 @@ fn check_tiles(signature: &Signature, tiles: &[Tile], opt_level: u8, rng: &mut R
     let library = compile(signature, tiles, opt_level, folder.path());
     let block = signature.numerics().block;
     let blocks = if signature.numerics().repeats { 7 } else { 3 };
-    for fill in Fill::ALL {
+    for (case, fill) in Fill::ALL.into_iter().enumerate() {
         let matrix = random_matrix(signature.numerics(), [rng.usize(1..90), blocks], rng);
-        let problem = Problem::of(Inputs::of(signature, rng.usize(1..15), matrix, fill, rng));
+        let inputs = Inputs::of(signature, rng.usize(1..15), matrix, fill, rng);
+        let problem = guarded(case, || Problem::of(inputs));
         for &tile in tiles {
             // SAFETY: the library exports this type under the tile's name, generated for this
             // signature, with intrinsics that are either present or emulated.
-            unsafe {
+            guarded(case, || unsafe {
                 let routines = **library.get::<*const Routines>(tile.to_string().as_str()).unwrap();
                 problem.check(
                     Variant { tile, depth: rng.usize(1..=blocks) * block },
                     &routines,
                     rng.usize(1..4),
                 );
-            }
+            });
         }
     }
 }

@@ -7,6 +7,8 @@ mod command_line;
 mod convolutions;
 mod database;
 mod db;
+#[path = "../../../tests/common/declarations.rs"]
+mod declarations;
 #[path = "../../../tests/cuda/emulator/mod.rs"]
 mod emulator;
 mod explain;
@@ -15,11 +17,15 @@ mod help;
 mod history;
 mod lock_files;
 mod model;
+mod random_schemes;
 mod report;
 mod safetensors;
 mod sandbox;
 mod schemes;
 mod searching;
+#[path = "../../../tests/common/seeds.rs"]
+mod seeds;
 #[path = "../../../tests/common/skip.rs"]
 mod skip;
 mod user_crate;
+mod workspace;
