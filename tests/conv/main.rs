@@ -85,7 +85,12 @@ fn quantized_activations_give_the_reference_from_any_scratch() {
         done.unwrap();
         assert_same(&y, &expected, &drawn);
     });
-    assert!(methods.is_superset(&[None, Some("direct"), Some("depthwise")].into()), "{methods:?}");
+    assert!(methods.is_superset(&[Some("direct"), Some("depthwise")].into()), "{methods:?}");
+    // Sets with products of bytes never take a matmul's tiles.
+    assert!(
+        methods.contains(&None) || internal::active_isa().unwrap().has_byte_dot(),
+        "{methods:?}"
+    );
 }
 
 #[test]
