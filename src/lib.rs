@@ -90,6 +90,14 @@ pub mod internal {
     pub use nibblesmith_dsl::record::Words;
     pub use nibblesmith_macros::{add_ggml, finish_kernel};
 
+    /// The source of every built-in scheme, for `nibblesmith explain`.
+    pub const DECLARATIONS: &[&str] = &[
+        include_str!("formats/floats.rs"),
+        include_str!("formats/ggml.rs"),
+        include_str!("formats/ggml_codebooks.rs"),
+        include_str!("formats/checkpoints.rs"),
+    ];
+
     #[cfg(feature = "cuda")]
     pub mod cuda {
         pub use crate::cuda::internal::*;

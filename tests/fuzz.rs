@@ -7,12 +7,13 @@ mod seeds;
 use std::panic::{UnwindSafe, catch_unwind};
 
 use fastrand::Rng;
+use nibblesmith::internal::tensor::{self, Declaration, Held, Member, Type, Value};
 use nibblesmith::internal::{Quantizer, choose};
 use nibblesmith_dsl::epilogue::Epilogue;
 use nibblesmith_dsl::gpu;
 use nibblesmith_dsl::kernel::Kernel;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::numerics::{FloatFormat, Numerics};
 use nibblesmith_dsl::panel::PanelLayout;
 use nibblesmith_dsl::scheme::{Scheme, is_tensor_scheme, parse_tensors};
 use nibblesmith_dsl::signature::{Mode, Signature};
@@ -26,6 +27,7 @@ const NUMBERS: &str = "0 1 2 3 4 5 7 8 12 16 17 31 32 33 63 64 127 128 255 256 4
 const TYPES: &str =
     "u1 u2 u3 u4 u8 u12 u16 u32 u64 i2 i4 i8 i16 i64 f16 bf16 f32 e2m1 e4m3 e5m2 e8m0";
 const OPERATORS: &str = "+ - * / % & | ^ << >> < > == && ||";
+const STRAYS: &str = " \t\r\n\0#=,;x_-()[]\"é字\u{feff}\u{a0}";
 
 /// Words, numbers, and single other characters.
 fn tokens(text: &str) -> Vec<&str> {
@@ -36,6 +38,7 @@ fn tokens(text: &str) -> Vec<&str> {
 }
 
 /// Mostly puts a token in the place of one of its kind, so that much of the result still parses.
+/// Now and then it also damages one character, or cuts the text short.
 fn mutated(text: &str, rng: &mut Rng) -> String {
     let original = tokens(text);
     let mut tokens = Vec::from_iter(original.iter().map(|token| token.to_string()));
@@ -60,11 +63,23 @@ fn mutated(text: &str, rng: &mut Rng) -> String {
             _ => original[other].into(),
         };
     }
-    tokens.concat()
+    let mut text = Vec::from_iter(tokens.concat().chars());
+    if rng.u8(..4) == 0 {
+        let (at, stray) =
+            (rng.usize(..text.len()), rng.choice(Vec::from_iter(STRAYS.chars())).unwrap());
+        match rng.u8(..4) {
+            0 => text.truncate(at),
+            1 => text[at] = stray,
+            2 => text.insert(at, stray),
+            _ => text.drain(at..=at).for_each(drop),
+        }
+    }
+    String::from_iter(text)
 }
 
 /// `check` says whether it accepted a text. Both answers must be common.
 fn fuzz(corpus: &[String], count: u64, check: impl Fn(&str) -> bool + UnwindSafe + Copy) {
+    assert!(corpus.iter().any(|text| check(text)), "nothing to start from");
     let (mut answers, mut panics) = ([0; 2], String::new());
     for seed in seeds(0..count) {
         let rng = &mut Rng::with_seed(seed);
@@ -109,11 +124,31 @@ fn check_numerics(numerics: &Numerics) {
     }
 }
 
+/// Its formulas are interpreted at run time, so they must be run too.
+fn run_tensor_scheme(declaration: &Declaration) {
+    let setting = |member: &Member| match member.ty.unwrap_or(Type::Float(FloatFormat::F16)) {
+        _ if member.is_optional => Value::Absent,
+        ty if !member.shape.is_empty() => Value::Tensor(ty, &[]),
+        ty if ty.is_float() => Value::Float(1.0),
+        _ => Value::Integer(member.one_of.first().copied().unwrap_or(32)),
+    };
+    let (settings, shape) = (Vec::from_iter(declaration.members.iter().map(setting)), [16, 64]);
+    let weights = Vec::from_iter((0..16 * 64).map(|at| (at as f32).sin()));
+    let quantized = tensor::quantize(declaration, &settings, &weights, shape, None);
+    for held in [Held::blank(declaration, &settings, shape), quantized].iter().flatten() {
+        let values = Vec::from_iter(held.iter().map(Held::value));
+        if let Ok(decoded) = tensor::dequantize(declaration, &values, shape) {
+            assert_eq!(decoded.len(), weights.len());
+        }
+    }
+}
+
 fn check_scheme(text: &str) -> bool {
     let Ok(input) = syn::parse_str(text) else { return false };
     if is_tensor_scheme(&input) {
         let Ok(declaration) = parse_tensors(&input) else { return false };
         declaration.cases.iter().for_each(|case| check_numerics(&case.numerics));
+        run_tensor_scheme(&declaration);
         return true;
     }
     let Ok(scheme) = Scheme::parse(&input) else { return false };
@@ -130,6 +165,7 @@ fn check_scheme(text: &str) -> bool {
 fn block_schemes() {
     let sources = [
         include_str!("../src/formats/ggml.rs"),
+        include_str!("../src/formats/ggml_codebooks.rs"),
         include_str!("../src/formats/floats.rs"),
         include_str!("../docs/schemes.md"),
         include_str!("schemes.rs"),

@@ -153,7 +153,10 @@ fn a_convolution_of_large_images_takes_bounded_scratch_and_bindings() {
             let conv = convolution(&target, sizes).unwrap();
             let plan = conv.plan(&codes(len), shape, &Fused::none(), &codes(len)).unwrap();
             assert!(plan.scratch_bytes <= 17 << 20, "{}", plan.scratch_bytes);
-            assert_eq!(conv.variant(shape, Element::U8).unwrap() == "depthwise", sizes[1] == 1);
+            assert_eq!(
+                conv.variant(shape, Element::U8).unwrap().to_string() == "depthwise",
+                sizes[1] == 1
+            );
             for dispatch in plan.dispatches.iter().filter(|_| target == Target::wgsl()) {
                 assert!(dispatch.grid.iter().all(|size| (1..=65535).contains(size)));
                 assert!(dispatch.bindings.iter().all(|binding| binding.bytes <= 128 << 20));
@@ -273,11 +276,12 @@ fn a_lock_file_picks_legal_variants_of_this_device_type_and_size() {
 
     let variant =
         |target: &Target, n, m, x| Matmul::new::<Linear>(target, [n, 512]).unwrap().variant(m, x);
-    assert_eq!(variant(&ours, 600, 1, Element::F16), "cuda-f16_matvec_m1_p2_w8");
-    assert_eq!(variant(&ours, 512, 9, Element::F16), "cuda-f16_mma_m16_p2_w8_s2_k2");
-    assert_eq!(variant(&ours, 512, 16, Element::F16), "cuda-f16_mma_m16_p2_w8_s3_k2");
+    assert!(variant(&ours, 600, 1, Element::F16).is_tuned());
+    assert_eq!(variant(&ours, 600, 1, Element::F16).to_string(), "cuda-f16_matvec_m1_p2_w8");
+    assert_eq!(variant(&ours, 512, 9, Element::F16).to_string(), "cuda-f16_mma_m16_p2_w8_s2_k2");
+    assert_eq!(variant(&ours, 512, 16, Element::F16).to_string(), "cuda-f16_mma_m16_p2_w8_s3_k2");
     let tuned = convolution(&ours, [8, 2, 2]).unwrap().variant(Nchw([1, 4, 5, 5]), Element::I8);
-    assert_eq!(tuned.unwrap(), "cuda-f16_matvec_m4_p2_w2");
+    assert_eq!(tuned.unwrap().to_string(), "cuda-f16_matvec_m4_p2_w2");
     // Nonsense, too much shared memory, and another M.
     for m in [32, 64, 2] {
         assert_eq!(variant(&ours, 512, m, Element::F16), untuned.variant(m, Element::F16));
@@ -285,6 +289,6 @@ fn a_lock_file_picks_legal_variants_of_this_device_type_and_size() {
     assert_eq!(variant(&ours, 512, 1, Element::F32), untuned.variant(1, Element::F32));
     let foreign = Target::cuda().named("sm_80", "Some GPU");
     for other in [variant(&ours, 5000, 1, Element::F16), variant(&foreign, 512, 1, Element::F16)] {
-        assert_ne!(other, "cuda-f16_matvec_m1_p2_w8");
+        assert!(!other.is_tuned(), "{other}");
     }
 }

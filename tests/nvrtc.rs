@@ -56,8 +56,9 @@ fn affine_kernels_do_not_spill() {
     ) -> [Plan; 2] {
         let granularity = Granularity::Block(block.into());
         let count = granularity.parameter_shape(shape).unwrap().iter().product();
-        let affine =
-            Affine::<Q>::new(granularity).convention(Convention { arithmetic, ..Convention::BURN });
+        let mut convention = Convention::BURN;
+        convention.arithmetic = arithmetic;
+        let affine = Affine::<Q>::new(granularity).convention(convention);
         let [scales, zeros] = [real, Element::I64].map(|number| Tensor::new((), number, count));
         let scales = Scales::new(scales).with_zero_points(zeros);
         let values = Tensor::new((), real, shape.iter().product());

@@ -116,10 +116,10 @@ impl Bench {
         let mut q = vec![Default::default(); if storage == "I4x2" { len / 2 } else { len }];
         let bytes = size_of_val(&x[..]) + size_of_val(&q[..]);
         self.row(&name, "quantize", bytes, &mut |context| {
-            context.quantize(&affine, &x, shape, &mut q)
+            context.quantize_affine(&affine, &x, shape, &mut q)
         })?;
         self.row(&name, "dequantize", bytes, &mut |context| {
-            context.dequantize(&affine, &q, shape, &mut x)
+            context.dequantize_affine(&affine, &q, shape, &mut x)
         })
     }
 

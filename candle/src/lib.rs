@@ -92,7 +92,12 @@ impl Product<'_> {
         let (m, shape) = (batch.iter().product::<usize>(), Shape::from([batch, &[n]].concat()));
         // An empty view may start past the end.
         let x = &x.get(layout.start_offset()..).unwrap_or_default()[..m * k];
-        let mut y = vec![T::from_f64(0.0); m * n];
+        // With k = 0, an empty `x` can have any number of rows.
+        let mut y = Vec::new();
+        if y.try_reserve_exact(m.saturating_mul(n)).is_err() {
+            bail!("there is no memory for a result of the shape {:?}", shape.dims());
+        }
+        y.resize(m * n, T::from_f64(0.0));
         self.0.matmul(x, &mut y).map_err(Error::wrap)?;
         Ok((T::to_cpu_storage_owned(y), shape))
     }

@@ -89,7 +89,10 @@ fn views_give_the_rows_of_the_whole() -> Result<()> {
 fn errors_name_the_cause() -> Result<()> {
     let (w, ids) = (some_weights()?, |id: i64| Tensor::new(&[id], &Device::Cpu));
     let lacking = QTensor::quantize(&random(&[N, K])?, GgmlDType::Q5K)?;
+    let empty = QMatMul::from(Linear::pack_as("q4_0", &[], [N, 0]).unwrap());
+    let endless = Tensor::zeros((1 << 60, 0), DType::F32, &Device::Cpu)?;
     for (error, cause) in [
+        (empty.forward(&endless).err(), "no memory for a result"),
         (w.forward(&random(&[K, 2])?).err(), "[512, 2], which does not end in k = 512"),
         (w.forward(&random(&[])?).err(), "[], which does not end in k = 512"),
         (w.forward(&random(&[1, K])?.to_dtype(DType::F64)?).err(), "F64"),

@@ -51,6 +51,12 @@ impl Matrix {
         }
     }
 
+    /// The `m` rows of `x` with each column in its place, and zeros for padding.
+    pub(crate) fn placed(&self, places: usize, m: usize, x: &[f32]) -> Vec<f32> {
+        let value = |at: usize| self.column(at % places).map(|k| x[at / places * self.k + k]);
+        (0..m * places).map(|at| value(at).unwrap_or(0.0)).collect()
+    }
+
     /// Checks what the documentation of the fields states, and that each column has one place.
     pub fn validate(&self, numerics: &Numerics) -> Result<(), String> {
         let (block, repeat, k) = (numerics.block, self.repeat, self.k);

@@ -140,9 +140,7 @@ pub fn matmul_of(
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<f32> {
     let places = matrix.places(signature.numerics());
-    let placed = |at: usize| matrix.column(at % places).map(|k| x[at / places * matrix.k + k]);
-    let x: Vec<f32> = (0..m * places).map(|at| placed(at).unwrap_or(0.0)).collect();
-    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read)
+    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &matrix.placed(places, m, x), read)
 }
 
 /// The scale and the 8-bit code of each activation of one group.

@@ -64,8 +64,9 @@ pub fn affine_sources(_: TokenStream) -> TokenStream {
 }
 
 /// Makes a quantization format of a block's struct, from `#[scheme(...)]`, `#[unpack(...)]`,
-/// `#[table(...)]` and `#[derived(...)]`. The trait of the same name has an example. A struct
-/// that borrows tensors gets the trait `TensorScheme` instead.
+/// `#[table(...)]`, `#[row(...)]` and `#[derived(...)]`. The trait of the same name has an example.
+/// A struct that borrows tensors, with `#[shape(...)]` and `#[one_of(...)]` on its fields, gets the
+/// trait `TensorScheme` instead.
 #[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]
 pub fn derive_scheme(input: TokenStream) -> TokenStream {
     let input = syn::parse_macro_input!(input);

@@ -24,6 +24,7 @@ use crate::pool::Pool;
 /// # Ok::<(), nibblesmith::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Burn {
     /// Codes from -128 to 127, then the zero point as an `i32`, then the scale as an `f32`.
     Affine,

@@ -10,9 +10,11 @@ use half::{bf16, f16};
 /// use nibblesmith::affine::{Convention, Precision};
 ///
 /// // PyTorch computes in f64 when its tensor of scales is.
-/// let convention = Convention { arithmetic: Precision::F64, ..Convention::TORCH_GROUPED };
+/// let mut convention = Convention::TORCH_GROUPED;
+/// convention.arithmetic = Precision::F64;
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Convention {
     /// How the scale is applied.
     pub scaling: Scaling,
@@ -57,6 +59,7 @@ impl Default for Convention {
 
 /// How the scale is applied when quantizing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Scaling {
     /// `x / scale`.
     Divide,
@@ -66,6 +69,7 @@ pub enum Scaling {
 
 /// When the zero point is added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum ZeroPoint {
     /// `round(v) + zero_point`.
     AfterRounding,
@@ -75,6 +79,7 @@ pub enum ZeroPoint {
 
 /// Where a value halfway between two integers goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Rounding {
     /// To the even one.
     TiesToEven,
@@ -84,6 +89,7 @@ pub enum Rounding {
 
 /// A floating-point type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Precision {
     /// `f64`.
     F64,

@@ -8,6 +8,7 @@ use crate::{Error, Result};
 /// Which elements of a tensor share a scale and a zero point. A negative axis counts from the
 /// last. Along any axis, the last block may be short.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Granularity {
     /// All of them.
     Tensor,

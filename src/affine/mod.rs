@@ -124,7 +124,7 @@ impl<Q: Storage> Affine<Q> {
     /// # Errors
     /// If a length, an axis, the range, a scale or a zero point is wrong. Nothing is written then.
     pub fn quantize<X: Real>(&self, x: &[X], shape: &[usize], q: &mut [Q::Element]) -> Result<()> {
-        Context::new().quantize(self, x, shape, q)
+        Context::new().quantize_affine(self, x, shape, q)
     }
 
     /// Writes the values of the row-major codes `q` to `y`.
@@ -137,7 +137,7 @@ impl<Q: Storage> Affine<Q> {
         shape: &[usize],
         y: &mut [Y],
     ) -> Result<()> {
-        Context::new().dequantize(self, q, shape, y)
+        Context::new().dequantize_affine(self, q, shape, y)
     }
 
     pub(crate) fn quantizer(&self) -> &Quantizer {
@@ -170,7 +170,7 @@ impl<Q> fmt::Debug for Affine<Q> {
 
 impl Context {
     /// Like [`Affine::quantize`], on this context's threads.
-    pub fn quantize<Q: Storage, X: Real>(
+    pub fn quantize_affine<Q: Storage, X: Real>(
         &mut self,
         affine: &Affine<Q>,
         x: &[X],
@@ -182,7 +182,7 @@ impl Context {
     }
 
     /// Like [`Affine::dequantize`], on this context's threads.
-    pub fn dequantize<Q: Storage, Y: Real>(
+    pub fn dequantize_affine<Q: Storage, Y: Real>(
         &mut self,
         affine: &Affine<Q>,
         q: &[Q::Element],

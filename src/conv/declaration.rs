@@ -122,6 +122,7 @@ impl Conv {
 /// The sizes of a row-major tensor of activations, and where its channels are. `S` is an array or
 /// a vector of 3, 4 or 5 sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Shape<S> {
     /// Channels first: `[batch, channels, spatial…]`.
     Nchw(S),

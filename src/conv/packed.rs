@@ -184,7 +184,7 @@ impl Context {
     /// and hold anything. Nothing is allocated, except a few bytes when an `Affine` is first used.
     ///
     /// # Errors
-    /// Also if `scratch` is shorter than [`scratch_size`](Self::scratch_size).
+    /// Also if `scratch` is shorter than [`conv_scratch_bytes`](Self::conv_scratch_bytes).
     pub fn conv_in<'a, X: Element, Y: Element, S: AsRef<[usize]>>(
         &mut self,
         scratch: &mut [u8],
@@ -201,7 +201,11 @@ impl Context {
     ///
     /// # Errors
     /// If the shape does not fit the convolution.
-    pub fn scratch_size(&self, w: &PackedConv, input: Shape<impl AsRef<[usize]>>) -> Result<usize> {
+    pub fn conv_scratch_bytes(
+        &self,
+        w: &PackedConv,
+        input: Shape<impl AsRef<[usize]>>,
+    ) -> Result<usize> {
         Ok(w.convolution(&input, self.threads())?.scratch_bytes(self.threads()))
     }
 

@@ -6,15 +6,6 @@ mod ggml;
 mod ggml_codebooks;
 mod list;
 
-/// The source of every scheme here, for `nibblesmith explain`.
-#[doc(hidden)]
-pub const DECLARATIONS: &[&str] =
-    &[include_str!("floats.rs"), include_str!("ggml.rs"), include_str!("ggml_codebooks.rs")];
-
-/// The same for the tensor schemes.
-#[doc(hidden)]
-pub const TENSOR_DECLARATIONS: &str = include_str!("checkpoints.rs");
-
 pub use checkpoints::{
     Awq, Bnb4, Bnb4Nested, Fp8Block, Gptq, Grouped, Int8, MatMulNBits, MatMulNBitsFloatZeros, Mlx,
     MxE2m1, MxE2m3, MxE3m2, MxE4m3, MxE5m2, Nvfp4Divided, Nvfp4Scaled, PackQuantized,

@@ -113,14 +113,16 @@ impl Convolution {
         }
     }
 
-    /// The name of the variant that runs for an `x` of `shape`, as a lock file has it, or
-    /// `depthwise`.
+    /// The variant that runs for an `x` of `shape`.
     ///
     /// # Errors
     /// If the shape does not fit the convolution.
-    pub fn variant(&self, shape: Shape<impl AsRef<[usize]>>, x: Element) -> Result<String> {
+    pub fn variant(&self, shape: Shape<impl AsRef<[usize]>>, x: Element) -> Result<super::Variant> {
         let m = shape.geometry(self.filter)?.product()[0];
-        Ok(if self.filter.is_depthwise() { "depthwise".into() } else { self.matmul.variant(m, x) })
+        Ok(match self.filter.is_depthwise() {
+            true => super::Variant { inner: None, tuned: false },
+            false => self.matmul.variant(m, x),
+        })
     }
 }
 

@@ -153,9 +153,10 @@ impl Matmul {
         }
     }
 
-    /// The name of the variant that runs for `m` rows of `x`, as a lock file has it.
-    pub fn variant(&self, m: usize, x: Element) -> String {
-        variant(self, m, x).0.to_string()
+    /// The variant that runs for `m` rows of `x`.
+    pub fn variant(&self, m: usize, x: Element) -> super::Variant {
+        let (variant, tuned) = variant(self, m, x);
+        super::Variant { inner: Some(variant), tuned }
     }
 
     /// The size of the panels of that many rows, of each group.

@@ -33,6 +33,7 @@ mod packer;
 mod plan;
 mod target;
 mod tensor;
+mod variant;
 pub(crate) mod wgsl;
 mod window;
 mod winners;
@@ -46,6 +47,7 @@ pub use nibblesmith_dsl::gpu::{Backend, Element};
 pub use plan::{Binding, Dispatch, Plan, Resource};
 pub use target::Target;
 pub use tensor::Tensor;
+pub use variant::Variant;
 
 pub(crate) use kernel::GpuKernel;
 

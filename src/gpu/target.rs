@@ -4,6 +4,7 @@ use nibblesmith_dsl::lock::Device;
 
 /// The device that plans are made for.
 #[derive(Clone, Debug, PartialEq)]
+#[must_use]
 pub struct Target(pub(crate) gpu::Target);
 
 impl Target {

@@ -5,6 +5,7 @@ use nibblesmith_dsl::types::Type;
 
 /// A tensor whose float type is known only when a file is read.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Floats<'a> {
     /// IEEE half precision.
     F16(&'a [f16]),

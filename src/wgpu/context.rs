@@ -182,7 +182,7 @@ impl Context {
 
 impl Packed {
     /// Its shape, its size and its variants.
-    pub fn matmul(&self) -> &Matmul {
+    pub fn as_matmul(&self) -> &Matmul {
         &self.matmul
     }
 }

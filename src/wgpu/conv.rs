@@ -77,7 +77,7 @@ impl Context {
 
 impl PackedConv {
     /// Its size and its variants.
-    pub fn convolution(&self) -> &Convolution {
+    pub fn as_convolution(&self) -> &Convolution {
         &self.convolution
     }
 }

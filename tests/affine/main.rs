@@ -52,8 +52,8 @@ fn zero_and_constant_blocks_come_back() -> Result<()> {
 #[test]
 fn a_scale_whose_reciprocal_is_no_f16_works() -> Result<()> {
     let x = [0.0, 0.0, 0.1, 0.1].map(f16::from_f32);
-    let half =
-        Convention { scaling: Scaling::Reciprocal, arithmetic: Precision::F16, ..Convention::ONNX };
+    let mut half = Convention::ONNX;
+    (half.scaling, half.arithmetic) = (Scaling::Reciprocal, Precision::F16);
     let affine = Affine::<E5M2>::new(Granularity::Tensor).convention(half).choose(
         Method::AbsMax,
         &x,
@@ -100,7 +100,8 @@ fn assert_refused<T>(result: Result<T>, expected: &str) {
 fn errors_name_the_value_and_write_nothing() {
     let one = Affine::<U4>::per_tensor;
     let rows = || Affine::<U4>::new(Granularity::Token);
-    let half = Convention { arithmetic: Precision::F16, ..Convention::ONNX };
+    let mut half = Convention::ONNX;
+    half.arithmetic = Precision::F16;
     let cases = [
         (one(0.0, 0), "scale 0 is 0"),
         (one(f64::NAN, 0), "scale 0 is NaN"),

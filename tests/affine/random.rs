@@ -164,9 +164,20 @@ struct Case<'a> {
     parameters: Vec<usize>,
 }
 
+fn convention(rng: &mut Rng) -> Convention {
+    use Precision::*;
+
+    let mut it = Convention::default();
+    it.scaling = rng.choice([Scaling::Divide, Scaling::Reciprocal]).unwrap();
+    it.zero_point = rng.choice([ZeroPoint::AfterRounding, ZeroPoint::BeforeRounding]).unwrap();
+    it.rounding = rng.choice([Rounding::TiesToEven, Rounding::TiesAway]).unwrap();
+    it.arithmetic = rng.choice([F32, F32, F32, F64, F64, F16, Bf16]).unwrap();
+    it.integers_in_fp8 = rng.u8(..4) == 0;
+    it
+}
+
 impl<'a> Case<'a> {
     fn new(kind: Kind, shape: &'a [usize], block: &[usize], rng: &mut Rng) -> Self {
-        use Precision::*;
         let parameters =
             Vec::from_iter((0..shape.iter().product()).map(|at| parameter(shape, block, at)));
         let count = parameters.last().unwrap() + 1;
@@ -180,15 +191,7 @@ impl<'a> Case<'a> {
         Self {
             kind,
             shape,
-            convention: Convention {
-                scaling: rng.choice([Scaling::Divide, Scaling::Reciprocal]).unwrap(),
-                zero_point: rng
-                    .choice([ZeroPoint::AfterRounding, ZeroPoint::BeforeRounding])
-                    .unwrap(),
-                rounding: rng.choice([Rounding::TiesToEven, Rounding::TiesAway]).unwrap(),
-                arithmetic: rng.choice([F32, F32, F32, F64, F64, F16, Bf16]).unwrap(),
-                integers_in_fp8: rng.u8(..4) == 0,
-            },
+            convention: convention(rng),
             range: if rng.u8(..3) == 0 { [low, rng.i64(low + 1..=greatest)] } else { kind.limits },
             scales: (0..count).map(|_| scale(rng)).collect(),
             zeros: (0..count).map(|_| zero(rng)).collect(),
@@ -244,7 +247,7 @@ impl<'a> Case<'a> {
             (0..x.len().div_ceil(per_element)).map(|_| Element::from_bits(rng.u32(..))),
         );
         let mut q = noise.clone();
-        context.quantize(affine, &x, shape, &mut q).unwrap();
+        context.quantize_affine(affine, &x, shape, &mut q).unwrap();
         for (at, (&x, &p)) in x.iter().zip(parameters).enumerate() {
             let expected = kind.quantize(*convention, *range, x.into(), scales[p], zeros[p]);
             assert_eq!(field(&q, at), expected, "x = {:?}: {}", x.into(), describe(at));
@@ -252,7 +255,7 @@ impl<'a> Case<'a> {
         assert!((x.len()..q.len() * per_element).all(|at| field(&q, at) == 0), "padding");
 
         let mut y = x;
-        context.dequantize(affine, &noise, shape, &mut y).unwrap();
+        context.dequantize_affine(affine, &noise, shape, &mut y).unwrap();
         for (at, (&y, &p)) in y.iter().zip(parameters).enumerate() {
             let expected =
                 kind.dequantize(convention.arithmetic, field(&noise, at), scales[p], zeros[p]);

@@ -19,6 +19,7 @@ pub fn round_to(precision: Precision, value: f64) -> f64 {
         Precision::F32 => (value as f32).into(),
         Precision::F16 => f16::from_f32(value as f32).into(),
         Precision::Bf16 => bf16::from_f32(value as f32).into(),
+        other => unimplemented!("{other}"),
     }
 }
 
@@ -58,6 +59,7 @@ impl Kind {
             _ if self.mantissa_bits.is_some() && !c.integers_in_fp8 => shifted,
             ZeroPoint::BeforeRounding => round(shifted),
             ZeroPoint::AfterRounding => wide(round(v) + zero),
+            other => unimplemented!("{other:?}"),
         };
         if self.mantissa_bits.is_none() {
             let code = (if v.is_nan() { zero } else { v } as i64).clamp(low, high);

@@ -107,7 +107,7 @@ fn a_wrong_call_leaves_the_output_untouched() {
     refused(w.conv_with(x, Bias { bias: &[0.0; 3] }, &mut y), "`bias` has 3 values");
 
     let mut context = Context::with_threads(2).unwrap();
-    let needed = context.scratch_size(&w, shape).unwrap();
+    let needed = context.conv_scratch_bytes(&w, shape).unwrap();
     let message = format!("has {} bytes, but this call needs {needed}", needed - 1);
     refused(context.conv_in(&mut vec![0; needed - 1], &w, x, (), &mut y), &message);
     assert_eq!(y, [7.0; 4]);

@@ -47,7 +47,7 @@ fn scratch_is_a_few_mib_a_thread_whatever_the_image() {
     for threads in [1, 3] {
         let context = Context::with_threads(threads).unwrap();
         for w in &layers {
-            let bytes = context.scratch_size(w, Nhwc([8, 20_000, 20_000, 256])).unwrap();
+            let bytes = context.conv_scratch_bytes(w, Nhwc([8, 20_000, 20_000, 256])).unwrap();
             assert!(bytes <= threads * (3 << 20), "{w:?} needs {bytes} bytes on {threads} threads");
         }
     }

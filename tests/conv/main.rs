@@ -72,7 +72,8 @@ fn quantized_activations_give_the_reference_from_any_scratch() {
 
         let mut context = Context::with_threads(rng.usize(1..=5)).unwrap();
         let skip = rng.usize(..64);
-        let mut scratch = vec![0xff; skip + context.scratch_size(&w, drawn.shape.clone()).unwrap()];
+        let mut scratch =
+            vec![0xff; skip + context.conv_scratch_bytes(&w, drawn.shape.clone()).unwrap()];
         let (scratch, mut y) = (&mut scratch[skip..], vec![f32::NAN; expected.len()]);
         let done = if rng.bool() {
             let affine = Affine::<u8>::per_tensor(0.3, zero);

@@ -76,7 +76,7 @@ pub fn convention(case: &Case) -> Convention {
         other => panic!("no arithmetic in {other}"),
     };
     if case.op == "dequantize" {
-        return Convention { arithmetic, ..Convention::default() };
+        return computing_in(arithmetic, Convention::default());
     }
     let preset = match ["scaling", "add_zero_point", "round"].map(|name| case.text(name)) {
         ["divide", "after", "even" | "none"] => Convention::ONNX,
@@ -86,7 +86,12 @@ pub fn convention(case: &Case) -> Convention {
         ["reciprocal", "before", "even"] => Convention::TORCH_GROUPED,
         other => panic!("no preset for {other:?}"),
     };
-    Convention { arithmetic, ..preset }
+    computing_in(arithmetic, preset)
+}
+
+fn computing_in(arithmetic: Precision, mut convention: Convention) -> Convention {
+    convention.arithmetic = arithmetic;
+    convention
 }
 
 /// Codes of a byte each, packed if they have fewer than 8 bits.

@@ -226,7 +226,7 @@ fn ptx_takes_the_place_of_the_source() {
     let w = context.pack::<Floats>(&twos(1), [1, 32]).unwrap();
     let plan = |output| {
         let (x, y) = (Tensor::new((), Element::F32, 32), Tensor::new((), output, 1));
-        w.matmul().plan(&x, &Fused::none(), &y).unwrap()
+        w.as_matmul().plan(&x, &Fused::none(), &y).unwrap()
     };
     // Code that writes bf16, under the name of that for f16, shows which of them ran.
     let ptx = cuda::ptx(&plan(Element::Bf16), 80).unwrap();

@@ -507,7 +507,7 @@ pub fn roundings_that_all_go_one_way(device: &mut impl Device) {
             codes.iter_mut().for_each(|quad| quad[lane] = 0);
             scale[0][lane] = f16::ONE.to_bits().into();
         });
-        let default = case.weights.matmul.variant(9, Element::F32);
+        let default = case.weights.matmul.variant(9, Element::F32).to_string();
         case.force(format!("{}_k1", default.rsplit_once("_k").unwrap().0).parse().unwrap());
         case.check(device, Element::F32);
     }

@@ -146,7 +146,8 @@ fn operands_of_every_type_give_their_real_values() {
 fn what_a_kernel_could_not_honour_is_refused() {
     let (w, x, _) = product(1, 2, &mut Rng::with_seed(4));
     let (good, mut q, mut context) = (Affine::<u8>::per_tensor(1.0, 0), [9; 2], Context::new());
-    let in_f64 = Convention { arithmetic: Precision::F64, ..Convention::ONNX };
+    let mut in_f64 = Convention::ONNX;
+    in_f64.arithmetic = Precision::F64;
     for (bad, words) in [
         (Affine::per_tensor(0.0, 0), "scale 0 is 0"),
         (Affine::per_tensor(1.0, 256), "zero point 0 is 256"),

@@ -47,7 +47,7 @@ struct Sibling<'a> {
 impl Sibling<'_> {
     fn owns(&self, entry: &Entry) -> bool {
         self.fingerprint == entry.fingerprint
-            && entry.note.split(", ").any(|name| name == self.description.name)
+            && entry.note.split([',', ' ']).any(|name| name == self.description.name)
     }
 
     /// A GPU's variants know no tiling.

@@ -111,9 +111,7 @@ pub fn matmul_of(
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<Expected> {
     let places = matrix.places(signature.numerics());
-    let placed = |at: usize| matrix.column(at % places).map(|k| x[at / places * matrix.k + k]);
-    let x: Vec<f32> = (0..m * places).map(|at| placed(at).unwrap_or(0.0)).collect();
-    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read)
+    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &matrix.placed(places, m, x), read)
 }
 
 /// A convolution's sums, which lie as `geometry` says, like `x`. It is a product for each group.

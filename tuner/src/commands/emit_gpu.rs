@@ -128,7 +128,7 @@ fn plan(
         let plan = matmul.plan(&tensor(m, k), &Fused::none(), &tensor(m, n))?;
         let launch = shapes.map(|_| Launch {
             program: plan.name().into(),
-            variant: matmul.variant(m, element),
+            variant: matmul.variant(m, element).to_string(),
             shape,
             weight_bytes: matmul.size_in_bytes(),
             scratch_bytes: plan.scratch_bytes,

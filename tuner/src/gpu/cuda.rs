@@ -170,13 +170,13 @@ impl Device for Cuda {
         let (x, y) =
             (x.form.tensor(Input::from(&x.buffer)), y.form.tensor(Output::from(&mut y.buffer)));
         let epilogue = Finish::fused(finish, Input::from);
-        self.load(&w.matmul().plan(&x, &epilogue, &y)?)?;
+        self.load(&w.as_matmul().plan(&x, &epilogue, &y)?)?;
         self.context.matmul_with(w, x, epilogue, y).map_err(refused)
     }
 
     fn dequantize(&mut self, w: &Packed, y: &mut Array<Self::Buffer>) -> Result<()> {
         let y = y.form.tensor(Output::from(&mut y.buffer));
-        self.load(&w.matmul().plan_dequantize(&y)?)?;
+        self.load(&w.as_matmul().plan_dequantize(&y)?)?;
         self.context.dequantize(w, y).map_err(refused)
     }
 

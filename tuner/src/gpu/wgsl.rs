@@ -180,12 +180,12 @@ impl Device for Wgsl {
     ) -> Result<()> {
         let (x, epilogue, y) =
             (tensor(x), Finish::fused(finish, |buffer| buffer.slice(..)), tensor(y));
-        self.compile(&w.matmul().plan(&x, &epilogue, &y)?)?;
+        self.compile(&w.as_matmul().plan(&x, &epilogue, &y)?)?;
         self.context.matmul_with(self.commands.pass(), w, x, epilogue, y).map_err(refused)
     }
 
     fn dequantize(&mut self, w: &Packed, y: &mut Array<Buffer>) -> Result<()> {
-        self.compile(&w.matmul().plan_dequantize(&tensor(y))?)?;
+        self.compile(&w.as_matmul().plan_dequantize(&tensor(y))?)?;
         self.context.dequantize(self.commands.pass(), w, tensor(y)).map_err(refused)
     }
 

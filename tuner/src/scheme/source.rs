@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nibblesmith::formats::{DECLARATIONS, TENSOR_DECLARATIONS};
+use nibblesmith::internal::DECLARATIONS;
 use nibblesmith_dsl::same_name;
 use syn::DeriveInput;
 use syn::ext::IdentExt;
@@ -33,8 +33,7 @@ pub fn in_file(path: &Path) -> Result<Vec<Declaration>> {
 }
 
 pub fn built_in() -> Vec<Declaration> {
-    let texts = DECLARATIONS.iter().chain([&TENSOR_DECLARATIONS]);
-    texts.flat_map(|text| in_text(text).expect("the library compiles")).collect()
+    DECLARATIONS.iter().flat_map(|text| in_text(text).expect("the library compiles")).collect()
 }
 
 pub fn named(declarations: Vec<Declaration>, name: &str) -> Result<Declaration> {

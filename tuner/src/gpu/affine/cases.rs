@@ -84,13 +84,12 @@ impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
         precisions: &[Precision],
         rng: &mut Rng,
     ) -> Result<Self> {
-        let convention = Convention {
-            scaling: pick(rng, &[Scaling::Divide, Scaling::Reciprocal]),
-            zero_point: pick(rng, &[ZeroPoint::AfterRounding, ZeroPoint::BeforeRounding]),
-            rounding: pick(rng, &[Rounding::TiesToEven, Rounding::TiesAway]),
-            arithmetic: pick(rng, &[precisions, &[Precision::F32; 3]].concat()),
-            integers_in_fp8: rng.u8(..3) == 0,
-        };
+        let mut convention = Convention::default();
+        convention.scaling = pick(rng, &[Scaling::Divide, Scaling::Reciprocal]);
+        convention.zero_point = pick(rng, &[ZeroPoint::AfterRounding, ZeroPoint::BeforeRounding]);
+        convention.rounding = pick(rng, &[Rounding::TiesToEven, Rounding::TiesAway]);
+        convention.arithmetic = pick(rng, &[precisions, &[Precision::F32; 3]].concat());
+        convention.integers_in_fp8 = rng.u8(..3) == 0;
         let granularity = Granularity::Block(block.into());
         let count = granularity.parameter_shape(shape)?.iter().product();
         let low = rng.i64(least..greatest);
@@ -112,6 +111,7 @@ impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
             Precision::F32 => stored::<f32>(&scales),
             Precision::F16 => stored::<f16>(&scales),
             Precision::Bf16 => stored::<bf16>(&scales),
+            other => unreachable!("no case is in {other}"),
         };
         let affine = Affine::new(granularity).convention(convention).range(range);
         let mut affine = affine.allow_negative_scales().with_scales(&scales);
@@ -241,6 +241,7 @@ fn number(precision: Precision) -> Element {
         Precision::F32 => Element::F32,
         Precision::F16 => Element::F16,
         Precision::Bf16 => Element::Bf16,
+        other => unreachable!("no case is in {other}"),
     }
 }
 
