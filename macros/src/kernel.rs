@@ -14,6 +14,7 @@ use nibblesmith_dsl::signature::{Mode, Op, Signature};
 use nibblesmith_dsl::space::Tiling;
 use nibblesmith_dsl::variant::Isa;
 use nibblesmith_dsl::{same_name, stable_hash};
+use nibblesmith_templates::Code;
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 use syn::parse::{Parse, ParseStream};
@@ -173,23 +174,24 @@ fn expand(
 
     // Beside the struct: inside a function, all modules would be one unit of work for the compiler.
     let home = format_ident!("__kernel_{:x}", stable_hash(&name.to_string()));
-    let (mut modules, mut specs) = (Vec::new(), Vec::new());
+    let (mut code, mut statics, mut specs) = (Code::default(), Vec::new(), Vec::new());
     // As text, since a level may be NaN.
     let signatures: Vec<_> = members.iter().map(|member| member.signature.to_string()).collect();
     for (index, Member { path, name: scheme, signature, is_tensors }) in members.iter().enumerate()
     {
         let owner = signatures.iter().take_while(|other| **other != signatures[index]).count();
-        let module = format_ident!("code_{owner}");
+        let item = format_ident!("CODE_{owner}");
         if owner == index {
-            let items = kernel_code::items(kernel, signature, architecture, &lock)?;
-            modules.push(quote!(pub mod #module { #items }));
+            let gathered = kernel_code::gather(&mut code, kernel, signature, architecture, &lock)?;
+            statics.push(quote!(pub static #item: KernelCode = #gathered;));
         }
-        let (spec, code) = (quote!(#Runtime::internal::KernelSpec), quote!(&#home::#module::CODE));
+        let (spec, code) = (quote!(#Runtime::internal::KernelSpec), quote!(&#home::#item));
         specs.push(match is_tensors {
             true => quote!(#spec::of_tensors(#scheme, &SOURCE, #code)),
             false => quote!(#spec::new::<#path>(&SOURCE, #code)),
         });
     }
+    let modules: TokenStream = code.modules().parse()?;
     // These two make Cargo expand the derive again when the lock file or the variable changes.
     let tracked_lock = lock_path.as_deref().and_then(Path::to_str).map(|path| {
         quote!(
@@ -201,7 +203,9 @@ fn expand(
     let (optimized, count, Tiling { m, n, k }) = (is_optimizing(), specs.len(), &kernel.tiling);
     Ok(quote! {
         mod #home {
-            #(#modules)*
+            use #Runtime::internal::{KernelCode, Routines};
+            #modules
+            #(#statics)*
             #tracked_lock
             const _: ::core::option::Option<&str> = ::core::option_env!(#variable);
         }

@@ -8,14 +8,14 @@ use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_templates::Code;
 use proc_macro2::TokenStream;
 use quote::quote;
 use syn::Result;
 
-use crate::compiler::Runtime;
-
-/// The items of a module whose `CODE` gathers the rest.
-pub fn items(
+/// A `KernelCode`, whose routines are added to `code`.
+pub fn gather(
+    code: &mut Code,
     kernel: &Kernel,
     signature: &Signature,
     architecture: &str,
@@ -28,24 +28,20 @@ pub fn items(
         Vec::new()
     };
     let bodies = gpu_bodies(signature, &kernel.gpus, &lock);
-    let code = nibblesmith_templates::Code::new(signature, &tiles);
-    let modules: TokenStream = code.modules().parse()?;
-    let entries = tiles.iter().map(|&tile| {
+    let entries = tiles.iter().zip(code.add(signature, &tiles)).map(|(tile, routines)| {
         let only_on: TokenStream = nibblesmith_templates::only_on(tile.isa).parse()?;
-        let (name, routines) = (tile.to_string(), code.routines(tile).parse::<TokenStream>()?);
+        let (name, routines) = (tile.to_string(), routines.parse::<TokenStream>()?);
         Ok(quote!(#only_on (#name, #routines)))
     });
     let entries = entries.collect::<Result<Vec<_>>>()?;
     let (signature, lock) = (signature.to_string(), lock.to_string());
     Ok(quote! {
-        use #Runtime::internal::{KernelCode, Routines};
-        #modules
-        pub static CODE: KernelCode = KernelCode {
+        KernelCode {
             signature: #signature,
             lock: #lock,
             tiles: &[#(#entries),*],
             gpu_bodies: &[#(#bodies),*],
-        };
+        }
     })
 }
 

@@ -46,23 +46,16 @@ impl Sample {
     }
 
     pub fn source(&self) -> String {
-        let (mut modules, mut kernels) = (String::new(), String::new());
-        for (index, (signature, tiles)) in self.0.iter().enumerate() {
-            let code = Code::new(signature, tiles);
-            let entry = |&tile: &Tile| format!("(\"{tile}\", {}),", code.routines(tile));
-            let entries: String = tiles.iter().map(entry).collect();
-            let table = format!("pub const TILES: &[(&str, Routines)] = &[{entries}];");
-            writeln!(
-                modules,
-                "mod code_{index} {{\nuse super::Routines;\n{table}\n{}}}",
-                code.modules()
-            )
-            .unwrap();
-            writeln!(kernels, "(\"{signature}\", code_{index}::TILES),").unwrap();
+        let (mut code, mut kernels) = (Code::default(), String::new());
+        for (signature, tiles) in &self.0 {
+            let entry = |(tile, routines)| format!("(\"{tile}\", {routines}),");
+            let entries: String = tiles.iter().zip(code.add(signature, tiles)).map(entry).collect();
+            writeln!(kernels, "(\"{signature}\", &[{entries}]),").unwrap();
         }
         format!(
             "use nibblesmith::internal::Routines;\n\
-             pub static KERNELS: &[(&str, &[(&str, Routines)])] = &[\n{kernels}];\n{modules}"
+             pub static KERNELS: &[(&str, &[(&str, Routines)])] = &[\n{kernels}];\n{}",
+            code.modules()
         )
     }
 }

@@ -108,6 +108,11 @@ pub(super) fn tile_name(tile: variant::Tile) -> String {
     format!("tile_{}x{}_{}", tile.m, tile.n, if tile.expanded { "expanded" } else { "direct" })
 }
 
+/// The prepare stage is plain Rust, which LLVM would fill with slow gathers for AVX-512.
+pub(super) fn preparing_set(isa: Isa) -> Isa {
+    if isa.architecture() == Isa::Avx2.architecture() { Isa::Avx2 } else { isa }
+}
+
 pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile]) -> Kernel {
     let (numerics, layout) = (signature.numerics(), PanelLayout::new(signature));
     let is_integer = matches!(signature.mode(), Mode::I8 { .. });
@@ -129,8 +134,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         signature: without_entries(signature),
         isa: isa.name(),
         target_feature: operations::target_feature(isa),
-        // The prepare stage is plain Rust, which LLVM would fill with slow gathers for AVX-512.
-        prepare_feature: operations::target_feature(if isa.is_avx512() { Isa::Avx2 } else { isa }),
+        prepare_feature: operations::target_feature(preparing_set(isa)),
         lanes: isa.lanes(),
         parts: PANEL / isa.lanes(),
         block: numerics.block,
