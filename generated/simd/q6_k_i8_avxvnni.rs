@@ -179,7 +179,7 @@ const PEAK: f32 = 127.0;
 /// The scale of the group around `at`. NaN if any value is not finite, so that the whole row of the
 /// result is NaN.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn scale_at(row: &[f32], at: usize) -> f32 {
     let (rest, mut peak) = (&row[at / GROUP * GROUP..], 0);
     for x in &rest[..GROUP] {
@@ -190,7 +190,7 @@ fn scale_at(row: &[f32], at: usize) -> f32 {
 
 /// A word whose low bits are the code of `x`.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn code_of(x: f32, scale: f32) -> u32 {
     // Dividing, because the reciprocal of a tiny scale is infinite.
     let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
@@ -200,7 +200,7 @@ fn code_of(x: f32, scale: f32) -> u32 {
 
 /// The sums of the first two and of the last two codes of every quad.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn half_sums(codes: &[u8]) -> [i32; 2] {
     // With 128 added to each code, both sums can grow side by side in one word.
     let mut sums = 0;
@@ -214,7 +214,7 @@ fn half_sums(codes: &[u8]) -> [i32; 2] {
 }
 
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
@@ -243,7 +243,7 @@ pub const PREPARED_BYTES: usize = size_of::<Prepared>();
 /// # Safety
 /// The CPU has this instruction set. `x` holds `blocks` blocks of `f32`, and `out` is aligned to 4
 /// bytes and has room for them.
-#[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+#[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn prepare(x: *const u8, blocks: usize, out: *mut u8, rows: usize) {
     // SAFETY: the caller vouches for the length.
     let x = unsafe { core::slice::from_raw_parts(x.cast(), blocks * BLOCK) };

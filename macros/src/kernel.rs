@@ -49,7 +49,7 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
     let any_scheme = quote!(#Runtime::internal::AnyScheme);
     quote! {
         // For a wrong name, this error says more than "cannot find macro" does.
-        #(const _: () = <#named as #any_scheme>::IS_SCHEME;)*
+        #(#[allow(elided_lifetimes_in_paths)] const _: () = <#named as #any_scheme>::IS_SCHEME;)*
         #(#[cfg(target_arch = #known)] #on_known)*
         #[cfg(not(any(#(target_arch = #known),*)))]
         #elsewhere

@@ -156,8 +156,9 @@ fn compile(
 fn load(name: &str, original: &str, opt_level: u8, folder: &Path) -> libloading::Library {
     let mut source = original.to_owned();
     let lacking = Isa::native().filter(|isa| !missing_features(*isa).is_empty());
-    for isa in lacking.filter(|isa| original.contains(&format!("mod {isa}_0 {{"))) {
-        let (before, module) = source.split_once(&format!("mod {isa}_0 {{")).unwrap();
+    let heads = |isa| [(isa, format!("mod {isa} {{")), (isa, format!("mod {isa}_0 {{"))];
+    for (isa, head) in lacking.flat_map(heads) {
+        let Some((before, module)) = source.split_once(&head) else { continue };
         let intrinsics = format!(
             "use emulated::*; #[allow(warnings)] mod emulated {{ {} }}",
             // Inlined, they would take most of the time that these tests need.
@@ -168,7 +169,7 @@ fn load(name: &str, original: &str, opt_level: u8, folder: &Path) -> libloading:
             .replacen("use core::arch::x86_64::*;", &intrinsics, 1)
             .replace(&features(isa), &features(Isa::Avx2))
             .replace("inout(zmm_reg) v", "in(reg) &raw mut v");
-        source = format!("{before}mod {isa}_0 {{{module}");
+        source = format!("{before}{head}{module}");
     }
     let output = folder.join(libloading::library_filename("kernels"));
     // Debug assertions check alignment and overflow; the optimizer is what users run.
