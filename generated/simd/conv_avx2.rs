@@ -6,6 +6,9 @@
 
 const LANES: usize = 8;
 
+/// Without a byte product, codes are staged as floats.
+pub use depthwise as depthwise_codes;
+
 /// Sums products of `i16`, two to a step, in `i32`.
 ///
 /// # Safety

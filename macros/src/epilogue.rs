@@ -76,10 +76,12 @@ fn apply(epilogue: &Epilogue) -> (TokenStream, bool) {
     let value = printer.expr(&epilogue.value);
     let Printer { bindings, rooms, reads_output, .. } = printer;
     let old = reads_output.then(|| quote!(let old = run.old_output();));
+    let varies_by_row = |it: &Operand| matches!(it.extent, Extent::PerRow | Extent::PerElement);
+    let ignores_rows = !reads_output && !operands.iter().any(varies_by_row);
     let room = quote!([0.0; #Runtime::internal::epilogue::MAX_RUN]);
     let tokens = quote! {
         #(let mut #rooms = #room;)*
-        for run in _block {
+        for run in _block.runs(#ignores_rows) {
             #old
             #(#bindings)*
             for index in 0..run.values.len() {

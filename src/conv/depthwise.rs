@@ -1,15 +1,16 @@
 //! Convolutions in which an output channel reads one input channel, so that a lane is a channel
-//! of both. Codes are staged as floats too: their sums are small enough to be exact.
+//! of both. With a byte product, a word has the codes of four taps along the width. Elsewhere codes
+//! are staged as floats, in which their sums are small enough to be exact.
 //!
 //! A task works down a column of the output, a *strip* of pixels wide and a *window* of channels
 //! deep. It stages each line of the input once, in a ring that stays in cache.
 
 use nibblesmith_dsl::conv::{Filter, Geometry, Walk, position, positions};
 
-use super::call::{Call, Room, even_part};
+use super::call::{Call, Room, cast, even_part};
 use super::numbers::{Numbers, Sets};
-use super::patches::{Line, Patch, Segment};
-use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH};
+use super::patches::{Line, Patch, Segment, end_of_vector};
+use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH, quad};
 use crate::Result;
 
 /// Sums of integers up to this are exact in `f32`.
@@ -27,9 +28,11 @@ const TASKS_PER_THREAD: usize = 4;
 pub(super) struct Depthwise {
     parts: Sets<Strips>,
     window: usize,
-    /// The most pixels in a strip, and the most that are staged for it.
+    /// The most pixels in a strip, and the most that its ring has.
     strip: usize,
     staged: usize,
+    /// If the ring has quads, the most pixels of codes from which one line's are made.
+    codes: Option<usize>,
     taps: usize,
 }
 
@@ -52,29 +55,76 @@ impl Staging {
             Self { dense: false, pixels: outputs * taps, output_step: taps, tap_step: 1 }
         }
     }
+
+    /// A line of quads: each output's first, then each one's second, and so on.
+    fn of_quads(outputs: usize, taps: usize) -> Self {
+        Self { dense: false, pixels: outputs * taps.div_ceil(4), output_step: 1, tap_step: outputs }
+    }
+
+    /// Makes that of a line of `codes` for `outputs` with `taps`. A pixel has `stride` channels.
+    #[inline(always)]
+    fn interleave(&self, codes: &[u8], [outputs, taps, stride]: [usize; 3], quads: &mut [u32]) {
+        let (codes, quads) = (codes.as_chunks::<WIDTH>().0, quads.as_chunks_mut::<WIDTH>().0);
+        let vectors = stride / WIDTH;
+        // Where the outputs' pixels adjoin, they are all one run.
+        let (runs, len) =
+            if self.output_step == 1 { (1, outputs * vectors) } else { (outputs, vectors) };
+        for first in (0..taps).step_by(4) {
+            // A tap past the last has a weight of zero, so any code serves.
+            let starts =
+                [0, 1, 2, 3].map(|tap| (first + tap).min(taps - 1) * self.tap_step * vectors);
+            let quads = &mut quads[first / 4 * outputs * vectors..][..runs * len];
+            for (run, quads) in quads.chunks_exact_mut(len).enumerate() {
+                let codes = &codes[run * self.output_step * vectors..];
+                let tap = |index: usize| &codes[starts[index]..][..len];
+                let (a, b, c, d) = (tap(0), tap(1), tap(2), tap(3));
+                for at in 0..len {
+                    let (a, b, c, d) = (a[at], b[at], c[at], d[at]);
+                    for (lane, quad) in quads[at].iter_mut().enumerate() {
+                        *quad = u32::from_ne_bytes([a[lane], b[lane], c[lane], d[lane]]);
+                    }
+                    end_of_vector();
+                }
+            }
+        }
+    }
 }
 
 impl Depthwise {
     pub fn pack(filter: &Filter, tiles: &Tiles, weights: &Numbers) -> Result<Self> {
-        let [n, taps] = filter.matrix();
-        let parts = Sets::new(filter, true, |columns| {
-            Strips::new(tiles, Kind::Depthwise, [n, columns.len()], |channel, step| {
+        let ([n, taps], axis) = (filter.matrix(), filter.axes[2]);
+        let has_quads = matches!(weights, Numbers::Integers(_))
+            && tiles.integer_kind() == Kind::Quads
+            && !filter.transposed;
+        let parts = Sets::new(filter, true, |columns| match weights {
+            Numbers::Integers(weights) if has_quads => {
+                let (lines, quads) = (columns.len() / axis.taps, axis.taps.div_ceil(4));
+                Strips::new(tiles, Kind::DepthwiseQuads, [n, lines * quads], |channel, step| {
+                    let line = &columns[step / quads * axis.taps..];
+                    quad(step % quads, axis.taps, |tap| weights.levels[channel * taps + line[tap]])
+                })
+            }
+            _ => Strips::new(tiles, Kind::Depthwise, [n, columns.len()], |channel, step| {
                 let at = channel * taps + columns[step];
                 match weights {
                     Numbers::Floats(weights) => weights[at].to_bits(),
                     Numbers::Integers(weights) => f32::from(weights.levels[at]).to_bits(),
                 }
-            })
+            }),
         })?;
-        let axis = filter.axes[2];
         let (lines, stride) = (taps / axis.taps, if filter.transposed { 1 } else { axis.stride });
-        let staged = |strip| lines * Staging::new(strip, [axis.taps, stride, axis.dilation]).pixels;
+        let gathered = |strip| Staging::new(strip, [axis.taps, stride, axis.dilation]).pixels;
+        let staged = |strip| match has_quads {
+            true => lines * Staging::of_quads(strip, axis.taps).pixels,
+            false => lines * gathered(strip),
+        };
         let fitting = (RING_BYTES / (4 * staged(HEIGHT)) / WIDTH).max(1) * WIDTH;
         let window = even_part(n, fitting.min(MOST_CHANNELS), WIDTH);
         let strips = (HEIGHT..=MOST_PIXELS).step_by(HEIGHT);
         let strip = strips.take_while(|strip| 4 * staged(*strip) * window <= RING_BYTES).last();
         let strip = strip.unwrap_or(HEIGHT);
-        Ok(Self { parts, window, strip, staged: staged(strip), taps })
+        let codes = has_quads.then(|| gathered(strip));
+        Ok(Self { parts, window, strip, staged: staged(strip), codes, taps })
     }
 
     pub fn bytes(&self) -> usize {
@@ -85,6 +135,7 @@ impl Depthwise {
     pub fn room(&self) -> usize {
         Room::bytes::<f32>(self.staged * self.window)
             + Room::bytes::<f32>(self.strip * self.window)
+            + Room::bytes::<u8>(self.codes.unwrap_or(0) * self.window)
             + Room::bytes::<usize>(self.taps)
     }
 
@@ -123,6 +174,7 @@ impl Depthwise {
     ) {
         let ring = room.take::<f32>(self.staged * self.window);
         let values = room.take::<f32>(self.strip * self.window);
+        let codes = room.take::<u8>(self.codes.unwrap_or(0) * self.window);
         let offsets = room.take::<usize>(self.taps);
 
         let (filter, [deep, down, across]) = (&call.geometry.filter, walks);
@@ -138,6 +190,11 @@ impl Depthwise {
             tap_stride: stride,
             channel_stride: 1,
         };
+        let quads = self.codes.map(|_| Staging::of_quads(top.count, across.taps));
+        let (slots, steps) = match &quads {
+            Some(quads) => (quads, across.taps.div_ceil(4)),
+            None => (&staging, across.taps),
+        };
         let slides = down.dilation == 1;
         for index in 0..lines {
             let mut segment = top;
@@ -147,9 +204,9 @@ impl Depthwise {
             for layer in 0..deep.taps {
                 for tap in 0..down.taps {
                     let slot = layer * down.taps + (turned + tap) % down.taps;
-                    let start = slot * staging.pixels * stride;
-                    for (tap, offset) in (0..across.taps).zip(&mut tap_offsets) {
-                        *offset = start + tap * staging.tap_step * stride;
+                    let start = slot * slots.pixels * stride;
+                    for (step, offset) in (0..steps).zip(&mut tap_offsets) {
+                        *offset = start + step * slots.tap_step * stride;
                     }
                     if slides && index > 0 && tap + down.stride < down.taps {
                         continue;
@@ -161,10 +218,19 @@ impl Depthwise {
                         line = Line { count: staging.pixels, stride: 1, ..line };
                     }
                     let step = patch.taps[2] * stride;
-                    call.input.gather(call.tiles, &patch, line, &mut ring[start..], step);
+                    if quads.is_none() {
+                        call.input.gather(call.tiles, &patch, line, &mut ring[start..], step);
+                        continue;
+                    }
+                    call.input.gather(call.tiles, &patch, line, codes, step);
+                    let sizes = [top.count, across.taps, stride];
+                    call.tiles.vectors.run(
+                        #[inline(always)]
+                        || staging.interleave(codes, sizes, cast(&mut ring[start..])),
+                    );
                 }
             }
-            let step = staging.output_step.min(staging.pixels) * stride;
+            let step = slots.output_step.min(slots.pixels) * stride;
             let x = Staged { offsets, ..Staged::new(ring, step, top.count) };
             self.parts.of(walks).multiply(x, channels.clone(), call.scales, values, stride);
             call.finish_segment(walks, segment, channels.clone(), values, stride);

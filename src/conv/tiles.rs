@@ -51,6 +51,7 @@ pub struct Tiles {
     integers: Routine,
     floats: Routine,
     depthwise: Routine,
+    depthwise_codes: Routine,
 }
 
 impl Tiles {
@@ -63,7 +64,12 @@ impl Tiles {
         crate::error::ensure!(missing.is_empty(), "this processor lacks {}", missing.join(", "));
         macro_rules! of {
             ($module:ident) => {
-                [$module::integers as Routine, $module::floats, $module::depthwise]
+                [
+                    $module::integers as Routine,
+                    $module::floats,
+                    $module::depthwise,
+                    $module::depthwise_codes,
+                ]
             };
         }
         let routines = match isa {
@@ -86,10 +92,12 @@ impl Tiles {
     }
 
     /// # Safety
-    /// These are `integers`, `floats` and `depthwise` as generated for `isa`, and this processor can
-    /// run them.
-    pub unsafe fn of(isa: Isa, [integers, floats, depthwise]: [Routine; 3]) -> Self {
-        Self { isa, vectors: Vectors::of(isa), integers, floats, depthwise }
+    /// These are the routines of those names as generated for `isa`, and this processor can run them.
+    pub unsafe fn of(
+        isa: Isa,
+        [integers, floats, depthwise, depthwise_codes]: [Routine; 4],
+    ) -> Self {
+        Self { isa, vectors: Vectors::of(isa), integers, floats, depthwise, depthwise_codes }
     }
 
     /// What the routine `integers` multiplies.
@@ -108,6 +116,8 @@ pub(super) enum Kind {
     Float,
     /// A float, for the activation in its own lane.
     Depthwise,
+    /// Four `i8`, for the unsigned codes in their own lane. Only sets with a byte product have these.
+    DepthwiseQuads,
 }
 
 impl Kind {
@@ -119,7 +129,7 @@ impl Kind {
     /// The weights in a word.
     pub fn per_word(self) -> usize {
         match self {
-            Self::Quads => 4,
+            Self::Quads | Self::DepthwiseQuads => 4,
             Self::Pairs => 2,
             Self::Float | Self::Depthwise => 1,
         }
@@ -127,7 +137,7 @@ impl Kind {
 
     /// The words of a channel that has `steps`. Quads come after their total.
     fn words(self, steps: usize) -> usize {
-        steps + usize::from(self == Self::Quads)
+        steps + usize::from(self.per_word() == 4)
     }
 }
 
@@ -148,7 +158,7 @@ pub(super) struct Staged<'a> {
     pub words: &'a [[u8; 4]],
     pub stride: usize,
     pub rows: usize,
-    /// For [`Kind::Depthwise`], where in a row each step's channels start.
+    /// For the depthwise kinds, where in a row each step's channels start.
     pub offsets: &'a [usize],
 }
 
@@ -177,7 +187,7 @@ impl Strips {
         word: impl Fn(usize, usize) -> u32,
     ) -> Result<Self> {
         let lanes = tiles.isa.lanes();
-        assert!(kind.per_word() == 1 || kind == tiles.integer_kind());
+        assert!([1, tiles.integer_kind().per_word()].contains(&kind.per_word()));
         let words = channels.next_multiple_of(lanes).saturating_mul(kind.words(steps));
         let mut data = Buffer::new(words.saturating_mul(size_of::<u32>()))?;
         let words = data.as_chunks_mut().0;
@@ -187,7 +197,7 @@ impl Strips {
             for step in 0..steps {
                 let word = word(channel, step).to_ne_bytes();
                 words[first + kind.words(step) * lanes] = word;
-                if kind == Kind::Quads {
+                if kind.per_word() == 4 {
                     total += word.iter().map(|level| i32::from(*level as i8)).sum::<i32>();
                     words[first] = total.to_ne_bytes();
                 }
@@ -197,6 +207,7 @@ impl Strips {
             Kind::Pairs | Kind::Quads => tiles.integers,
             Kind::Float => tiles.floats,
             Kind::Depthwise => tiles.depthwise,
+            Kind::DepthwiseQuads => tiles.depthwise_codes,
         };
         Ok(Self { data, routine, kind, lanes, steps, channels })
     }
@@ -218,12 +229,15 @@ impl Strips {
         let Self { lanes, steps, .. } = *self;
         let (width, last) = (channels.len().next_multiple_of(lanes), x.rows - 1);
         let reach = match self.kind {
-            Kind::Depthwise => x.offsets[..steps].iter().max().map_or(0, |offset| offset + width),
+            Kind::Depthwise | Kind::DepthwiseQuads => {
+                x.offsets[..steps].iter().max().map_or(0, |offset| offset + width)
+            }
             _ => steps,
         };
         assert!(channels.start.is_multiple_of(WIDTH) && channels.end <= self.channels);
         assert!(y.as_ptr().addr().is_multiple_of(4 * WIDTH) && y_stride.is_multiple_of(lanes));
-        assert!(self.kind.per_word() > 1 || x.words.as_ptr().cast::<u32>().is_aligned());
+        let takes_any_address = matches!(self.kind, Kind::Pairs | Kind::Quads);
+        assert!(takes_any_address || x.words.as_ptr().cast::<u32>().is_aligned());
         let first = channels.start * self.kind.words(steps) * size_of::<u32>();
         let job = Job {
             x: x.words[..last * x.stride + reach].as_ptr().cast(),

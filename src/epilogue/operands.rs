@@ -74,7 +74,7 @@ pub fn check_length(name: &str, length: usize, extent: Extent, m: usize, n: usiz
     Ok(())
 }
 
-/// Part of an output with `n` columns, no wider than [`MAX_RUN`]. It is an iterator over its rows.
+/// Part of an output with `n` columns, no wider than [`MAX_RUN`].
 pub struct Block<'a> {
     pub(crate) rows: Range<usize>,
     pub(crate) columns: Range<usize>,
@@ -89,27 +89,64 @@ pub struct Block<'a> {
     pub(crate) old: &'a [f32],
 }
 
-impl<'a> Iterator for Block<'a> {
+impl<'a> Block<'a> {
+    /// Its rows. A formula that `ignores_rows` gets several narrow ones in a run, since the compiler's
+    /// loops are fast only in steps of 64 values.
+    #[inline(always)]
+    pub fn runs(self, ignores_rows: bool) -> Runs<'a> {
+        let width = self.columns.len();
+        let is_narrow = width == self.stride && width < 64;
+        let joins = ignores_rows && is_narrow && self.values.len() > 2 * MAX_RUN;
+        Runs {
+            joined: if joins { MAX_RUN / width } else { 1 },
+            first_row: self.rows.start,
+            block: self,
+        }
+    }
+}
+
+/// What is left of a [`Block`].
+pub struct Runs<'a> {
+    block: Block<'a>,
+    first_row: usize,
+    /// The rows in a run.
+    joined: usize,
+}
+
+impl<'a> Iterator for Runs<'a> {
     type Item = Run<'a>;
 
     #[inline(always)]
     fn next(&mut self) -> Option<Run<'a>> {
-        let (row, old) = (self.rows.next()?, self.old);
-        let len = self.columns.len().min(MAX_RUN);
-        let values = std::mem::take(&mut self.values);
-        let (values, later) = values.split_at_mut(self.stride.min(values.len()));
-        (self.values, self.old) = (later, old.get(self.stride..).unwrap_or_default());
-        let (first_column, n, plane) = (self.columns.start, self.n, self.plane);
-        Some(Run { row, first_column, n, plane, values: &mut values[..len], old })
+        let Self { block, first_row, joined } = self;
+        let (row, old, step) = (block.rows.next()?, block.old, *joined * block.stride);
+        block.rows.start += *joined - 1;
+        let (width, values) = (block.columns.len(), std::mem::take(&mut block.values));
+        let (values, later) = values.split_at_mut(step.min(values.len()));
+        (block.values, block.old) = (later, old.get(step..).unwrap_or_default());
+        let len = (*joined * width).min(values.len()).min(MAX_RUN);
+        Some(Run {
+            row,
+            first_column: block.columns.start,
+            n: block.n,
+            plane: block.plane,
+            period: (*joined > 1).then_some(width),
+            is_first: row == *first_row,
+            values: &mut values[..len],
+            old,
+        })
     }
 }
 
-/// Neighbouring elements in one row of the output.
+/// Neighbouring elements in one row of the output, or in several that are joined.
 pub struct Run<'a> {
     row: usize,
     first_column: usize,
     n: usize,
     plane: usize,
+    /// The length of a row, if they are joined.
+    period: Option<usize>,
+    is_first: bool,
     /// The kernel's sums, which the epilogue replaces with its results.
     pub values: &'a mut [f32],
     old: &'a [f32],
@@ -128,14 +165,22 @@ impl<'a> Run<'a> {
         values.into().read(self.row, &mut [0.0])[0]
     }
 
-    /// This run's part of a `v[n]`. Values that are not `f32` are converted in `room`.
+    /// This run's part of a `v[n]`. Values that are not `f32` are converted in `room`, which must be
+    /// the same for all of a block's runs.
     #[inline(always)]
     pub fn per_column<'v>(
         &self,
         values: impl Into<Operand<'v>>,
         room: &'v mut [f32; MAX_RUN],
     ) -> &'v [f32] {
-        self.part(values.into(), self.first_column, room)
+        let Some(period) = self.period else {
+            return self.part(values.into(), self.first_column, room);
+        };
+        let room = &mut room[..self.values.len()];
+        if self.is_first {
+            repeat(values.into(), self.first_column, period, room);
+        }
+        room
     }
 
     /// This run's part of a `t[m][n]`, likewise.
@@ -157,5 +202,18 @@ impl<'a> Run<'a> {
     #[inline(always)]
     fn part<'v>(&self, operand: Operand<'v>, start: usize, room: &'v mut [f32]) -> &'v [f32] {
         operand.read(start, &mut room[..self.values.len()])
+    }
+}
+
+/// Fills `room` with copies of `period` values from `start`.
+fn repeat(operand: Operand, start: usize, period: usize, room: &mut [f32]) {
+    let (spare, later) = room.split_at_mut(period);
+    later[..period].copy_from_slice(operand.read(start, spare));
+    room.copy_within(period..2 * period, 0);
+    let mut filled = 2 * period;
+    while filled < room.len() {
+        let more = filled.min(room.len() - filled);
+        room.copy_within(..more, filled);
+        filled += more;
     }
 }

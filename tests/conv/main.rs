@@ -208,6 +208,29 @@ fn an_epilogue_finds_its_operands_in_the_layout_of_the_output() {
     });
 }
 
+#[derive(Epilogue)]
+#[epilogue(acc * gain[n] + bias[n] - absent[n])]
+struct ByChannel<'a> {
+    gain: &'a [f32],
+    bias: Operand<'a>,
+    absent: Option<&'a [f32]>,
+}
+
+#[test]
+fn narrow_rows_that_are_finished_together_keep_their_channels() {
+    for n in [1, 16, 24, 32, 48, 64] {
+        let (codes, scales) = (&vec![1; n], &[1.0]);
+        let w = Int8Floats::pack(Int8 { codes, scales }, Conv::new([n, 1, 1])).unwrap();
+        let count = |len: usize| Vec::from_iter((0..len).map(|at| at as f32));
+        let (x, gain, bias) = (count(301), count(n), Vec::from_iter(0..n as u8));
+        let (halves, mut y) = (Affine::<u8>::per_tensor(0.5, 0), vec![f32::NAN; x.len() * n]);
+        let epilogue = ByChannel { gain: &gain, bias: halves.operand(&bias), absent: None };
+        w.conv_with(Nhwc([1, x.len(), 1]).view(&x), epilogue, &mut y).unwrap();
+        let expected = x.iter().flat_map(|x| gain.iter().map(move |at| x * at + at / 2.0));
+        assert_eq!(y, Vec::from_iter(expected), "{n} channels");
+    }
+}
+
 #[test]
 fn padding_is_the_zero_point() {
     let w = Int8 { codes: &[1; 9], scales: &[1.0] };

@@ -79,8 +79,8 @@ fn library() -> String {
     let (job, _) = job.split_once("\n}").unwrap();
     let exports = sets().map(|isa| {
         format!(
-            "#[unsafe(export_name = \"{isa}\")] pub static {}: [unsafe extern \"C\" fn(&Job); 3] = \
-             [{isa}::integers, {isa}::floats, {isa}::depthwise];\n",
+            "#[unsafe(export_name = \"{isa}\")] pub static {}: [unsafe extern \"C\" fn(&Job); 4] = \
+             [{isa}::integers, {isa}::floats, {isa}::depthwise, {isa}::depthwise_codes];\n",
             isa.name().to_uppercase()
         )
     });

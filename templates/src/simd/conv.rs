@@ -28,7 +28,13 @@ context! {
         in_order: bool,
     }
     struct Tile { height: usize, rows: Vec<usize>, starts: Vec<String>, prefetches: bool }
-    struct Module { isa: &'static str, target_feature: String, lanes: usize, kinds: Vec<Kind> }
+    struct Module {
+        isa: &'static str,
+        target_feature: String,
+        lanes: usize,
+        byte_dot: bool,
+        kinds: Vec<Kind>,
+    }
 }
 
 /// The sets with tiles of their own. Any other uses those of one that it includes.
@@ -42,7 +48,7 @@ pub fn modules() -> String {
     SETS.map(module).concat()
 }
 
-/// `integers`, `floats` and `depthwise` for `isa`.
+/// `integers`, `floats`, `depthwise` and `depthwise_codes` for `isa`.
 pub fn source(isa: Isa) -> String {
     let integers = match isa.has_byte_dot() {
         true => {
@@ -50,15 +56,21 @@ pub fn source(isa: Isa) -> String {
         }
         false => "Sums products of `i16`, two to a step, in `i32`.",
     };
+    let mut kinds = vec![
+        kind(isa, "integers", integers),
+        kind(isa, "floats", "Sums products of `f32`, in order."),
+        kind(isa, "depthwise", "Like `floats`, but each lane has activations of its own."),
+    ];
+    if isa.has_byte_dot() {
+        let summary = "Like `integers`, but each lane has activations of its own.";
+        kinds.push(kind(isa, "depthwise_codes", summary));
+    }
     let module = Module {
         isa: isa.name(),
         target_feature: target_feature(isa),
         lanes: isa.lanes(),
-        kinds: vec![
-            kind(isa, "integers", integers),
-            kind(isa, "floats", "Sums products of `f32`, in order."),
-            kind(isa, "depthwise", "Like `floats`, but each lane has activations of its own."),
-        ],
+        byte_dot: isa.has_byte_dot(),
+        kinds,
     };
     let kernels = render("conv", &module);
     let operations = operations::used_by(&kernels, isa);
@@ -66,10 +78,12 @@ pub fn source(isa: Isa) -> String {
 }
 
 fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
-    let integers = name == "integers";
+    let (integers, depthwise) =
+        (matches!(name, "integers" | "depthwise_codes"), name.starts_with("depthwise"));
     let quads = integers && isa.has_byte_dot();
     let (heights, widths): (&[usize], &[usize]) = match isa {
         Isa::Portable => (&[4, 1], &[1]),
+        _ if depthwise => (&[4, 1], &[2, 1]),
         // Byte products are so fast that loads count, and a tile takes all registers.
         _ if quads && isa.is_avx512() => (&[6, 2, 1], &[4, 2, 1]),
         _ if quads => (&[6, 2, 1], &[2, 1]),
@@ -80,7 +94,7 @@ fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
         height,
         rows: (0..height).collect(),
         starts: moves(height, "x_stride"),
-        prefetches: integers && height == heights[0],
+        prefetches: integers && !depthwise && height == heights[0],
     };
     let strip = |&width: &usize| Strip {
         width,
@@ -91,7 +105,7 @@ fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
         in_order: integers && width == 2 && isa == Isa::Avx2,
     };
     let strips = widths.iter().map(strip).collect();
-    Kind { name, summary, integers, quads, depthwise: name == "depthwise", strips }
+    Kind { name, summary, integers, quads, depthwise, strips }
 }
 
 /// The calls that move a pointer by each multiple of `stride` below `count`.
