@@ -188,7 +188,10 @@ fn signature() -> Signature {
 
 #[test]
 fn kernels() {
-    let sources = [include_str!("../docs/kernels.md"), include_str!("ui/kernel_declarations.rs")];
+    let sources = [
+        include_str!("../docs/kernels.md"),
+        include_str!("../macros/tests/ui/kernel_declarations.rs"),
+    ];
     fuzz(&declarations("Kernel", &sources), 3000, |text| {
         let kernel = syn::parse_str(text).and_then(|input| Kernel::parse(&input));
         let Ok(kernel) = kernel else { return false };
