@@ -171,7 +171,7 @@ impl Parser {
                     threads: count
                         .ok_or_else(|| format!("expected `threads=COUNT`, found `{threads}`"))?,
                     variant: variant.into(),
-                    note: note.trim().into(),
+                    note: note.replace(char::is_control, " ").trim().into(),
                 };
                 let device =
                     self.device.clone().ok_or("an entry needs a `device` line above it")?;
@@ -218,6 +218,12 @@ u4b32_i8_0badf00d 1x64x128 threads=2 avx512vnni_1x16_direct_k1024
             let edited = format!("\u{feff}{}", VERSION_1.replace('\n', end).replace(' ', " \t"));
             assert_eq!(edited.parse::<Lock>(), VERSION_1.parse());
         }
+    }
+
+    #[test]
+    fn a_note_is_read_as_it_would_be_written() {
+        let lock: Lock = VERSION_1.replace("Linear", "Two\twords\x07").parse().unwrap();
+        assert_eq!(Ok(lock), VERSION_1.replace("Linear", "Two words").parse());
     }
 
     #[test]
