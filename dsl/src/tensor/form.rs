@@ -41,9 +41,7 @@ impl Form {
         let group = specializer.expr(&declaration.group)?;
         let value = specializer.expr(&declaration.value)?;
         let reads = specializer.reads;
-        if group.uses(&reads, Variable::Group) || group.uses(&reads, Variable::Groups) {
-            refuse!(group, "`g` cannot depend on `g` or `G`");
-        }
+        check_group(declaration, &reads, &group, &value)?;
         let code = find_code(declaration, &reads, &value)?;
         let has_code = |expr: &Expr| expr.has(&reads, &|kind| kind == Kind::Read(code));
 
@@ -330,4 +328,25 @@ fn range(declaration: &Declaration, reads: &[Read], expr: &Expr) -> Option<(i128
         }
         _ => None,
     }
+}
+
+/// Groups are found first: before `G` is known, and before a quantizer writes anything.
+fn check_group(
+    declaration: &Declaration,
+    reads: &[Read],
+    group: &Expr,
+    value: &Expr,
+) -> Result<(), Mistake> {
+    if group.uses(reads, Variable::Group) || group.uses(reads, Variable::Groups) {
+        refuse!(group, "`g` cannot depend on `g` or `G`");
+    }
+    for (index, member) in declaration.members.iter().enumerate() {
+        let is_of_member = |read: &Read| read.pieces.iter().any(|piece| piece.member == index);
+        let reads_it = |kind| matches!(kind, Kind::Read(read) if is_of_member(&reads[read]));
+        let has_groups = member.shape.iter().any(|it| it.length.uses(&[], Variable::Groups));
+        if group.has(reads, &reads_it) && (has_groups || value.has(reads, &reads_it)) {
+            refuse!(group, "`g` cannot read a tensor that `value` reads, or whose shape has `G`");
+        }
+    }
+    Ok(())
 }

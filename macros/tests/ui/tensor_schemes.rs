@@ -68,4 +68,24 @@ struct NoSuchChoice;
 #[only(width = 4)]
 struct NarrowedBlocks;
 
+#[derive(Scheme)]
+#[scheme(g = codes[n][k], value = scales[g] * codes[n][k])]
+struct GroupOfCode<'a> {
+    #[shape(N, K)]
+    codes: &'a [u8],
+    #[shape(G)]
+    scales: &'a [f32],
+}
+
+#[derive(Scheme)]
+#[scheme(g = order[k], value = scales[g] * codes[n][k])]
+struct GroupOfGroups<'a> {
+    #[shape(N, K)]
+    codes: &'a [u8],
+    #[shape(G)]
+    order: &'a [u8],
+    #[shape(G)]
+    scales: &'a [f32],
+}
+
 fn main() {}
