@@ -77,12 +77,9 @@ impl<'d, 'a> Bound<'d, 'a> {
 
     /// The tensors that are present, and whose shapes have `G` or have not.
     pub fn tensors(&self, with_groups: bool) -> Vec<usize> {
-        let has_groups = |member: &Member| {
-            member.shape.iter().any(|dimension| dimension.length.uses(&[], Variable::Groups))
-        };
         let members = self.declaration.members.iter().zip(&self.values).enumerate();
         let wanted = members.filter(|(_, (member, value))| {
-            matches!(value, Value::Tensor(..)) && has_groups(member) == with_groups
+            matches!(value, Value::Tensor(..)) && member.has_groups() == with_groups
         });
         wanted.map(|(index, _)| index).collect()
     }

@@ -343,8 +343,7 @@ fn check_group(
     for (index, member) in declaration.members.iter().enumerate() {
         let is_of_member = |read: &Read| read.pieces.iter().any(|piece| piece.member == index);
         let reads_it = |kind| matches!(kind, Kind::Read(read) if is_of_member(&reads[read]));
-        let has_groups = member.shape.iter().any(|it| it.length.uses(&[], Variable::Groups));
-        if group.has(reads, &reads_it) && (has_groups || value.has(reads, &reads_it)) {
+        if group.has(reads, &reads_it) && (member.has_groups() || value.has(reads, &reads_it)) {
             refuse!(group, "`g` cannot read a tensor that `value` reads, or whose shape has `G`");
         }
     }

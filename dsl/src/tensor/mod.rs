@@ -65,6 +65,13 @@ pub struct Member {
     pub one_of: Vec<i64>,
 }
 
+impl Member {
+    /// Whether its shape depends on `G`.
+    pub fn has_groups(&self) -> bool {
+        self.shape.iter().any(|dimension| dimension.length.uses(&[], Variable::Groups))
+    }
+}
+
 /// One entry of `#[shape]`.
 #[derive(Clone, Debug)]
 pub struct Dimension {
