@@ -28,4 +28,5 @@ mod seeds;
 #[path = "../../../tests/common/skip.rs"]
 mod skip;
 mod user_crate;
+mod verify;
 mod workspace;

@@ -1,0 +1,1 @@
+//! `nibblesmith verify`.
