@@ -21,6 +21,9 @@ use crate::variant::Variant;
 use crate::worker::{Footprint, copies_to_fill};
 use crate::{console, machine};
 
+/// What a lock file's comment says of a winner that other programs disturbed.
+pub const BUSY_NOTE: &str = "(timed on a busy machine)";
+
 pub struct Case<'a> {
     pub kernel: &'a Kernel,
     pub set: Set<'a>,
@@ -32,6 +35,7 @@ pub struct Case<'a> {
     pub tensor: Option<ModelTensor>,
 }
 
+#[derive(Clone)]
 pub struct Finding<'a> {
     pub case: &'a Case<'a>,
     pub case_id: String,
@@ -42,6 +46,8 @@ pub struct Finding<'a> {
     pub default_us: Option<f64>,
     /// Candidates that the time did not reach.
     pub untimed: usize,
+    /// How much of the processors other programs took. A real GPU's times leave the host out.
+    pub busy_percent: Option<f64>,
 }
 
 /// A finding as `--json` prints it.
@@ -63,6 +69,10 @@ pub struct Line<'a> {
     best_us: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub default_us: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    busy_percent: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    busy: Option<bool>,
     #[serde(flatten)]
     gpu: Option<GpuLabel<'a>>,
     #[serde(flatten)]
@@ -220,8 +230,22 @@ impl Finding<'_> {
         let place = if gpu.is_some() { "on" } else { "threads" };
         let header =
             ["kernel", "mode", "size", place, "variant", "median us", "spread us", "GFLOP/s"];
-        let rows = rows.iter().map(|(finding, own)| [&finding.row()[..], own].concat());
-        console::print_table(&[&header, columns].concat(), &Vec::from_iter(rows))
+        let mut header = [&header, columns].concat();
+        let has_busy = rows.iter().any(|(finding, _)| finding.is_busy());
+        header.extend(has_busy.then_some("machine"));
+        let rows = rows.iter().map(|(finding, own)| {
+            let mut cells = [&finding.row()[..], own].concat();
+            cells.extend(has_busy.then(|| match finding.busy_percent {
+                Some(percent) if finding.is_busy() => format!("busy ({percent:.0}%)"),
+                _ => "quiet".into(),
+            }));
+            cells
+        });
+        console::print_table(&header, &Vec::from_iter(rows))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        machine::is_busy(self.busy_percent)
     }
 
     fn row(&self) -> Vec<String> {
@@ -262,6 +286,8 @@ impl Finding<'_> {
             median_us: to_nanosecond(self.time.median),
             best_us: to_nanosecond(self.time.best),
             default_us: None,
+            busy_percent: self.busy_percent,
+            busy: self.busy_percent.map(|_| self.is_busy()),
             gpu: case.set.gpu().map(|gpu| gpu.label()),
             bandwidth: None,
         }

@@ -12,8 +12,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use sqlx::{Connection, SqliteConnection};
 
-use crate::statistics::{Summary, median};
-use crate::store::plain;
+use crate::statistics::{Summary, mean, median};
+use crate::store::{plain, random_id};
 
 const SUFFIX: &str = ".draft";
 
@@ -28,6 +28,7 @@ pub struct Line {
     pub microseconds: f64,
     /// To the baseline's latest sample.
     pub relative: f64,
+    pub busy_percent: Option<f64>,
     pub unix_seconds: f64,
 }
 
@@ -38,10 +39,12 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn create(database: &Path, run_id: &str) -> io::Result<Self> {
+    pub fn create(database: &Path) -> io::Result<Self> {
         let mut path = database.as_os_str().to_owned();
-        path.push(format!("-{run_id}{SUFFIX}"));
-        let file = File::options().append(true).create(true).open(&path)?;
+        // A new name each time: Windows keeps a removed file's name while anybody has it open.
+        path.push(format!("-{}{SUFFIX}", random_id()));
+        // Windows neither locks nor truncates a file that is open only for appending.
+        let file = File::create_new(&path)?;
         // Where the file system has no locks, nobody takes the lines in.
         let _ = file.lock();
         Ok(Self { file, path: path.into() })
@@ -55,8 +58,16 @@ impl Draft {
     pub fn discard(self) -> io::Result<()> {
         // Somebody may have opened it already.
         self.file.set_len(0)?;
-        drop(self.file);
-        fs::remove_file(self.path)
+        // An empty draft is harmless, should a virus scanner keep it from being removed.
+        let _ = fs::remove_file(&self.path);
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // Closing the file would do it too, but on Windows only some time later.
+        let _ = self.file.unlock();
     }
 }
 
@@ -66,8 +77,8 @@ pub async fn take_in(connection: &mut SqliteConnection, database: &Path) -> Resu
     let prefix = format!("{}-", database.file_name().unwrap_or_default().display());
     let is_draft = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let run_id = name.strip_prefix(&prefix).and_then(|rest| rest.strip_suffix(SUFFIX));
-        run_id.is_some_and(|id| id.bytes().all(|digit| digit.is_ascii_hexdigit()))
+        let id = name.strip_prefix(&prefix).and_then(|rest| rest.strip_suffix(SUFFIX));
+        id.is_some_and(|id| id.bytes().all(|digit| digit.is_ascii_hexdigit()))
     };
     let entries = database.parent().and_then(|folder| fs::read_dir(folder).ok());
     let mut taken = Vec::new();
@@ -103,8 +114,9 @@ async fn insert(connection: &mut SqliteConnection, text: &str) -> sqlx::Result<(
         // The stage may have been committed just before the end.
         let statement = sqlx::query(
             "INSERT OR IGNORE INTO measurements (case_id, stage, variant, source_hash, compiler,
-                 phase, samples, median_us, best_us, spread_us, relative, measured_at)
-             SELECT id, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, strftime('%Y-%m-%dT%H:%M:%fZ', ?, 'unixepoch')
+                 phase, samples, median_us, best_us, spread_us, relative, busy_percent, measured_at)
+             SELECT id, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
+                 strftime('%Y-%m-%dT%H:%M:%fZ', ?, 'unixepoch')
              FROM cases WHERE id = ?",
         )
         .bind(last.stage)
@@ -117,6 +129,7 @@ async fn insert(connection: &mut SqliteConnection, text: &str) -> sqlx::Result<(
         .bind(time.best)
         .bind(time.spread)
         .bind(median(&Vec::from_iter(lines.iter().map(|line| line.relative))))
+        .bind(mean(lines.iter().filter_map(|line| line.busy_percent)).map(f64::round))
         .bind(last.unix_seconds)
         .bind(&last.case_id);
         statement.execute(&mut *transaction).await?;

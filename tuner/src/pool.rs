@@ -106,7 +106,7 @@ impl<'a> Pool<'a> {
     pub fn failures(&self) -> impl Iterator<Item = String> {
         self.candidates.iter().filter_map(|candidate| {
             let failure = candidate.code.as_ref().err()?;
-            let (name, mode) = (self.kernel.name(), self.kernel.activations().name());
+            let (name, mode) = (self.kernel.title(), self.kernel.activations().name());
             Some(format!("{name} {mode}: {} {failure}", candidate.variant))
         })
     }
@@ -160,7 +160,7 @@ pub fn fill(pools: &mut [Pool], compiler: Option<&Compiler>) -> Result<()> {
 fn fill_from_menu(pool: &mut Pool) -> Result<()> {
     let tiles = pool.tiles().into_iter().filter(|tile| pool.has_on_menu(*tile));
     pool.fill("menu", tiles.map(|tile| (tile, Ok(Code::Menu))).collect());
-    let name = pool.kernel.name();
+    let name = pool.kernel.title();
     ensure!(
         !pool.candidates.is_empty(),
         "{name} is not compiled into this program, and rustc was not found"
@@ -183,7 +183,7 @@ pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result
         let mut worker = Worker::for_checks(isa, pool.check_setup(threads));
         for index in 0..pool.candidates.len() {
             let candidate = &pool.candidates[index];
-            bar.set_message(format!("{} {}", pool.kernel.name(), candidate.variant));
+            bar.set_message(format!("{} {}", pool.kernel.title(), candidate.variant));
             if candidate.code.is_ok()
                 && let Err(error) = worker.check(candidate)
             {

@@ -22,7 +22,8 @@ const TWINS: &str = "
         SELECT cases.*, release, microarchitecture, device, command, shard, started_at
         FROM cases JOIN runs ON runs.id = run_id
     ), twins AS (
-        SELECT old.id AS case_id, old.started_at, old.shard IS new.shard AS is_same_shard
+        SELECT old.id AS case_id, old.started_at, device, fingerprint,
+            old.shard IS new.shard AS is_same_shard
         FROM keyed AS new JOIN keyed AS old USING (
             fingerprint, n, k, m, repeat, threads, isa, packed_bytes, copies, release,
             microarchitecture, device, command
@@ -51,23 +52,47 @@ struct Lap {
     variant: Variant,
     time: Summary,
     relative: f64,
+    busy_percent: Option<f64>,
 }
 
-/// `candidates` work, and the first is the baseline. With `fresh`, earlier runs give only hints.
+/// A finished search whose outcome still holds.
+struct Verdict {
+    started_at: String,
+    outcome: Outcome,
+    busy_percent: Option<f64>,
+}
+
+/// Which of the earlier runs' times may be used again. The others give only hints.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reuse {
+    All,
+    /// Those of a quiet machine.
+    Quiet,
+    None,
+}
+
+impl Reuse {
+    fn admits(self, busy_percent: Option<f64>) -> bool {
+        self == Self::All || self == Self::Quiet && !machine::is_busy(busy_percent)
+    }
+}
+
+/// `candidates` work, and the first is the baseline. Also returns how busy the machine was in the
+/// search that is settled.
 pub fn knowledge(
     store: &mut Store,
     (case, case_id): (&Case, &str),
     pool: &Pool,
     candidates: &[Variant],
-    fresh: bool,
-) -> Result<Knowledge> {
+    reuse: Reuse,
+) -> Result<(Knowledge, Option<f64>)> {
     let baseline = candidates[0];
     let mut laps = laps(store, case_id, pool, candidates)?;
-    laps.retain(|lap| !fresh || lap.stage.0 == case_id);
-    let verdict = if fresh { None } else { verdict(store, case_id, &laps)? };
+    laps.retain(|lap| reuse.admits(lap.busy_percent) || lap.stage.0 == case_id);
+    let verdict = verdict(store, case_id, &laps, reuse)?;
     let mut knowledge = Knowledge::default();
     for lap in laps.iter().filter(|lap| lap.variant != baseline) {
-        if verdict.as_ref().is_some_and(|(at, _)| lap.started_at <= *at) {
+        if verdict.as_ref().is_some_and(|verdict| lap.started_at <= verdict.started_at) {
             knowledge.judged.insert(lap.variant, lap.relative);
         } else {
             let ratios = std::iter::repeat_n(lap.relative, lap.time.samples.clamp(1, 100));
@@ -76,7 +101,7 @@ pub fn knowledge(
     }
     knowledge.judged.retain(|variant, _| !knowledge.pending.contains_key(variant));
     // A winner that was timed again must win again.
-    let settled = verdict.map(|(_, outcome)| outcome);
+    let settled = verdict.as_ref().map(|verdict| verdict.outcome);
     knowledge.settled = settled.filter(|outcome| !knowledge.pending.contains_key(&outcome.winner));
     let device = case.set.gpu().map_or(nibblesmith::internal::device(), |gpu| gpu.device());
     let setting = Setting {
@@ -89,14 +114,21 @@ pub fn knowledge(
     knowledge.hints = hints::gather(&setting, baseline, &precedents(store, case_id)?);
     let l1_bytes = machine::cache_bytes(1).unwrap_or(prior::USUAL_L1_BYTES);
     knowledge.prior = prior::guess(&case.kernel.signature, case.size().key(), candidates, l1_bytes);
-    Ok(knowledge)
+    Ok((knowledge, verdict.and_then(|verdict| verdict.busy_percent)))
 }
 
-/// Oldest first, from the stages that had today's baseline.
+/// Oldest first, from the stages that had today's baseline. A variant that has hung or crashed since
+/// has none: it dropped out of a search, perhaps through no fault of its own, and is tried again.
 fn laps(store: &mut Store, case_id: &str, pool: &Pool, candidates: &[Variant]) -> Result<Vec<Lap>> {
     let sql = format!(
-        "{TWINS} SELECT * FROM twins JOIN measurements USING (case_id)
-         WHERE relative > 0 AND median_us > 0 ORDER BY started_at, case_id, stage"
+        "{TWINS}, mishaps AS MATERIALIZED (
+             SELECT device, fingerprint, variant, max(failed_at) AS failed_at
+             FROM failures JOIN runs ON runs.id = run_id WHERE kind IN ('hang', 'crash') GROUP BY 1, 2, 3
+         )
+         SELECT * FROM twins JOIN measurements USING (case_id)
+         LEFT JOIN mishaps USING (device, fingerprint, variant)
+         WHERE relative > 0 AND median_us > 0 AND started_at > coalesce(failed_at, '')
+         ORDER BY started_at, case_id, stage"
     );
     let mut laps = Vec::new();
     for row in store.rows_about(case_id, sql)? {
@@ -118,6 +150,7 @@ fn laps(store: &mut Store, case_id: &str, pool: &Pool, candidates: &[Variant]) -
                 spread: row.try_get("spread_us")?,
             },
             relative: row.try_get("relative")?,
+            busy_percent: row.try_get("busy_percent")?,
         });
     }
     let anchors = laps.iter().filter(|lap| lap.variant == candidates[0] && lap.relative == 1.0);
@@ -126,21 +159,35 @@ fn laps(store: &mut Store, case_id: &str, pool: &Pool, candidates: &[Variant]) -
     Ok(laps)
 }
 
-/// When the last finished search began, and its outcome, if that still holds.
-fn verdict(store: &mut Store, case_id: &str, laps: &[Lap]) -> Result<Option<(String, Outcome)>> {
+/// Of the last finished search that may be reused.
+fn verdict(
+    store: &mut Store,
+    case_id: &str,
+    laps: &[Lap],
+    reuse: Reuse,
+) -> Result<Option<Verdict>> {
     let sql = format!(
-        "{TWINS} SELECT variant, started_at FROM twins JOIN winners USING (case_id)
-         WHERE is_same_shard ORDER BY started_at DESC LIMIT 1"
+        "{TWINS} SELECT variant, started_at, busy_percent FROM twins JOIN winners USING (case_id)
+         WHERE is_same_shard ORDER BY started_at DESC"
     );
-    let Some(row) = store.rows_about(case_id, sql)?.pop() else { return Ok(None) };
-    let (winner, started_at) = (variant(&row)?, row.try_get("started_at")?);
-    let decisive = laps.iter().rfind(|lap| !lap.is_heat && Some(lap.variant) == winner);
-    Ok(decisive.map(|&Lap { variant, time, relative, .. }| {
-        (
-            started_at,
-            Outcome { winner: variant, time, baseline_us: time.median / relative, untimed: 0 },
-        )
-    }))
+    for row in store.rows_about(case_id, sql)? {
+        let (winner, busy_percent) = (variant(&row)?, row.try_get("busy_percent")?);
+        if !reuse.admits(busy_percent) {
+            continue;
+        }
+        let started_at: String = row.try_get("started_at")?;
+        let is_decisive = |lap: &&Lap| {
+            !lap.is_heat && Some(lap.variant) == winner && lap.started_at <= started_at
+        };
+        return Ok(laps.iter().rfind(is_decisive).map(
+            |&Lap { variant, time, relative, .. }| {
+                let baseline_us = time.median / relative;
+                let outcome = Outcome { winner: variant, time, baseline_us, untimed: 0 };
+                Verdict { started_at, outcome, busy_percent }
+            },
+        ));
+    }
+    Ok(None)
 }
 
 fn precedents(store: &mut Store, case_id: &str) -> Result<Vec<Precedent>> {

@@ -1,6 +1,6 @@
 //! Times cases one after another within a budget, and records all that happens.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
@@ -10,8 +10,11 @@ use crate::case::{Case, Finding};
 use crate::cli::Searching;
 use crate::gpu::Cubins;
 use crate::hardware::Set;
+use crate::machine::{LoadMeter, clock};
 use crate::pool::Pool;
+use crate::recall::Reuse;
 use crate::search::{self, Measurement, Outcome, Phase, Stopwatch};
+use crate::statistics::mean;
 use crate::store::Store;
 use crate::supply::Supply;
 use crate::variant::Variant;
@@ -27,6 +30,9 @@ pub struct Session<'a, 's> {
     cubins: Option<Cubins>,
     /// The last case's worker, which holds its weights.
     loaded: Option<(&'a Case<'a>, Worker, Footprint)>,
+    /// `None` on a real GPU, whose times leave the host out.
+    meter: Option<LoadMeter>,
+    has_warned: bool,
     spent: Duration,
     bar: ProgressBar,
 }
@@ -39,14 +45,8 @@ impl<'a, 's> Session<'a, 's> {
         cubins: Option<Cubins>,
         budget: Duration,
     ) -> Self {
-        // A GPU's times leave the host out.
         let on_cpu = pools.iter().any(|pool| pool.set.gpu().is_none());
-        if on_cpu && let Some(percent) = machine::busy_percent() {
-            console::note(format_args!(
-                "warning: this machine is busy (other programs take {percent:.0}% of its \
-                 processors), so times may mislead"
-            ));
-        }
+        let on_host = pools.iter().any(|pool| pool.set.gpu().is_none_or(|gpu| gpu.software));
         if cfg!(debug_assertions) && on_cpu {
             console::note("warning: this is a debug build, whose times mislead; use --release");
         }
@@ -61,6 +61,8 @@ impl<'a, 's> Session<'a, 's> {
             weight_mib,
             cubins,
             loaded: None,
+            meter: on_host.then(LoadMeter::new),
+            has_warned: false,
             spent: Duration::ZERO,
             bar,
         }
@@ -86,12 +88,21 @@ impl<'a, 's> Session<'a, 's> {
         &mut self,
         case: &'a Case<'a>,
         candidates: &[Variant],
+        incumbent: Option<Variant>,
         Searching { strategy, fresh, .. }: Searching,
         allowance: Duration,
     ) -> Result<Option<Finding<'a>>> {
         let found = self.measure(case, candidates, |recorder, working| {
+            let reuse = match fresh {
+                true => Reuse::None,
+                false if machine::is_busy(recorder.recent_load()) => Reuse::All,
+                false => Reuse::Quiet,
+            };
             let Recorder { store, case_id, pool, .. } = recorder;
-            let knowledge = recall::knowledge(store, (case, case_id), pool, working, fresh)?;
+            let (mut knowledge, busy_percent) =
+                recall::knowledge(store, (case, case_id), pool, working, reuse)?;
+            recorder.busy_percent = busy_percent;
+            knowledge.incumbent = incumbent.filter(|variant| working.contains(variant));
             search::fastest(recorder, working, strategy, &knowledge, allowance)
         })?;
         if let Some(finding) = found.as_ref().filter(|_| case.has_variants()) {
@@ -121,11 +132,11 @@ impl<'a, 's> Session<'a, 's> {
     ) -> Result<Option<Finding<'a>>> {
         self.bar.set_message(format!(
             "{} {} threads={}",
-            case.kernel.name(),
+            case.kernel.title(),
             case.size(),
             case.threads
         ));
-        let start = Instant::now();
+        let start = clock::now();
         self.load(case)?;
         let (_, worker, footprint) = self.loaded.as_mut().expect("it was just loaded");
         let footprint = *footprint;
@@ -138,6 +149,10 @@ impl<'a, 's> Session<'a, 's> {
             pool: pool.expect("the pools cover the cases"),
             store: self.store,
             supply: self.supply.as_mut(),
+            meter: self.meter.as_mut(),
+            loads: Vec::new(),
+            stage_start: 0,
+            busy_percent: None,
             bar: &self.bar,
             start,
             shown: Duration::ZERO,
@@ -158,16 +173,27 @@ impl<'a, 's> Session<'a, 's> {
             match checked {
                 Err(error) if error.is::<Failure>() => {
                     recorder.store.commit_drafts()?;
-                    recorder.stages += 1;
+                    recorder.next_stage();
                 }
                 outcome => break Some((baseline, outcome?)),
             }
         };
         self.spent += recorder.spent;
+        let (busy_percent, load) = (recorder.busy_percent, mean(recorder.loads));
+        if let Some(percent) = load.filter(|_| machine::is_busy(load) && !self.has_warned) {
+            self.has_warned = true;
+            self.aside(|| {
+                console::note(format_args!(
+                    "warning: this machine is busy (other programs take {percent:.0}% of its \
+                     processors), so times may mislead"
+                ))
+            });
+        }
         Ok(found.map(|(baseline, Outcome { winner, time, baseline_us, untimed })| {
             let default_us =
                 (baseline == case.default_variant() && case.has_variants()).then_some(baseline_us);
-            Finding { case, case_id, footprint, variant: winner, time, default_us, untimed }
+            let variant = winner;
+            Finding { case, case_id, footprint, variant, time, default_us, untimed, busy_percent }
         }))
     }
 
@@ -205,8 +231,14 @@ struct Recorder<'a, 'r> {
     pool: &'r mut Pool<'a>,
     store: &'r mut Store,
     supply: Option<&'r mut Supply<'a>>,
+    meter: Option<&'r mut LoadMeter>,
+    /// The meter's percentage at each sample, and where those of this stage start.
+    loads: Vec<f64>,
+    stage_start: usize,
+    /// That of the outcome: this search's once it has had a final, and until then the database's.
+    busy_percent: Option<f64>,
     bar: &'r ProgressBar,
-    start: Instant,
+    start: Duration,
     /// How far this case has moved the bar.
     shown: Duration,
     stages: u32,
@@ -217,21 +249,47 @@ struct Recorder<'a, 'r> {
     spent: Duration,
 }
 
+impl Recorder<'_, '_> {
+    fn recent_load(&mut self) -> Option<f64> {
+        self.meter.as_mut()?.recent(self.worker.id().map(|id| (id, self.case.threads)))
+    }
+
+    fn next_stage(&mut self) {
+        (self.stages, self.stage_start) = (self.stages + 1, self.loads.len());
+    }
+}
+
 impl Stopwatch for Recorder<'_, '_> {
     fn sample(&mut self, variant: Variant, length: Duration) -> Result<f64> {
         self.prepare(variant, &[])?;
         let candidate = self.pool.working(variant).context("only working variants are timed")?;
-        let start = Instant::now();
-        match self.worker.time(candidate, self.case.shape, self.case.threads, length) {
+        let (start, sample) = loop {
+            let (start, pauses) = (clock::now(), clock::pauses());
+            let sample = self.worker.time(candidate, self.case.shape, self.case.threads, length);
+            // The worker's own clock ran on through a pause.
+            if sample.is_err() || clock::pauses() == pauses {
+                break (start, sample);
+            }
+        };
+        match sample {
             Ok(Sample { microseconds, preparing }) => {
-                self.spent += start.elapsed().saturating_sub(preparing);
+                self.spent += (clock::now() - start).saturating_sub(preparing);
+                let timing = self.worker.id().map(|id| (id, self.case.threads));
+                let load = self.meter.as_mut().and_then(|meter| meter.poll(timing));
+                self.loads.extend(load);
                 let now = self.spent + self.overhead();
                 self.bar.inc((now.as_millis() - self.shown.as_millis()) as u64);
                 self.shown = now;
                 self.baseline.take_if(|(baseline, _)| *baseline == variant);
                 let (_, baseline) = *self.baseline.get_or_insert((variant, microseconds));
                 let stage = (self.case, self.case_id, self.stages);
-                self.store.add_sample(stage, self.phase, candidate, [microseconds, baseline])?;
+                self.store.add_sample(
+                    stage,
+                    self.phase,
+                    candidate,
+                    [microseconds, baseline],
+                    load,
+                )?;
                 Ok(microseconds)
             }
             Err(error) => {
@@ -247,7 +305,7 @@ impl Stopwatch for Recorder<'_, '_> {
     }
 
     fn overhead(&self) -> Duration {
-        self.supply.as_ref().map_or(Duration::ZERO, |_| self.start.elapsed() - self.spent)
+        self.supply.as_ref().map_or(Duration::ZERO, |_| clock::now() - self.start - self.spent)
     }
 
     fn is_ready(&self, variant: Variant) -> bool {
@@ -257,6 +315,7 @@ impl Stopwatch for Recorder<'_, '_> {
     fn prepare(&mut self, variant: Variant, next: &[Variant]) -> Result<()> {
         let is_ready = self.is_ready(variant);
         let Some(supply) = self.supply.as_mut().filter(|_| !is_ready) else { return Ok(()) };
+        self.meter.iter_mut().for_each(|meter| meter.discard_window());
         if let Err(error) = supply.prepare(self.case, self.pool, variant, next) {
             let failure: Failure = error.downcast()?;
             self.pool.disqualify(self.store, None, variant, failure.clone())?;
@@ -267,10 +326,21 @@ impl Stopwatch for Recorder<'_, '_> {
     }
 
     fn record(&mut self, measurements: &[Measurement]) -> Result<()> {
+        let is_decisive = measurements.iter().any(|row| row.phase != Phase::Heat);
+        if is_decisive {
+            let load = self.recent_load();
+            self.loads.extend(load);
+        }
+        let since = |first: usize| mean(self.loads[first..].iter().copied()).map(f64::round);
+        let in_stage = since(self.stage_start);
+        if is_decisive {
+            // A busy final spoils the figures, and busy heats the choice.
+            self.busy_percent = in_stage.into_iter().chain(since(0)).reduce(f64::max);
+        }
         let rows =
             measurements.iter().filter_map(|row| Some((self.pool.working(row.variant)?, row)));
-        self.store.add_stage((self.case, self.case_id, self.stages), rows)?;
-        self.stages += 1;
+        self.store.add_stage((self.case, self.case_id, self.stages), rows, in_stage)?;
+        self.next_stage();
         Ok(())
     }
 }

@@ -22,6 +22,13 @@ impl Summary {
     }
 }
 
+/// `None` if there are no values.
+pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let (sum, count) =
+        values.into_iter().fold((0.0, 0.0), |(sum, count), it| (sum + it, count + 1.0));
+    (count > 0.0).then(|| sum / count)
+}
+
 pub fn median(values: &[f64]) -> f64 {
     quantile(values, 0.5)
 }

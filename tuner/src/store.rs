@@ -96,12 +96,13 @@ impl Store {
         &mut self,
         (case, case_id, stage): (&Case, &str, u32),
         measurements: impl Iterator<Item = (&'a Candidate, &'a Measurement)>,
+        busy_percent: Option<f64>,
     ) -> Result<()> {
         self.commit(measurements.map(|(candidate, measurement)| {
             sqlx::query(
                 "INSERT INTO measurements (case_id, stage, variant, source_hash, compiler, phase,
-                     samples, median_us, best_us, spread_us, relative)
-                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                     samples, median_us, best_us, spread_us, relative, busy_percent)
+                 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             )
             .bind(case_id)
             .bind(stage)
@@ -114,6 +115,7 @@ impl Store {
             .bind(measurement.time.best)
             .bind(measurement.time.spread)
             .bind(measurement.relative)
+            .bind(busy_percent)
         }))?;
         self.draft.take().map_or(Ok(()), Draft::discard).with_context(|| trouble(&self.path))
     }
@@ -125,6 +127,7 @@ impl Store {
         phase: Phase,
         candidate: &Candidate,
         [microseconds, baseline]: [f64; 2],
+        busy_percent: Option<f64>,
     ) -> Result<()> {
         let line = draft::Line {
             case_id: case_id.into(),
@@ -135,9 +138,10 @@ impl Store {
             phase: phase.name().into(),
             microseconds,
             relative: microseconds / baseline,
+            busy_percent,
             unix_seconds: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
         };
-        let draft = self.draft.take().map_or_else(|| Draft::create(&self.path, &self.run_id), Ok);
+        let draft = self.draft.take().map_or_else(|| Draft::create(&self.path), Ok);
         let draft = self.draft.insert(draft.with_context(|| trouble(&self.path))?);
         draft.append(&line).with_context(|| trouble(&self.path))
     }
@@ -155,12 +159,14 @@ impl Store {
 
     pub fn add_winner(&mut self, finding: &Finding) -> Result<()> {
         let statement = sqlx::query(
-            "INSERT INTO winners (case_id, variant, median_us, default_us) VALUES (?, ?, ?, ?)",
+            "INSERT INTO winners (case_id, variant, median_us, default_us, busy_percent)
+             VALUES (?, ?, ?, ?, ?)",
         )
         .bind(&finding.case_id)
         .bind(finding.variant.to_string())
         .bind(finding.time.median)
-        .bind(finding.default_us);
+        .bind(finding.default_us)
+        .bind(finding.busy_percent);
         self.commit([statement])
     }
 
@@ -209,10 +215,12 @@ impl Store {
         }))
     }
 
-    /// Marks the run as one part of a search. Call it before adding cases.
-    pub fn set_shard(&mut self, shard: Shard) -> Result<()> {
-        let statement = sqlx::query("UPDATE runs SET shard = ? WHERE id = ?");
-        self.commit([statement.bind(shard.to_string()).bind(self.run_id.clone())])
+    /// Notes that the run is one part of a search, or that it wants each kernel's usual sizes.
+    /// Call it before adding cases.
+    pub fn set_scope(&mut self, shard: Option<Shard>, usual_sizes: bool) -> Result<()> {
+        let statement = sqlx::query("UPDATE runs SET shard = ?, usual_sizes = ? WHERE id = ?");
+        let shard = shard.map(|shard| shard.to_string());
+        self.commit([statement.bind(shard).bind(usual_sizes).bind(self.run_id.clone())])
     }
 
     /// The rows of a query whose one parameter is a case's id.

@@ -1,16 +1,14 @@
 //! Compiles and checks candidates when their turn comes, so that a budget can count the time.
 
-use std::num::NonZero;
-use std::thread;
-
 use anyhow::Result;
 use rayon::prelude::*;
 
 use crate::candidate::Code;
 use crate::case::Case;
-use crate::compiler::Compiler;
+use crate::compiler::{Compiler, cache};
 use crate::gpu::{Cubins, Trial};
 use crate::hardware::Set;
+use crate::machine;
 use crate::pool::Pool;
 use crate::variant::Variant;
 use crate::worker::Worker;
@@ -38,7 +36,7 @@ impl<'a> Supply<'a> {
         next: &[Variant],
     ) -> Result<()> {
         if self.is_uncompiled(pool, variant) {
-            let cores = thread::available_parallelism().map_or(1, NonZero::get);
+            let cores = machine::cores();
             let mut wave = vec![variant];
             for &other in next {
                 let is_new = wave.iter().all(|it| it.tile() != other.tile());
@@ -73,7 +71,7 @@ impl<'a> Supply<'a> {
 
     fn is_uncompiled(&self, pool: &Pool, variant: Variant) -> bool {
         match (pool.working(variant).map(|candidate| &candidate.code), &self.cubins) {
-            (Some(Ok(Code::Library(path))), _) => !std::path::Path::new(path).is_file(),
+            (Some(Ok(Code::Library(path))), _) => cache::read(path.as_ref()).is_none(),
             (Some(Ok(Code::Gpu)), Some(cubins)) => !cubins.has(&pool.trials[&variant]),
             _ => false,
         }

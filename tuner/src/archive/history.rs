@@ -44,6 +44,9 @@ pub struct Outcome {
     pub variant: String,
     pub median_us: f64,
     pub default_us: Option<f64>,
+    /// How much of the processors other programs took, if that was measured.
+    #[allow(dead_code, reason = "the report is about to show it")]
+    pub busy_percent: Option<f64>,
     /// Whether the view `best` has it.
     #[serde(deserialize_with = "flag")]
     pub is_best: bool,
@@ -104,14 +107,15 @@ impl Archive {
     pub fn history(&mut self) -> Result<History> {
         let attempts = format!(
             "WITH outcomes AS (
-                 SELECT case_id, variant, median_us, iif(default_us {POSSIBLE}, default_us, NULL) AS default_us
+                 SELECT case_id, variant, median_us, iif(default_us {POSSIBLE}, default_us, NULL) AS default_us,
+                     busy_percent
                  FROM winners
                  UNION ALL
-                 SELECT case_id, variant, min(median_us), NULL FROM measurements
+                 SELECT case_id, variant, min(median_us), NULL, busy_percent FROM measurements
                  WHERE phase = 'alone' AND case_id NOT IN (SELECT case_id FROM winners) GROUP BY case_id
              )
              SELECT attempts.*, variant, iif(median_us {POSSIBLE}, median_us, NULL) AS median_us, default_us,
-                 case_id IN (SELECT case_id FROM best) AS is_best
+                 busy_percent, case_id IN (SELECT case_id FROM best) AS is_best
              FROM attempts LEFT JOIN outcomes USING (case_id)
              WHERE min(m, n, k, packed_bytes) > 0 ORDER BY started_at DESC, case_id"
         );
@@ -130,11 +134,18 @@ impl Archive {
              WHERE min(m, n, k) > 0 AND median_us {POSSIBLE} AND coalesce(ours_us, 1) {POSSIBLE}
              ORDER BY started_at DESC, median_us, peers.id"
         );
+        // A variant that was timed after its hang had only been kept from running.
         let failures = "
+            WITH timed AS MATERIALIZED (
+                SELECT device, fingerprint, variant, max(measured_at) AS last_timed
+                FROM timings GROUP BY 1, 2, 3
+            )
             SELECT *, coalesce(
                 (SELECT min(scheme) FROM cases WHERE fingerprint = failures.fingerprint), fingerprint
             ) AS scheme
-            FROM failures JOIN runs ON runs.id = run_id ORDER BY started_at DESC, variant, failures.id";
+            FROM failures JOIN runs ON runs.id = run_id LEFT JOIN timed USING (device, fingerprint, variant)
+            WHERE kind != 'hang' OR failed_at >= coalesce(last_timed, '')
+            ORDER BY started_at DESC, variant, failures.id";
         let mut history = History {
             runs: self.runs()?,
             attempts: self.select(&attempts, &[])?,

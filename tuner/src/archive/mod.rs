@@ -27,7 +27,8 @@ use crate::store::{APPLICATION_ID, connect, plain};
 const FILE_NAME: &str = "measurements.db";
 
 pub struct Archive {
-    connection: SqliteConnection,
+    /// `None` only once it is dropped.
+    connection: Option<SqliteConnection>,
     runtime: Runtime,
     path: PathBuf,
     /// Holds the file, if it is temporary.
@@ -57,9 +58,10 @@ impl Archive {
             ensure!(path.is_file(), "it is not a file");
             let folder = tempfile::tempdir().context("cannot create a temporary folder")?;
             let copy = folder.path().join(FILE_NAME);
-            runtime()?.block_on(copy_checked(path, &copy))?;
+            self::runtime()?.block_on(copy_checked(path, &copy))?;
             let mut archive = Self::open(&copy, Some(folder))?;
-            archive.runtime.block_on(draft::take_in(&mut archive.connection, path))?;
+            let (runtime, connection) = archive.parts();
+            runtime.block_on(draft::take_in(connection, path))?;
             let orphans = archive.count("SELECT count(*) FROM pragma_foreign_key_check", &[])?;
             ensure!(orphans == 0, "{orphans} of its rows refer to rows that it lacks");
             Ok(archive)
@@ -75,18 +77,24 @@ impl Archive {
 
     fn open(path: &Path, folder: Option<TempDir>) -> Result<Self> {
         let runtime = runtime()?;
-        let connection = runtime.block_on(connect(path))?;
+        let connection = Some(runtime.block_on(connect(path))?);
         Ok(Self { connection, runtime, path: path.into(), _folder: folder })
+    }
+
+    fn parts(&mut self) -> (&Runtime, &mut SqliteConnection) {
+        (&self.runtime, self.connection.as_mut().expect("it is open until it is dropped"))
     }
 
     /// Returns the number of rows that changed.
     fn execute(&mut self, sql: &str, values: &[Value]) -> Result<u64> {
-        let done = self.runtime.block_on(statement(sql, values).execute(&mut self.connection));
+        let (runtime, connection) = self.parts();
+        let done = runtime.block_on(statement(sql, values).execute(connection));
         Ok(done.map_err(plain)?.rows_affected())
     }
 
     fn fetch(&mut self, sql: &str, values: &[Value]) -> Result<Vec<SqliteRow>> {
-        self.runtime.block_on(statement(sql, values).fetch_all(&mut self.connection)).map_err(plain)
+        let (runtime, connection) = self.parts();
+        runtime.block_on(statement(sql, values).fetch_all(connection)).map_err(plain)
     }
 
     /// Fills the fields of `T` from the columns of the same names.
@@ -123,6 +131,15 @@ impl Archive {
     }
 }
 
+impl Drop for Archive {
+    /// Left to itself, sqlx closes the file later, and Windows cannot remove its folder until then.
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            let _ = self.runtime.block_on(connection.close());
+        }
+    }
+}
+
 /// `sql` holds only this program's text and quoted names. Users' text goes into `values`.
 fn statement(sql: &str, values: &[Value]) -> sqlx::query::Query<'static, Sqlite, SqliteArguments> {
     values.iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, value| match value {
@@ -156,7 +173,7 @@ async fn copy_checked(source: &Path, copy: &Path) -> Result<()> {
     .await
     .map_err(plain)?;
     if (owner, tables) == (0, 0) {
-        return Ok(());
+        return connection.close().await.map_err(plain);
     }
     ensure!(owner == APPLICATION_ID, "it belongs to another program");
     let check = sqlx::query_scalar("PRAGMA integrity_check(1)").fetch_one(&mut connection).await;

@@ -3,11 +3,14 @@
 use std::fmt::{self, Display};
 
 use anyhow::{Result, bail};
+use nibblesmith_dsl::lock::Entry;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Archive;
+use crate::case::BUSY_NOTE;
 use crate::cli::{WrongUsage, distinct};
 use crate::convolution::Convolution;
+use crate::machine;
 use crate::shape::Shape;
 use crate::size::Size;
 use crate::suggest::did_you_mean;
@@ -49,8 +52,13 @@ pub struct Winner {
     pub variant: String,
     pub median_us: f64,
     pub default_us: Option<f64>,
+    /// How much of the processors other programs took, if that was measured.
+    pub busy_percent: Option<f64>,
     pub started_at: String,
     pub run_id: String,
+    /// The variants that searches of its problem have timed, with commas between them.
+    #[serde(skip_serializing)]
+    rivals: Option<String>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -68,8 +76,14 @@ pub struct Run {
 impl Archive {
     pub fn winners(&mut self) -> Result<Vec<Winner>> {
         self.select(
-            "SELECT * FROM best ORDER BY backend, device, microarchitecture, scheme, kernel,
-                 activations, fingerprint, isa, threads, n, k, m, conv, repeat",
+            "WITH timed AS MATERIALIZED (
+                 SELECT problem, group_concat(DISTINCT variant) AS rivals
+                 FROM measurements JOIN attempts USING (case_id) WHERE command = 'tune' GROUP BY 1
+             )
+             SELECT *, (SELECT problem FROM attempts WHERE case_id = best.case_id) AS own
+             FROM best LEFT JOIN timed ON timed.problem = own
+             ORDER BY backend, device, microarchitecture, scheme, kernel, activations, fingerprint,
+                 isa, threads, n, k, m, conv, repeat",
             &[],
         )
     }
@@ -86,6 +100,16 @@ impl Archive {
     /// The most recently used first.
     pub fn devices(&mut self) -> Result<Vec<Device>> {
         Ok(distinct(self.runs()?.into_iter().map(|run| run.device)))
+    }
+}
+
+impl Winner {
+    /// Whether it has beaten a lock file's entry for its problem, on a machine no busier than that's.
+    #[allow(dead_code, reason = "`db lock` is about to call it")]
+    pub fn may_replace(&self, entry: &Entry) -> bool {
+        let mut rivals = self.rivals.iter().flat_map(|names| names.split(','));
+        rivals.any(|rival| rival == entry.variant)
+            && (!machine::is_busy(self.busy_percent) || entry.note.contains(BUSY_NOTE))
     }
 }
 

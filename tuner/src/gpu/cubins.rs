@@ -3,8 +3,6 @@
 //! NVRTC locks each of its stages, so only separate processes compile on all cores.
 
 use std::ffi::OsString;
-use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -16,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Gpu, KernelTrial, Trial};
 use crate::candidate::FailureKind;
+use crate::compiler::cache;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cubins {
@@ -44,7 +43,7 @@ impl Cubins {
 
     pub fn has(&self, trial: &KernelTrial) -> bool {
         let kernel = super::kernel(&trial.signature, Lock::default());
-        trial.plan(&kernel, &roomy()).is_ok_and(|plan| self.path(&plan).is_file())
+        trial.plan(&kernel, &roomy()).is_ok_and(|plan| cache::read(&self.path(&plan)).is_some())
     }
 
     fn path(&self, plan: &Plan) -> PathBuf {
@@ -54,19 +53,13 @@ impl Cubins {
     pub fn get(&self, plan: &Plan) -> Result<Vec<u8>> {
         let folder = Path::new(&self.folder);
         let path = self.path(plan);
-        if let Ok(code) = fs::read(&path) {
+        if let Some(code) = cache::read(&path) {
             return Ok(code);
         }
         let code = for_device(plan, self.architecture)
             .map_err(|error| FailureKind::Compile.because(error))?;
-        // Written aside and renamed, so that the cache never holds a part.
-        let keep = || {
-            fs::create_dir_all(folder)?;
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(&code)?;
-            anyhow::Ok(file.persist(&path)?)
-        };
-        keep().with_context(|| format!("cannot compile into {}", folder.display()))?;
+        cache::write(&path, &code)
+            .with_context(|| format!("cannot compile into {}", folder.display()))?;
         Ok(code)
     }
 }

@@ -1,7 +1,6 @@
 //! Runs many trials: each core compiles a program, then borrows a worker with the device open.
 
 use std::collections::HashMap;
-use std::num::NonZero;
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
@@ -9,8 +8,8 @@ use anyhow::Result;
 
 use super::{Cubins, Gpu, Trial};
 use crate::candidate::{Failure, FailureKind};
-use crate::console;
 use crate::worker::Worker;
+use crate::{console, machine};
 
 /// Calls `report` with the index and the outcome of each trial, until that or the device fails.
 pub fn run(
@@ -20,7 +19,7 @@ pub fn run(
     mut report: impl FnMut(usize, Result<(), Failure>) -> Result<()>,
 ) -> Result<()> {
     let jobs = Mutex::new(by_program(trials).into_iter());
-    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let cores = machine::cores();
     let (give_back, idle) = mpsc::channel();
     for _ in 0..gpu.most_workers.min(cores) {
         give_back.send(Worker::for_gpu(gpu, cubins)).expect("the receiver is here");

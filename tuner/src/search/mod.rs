@@ -6,6 +6,7 @@
 
 mod guide;
 pub mod hints;
+pub mod incumbent;
 pub mod prior;
 mod race;
 #[cfg(test)]
@@ -49,9 +50,23 @@ pub struct Knowledge {
     pub settled: Option<Outcome>,
     /// The ratio of each variant that `settled` has weighed.
     pub judged: BTreeMap<Variant, f64>,
+    /// The lock file's variant, if it works.
+    pub incumbent: Option<Variant>,
     pub hints: Hints,
     /// What is likely where no hint says otherwise.
     pub prior: Hints,
+}
+
+impl Knowledge {
+    /// The last search's outcome, unless the lock file names another winner.
+    fn undisputed(&self) -> Option<Outcome> {
+        self.settled.filter(|settled| self.incumbent.is_none_or(|it| it == settled.winner))
+    }
+
+    /// The variants that go straight to the final. The first wins unless another beats it.
+    fn seeds(&self) -> impl Iterator<Item = Variant> {
+        self.incumbent.into_iter().chain(self.settled.map(|settled| settled.winner))
+    }
 }
 
 /// What a measurement was taken for.
@@ -114,7 +129,7 @@ pub struct Outcome {
 }
 
 /// Searches until samples and overhead have taken `allowance`. The first candidate is the
-/// baseline, which wins unless another is clearly faster.
+/// baseline. The incumbent, or else the baseline, wins unless another is clearly faster.
 pub fn fastest(
     stopwatch: &mut impl Stopwatch,
     candidates: &[Variant],
@@ -123,12 +138,19 @@ pub fn fastest(
     allowance: Duration,
 ) -> Result<Outcome> {
     let (&baseline, others) = candidates.split_first().expect("there is a candidate");
-    if let Some(settled) = knowledge.settled
+    if let Some(settled) = knowledge.undisputed()
         && others.iter().all(|variant| knowledge.judged.contains_key(variant))
     {
         return Ok(settled);
     }
-    stopwatch.prepare(baseline, others)?;
+    // Idle cores compile ahead, so the likeliest to be needed go first.
+    let guess = |it: &Variant| *knowledge.hints.get(it).or(knowledge.prior.get(it)).unwrap_or(&1.0);
+    let mut likeliest = others.to_vec();
+    likeliest.sort_by(|a, b| guess(a).total_cmp(&guess(b)));
+    let next = Vec::from_iter(knowledge.seeds().chain(likeliest));
+    for finalist in [baseline].into_iter().chain(knowledge.seeds()) {
+        stopwatch.prepare(finalist, &next)?;
+    }
     let left = allowance.saturating_sub(stopwatch.overhead());
     // Short enough for a large field to have several rounds.
     let samples = (8 * candidates.len() as u32).max(300);

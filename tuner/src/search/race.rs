@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::guide::Guide;
 use super::{Knowledge, MAX_ROUNDS, MIN_SAMPLES, Measurement, Outcome, Phase, Stopwatch, Strategy};
+use crate::cli::distinct;
 use crate::statistics::{Summary, lower_median, median, median_upper_bound};
 use crate::variant::Variant;
 
@@ -24,13 +25,15 @@ const SCREENING_ROUNDS: usize = 2;
 const HOPELESS: f64 = 1.5;
 /// A challenger this much slower than an earlier search's winner gets no final.
 const OUTCLASSED: f64 = 1.1;
-const MAX_PAIRS: usize = 100;
+const MAX_FINAL_ROUNDS: usize = 100;
 /// A challenger must take less than this share of the time of the variant that it replaces.
 const WORTHWHILE: f64 = 0.99;
 
 pub struct Race<'a, S> {
     stopwatch: &'a mut S,
     baseline: Variant,
+    /// The baseline and the seeds, which the best challenger will join.
+    finalists: Vec<Variant>,
     length: Duration,
     knowledge: &'a Knowledge,
     allowance: Duration,
@@ -73,10 +76,13 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         knowledge: &'a Knowledge,
         allowance: Duration,
     ) -> Self {
-        let (ratios, random) = (knowledge.pending.clone(), fastrand::Rng::with_seed(0));
+        let (mut ratios, random) = (knowledge.pending.clone(), fastrand::Rng::with_seed(0));
+        let finalists = distinct([baseline].into_iter().chain(knowledge.seeds()));
+        ratios.retain(|variant, _| !finalists.contains(variant));
         Self {
             stopwatch,
             baseline,
+            finalists,
             length,
             knowledge,
             allowance,
@@ -94,18 +100,17 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         self.sample(self.baseline)?;
         let lap = (self.stopwatch.spent() - start).max(self.length);
         // With long calls, the shortest final needs more than its share.
-        self.last_call = allowance.saturating_sub(lap * 2 * (MIN_SAMPLES as u32 + 1));
+        let final_laps = (self.finalists.len() + 1) * (MIN_SAMPLES + 1);
+        self.last_call = allowance.saturating_sub(lap * final_laps as u32);
         let untimed = self.screen(candidates, strategy, lap)?;
         let challenger = self.heats(self.end(HEATS_END))?;
-        let relative = |outcome: &Outcome| outcome.time.median / outcome.baseline_us;
-        let outcome = match self.knowledge.settled.filter(|settled| settled.winner != challenger) {
-            None => self.final_pairs(challenger, allowance)?,
-            Some(settled) if self.score(challenger) > OUTCLASSED * relative(&settled) => settled,
-            Some(settled) => {
-                let new = self.final_pairs(challenger, allowance)?;
-                let is_better = relative(&new) < WORTHWHILE * relative(&settled);
-                if is_better && new.winner == challenger { new } else { settled }
-            }
+        let is_unthreatened = |settled: &Outcome| {
+            let limit = OUTCLASSED * settled.time.median / settled.baseline_us;
+            challenger.is_none_or(|challenger| self.score(challenger) > limit)
+        };
+        let outcome = match self.knowledge.undisputed().filter(is_unthreatened) {
+            Some(settled) => settled,
+            None => self.decide(challenger)?,
         };
         Ok(Outcome { untimed, ..outcome })
     }
@@ -157,6 +162,7 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         let Knowledge { judged, hints, prior, .. } = self.knowledge;
         let mut waiting = candidates[1..].to_vec();
         waiting.retain(|it| !self.ratios.contains_key(it) && !judged.contains_key(it));
+        waiting.retain(|it| !self.finalists.contains(it));
         self.random.shuffle(&mut waiting);
         let mut guide = Guide::new(candidates, hints, prior);
         judged.iter().for_each(|(variant, ratio)| guide.observe(*variant, *ratio));
@@ -194,19 +200,20 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         Ok(waiting.len())
     }
 
-    /// Halves the field until one is left.
-    fn heats(&mut self, deadline: Duration) -> Result<Variant> {
+    /// Halves the field until one is left. `None` if there are no challengers.
+    fn heats(&mut self, deadline: Duration) -> Result<Option<Variant>> {
         let mut field = Vec::from_iter(self.ratios.keys().copied());
         // Screening is too rough to choose among a few.
         let mut places = field.len().div_ceil(2).max(HEAT);
         loop {
             field.sort_by(|a, b| self.score(*a).total_cmp(&self.score(*b)));
             field.truncate(places);
-            let limit = HOPELESS * self.score(field[0]);
+            let Some(&leader) = field.first() else { return Ok(None) };
+            let limit = HOPELESS * self.score(leader);
             field.retain(|variant| self.score(*variant) <= limit);
             let now = self.now();
             if field.len() == 1 || now >= deadline {
-                return Ok(field[0]);
+                return Ok(Some(leader));
             }
             let stages_left = field.len().next_power_of_two().ilog2();
             self.stage(&mut field, MAX_ROUNDS, now + (deadline - now) / stages_left, deadline)?;
@@ -261,37 +268,39 @@ impl<'a, S: Stopwatch> Race<'a, S> {
         if measurements.is_empty() { Ok(()) } else { self.stopwatch.record(&measurements) }
     }
 
-    /// Decides on fresh samples, since the luck that helped the challenger here is in its old ones.
-    fn final_pairs(&mut self, challenger: Variant, deadline: Duration) -> Result<Outcome> {
-        let (mut held, mut challenged) = (Laps::default(), Laps::default());
+    /// The final. Its samples are fresh, since the luck that helped the challenger is in its old ones.
+    fn decide(&mut self, challenger: Option<Variant>) -> Result<Outcome> {
+        let field = Vec::from_iter(self.finalists.iter().copied().chain(challenger));
+        let mut times = vec![Vec::new(); field.len()];
         let start = self.now();
-        for pair in 0..MAX_PAIRS {
+        for round in 0..MAX_FINAL_ROUNDS {
             let now = self.now();
-            if pair >= MIN_SAMPLES && now + (now - start) / pair as u32 > deadline {
+            if round >= MIN_SAMPLES && now + (now - start) / round as u32 > self.allowance {
                 break;
             }
-            // Taking turns to go first cancels a steady drift.
-            let (baseline_time, challenger_time) = if pair % 2 == 0 {
-                (self.sample(self.baseline)?, self.sample(challenger)?)
-            } else {
-                let first = self.sample(challenger)?;
-                (self.sample(self.baseline)?, first)
-            };
-            held.push(baseline_time, baseline_time);
-            challenged.push(challenger_time, baseline_time);
+            for turn in 0..field.len() {
+                // Reversing every other round cancels a steady drift.
+                let at = if round % 2 == 0 { turn } else { field.len() - 1 - turn };
+                times[at].push(self.sample(field[at])?);
+            }
         }
-        let is_clear = median_upper_bound(&challenged.ratios) < 1.0;
-        let held = held.measurement(self.baseline, Phase::Final);
-        let challenged = challenged.measurement(challenger, Phase::Final);
-        let best = if is_clear && challenged.relative < WORTHWHILE { &challenged } else { &held };
-        let outcome = Outcome {
-            winner: best.variant,
-            time: best.time,
-            // From the paired ratio: under drift, two medians may come from different moments.
-            baseline_us: best.time.median / best.relative,
-            untimed: 0,
+        let ratios =
+            |a: usize, b: usize| Vec::from_iter(times[a].iter().zip(&times[b]).map(|(a, b)| a / b));
+        let beats = |a, b| {
+            let ratios = ratios(a, b);
+            median_upper_bound(&ratios) < 1.0 && median(&ratios) < WORTHWHILE
         };
-        self.stopwatch.record(&[held, challenged])?;
-        Ok(outcome)
+        let seed = self.knowledge.seeds().next();
+        let holder = field.iter().position(|variant| Some(*variant) == seed).unwrap_or(0);
+        let contest = |best, at| if beats(at, holder) && beats(at, best) { at } else { best };
+        let best = (0..field.len()).fold(holder, contest);
+        let measurements = Vec::from_iter(field.iter().enumerate().map(|(at, variant)| {
+            Laps { times: times[at].clone(), ratios: ratios(at, 0) }
+                .measurement(*variant, Phase::Final)
+        }));
+        self.stopwatch.record(&measurements)?;
+        let Measurement { variant: winner, time, relative, .. } = measurements[best];
+        // From the paired ratio: under drift, two medians may come from different moments.
+        Ok(Outcome { winner, time, baseline_us: time.median / relative, untimed: 0 })
     }
 }

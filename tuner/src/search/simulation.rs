@@ -156,7 +156,7 @@ fn an_exhaustive_search_times_everything_even_past_the_allowance() {
 }
 
 #[test]
-fn a_new_candidate_is_timed_alone_and_wins_only_if_it_beats_the_old_winner() {
+fn a_new_candidate_wins_only_if_it_beats_the_old_winner() {
     let old = [100.0, 80.0, 120.0];
     let knowledge = Knowledge {
         settled: Some(search(&old, 0).0),
@@ -167,7 +167,37 @@ fn a_new_candidate_is_timed_alone_and_wins_only_if_it_beats_the_old_winner() {
     for (cost, winner) in [(70.0, 3), (84.0, 1), (200.0, 1)] {
         let costs = [&old[..], &[cost]].concat();
         let (outcome, machine) = search_with(&costs, 1, Strategy::Guided, &knowledge);
-        assert_eq!((depth(outcome.winner), &machine.samples[1..3]), (winner, &[0, 0][..]));
+        assert_eq!((depth(outcome.winner), machine.samples[2]), (winner, 0));
+        assert_eq!(machine.samples[1] > 0, cost < 100.0);
+    }
+}
+
+#[test]
+fn the_incumbent_is_replaced_only_by_a_variant_that_beats_it() {
+    // Calls so long that most candidates get no turn.
+    let mut costs = vec![50_000.0; 40];
+    for strategy in [Strategy::Guided, Strategy::Random, Strategy::Exhaustive] {
+        for (cost, stays) in [(30_000.0, true), (50_000.0, true), (200_000.0, false)] {
+            costs[39] = cost;
+            let knowledge = Knowledge { incumbent: Some(variant(39)), ..Knowledge::default() };
+            let (outcome, machine) = search_with(&costs, 2, strategy, &knowledge);
+            assert_eq!(depth(outcome.winner) == 39, stays, "{strategy:?} {cost}");
+            assert!(machine.samples[39] >= MIN_SAMPLES);
+        }
+    }
+}
+
+#[test]
+fn a_winner_from_the_database_must_beat_the_incumbent_too() {
+    let knowledge = Knowledge {
+        settled: Some(search(&[100.0, 80.0, 120.0], 0).0),
+        judged: [(variant(1), 0.8), (variant(2), 1.2)].into(),
+        incumbent: Some(variant(2)),
+        ..Knowledge::default()
+    };
+    for (cost, winner) in [(60.0, 2), (80.0, 2), (120.0, 1)] {
+        let (outcome, _) = search_with(&[100.0, 80.0, cost], 1, Strategy::Guided, &knowledge);
+        assert_eq!(depth(outcome.winner), winner);
     }
 }
 

@@ -13,6 +13,7 @@ use nibblesmith_dsl::variant::Isa;
 use super::protocol::{CheckSetup, Footprint, GpuSetup, Reply, Request, Sample, TimeSetup};
 use crate::candidate::{Candidate, Failure, FailureKind};
 use crate::gpu::{Check, Cubins, Gpu, Trial};
+use crate::machine::clock;
 use crate::shape::Shape;
 
 /// The silence that counts as a hang.
@@ -60,6 +61,11 @@ impl Worker {
         let setup = GpuSetup { backend: gpu.backend(), index: gpu.index, cubins: cubins.cloned() };
         let patience = if gpu.software { SOFTWARE_GPU } else { GPU };
         Self { isa: None, patience, setup: vec![Request::OpenGpu(setup)], process: None }
+    }
+
+    /// Of its process, if one is running.
+    pub fn id(&self) -> Option<u32> {
+        self.process.as_ref().map(|process| process.child.id())
     }
 
     /// Takes these in place of any earlier ones.
@@ -206,7 +212,15 @@ impl Process {
         let line = serde_json::to_string(request)? + "\n";
         // A dead worker shows below, as the end of its replies.
         let _ = self.requests.write_all(line.as_bytes());
-        match self.replies.recv_timeout(limit).map(|line| serde_json::from_str(&line)) {
+        let start = clock::now();
+        // In short waits, since the system's timeouts run on while the tuner is stopped.
+        let reply = loop {
+            match self.replies.recv_timeout(clock::TICK) {
+                Err(RecvTimeoutError::Timeout) if clock::now() - start < limit => {}
+                reply => break reply,
+            }
+        };
+        match reply.map(|line| serde_json::from_str(&line)) {
             Ok(Ok(Reply::Failed(failure))) => Err(failure.into()),
             Ok(Ok(Reply::Error(message))) => Err(anyhow!(message)),
             Ok(Ok(reply)) => Ok(reply),
@@ -214,18 +228,34 @@ impl Process {
                 bail!(FailureKind::Crash.because(format!("a garbled reply: {error}")))
             }
             Err(RecvTimeoutError::Timeout) => {
-                bail!(FailureKind::Hang.because(format!("no answer in {} s", limit.as_secs())))
+                bail!(
+                    self.failure(FailureKind::Hang, format!("no answer in {} s", limit.as_secs()))?
+                )
             }
             Err(RecvTimeoutError::Disconnected) => {
                 let status = self.child.wait()?;
-                let mut last_words = Vec::new();
-                self.stderr.rewind()?;
-                self.stderr.read_to_end(&mut last_words)?;
-                let detail = format!("{status}\n{}", String::from_utf8_lossy(&last_words));
-                bail!(FailureKind::Crash.because(detail.trim_end()))
+                bail!(self.failure(FailureKind::Crash, status.to_string())?)
             }
         }
     }
+
+    fn failure(&mut self, kind: FailureKind, symptom: String) -> Result<Failure> {
+        let mut stderr = Vec::new();
+        self.stderr.rewind()?;
+        self.stderr.read_to_end(&mut stderr)?;
+        let stderr = String::from_utf8_lossy(&stderr);
+        let cause = cause(&stderr).map_or(String::new(), |cause| format!(": {cause}"));
+        Ok(kind.because(format!("{symptom}{cause}\n{stderr}").trim_end()))
+    }
+}
+
+/// What a process's standard error says of its end, in one line: its first panic, or its last words.
+fn cause(stderr: &str) -> Option<String> {
+    let Some(at) = stderr.find("panicked at ") else {
+        return stderr.lines().rfind(|line| !line.trim().is_empty()).map(Into::into);
+    };
+    let is_message = |line: &&str| !line.starts_with("note: ") && *line != "stack backtrace:";
+    Some(Vec::from_iter(stderr[at..].lines().take_while(is_message).take(5)).join(" "))
 }
 
 impl Drop for Process {

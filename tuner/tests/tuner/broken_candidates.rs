@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use nibblesmith::Scheme;
 use nibblesmith::formats::Q4_0;
@@ -9,7 +10,8 @@ use nibblesmith_dsl::signature::Signature;
 use nibblesmith_dsl::variant::{Tile, Variant};
 use nibblesmith_templates::library;
 
-use crate::sandbox::{QUICK, Sandbox};
+use crate::gpus::with_emulator;
+use crate::sandbox::{QUICK, Ran, Sandbox, plant};
 
 /// Fails a batch with a spoiled tile, and swaps the source when the tile comes back alone.
 const RUSTC: &str = r#"#!/bin/sh
@@ -60,7 +62,10 @@ fn spoiling(tiles: &[(&str, String)]) -> Sandbox {
 fn each_kind_of_failure_is_recorded_and_the_run_goes_on() {
     let sandbox = spoiling(&[
         ("portable_1x16_direct", "not Rust".into()),
-        ("portable_1x32_direct", starting_with("portable_1x32_direct", "std::process::abort()")),
+        (
+            "portable_1x32_direct",
+            starting_with("portable_1x32_direct", r#"panic!("out of {}", "luck")"#),
+        ),
         ("portable_1x64_direct", starting_with("portable_1x64_direct", "loop {}")),
         ("portable_2x16_direct", off_by_one("portable_2x16_direct")),
         ("portable_2x32_direct", String::new()),
@@ -73,6 +78,8 @@ fn each_kind_of_failure_is_recorded_and_the_run_goes_on() {
         "{}",
         ran.stderr
     );
+    let is_crash = |line: &&str| line.contains("portable_1x32_direct_k1024 crashed");
+    assert!(ran.stderr.lines().find(is_crash).unwrap().ends_with("out of luck"), "{}", ran.stderr);
     let winner = &ran.json()[0];
     assert!(winner["variant"].as_str().unwrap().starts_with("portable_4x16_direct"), "{winner}");
     assert!(winner.get("default_us").is_none(), "the default failed");
@@ -104,6 +111,44 @@ fn a_budget_that_is_too_short_gets_two_checked_candidates_and_the_next_run_one_m
     assert_eq!(sandbox.sql(default), ["wrong"]);
     let timed = sandbox.sql("SELECT variant FROM measurements").concat();
     assert!(["1x16_direct", "2x16_direct", "4x16_expanded"].iter().all(|it| !timed.contains(it)));
+}
+
+/// Damages the one program that `bench` compiles in each way, and then plants a wrong one.
+fn damaged_entries_are_rebuilt(bench: impl Fn() -> Ran, cache: &Path) {
+    bench().succeeds();
+    let list = |folder: &Path| fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let mut entry = cache.to_owned();
+    while entry.is_dir() {
+        entry = list(&entry).find(|path| !path.ends_with("checksums")).unwrap();
+    }
+    let whole = fs::read(&entry).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() / 2] ^= 1;
+    for damaged in [&[], &whole[..whole.len() / 2], &flipped] {
+        fs::write(&entry, damaged).unwrap();
+        bench().succeeds();
+        assert!(fs::read(&entry).unwrap() != damaged);
+    }
+    plant(&entry, "not a program");
+    bench().fails(1, "did not load");
+}
+
+#[test]
+fn a_damaged_library_is_rebuilt_even_in_a_folder_with_a_percent_sign() {
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.path("100%")).unwrap();
+    let bench = || {
+        let mut bench = sandbox.tuner(&format!("bench --scheme q5_0 --shape 1x16x32 {QUICK}"));
+        bench.current_dir(sandbox.path("100%")).output().unwrap().into()
+    };
+    damaged_entries_are_rebuilt(bench, &sandbox.path("100%/.nibblesmith/cache"));
+}
+
+#[test]
+fn a_damaged_cubin_is_rebuilt() {
+    let Some(sandbox) = with_emulator(Sandbox::without_rustc()) else { return };
+    let bench = "bench --backend cuda --scheme q4_0 --shape 1x32x256 --weight-mib 0 --budget 1ms";
+    damaged_entries_are_rebuilt(|| sandbox.run(bench), &sandbox.path(".nibblesmith/cache"));
 }
 
 #[test]

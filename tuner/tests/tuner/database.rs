@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
+use crate::history::{self, DEFAULT, SEARCH, Search, WIDE, WIDEST};
 use crate::sandbox::{DATABASE, QUICK, Ran, Sandbox};
 
 fn tune() -> String {
@@ -58,8 +59,45 @@ fn released_migrations_never_change() {
     // With another checksum, every existing database would be refused. Add a migration instead.
     assert_eq!(
         sandbox.sql("SELECT substr(hex(checksum), 1, 16) FROM _sqlx_migrations ORDER BY version"),
-        ["252E9B4F35E4E894", "BADCF8FCA91CE79A", "2824A80C59172D03"]
+        ["252E9B4F35E4E894", "BADCF8FCA91CE79A", "2824A80C59172D03", "9AA51D20DF3AD2F9"]
     );
+}
+
+#[test]
+fn a_database_from_before_the_load_was_measured_keeps_its_results() {
+    let sandbox = Sandbox::without_rustc();
+    let tune = tune() + " --strategy exhaustive";
+    sandbox.run(&tune).succeeds();
+    let third = include_str!("../../migrations/0003_geometry.sql");
+    sandbox.sql(&format!(
+        "{} {}",
+        history::UNDO_FOURTH_MIGRATION,
+        &third[third.find("CREATE VIEW best").unwrap()..]
+    ));
+    sandbox.run(&tune).fails(0, "the database had 1 of 1 results");
+    assert_eq!(sandbox.sql("SELECT DISTINCT typeof(busy_percent) FROM timings"), ["null"]);
+}
+
+#[test]
+fn a_busy_search_is_the_best_only_where_no_quiet_one_is_even_after_a_merge() {
+    let times = &[(DEFAULT, 810.0), (WIDEST, 100.0)];
+    let busy = Search { id: "busy", days_ago: 1, times, busy_percent: Some(25.0), ..SEARCH };
+    let source = history::with(&[
+        Search { busy_percent: Some(24.0), ..SEARCH },
+        busy,
+        Search { id: "alone", m: 2, ..busy },
+        Search { id: "shard1", m: 3, shard: Some("1/2"), ..SEARCH },
+        Search { id: "shard2", m: 3, shard: Some("2/2"), ..busy },
+    ]);
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&format!("db merge {}", history::file(&source))).succeeds();
+    for command in ["db export best --json", "db list --json"] {
+        let mut best = sandbox.run(command).json();
+        best.sort_by_key(|row| row["m"].as_u64());
+        let best = best.iter().map(|row| (row["variant"].as_str(), row["busy_percent"].as_f64()));
+        let expected = [(Some(WIDE), Some(24.0)), (Some(WIDEST), Some(25.0)), (Some(WIDE), None)];
+        assert_eq!(Vec::from_iter(best), expected);
+    }
 }
 
 #[test]

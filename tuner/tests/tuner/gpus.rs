@@ -51,7 +51,7 @@ fn spoil(sandbox: &Sandbox, tile: &str, edit: impl Fn(&str) -> String) {
     for path in files {
         let source = fs::read_to_string(&path).unwrap();
         assert_ne!(edit(&source), source);
-        fs::write(path, edit(&source)).unwrap();
+        crate::sandbox::plant(&path, &edit(&source));
     }
 }
 

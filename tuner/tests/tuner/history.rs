@@ -8,6 +8,12 @@ pub const DEFAULT: &str = "avx2_1x16_direct_k4096";
 pub const WIDE: &str = "avx2_1x32_direct_k4096";
 pub const WIDEST: &str = "avx2_1x64_direct_k4096";
 
+/// Leaves a database of the third schema, but without the view `best`.
+pub const UNDO_FOURTH_MIGRATION: &str = "
+    DROP VIEW best; DROP INDEX failures_by_case; DROP INDEX failures_by_run; DROP INDEX peers_by_time;
+    ALTER TABLE winners DROP busy_percent; ALTER TABLE measurements DROP busy_percent;
+    ALTER TABLE runs DROP usual_sizes; DELETE FROM _sqlx_migrations WHERE version = 4;";
+
 /// One run with one case, whose id is also the run's.
 #[derive(Clone, Copy)]
 pub struct Search<'a> {
@@ -23,6 +29,7 @@ pub struct Search<'a> {
     /// Variants and their microseconds, the default first. The fastest wins.
     pub times: &'a [(&'a str, f64)],
     pub finished: bool,
+    pub busy_percent: Option<f64>,
 }
 
 /// 2 MFLOP a row, so 100 microseconds are 20 GFLOP/s.
@@ -38,6 +45,7 @@ pub const SEARCH: Search = Search {
     m: 1,
     times: &[(DEFAULT, 100.0), (WIDE, 80.0)],
     finished: true,
+    busy_percent: None,
 };
 
 pub fn with(searches: &[Search]) -> Sandbox {
@@ -84,9 +92,10 @@ impl Search<'_> {
         }
         let (winner, us) = self.times.iter().min_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
         if self.finished {
+            let busy = self.busy_percent.map_or("NULL".into(), |percent| percent.to_string());
             sql += &format!(
-                "INSERT INTO winners (case_id, variant, median_us, default_us)
-                 VALUES ('{id}', {}, {us}, {default_us});",
+                "INSERT INTO winners (case_id, variant, median_us, default_us, busy_percent)
+                 VALUES ('{id}', {}, {us}, {default_us}, {busy});",
                 literal(winner)
             );
         }

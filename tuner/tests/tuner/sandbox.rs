@@ -1,5 +1,8 @@
 //! A temporary folder to run the command in.
 
+#[path = "../../src/compiler/cache.rs"]
+mod cache;
+
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -65,6 +68,10 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.args(arguments.split(' ')).current_dir(self.folder.path());
         command.env_remove("NIBBLESMITH_LOCK").env_remove("NIBBLESMITH_ISA");
+        // Tests share the machine, so they would find it now busy and now quiet.
+        command.env("NIBBLESMITH_TEST_BUSY", "0");
+        // Or else a short budget would time few cases, and not always the same.
+        command.env("NIBBLESMITH_TEST_NO_DEADLINE", "1");
         command.env("CARGO_NET_OFFLINE", "true");
         // Kept between runs, so that the dependencies of a user's crate are built once.
         command.env("CARGO_TARGET_DIR", Path::new(env!("CARGO_TARGET_TMPDIR")).join("user-crate"));
@@ -97,6 +104,11 @@ impl Sandbox {
             rows.iter().map(|row| row.get(0)).collect()
         })
     }
+}
+
+/// Puts `code` into the tuner's cache, with the checksum that makes it pass for compiled code.
+pub fn plant(entry: &Path, code: &str) {
+    cache::write(entry, code.as_bytes()).unwrap();
 }
 
 impl From<Output> for Ran {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use nibblesmith_dsl::lock::FILE_NAME;
+use nibblesmith_dsl::lock::{FILE_NAME, Lock};
 
 use crate::sandbox::{DATABASE, QUICK, Ran, Sandbox};
 
@@ -39,11 +39,20 @@ fn only_new_or_changed_candidates_are_timed_again() {
 
     let loser = all.iter().find(|variant| first[0]["variant"] != **variant).unwrap();
     let stored = fs::read(sandbox.path(DATABASE)).unwrap();
-    for change in ["DELETE FROM measurements", "UPDATE measurements SET source_hash = 'old'"] {
+    for change in [
+        "DELETE FROM measurements",
+        "UPDATE measurements SET source_hash = 'old'",
+        "INSERT INTO failures (id, run_id, fingerprint, variant, source_hash, compiler, kind, detail)
+         SELECT DISTINCT '', run_id, fingerprint, variant, '', '', 'hang', '' FROM timings",
+    ] {
         sandbox.write(DATABASE, &stored);
+        sandbox.write(FILE_NAME, &lock);
         sandbox.sql(&format!("{change} WHERE variant = '{loser}'"));
         sandbox.run(&tune("")).succeeds();
-        assert_eq!(last_timed(&sandbox), [loser.as_str()]);
+        // The winner runs too, if the other comes near it.
+        let mut timed = last_timed(&sandbox);
+        timed.retain(|variant| first[0]["variant"] != *variant);
+        assert_eq!(timed, [loser.as_str()], "{change}");
     }
     let changed = [("mib 0", "mib 1"), ("threads 1", "threads 2"), ("json", "json --fresh")];
     for other in changed.map(|(old, new)| tune("").replace(old, new)) {
@@ -81,6 +90,47 @@ fn so_does_ctrl_c() {
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
         assert_eq!(tuner.wait().unwrap().signal(), Some(2));
     });
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn time_under_ctrl_z_is_no_hang_no_sample_and_no_part_of_the_budget() {
+    use std::os::unix::process::CommandExt;
+
+    let sandbox = Sandbox::without_rustc();
+    let mut tuner = sandbox
+        .tuner(&format!("bench --scheme q4_0 --shape 1x32x64 {QUICK}").replace("20ms", "2s"));
+    let tuner =
+        tuner.stdout(Stdio::null()).stderr(Stdio::piped()).process_group(0).spawn().unwrap();
+    let signal = |name: &str| {
+        let kill = format!("kill -s {name} -- -{}", tuner.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    };
+    wait_for_samples(&sandbox, 1);
+    signal("STOP");
+    let before = drafted(&sandbox);
+    // Longer than a worker may be silent.
+    thread::sleep(Duration::from_secs(11));
+    signal("CONT");
+    Ran::from(tuner.wait_with_output().unwrap()).succeeds();
+    assert!(sandbox.sql("SELECT kind FROM failures").is_empty());
+    // Twenty samples fill the budget. Had the pause counted, it would have ended after five.
+    let samples = sandbox.sql("SELECT format('%d', samples) FROM measurements");
+    assert!(samples[0].parse::<usize>().unwrap() > 5 || before > 5, "{samples:?}");
+}
+
+/// The samples in the sandbox's drafts.
+fn drafted(sandbox: &Sandbox) -> usize {
+    let files = fs::read_dir(sandbox.path(".nibblesmith")).into_iter().flatten().flatten();
+    let drafts = files.filter(|file| file.file_name().to_string_lossy().ends_with(".draft"));
+    drafts.map(|file| fs::read_to_string(file.path()).unwrap_or_default().lines().count()).sum()
+}
+
+fn wait_for_samples(sandbox: &Sandbox, count: usize) {
+    let start = Instant::now();
+    while drafted(sandbox) < count && start.elapsed() < Duration::from_secs(120) {
+        thread::sleep(Duration::from_millis(20));
+    }
 }
 
 fn resumes_after(start: impl Fn(Command) -> Child, stop: impl Fn(&mut Child)) {
@@ -158,11 +208,73 @@ fn a_busy_machine_gets_a_warning() {
                 }
             });
         }
-        let output = sandbox.tuner(&tune("")).output();
+        let output = sandbox.tuner(&tune("")).env_remove("NIBBLESMITH_TEST_BUSY").output();
         is_over.store(true, Ordering::Relaxed);
         output
     });
-    Ran::from(output.unwrap()).fails(0, "this machine is busy");
+    let ran = Ran::from(output.unwrap());
+    ran.fails(0, "this machine is busy");
+    assert_eq!(ran.json()[0]["busy"], true);
+}
+
+#[test]
+fn a_quiet_run_times_again_what_a_busy_one_found() {
+    let sandbox = Sandbox::without_rustc();
+    let run = |percent: &str| {
+        let mut tuner = sandbox.tuner(&tune("").replace(" --json", ""));
+        let ran = Ran::from(tuner.env("NIBBLESMITH_TEST_BUSY", percent).output().unwrap());
+        (ran.succeeds().stdout.contains("busy (80%)"), last_timed(&sandbox).len())
+    };
+    assert_eq!(["80", "60", "3", "80"].map(run), [(true, 4), (true, 0), (false, 4), (false, 0)]);
+    let stored = "SELECT DISTINCT format('%d', busy_percent) FROM timings ORDER BY 1";
+    assert_eq!(sandbox.sql(stored), ["3", "80"]);
+}
+
+/// Writes a lock file whose one entry has this variant and comment, and removes the database.
+fn check_in(sandbox: &Sandbox, variant: &str, note: &str) -> String {
+    sandbox.run(&tune("")).succeeds();
+    let mut lock = Lock::read(&sandbox.path(FILE_NAME)).unwrap();
+    let entry = &mut lock.devices.values_mut().next().unwrap()[0];
+    (entry.variant, entry.note) = (variant.into(), note.into());
+    sandbox.write(FILE_NAME, lock.to_string());
+    fs::remove_file(sandbox.path(DATABASE)).unwrap();
+    lock.to_string()
+}
+
+/// On the menu, but no candidate for eight rows.
+const PRUNED: &str = "portable_1x16_direct_k32";
+
+#[test]
+fn the_present_entry_is_in_every_final() {
+    let sandbox = Sandbox::without_rustc();
+    let lock = check_in(&sandbox, PRUNED, "q4_0");
+    for flags in ["guided", "random --fresh", "exhaustive", "exhaustive", "guided --shard 2/2"] {
+        sandbox.write(FILE_NAME, &lock);
+        let winner = sandbox.run(&tune("").replace("exhaustive", flags)).json().remove(0);
+        let finalists = sandbox.sql(
+            "SELECT variant FROM timings WHERE phase = 'final'
+                 AND run_id = (SELECT id FROM runs ORDER BY started_at DESC LIMIT 1)",
+        );
+        let is_finalist = |variant: &str| finalists.iter().any(|finalist| finalist == variant);
+        assert!(is_finalist(PRUNED) || winner["variant"] == PRUNED, "{flags}");
+        assert!(is_finalist(winner["variant"].as_str().unwrap()) || finalists.is_empty());
+    }
+}
+
+#[test]
+fn an_entry_stays_if_it_cannot_be_timed_or_the_machine_is_busy() {
+    let sandbox = Sandbox::without_rustc();
+    let lock = check_in(&sandbox, "portable_1x64_direct_k64", "q4_0");
+    sandbox.run(&tune("")).fails(0, "keeps 1 of its entries");
+    assert_eq!(sandbox.read(FILE_NAME), lock);
+
+    let sandbox = Sandbox::without_rustc().with_variable("NIBBLESMITH_TEST_BUSY", "80");
+    // Any rewrite of the entry would change its comment.
+    for (note, stays) in [("ours", true), ("ours (timed on a busy machine)", false)] {
+        let lock = check_in(&sandbox, PRUNED, note);
+        sandbox.run(&tune("")).succeeds();
+        assert_eq!(sandbox.read(FILE_NAME) == lock, stays);
+    }
 }
 
 #[cfg(target_os = "linux")]
@@ -193,27 +305,19 @@ fn a_folder_that_takes_no_files_is_refused_before_anything_is_timed() {
 
 #[test]
 fn the_samples_of_a_stage_that_a_kill_cut_short_are_kept() {
-    let sandbox = Sandbox::without_rustc();
+    let sandbox = Sandbox::without_rustc().with_variable("NIBBLESMITH_TEST_BUSY", "80");
     // Its one stage would last an hour.
     let bench =
         |budget| format!("bench --scheme q4_0 --shape 1x32x64 {QUICK}").replace("20ms", budget);
     let mut tuner = sandbox.tuner(&bench("1h")).stderr(Stdio::null()).spawn().unwrap();
-    let drafted = || {
-        let files = fs::read_dir(sandbox.path(".nibblesmith")).into_iter().flatten().flatten();
-        let drafts = files.filter(|file| file.file_name().to_string_lossy().ends_with(".draft"));
-        drafts.map(|file| fs::read_to_string(file.path()).unwrap().lines().count()).sum::<usize>()
-    };
-    let start = Instant::now();
-    while drafted() < 3 && start.elapsed() < Duration::from_secs(120) {
-        thread::sleep(Duration::from_millis(20));
-    }
+    wait_for_samples(&sandbox, 3);
     let exported = || sandbox.run("db export --json").json();
     let while_running = exported();
     tuner.kill().unwrap();
     tuner.wait().unwrap();
-    let (samples, kept) = (drafted(), exported());
+    let (samples, kept) = (drafted(&sandbox), exported());
     assert!(while_running.is_empty() && samples >= 3);
-    assert_eq!(kept[0]["samples"], samples);
+    assert_eq!((&kept[0]["samples"], &kept[0]["busy_percent"]), (&samples.into(), &80.0.into()));
     sandbox.run(&bench("20ms")).succeeds();
-    assert!(drafted() == 0 && exported().contains(&kept[0]));
+    assert!(drafted(&sandbox) == 0 && exported().contains(&kept[0]));
 }

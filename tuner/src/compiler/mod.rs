@@ -1,9 +1,11 @@
 //! Turns tiles into libraries with `rustc`, and keeps them.
 
+pub mod cache;
+
 use std::env::consts::DLL_EXTENSION;
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -31,7 +33,11 @@ pub struct Compiler {
 impl Compiler {
     /// The compiler that cargo would use, if there is one.
     pub fn find(cache: PathBuf) -> Option<Self> {
-        let program = std::env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+        let mut program = std::env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+        // It may have to run in another folder.
+        if Path::new(&program).components().count() > 1 {
+            program = path::absolute(program).ok()?.into();
+        }
         let output = Command::new(&program).arg("-vV").output().ok()?;
         let identity = String::from_utf8_lossy(&output.stdout).into_owned();
         output.status.success().then_some(Self { program, identity, cache })
@@ -94,20 +100,25 @@ impl Compiler {
         let source = nibblesmith_templates::library(signature, tiles);
         let name = self.file_name(signature, &source);
         let library = self.cache.join(&name);
-        if !library.is_file() {
+        if cache::read(&library).is_none() {
             fs::create_dir_all(&self.cache)?;
-            // Built aside and renamed, so that the cache never holds half a library.
             let scratch = tempfile::tempdir_in(&self.cache)?;
-            let (input, built) = (scratch.path().join("candidates.rs"), scratch.path().join(name));
+            let (input, built) = (scratch.path().join("candidates.rs"), scratch.path().join(&name));
             fs::write(&input, source)?;
             let mut rustc = Command::new(&self.program);
-            let output = rustc.arg(&input).arg("-o").arg(&built).args(FLAGS.split(' ')).output()?;
+            // LLVM's linker takes each `%` in its output's path for a place to put a random digit.
+            if built.to_string_lossy().contains('%') {
+                rustc.current_dir(&scratch).args(["candidates.rs", "-o", &name]);
+            } else {
+                rustc.arg(&input).arg("-o").arg(&built);
+            }
+            let output = rustc.args(FLAGS.split(' ')).output()?;
             if !output.status.success() {
                 let errors = String::from_utf8_lossy(&output.stderr);
                 let detail = format!("{errors}rustc ended with {}", output.status);
                 return Ok(Err(FailureKind::Compile.because(detail)));
             }
-            fs::rename(built, &library)?;
+            cache::write(&library, &fs::read(built)?)?;
         }
         Ok(Ok(Code::Library(library.into())))
     }
