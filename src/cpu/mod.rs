@@ -1,5 +1,7 @@
 //! What this processor is and what it can run.
 
+mod identify;
+
 use std::sync::LazyLock;
 
 use nibblesmith_dsl::lock::Device;
@@ -22,7 +24,7 @@ fn fastest_with(has: impl Fn(&str) -> bool) -> Isa {
 
 /// This processor, as lock files and the tuner's database name it.
 pub fn device() -> &'static Device {
-    static DEVICE: LazyLock<Device> = LazyLock::new(identify);
+    static DEVICE: LazyLock<Device> = LazyLock::new(identify::identify);
     &DEVICE
 }
 
@@ -62,49 +64,6 @@ fn has_feature(feature: &str) -> bool {
             || feature == "relaxed-simd" && cfg!(target_feature = "relaxed-simd"))
 }
 
-#[cfg(target_arch = "x86_64")]
-fn identify() -> Device {
-    use std::arch::x86_64::__cpuid as cpuid;
-
-    let words = |registers: &[u32]| {
-        let bytes = registers.iter().flat_map(|register| register.to_le_bytes());
-        let text: String = bytes
-            .map(|byte| if byte.is_ascii_graphic() && byte != b'#' { byte.into() } else { ' ' })
-            .collect();
-        text.split_whitespace().map(String::from).collect::<Vec<_>>()
-    };
-    let (maker, version) = (cpuid(0), cpuid(1).eax);
-    let vendor = words(&[maker.ebx, maker.edx, maker.ecx]).concat().to_lowercase();
-    let vendor = vendor.trim_start_matches("genuine").trim_start_matches("authentic");
-    let family = (version >> 8 & 15) + (version >> 20 & 255);
-    let model = version >> 4 & 15 | version >> 12 & 0xf0;
-    let last_leaf = cpuid(0x8000_0000).eax;
-    let brand = (0x8000_0002..=last_leaf.min(0x8000_0004)).map(cpuid);
-    let brand: Vec<u32> = brand.flat_map(|leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx]).collect();
-    Device {
-        microarchitecture: format!("{vendor}-{family}-{model}"),
-        name: words(&brand).join(" "),
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn identify() -> Device {
-    const ID: &str = "/sys/devices/system/cpu/cpu0/regs/identification/midr_el1";
-    let id = cfg!(target_arch = "aarch64").then(|| std::fs::read_to_string(ID).ok()).flatten();
-    let microarchitecture = id.and_then(|id| arm_core(&id));
-    Device {
-        microarchitecture: microarchitecture.unwrap_or(std::env::consts::ARCH.into()),
-        name: "generic".into(),
-    }
-}
-
-/// The maker and the part in an Arm core's identification register, as Linux prints it.
-#[cfg(any(test, not(target_arch = "x86_64")))]
-fn arm_core(register: &str) -> Option<String> {
-    let id = u64::from_str_radix(register.trim().strip_prefix("0x")?, 16).ok()?;
-    Some(format!("aarch64-{:02x}-{:03x}", id >> 24 & 0xff, id >> 4 & 0xfff))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -129,11 +88,5 @@ mod tests {
                 "{name}"
             );
         }
-    }
-
-    #[test]
-    fn an_arm_core_is_named_without_its_revision() {
-        assert_eq!(arm_core("0x00000000413fd0c1\n").unwrap(), "aarch64-41-d0c");
-        assert_eq!(arm_core("unknown"), None);
     }
 }
