@@ -164,17 +164,18 @@ mod tests {
     }
 
     #[test]
-    fn sleeping_workers_wake_and_a_panic_reaches_the_caller() {
+    fn sleeping_workers_wake_and_a_panic_reaches_the_caller_with_its_payload() {
         let (pool, barrier) = (Pool::new(2), Barrier::new(2));
         for victim in [1, 0, 2] {
             thread::sleep(10 * SPIN);
             let outcome = catch_unwind(AssertUnwindSafe(|| {
                 pool.for_each(2, &|thread, _| {
                     barrier.wait();
-                    assert_ne!(thread, victim);
+                    assert!(thread != victim, "thread {thread} failed");
                 });
             }));
-            assert_eq!(outcome.is_err(), victim < 2);
+            let message = outcome.err().map(|panic| *panic.downcast::<String>().unwrap());
+            assert_eq!(message, (victim < 2).then(|| format!("thread {victim} failed")));
         }
     }
 }

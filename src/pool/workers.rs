@@ -1,7 +1,8 @@
 //! Threads that spin briefly after a job, then sleep. A matmul can be over in microseconds,
 //! which is less than a work-stealing pool takes to hand it out.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -18,6 +19,8 @@ pub(super) const SPIN: Duration = Duration::from_micros(200);
 const SERIAL: u64 = 1 << 32;
 const OPEN: u64 = 1 << 31;
 const JOINED: u64 = OPEN - 1;
+
+type Panic = Box<dyn Any + Send>;
 
 pub(super) struct Workers {
     shared: Arc<Shared>,
@@ -36,7 +39,10 @@ struct Shared {
     job: AtomicPtr<()>,
     /// Where the job's caller runs.
     processor: AtomicUsize,
+    /// Whether `panics` has any, which spares the caller its lock.
     panicked: AtomicBool,
+    /// What the job's workers panicked with, the earliest first.
+    panics: Mutex<Vec<Panic>>,
     stop: AtomicBool,
     /// One for each worker.
     beds: Box<[Mutex<Bed>]>,
@@ -75,6 +81,8 @@ impl Workers {
 
     /// Runs `job` on this thread, and on the workers that come in time, of which it wakes `wanted`.
     /// None come while they are busy with another caller, nor in a forked process.
+    ///
+    /// A panic in the job goes on in the caller, with its own payload, once every worker has left.
     pub fn run(&self, wanted: usize, job: Job) {
         if self.process != process() || self.busy.swap(true, Acquire) {
             return job(0);
@@ -83,10 +91,21 @@ impl Workers {
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
         shared.processor.store(processor.unwrap_or_default(), Relaxed);
         shared.state.fetch_add(SERIAL + OPEN, Release);
-        let _close = Close(self);
+        let own = catch_unwind(AssertUnwindSafe(|| {
+            self.wake(wanted, processor);
+            job(0);
+        }));
+        let workers = self.close();
+        if let Some(panic) = own.err().or(workers) {
+            resume_unwind(panic);
+        }
+    }
+
+    /// Keeps them off the caller's `processor`.
+    fn wake(&self, wanted: usize, processor: Option<usize>) {
         let woken = wanted.min(self.count());
         for (index, handle) in self.handles[..woken].iter().enumerate() {
-            let mut bed = shared.bed(index);
+            let mut bed = self.shared.bed(index);
             if std::mem::take(&mut bed.is_asleep) {
                 bed.affinity =
                     processor.and_then(|own| Affinity::narrow(handle, own, [index, woken]));
@@ -94,16 +113,11 @@ impl Workers {
                 handle.thread().unpark();
             }
         }
-        job(0);
     }
-}
 
-/// Ends a job, also on a panic: no worker holds it afterwards.
-struct Close<'a>(&'a Workers);
-
-impl Drop for Close<'_> {
-    fn drop(&mut self) {
-        let Workers { shared, busy, .. } = self.0;
+    /// Ends a job, so that no worker holds it afterwards. Returns the first panic of a worker.
+    fn close(&self) -> Option<Panic> {
+        let Self { shared, busy, .. } = self;
         // Workers that wake too late are not waited for.
         shared.state.fetch_and(!OPEN, Relaxed);
         let mut spins = 0;
@@ -111,8 +125,9 @@ impl Drop for Close<'_> {
             relax(&mut spins);
         }
         let panicked = shared.panicked.load(Relaxed) && shared.panicked.swap(false, Relaxed);
+        let panics = if panicked { std::mem::take(&mut *shared.panics()) } else { Vec::new() };
         busy.store(false, Release);
-        assert!(!panicked || thread::panicking(), "a worker thread panicked");
+        panics.into_iter().next()
     }
 }
 
@@ -127,11 +142,12 @@ impl Shared {
                     idle_since = Instant::now();
                 }
             } else if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
-                // SAFETY: this worker joined while the job was open, so `Close` keeps the
+                // SAFETY: this worker joined while the job was open, so `close` keeps the
                 // caller, and with it the job, waiting until it leaves.
                 let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                 let is_in_the_way = current_processor() == Some(self.processor.load(Relaxed));
-                if catch_unwind(AssertUnwindSafe(|| job(index + 1))).is_err() {
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(index + 1))) {
+                    self.panics().push(panic);
                     self.panicked.store(true, Relaxed);
                 }
                 self.state.fetch_sub(1, Release);
@@ -153,6 +169,10 @@ impl Shared {
         }
         let bed = std::mem::take(&mut *self.bed(index));
         bed.affinity.into_iter().for_each(Affinity::restore);
+    }
+
+    fn panics(&self) -> MutexGuard<'_, Vec<Panic>> {
+        self.panics.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn bed(&self, index: usize) -> MutexGuard<'_, Bed> {
