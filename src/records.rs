@@ -85,10 +85,15 @@ impl<'a> Records<'a> {
 pub trait AnyScheme {
     /// Something to name.
     const IS_SCHEME: () = ();
+
+    /// A hash of its name and numerics, which a kernel compares with those that it was given.
+    const IDENTITY: u64;
 }
 
 #[diagnostic::do_not_recommend]
-impl<S: Scheme> AnyScheme for S {}
+impl<S: Scheme> AnyScheme for S {
+    const IDENTITY: u64 = <S as Scheme>::IDENTITY;
+}
 
 /// What a kernel packs: the bytes of blocks, or the struct of a tensor scheme.
 pub trait Weights<'a> {

@@ -42,6 +42,10 @@ pub trait Scheme {
     #[doc(hidden)]
     const NUMERICS: &'static str;
 
+    /// A hash of its name and numerics.
+    #[doc(hidden)]
+    const IDENTITY: u64;
+
     /// The bytes of the scheme's [`Encoding`](nibblesmith_dsl::encoding::Encoding).
     #[doc(hidden)]
     const ENCODING: &'static [u8];

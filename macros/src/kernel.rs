@@ -16,13 +16,15 @@ use nibblesmith_dsl::variant::Isa;
 use nibblesmith_dsl::{same_name, stable_hash};
 use nibblesmith_templates::Code;
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote};
+use quote::{format_ident, quote, quote_spanned};
 use syn::parse::{Parse, ParseStream};
+use syn::spanned::Spanned;
 use syn::{DeriveInput, Error, Ident, LitStr, Result, Token, bracketed, parse_quote};
 
 use crate::compiler::{Runtime, is_optimizing};
+use crate::scheme::identity;
 use crate::tensor::CASES;
-use crate::{kernel_cases, kernel_code};
+use crate::{kernel_cases, kernel_code, kernel_tiling};
 
 /// One scheme of a kernel, or one numerics of a tensor scheme.
 struct Member {
@@ -87,11 +89,34 @@ pub fn finish(input: ParseStream) -> Result<TokenStream> {
         // That scheme has reported its own errors.
         return Ok(stand_in(&declaration, weights, None));
     }
+    let checks: TokenStream = schemes.iter().map(check_identity).collect();
     let expanded = Kernel::parse(&declaration).and_then(|kernel| {
         let members = members(&declaration, &kernel, schemes)?;
+        let signatures = Vec::from_iter(members.iter().map(|member| &member.signature));
+        kernel_tiling::check(&declaration, &kernel.tiling, &signatures)?;
         expand(&declaration.ident, &kernel, &architecture, &weights, &members)
     });
-    Ok(expanded.unwrap_or_else(|error| stand_in(&declaration, weights, Some(error))))
+    let expanded = expanded.unwrap_or_else(|error| stand_in(&declaration, weights, Some(error)));
+    Ok(quote!(#checks #expanded))
+}
+
+/// The macro at `path` gave the numerics, and the type at `path` will give the reader. A `type`
+/// alias can shadow the type and leave the macro, so the two must prove to be of one scheme.
+fn check_identity((path, name, numerics): &(syn::Path, String, String)) -> TokenStream {
+    let expected = identity(name, numerics);
+    let message = format!(
+        "this type is not the scheme `{name}`, whose hidden macro has the same path; \
+         rename a scheme with `use ... as`, not with `type`"
+    );
+    let assertion =
+        quote_spanned!(path.span()=> ::core::assert!(__IDENTITY == #expected, #message));
+    quote! {
+        #[allow(elided_lifetimes_in_paths)]
+        const _: () = {
+            const __IDENTITY: ::core::primitive::u64 = <#path as #Runtime::internal::AnyScheme>::IDENTITY;
+            #assertion
+        };
+    }
 }
 
 fn list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
@@ -220,7 +245,8 @@ fn expand(
                     optimized: #optimized,
                     tiling: [&[#(#m),*], &[#(#n),*], &[#(#k),*]],
                 };
-                // SAFETY: each scheme's code was generated just above, from its numerics.
+                // SAFETY: each scheme's code was generated just above, from numerics that
+                // `check_identity` proves to be its own.
                 static SPECS: ::std::sync::LazyLock<[#Runtime::internal::KernelSpec; #count]> =
                     ::std::sync::LazyLock::new(|| unsafe { [#(#specs),*] });
                 &*SPECS

@@ -6,6 +6,7 @@ mod epilogue_gpu;
 mod kernel;
 mod kernel_cases;
 mod kernel_code;
+mod kernel_tiling;
 mod scheme;
 mod scheme_reader;
 mod scheme_writer;

@@ -29,7 +29,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     };
     let (ident, name) = (&input.ident, input.ident.unraw().to_string());
     let (parameters, arguments, bounds) = input.generics.split_for_impl();
-    let callback = callback(input, &name, &numerics);
+    let (callback, identity) = (callback(input, &name, &numerics), identity(&name, &numerics));
     quote! {
         #[automatically_derived]
         impl #parameters #Runtime::Scheme for #ident #arguments #bounds {
@@ -37,6 +37,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
             const BLOCK_BYTES: usize = #block_bytes;
             const NAME: &'static str = #name;
             const NUMERICS: &'static str = #numerics;
+            const IDENTITY: ::core::primitive::u64 = #identity;
             #(#items)*
         }
         #checks
@@ -57,6 +58,11 @@ fn size_check(input: &DeriveInput, block_bytes: usize) -> TokenStream {
             ::core::assert!(::core::mem::size_of::<#ident>() == #block_bytes, #message);
         };
     }
+}
+
+/// A hash of what a scheme's macro hands to kernels, which the scheme's type carries too.
+pub(crate) fn identity(name: &str, numerics: &str) -> u64 {
+    stable_hash(&format!("{name} {numerics}"))
 }
 
 /// A macro with the struct's name, so that whatever imports the one imports the other.

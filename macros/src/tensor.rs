@@ -9,7 +9,7 @@ use syn::ext::IdentExt;
 use syn::{Data, DeriveInput};
 
 use crate::compiler::Runtime;
-use crate::scheme::callback;
+use crate::scheme::{callback, identity};
 
 /// What a tensor scheme hands to kernels starts with this line. Each case follows on one of its
 /// own, as `width=4 block=32|numerics`.
@@ -22,7 +22,8 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     };
     let (ident, lifetime) =
         (&input.ident, input.generics.lifetimes().next().map(|it| &it.lifetime));
-    let callback = callback(input, &ident.unraw().to_string(), &format!("{CASES}{cases}"));
+    let (name, cases) = (ident.unraw().to_string(), format!("{CASES}{cases}"));
+    let (callback, identity) = (callback(input, &name, &cases), identity(&name, &cases));
     let implementation = (input.generics.params.len() == 1).then(|| {
         quote! {
             const _: () = {
@@ -35,7 +36,9 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
                 }
 
                 #[diagnostic::do_not_recommend]
-                impl #Runtime::internal::AnyScheme for #ident<'_> {}
+                impl #Runtime::internal::AnyScheme for #ident<'_> {
+                    const IDENTITY: ::core::primitive::u64 = #identity;
+                }
             };
         }
     });
