@@ -8,7 +8,7 @@ use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::record::{RecordLayout, Words};
 
 use crate::error::ensure;
-use crate::{Error, Result, Scheme};
+use crate::{Error, Result, Scheme, memory};
 
 /// The sizes in a file.
 #[derive(Clone, Copy)]
@@ -135,10 +135,10 @@ impl<'a, R: Fn(&[u8], usize, &mut [Words])> Blocks<'a, R> {
     }
 
     /// All weights, row by row.
-    pub fn decode(&self, numerics: &Numerics) -> Vec<f32> {
+    pub fn decode(&self, numerics: &Numerics) -> Result<Vec<f32>> {
         let (layout, &Matrix { n, k, .. }) = (RecordLayout::new(&numerics.wide()), &self.matrix);
         let (mut words, mut record) = (layout.storage(), vec![0.0; numerics.block]);
-        let mut weights = Vec::with_capacity(n * k);
+        let mut weights = memory::reserved(n * k, "the decoded weights")?;
         for row in 0..if k == 0 { 0 } else { n } {
             for (block, first) in (0..k).step_by(record.len()).enumerate() {
                 self.read(row, block, 0, &mut words);
@@ -146,6 +146,6 @@ impl<'a, R: Fn(&[u8], usize, &mut [Words])> Blocks<'a, R> {
                 weights.extend(&record[..record.len().min(k - first)]);
             }
         }
-        weights
+        Ok(weights)
     }
 }

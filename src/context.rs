@@ -15,7 +15,7 @@ use crate::panels::Panels;
 use crate::pool::{MAX_THREADS, Pool};
 use crate::rows::Geometry;
 use crate::unpack::Unpacker;
-use crate::{Element, Epilogue, Packed, Result, Rows, RowsMut, Variant};
+use crate::{Element, Epilogue, Packed, Result, Rows, RowsMut, Variant, memory};
 
 /// Threads and scratch memory. A call allocates only when a shape grows.
 ///
@@ -119,7 +119,7 @@ impl Context {
     /// ```
     ///
     /// # Panics
-    /// If a task does, once no other is running.
+    /// If a task does, with that task's payload, once no other is running.
     pub fn for_each<I>(&self, items: I, task: impl Fn(I::Item) + Sync)
     where
         I: IntoIterator<IntoIter: ExactSizeIterator + Send>,
@@ -144,17 +144,17 @@ impl Context {
             (x.activations(), Output::new(y_stride, y, epilogue, [m, plan.n()], plan.isa())?);
         // Where there are no rows of `x` or of the weights, no memory bounds `k`.
         let bytes = if m == 0 { 0 } else { plan.scratch_bytes(m, self.threads(), x.room()) };
-        let (pool, scratch) = self.parts(bytes);
+        let (pool, scratch) = self.parts(bytes)?;
         // SAFETY: the driver finishes each sum once.
         plan.run_stages(pool, scratch, m, x, &|sums| unsafe { output.write(sums) })
     }
 
     /// The threads, and at least `bytes` of scratch.
-    pub(crate) fn parts(&mut self, bytes: usize) -> (&Pool, &mut [u8]) {
+    pub(crate) fn parts(&mut self, bytes: usize) -> Result<(&Pool, &mut [u8])> {
         if self.scratch.len() < bytes {
-            self.scratch = vec![0; bytes];
+            self.scratch = memory::zeroed(bytes, "scratch")?;
         }
-        (&self.pool, &mut self.scratch)
+        Ok((&self.pool, &mut self.scratch))
     }
 
     pub(crate) fn pool(&self) -> &Pool {

@@ -3,7 +3,7 @@
 use crate::driver::source::Source;
 use crate::driver::{Activations, Finish, Output, Part, Sizes, Strided, Sums, run_batch};
 use crate::error::ensure;
-use crate::{Context, Element, Epilogue, Packed, Result, Rows, RowsMut};
+use crate::{Context, Element, Epilogue, Packed, Result, Rows, RowsMut, memory};
 use nibblesmith_dsl::space::MAX_ROWS;
 
 /// The most experts in one hand-off to the threads. Their parts are on the stack.
@@ -74,6 +74,7 @@ impl Context {
 
         let mut routes = std::mem::take(&mut self.routes);
         routes.clear();
+        memory::grow(&mut routes, rows, "the choices of experts")?;
         routes.extend(choices.iter().copied().zip(0..));
         routes.sort_unstable();
         let routed = Routed { x: &source.rows, routes: &routes, choices_each: rows / m.max(1) };
@@ -87,12 +88,12 @@ impl Context {
             }
         };
         let x = Activations::of(&routed, source.codec);
-        let checked = check_chosen(experts, &routes, x);
-        if checked.is_ok() && rows > 0 {
-            self.run_experts(experts, &routes, (x, m == 1), &finish);
+        let mut result = check_chosen(experts, &routes, x);
+        if result.is_ok() && rows > 0 {
+            result = self.run_experts(experts, &routes, (x, m == 1), &finish);
         }
         self.routes = routes;
-        checked
+        result
     }
 
     /// The rows of `x`, and those that `finish` gets, are positions in `routes`.
@@ -102,7 +103,7 @@ impl Context {
         routes: &[Route],
         (x, is_one_token): (Activations, bool),
         finish: Finish,
-    ) {
+    ) -> Result<()> {
         let threads = self.threads();
         let groups = || routes.chunk_by(|a, b| a.0 == b.0);
         // Enough for any routing of this many rows, so that another one does not allocate.
@@ -120,13 +121,13 @@ impl Context {
             sizes = sizes.max(Sizes::new(&plan, group.len(), x.room()));
             while first < end {
                 let Some(mut part) = Part::new(plan, group.len(), threads_each, finish) else {
-                    return;
+                    return Ok(());
                 };
                 let len = part.most_rows().min(end - first);
                 // Parts with the same rows share them prepared.
                 part.take(if is_one_token { 0..len } else { first..first + len }, first);
                 if count == BATCH || bytes + part.prepared_bytes() > sizes.prepared {
-                    run_batch(self.parts(sizes.total(threads)), sizes, x, &mut parts[..count]);
+                    run_batch(self.parts(sizes.total(threads))?, sizes, x, &mut parts[..count]);
                     (count, bytes) = (0, 0);
                 }
                 (first, bytes) = (first + len, bytes + part.prepared_bytes());
@@ -134,7 +135,8 @@ impl Context {
                 count += 1;
             }
         }
-        run_batch(self.parts(sizes.total(threads)), sizes, x, &mut parts[..count]);
+        run_batch(self.parts(sizes.total(threads))?, sizes, x, &mut parts[..count]);
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ use crate::driver::Routines;
 use crate::error::ensure;
 use crate::gguf::{self, Gguf};
 use crate::gpu::GpuKernel;
-use crate::memory::prefetch;
+use crate::memory::{self, prefetch};
 use crate::panels::Panels;
 use crate::records::{Records, Weights};
 use crate::{Error, Format, Packed, Result, Scheme, choice, settings};
@@ -55,7 +55,8 @@ const MAX_EXPERTS: usize = 1 << 16;
 /// is given. That is faster, and costs accuracy. `quantized` takes [codes](crate::affine::Affine::view).
 ///
 /// `#[tiling]` is optional. It keeps the CPU tiles with the listed rows of activations (`m`), rows of
-/// weights (`n`) and depths (`k`). An instruction set that it leaves with none keeps them all.
+/// weights (`n`) and depths (`k`). An instruction set that it leaves with none keeps them all. A
+/// value that no instruction set allows is a compile error.
 ///
 /// A kernel is compiled for each case of a tensor scheme. `#[only(width = 4)]` keeps fewer.
 pub trait Kernel {
@@ -324,14 +325,14 @@ impl KernelSpec {
         if !n.is_multiple_of(PANEL) {
             let len = bytes.len() / count;
             let one = |index: usize| self.pack(&self.open(&bytes[index * len..][..len], [n, k])?);
-            return (0..count).map(one).collect();
+            return memory::try_collect((0..count).map(one), "the experts");
         }
         // One is often too small for huge pages, and to keep every thread busy.
         let (all, isa) = (self.pack(&all)?.panels, self.cpu()?);
         let menu = Packed::new(self, isa, all.part(0..n))?.menu;
         let one =
             |index| Packed { panels: all.part(index * n..(index + 1) * n), menu: menu.clone() };
-        Ok((0..count).map(one).collect())
+        memory::collect((0..count).map(one), "the experts")
     }
 
     fn warn_if_unoptimized(&self) {

@@ -1,5 +1,9 @@
-//! Storage that starts on a cache line, and prefetching.
+//! Allocation that can be refused, storage that starts on a cache line, and prefetching.
+//!
+//! A `Vec` aborts the process when memory is refused. So whatever grows with the user's data is
+//! allocated here, where `what` says in the error what the memory was for.
 
+use std::alloc::{Layout, alloc_zeroed};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
@@ -7,6 +11,70 @@ use nibblesmith_dsl::panel::LINE;
 
 use crate::affine::internal::Plain;
 use crate::{Error, Result};
+
+fn refused<T>(len: usize, what: &str) -> Error {
+    let bytes = len as u128 * size_of::<T>() as u128;
+    Error::new(format!("there is no memory for {what} ({bytes} bytes)"))
+}
+
+/// An empty vector with room for `len` values.
+pub(crate) fn reserved<T>(len: usize, what: &str) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    vector.try_reserve_exact(len).map_err(|_| refused::<T>(len, what))?;
+    Ok(vector)
+}
+
+/// Makes room for `more` values, with some to spare, as `push` would.
+pub(crate) fn grow<T>(vector: &mut Vec<T>, more: usize, what: &str) -> Result<()> {
+    vector.try_reserve(more).map_err(|_| refused::<T>(vector.len().saturating_add(more), what))
+}
+
+pub(crate) fn resize<T: Clone>(vector: &mut Vec<T>, len: usize, fill: T, what: &str) -> Result<()> {
+    grow(vector, len.saturating_sub(vector.len()), what)?;
+    vector.resize(len, fill);
+    Ok(())
+}
+
+/// As with `vec![0; len]`, fresh pages stay untouched until the threads that fill them do so.
+pub(crate) fn zeroed<T: Plain>(len: usize, what: &str) -> Result<Vec<T>> {
+    let layout = Layout::array::<T>(len).map_err(|_| refused::<T>(len, what))?;
+    if layout.size() == 0 {
+        return Ok(Vec::new());
+    }
+    // SAFETY: the size is not zero.
+    let start = unsafe { alloc_zeroed(layout) };
+    if start.is_null() {
+        return Err(refused::<T>(len, what));
+    }
+    // SAFETY: the global allocator gave room for `len` of `T`, and any bytes are a `Plain`.
+    Ok(unsafe { Vec::from_raw_parts(start.cast(), len, len) })
+}
+
+pub(crate) fn collect<T>(values: impl ExactSizeIterator<Item = T>, what: &str) -> Result<Vec<T>> {
+    let mut vector = reserved(values.len(), what)?;
+    vector.extend(values);
+    Ok(vector)
+}
+
+/// Stops at the first error. The vector grows as the values arrive.
+pub(crate) fn try_collect<T>(
+    values: impl Iterator<Item = Result<T>>,
+    what: &str,
+) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    for value in values {
+        grow(&mut vector, 1, what)?;
+        vector.push(value?);
+    }
+    Ok(vector)
+}
+
+/// Asks for `count` times `bytes`, and gives them back at once. It goes before work that takes up
+/// to that much in many plain vectors.
+pub(crate) fn require(count: usize, bytes: usize, what: &str) -> Result<()> {
+    // An allocation that nothing reads may be optimized away.
+    reserved::<u8>(count.saturating_mul(bytes), what).map(std::hint::black_box).map(drop)
+}
 
 /// `bytes`, which are aligned for `T`, as that type.
 pub(crate) fn cast_mut<T: Plain>(bytes: &mut [u8]) -> &mut [T] {
@@ -51,11 +119,7 @@ impl Buffer {
         if let Some((pages, start)) = crate::huge_pages::HugePages::new(len) {
             return Ok(Self { storage: Arc::new(pages), start, len });
         }
-        let (mut vector, padded) = (Vec::new(), len.saturating_add(LINE - 1));
-        vector
-            .try_reserve_exact(padded)
-            .map_err(|_| Error::new(format!("out of memory for {len} bytes of packed weights")))?;
-        vector.resize(padded, 0);
+        let vector = zeroed::<u8>(len.saturating_add(LINE - 1), "packed weights")?;
         Ok(Self {
             start: vector.as_ptr().addr().wrapping_neg() % LINE,
             len,

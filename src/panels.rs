@@ -11,7 +11,7 @@ use nibblesmith_dsl::record::{RecordLayout, Words};
 use nibblesmith_dsl::signature::{Mode, Signature};
 
 use crate::error::ensure;
-use crate::memory::Buffer;
+use crate::memory::{self, Buffer};
 use crate::placement::Placement;
 use crate::pool::Pool;
 use crate::row_terms::RowTerms;
@@ -139,7 +139,7 @@ impl Panels {
         let panel_bytes = layout.bytes_of(blocks);
         let mut data = Buffer::new(panels * panel_bytes)?;
         if !data.is_empty() {
-            Writer::new(&layout).write_all([n, blocks], read, &mut data);
+            Writer::new(&layout).write_all([n, blocks], read, &mut data)?;
         }
         Ok(Self {
             data,
@@ -150,8 +150,8 @@ impl Panels {
             panel_bytes,
             layout: Arc::new(layout),
             given: Arc::new(Given::new(&matrix)),
-            row_terms: row_terms.map(Arc::from),
-            placement: Placement::new(matrix, places).map(Arc::new),
+            row_terms,
+            placement: Placement::new(matrix, places)?.map(Arc::new),
         })
     }
 }
@@ -180,7 +180,12 @@ impl<'a> Writer<'a> {
     }
 
     /// Writes `n` rows of `blocks` blocks. A task has whole *groups*: blocks that share fields.
-    fn write_all(&self, [n, blocks]: [usize; 2], read: ReadRows, mut data: &mut [u8]) {
+    fn write_all(
+        &self,
+        [n, blocks]: [usize; 2],
+        read: ReadRows,
+        mut data: &mut [u8],
+    ) -> Result<()> {
         let (layout, repeat) = (self.layout, self.layout.repeat);
         let row_groups = blocks.div_ceil(repeat);
         let groups = n.div_ceil(PANEL) * row_groups;
@@ -193,7 +198,7 @@ impl<'a> Writer<'a> {
             let len = start(groups.min(first + task_groups)) - start(first);
             Mutex::new(data.split_off_mut(..len).expect("the groups make up the data"))
         };
-        let chunks: Vec<_> = (0..groups).step_by(task_groups).map(chunk).collect();
+        let chunks = memory::collect((0..groups).step_by(task_groups).map(chunk), "packing")?;
         Pool::global().for_each(chunks.len(), &|_, task| {
             let mut chunk = chunks[task].lock().expect("each chunk is taken once");
             let (mut out, mut words) = (&mut chunk[..], vec![[0; PANEL]; layout.words]);
@@ -216,6 +221,7 @@ impl<'a> Writer<'a> {
                 (first, index) = if end == blocks { (first + PANEL, 0) } else { (first, end) };
             }
         });
+        Ok(())
     }
 
     fn write_fields(&self, words: &mut [Words], out: &mut [u8]) {

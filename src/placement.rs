@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use nibblesmith_dsl::matrix::{Matrix, PADDING};
 
+use crate::{Result, memory};
+
 /// Below this mean length, copying runs is slower than moving single values.
 const SHORTEST_RUNS: usize = 8;
 
@@ -17,22 +19,26 @@ pub(crate) enum Placement {
 
 impl Placement {
     /// `None` if the places of a valid `matrix` are its columns.
-    pub fn new(matrix: Matrix, places: usize) -> Option<Self> {
+    pub fn new(matrix: Matrix, places: usize) -> Result<Option<Self>> {
         let Some(columns) = matrix.columns else {
-            return (matrix.k != places).then(|| Self::Runs(vec![(0..matrix.k, 0)]));
+            return Ok((matrix.k != places).then(|| Self::Runs(vec![(0..matrix.k, 0)])));
         };
-        let (mut runs, mut place) = (Vec::new(), 0);
-        for run in columns.chunk_by(|a, b| *b != PADDING && a.checked_add(1) == Some(*b)) {
+        let all = columns.chunk_by(|a, b| *b != PADDING && a.checked_add(1) == Some(*b));
+        let count = all.clone().filter(|run| run[0] != PADDING).count();
+        if count <= 1 && matrix.k == places {
+            return Ok(None);
+        }
+        if count * SHORTEST_RUNS > places {
+            return Ok(Some(Self::Scattered(columns)));
+        }
+        let (mut runs, mut place) = (memory::reserved(count, "the order of columns")?, 0);
+        for run in all {
             if run[0] != PADDING {
                 runs.push((run[0] as usize..run[0] as usize + run.len(), place));
             }
             place += run.len();
         }
-        if runs.len() <= 1 && matrix.k == places {
-            return None;
-        }
-        let is_scattered = runs.len() * SHORTEST_RUNS > places;
-        Some(if is_scattered { Self::Scattered(columns) } else { Self::Runs(runs) })
+        Ok(Some(Self::Runs(runs)))
     }
 
     /// Puts each value of `row` in its place, and `zero` in the padding.

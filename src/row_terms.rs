@@ -1,6 +1,7 @@
 //! What `quantized` activations need of each row of weights besides its codes.
 
-use std::sync::Mutex;
+use std::iter::repeat_n;
+use std::sync::{Arc, Mutex};
 
 use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::numerics::QUAD;
@@ -11,7 +12,7 @@ use nibblesmith_dsl::signature::Signature;
 use crate::error::ensure;
 use crate::panels::ReadRows;
 use crate::pool::Pool;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// The terms of one panel's rows.
 #[derive(Clone, Copy, Default)]
@@ -24,7 +25,7 @@ pub(crate) struct RowTerms {
 impl RowTerms {
     /// Those of each panel of a valid `matrix`, if its rows are short enough and have one finite
     /// scale each.
-    pub fn new(signature: &Signature, matrix: &Matrix, read: ReadRows) -> Result<Vec<Self>> {
+    pub fn new(signature: &Signature, matrix: &Matrix, read: ReadRows) -> Result<Arc<[Self]>> {
         let layout = RecordLayout::new(&signature.numerics().bound_to(matrix));
         let numerics = layout.numerics();
         let places = matrix.places(numerics);
@@ -60,11 +61,16 @@ impl RowTerms {
         };
         // Rows without weights need no terms, however many they are.
         let panels = if places == 0 { 0 } else { matrix.n.div_ceil(PANEL) };
-        let all = Mutex::new(vec![Ok(Self::default()); panels]);
+        let what = "the scales of the rows";
+        let all = Mutex::new(memory::collect(repeat_n(Ok(Self::default()), panels), what)?);
         Pool::global().for_each(panels, &|_, panel| {
             let terms = of_panel(panel * PANEL);
             all.lock().expect("nothing panics under this lock")[panel] = terms;
         });
-        all.into_inner().expect("nothing panics under this lock").into_iter().collect()
+        let all = all.into_inner().expect("nothing panics under this lock");
+        let all = memory::try_collect(all.into_iter(), what)?;
+        // An `Arc` copies them, and cannot be refused.
+        memory::require(panels, size_of::<Self>(), what)?;
+        Ok(all.into())
     }
 }

@@ -65,16 +65,17 @@ pub trait Scheme {
     ///
     /// # Errors
     ///
-    /// If `k` is not a multiple of [`BLOCK`](Self::BLOCK), or `bytes` is not exactly the matrix.
+    /// If `k` is not a multiple of [`BLOCK`](Self::BLOCK), `bytes` is not exactly the matrix, or
+    /// memory is refused.
     fn dequantize(bytes: &[u8], shape: [usize; 2]) -> Result<Vec<f32>> {
         let numerics: Numerics = Self::NUMERICS.parse().map_err(Error::new)?;
-        Ok(BlockFormat::of::<Self>().open(bytes, shape)?.decode(&numerics))
+        BlockFormat::of::<Self>().open(bytes, shape)?.decode(&numerics)
     }
 
     /// Encodes a matrix of `[n, k]` weights, given row by row, with a small squared error.
     ///
     /// It runs on the threads of [`Context::new`](crate::Context::new), and gives the same bytes
-    /// on every processor and any number of threads. Weights beyond the scheme's range saturate.
+    /// on every processor and any number of threads.
     ///
     /// ```
     /// use nibblesmith::{Scheme, formats::Q4_0};
@@ -88,7 +89,11 @@ pub trait Scheme {
     /// # Errors
     ///
     /// If `k` is not a multiple of [`BLOCK`](Self::BLOCK), `values` is not exactly the matrix, or
-    /// one of them is NaN or infinite.
+    /// memory is refused. Also if the scheme cannot hold the weights:
+    ///
+    /// - One is NaN, infinite, or beyond twice the largest magnitude that the scheme has. Up to
+    ///   there, weights saturate.
+    /// - Their RMS is 1e-6 or more, and that of their errors would be over 0.9 times as much.
     fn quantize(values: &[f32], shape: [usize; 2]) -> Result<Vec<u8>> {
         Quantizer::new(Self::NAME, Self::ENCODING, Self::DERIVE)?.quantize(values, shape, None)
     }
@@ -101,7 +106,8 @@ pub trait Scheme {
     ///
     /// # Errors
     ///
-    /// Also unless `importance` is `k` finite numbers, none of them negative.
+    /// As `quantize` does, and unless `importance` is `k` finite numbers, none of them negative.
+    /// The errors are too large only if they are so both with and without the importance.
     fn quantize_weighted(values: &[f32], shape: [usize; 2], importance: &[f32]) -> Result<Vec<u8>> {
         let quantizer = Quantizer::new(Self::NAME, Self::ENCODING, Self::DERIVE)?;
         quantizer.quantize(values, shape, Some(importance))

@@ -6,7 +6,7 @@ use nibblesmith_dsl::record::Words;
 
 use crate::error::ensure;
 use crate::panels::Panels;
-use crate::{Float, Result};
+use crate::{Float, Result, memory};
 
 /// Room for one row, kept from call to call.
 #[derive(Default)]
@@ -21,17 +21,17 @@ impl Unpacker {
         let &Panels { n, k, .. } = panels;
         ensure!(row < n, "there is no row {row} in weights with n = {n} rows");
         ensure!(out.len() == k, "the output has {} values, but a row has k = {k}", out.len());
-        let weights = self.weights(panels, row);
+        let weights = self.weights(panels, row)?;
         T::update(out, |at, out| out.copy_from_slice(&weights[at..][..out.len()]));
         Ok(())
     }
 
-    fn weights(&mut self, panels: &Panels, row: usize) -> &[f32] {
+    fn weights(&mut self, panels: &Panels, row: usize) -> Result<&[f32]> {
         let (layout, lane) = (&*panels.layout, row % PANEL);
         if self.words.len() < layout.words {
             self.words.resize(layout.words, [0; PANEL]);
         }
-        self.places.resize(panels.places, 0.0);
+        memory::resize(&mut self.places, panels.places, 0.0, "a row of weights")?;
         let mut packed = &panels.data[row / PANEL * panels.panel_bytes..];
         for group in self.places.chunks_mut(layout.repeat * panels.block) {
             read_fields(layout, packed, lane, &mut self.words);
@@ -47,10 +47,10 @@ impl Unpacker {
                 layout.record.record(&self.words, 0).decode(weights);
             }
         }
-        let Some(placement) = &panels.placement else { return &self.places };
-        self.columns.resize(panels.k, 0.0);
+        let Some(placement) = &panels.placement else { return Ok(&self.places) };
+        memory::resize(&mut self.columns, panels.k, 0.0, "a row of weights")?;
         placement.scatter(&self.places, &mut self.columns);
-        &self.columns
+        Ok(&self.columns)
     }
 }
 

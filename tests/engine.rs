@@ -81,6 +81,22 @@ fn matrices_of_any_formats_and_modes_share_their_activations() {
 }
 
 #[test]
+fn any_number_of_products_may_come_in_a_vec_or_an_iterator() {
+    let (rng, mut context) = (&mut Rng::with_seed(1), Context::with_threads(2).unwrap());
+    let matrices = Vec::from_iter((0..18).map(|n| matrix::<Q8_0, Linear>([n, 32], rng)));
+    let x = floats(2 * 32, rng);
+    for count in [0, 3, 16, 17, 18] {
+        let expected = Vec::from_iter(matrices[..count].iter().map(|w| plain(w, &x)));
+        let mut outputs = Vec::from_iter(expected.iter().map(|y| vec![f32::NAN; y.len()]));
+        context.matmul_each(&x, Vec::from_iter(matrices.iter().zip(&mut outputs))).unwrap();
+        assert_eq!(outputs, expected);
+    }
+    let mut outputs = Vec::from_iter((0..18).map(|n| vec![7.0; 2 * n.min(16)]));
+    refused(context.matmul_each(&x, matrices.iter().zip(&mut outputs)), "product 17: y has 32");
+    assert!(outputs.concat().iter().all(|value| *value == 7.0));
+}
+
+#[test]
 fn each_product_has_its_own_epilogue_and_stride() {
     let (rng, m) = (&mut Rng::with_seed(2), 3);
     let [a, b] = [[20, 64], [7, 64]].map(|shape| matrix::<Q8_0, Linear>(shape, rng));

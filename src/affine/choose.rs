@@ -1,5 +1,6 @@
 //! Scales and zero points from the range of the data.
 
+use std::iter::repeat_n;
 use std::sync::{Mutex, PoisonError};
 
 use half::slice::HalfFloatSliceExt;
@@ -9,9 +10,9 @@ use super::Precision;
 use super::driver::byte_len;
 use super::granularity::{Run, Tiling};
 use super::storage::{Plain, bytes_mut};
-use crate::Result;
 use crate::error::ensure;
 use crate::pool::Pool;
+use crate::{Result, memory};
 
 /// How [`Affine::choose`](super::Affine::choose) turns the range of a block into its parameters.
 ///
@@ -44,15 +45,18 @@ impl Method {
             greatest > 0 || matches!(self, Self::MinMax | Self::MinMaxNudged),
             "{self:?} needs codes above 0, but the range is {least}..={greatest}"
         );
-        let block = |(at, &[lo, hi]): (usize, &[f32; 2])| {
+        let mut scales = memory::reserved(ranges.len(), "the scales")?;
+        let mut zero_points = memory::reserved(ranges.len(), "the zero points")?;
+        for (at, &[lo, hi]) in ranges.iter().enumerate() {
             let (scale, zero_point) = self.apply([lo, hi], codes);
             ensure!(
                 scale.is_finite(),
                 "block {at} spans {lo:?} to {hi:?}, so its scale is {scale}"
             );
-            Ok((scale, zero_point))
-        };
-        ranges.iter().enumerate().map(block).collect()
+            scales.push(scale);
+            zero_points.push(zero_point);
+        }
+        Ok((scales, zero_points))
     }
 
     fn apply(self, [lo, hi]: [f32; 2], [least, greatest]: [i64; 2]) -> (f32, i64) {
@@ -88,15 +92,18 @@ pub(super) fn ranges(
     x: &[u8],
 ) -> Result<Vec<[f32; 2]>> {
     // An empty tensor can have any number of blocks.
-    let (mut ranges, count) = (Vec::new(), tiling.parameters);
-    ensure!(ranges.try_reserve_exact(count).is_ok(), "there is no memory for {count} scales");
-    ranges.resize(count, [0.0f32; 2]);
-    let merged = Mutex::new(ranges);
+    let what = "the range of each block";
+    let merged = Mutex::new(Ok(memory::collect(repeat_n([0.0f32; 2], tiling.parameters), what)?));
+    let lock = || merged.lock().unwrap_or_else(PoisonError::into_inner);
     let share = tiling.elements.div_ceil(pool.threads()).max(TASK);
     pool.for_each(tiling.elements.div_ceil(share), &|_, task| {
         let elements = task * share..tiling.elements.min((task + 1) * share);
         let blocks = tiling.blocks_near(&elements);
-        let [mut lows, mut highs] = [0; 2].map(|_| vec![0.0; blocks.len()]);
+        let mut ends = match memory::zeroed::<f32>(2 * blocks.len(), what) {
+            Ok(ends) => ends,
+            Err(error) => return *lock() = Err(error),
+        };
+        let (lows, highs) = ends.split_at_mut(blocks.len());
         let mut values = [0.0; CHUNK];
         for first in elements.clone().step_by(CHUNK) {
             let values = &mut values[..CHUNK.min(elements.end - first)];
@@ -110,12 +117,12 @@ pub(super) fn ranges(
                 }
             });
         }
-        let mut merged = merged.lock().unwrap_or_else(PoisonError::into_inner);
-        for ([lo, hi], (low, high)) in merged[blocks].iter_mut().zip(lows.into_iter().zip(highs)) {
-            (*lo, *hi) = (lo.min(low), hi.max(high));
+        let Ok(merged) = &mut *lock() else { return };
+        for ([lo, hi], (low, high)) in merged[blocks].iter_mut().zip(lows.iter().zip(highs)) {
+            (*lo, *hi) = (lo.min(*low), hi.max(*high));
         }
     });
-    Ok(merged.into_inner().unwrap_or_else(PoisonError::into_inner))
+    merged.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Fills `values` from the start of `x`.

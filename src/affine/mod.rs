@@ -27,7 +27,7 @@ use storage::{bytes, bytes_mut};
 pub use view::{Code, View};
 
 use crate::pool::Pool;
-use crate::{Context, Result};
+use crate::{Context, Result, memory};
 
 /// What products and GPU plans use.
 pub(crate) mod internal {
@@ -63,7 +63,11 @@ impl<Q: Storage> Affine<Q> {
     /// Sets a scale for each block, row-major in [`Granularity::parameter_shape`].
     #[must_use]
     pub fn with_scales(self, scales: &[impl Into<f64> + Copy]) -> Self {
-        self.change(|inner| inner.scales = scales.iter().map(|scale| (*scale).into()).collect())
+        let copy = memory::collect(scales.iter().map(|scale| (*scale).into()), "the scales");
+        self.change(|inner| {
+            inner.refusals[0] = copy.as_ref().err().cloned();
+            inner.scales = copy.unwrap_or_default();
+        })
     }
 
     /// Sets a zero point for each block, of any integer type or `bool`. Without them, all are 0.
@@ -74,7 +78,9 @@ impl<Q: Storage> Affine<Q> {
         self.change(|inner| {
             inner.stray_zero_point =
                 values.clone().zip(0..).find(|(zero, _)| !(least..=greatest).contains(zero));
-            inner.zero_points = Some(values.map(|zero: i128| zero as i64).collect());
+            let copy = memory::collect(values.map(|zero: i128| zero as i64), "the zero points");
+            inner.refusals[1] = copy.as_ref().err().cloned();
+            inner.zero_points = copy.ok();
         })
     }
 
@@ -106,7 +112,8 @@ impl<Q: Storage> Affine<Q> {
         check_values(x.len(), &tiling, shape)?;
         let ranges = choose::ranges(Pool::global(), &tiling, X::PRECISION, bytes(x))?;
         let (scales, zero_points) = method.parameters(&ranges, self.inner.range)?;
-        Ok(self.with_scales(&scales).with_zero_points(&zero_points))
+        let chosen = self.with_scales(&scales).with_zero_points(&zero_points);
+        chosen.inner.check_memory().map(|()| chosen)
     }
 
     /// The scale of each block, as given or chosen.

@@ -1,5 +1,6 @@
 //! An [`Affine`](super::Affine) whose storage is a value, so that its code is compiled once.
 
+use std::iter::repeat_n;
 use std::sync::OnceLock;
 
 use super::driver::{self, Table, byte_len};
@@ -9,7 +10,7 @@ use super::storage::Format;
 use super::{Convention, Granularity, Precision, Scaling, ZeroPoint};
 use crate::error::ensure;
 use crate::pool::Pool;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Quantizer {
@@ -23,6 +24,8 @@ pub(crate) struct Quantizer {
     pub zero_points: Option<Vec<i64>>,
     /// The first zero point that the storage cannot hold, and its index.
     pub stray_zero_point: Option<(i128, usize)>,
+    /// Why the scales, and why the zero points, could not be copied in.
+    pub refusals: [Option<Error>; 2],
     /// Whoever changes another field clears this.
     pub prepared: Prepared,
 }
@@ -36,8 +39,8 @@ pub(crate) struct Prepared {
 
 #[derive(Clone, Debug, Default)]
 struct Tables<T> {
-    scales: OnceLock<Result<Vec<T>>>,
-    reciprocals: OnceLock<Result<Vec<T>>>,
+    scales: OnceLock<Vec<T>>,
+    reciprocals: OnceLock<Vec<T>>,
     zeros: OnceLock<Vec<T>>,
 }
 
@@ -52,6 +55,7 @@ impl Quantizer {
             scales: Vec::new(),
             zero_points: None,
             stray_zero_point: None,
+            refusals: [None, None],
             prepared: Prepared::default(),
         }
     }
@@ -90,12 +94,14 @@ impl Quantizer {
 
     /// Checks all that does not concern the parameters.
     pub fn tiling(&self, shape: &[usize]) -> Result<Tiling> {
+        self.check_memory()?;
         self.check_range()?;
         Tiling::new(&self.granularity, shape)
     }
 
     /// Checks that a product can use it, without allocating after the first time.
     pub fn check_per_tensor(&self, direction: Direction) -> Result<()> {
+        self.check_memory()?;
         let (granularity, arithmetic) = (&self.granularity, self.convention.arithmetic);
         let scales = self.scales.len();
         let zero_points = self.zero_points.as_ref().map_or(1, Vec::len);
@@ -111,6 +117,10 @@ impl Quantizer {
         );
         self.check_range()?;
         self.table(&self.prepared.single, direction).map(drop)
+    }
+
+    pub fn check_memory(&self) -> Result<()> {
+        self.refusals.iter().flatten().next().cloned().map_or(Ok(()), Err)
     }
 
     fn check_range(&self) -> Result<()> {
@@ -198,11 +208,13 @@ impl Quantizer {
         let inverts =
             direction == Direction::Quantize && self.convention.scaling == Scaling::Reciprocal;
         let scales = if inverts { &tables.reciprocals } else { &tables.scales };
-        let scales = scales.get_or_init(|| self.factors(inverts)).as_ref().map_err(Error::clone)?;
-        let zeros = tables.zeros.get_or_init(|| match &self.zero_points {
-            Some(zeros) => zeros.iter().map(|zero| T::from_f64(*zero as f64)).collect(),
-            None => vec![T::default(); scales.len()],
-        });
+        let (scales, what) = (made_once(scales, || self.factors(inverts))?, "the zero points");
+        let zeros = made_once(&tables.zeros, || match &self.zero_points {
+            Some(zeros) => {
+                memory::collect(zeros.iter().map(|zero| T::from_f64(*zero as f64)), what)
+            }
+            None => memory::collect(repeat_n(T::default(), scales.len()), what),
+        })?;
         Ok(Table { scales, zeros })
     }
 
@@ -210,7 +222,7 @@ impl Quantizer {
     fn factors<T: Float>(&self, inverts: bool) -> Result<Vec<T>> {
         let arithmetic = self.convention.arithmetic;
         let wide = arithmetic.at_least_f32();
-        let mut factors = Vec::with_capacity(self.scales.len());
+        let mut factors = memory::reserved(self.scales.len(), "the scales")?;
         for (at, &given) in self.scales.iter().enumerate() {
             let scale = arithmetic.round(given);
             ensure!(given.is_finite() && given != 0.0, "scale {at} is {given}");
@@ -229,6 +241,11 @@ impl Quantizer {
         }
         Ok(factors)
     }
+}
+
+/// Keeps no error, since memory that was refused may be granted later.
+fn made_once<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get().map_or_else(|| make().map(|made| cell.get_or_init(|| made)), Ok)
 }
 
 pub(crate) fn check_values(found: usize, tiling: &Tiling, shape: &[usize]) -> Result<()> {

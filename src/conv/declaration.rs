@@ -3,7 +3,7 @@
 use nibblesmith_dsl::conv::{Declaration, Filter, Geometry};
 
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// The geometry of a convolution in one, two or three dimensions. The words mean what they do in
 /// PyTorch, and each list has an entry for each spatial axis.
@@ -111,7 +111,7 @@ impl Conv {
             };
             weights[((row / outputs * inputs + channel) * outputs + row % outputs) * taps + tap]
         };
-        Ok((0..len).map(weight).collect())
+        memory::collect((0..len).map(weight), "the reordered weights")
     }
 
     pub(crate) fn filter(&self) -> Result<Filter> {

@@ -9,9 +9,9 @@ use super::call::{Call, Room, Split, cast, even_part};
 use super::numbers::{Numbers, Sets};
 use super::patches::{Patch, Segment};
 use super::tiles::{Kind, Scales, Staged, Strips, Tiles, WIDTH, pair, quad};
-use crate::Result;
 use crate::driver::{Sums, chunks};
 use crate::element::Values;
+use crate::{Result, memory};
 
 /// The patches that a band may keep in the second-level cache.
 const BAND_BYTES: usize = 192 << 10;
@@ -60,7 +60,7 @@ impl Direct {
                     }
                 })
             };
-            (0..filter.groups).map(group).collect()
+            memory::try_collect((0..filter.groups).map(group), "packed weights")
         })?;
         let slack = if filter.group_inputs.is_multiple_of(WIDTH) { 0 } else { WIDTH / per_word };
         let window = even_part(n, MOST_COLUMNS, if n > MOST_COLUMNS { 64 } else { WIDTH });

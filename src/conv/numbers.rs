@@ -2,7 +2,7 @@
 
 use nibblesmith_dsl::conv::{Filter, Integers, Walk, positions};
 
-use crate::Result;
+use crate::{Result, memory};
 
 pub(super) enum Numbers {
     Floats(Vec<f32>),
@@ -26,9 +26,8 @@ impl<T> Sets<T> {
     ) -> Result<Self> {
         let counts = filter.sets();
         let sets = positions(counts).map(|set| columns(filter, set, channels_last));
-        let parts =
-            sets.chain([Vec::new()]).map(|columns| pack(&columns)).collect::<Result<_>>()?;
-        Ok(Self { parts, counts })
+        let parts = sets.chain([Ok(Vec::new())]).map(|columns| pack(&columns?));
+        Ok(Self { parts: memory::try_collect(parts, "packed weights")?, counts })
     }
 
     pub fn of(&self, walks: &[Walk; 3]) -> &T {
@@ -43,14 +42,16 @@ impl<T> Sets<T> {
 }
 
 /// The columns of a set of taps, in the order of a patch: `[tap, channel]` or `[channel, tap]`.
-pub(super) fn columns(filter: &Filter, set: [usize; 3], channels_last: bool) -> Vec<usize> {
+pub(super) fn columns(filter: &Filter, set: [usize; 3], channels_last: bool) -> Result<Vec<usize>> {
+    let what = "the order of a patch";
     let lists = [0, 1, 2].map(|axis| filter.taps_of(axis, set[axis]));
     let taps = positions(lists.each_ref().map(Vec::len));
-    let taps: Vec<_> = taps.map(|index| [0, 1, 2].map(|axis| lists[axis][index[axis]])).collect();
+    let taps = taps.map(|index| Ok([0, 1, 2].map(|axis| lists[axis][index[axis]])));
+    let taps = memory::try_collect(taps, what)?;
     let channels = filter.group_inputs;
     let column = |at: usize| match channels_last {
         true => filter.column(at % channels, taps[at / channels]),
         false => filter.column(at / taps.len(), taps[at % taps.len()]),
     };
-    (0..channels * taps.len()).map(column).collect()
+    memory::collect((0..channels * taps.len()).map(column), what)
 }

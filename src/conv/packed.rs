@@ -221,7 +221,7 @@ impl Context {
         let codec = x.quantizer.map(|quantizer| Codec::new(quantizer, "x")).transpose()?;
         let room = match scratch {
             Some(scratch) => (self.pool(), scratch),
-            None => self.parts(convolution.scratch_bytes(self.threads())),
+            None => self.parts(convolution.scratch_bytes(self.threads()))?,
         };
         convolution.run(room, (X::values(x.values), codec), epilogue, y)
     }

@@ -12,11 +12,11 @@ use super::numbers::columns;
 use super::patches::{Lane, Patch, Segment};
 use super::tiles::WIDTH;
 use super::weights::Read;
-use crate::Result;
 use crate::driver::source::Source;
 use crate::driver::{Activations, Plan, Routines, Sums, chunks};
 use crate::element::Values;
 use crate::panels::Panels;
+use crate::{Result, memory};
 
 /// The patches that are prepared at once, for each thread, if they were `f32`.
 const PASS_BYTES: usize = 2 << 20;
@@ -40,7 +40,7 @@ impl Product {
         let (numerics, n) = (signature.numerics(), filter.group_outputs());
         // The order of integer sums is free, so codes move to the one that is gathered fastest.
         let movable = integers.filter(|_| !filter.channels_last && numerics.books.is_empty());
-        let order = columns(filter, [0; 3], true);
+        let order = columns(filter, [0; 3], true)?;
         let mut codes = [0; 256];
         for (code, level) in (0..=u8::MAX).zip(numerics.integer_levels().unwrap_or_default()) {
             codes[usize::from(level as u8)] = code;
@@ -65,7 +65,7 @@ impl Product {
                 }
             })
         };
-        let groups = (0..filter.groups).map(group).collect::<Result<_>>()?;
+        let groups = memory::try_collect((0..filter.groups).map(group), "packed weights")?;
         Ok(Self { groups, channels_last: filter.channels_last || movable.is_some() })
     }
 

@@ -20,7 +20,7 @@ use crate::driver::{Routines, Sums};
 use crate::element::Values;
 use crate::error::ensure;
 use crate::pool::Pool;
-use crate::{Context, Element, Epilogue, Error, Result, RowsMut};
+use crate::{Context, Element, Epilogue, Error, Result, RowsMut, memory};
 
 /// Writes the record of one block into a lane: `(row, block, lane, words)`.
 pub(super) type Read<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
@@ -77,13 +77,18 @@ impl Weights {
         filter: Filter,
         source: (&Signature, &Matrix, Read),
     ) -> Result<Self> {
+        const WHAT: &str = "the decoded weights";
         let (signature, matrix, read) = source;
         let (numerics, mode) = (signature.numerics(), signature.mode());
         ensure!(mode.convolves(), "a convolution cannot have `{}` activations", mode.name());
         assert_eq!([matrix.n, matrix.k], filter.matrix());
         matrix.validate(numerics).map_err(Error::new)?;
-        let integers = (mode == Mode::Quantized).then(|| Integers::new(numerics, matrix, read));
-        let integers = integers.transpose().map_err(Error::new)?;
+        let integers = (mode == Mode::Quantized).then(|| {
+            // A row has its levels, and its scale is held up to four times over.
+            memory::require(matrix.n, matrix.k.saturating_add(16), WHAT)?;
+            Integers::new(numerics, matrix, read).map_err(Error::new)
+        });
+        let integers = integers.transpose()?;
         let scales = integers.as_ref().map(|weights| [&weights.scales[..], &[0.0; WIDTH]].concat());
         let greatest_sum = integers.as_ref().map_or(0, Integers::greatest_sum);
 
@@ -95,8 +100,13 @@ impl Weights {
         {
             Method::Winograd(Winograd::pack(&filter, &tiles, integers)?)
         } else {
-            let floats = || Numbers::Floats(decode(numerics, matrix, read));
-            let numbers = integers.map_or_else(floats, Numbers::Integers);
+            let numbers = match integers {
+                Some(integers) => Numbers::Integers(integers),
+                None => {
+                    memory::require(matrix.n * matrix.k, size_of::<f32>(), WHAT)?;
+                    Numbers::Floats(decode(numerics, matrix, read))
+                }
+            };
             if filter.is_depthwise() && greatest_sum <= depthwise::GREATEST_SUM {
                 Method::Depthwise(Depthwise::pack(&filter, &tiles, &numbers)?)
             } else {
@@ -225,5 +235,5 @@ pub unsafe fn run<X: Element>(
     let x = X::values(x);
     let codec = matches!(x, Values::I8(_)).then_some(Codec::UNIT);
     let bytes = convolution.scratch_bytes(context.threads());
-    convolution.run(context.parts(bytes), (x, codec), &(), y.into())
+    convolution.run(context.parts(bytes)?, (x, codec), &(), y.into())
 }

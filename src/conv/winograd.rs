@@ -14,8 +14,8 @@ use nibblesmith_dsl::conv::{Filter, Integers, Walk, position};
 use super::call::{Call, Room, Split, cast, even_part};
 use super::patches::{Patch, Segment, end_of_vector};
 use super::tiles::{HEIGHT, Kind, Scales, Staged, Strips, Tiles, WIDTH, pair};
-use crate::Result;
 use crate::driver::chunks;
+use crate::{Result, memory};
 
 /// The greatest sum of which four times fits.
 pub(super) const GREATEST_SUM: u64 = i32::MAX as u64 / 4;
@@ -59,7 +59,8 @@ impl Winograd {
             let lines: [_; 3] = from_fn(line);
             from_fn(|x| spread(lines.map(|line| line[x])))
         };
-        let transformed: Vec<[[i16; 4]; 4]> = (0..n * inputs).map(transform).collect();
+        let transformed: Vec<[[i16; 4]; 4]> =
+            memory::collect((0..n * inputs).map(transform), "the transformed weights")?;
         let window = even_part(n, WINDOW, WIDTH);
         let shape = [n.next_multiple_of(window) * POINTS, inputs.div_ceil(2)];
         let points = Strips::new(tiles, Kind::Pairs, shape, |index, step| {

@@ -4,7 +4,7 @@ use std::io::{BufReader, Read};
 
 use super::io_error;
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// Several times the largest vocabularies. Without it, a corrupt length in a large file would
 /// have us read gigabytes of weights as metadata.
@@ -47,8 +47,11 @@ impl<'a> Decoder<'a> {
     /// refuse the weights.
     pub fn text(&mut self) -> Result<String> {
         let length = self.u64()?;
-        Ok(String::from_utf8(self.string_bytes(length)?)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+        String::from_utf8(self.string_bytes(length)?).or_else(|error| {
+            // A wrong byte becomes three, in a string that grows by doubling.
+            memory::require(error.as_bytes().len(), 6, "text")?;
+            Ok(String::from_utf8_lossy(error.as_bytes()).into_owned())
+        })
     }
 
     /// A key, or the name of a tensor.
@@ -71,7 +74,7 @@ impl<'a> Decoder<'a> {
         mut item: impl FnMut(&mut Self) -> Result<T>,
     ) -> Result<Vec<T>> {
         self.ensure_room(count, min_bytes, "elements")?;
-        (0..count).map(|_| item(self)).collect()
+        memory::try_collect((0..count).map(|_| item(self)), "a list")
     }
 
     /// Refuses `count` items of at least `min_bytes` each if they cannot follow here.

@@ -7,13 +7,15 @@ use super::decoder::Decoder;
 use super::tensor::{self, Entry, Tensor};
 use super::{Value, about, io_error, quoted};
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 const DEFAULT_ALIGNMENT: u64 = 32;
 /// A name of one letter with its length, a type and a value of one byte.
 const MIN_PAIR_BYTES: u64 = 9 + 4 + 1;
 /// A name of one letter with its length, a rank of zero, a type and an offset.
 const MIN_TENSOR_BYTES: u64 = 9 + 4 + 4 + 8;
+/// The memory that a tensor or a metadata entry takes in lists and maps, with a usual name.
+const HELD_BYTES: usize = 512;
 
 /// Everything in a file but the tensors' data.
 pub(super) struct Header {
@@ -41,6 +43,7 @@ impl Header {
         let mut entries = Vec::new();
         let mut tensor_indices = HashMap::new();
         for index in 0..tensor_count as usize {
+            require_room(index, "the list of tensors")?;
             let name = decoder.name().map_err(|e| about(format_args!("tensor {index}"), e))?;
             let earlier = tensor_indices.insert(name.clone(), index);
             ensure!(earlier.is_none(), "two tensors are named {}", quoted(&name));
@@ -51,6 +54,11 @@ impl Header {
         let tensors = tensor::locate(entries, data_start, file_length)?;
         Ok(Self { metadata, tensors, tensor_indices })
     }
+}
+
+/// A count may be corrupt, so memory is asked for as entries arrive: whenever they have doubled.
+fn require_room(entries: usize, what: &str) -> Result<()> {
+    memory::require(if entries.is_power_of_two() { entries } else { 0 }, HELD_BYTES, what)
 }
 
 /// Checks the magic and the version, and recognizes what people often have instead.
@@ -78,6 +86,7 @@ fn read_metadata(decoder: &mut Decoder, count: u64) -> Result<BTreeMap<String, V
     decoder.ensure_room(count, MIN_PAIR_BYTES, "metadata entries")?;
     let mut metadata = BTreeMap::new();
     for index in 0..count {
+        require_room(index as usize, "the metadata")?;
         let key = decoder.name().map_err(|e| about(format_args!("metadata entry {index}"), e))?;
         ensure!(!metadata.contains_key(&key), "two metadata entries have the key {}", quoted(&key));
         let value = Value::read(decoder)

@@ -34,7 +34,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 use header::Header;
 pub use tensor::Tensor;
 #[doc(hidden)]
@@ -128,9 +128,7 @@ fn open_regular_file(path: &Path) -> Result<File> {
 }
 
 fn read_at(source: &mut (impl Read + Seek), start: u64, length: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let reserved = usize::try_from(length).is_ok_and(|n| bytes.try_reserve_exact(n).is_ok());
-    ensure!(reserved, "there is no memory for its {length} bytes");
+    let mut bytes = memory::reserved(usize::try_from(length).unwrap_or(usize::MAX), "its data")?;
     source.seek(SeekFrom::Start(start)).map_err(io_error)?;
     let found = source.take(length).read_to_end(&mut bytes).map_err(io_error)?;
     ensure!(found as u64 == length, "the file has shrunk to {found} of its {length} bytes");
@@ -138,7 +136,10 @@ fn read_at(source: &mut (impl Read + Seek), start: u64, length: u64) -> Result<V
 }
 
 fn io_error(error: std::io::Error) -> Error {
-    Error::new(error.to_string())
+    match error.kind() {
+        std::io::ErrorKind::OutOfMemory => Error::new("there is no memory to read it"),
+        _ => Error::new(error.to_string()),
+    }
 }
 
 /// A name for a message. One with a corrupt length holds up to 64 KiB of whatever followed it.

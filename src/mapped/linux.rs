@@ -6,9 +6,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
+use std::iter::repeat_n;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+use crate::memory;
 
 /// Less is not worth asking the kernel about.
 const LEAST_BYTES: usize = 32 << 10;
@@ -118,7 +121,8 @@ fn is_regular_file(path: &str) -> bool {
 /// The runs among `pages` that are resident, and have not been written to.
 fn unchanged_runs(pages: Range<usize>) -> io::Result<Vec<Range<usize>>> {
     let page = page_size();
-    let mut entries = vec![[0; 8]; pages.len() / page];
+    let entries = repeat_n([0; 8], pages.len() / page);
+    let mut entries = memory::collect(entries, "a map of pages").map_err(io::Error::other)?;
     File::open("/proc/self/pagemap")?
         .read_exact_at(entries.as_flattened_mut(), (pages.start / page * 8) as u64)?;
     let is_unchanged =

@@ -6,24 +6,30 @@ use nibblesmith_dsl::encoding::Values;
 
 use super::books::Scratch;
 use super::choice::Choice;
-use super::fit::{Bounds, Fit, Gauge, Search};
+use super::fit::{Bounds, Fit, Gauge, LastRound, Search};
 use super::grid::{Line, Run};
-use super::lanes::{Floats, Lanes, Words, each, for_lanes, greater, lesser, ratio, select, sign};
+use super::lanes::{
+    Floats, LANES, Lanes, Words, each, for_lanes, greater, lesser, ratio, select, sign,
+};
+use super::loss::{Estimate, Tally};
 use super::plan::{Chain, Plan, Shift};
 use super::writer::Writer;
 
 /// 2^112. Weights saturate here, which leaves room for a level times a scale to stay finite.
-const MAX_WEIGHT: f32 = f32::from_bits((127 + 112) << 23);
+pub(super) const MAX_WEIGHT: f32 = f32::from_bits((127 + 112) << 23);
 
 pub(super) struct Batch<'a> {
     plan: &'a Plan,
     search: &'a Search,
+    /// The largest magnitude that is taken.
+    limit: f32,
     weights: Vec<Floats>,
     /// Empty if all weights count alike.
     importance: Vec<Floats>,
-    /// These three have an entry for each cell.
+    /// These four have an entry for each cell.
     bounds: Vec<Bounds>,
     fits: Vec<Fit>,
+    last_rounds: Vec<Option<LastRound>>,
     wanted: Vec<Floats>,
     /// An entry for each slot.
     chosen: Vec<Choice>,
@@ -31,26 +37,33 @@ pub(super) struct Batch<'a> {
     codes: Vec<Words>,
     scratch: RefCell<Scratch>,
     writer: Writer<'a>,
+    tally: Tally,
+    /// What the weights decode to, if that is asked for in place of the tally.
+    decoded: Option<Vec<Floats>>,
 }
 
-/// A weight is NaN or infinite.
-pub(super) struct NotFinite;
+/// A weight is NaN, or beyond the limit.
+pub(super) struct OutOfRange;
 
 impl<'a> Batch<'a> {
-    pub fn new(plan: &'a Plan, search: &'a Search) -> Self {
+    pub fn new(plan: &'a Plan, search: &'a Search, limit: f32, decodes: bool) -> Self {
         let (block, cells) = (plan.encoding.block, plan.encoding.block / plan.cell);
         Self {
             plan,
             search,
+            limit,
             weights: vec![Floats::default(); block],
             importance: Vec::new(),
             bounds: vec![Bounds::default(); cells],
             fits: vec![Fit::default(); cells],
+            last_rounds: vec![None; cells],
             wanted: vec![Floats::default(); cells],
             chosen: vec![Choice::default(); plan.slots.len()],
             codes: vec![Words::default(); plan.encoding.codes.len()],
             scratch: RefCell::default(),
             writer: Writer::new(plan),
+            tally: Tally::default(),
+            decoded: decodes.then(|| Vec::with_capacity(block)),
         }
     }
 
@@ -61,7 +74,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Takes a block for each lane, and writes as many as `bytes` has room for.
-    pub fn quantize(&mut self, blocks: &[f32], bytes: &mut [u8]) -> Result<(), NotFinite> {
+    pub fn quantize(&mut self, blocks: &[f32], bytes: &mut [u8]) -> Result<(), OutOfRange> {
         let plan = self.plan;
         plan.vectors.transpose(blocks, &mut self.weights);
         plan.vectors.run(
@@ -71,13 +84,7 @@ impl<'a> Batch<'a> {
                 self.fit();
                 self.choose();
                 self.refine();
-                let mut codes = std::mem::take(&mut self.codes);
-                let per_cell = codes.len() / self.fits.len();
-                for (cell, codes) in codes.chunks_exact_mut(per_cell).enumerate() {
-                    let run = self.run(cell * plan.cell, plan.cell);
-                    plan.grid.codes(run, &self.line(&plan.offset, cell), codes);
-                }
-                self.codes = codes;
+                self.round();
                 Ok(())
             },
         )?;
@@ -85,10 +92,63 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
+    /// Of all blocks so far, unless it decodes.
+    pub fn estimate(&self) -> Estimate {
+        self.tally.total()
+    }
+
+    /// The last blocks, one after another, if it decodes.
+    pub fn decoded(&self) -> impl Iterator<Item = f32> {
+        let weights = self.decoded.as_deref().unwrap_or_default();
+        (0..LANES).flat_map(move |lane| weights.iter().map(move |x| x[lane] + self.plan.bias))
+    }
+
+    /// Gives each weight its code, and keeps track of what that loses.
+    #[inline(always)]
+    fn round(&mut self) {
+        let (plan, mut tally) = (self.plan, self.tally);
+        let (mut codes, mut decoded) = (std::mem::take(&mut self.codes), self.decoded.take());
+        decoded.iter_mut().for_each(Vec::clear);
+        let per_cell = codes.len() / self.fits.len();
+        for (cell, codes) in codes.chunks_exact_mut(per_cell).enumerate() {
+            let (run, line) =
+                (self.run(cell * plan.cell, plan.cell), self.line(&plan.offset, cell));
+            let foreseen = match &self.last_rounds[cell] {
+                Some(last) => Tally::from_round(last, &line),
+                None => Tally::from_bounds(plan, &self.bounds[cell], &line),
+            };
+            if let Some(all) = &mut decoded {
+                plan.grid.codes(run, &line, codes, (), |(), _, decoded| all.push(*decoded));
+            } else if let Some(own) = foreseen {
+                plan.grid.codes(
+                    run,
+                    &line,
+                    codes,
+                    (),
+                    #[inline(always)]
+                    |(), _, _| (),
+                );
+                tally.add(&own);
+            } else {
+                let bias = plan.bias;
+                let own = plan.grid.codes(
+                    run,
+                    &line,
+                    codes,
+                    Tally::default(),
+                    #[inline(always)]
+                    move |own, x, decoded| own.with(x, decoded, bias),
+                );
+                tally.add(&own);
+            }
+        }
+        (self.codes, self.decoded, self.tally) = (codes, decoded, tally);
+    }
+
     /// Finds the bounds of each cell.
     #[inline(always)]
-    fn survey(&mut self) -> Result<(), NotFinite> {
-        let mut bias = self.plan.bias;
+    fn survey(&mut self) -> Result<(), OutOfRange> {
+        let (mut bias, mut limit) = (self.plan.bias, self.limit);
         loop {
             // As integers, NaN and infinity are the largest magnitudes.
             let mut peaks = Lanes::splat(0);
@@ -105,8 +165,8 @@ impl<'a> Batch<'a> {
                 *bounds = Bounds { low, high };
             }
             let peak = f32::from_bits(peaks.0.into_iter().fold(0, i32::max) as u32);
-            if !peak.is_finite() {
-                return Err(NotFinite);
+            if peak.is_nan() || peak > limit {
+                return Err(OutOfRange);
             }
             if peak <= MAX_WEIGHT && bias == 0.0 {
                 return Ok(());
@@ -114,7 +174,7 @@ impl<'a> Batch<'a> {
             for x in &mut self.weights {
                 *x = each!(l => lesser(greater(x[l] - bias, -MAX_WEIGHT), MAX_WEIGHT));
             }
-            bias = 0.0;
+            (bias, limit) = (0.0, MAX_WEIGHT);
         }
     }
 
@@ -139,10 +199,11 @@ impl<'a> Batch<'a> {
 
     #[inline(always)]
     fn fit(&mut self) {
-        let plan = self.plan;
+        let (plan, mut last_rounds) = (self.plan, std::mem::take(&mut self.last_rounds));
         for cells in &plan.runs {
             let run = self.run(cells.start * plan.cell, cells.len() * plan.cell);
-            let fit = self.search.fit(plan, run, cells.start, &self.union(cells.clone()));
+            let (bounds, last) = (self.union(cells.clone()), &mut last_rounds[cells.start]);
+            let fit = self.search.fit(plan, run, cells.start, &bounds, last);
             for cell in cells.clone() {
                 self.fits[cell] = fit;
                 if plan.splits_runs {
@@ -150,6 +211,7 @@ impl<'a> Batch<'a> {
                 }
             }
         }
+        self.last_rounds = last_rounds;
     }
 
     /// Picks what is nearest to the fits: the scale first, then the shift that suits it.

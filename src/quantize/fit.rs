@@ -24,12 +24,21 @@ pub(super) struct Fit {
     pub pivot: Floats,
 }
 
+/// The sums of a run's last round, and the scale that they were taken under.
+#[derive(Clone, Copy)]
+pub(super) struct LastRound {
+    pub moments: Moments,
+    pub scale: Floats,
+}
+
 /// The trials that each run gets.
 pub(super) struct Search {
     trials: Vec<Trial>,
     /// How many lines are measured and corrected: the trials', and then the best so far again.
     /// With none, the first trial's stands as it is.
     rounds: usize,
+    /// Whether the last round's sums give the loss. With few levels, a run's bounds do not.
+    keeps_last_round: bool,
 }
 
 /// The scale is the least that holds the weights within two ends. It is the greatest of three
@@ -74,13 +83,20 @@ impl Gauge {
         }
     }
 
+    /// That of `line`, but never 0.
+    #[inline(always)]
+    fn scale(&self, line: &Line) -> Floats {
+        let size = each!(l => greater(line.scale[l].abs(), self.negligible[l]));
+        each!(l => select(line.scale[l] < 0.0, -size[l], size[l]))
+    }
+
     /// The moments under `line`, and what a miss of 1 adds to the error.
     #[inline(always)]
     pub fn measure(&self, plan: &Plan, run: Run, line: &Line) -> (Moments, Floats) {
-        let size = each!(l => greater(line.scale[l].abs(), self.negligible[l]));
-        let inverse = each!(l => 1.0 / select(line.scale[l] < 0.0, -size[l], size[l]));
+        let scale = self.scale(line);
+        let inverse = each!(l => 1.0 / scale[l]);
         let offset = (plan.shift != Shift::None).then_some(&line.offset);
-        let cost = each!(l => size[l] * self.unit[l] * (size[l] * self.unit[l]));
+        let cost = each!(l => scale[l] * self.unit[l] * (scale[l] * self.unit[l]));
         (plan.grid.moments(run, &inverse, offset), cost)
     }
 }
@@ -114,15 +130,27 @@ impl Search {
         let trials = mirrors.iter().flat_map(|&mirror| {
             overshoots.iter().map(move |&overshoot| Trial::new(plan, overshoot, mirror))
         });
-        Self { trials: trials.collect(), rounds: mirrors.len() * overshoots.len() + repeats }
+        let is_only_scaled = plan.shift == Shift::None && plan.bias == 0.0 && !has_books;
+        Self {
+            trials: trials.collect(),
+            rounds: mirrors.len() * overshoots.len() + repeats,
+            keeps_last_round: levels <= 4 && is_only_scaled && !is_weighted,
+        }
     }
 
     fn unmeasured(plan: &Plan) -> Self {
-        Self { trials: vec![Trial::new(plan, [0.0; 2], 1.0)], rounds: 0 }
+        Self { trials: vec![Trial::new(plan, [0.0; 2], 1.0)], rounds: 0, keeps_last_round: false }
     }
 
-    /// `first_cell` is where the run starts.
-    pub fn fit(&self, plan: &Plan, run: Run, first_cell: usize, bounds: &Bounds) -> Fit {
+    /// `first_cell` is where the run starts. Only some searches set `last`.
+    pub fn fit(
+        &self,
+        plan: &Plan,
+        run: Run,
+        first_cell: usize,
+        bounds: &Bounds,
+        last: &mut Option<LastRound>,
+    ) -> Fit {
         plan.vectors.run(
             #[inline(always)]
             || {
@@ -152,6 +180,9 @@ impl Search {
                         _ => best.line,
                     };
                     let (moments, cost) = gauge.measure(plan, run, &line);
+                    if self.keeps_last_round {
+                        *last = Some(LastRound { moments, scale: gauge.scale(&line) });
+                    }
                     let (fit, miss) = correct(plan, &line, &moments, &total);
                     for_lanes!(l => {
                         let error = cost[l] * miss[l];

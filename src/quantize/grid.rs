@@ -21,7 +21,11 @@ pub(super) struct Grid {
     pub books: Option<Books>,
     /// In rising order.
     pub levels: Vec<f32>,
-    codes: Vec<f32>,
+    /// Each level with its code in place of its lowest byte, so that one look-up gives both.
+    /// The 16 bits that remain of the level are enough to judge the loss by.
+    coded_levels: Vec<f32>,
+    /// Half of the widest gap between levels, unless codebooks keep weights from their nearest.
+    pub half_gap: Option<f32>,
     /// Halfway between each level and the next.
     borders: Vec<f32>,
     /// Whether levels and codes are both consecutive integers.
@@ -59,6 +63,11 @@ pub(super) struct Moments {
 }
 
 impl Line {
+    #[inline(always)]
+    fn at(&self, levels: &Floats) -> Floats {
+        each!(l => self.scale[l] * levels[l] + self.offset[l])
+    }
+
     /// One over the scale, but finite.
     #[inline(always)]
     fn inverse(&self) -> Floats {
@@ -89,8 +98,13 @@ impl Grid {
         let codes: Vec<f32> = table.patterns.iter().map(|&code| code as f32).collect();
         let counts_up = |list: &[f32]| list.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
         let is_small_integer = levels[0].fract() == 0.0 && levels[0].abs() < 65536.0;
+        let coded =
+            |(level, code): (&f32, &u32)| f32::from_bits(level.to_bits() & !0xff | code & 0xff);
+        let half_gaps = levels.windows(2).map(|pair| 0.5 * pair[1] - 0.5 * pair[0]);
         Self {
             vectors,
+            coded_levels: levels.iter().zip(&table.patterns).map(coded).collect(),
+            half_gap: books.is_none().then(|| half_gaps.fold(0.0, f32::max)),
             borders: levels.windows(2).map(|pair| 0.5 * pair[0] + 0.5 * pair[1]).collect(),
             is_linear: books.is_none()
                 && is_small_integer
@@ -99,7 +113,6 @@ impl Grid {
             is_symmetric: levels.iter().zip(levels.iter().rev()).all(|(low, high)| *low == -high),
             books,
             levels,
-            codes,
         }
     }
 
@@ -203,42 +216,80 @@ impl Grid {
     }
 
     /// Writes the codes of each four weights to the bytes of a word, or each codebook index to one.
-    pub fn codes(&self, run: Run, line: &Line, mut words: &mut [Words]) {
-        if let Some(books) = &self.books {
-            let scratch = &mut *run.scratch.borrow_mut();
-            for first in (0..run.weights.len()).step_by(books.span) {
-                self.search_span(books, run, first, [&line.inverse(), &line.offset], scratch);
-                words = books.indices(scratch, words);
-            }
-            return;
-        }
+    /// On the way it folds `step(state, weight, decoded)` over the run; `step` must be inlined.
+    #[inline(always)]
+    pub fn codes<T>(
+        &self,
+        run: Run,
+        line: &Line,
+        words: &mut [Words],
+        state: T,
+        step: impl FnMut(T, &Floats, &Floats) -> T,
+    ) -> T {
         self.vectors.run(
             #[inline(always)]
-            || match self.is_linear {
-                true => self.round::<true>(run.weights, line, words),
-                false => self.round::<false>(run.weights, line, words),
+            || match &self.books {
+                Some(books) => self.pick_rows(books, run, line, words, state, step),
+                None if self.is_linear => {
+                    self.round::<true, T>(run.weights, line, words, state, step)
+                }
+                None => self.round::<false, T>(run.weights, line, words, state, step),
             },
         )
     }
 
     #[inline(always)]
-    fn round<const LINEAR: bool>(&self, weights: &[Floats], line: &Line, quads: &mut [Words]) {
-        let (ends, inverse, offset) = (self.ends(), line.inverse(), line.offset);
-        let code_of_zero = (self.codes[0] - ends[0]) as i32 as u32;
+    fn pick_rows<T>(
+        &self,
+        books: &Books,
+        run: Run,
+        line: &Line,
+        mut words: &mut [Words],
+        mut state: T,
+        mut step: impl FnMut(T, &Floats, &Floats) -> T,
+    ) -> T {
+        let scratch = &mut *run.scratch.borrow_mut();
+        for first in (0..run.weights.len()).step_by(books.span) {
+            self.search_span(books, run, first, [&line.inverse(), &line.offset], scratch);
+            words = books.indices(scratch, words);
+            for (x, levels) in run.weights[first..].iter().zip(&scratch.levels) {
+                state = step(state, x, &line.at(levels));
+            }
+        }
+        state
+    }
+
+    #[inline(always)]
+    fn round<const LINEAR: bool, T>(
+        &self,
+        weights: &[Floats],
+        line: &Line,
+        quads: &mut [Words],
+        mut state: T,
+        mut step: impl FnMut(T, &Floats, &Floats) -> T,
+    ) -> T {
+        let (ends, inverse, line) = (self.ends(), line.inverse(), *line);
+        let code_of_zero = self.coded_levels[0].to_bits().wrapping_sub(ends[0] as i32 as u32);
         for (weights, quad) in weights.as_chunks::<QUAD>().0.iter().zip(quads) {
             let mut word = Words::splat(0);
             for x in weights {
-                let exact = each!(l => (x[l] - offset[l]) * inverse[l]);
-                let codes = if LINEAR {
-                    each!(l => rounded(exact[l], ends).to_bits().wrapping_add(code_of_zero))
+                let exact = each!(l => (x[l] - line.offset[l]) * inverse[l]);
+                // Only the lowest byte of a code counts.
+                let (codes, levels) = if LINEAR {
+                    let nearest = each!(l => rounded(exact[l], ends));
+                    let codes = each!(l => nearest[l].to_bits().wrapping_add(code_of_zero));
+                    (codes, each!(l => nearest[l] - ROUNDER))
                 } else {
-                    let codes = look_up(&self.borders, &exact, &self.codes);
-                    each!(l => (codes[l] + ROUNDER).to_bits())
+                    let nearest = look_up(&self.borders, &exact, &self.coded_levels);
+                    let codes = each!(l => nearest[l].to_bits());
+                    (codes, each!(l => f32::from_bits(codes[l] & !0xff)))
                 };
                 word = each!(l => word[l] >> 8 | codes[l] << 24);
+                state = step(state, x, &line.at(&levels));
             }
             *quad = word;
         }
+        state
     }
 }
 

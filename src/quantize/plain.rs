@@ -4,19 +4,21 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use nibblesmith_dsl::numerics::FloatFormat;
 
-use super::batch::NotFinite;
+use super::batch::OutOfRange;
 use super::lanes::Vectors;
+use super::range::peak;
 
 /// Weights that are converted in one go.
 const RUN: usize = 256;
 
-/// Rounds to the nearest, with ties to even, and saturates.
+/// Rounds to the nearest, with ties to even, and saturates up to a magnitude of `limit`.
 pub(super) fn round(
     vectors: Vectors,
     format: FloatFormat,
+    limit: f32,
     values: &[f32],
     bytes: &mut [u8],
-) -> Result<(), NotFinite> {
+) -> Result<(), OutOfRange> {
     let most = match format {
         FloatFormat::F16 => f16::MAX.to_f32_const(),
         FloatFormat::Bf16 => bf16::MAX.to_f32_const(),
@@ -27,16 +29,14 @@ pub(super) fn round(
         #[inline(always)]
         move || {
             for (bytes, values) in bytes.chunks_mut(RUN * format.bytes()).zip(values.chunks(RUN)) {
-                // As integers, NaN and infinity are the largest magnitudes.
-                let peak = values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits()));
                 let clamped: Vec<f32>;
-                let values = match f32::from_bits(peak) {
+                let values = match peak(values) {
                     peak if peak <= most => values,
-                    peak if peak.is_finite() => {
+                    peak if peak <= limit => {
                         clamped = values.iter().map(|value| value.clamp(-most, most)).collect();
                         &clamped
                     }
-                    _ => return Err(NotFinite),
+                    _ => return Err(OutOfRange),
                 };
                 match format {
                     FloatFormat::F16 => {

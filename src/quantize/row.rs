@@ -3,6 +3,8 @@
 
 use nibblesmith_dsl::encoding::{Codebook, Digits, Encoding, Knob, Move, Shared, Slot};
 
+use crate::{Result, memory};
+
 /// The encoding of a row of `blocks` blocks.
 pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
     let words = one.blank.len();
@@ -73,8 +75,8 @@ pub(super) fn split(
     blocks: usize,
     derive: Option<fn(&mut [u8])>,
     mut joined: Vec<u8>,
-) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(joined.len());
+) -> Result<Vec<u8>> {
+    let mut bytes = memory::reserved(joined.len(), super::BYTES)?;
     for (index, block) in joined.chunks_exact_mut(4 * one.blank.len()).enumerate() {
         derive.inspect(|derive| derive(block));
         let (own, header) = block[..one.block_bytes].split_at(one.block_bytes - one.header_bytes);
@@ -83,5 +85,5 @@ pub(super) fn split(
         }
         bytes.extend(own);
     }
-    bytes
+    Ok(bytes)
 }

@@ -71,7 +71,7 @@ pub trait TensorScheme<'a>: Sized {
     ///
     /// # Errors
     /// If a tensor has another length than the shape needs, an index that it holds is out of
-    /// range, or a field has a value that the scheme does not allow.
+    /// range, a field has a value that the scheme does not allow, or memory is refused.
     fn dequantize(&self, shape: [usize; 2]) -> Result<Vec<f32>> {
         reader::dequantize(Self::declaration(), &self.values(), shape)
     }
@@ -94,7 +94,8 @@ pub trait TensorScheme<'a>: Sized {
     ///
     /// # Errors
     /// If `values` is not exactly the matrix, one of them is NaN or infinite, a setting is wrong,
-    /// or the scheme's scales are quantized themselves.
+    /// the scheme's scales are quantized themselves, or memory is refused. Also if the scheme cannot
+    /// hold the weights, as [`Scheme::quantize`](crate::Scheme::quantize) defines it.
     fn quantize(
         &self,
         values: &[f32],

@@ -11,7 +11,7 @@ use super::groups::Groups;
 use super::value::{Value, dtype, from_dtype};
 use crate::affine::internal::{bytes, bytes_mut};
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// The tensors of the scheme `S`, from [`TensorScheme::load`] or [`TensorScheme::quantize`].
 #[derive(Clone)]
@@ -84,7 +84,7 @@ impl<'a> Held<'a> {
         }
         bound.groups = Groups::count(&bound, true)?;
         let held = |(member, &value): (usize, &Value)| {
-            let Value::Tensor(ty, []) = value else { return Ok(Held::copied(value)) };
+            let Value::Tensor(ty, []) = value else { return Held::copied(value) };
             let size = ty.width() as usize / 8;
             let bytes = bound
                 .allowed_shapes(member)?
@@ -93,26 +93,26 @@ impl<'a> Held<'a> {
                 .fold(size, usize::saturating_mul);
             let name = &declaration.members[member].name;
             ensure!(bytes <= 1 << 30, "`{name}` would take {bytes} bytes");
-            Ok(Held::copied(Value::Tensor(ty, &vec![0; bytes])))
+            Held::copied(Value::Tensor(ty, &memory::zeroed(bytes, "a tensor")?))
         };
         bound.values.iter().enumerate().map(held).collect()
     }
 
-    fn borrowed(value: Value<'a>) -> Self {
+    fn borrowed(value: Value<'a>) -> Result<Self> {
         match value {
             Value::Tensor(ty, bytes)
                 if !bytes.as_ptr().addr().is_multiple_of(ty.width() as usize / 8) =>
             {
                 Held::copied(value)
             }
-            _ => Self { value, owned: None },
+            _ => Ok(Self { value, owned: None }),
         }
     }
 
-    pub(super) fn copied(value: Value) -> Held<'static> {
+    pub(super) fn copied(value: Value) -> Result<Held<'static>> {
         let (value, owned) = match value {
             Value::Tensor(ty, bytes) => {
-                let mut words = vec![0; bytes.len().div_ceil(size_of::<u64>())];
+                let mut words = memory::zeroed(bytes.len().div_ceil(size_of::<u64>()), "a tensor")?;
                 bytes_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
                 (Value::Tensor(ty, &[]), Some((words, bytes.len())))
             }
@@ -120,7 +120,7 @@ impl<'a> Held<'a> {
             Value::Float(value) => (Value::Float(value), None),
             Value::Absent => (Value::Absent, None),
         };
-        Held { value, owned }
+        Ok(Held { value, owned })
     }
 }
 
@@ -147,7 +147,7 @@ pub fn load<'a, T: AsRef<str>>(
                 let ty = ty.and_then(|ty| check_type(member, ty, bytes));
                 Value::Tensor(ty.map_err(|error| Error::new(format!("{scheme}: {error}")))?, bytes)
             }
-        }));
+        })?);
     }
     Ok(held)
 }

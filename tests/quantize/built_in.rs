@@ -6,7 +6,8 @@ use nibblesmith_dsl::variant::Isa;
 
 use crate::formats::{FORMATS, Format};
 use crate::{
-    assert_no_further_off_than_zeros, bell, error, hard_blocks, hard_importance, weighted_error,
+    assert_no_further_off_than_zeros, bell, error, hard_blocks, hard_importance, saturate,
+    weighted_error,
 };
 
 fn formats() -> impl Iterator<Item = &'static Format> {
@@ -23,10 +24,10 @@ fn hard_blocks_decode_to_finite_weights_no_further_off_than_zeros() {
     for format in formats() {
         let (values, block) = (hard_blocks(format.block), format.block);
         let shape = [values.len() / block, block];
-        let plain = (format.quantize)(&values, shape).unwrap();
-        let weighted = (format.quantize_weighted)(&values, shape, &hard_importance(block)).unwrap();
-        let [plain, weighted] =
-            [plain, weighted].map(|bytes| (format.dequantize)(&bytes, shape).unwrap());
+        let [plain, weighted] = [None, Some(&hard_importance(block)[..])].map(|importance| {
+            let bytes = (format.quantizer)().saturate(&values, shape, importance).unwrap();
+            (format.dequantize)(&bytes, shape).unwrap()
+        });
         assert!(weighted.iter().all(|weight| weight.is_finite()), "{}", format.name);
         assert_no_further_off_than_zeros(format, &values, &plain);
     }
@@ -76,9 +77,9 @@ fn the_bytes_are_the_same_for_every_set_thread_count_and_neighbour() {
         for importance in [None, Some(&importance[..])] {
             let [portable, best] =
                 [Isa::Portable, Isa::Avx2].map(|isa| (format.quantizer)().on(isa, 1));
-            let all = best.quantize(&values, shape, importance).unwrap();
+            let all = best.saturate(&values, shape, importance).unwrap();
             // Without the first row, every block is in another lane.
-            let rest = portable.quantize(&values[block..], [shape[0] - 1, block], importance);
+            let rest = portable.saturate(&values[block..], [shape[0] - 1, block], importance);
             assert!(all[format.block_bytes..] == rest.unwrap(), "{}", format.name);
         }
     }
@@ -121,15 +122,15 @@ fn weights_without_any_importance_count_alike() {
 #[test]
 fn what_write_if_excludes_is_never_written() {
     let values = [hard_blocks(256), bell(2048, 6)].concat();
-    let blocks = |bytes: nibblesmith::Result<Vec<u8>>, length, is_fine: fn(&[u8]) -> bool| {
-        assert!(bytes.unwrap().chunks(length).all(is_fine));
+    let blocks = |bytes: Vec<u8>, length, is_fine: fn(&[u8]) -> bool| {
+        assert!(bytes.chunks(length).all(is_fine));
     };
     let shape = [1, values.len()];
-    blocks(Q8_0::quantize(&values, shape), 34, |block| !block[2..].contains(&0x80));
-    blocks(Tq2_0::quantize(&values, shape), 66, |block| {
+    blocks(saturate::<Q8_0>(&values, shape, None), 34, |block| !block[2..].contains(&0x80));
+    blocks(saturate::<Tq2_0>(&values, shape, None), 66, |block| {
         block[..64].iter().all(|b| b & b >> 1 & 0x55 == 0)
     });
-    blocks(Nvfp4::quantize(&values, shape), 36, |block| {
+    blocks(saturate::<Nvfp4>(&values, shape, None), 36, |block| {
         block[..4].iter().all(|&scale| scale < 127)
     });
 }

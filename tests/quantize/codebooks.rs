@@ -22,8 +22,8 @@ fn hard_blocks_stay_finite_and_no_further_off_than_zeros() {
         let some = hard.chunks(256).skip(5 + index % 3).step_by(3).take(13).flatten().copied();
         let values: Vec<f32> =
             [[9.0; 256], [-9.0; 256], [0.0; 256]].concat().into_iter().chain(some).collect();
-        let decoded =
-            (format.dequantize)(&(format.quantize)(&values, SHAPE).unwrap(), SHAPE).unwrap();
+        let bytes = (format.quantizer)().saturate(&values, SHAPE, None).unwrap();
+        let decoded = (format.dequantize)(&bytes, SHAPE).unwrap();
         assert_no_further_off_than_zeros(format, &values, &decoded);
     }
 }
@@ -48,7 +48,7 @@ fn the_bytes_are_the_same_for_every_set_and_lane() {
     let values = [&hard_blocks(256)[30 * 256..38 * 256], &bell(8 * 256, 1)].concat();
     let quantize = |isa, values: &[f32]| {
         let quantizer = (crate::formats::format::<Iq2Xxs>("").quantizer)().on(isa, 1);
-        quantizer.quantize(values, [values.len() / 256, 256], Some(&hard_importance(256))).unwrap()
+        quantizer.saturate(values, [values.len() / 256, 256], Some(&hard_importance(256))).unwrap()
     };
     assert!(quantize(Isa::Avx2, &values)[66..] == quantize(Isa::Portable, &values[256..]));
 }

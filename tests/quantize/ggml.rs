@@ -20,7 +20,12 @@ fn no_format_errs_much_more_than_ggml() {
             values.copied().map(f32::from_le_bytes).collect::<Vec<_>>()
         });
         let shape @ [_, k] = file.tensor("x").unwrap().shape().try_into().unwrap();
-        let ours = (format.dequantize)(&(format.quantize)(&x, shape).unwrap(), shape).unwrap();
+        // One bit loses the outlier, and with it so much that `quantize` refuses the case.
+        let bytes = match format.name {
+            "q1_0" => (format.quantizer)().saturate(&x, shape, None),
+            _ => (format.quantize)(&x, shape),
+        };
+        let ours = (format.dequantize)(&bytes.unwrap(), shape).unwrap();
         for row in [0, ODD_ROWS] {
             let [ours, theirs] = [&ours, &theirs].map(|y| error(&x[row * k..], &y[row * k..]));
             let allowed = if format.has_books() { 1.05 } else { 1.01 };

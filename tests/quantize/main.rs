@@ -9,6 +9,7 @@ mod declarations;
 mod formats;
 mod ggml;
 mod random;
+mod refusals;
 mod rows;
 #[path = "../common/seeds.rs"]
 mod seeds;
@@ -16,6 +17,7 @@ mod tensors;
 mod user;
 
 use fastrand::Rng;
+use nibblesmith::Scheme;
 
 /// About normal, with a deviation of 1.
 fn bell(count: usize, seed: u64) -> Vec<f32> {
@@ -36,6 +38,11 @@ fn weighted_error(values: &[f32], decoded: &[f32], importance: &[f32]) -> f64 {
 
 fn error(values: &[f32], decoded: &[f32]) -> f64 {
     weighted_error(values, decoded, &[1.0])
+}
+
+/// What the search makes of any finite weights, including those that `quantize` then refuses.
+fn saturate<S: Scheme>(values: &[f32], shape: [usize; 2], importance: Option<&[f32]>) -> Vec<u8> {
+    (formats::format::<S>("").quantizer)().saturate(values, shape, importance).unwrap()
 }
 
 #[track_caller]

@@ -3,7 +3,7 @@
 use nibblesmith::formats::{Bf16, F16, F32, Iq4Xs};
 use nibblesmith::{Scheme, bf16, f16};
 
-use crate::{bell, error, hard_blocks, hard_importance};
+use crate::{bell, error, hard_blocks, hard_importance, saturate};
 
 /// From ik_llama.cpp.
 #[derive(Scheme, Clone, Copy)]
@@ -74,7 +74,7 @@ fn a_header_suits_every_block_of_its_row() {
 #[test]
 fn hard_rows_stay_finite_and_empty_ones_have_a_header() {
     let (values, shape) = (&hard_blocks(256)[20 * 256..], [16, 512]);
-    let bytes = Iq4Ks::quantize_weighted(values, shape, &hard_importance(512)).unwrap();
+    let bytes = saturate::<Iq4Ks>(values, shape, Some(&hard_importance(512)));
     assert!(Iq4Ks::dequantize(&bytes, shape).unwrap().iter().all(|weight| weight.is_finite()));
     assert_eq!(Iq4Ks::quantize(&[], [3, 0]), Ok(vec![0; 12]));
     let error = Rows::quantize(&[[0.0; 8], [f32::NAN; 8]].concat(), [2, 8]).unwrap_err();
@@ -108,7 +108,7 @@ fn plain_floats_round_to_even_and_saturate() {
     let half = values.iter().map(|&value| f16::from_f32(value).clamp(f16::MIN, f16::MAX).to_f32());
     let brain =
         values.iter().map(|&value| bf16::from_f32(value).clamp(bf16::MIN, bf16::MAX).to_f32());
-    assert!(half.eq(round_trip::<F16>(&values, k)));
+    assert!(half.eq(F16::dequantize(&saturate::<F16>(&values, [1, k], None), [1, k]).unwrap()));
     assert!(brain.eq(round_trip::<Bf16>(&values, k)));
     assert!(values == round_trip::<F32>(&values, k));
     let error = F16::quantize(&[0.0, 1.0, 2.0, 3.0, f32::INFINITY, 5.0], [2, 3]).unwrap_err();

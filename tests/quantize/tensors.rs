@@ -3,6 +3,7 @@
 use nibblesmith::formats::*;
 use nibblesmith::{Floats, Result, Scheme, TensorScheme};
 
+use crate::refusals::is_refusal;
 use crate::{bell, error, hard_blocks, hard_importance, weighted_error};
 
 /// Quantizes, with or without importance, and decodes again.
@@ -145,8 +146,13 @@ fn hard_groups_stay_finite_and_constant_ones_come_back() {
     let constants = [[0.0; 64], [9.0; 64], [-9.0; 64]].concat();
     for (name, round_trip, _) in schemes() {
         for importance in [None, Some(&importance[..]), Some(&[0.0; 64])] {
-            let decoded = round_trip(&values, [values.len() / 64, 64], importance).unwrap();
-            assert!(decoded.iter().all(|weight| weight.is_finite()), "{name}");
+            // The first 30 blocks end with those of the size 9.
+            for rows in [30, 35, 40, values.len() / 64] {
+                match round_trip(&values[..rows * 64], [rows, 64], importance) {
+                    Ok(decoded) => assert!(decoded.iter().all(|x| x.is_finite()), "{name}"),
+                    Err(error) => assert!(rows > 30 && is_refusal(&error), "{error}"),
+                }
+            }
         }
         let decoded = round_trip(&constants, [3, 64], None).unwrap();
         assert_eq!(decoded[..64], [0.0; 64], "{name}");
@@ -188,6 +194,50 @@ fn one_scale_can_serve_a_large_matrix() {
     let listed: Vec<_> =
         tensors.iter().map(|(name, dtype, bytes)| (name, dtype, bytes.len())).collect();
     assert_eq!(listed, [("codes", "I8".into(), 130 * 260), ("scales", "F32".into(), 4)]);
+}
+
+#[test]
+fn no_scheme_returns_weights_that_are_useless() {
+    let (noise, mut refused) = (bell(3 * 70, 4), 0);
+    for (name, round_trip, _) in schemes() {
+        for size in [1e-5, 1e9, 1e36] {
+            let values = Vec::from_iter(noise.iter().map(|value| size * value));
+            match round_trip(&values, [3, 70], None) {
+                Ok(decoded) => assert!(error(&values, &decoded) <= 0.9, "{name} at {size}"),
+                Err(error) => {
+                    assert!(size > 1.0 && is_refusal(&error), "{error}");
+                    refused += 1;
+                }
+            }
+        }
+    }
+    assert!(refused >= 20, "{refused}");
+}
+
+#[test]
+fn a_setting_that_loses_the_weights_is_an_error() {
+    let outcome = |scale: f32, values: &[f32], importance: Option<&[f32]>| {
+        let shape = [values.len() / 5, 5];
+        let decoded = round_trip(&OneScale { scale, codes: &[] }, values, shape, importance);
+        decoded.map_err(|error| error.to_string())
+    };
+    assert_eq!(outcome(0.5, &[128.0; 5], None).unwrap(), [63.5; 5]);
+    assert_eq!(
+        outcome(0.5, &[1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, -129.0, 1e9, 1.0], None).unwrap_err(),
+        "OneScale: the weight in row 1, column 2 is -129.0; the scheme holds weights from -64.0 to 63.5"
+    );
+    // The second is large enough to be fitted to a sample.
+    for count in [5, 35_000] {
+        let message = outcome(1.0, &vec![0.25; count], None).unwrap_err();
+        assert!(message.starts_with("OneScale cannot hold these weights"), "{message}");
+    }
+    assert_eq!(outcome(1.0, &[9e-7; 5], None).unwrap(), [0.0; 5]);
+
+    // Padding repeats the first weight, which must not make the others' loss look small.
+    let mut values = [0.49; 25];
+    values[0] = 1.0;
+    assert!(outcome(1.0, &values, None).unwrap_err().contains("would be 0.92"));
+    assert!(outcome(1.0, &values, Some(&[1.0, 0.0, 0.0, 0.0, 0.0])).is_ok());
 }
 
 #[test]

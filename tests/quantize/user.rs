@@ -18,14 +18,18 @@ impl Parsed {
         self.0.numerics().block
     }
 
+    pub fn quantizer(&self) -> nibblesmith::Result<Quantizer<'static>> {
+        Quantizer::new("S", &self.0.encoding().to_bytes(), None)
+    }
+
+    /// However much is lost.
     pub fn round_trip(
         &self,
         values: &[f32],
         importance: Option<&[f32]>,
     ) -> nibblesmith::Result<Vec<f32>> {
-        let quantizer = Quantizer::new("S", &self.0.encoding().to_bytes(), None)?;
-        let bytes =
-            quantizer.quantize(values, [values.len() / self.block(), self.block()], importance)?;
+        let shape = [values.len() / self.block(), self.block()];
+        let bytes = self.quantizer()?.saturate(values, shape, importance)?;
         Ok(bytes.chunks(self.0.block_bytes()).flat_map(|block| self.0.interpret(block)).collect())
     }
 
@@ -41,7 +45,7 @@ impl Parsed {
 }
 
 /// Every case may use these, in a block of 32.
-const FIELDS: &str = "
+pub const FIELDS: &str = "
     #[table(NF: [f32; 8] = [-1, -0.54, -0.23, 0, 0.17, 0.36, 0.6, 1], STEPS: [i8; 4] = [3, 4, 5, 7])]
     #[table(FIVE: [[i8; 3]; 128] = |x, t| x / pow(5, t) % 5 - 2)]
     #[table(EVEN: [[i8; 8]; 256] = |x, j| 1 - 2 * ((x % 128 | count_ones(x % 128) % 2 << 7) >> j & 1))]

@@ -112,8 +112,8 @@ fn innermost_reads<'f>(form: &'f Form, expr: &'f Expr, found: &mut Vec<&'f Expr>
 }
 
 impl Knobs {
-    /// Also chooses a float field of the scale that was left 0, so that the largest weight fits.
-    pub fn new(bound: &mut Bound, roles: &Roles, weights: &[f32]) -> Result<Self> {
+    /// Also chooses a float field of the scale that was left 0, so that the magnitude `peak` fits.
+    pub fn new(bound: &mut Bound, roles: &Roles, peak: f32) -> Result<Self> {
         let form = bound.form;
         let factor = form.gain.as_ref().or(roles.shared[0].is_none().then_some(&form.scale));
         let is_free = |&member: &usize| {
@@ -129,7 +129,6 @@ impl Knobs {
             Evaluator::once(bound).floats(factor).map(|values| values[0])
         };
         let is_divisor = at(2.0)?.abs() < at(1.0)?.abs();
-        let peak = weights.iter().fold(0.0, |peak, weight| weight.abs().max(peak));
         let gain = if peak == 0.0 { 1.0 } else { peak / Self::of(bound, roles)?.reach() };
         let gain = gain.clamp(GAINS[0], GAINS[1]);
         bound.values[member] = Value::Float(if is_divisor { 1.0 / gain } else { gain });

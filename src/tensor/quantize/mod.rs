@@ -15,16 +15,22 @@ use nibblesmith_dsl::tensor::Declaration;
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Located};
 use super::groups::{Groups, panel_rows};
+use super::reader::dequantize;
 use super::tensors::Held;
 use super::value::Value;
 use crate::error::ensure;
-use crate::quantize::check_importance;
-use crate::{Error, Result};
+use crate::quantize::{Estimate, Loss, Range, check_importance, peak};
+use crate::{Error, Result, memory};
 use knobs::{Knobs, Roles};
 use sets::Sets;
 
 /// A tensor may take this many bytes for each weight. Beyond that, a setting is absurd.
 const MAX_BYTES_PER_WEIGHT: usize = 64;
+
+/// About the most memory that it takes to find where a panel's values lie, for each column.
+const LOCATING_BYTES: usize = 4 * PANEL * size_of::<i64>();
+
+const SEARCH: &str = "the quantizer's search";
 
 /// As [`TensorScheme::quantize_weighted`](super::TensorScheme::quantize_weighted), or without
 /// importance. There is one of `settings` for each member.
@@ -35,36 +41,51 @@ pub fn quantize(
     shape: [usize; 2],
     importance: Option<&[f32]>,
 ) -> Result<Vec<Held<'static>>> {
-    let held =
-        Bound::new(declaration, settings, shape).and_then(|bound| run(bound, weights, importance));
-    held.map_err(|error| Error::new(format!("{}: {error}", declaration.name)))
+    let name = &declaration.name;
+    let (held, estimate) = Bound::new(declaration, settings, shape)
+        .and_then(|bound| run(bound, weights, importance))
+        .map_err(|error| Error::new(format!("{name}: {error}")))?;
+    if !estimate.is_harmless() {
+        let (values, mut loss) = (Vec::from_iter(held.iter().map(Held::value)), Loss::default());
+        loss.measure((weights, 0), dequantize(declaration, &values, shape)?, importance);
+        loss.check(name, weights.len())?;
+    }
+    Ok(held)
 }
 
 fn run(
     mut bound: Bound,
     weights: &[f32],
     importance: Option<&[f32]>,
-) -> Result<Vec<Held<'static>>> {
+) -> Result<(Vec<Held<'static>>, Estimate)> {
     let (n, k, form, given) = (bound.n, bound.k, bound.form, weights.len());
     ensure!(given == n * k, "a {n} x {k} matrix has {} values, but {given} were given", n * k);
     importance.map(|all| check_importance(all, k)).transpose()?;
-    if let Some(at) = weights.iter().position(|weight| !weight.is_finite()) {
-        let (row, column, weight) = (at / k, at % k, weights[at]);
-        return Err(Error::new(format!(
-            "the weight in row {row}, column {column} is {weight}; weights must be finite"
-        )));
+    let peak = peak(weights);
+    if !peak.is_finite() {
+        Range::FINITE.check("the scheme", weights, k, 0)?;
     }
     let roles = Roles::new(&bound)?;
     let mut tensors = blank_tensors(&mut bound, &roles)?;
-    let blanks = tensors.clone();
+    let blank = |tensor: &Option<Vec<u8>>| {
+        tensor.as_ref().map(|bytes| memory::zeroed(bytes.len(), "a tensor")).transpose()
+    };
+    let blanks = tensors.iter().map(blank).collect::<Result<Vec<_>>>()?;
     let mut bound: Bound = bound;
     bound.values = with_tensors(&bound.values, &blanks);
     let groups = bound.check()?;
 
+    let mut estimate = Estimate::default();
     if !weights.is_empty() {
-        let knobs = Knobs::new(&mut bound, &roles, weights)?;
+        let knobs = Knobs::new(&mut bound, &roles, peak)?;
+        let range = knobs.range("the scheme")?;
+        if peak > range.limit() {
+            range.check("the scheme", weights, k, 0)?;
+        }
         let sets = Sets::new(&bound, &groups, &roles)?;
-        let (codes, patterns) = sets.quantize(&bound, &knobs, weights, importance)?;
+        let (codes, patterns) =
+            sets.quantize(&bound, &knobs, weights, importance, &mut estimate)?;
+        memory::require(k, LOCATING_BYTES, SEARCH)?;
         let (columns, cells) = ((0..k as u32).collect::<Vec<_>>(), groups.representatives());
         let flip = form.flip();
         let code = |row: usize, column: usize| u32::from(codes[row * k + column]) ^ flip;
@@ -75,7 +96,8 @@ fn run(
             write(&bound, read, &cells, pattern, &mut tensors)?;
         }
     }
-    Ok(with_tensors(&bound.values, &tensors).into_iter().map(Held::copied).collect())
+    let held = with_tensors(&bound.values, &tensors).into_iter().map(Held::copied);
+    Ok((held.collect::<Result<_>>()?, estimate))
 }
 
 /// Zeros for each tensor that the quantizer writes.
@@ -110,7 +132,7 @@ fn blank_tensors(bound: &mut Bound, roles: &Roles) -> Result<Vec<Option<Vec<u8>>
             "`{}` would take {length} bytes for a {n} x {k} matrix",
             members[member].name
         );
-        Ok(Some(vec![0; length]))
+        memory::zeroed(length, "a tensor").map(Some)
     };
     (0..members.len()).map(blank).collect()
 }

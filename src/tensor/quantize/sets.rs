@@ -1,16 +1,19 @@
 //! The sets of weights that are quantized together, because they read the same scale, zero or
 //! offset. Usually each is one group of one row.
 
+use std::iter::repeat_n;
+
 use nibblesmith_dsl::encoding::{Encoding, Table, Values};
 use nibblesmith_dsl::numerics::QUAD;
 use nibblesmith_dsl::panel::PANEL;
 
 use super::knobs::{Knobs, Roles};
-use crate::Result;
-use crate::quantize::Quantizer;
+use super::{LOCATING_BYTES, SEARCH};
+use crate::quantize::{Estimate, Quantizer, Range};
 use crate::tensor::bound::Bound;
 use crate::tensor::evaluate::Evaluator;
 use crate::tensor::groups::{Groups, panel_rows};
+use crate::{Result, memory};
 
 /// The weights that are gathered at once.
 const BATCH: usize = 1 << 20;
@@ -35,23 +38,28 @@ struct Batch<'a> {
     knobs: &'a Knobs,
     weights: &'a [f32],
     importance: Option<&'a [f32]>,
+    /// The loss of those that have their codes.
+    estimate: &'a mut Estimate,
 }
 
 impl<'g> Sets<'g> {
     pub fn new(bound: &Bound, groups: &'g Groups, roles: &Roles) -> Result<Self> {
         let (cells, columns) = (&groups.cells[..], groups.representatives());
         // A forest in which every item points to an earlier one, or to itself.
-        let mut set_of: Vec<usize> = (0..bound.n * cells.len()).collect();
+        let mut set_of = memory::collect(0..bound.n * cells.len(), SEARCH)?;
         for read in roles.shared.into_iter().flatten() {
             let mut first_readers = Vec::new();
             for rows in (0..bound.n.div_ceil(PANEL)).map(|panel| panel_rows(bound, panel)) {
+                memory::require(columns.len(), LOCATING_BYTES, SEARCH)?;
                 let evaluator = Evaluator::new(bound, rows.clone(), &columns);
                 let located = evaluator.locate(read)?.swap_remove(0);
                 // Values lie at least this far apart. In a stream they may straddle words.
                 let is_stream = bound.form.reads[read].pieces[0].axis.is_some();
                 let width = if is_stream { 1 } else { located.width as usize };
-                first_readers.resize(8 * bound.bytes(located.member).len() / width + 1, usize::MAX);
-                for (index, at) in evaluator.full(located.at)?.into_iter().enumerate() {
+                let places = 8 * bound.bytes(located.member).len() / width + 1;
+                let located = evaluator.full(located.at)?;
+                memory::resize(&mut first_readers, places, usize::MAX, SEARCH)?;
+                for (index, at) in located.into_iter().enumerate() {
                     let item = (rows.start + index % rows.len()) * cells.len() + index / rows.len();
                     match &mut first_readers[at as usize / width] {
                         first @ &mut usize::MAX => *first = item,
@@ -71,29 +79,33 @@ impl<'g> Sets<'g> {
         self.set_of[row * self.cells.len() + cell]
     }
 
-    /// The code of each weight, and the patterns of each set.
+    /// The code of each weight, and the patterns of each set. Their loss is added to `estimate`.
     pub fn quantize(
         &self,
         bound: &Bound,
         knobs: &Knobs,
         weights: &[f32],
         importance: Option<&[f32]>,
+        estimate: &mut Estimate,
     ) -> Result<(Vec<u8>, Vec<Patterns>)> {
-        let mut lengths = vec![0; self.set_of.len()];
+        let mut lengths = memory::collect(repeat_n(0, self.set_of.len()), SEARCH)?;
         for (cell, &set) in self.cells.iter().cycle().zip(&self.set_of) {
             lengths[set] += cell.len();
         }
-        let mut items: Vec<usize> = (0..self.set_of.len()).collect();
-        items.sort_by_key(|&item| (lengths[self.set_of[item]], self.set_of[item]));
-        let sets: Vec<&[usize]> =
-            items.chunk_by(|&a, &b| self.set_of[a] == self.set_of[b]).collect();
+        let mut items = memory::collect(0..self.set_of.len(), SEARCH)?;
+        // A stable sort would allocate.
+        items.sort_unstable_by_key(|&item| (lengths[self.set_of[item]], self.set_of[item], item));
+        let sets = items.chunk_by(|&a, &b| self.set_of[a] == self.set_of[b]);
+        let sets = memory::try_collect(sets.map(Ok), SEARCH)?;
 
-        let batch = Batch { name: &bound.declaration.name, knobs, weights, importance };
-        let (mut codes, mut patterns) = (vec![0; weights.len()], vec![[0; 3]; self.set_of.len()]);
+        let mut batch =
+            Batch { name: &bound.declaration.name, knobs, weights, importance, estimate };
+        let mut codes = memory::zeroed(weights.len(), SEARCH)?;
+        let mut patterns = memory::collect(repeat_n([0; 3], self.set_of.len()), SEARCH)?;
         for alike in sets.chunk_by(|a, b| lengths[a[0]] == lengths[b[0]]) {
             let length = lengths[alike[0][0]];
             for sets in alike.chunks(if length > MAX_FITTED { 1 } else { BATCH / length }) {
-                let places = self.places(sets);
+                let places = self.places(sets, length)?;
                 let chosen = match length > MAX_FITTED {
                     true => vec![batch.large(&places, &mut codes)?],
                     false => batch.run(knobs.values(), &places, length, &mut codes)?,
@@ -104,15 +116,15 @@ impl<'g> Sets<'g> {
         Ok((codes, patterns))
     }
 
-    /// Where in the matrix each weight of `sets` lies.
-    fn places(&self, sets: &[&[usize]]) -> Vec<usize> {
-        let mut places = Vec::new();
+    /// Where in the matrix each weight of `sets` lies. Each set has `length`.
+    fn places(&self, sets: &[&[usize]], length: usize) -> Result<Vec<usize>> {
+        let mut places = memory::reserved(sets.len() * length, SEARCH)?;
         for item in sets.iter().copied().flatten() {
             let (start, cell) =
                 (item / self.cells.len() * self.k, &self.cells[item % self.cells.len()]);
             places.extend(cell.iter().map(|&column| start + column as usize));
         }
-        places
+        Ok(places)
     }
 }
 
@@ -131,53 +143,72 @@ impl Knobs {
     fn values(&self) -> [Option<Values>; 3] {
         self.shared.each_ref().map(|knob| knob.as_ref().map(|knob| knob.values.clone()))
     }
+
+    /// The weights that the scheme `name` can hold with these settings.
+    pub fn range(&self, name: &str) -> Result<Range> {
+        Ok(Quantizer::of(name, self.encoding(self.values(), QUAD))?.range())
+    }
+
+    /// That of one group, which chooses its scale, zero and offset from `values`.
+    fn encoding(&self, values: [Option<Values>; 3], length: usize) -> Encoding {
+        let [scale, zero, offset] = values;
+        let scale = scale.expect("every scheme has a scale");
+        Encoding::of_group(length, self.levels.clone(), self.gain, scale, zero, offset)
+    }
 }
 
 impl Batch<'_> {
     /// Quantizes each `length` of the weights at `places` as one group, and sets their `codes`.
     fn run(
-        &self,
+        &mut self,
         values: [Option<Values>; 3],
         places: &[usize],
         length: usize,
         codes: &mut [u8],
     ) -> Result<Vec<Patterns>> {
-        let (padded, [scale, zero, offset]) = (length.next_multiple_of(QUAD), values);
-        let (levels, scale) = (self.knobs.levels.clone(), scale.expect("every scheme has a scale"));
-        let encoding = Encoding::of_group(padded, levels, self.knobs.gain, scale, zero, offset);
-        let block_bytes = encoding.block_bytes;
-        let (mut weights, mut importance) = (Vec::new(), Vec::new());
+        let padded = length.next_multiple_of(QUAD);
+        let count = places.len().div_ceil(length) * padded;
+        let mut weights = memory::reserved(count, SEARCH)?;
+        let mut importance = memory::reserved(self.importance.map_or(0, |_| count), SEARCH)?;
         for group in places.chunks(length) {
             // Padding repeats a weight, so that it widens no range.
             let end = weights.len() + padded;
             weights.extend(group.iter().map(|&at| self.weights[at]));
             weights.resize(end, self.weights[group[0]]);
+            self.estimate.discount(self.weights[group[0]], padded - group.len());
             if let Some(all) = self.importance {
                 importance.extend(group.iter().map(|&at| all[at % all.len()]));
                 importance.resize(end, 0.0);
             }
         }
         let importance = self.importance.map(|_| &importance[..]);
-        let bytes = Quantizer::of(self.name, encoding)?.quantize(
-            &weights,
-            [1, weights.len()],
-            importance,
-        )?;
+        // An encoding has a list of moves for each four weights, and the search copies it.
+        memory::require(padded, 64, SEARCH)?;
+        let encoding = self.knobs.encoding(values, padded);
+        let (block_bytes, quantizer) = (encoding.block_bytes, Quantizer::of(self.name, encoding)?);
+        let (bytes, estimate) =
+            quantizer.saturate_with_estimate(&weights, [1, count], importance)?;
+        *self.estimate += estimate;
         let unpack = |(group, block): (&[usize], &[u8])| {
             group.iter().zip(block).for_each(|(&at, &code)| codes[at] = code);
             std::array::from_fn(|role| u32::from_le_bytes(block[padded..].as_chunks().0[role]))
         };
-        Ok(places.chunks(length).zip(bytes.chunks_exact(block_bytes)).map(unpack).collect())
+        memory::collect(
+            places.chunks(length).zip(bytes.chunks_exact(block_bytes)).map(unpack),
+            SEARCH,
+        )
     }
 
     /// Fits one set to a sample that has its extremes, and then rounds all of it.
-    fn large(&self, places: &[usize], codes: &mut [u8]) -> Result<Patterns> {
+    fn large(&mut self, places: &[usize], codes: &mut [u8]) -> Result<Patterns> {
         let order = |a: &&usize, b: &&usize| self.weights[**a].total_cmp(&self.weights[**b]);
         let extremes = places.iter().min_by(order).into_iter().chain(places.iter().max_by(order));
         // An odd step, so that it does not keep to a few columns.
         let sample = places.iter().step_by((places.len() / MAX_FITTED) | 1);
-        let sample: Vec<usize> = extremes.chain(sample).copied().collect();
-        let patterns = self.run(self.knobs.values(), &sample, sample.len(), codes)?[0];
+        let sample = memory::try_collect(extremes.chain(sample).copied().map(Ok), SEARCH)?;
+        // The sample is rounded again below, and must count only once.
+        let mut trial = Batch { estimate: &mut Estimate::default(), ..*self };
+        let patterns = trial.run(self.knobs.values(), &sample, sample.len(), codes)?[0];
 
         let mut fixed = self.knobs.values();
         for (values, pattern) in fixed.iter_mut().zip(patterns) {
@@ -194,7 +225,12 @@ impl Batch<'_> {
             *values = Values::Table(Table::new([(value, pattern)]));
         }
         for part in places.chunks(BATCH) {
-            Batch { importance: None, ..*self }.run(fixed.clone(), part, 256, codes)?;
+            Batch { importance: None, estimate: self.estimate, ..*self }.run(
+                fixed.clone(),
+                part,
+                256,
+                codes,
+            )?;
         }
         Ok(patterns)
     }
