@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use nibblesmith_dsl::description::{self, Description};
+use nibblesmith_dsl::description;
 use nibblesmith_dsl::kernel::Kernel;
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::numerics::{Map, Numerics};
@@ -24,7 +24,7 @@ use syn::{DeriveInput, Error, Ident, LitStr, Result, Token, bracketed, parse_quo
 use crate::compiler::{Runtime, is_optimizing};
 use crate::scheme::identity;
 use crate::tensor::CASES;
-use crate::{kernel_cases, kernel_code, kernel_tiling};
+use crate::{describe, kernel_cases, kernel_code, kernel_tiling};
 
 /// One scheme of a kernel, or one numerics of a tensor scheme.
 struct Member {
@@ -90,10 +90,12 @@ pub fn finish(input: ParseStream) -> Result<TokenStream> {
         return Ok(stand_in(&declaration, weights, None));
     }
     let checks: TokenStream = schemes.iter().map(check_identity).collect();
-    let expanded = Kernel::parse(&declaration).and_then(|kernel| {
+    let expanded = Kernel::parse(&declaration).and_then(|mut kernel| {
         let members = members(&declaration, &kernel, schemes)?;
         let signatures = Vec::from_iter(members.iter().map(|member| &member.signature));
         kernel_tiling::check(&declaration, &kernel.tiling, &signatures)?;
+        let described = members.iter().map(|member| (&*member.name, &member.signature));
+        describe::to_tuner(&declaration.ident, &mut kernel, described);
         expand(&declaration.ident, &kernel, &architecture, &weights, &members)
     });
     let expanded = expanded.unwrap_or_else(|error| stand_in(&declaration, weights, Some(error)));
@@ -190,12 +192,6 @@ fn expand(
     let lock_path = manifest_folder.as_deref().and_then(Lock::find);
     let lock = lock_path.as_deref().map(Lock::read).transpose().map_err(at_name)?;
     let lock = lock.unwrap_or_default();
-    if let Some(folder) = std::env::var_os(description::VARIABLE) {
-        let manifest_folder = manifest_folder.unwrap_or_default();
-        describe(folder.as_ref(), &manifest_folder, name, kernel, members).map_err(|error| {
-            at_name(format!("cannot describe this kernel to the tuner: {error}"))
-        })?;
-    }
 
     // Beside the struct: inside a function, all modules would be one unit of work for the compiler.
     let home = format_ident!("__kernel_{:x}", stable_hash(&name.to_string()));
@@ -274,35 +270,4 @@ fn kernel_trait(op: Op) -> TokenStream {
         Op::Matmul => quote!(#Runtime::Kernel),
         Op::Conv => quote!(#Runtime::conv::ConvKernel),
     }
-}
-
-fn source_file(name: &Ident) -> PathBuf {
-    let file = name.span().unwrap().local_file();
-    file.and_then(|file| std::path::absolute(file).ok()).unwrap_or_default()
-}
-
-fn describe(
-    folder: &Path,
-    manifest_folder: &Path,
-    name: &Ident,
-    kernel: &Kernel,
-    members: &[Member],
-) -> std::io::Result<()> {
-    std::fs::create_dir_all(folder)?;
-    members.iter().try_for_each(|member| {
-        let gpus = kernel.gpus.iter().map(|backend| backend.name());
-        let backends = kernel.cpu.then_some("cpu").into_iter().chain(gpus);
-        let description = Description {
-            name: name.to_string(),
-            scheme: member.name.clone(),
-            manifest_folder: manifest_folder.into(),
-            source: source_file(name),
-            signature: member.signature.clone(),
-            op: kernel.op,
-            backends: backends.map(String::from).collect(),
-            tiling: kernel.tiling.clone(),
-        };
-        let text = description.to_string();
-        std::fs::write(folder.join(format!("{:016x}", stable_hash(&text))), text)
-    })
 }

@@ -1,6 +1,7 @@
 //! The derives of nibblesmith. Use them through that crate.
 
 mod compiler;
+mod describe;
 mod epilogue;
 mod epilogue_gpu;
 mod kernel;
