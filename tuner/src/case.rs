@@ -193,9 +193,8 @@ impl<'a> Case<'a> {
             && (self.shape.n, self.shape.k, self.conv) == (other.shape.n, other.shape.k, other.conv)
     }
 
-    /// Refuses at once what would otherwise end in the system killing a process.
-    pub fn require_memory(&self, weight_mib: u64) -> Result<()> {
-        let [m, n, k] = self.shape.sizes().map(|size| size as u64);
+    /// About the size of one copy of its weights.
+    pub fn packed_bytes(&self) -> u64 {
         let panel_bytes = match self.set {
             Set::Cpu(_) => {
                 let blocks = self.shape.k.div_ceil(self.kernel.block());
@@ -203,7 +202,12 @@ impl<'a> Case<'a> {
             }
             Set::Gpu(..) => Layout::new(&self.kernel.signature).panel_bytes(self.shape.k),
         };
-        let packed = n.div_ceil(PANEL as u64) * panel_bytes;
+        self.shape.n.div_ceil(PANEL) as u64 * panel_bytes
+    }
+
+    /// Refuses at once what would otherwise end in the system killing a process.
+    pub fn require_memory(&self, weight_mib: u64) -> Result<()> {
+        let ([m, n, k], packed) = (self.shape.sizes().map(|size| size as u64), self.packed_bytes());
         // The activations count twice, for their prepared copy.
         let inputs = self.conv.map_or(m * k, |conv| conv.0.input_len() as u64);
         let tensors = inputs.saturating_mul(8).saturating_add(4 * m * n);

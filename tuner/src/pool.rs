@@ -1,6 +1,5 @@
 //! Gets code for the variants that a command wants, and checks it.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 
@@ -11,11 +10,12 @@ use nibblesmith_dsl::variant::Tile;
 
 use crate::candidate::{Candidate, Code, Failure, FailureKind};
 use crate::case::Case;
-use crate::compiler::{self, Compiler};
+use crate::compiler::Compiler;
 use crate::convolution::Convolution;
 use crate::gpu::{self, Check, Cubins, Gpu, KernelTrial, Trial};
 use crate::hardware::Set;
 use crate::kernel::Kernel;
+use crate::machine::clock;
 use crate::shape::Shape;
 use crate::size::Size;
 use crate::store::Store;
@@ -124,22 +124,66 @@ impl<'a> Pool<'a> {
         self.wanted.iter().filter_map(|variant| Some(variant.cpu()?.tile)).collect()
     }
 
-    fn fill(&mut self, compiler: &str, codes: BTreeMap<Tile, Result<Code, Failure>>) {
+    /// Adds the tile's wanted variants. `code` gets the tile's source.
+    fn add(
+        &mut self,
+        compiler: &str,
+        tile: Tile,
+        code: impl FnOnce(&str) -> Result<Code, Failure>,
+    ) {
         // The driver around the tiles is this program's own.
         let build = if cfg!(debug_assertions) { " (debug build)" } else { "" };
-        for (tile, code) in codes {
-            let source_hash = compiler::source_hash(&self.kernel.signature, tile);
-            let variants = self
-                .wanted
-                .iter()
-                .filter(|variant| variant.cpu().is_some_and(|it| it.tile == tile));
-            self.candidates.extend(variants.map(|&variant| Candidate {
-                variant,
-                source_hash: source_hash.clone(),
-                compiler: format!("{compiler}{build}"),
-                code: code.clone(),
-            }));
+        let source = nibblesmith_templates::library(&self.kernel.signature, &[tile]);
+        let (source_hash, code) = (format!("{:016x}", stable_hash(&source)), code(&source));
+        let variants =
+            self.wanted.iter().filter(|variant| variant.cpu().is_some_and(|it| it.tile == tile));
+        self.candidates.extend(variants.map(|&variant| Candidate {
+            variant,
+            source_hash: source_hash.clone(),
+            compiler: format!("{compiler}{build}"),
+            code: code.clone(),
+        }));
+    }
+
+    /// Lists the candidates of a case, and leaves compiling and checking them for later. Without a
+    /// compiler, a CPU's pool is filled already.
+    pub fn promise(
+        &mut self,
+        case: &Case,
+        variants: &[Variant],
+        compiler: Option<&Compiler>,
+    ) -> Result<()> {
+        let (signature, mut gpu_kernel) = (&self.kernel.signature, None);
+        for &variant in variants {
+            if self.candidates.iter().any(|candidate| candidate.variant == variant) {
+                continue;
+            }
+            clock::time_left()?;
+            match (variant, self.set, compiler) {
+                (Variant::Cpu(variant), _, Some(compiler)) => {
+                    self.add(compiler.version(), variant.tile, |source| {
+                        Ok(compiler.promise(signature, source))
+                    });
+                }
+                // It is checked near the first case that could run it.
+                (Variant::Gpu(variant), Set::Gpu(gpu, _), _) => {
+                    let k = case.shape.k.next_multiple_of(case.kernel.block());
+                    let trial = KernelTrial::new(
+                        signature,
+                        Check::Ragged,
+                        variant,
+                        Shape { k, ..case.shape },
+                    );
+                    let kernel =
+                        gpu_kernel.get_or_insert_with(|| gpu::kernel(signature, Lock::default()));
+                    let plan = trial.plan(kernel, &gpu.target)?;
+                    self.candidates.push(gpu_candidate(gpu, &trial, plan.source()));
+                    self.trials.insert(Variant::Gpu(variant), trial);
+                }
+                _ => {}
+            }
         }
+        Ok(())
     }
 }
 
@@ -152,14 +196,19 @@ pub fn fill(pools: &mut [Pool], compiler: Option<&Compiler>) -> Result<()> {
     });
     let mut codes = compiler.compile(&tiles.collect::<Vec<_>>())?.into_iter();
     for pool in pools {
-        pool.fill(compiler.version(), pool.tiles().into_iter().zip(&mut codes).collect());
+        for (tile, code) in pool.tiles().into_iter().zip(&mut codes) {
+            pool.add(compiler.version(), tile, |_| code);
+        }
     }
     Ok(())
 }
 
 fn fill_from_menu(pool: &mut Pool) -> Result<()> {
-    let tiles = pool.tiles().into_iter().filter(|tile| pool.has_on_menu(*tile));
-    pool.fill("menu", tiles.map(|tile| (tile, Ok(Code::Menu))).collect());
+    for tile in pool.tiles() {
+        if pool.has_on_menu(tile) {
+            pool.add("menu", tile, |_| Ok(Code::Menu));
+        }
+    }
     let name = pool.kernel.title();
     ensure!(
         !pool.candidates.is_empty(),
@@ -195,38 +244,6 @@ pub fn check(pools: &mut [Pool], threads: &[usize], store: &mut Store) -> Result
     Ok(())
 }
 
-/// Lists the wanted variants, and leaves compiling and checking them for later.
-pub fn promise(pools: &mut [Pool], compiler: Option<&Compiler>) -> Result<()> {
-    let Some(compiler) = compiler else { return fill(pools, None) };
-    for pool in pools {
-        let promised = |tile| (tile, Ok(compiler.promise(&pool.kernel.signature, tile)));
-        pool.fill(compiler.version(), pool.tiles().into_iter().map(promised).collect());
-    }
-    Ok(())
-}
-
-/// [`promise`] for a GPU. A variant is checked near the first case that could run it.
-pub fn promise_on(gpu: &Gpu, wanted: &[(&Case, Vec<Variant>)], pools: &mut [Pool]) -> Result<()> {
-    for pool in pools {
-        let signature = &pool.kernel.signature;
-        let kernel = gpu::kernel(signature, Lock::default());
-        for (case, variants) in Vec::from_iter(wanted.iter().filter(|(case, _)| pool.serves(case)))
-        {
-            for variant in variants.iter().filter_map(|variant| variant.gpu()) {
-                if let Entry::Vacant(place) = pool.trials.entry(Variant::Gpu(variant)) {
-                    let k = case.shape.k.next_multiple_of(case.kernel.block());
-                    let shape = Shape { k, ..case.shape };
-                    let trial = KernelTrial::new(signature, Check::Ragged, variant, shape);
-                    let plan = trial.plan(&kernel, &gpu.target)?;
-                    pool.candidates.push(gpu_candidate(gpu, &trial, plan.source()));
-                    place.insert(trial);
-                }
-            }
-        }
-    }
-    Ok(())
-}
-
 /// [`fill`] and [`check`] for a GPU.
 pub fn fill_and_check_on(
     gpu: &Gpu,
@@ -235,7 +252,10 @@ pub fn fill_and_check_on(
     pools: &mut [Pool],
     store: &mut Store,
 ) -> Result<()> {
-    promise_on(gpu, wanted, pools)?;
+    for (case, variants) in wanted {
+        let pool = pools.iter_mut().find(|pool| pool.serves(case));
+        pool.expect("the pools cover the cases").promise(case, variants, None)?;
+    }
     let (mut trials, mut owners) = (Vec::new(), Vec::new());
     for (index, pool) in pools.iter().enumerate() {
         for (variant, trial) in &pool.trials {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use crate::case::Case;
+use crate::case::{Case, Finding};
 use crate::machine;
 use crate::pool::Pool;
 use crate::search::hints::{self, Precedent, Setting};
@@ -15,6 +15,7 @@ use crate::shape::Shape;
 use crate::statistics::Summary;
 use crate::store::Store;
 use crate::variant::Variant;
+use crate::worker::{Footprint, copies_to_fill};
 
 /// The cases whose times can stand for those of case `?1`.
 const TWINS: &str = "
@@ -75,6 +76,73 @@ impl Reuse {
     fn admits(self, busy_percent: Option<f64>) -> bool {
         self == Self::All || self == Self::Quiet && !machine::is_busy(busy_percent)
     }
+}
+
+/// Whether some times of this case's problem come from a busy machine.
+pub fn has_busy_times(store: &mut Store, case_id: &str) -> Result<bool> {
+    let sql =
+        format!("{TWINS} SELECT max(busy_percent) FROM twins JOIN measurements USING (case_id)");
+    let rows = store.rows_about(case_id, sql)?;
+    Ok(rows.iter().any(|row| machine::is_busy(row.get(0))))
+}
+
+/// The last result of each case, a quiet one if there is one. It needs no weights and no code, and
+/// so cannot tell if either has changed: it is good for planning and for showing, not for locking.
+pub fn earlier<'a>(
+    store: &mut Store,
+    cases: &'a [Case<'a>],
+    weight_mib: u64,
+) -> Result<Vec<Option<Finding<'a>>>> {
+    let sql = "
+        SELECT cases.*, winners.*, samples, best_us, spread_us
+        FROM runs AS new JOIN runs AS old USING (release, microarchitecture, device, command)
+        JOIN cases ON run_id = old.id JOIN winners ON winners.case_id = cases.id
+        JOIN measurements USING (case_id, variant)
+        WHERE new.id = ?1 AND old.shard IS new.shard AND phase != 'heat' AND winners.median_us > 0
+        ORDER BY old.started_at";
+    let (run_id, mut results) = (store.run_id().to_owned(), BTreeMap::new());
+    for row in store.rows_about(&run_id, sql.into())? {
+        let [packed_bytes, copies, repeat] =
+            ["packed_bytes", "copies", "repeat"].map(|it| count(&row, it));
+        let footprint = Footprint { packed_bytes: packed_bytes?, copies: copies?, repeat: repeat? };
+        if footprint.copies as u64 != copies_to_fill(weight_mib, footprint.packed_bytes as u64) {
+            continue;
+        }
+        let names = ["fingerprint", "scheme", "kernel", "isa", "conv", "tensor"];
+        let key = (
+            names.map(|name| row.get::<Option<String>, _>(name)),
+            ["m", "n", "k", "threads"].map(|name| row.get::<i64, _>(name)),
+        );
+        let is_busy = |row: &SqliteRow| machine::is_busy(row.get("busy_percent"));
+        if !is_busy(&row) || results.get(&key).is_none_or(|(last, _)| is_busy(last)) {
+            results.insert(key, (row, footprint));
+        }
+    }
+    let finding = |case: &'a Case<'a>| {
+        let Case { kernel, shape: Shape { m, n, k }, threads, .. } = *case;
+        let names = [
+            Some(kernel.fingerprint()),
+            Some(kernel.scheme.clone()),
+            kernel.struct_names(),
+            Some(case.set.name()),
+            case.conv.map(String::from),
+            case.tensor.as_ref().map(|tensor| tensor.layer.name().into()),
+        ];
+        let key = (names, [m, n, k, threads].map(|size| size as i64));
+        let Some((row, footprint)) = results.get(&key) else { return Ok(None) };
+        let Some(variant) = variant(row)? else { return Ok(None) };
+        Ok(Some(Finding {
+            case,
+            case_id: row.try_get("case_id")?,
+            footprint: *footprint,
+            variant,
+            time: summary(row)?,
+            default_us: row.try_get("default_us")?,
+            untimed: 0,
+            busy_percent: row.try_get("busy_percent")?,
+        }))
+    };
+    cases.iter().map(finding).collect()
 }
 
 /// `candidates` work, and the first is the baseline. Also returns how busy the machine was in the
@@ -143,12 +211,7 @@ fn laps(store: &mut Store, case_id: &str, pool: &Pool, candidates: &[Variant]) -
             started_at: row.try_get("started_at")?,
             is_heat: row.try_get::<&str, _>("phase")? == "heat",
             variant: candidate.variant,
-            time: Summary {
-                samples: count(&row, "samples")?,
-                median: row.try_get("median_us")?,
-                best: row.try_get("best_us")?,
-                spread: row.try_get("spread_us")?,
-            },
+            time: summary(&row)?,
             relative: row.try_get("relative")?,
             busy_percent: row.try_get("busy_percent")?,
         });
@@ -210,6 +273,15 @@ fn precedents(store: &mut Store, case_id: &str) -> Result<Vec<Precedent>> {
 /// `None` for one of another release.
 fn variant(row: &SqliteRow) -> Result<Option<Variant>> {
     Ok(row.try_get::<&str, _>("variant")?.parse().ok())
+}
+
+fn summary(row: &SqliteRow) -> Result<Summary> {
+    Ok(Summary {
+        samples: count(row, "samples")?,
+        median: row.try_get("median_us")?,
+        best: row.try_get("best_us")?,
+        spread: row.try_get("spread_us")?,
+    })
 }
 
 fn count(row: &SqliteRow, column: &str) -> Result<usize> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 
+use crate::budget::plan::Costs;
 use crate::candidate::Failure;
 use crate::case::{Case, Finding};
 use crate::cli::Searching;
@@ -33,6 +34,7 @@ pub struct Session<'a, 's> {
     /// `None` on a real GPU, whose times leave the host out.
     meter: Option<LoadMeter>,
     has_warned: bool,
+    last_costs: Costs,
     spent: Duration,
     bar: ProgressBar,
 }
@@ -63,6 +65,7 @@ impl<'a, 's> Session<'a, 's> {
             loaded: None,
             meter: on_host.then(LoadMeter::new),
             has_warned: false,
+            last_costs: Costs::default(),
             spent: Duration::ZERO,
             bar,
         }
@@ -76,6 +79,19 @@ impl<'a, 's> Session<'a, 's> {
     /// The time spent measuring so far.
     pub fn spent(&self) -> Duration {
         self.spent
+    }
+
+    /// What the last case's weights took, and the slowest of its candidates to get ready.
+    pub fn last_costs(&self) -> Costs {
+        self.last_costs
+    }
+
+    pub fn weight_mib(&self) -> u64 {
+        self.weight_mib
+    }
+
+    pub fn has_rustc(&self) -> bool {
+        self.supply.as_ref().is_some_and(|supply| supply.compiler.is_some())
     }
 
     /// Runs `print` with the progress bar out of its way.
@@ -93,9 +109,10 @@ impl<'a, 's> Session<'a, 's> {
         allowance: Duration,
     ) -> Result<Option<Finding<'a>>> {
         let found = self.measure(case, candidates, |recorder, working| {
+            let has_busy_times = recall::has_busy_times(recorder.store, recorder.case_id)?;
             let reuse = match fresh {
                 true => Reuse::None,
-                false if machine::is_busy(recorder.recent_load()) => Reuse::All,
+                false if has_busy_times && machine::is_busy(recorder.recent_load()) => Reuse::All,
                 false => Reuse::Quiet,
             };
             let Recorder { store, case_id, pool, .. } = recorder;
@@ -137,16 +154,22 @@ impl<'a, 's> Session<'a, 's> {
             case.threads
         ));
         let start = clock::now();
+        self.last_costs = Costs::default();
         self.load(case)?;
         let (_, worker, footprint) = self.loaded.as_mut().expect("it was just loaded");
         let footprint = *footprint;
         let case_id = self.store.add_case(case, footprint)?;
         let pool = self.pools.iter_mut().find(|pool| pool.serves(case));
+        let pool = pool.expect("the pools cover the cases");
+        if let Some(supply) = &self.supply {
+            pool.promise(case, variants, supply.compiler.as_ref())?;
+        }
         let mut recorder = Recorder {
             case,
             case_id: &case_id,
             worker,
-            pool: pool.expect("the pools cover the cases"),
+            pool,
+            longest_preparation: &mut self.last_costs.preparing,
             store: self.store,
             supply: self.supply.as_mut(),
             meter: self.meter.as_mut(),
@@ -175,7 +198,11 @@ impl<'a, 's> Session<'a, 's> {
                     recorder.store.commit_drafts()?;
                     recorder.next_stage();
                 }
-                outcome => break Some((baseline, outcome?)),
+                Err(error) => {
+                    self.spent += recorder.spent;
+                    return Err(error);
+                }
+                Ok(outcome) => break Some((baseline, outcome)),
             }
         };
         self.spent += recorder.spent;
@@ -217,7 +244,9 @@ impl<'a, 's> Session<'a, 's> {
             (None, Set::Cpu(isa)) => Worker::for_cpu(isa),
             (None, Set::Gpu(gpu, _)) => Worker::for_gpu(gpu, self.cubins.as_ref()),
         };
+        let start = clock::now();
         let footprint = worker.load_weights(setup)?;
+        self.last_costs.loading = (clock::now() - start).as_secs_f64();
         self.loaded = Some((case, worker, footprint));
         Ok(())
     }
@@ -231,6 +260,8 @@ struct Recorder<'a, 'r> {
     pool: &'r mut Pool<'a>,
     store: &'r mut Store,
     supply: Option<&'r mut Supply<'a>>,
+    /// In seconds.
+    longest_preparation: &'r mut f64,
     meter: Option<&'r mut LoadMeter>,
     /// The meter's percentage at each sample, and where those of this stage start.
     loads: Vec<f64>,
@@ -316,11 +347,14 @@ impl Stopwatch for Recorder<'_, '_> {
         let is_ready = self.is_ready(variant);
         let Some(supply) = self.supply.as_mut().filter(|_| !is_ready) else { return Ok(()) };
         self.meter.iter_mut().for_each(|meter| meter.discard_window());
+        let start = clock::now();
         if let Err(error) = supply.prepare(self.case, self.pool, variant, next) {
             let failure: Failure = error.downcast()?;
             self.pool.disqualify(self.store, None, variant, failure.clone())?;
             return Err(failure.into());
         }
+        *self.longest_preparation =
+            self.longest_preparation.max((clock::now() - start).as_secs_f64());
         self.pool.passed.insert(variant);
         Ok(())
     }

@@ -223,9 +223,9 @@ impl Store {
         self.commit([statement.bind(shard).bind(usual_sizes).bind(self.run_id.clone())])
     }
 
-    /// The rows of a query whose one parameter is a case's id.
-    pub fn rows_about(&mut self, case_id: &str, sql: String) -> Result<Vec<SqliteRow>> {
-        let query = sqlx::query(AssertSqlSafe(sql)).bind(case_id);
+    /// The rows of a query whose one parameter is the id of a case or a run.
+    pub fn rows_about(&mut self, id: &str, sql: String) -> Result<Vec<SqliteRow>> {
+        let query = sqlx::query(AssertSqlSafe(sql)).bind(id);
         let rows = self.runtime.block_on(query.fetch_all(&mut self.connection));
         rows.map_err(plain).with_context(|| trouble(&self.path))
     }

@@ -14,7 +14,7 @@ use crate::variant::Variant;
 use crate::worker::Worker;
 
 pub struct Supply<'a> {
-    compiler: Option<Compiler>,
+    pub compiler: Option<Compiler>,
     cubins: Option<Cubins>,
     threads: Vec<usize>,
     /// The worker that checks, and a case that it serves.

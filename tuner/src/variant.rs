@@ -19,10 +19,6 @@ impl Variant {
         if let Self::Cpu(variant) = self { Some(variant) } else { None }
     }
 
-    pub fn gpu(self) -> Option<gpu::Variant> {
-        if let Self::Gpu(variant) = self { Some(variant) } else { None }
-    }
-
     /// Names what is compiled. Variants that differ only in how they are called share it.
     pub fn tile(self) -> String {
         match self {

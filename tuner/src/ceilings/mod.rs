@@ -11,15 +11,18 @@ use crate::case::Case;
 use crate::cli::distinct;
 use crate::gpu::{Cubins, Gpu};
 use crate::hardware::Set;
+use crate::machine::clock;
 use crate::store::Store;
 use crate::worker::Worker;
 use crate::{console, machine};
 
 /// With less to read, a thread's pass is too short to time.
 const MIN_MIB_A_THREAD: u64 = 16;
+/// How fast a slow machine gets through filling a buffer and reading it in every way.
+const BYTES_A_SECOND: f64 = 5e8;
 
 /// Stores the CPU's ceilings for each setting of `cases`. Memory is no limit to one hot copy of
-/// the weights, so with a `weight_mib` of 0 it is not measured.
+/// the weights, so with a `weight_mib` of 0 it is not measured. Nor is what would pass the deadline.
 pub fn measure_cpu(store: &mut Store, cases: &[Case], weight_mib: u64) -> Result<()> {
     let (sets, counts) = (
         distinct(cases.iter().map(|case| case.set)),
@@ -27,7 +30,7 @@ pub fn measure_cpu(store: &mut Store, cases: &[Case], weight_mib: u64) -> Result
     );
     for threads in counts {
         let read = (weight_mib > 0).then(|| read_bandwidth(threads)).flatten();
-        for &set in &sets {
+        for &set in sets.iter().take_while(|_| clock::time_left().is_ok()) {
             let ceilings = peaks(set, threads).into_iter().chain(read.map(|read| ("read", read)));
             store.add_ceilings(&set.name(), threads, ceilings)?;
         }
@@ -53,6 +56,9 @@ pub fn measure_gpu(
 fn read_bandwidth(threads: usize) -> Option<f64> {
     let wanted = machine::uncached_weight_mib().max(MIN_MIB_A_THREAD * threads as u64) << 20;
     let bytes = wanted.min(machine::memory().map_or(u64::MAX, |all| all / 4));
+    if clock::time_left().ok()?.as_secs_f64() < bytes as f64 / BYTES_A_SECOND {
+        return None;
+    }
     let warn = |error: &_| {
         console::note(format_args!("warning: cannot measure the memory's bandwidth: {error}"))
     };

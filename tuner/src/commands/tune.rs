@@ -1,38 +1,46 @@
 //! `nibblesmith tune`.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::path::Path;
 use std::time::Duration;
+use std::{env, fs, ptr};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::budget::Budget;
 use crate::case::{Case, Finding, to_nanosecond};
 use crate::catalog::{Catalog, Modes};
-use crate::cli::{Tune, distinct};
+use crate::cli::{Searching, Tune, distinct};
 use crate::compiler::Compiler;
 use crate::hardware::Hardware;
-use crate::machine::clock;
+use crate::machine::clock::{self, OutOfTime};
 use crate::model::{Checkpoint, Model};
 use crate::pool::{self, Pool};
 use crate::project::Project;
 use crate::search::Strategy;
 use crate::search::incumbent::{Incumbent, Refusal};
+use crate::search::schedule::{self, State, Task};
 use crate::session::Session;
 use crate::shard::Shard;
 use crate::supply::Supply;
 use crate::variant::Variant;
-use crate::{ceilings, console, lock_file, machine, report};
+use crate::{ceilings, console, lock_file, machine, recall, report};
 
 /// The interquartile range, as a part of the median, beyond which a time is doubtful.
 const UNSTEADY: f64 = 0.1;
-/// A run that takes more than this times its budget says why.
-const OVERRUN: f64 = 1.1;
+/// The part of the budget that the roofline's ceilings may take.
+const CEILINGS: f64 = 0.05;
+/// The most of the budget that is kept back for the plots.
+const PLOTS: f64 = 0.05;
+/// By this part of the budget a search may be late, before it is given up.
+const GRACE: f64 = 0.04;
+/// Nothing starts that would end after this many budgets.
+const LIMIT: f64 = 1.08;
 
 pub fn run(arguments: &Tune) -> Result<()> {
     let mut start = clock::now();
     let Tune { selection, running, .. } = arguments;
-    let shard = arguments.searching.shard;
+    let searching @ Searching { shard, .. } = arguments.searching;
     let hardware = Hardware::open_for_timing(selection)?;
     let (sets, threads) = (hardware.sets(selection)?, hardware.threads(&running.threads)?);
     let uncached = || {
@@ -68,73 +76,113 @@ pub fn run(arguments: &Tune) -> Result<()> {
     let mut store = project.store(running.db.as_deref(), "tune", &hardware)?;
     store.set_scope(shard, model.is_none() && !selection.has_sizes())?;
 
-    let incumbent =
-        |case: &Case| Incumbent::of(case, hardware.device(), &locks[&case.kernel.lock_path]);
-    let incumbents: Vec<_> = cases.iter().map(incumbent).collect::<Result<_>>()?;
-    let wanted =
-        cases.iter().zip(&incumbents).map(|(case, it)| (case, candidates(case, shard, *it)));
-    let wanted = Vec::from_iter(wanted);
+    let mut tasks = Vec::new();
+    for (case, earlier) in cases.iter().zip(recall::earlier(&mut store, &cases, weight_mib)?) {
+        let incumbent = Incumbent::of(case, hardware.device(), &locks[&case.kernel.lock_path])?;
+        let candidates = candidates(case, shard, incumbent);
+        let earlier = earlier.filter(|_| !searching.fresh);
+        tasks.push(Task { case, candidates, incumbent, earlier, state: State::Waiting });
+    }
+    let wanted = Vec::from_iter(tasks.iter().map(|task| (task.case, task.candidates.clone())));
     let (mut pools, mut cubins, mut compiler) = (Pool::covering(&wanted), None, None);
     // It needs every candidate whatever that takes, and all at once is the quickest way.
-    let is_exhaustive = arguments.searching.strategy == Strategy::Exhaustive;
+    let is_exhaustive = searching.strategy == Strategy::Exhaustive;
+    let has_deadline = !is_exhaustive && env::var_os("NIBBLESMITH_TEST_NO_DEADLINE").is_none();
+    let deadline = |from: Duration, part: f64| match has_deadline {
+        true => from + arguments.budget.mul_f64(part),
+        false => Duration::MAX,
+    };
     if let Some(gpu) = hardware.gpu() {
         cubins = project.cubins(gpu)?;
         if is_exhaustive {
             pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
-        } else {
-            pool::promise_on(gpu, &wanted, &mut pools)?;
         }
+        let measure = || ceilings::measure_gpu(&mut store, &cases, gpu, cubins.as_ref());
         // Only a plot needs it, so tuning goes on without.
         if !gpu.software
-            && let Err(error) = ceilings::measure_gpu(&mut store, &cases, gpu, cubins.as_ref())
+            && let Err(error) = clock::until(deadline(clock::now(), CEILINGS), measure)
+            && !error.is::<OutOfTime>()
         {
             console::note(format_args!("warning: the roofline gets no bandwidth: {error:#}"));
         }
     } else {
         compiler = project.compiler()?;
-        if is_exhaustive {
+        if is_exhaustive || compiler.is_none() {
             pool::fill(&mut pools, compiler.as_ref())?;
-            pool::check(&mut pools, &threads, &mut store)?;
-        } else {
-            pool::promise(&mut pools, compiler.as_ref())?;
         }
-        ceilings::measure_cpu(&mut store, &cases, weight_mib)?;
+        if is_exhaustive {
+            pool::check(&mut pools, &threads, &mut store)?;
+        }
+        let measure = || ceilings::measure_cpu(&mut store, &cases, weight_mib);
+        clock::until(deadline(clock::now(), CEILINGS), measure)?;
     }
+
+    let for_plots = time_to_plot(store.path()).min(arguments.budget.mul_f64(PLOTS));
+    let end = start + arguments.budget - for_plots;
     let supply = (!is_exhaustive).then(|| Supply::new(compiler, cubins.clone(), &threads));
-    let session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget)
+    let mut session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget)
         .supplied_by(supply);
     let budget = Budget::new(arguments.budget, &cases, model.as_ref());
-    let findings = search(session, &wanted, &incumbents, &budget, start, arguments)?;
+    if has_deadline {
+        let search = || schedule::run_until(&mut session, &mut tasks, &budget, searching, end);
+        clock::until(deadline(end, GRACE), search)?;
+    } else {
+        let used =
+            |session: &Session| if is_exhaustive { session.spent() } else { clock::now() - start };
+        schedule::run_all(&mut session, &mut tasks, &budget, searching, used)?;
+    }
+    let measured = session.spent();
+    drop(session);
+    store.commit_drafts()?;
     for failure in pools.iter().flat_map(Pool::failures) {
         console::note(format_args!("warning: {failure}"));
     }
 
-    // Files first, so that a closed pipe loses nothing.
-    if !findings.is_empty() {
-        // A shard's winner is only the best of its part.
-        let accepted = match shard {
-            Some(_) => Vec::new(),
-            None => accepted(&findings, &cases, &incumbents, &pools),
-        };
-        let mut written = match accepted.is_empty() {
-            true => Vec::new(),
-            false => lock_file::publish(&project, &catalog, hardware.device(), &accepted)?,
-        };
-        let plots = report::draw_run(store.path(), store.run_id(), &plot_folder)?;
-        written.push(store.path());
-        for path in written.into_iter().chain(plots.iter().map(AsRef::as_ref)) {
-            console::note(format_args!("wrote {}", project.shorten(path).display()));
+    // Files first, so that a closed pipe loses nothing. A shard's winner is only the best of its part.
+    let accepted = if shard.is_some() { Vec::new() } else { accepted(&tasks, &pools) };
+    let wrote =
+        |path: &Path| console::note(format_args!("wrote {}", project.shorten(path).display()));
+    if !accepted.is_empty() {
+        for path in lock_file::publish(&project, &catalog, hardware.device(), &accepted)? {
+            wrote(path);
         }
-        let is_locked = |finding: &Finding| {
-            let is_incumbent = incumbent_of(finding, &cases, &incumbents)
-                .is_some_and(|incumbent| incumbent.variant == finding.variant);
-            is_incumbent || accepted.iter().any(|it| it.case_id == finding.case_id)
-        };
-        print(&hardware, &findings, is_locked, running.json)?;
     }
-    let lost = cases.len() - findings.len();
+    if tasks.iter().any(|task| task.finding().is_some()) {
+        wrote(store.path());
+        if clock::now() + time_to_plot(store.path()) < deadline(start, LIMIT) {
+            report::draw_run(store.path(), store.run_id(), &plot_folder)?
+                .iter()
+                .for_each(|path| wrote(path));
+        } else {
+            console::note(
+                "note: the budget left no time for plots; `nibblesmith report` draws them",
+            );
+        }
+    }
+    console::note(format_args!(
+        "took {:.1?} on a budget of {:?}, and measured for {measured:.1?}",
+        clock::now() - start,
+        arguments.budget
+    ));
+    let results = Vec::from_iter(tasks.iter().filter_map(Task::result).cloned());
+    if !results.is_empty() {
+        remark(&tasks, &results, shard.is_some());
+        let is_locked = |finding: &Finding| {
+            let is_kept = |task: &Task| {
+                ptr::eq(task.case, finding.case) && task.is_incumbent(finding.variant)
+            };
+            accepted.iter().any(|it| it.case_id == finding.case_id) || tasks.iter().any(is_kept)
+        };
+        print(&hardware, &results, is_locked, running.json)?;
+    }
+    let lost = tasks.iter().filter(|task| matches!(task.state, State::Failed)).count();
     ensure!(lost == 0, "every candidate failed in {lost} of {} cases", cases.len());
-    model.as_ref().map_or(Ok(()), |model| model.summarize(&findings, running.json))
+    ensure!(
+        !results.is_empty(),
+        "the budget of {:?} was too short to time any case; give a larger --budget",
+        arguments.budget
+    );
+    model.as_ref().map_or(Ok(()), |model| model.summarize(&results, running.json))
 }
 
 /// The variants to compile and time, the default first.
@@ -149,28 +197,25 @@ fn candidates(case: &Case, shard: Option<Shard>, incumbent: Option<Incumbent>) -
     distinct(all)
 }
 
-fn incumbent_of(
-    finding: &Finding,
-    cases: &[Case],
-    incumbents: &[Option<Incumbent>],
-) -> Option<Incumbent> {
-    incumbents[cases.iter().position(|case| std::ptr::eq(case, finding.case))?]
+/// The plots are drawn from a checked copy of the whole database.
+fn time_to_plot(database: &Path) -> Duration {
+    let bytes = fs::metadata(database).map_or(0, |file| file.len());
+    Duration::from_secs_f64(0.05 + bytes as f64 / 1e7)
 }
 
 /// The findings that go into the lock file. Notes count the others.
-fn accepted<'a>(
-    findings: &[Finding<'a>],
-    cases: &[Case],
-    incumbents: &[Option<Incumbent>],
-    pools: &[Pool],
-) -> Vec<Finding<'a>> {
+fn accepted<'a>(tasks: &[Task<'a>], pools: &[Pool]) -> Vec<Finding<'a>> {
     let (mut accepted, mut refusals) = (Vec::new(), Vec::new());
-    for finding in findings {
-        let pool = pools.iter().find(|pool| pool.serves(finding.case));
-        let incumbent = incumbent_of(finding, cases, incumbents);
-        match incumbent.zip(pool).and_then(|(incumbent, pool)| incumbent.refuses(finding, pool)) {
+    for task in tasks {
+        let Some(finding) = task.finding() else { continue };
+        let pool = pools.iter().find(|pool| pool.serves(task.case));
+        match task
+            .incumbent
+            .zip(pool)
+            .and_then(|(incumbent, pool)| incumbent.refuses(finding, pool))
+        {
             None => accepted.push(finding.clone()),
-            Some(_) if incumbent.is_some_and(|it| it.variant == finding.variant) => {}
+            Some(_) if task.is_incumbent(finding.variant) => {}
             Some(refusal) => refusals.push(refusal),
         }
     }
@@ -188,54 +233,44 @@ fn accepted<'a>(
     accepted
 }
 
-fn search<'a>(
-    mut session: Session<'a, '_>,
-    wanted: &[(&'a Case<'a>, Vec<Variant>)],
-    incumbents: &[Option<Incumbent>],
-    budget: &Budget,
-    start: Duration,
-    arguments: &Tune,
-) -> Result<Vec<Finding<'a>>> {
-    let is_exhaustive = arguments.searching.strategy == Strategy::Exhaustive;
-    let (mut findings, mut recalled) = (Vec::new(), 0);
-    for (index, (case, candidates)) in wanted.iter().enumerate() {
-        let spent = session.spent();
-        let allowance =
-            budget.allowance(index, if is_exhaustive { spent } else { clock::now() - start });
-        let incumbent = incumbents[index].map(|incumbent| incumbent.variant);
-        let finding = session.tune(case, candidates, incumbent, arguments.searching, allowance)?;
-        recalled += usize::from(finding.is_some() && session.spent() == spent);
-        findings.extend(finding);
-    }
-    let (spent, total) = (session.spent(), arguments.budget);
-    drop(session);
-    let taken = clock::now() - start;
-    console::note(format_args!(
-        "took {taken:.1?} on a budget of {total:?}, and measured for {spent:.1?}"
-    ));
-    if !is_exhaustive && taken > total.mul_f64(OVERRUN) {
-        console::note(
-            "note: the budget was too short: each problem needs its weights packed, and its \
-             default and one other candidate compiled, checked and timed",
-        );
-    }
+/// Says what another run would add or mend.
+fn remark(tasks: &[Task], results: &[Finding], is_shard: bool) {
+    let all = tasks.len();
+    let recalled = tasks
+        .iter()
+        .filter(|task| task.result().is_some() && !matches!(task.state, State::Timed(_)))
+        .count();
     if recalled > 0 {
         console::note(format_args!(
-            "note: the database had {recalled} of {} results; --fresh times them again",
-            wanted.len()
+            "note: the database had {recalled} of {all} results; --fresh times them again"
         ));
     }
-    let is_unsteady = |finding: &&Finding| finding.time.spread > UNSTEADY * finding.time.median;
-    let unsteady = findings.iter().filter(is_unsteady).count();
+    let unsteady = results.iter().filter(|it| it.time.spread > UNSTEADY * it.time.median).count();
     if unsteady > 0 {
         console::note(format_args!(
             "warning: the samples of {unsteady} of {} results spread by more than {}%; \
              tune with --fresh when the machine is quiet",
-            findings.len(),
+            results.len(),
             100.0 * UNSTEADY
         ));
     }
-    Ok(findings)
+    let is_missed = |task: &&Task| matches!(task.state, State::Waiting) && task.earlier.is_none();
+    let missed = tasks.iter().filter(is_missed);
+    let (lacking, missed) =
+        (missed.clone().filter(|task| task.lacks_entry()).count(), missed.count());
+    if missed > 0 {
+        let entries = match lacking > 0 && !is_shard {
+            true => format!(", and `tune --check` names the {lacking} that have no entry"),
+            false => String::new(),
+        };
+        console::note(format_args!(
+            "note: {missed} of {all} cases were not timed; the same command goes on with them{entries}"
+        ));
+    }
+    let untimed: usize = results.iter().map(|finding| finding.untimed).sum();
+    if untimed > 0 {
+        console::note(format_args!("note: later runs would time up to {untimed} more candidates"));
+    }
 }
 
 fn print(
@@ -244,12 +279,6 @@ fn print(
     is_locked: impl Fn(&Finding) -> bool,
     json: bool,
 ) -> Result<()> {
-    let untimed: usize = findings.iter().map(|finding| finding.untimed).sum();
-    if untimed > 0 {
-        console::note(format_args!(
-            "note: running this again would time up to {untimed} more candidates"
-        ));
-    }
     if json {
         return findings.iter().try_for_each(|finding| {
             let mut line = finding.line(is_locked(finding) && finding.case.has_variants());

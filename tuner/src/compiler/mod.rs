@@ -4,9 +4,11 @@ pub mod cache;
 
 use std::env::consts::DLL_EXTENSION;
 use std::ffi::OsString;
-use std::fs;
+use std::fs::{self, File};
 use std::path::{self, Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nibblesmith_dsl::signature::Signature;
@@ -16,6 +18,7 @@ use rayon::prelude::*;
 
 use crate::candidate::{Code, Failure, FailureKind};
 use crate::console;
+use crate::machine::clock;
 
 /// Tiles in a library: enough to share the cost of linking, few enough to keep all cores busy.
 const BATCH: usize = 4;
@@ -68,10 +71,9 @@ impl Compiler {
             .concat())
     }
 
-    /// Where [`Self::compile_one`] puts the tile.
-    pub fn promise(&self, signature: &Signature, tile: Tile) -> Code {
-        let source = nibblesmith_templates::library(signature, &[tile]);
-        Code::Library(self.cache.join(self.file_name(signature, &source)).into())
+    /// Where [`Self::compile_one`] puts the tile with this source.
+    pub fn promise(&self, signature: &Signature, source: &str) -> Code {
+        Code::Library(self.cache.join(self.file_name(signature, source)).into())
     }
 
     /// An error that is a [`Failure`] is the tile's.
@@ -112,10 +114,13 @@ impl Compiler {
             } else {
                 rustc.arg(&input).arg("-o").arg(&built);
             }
-            let output = rustc.args(FLAGS.split(' ')).output()?;
-            if !output.status.success() {
-                let errors = String::from_utf8_lossy(&output.stderr);
-                let detail = format!("{errors}rustc ended with {}", output.status);
+            let log = scratch.path().join("errors.txt");
+            rustc.args(FLAGS.split(' ')).stdin(Stdio::null()).stdout(Stdio::null());
+            let status = finish(rustc.stderr(File::create(&log)?).spawn()?)?;
+            if !status.success() {
+                let errors = fs::read(log)?;
+                let detail =
+                    format!("{}rustc ended with {status}", String::from_utf8_lossy(&errors));
                 return Ok(Err(FailureKind::Compile.because(detail)));
             }
             cache::write(&library, &fs::read(built)?)?;
@@ -124,6 +129,18 @@ impl Compiler {
     }
 }
 
-pub fn source_hash(signature: &Signature, tile: Tile) -> String {
-    format!("{:016x}", stable_hash(&nibblesmith_templates::library(signature, &[tile])))
+/// Waits for the process, but ends it at the deadline.
+fn finish(mut child: Child) -> Result<ExitStatus> {
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        if let Err(late) = clock::time_left() {
+            // These fail only if it is already gone.
+            let _ = child.kill();
+            let _ = child.wait();
+            return Err(late.into());
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
 }

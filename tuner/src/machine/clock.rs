@@ -1,8 +1,9 @@
 //! A clock that stands still while the tuner is stopped, as by Ctrl-Z, or the machine sleeps.
 //!
 //! No system has such a clock. So a thread looks at the time often, and a long gap between two
-//! looks is a pause.
+//! looks is a pause. The clock also holds the deadline, which every long wait observes.
 
+use std::fmt::{self, Display};
 use std::sync::{LazyLock, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,6 +23,12 @@ static CLOCK: LazyLock<Mutex<(Instant, Reading)>> = LazyLock::new(|| {
     Mutex::new((Instant::now(), Reading::default()))
 });
 
+static DEADLINE: Mutex<Duration> = Mutex::new(Duration::MAX);
+
+/// A step was given up at the deadline. It is nobody's fault.
+#[derive(Debug)]
+pub struct OutOfTime;
+
 #[derive(Clone, Copy, Default)]
 struct Reading {
     awake: Duration,
@@ -37,6 +44,27 @@ pub fn now() -> Duration {
 pub fn pauses() -> u64 {
     read().pauses
 }
+
+/// Runs `work`, whose steps fail with [`OutOfTime`] once [`now`] has reached `deadline`.
+pub fn until<T>(deadline: Duration, work: impl FnOnce() -> T) -> T {
+    let swap = |new| std::mem::replace(&mut *DEADLINE.lock().expect("nothing panics with it"), new);
+    let outer = swap(deadline);
+    let value = work();
+    swap(outer);
+    value
+}
+
+pub fn time_left() -> Result<Duration, OutOfTime> {
+    DEADLINE.lock().expect("nothing panics with it").checked_sub(now()).ok_or(OutOfTime)
+}
+
+impl Display for OutOfTime {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the budget is spent")
+    }
+}
+
+impl std::error::Error for OutOfTime {}
 
 fn read() -> Reading {
     let (last_look, reading) = &mut *CLOCK.lock().expect("nothing panics with it");

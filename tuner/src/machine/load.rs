@@ -71,10 +71,11 @@ impl LoadMeter {
         self.assumed.or(self.latest.map(|(_, percent)| percent))
     }
 
-    /// A recent percentage, for which it waits if it must.
+    /// A recent percentage, for which it waits if it must and the deadline allows.
     pub fn recent(&mut self, timing: Timing) -> Option<f64> {
         while self.assumed.is_none() && self.latest.is_none_or(|(at, _)| at.elapsed() > STALE) {
-            thread::sleep(WINDOW.saturating_sub(self.window.0.at.elapsed()));
+            let Ok(left) = clock::time_left() else { break };
+            thread::sleep(WINDOW.saturating_sub(self.window.0.at.elapsed()).min(left));
             self.poll(timing);
         }
         self.poll(timing)

@@ -33,7 +33,7 @@ struct Lacking<'a> {
 }
 
 impl Model {
-    /// `findings` has one for each of the model's cases.
+    /// A stage gets no total unless `findings` has all its matmuls.
     pub fn summarize(&self, findings: &[Finding], json: bool) -> Result<()> {
         let setups =
             distinct(findings.iter().map(|finding| (finding.case.set, finding.case.threads)));
@@ -43,6 +43,10 @@ impl Model {
                 totals.extend(STAGES.map(|stage| self.total(version, findings, stage, setup)));
             }
         }
+        if totals.iter().any(Option::is_none) {
+            console::note("note: a stage gets its time per token once all its matmuls are tuned");
+        }
+        let totals = Vec::from_iter(totals.into_iter().flatten());
         if json {
             for ((missing_format, reason), tensors) in &self.lacking {
                 console::print_json(&Lacking { missing_format, reason, tensors })?;
@@ -52,6 +56,9 @@ impl Model {
         if !self.lacking.is_empty() {
             console::print("")?;
             self.lacking_lines().try_for_each(console::print)?;
+        }
+        if totals.is_empty() {
+            return Ok(());
         }
         let (path, scope) =
             (self.path.display(), if self.lacking.is_empty() { "" } else { ", without those" });
@@ -81,20 +88,19 @@ impl Model {
         findings: &[Finding],
         (stage, tokens): (&'static str, usize),
         (set, threads): (Set<'a>, usize),
-    ) -> Total<'a> {
+    ) -> Option<Total<'a>> {
         let (mut default_us, mut tuned_us) = (Some(0.0), 0.0);
         for matmul in &version.matmuls {
             let finding = findings.iter().find(|Finding { case, .. }| {
                 (case.set, case.threads) == (set.for_kernel(case.kernel), threads)
                     && self.is_case_of(case, matmul, tokens)
-            });
-            let finding = finding.expect("every matmul of the model was tuned");
+            })?;
             let calls_per_token = matmul.work(tokens).1 / tokens as f64;
             tuned_us += calls_per_token * finding.time.median;
             default_us =
                 default_us.zip(finding.default_us).map(|(sum, us)| sum + calls_per_token * us);
         }
-        Total {
+        Some(Total {
             stage,
             quantized_to: version.scheme.clone(),
             threads,
@@ -102,7 +108,7 @@ impl Model {
             default_us: default_us.map(to_nanosecond),
             tuned_us: to_nanosecond(tuned_us),
             gpu: set.gpu().map(|gpu| gpu.label()),
-        }
+        })
     }
 }
 

@@ -11,6 +11,7 @@ pub mod prior;
 mod race;
 #[cfg(test)]
 mod replay;
+pub mod schedule;
 #[cfg(test)]
 mod simulation;
 

@@ -13,7 +13,7 @@ use nibblesmith_dsl::variant::Isa;
 use super::protocol::{CheckSetup, Footprint, GpuSetup, Reply, Request, Sample, TimeSetup};
 use crate::candidate::{Candidate, Failure, FailureKind};
 use crate::gpu::{Check, Cubins, Gpu, Trial};
-use crate::machine::clock;
+use crate::machine::clock::{self, OutOfTime};
 use crate::shape::Shape;
 
 /// The silence that counts as a hang.
@@ -204,8 +204,10 @@ impl Process {
 
     /// No candidate runs in this, so an error must not pass for a candidate's failure.
     fn set_up(&mut self, request: &Request) -> Result<Reply> {
-        self.exchange(request, Duration::MAX)
-            .map_err(|error| anyhow!("cannot set up a worker: {error:#}"))
+        self.exchange(request, Duration::MAX).map_err(|error| match error.is::<OutOfTime>() {
+            true => error,
+            false => anyhow!("cannot set up a worker: {error:#}"),
+        })
     }
 
     fn exchange(&mut self, request: &Request, limit: Duration) -> Result<Reply> {
@@ -215,7 +217,7 @@ impl Process {
         let start = clock::now();
         // In short waits, since the system's timeouts run on while the tuner is stopped.
         let reply = loop {
-            match self.replies.recv_timeout(clock::TICK) {
+            match self.replies.recv_timeout(clock::time_left()?.min(clock::TICK)) {
                 Err(RecvTimeoutError::Timeout) if clock::now() - start < limit => {}
                 reply => break reply,
             }

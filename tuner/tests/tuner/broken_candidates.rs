@@ -96,7 +96,7 @@ fn each_kind_of_failure_is_recorded_and_the_run_goes_on() {
 }
 
 #[test]
-fn a_budget_that_is_too_short_gets_two_checked_candidates_and_the_next_run_one_more() {
+fn the_shortest_search_gets_two_checked_candidates_and_the_next_run_one_more() {
     let sandbox = spoiling(&[
         ("portable_1x16_direct", "not Rust".into()),
         ("portable_2x16_direct", off_by_one("portable_2x16_direct")),
@@ -104,7 +104,7 @@ fn a_budget_that_is_too_short_gets_two_checked_candidates_and_the_next_run_one_m
     ]);
     let tune = format!("tune --scheme q4_0 --shape 4x32x64 {QUICK}").replace("20ms", "1ns");
     for count in [2, 3] {
-        sandbox.run(&tune).fails(0, "the budget was too short");
+        sandbox.run(&tune).succeeds();
         assert_eq!(sandbox.sql("SELECT DISTINCT variant FROM measurements").len(), count);
     }
     let default = "SELECT DISTINCT kind FROM failures JOIN cases ON variant = default_variant";
@@ -149,6 +149,18 @@ fn a_damaged_cubin_is_rebuilt() {
     let Some(sandbox) = with_emulator(Sandbox::without_rustc()) else { return };
     let bench = "bench --backend cuda --scheme q4_0 --shape 1x32x256 --weight-mib 0 --budget 1ms";
     damaged_entries_are_rebuilt(|| sandbox.run(bench), &sandbox.path(".nibblesmith/cache"));
+}
+
+#[test]
+fn a_compiler_that_does_not_end_is_stopped_with_the_budget_and_blames_no_candidate() {
+    let sandbox = spoiling(&[]);
+    sandbox.write("spoiling-rustc", "#!/bin/sh\n[ \"$1\" = -vV ] || exec sleep 3600\n");
+    let mut tune =
+        sandbox.tuner(&format!("tune --scheme q4_0 --shape 4x32x64 {QUICK}").replace("20ms", "2s"));
+    let ran = Ran::from(tune.env_remove("NIBBLESMITH_TEST_NO_DEADLINE").output().unwrap());
+    ran.fails(1, "too short to time any case");
+    assert!(sandbox.sql("SELECT kind FROM failures").is_empty());
+    assert!(!sandbox.path("nibblesmith.lock").exists());
 }
 
 #[test]

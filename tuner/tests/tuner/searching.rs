@@ -62,6 +62,33 @@ fn only_new_or_changed_candidates_are_timed_again() {
 }
 
 #[test]
+fn a_case_that_does_not_fit_is_announced_and_gets_no_entry_and_others_keep_theirs() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune("")).succeeds();
+    let lock = sandbox.read(FILE_NAME);
+    let shapes = "--scheme q4_0 --shape 8x32x64 --shape 1x32x64";
+    let run = |budget: &str| {
+        let mut tune =
+            sandbox.tuner(&format!("tune --json {shapes} {QUICK}").replace("20ms", budget));
+        Ran::from(tune.env_remove("NIBBLESMITH_TEST_NO_DEADLINE").output().unwrap())
+    };
+    let ran = run("1ns");
+    for note in
+        ["about 1 of 2 cases will not fit", "q4_0 i8: 1x32x64", "1 of 2 cases were not timed"]
+    {
+        ran.fails(0, note);
+    }
+    let [earlier] = &ran.json()[..] else { panic!("only one case has a result") };
+    assert_eq!((&earlier["m"], sandbox.read(FILE_NAME)), (&8.into(), lock));
+    let check = sandbox.run(&format!("tune --check {shapes}"));
+    assert!(check.status == Some(1) && check.stdout.contains("1x32x64"), "{}", check.stdout);
+
+    assert_eq!(run("6s").json().len(), 2);
+    assert_eq!(sandbox.sql("SELECT format('%d', m) FROM cases ORDER BY rowid")[..2], ["8", "1"]);
+    assert_eq!(sandbox.locked().len(), 2);
+}
+
+#[test]
 fn a_killed_tuner_leaves_whole_files_and_the_same_command_resumes() {
     resumes_after(|mut command| command.spawn().unwrap(), |tuner| tuner.kill().unwrap());
 }

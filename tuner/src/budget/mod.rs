@@ -1,5 +1,8 @@
 //! Divides the time of a run among cases.
 
+pub mod estimate;
+pub mod plan;
+
 use std::time::Duration;
 
 use crate::case::Case;
@@ -10,7 +13,10 @@ const BY_USE: f64 = 0.8;
 
 pub struct Budget {
     total: Duration,
-    shares: Vec<f64>,
+    /// Each case's part of the time.
+    pub shares: Vec<f64>,
+    /// Decides which cases go first.
+    pub importance: Vec<f64>,
 }
 
 impl Budget {
@@ -23,10 +29,12 @@ impl Budget {
         {
             *share += BY_USE * (used - *share);
         }
-        Self { total, shares }
+        let importance = if model.is_some() { shares.clone() } else { estimate::importance(cases) };
+        Self { total, shares, importance }
     }
 
-    /// What earlier cases have left, or overdrawn, is divided among this and the later ones.
+    /// For a run that takes all cases in order. What earlier cases have left, or overdrawn, is
+    /// divided among this and the later ones.
     pub fn allowance(&self, index: usize, spent: Duration) -> Duration {
         let share = self.shares[index] / self.shares[index..].iter().sum::<f64>();
         Duration::try_from_secs_f64(self.total.saturating_sub(spent).as_secs_f64() * share)
