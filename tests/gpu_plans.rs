@@ -3,7 +3,7 @@
 #[path = "common/formats.rs"]
 mod formats;
 
-use nibblesmith::affine::Affine;
+use nibblesmith::affine::{Affine, Convention};
 use nibblesmith::conv::{Conv, Nchw, Nhwc};
 use nibblesmith::formats::{Int8, Q4_0, Q8_0};
 use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Resource, Target, Tensor};
@@ -108,6 +108,64 @@ fn nothing_about_a_tensor_is_ignored() {
     assert_refused(matmul.plan_dequantize(&codes(256)), "y cannot have an `Affine`");
     let strided = affine.plan_quantize(&Target::cuda(), &tensor(4).strided(2, 2), &[4], None);
     assert_refused(strided, "the tensor of values has a stride");
+}
+
+#[test]
+fn quantized_kernels_refuse_the_weights_that_the_cpu_refuses_in_its_words() {
+    use nibblesmith::conv::ConvKernel;
+
+    #[derive(Kernel)]
+    #[kernel(weights = Q8_0, activations = quantized, backends = [cpu, cuda])]
+    struct Blocks;
+
+    #[derive(Kernel)]
+    #[kernel(weights = Int8, activations = quantized, backends = [cpu, cuda])]
+    struct Rows;
+
+    #[derive(Kernel)]
+    #[kernel(op = conv, weights = Q8_0, activations = quantized, backends = [cpu, cuda])]
+    struct Filters;
+
+    fn error<T>(result: Result<T>) -> Option<String> {
+        result.err().map(|error| error.to_string())
+    }
+    let target = &Target::cuda();
+    let block = |scale| [&nibblesmith::f16::from_f32(scale).to_le_bytes()[..], &[127; 32]].concat();
+    for (scales, is_valid) in [
+        (vec![-0.5; 2], true),
+        (vec![0.0; 2], true),
+        (vec![0.5, 0.25], false),
+        (vec![f32::NAN; 2], false),
+        (vec![f32::INFINITY; 2], false),
+        (vec![1.0; 2100], false),
+    ] {
+        let bytes = &Vec::from_iter(scales.iter().copied().flat_map(block))[..];
+        let shape @ [_, k] = [1, 32 * scales.len()];
+        let refusal = error(Blocks::pack(bytes, shape));
+        assert_eq!(refusal.is_none(), is_valid, "{refusal:?}");
+        assert_eq!(error(Matmul::with_weights::<Blocks>(target, bytes, shape)), refusal);
+        assert_eq!(error(Matmul::new::<Blocks>(target, shape).unwrap().pack(bytes)), refusal);
+
+        let conv = || Conv::new([1, k, 1]);
+        let refusal = error(Filters::pack(bytes, conv()));
+        assert_eq!(refusal.is_none(), is_valid, "{refusal:?}");
+        assert_eq!(error(Convolution::with_weights::<Filters>(target, bytes, conv())), refusal);
+    }
+    let weights = || Int8 { codes: &[1; 6], scales: &[1.0, f32::NAN] };
+    assert_refused(Rows::pack(weights(), [2, 3]), "the scale of row 1 is NaN");
+    let packed = Matmul::with_weights::<Rows>(target, weights(), [2, 3]);
+    assert_refused(packed, "the scale of row 1 is NaN");
+}
+
+#[test]
+fn a_scale_that_results_cannot_be_quantized_with_is_refused_only_for_y() {
+    let affine = Affine::<u8>::per_tensor(1e-40, 0).convention(Convention::TORCH);
+    assert_refused(affine.quantize(&[0f32], &[1], &mut [0]), "reciprocal");
+    let tiny = |len| Tensor::new((), Element::U8, len).quantized(&affine).unwrap();
+    let conv = convolution(&Target::cuda(), [1, 1, 1]).unwrap();
+    let plan = |x, y| conv.plan(&x, Nchw([1, 1, 2, 2]), &Fused::none(), &y);
+    plan(tiny(4), codes(4)).unwrap();
+    assert_refused(plan(codes(4), tiny(4)), "`Affine` of y: the scale 1e-40 has no reciprocal");
 }
 
 #[test]

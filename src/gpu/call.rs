@@ -82,7 +82,7 @@ impl Call {
         if let Some(Coding { codec, .. }) = x.coding {
             add(None, &[("x_scale", codec.scale), ("x_zero", codec.zero_point as f32)]);
         }
-        if let Some(Coding { codec, convention, range }) = y.coding {
+        if let Some(Coding { codec, convention, range, .. }) = y.coding {
             let (zero, old) = (codec.zero_point as f32, y.previous.unwrap_or(codec));
             let before =
                 if convention.zero_point == ZeroPoint::BeforeRounding { zero } else { 0.0 };

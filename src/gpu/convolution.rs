@@ -6,10 +6,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use nibblesmith_dsl::conv::{self, Filter};
+use nibblesmith_dsl::conv::{self, Filter, Integers};
 use nibblesmith_dsl::gpu::Variant;
 use nibblesmith_dsl::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::signature::Mode;
 
 use super::call::Call;
 use super::matmul::{self, check_sizes, matmul_of};
@@ -22,7 +23,7 @@ use crate::error::ensure;
 use crate::kernel::KernelSpec;
 use crate::records::{Records, Weights};
 use crate::rows::Geometry;
-use crate::{Format, Result};
+use crate::{Error, Format, Result};
 
 /// Packs the weights of one [convolution](crate::conv) for a GPU, and plans its calls.
 #[derive(Clone)]
@@ -149,7 +150,12 @@ pub fn convolution_of(
     ensure!(k <= MAX_TAPS, "an output has {k} weights, but GPU kernels take at most {MAX_TAPS}");
 
     let mut matmul = matmul_of(kernel, target, &Matrix { n, ..matrix.clone() })?;
-    let fingerprint = conv::fingerprint(&matmul.kernel.layout.signature);
+    let signature = &matmul.kernel.layout.signature;
+    if signature.mode() == Mode::Quantized {
+        // As for a matmul, it takes only the weights that the CPU does.
+        Integers::new(signature.numerics(), matrix, read).map_err(Error::new)?;
+    }
+    let fingerprint = conv::fingerprint(signature);
     matmul.winners = Winners::of(&matmul.kernel, &matmul.target, &fingerprint, [n, k])?;
     let taps = window::table(&filter);
     let entry = |place| matrix.column(place).map_or(PADDING, |column| taps[column]);

@@ -8,6 +8,7 @@ use nibblesmith_dsl::gpu::{self, Config, ELEMENTS, Problem, Variant, books};
 use nibblesmith_dsl::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::numerics::Gain;
 use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::signature::Mode;
 
 use super::call::{Call, Reading};
 use super::packer::{self, Read};
@@ -18,6 +19,7 @@ use super::{
 use crate::error::ensure;
 use crate::kernel::KernelSpec;
 use crate::records::{Records, Weights};
+use crate::row_terms::RowTerms;
 use crate::rows::{Geometry, checked_stride};
 use crate::{Error, Format, Kernel, Result, choice};
 
@@ -105,6 +107,9 @@ impl Matmul {
 
     /// Repacks the scheme's blocks, which `bytes` holds row after row. Each shard is to become a
     /// buffer on the device. The layout may change in any release, and is not meant to be stored.
+    ///
+    /// # Errors
+    /// As [`Kernel::pack`].
     pub fn pack(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let spec = self.spec.ok_or_else(|| Error::new("this kernel has no scheme"))?;
         self.pack_opened(&spec.open(bytes, self.shape())?)
@@ -255,7 +260,13 @@ pub fn pack_records(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
 
 /// Likewise, with `read(first_row, rows, block, words)` filling the first lanes.
 fn pack_rows(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
-    let Matmul { kernel, header, places, panel_bytes, columns, .. } = matmul;
+    let Matmul { kernel, header, n, places, gain, panel_bytes, columns, .. } = matmul;
+    let signature = &kernel.layout.signature;
+    if signature.mode() == Mode::Quantized {
+        // These kernels could take more, but a model must not run only on a GPU.
+        let matrix = Matrix { gain: gain.unwrap_or(1.0), ..Matrix::new([*n, *places]) };
+        RowTerms::new(signature, &matrix, read)?;
+    }
     let pack = |rows| packer::pack(&kernel.layout, header, rows, *places, *panel_bytes, read);
     let table = columns.iter().map(|columns| Ok(packer::table(columns)));
     matmul.shards().map(pack).chain(table).collect()

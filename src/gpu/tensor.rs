@@ -4,7 +4,7 @@ use nibblesmith_dsl::gpu::ELEMENTS;
 
 use super::Element;
 use crate::Result;
-use crate::affine::internal::{Codec, Quantizer};
+use crate::affine::internal::{Codec, Direction, Quantizer};
 use crate::affine::{Affine, Code, Convention};
 use crate::error::ensure;
 use crate::rows::Strides;
@@ -27,6 +27,8 @@ pub(super) struct Coding {
     pub codec: Codec,
     pub convention: Convention,
     pub range: [i64; 2],
+    /// Whether results can become such codes. Reading them asks less of the scale.
+    pub encodes: bool,
 }
 
 impl<B> Tensor<B> {
@@ -48,7 +50,8 @@ impl<B> Tensor<B> {
     /// If the elements are not `Q`, or `affine` is not per tensor and valid.
     pub fn quantized<Q: Code>(self, affine: &Affine<Q>) -> Result<Self> {
         let quantizer @ &Quantizer { convention, range, .. } = affine.quantizer();
-        let coding = Coding { codec: self.codec(quantizer)?, convention, range };
+        let encodes = quantizer.check_per_tensor(Direction::Quantize).is_ok();
+        let coding = Coding { codec: self.codec(quantizer)?, convention, range, encodes };
         Ok(Self { coding: Some(coding), ..self })
     }
 
@@ -84,6 +87,16 @@ impl<B> Tensor<B> {
 
     /// Checks that a product can write it.
     pub(super) fn check_output(&self, name: impl Display) -> Result<()> {
+        if let Some(Coding { codec: Codec { scale, .. }, encodes, .. }) = self.coding {
+            ensure!(
+                encodes,
+                "in the `Affine` of {name}: the scale {scale:e} has no reciprocal in f32"
+            );
+        }
+        self.check_element(name)
+    }
+
+    fn check_element(&self, name: impl Display) -> Result<()> {
         let element = self.element;
         ensure!(
             self.coding.is_some() || ELEMENTS.contains(&element),
@@ -95,7 +108,7 @@ impl<B> Tensor<B> {
     /// Checks that a product can read it.
     pub(super) fn check_input(&self, name: impl Display) -> Result<()> {
         ensure!(self.previous.is_none(), "{name} has a previous `Affine`; only y may");
-        self.check_output(name)
+        self.check_element(name)
     }
 
     /// Checks that it has no `Affine`.

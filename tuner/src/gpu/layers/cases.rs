@@ -199,7 +199,8 @@ impl Case {
             synthesize(block, words);
             if numerics.repeats {
                 let codes = words[..numerics.block / 4].to_vec();
-                synthesize(block - block % matrix.repeat, words);
+                let has_row_scales = self.signature.mode() == Mode::Quantized;
+                synthesize(if has_row_scales { 0 } else { block - block % matrix.repeat }, words);
                 words[..codes.len()].copy_from_slice(&codes);
             }
         };
