@@ -416,7 +416,8 @@ fn quantize(quad: vec4f, scale: f32) -> vec4i {
     let exponent = bitcast<u32>(scale) >> 23u;
     if exponent < 32u || exponent > 222u || any(abs(ratios - round(ratios)) > vec4f(0.4998)) {
         for (var i = 0u; i < 4u; i++) {
-            ratios[i] = divide(quad[i], scale);
+            // Direct3D's FXC cannot store to a vector by a variable index.
+            ratios = select(ratios, vec4f(divide(quad[i], scale)), vec4u(0u, 1u, 2u, 3u) == vec4u(i));
         }
     }
     return vec4i(round(clamp(ratios, vec4f(-127.0), vec4f(127.0))));

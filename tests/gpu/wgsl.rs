@@ -1,5 +1,6 @@
 //! WGSL through wgpu, on a GPU if there is one and else on a software adapter such as lavapipe.
 
+mod direct3d;
 mod kernels;
 mod launcher;
 mod limits;
