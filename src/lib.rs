@@ -19,7 +19,7 @@ mod choice;
 mod context;
 pub mod conv;
 mod cpu;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "cudarc")]
 pub mod cuda;
 mod driver;
 mod each;
@@ -98,7 +98,7 @@ pub mod internal {
         include_str!("formats/checkpoints.rs"),
     ];
 
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "cudarc")]
     pub mod cuda {
         pub use crate::cuda::internal::*;
     }
@@ -132,5 +132,5 @@ struct ArithmeticManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/gpu.md")]
-#[cfg_attr(feature = "cuda", doc = include_str!("../docs/cuda.md"))]
+#[cfg_attr(feature = "cudarc", doc = include_str!("../docs/cuda.md"))]
 struct GpuManual;

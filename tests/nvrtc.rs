@@ -10,10 +10,10 @@ use std::collections::BTreeSet;
 use nibblesmith::Epilogue;
 use nibblesmith::affine::{Affine, Burn, Convention, E4M3, Granularity, I4x2, Precision, Storage};
 use nibblesmith::conv::{Conv, Nhwc};
-use nibblesmith::cuda::cudarc::nvrtc::sys::is_culib_present;
+use nibblesmith::cuda::ptx;
 use nibblesmith::formats::Int8;
 use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Scales, Target, Tensor};
-use nibblesmith::internal::cuda::cubin;
+use nibblesmith::internal::cuda::{cubin, nvrtc_version};
 use nibblesmith::internal::gpu::{GpuKernel, matmul_of};
 use nibblesmith_dsl::gpu::ELEMENTS;
 use nibblesmith_dsl::matrix::Matrix;
@@ -44,10 +44,7 @@ fn defaults_for_sm_90_do_not_spill() {
 
 #[test]
 fn affine_kernels_do_not_spill() {
-    // SAFETY: this only loads NVIDIA's library.
-    if !unsafe { is_culib_present() } {
-        return skip::skip("NVRTC is not on the library search path");
-    }
+    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
     fn plans<Q: Storage>(
         real: Element,
         arithmetic: Precision,
@@ -87,10 +84,7 @@ fn affine_kernels_do_not_spill() {
 /// What a matrix can add to its numerics, each on one kernel; with `NIBBLESMITH_TEST_ALL=1`, on all.
 #[test]
 fn run_time_groups_levels_and_columns_do_not_spill() {
-    // SAFETY: this only loads NVIDIA's library.
-    if !unsafe { is_culib_present() } {
-        return skip::skip("NVRTC is not on the library search path");
-    }
+    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
     let matrix = Matrix {
         columns: Some((0..K as u32).rev().collect()),
         repeat: 4,
@@ -119,10 +113,7 @@ fn convolutions_of_codes_do_not_spill() {
     #[kernel(op = conv, weights = Int8, activations = quantized, backends = cuda)]
     struct Convolve;
 
-    // SAFETY: this only loads NVIDIA's library.
-    if !unsafe { is_culib_present() } {
-        return skip::skip("NVRTC is not on the library search path");
-    }
+    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
     let affine = Affine::<u8>::per_tensor(0.5, 3);
     let codes = |len| Tensor::new((), Element::U8, len).quantized(&affine).unwrap();
     // Depthwise, each size of tile on tensor cores, and one pixel.
@@ -139,13 +130,29 @@ fn convolutions_of_codes_do_not_spill() {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
+/// A kernel may read weights before it waits, so the one ahead must not let it start before that
+/// one's own wait is over.
+#[test]
+fn in_ptx_every_kernel_waits_before_it_admits_the_next() {
+    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
+    let numerics = "block=32 bits=4 map=linear:-8 scale=f16/32";
+    let matmul = matmul(&format!("{numerics} activations=i8/32"), &Target::cuda());
+    for m in [1, 8] {
+        let ptx = ptx(&plan(&matmul, m, Element::F16, &Fused::none()), 90).unwrap();
+        let kernels = Vec::from_iter(ptx.split(".entry ").skip(1));
+        assert_eq!(kernels.len(), 2);
+        for kernel in kernels {
+            let steps = kernel.split("griddepcontrol.").skip(1);
+            let steps = Vec::from_iter(steps.filter_map(|rest| rest.split(';').next()));
+            assert_eq!(steps, ["wait", "launch_dependents"], "{}", &kernel[..8]);
+        }
+    }
+}
+
 /// Every format and mode meets the largest tile on one architecture, and a smaller one on the
 /// other. `NIBBLESMITH_TEST_ALL=1` crosses them all, and with every element type.
 fn check_defaults(architecture: u32, target: Target) {
-    // SAFETY: this only loads NVIDIA's library.
-    if !unsafe { is_culib_present() } {
-        return skip::skip("NVRTC is not on the library search path");
-    }
+    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
     let all = std::env::var_os("NIBBLESMITH_TEST_ALL").is_some();
     let distinct: BTreeSet<_> =
         formats::FORMATS.iter().map(|format| (format.numerics, format.block)).collect();

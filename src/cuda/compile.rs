@@ -1,14 +1,9 @@
-//! NVRTC. cudarc's own wrapper gives only PTX, which a driver older than NVRTC refuses.
+//! From a plan to code that the driver loads.
 
-use std::ffi::{CStr, CString, c_char};
-
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys;
-
-use super::libraries::has_nvrtc;
+use super::nvrtc::{Program, nvrtc_version};
+use crate::Result;
 use crate::error::ensure;
 use crate::gpu::Plan;
-use crate::{Error, Result};
 
 /// Of a multiprocessor.
 const REGISTERS: u32 = 1 << 16;
@@ -24,9 +19,7 @@ pub struct Compiled {
 /// The plan's source as PTX for a compute capability, such as 80, and all later ones. It needs
 /// NVRTC but no GPU; [`Context::use_ptx`](super::Context::use_ptx) then needs no NVRTC.
 pub fn ptx(plan: &Plan, architecture: u32) -> Result<String> {
-    let program = Program::compile(plan, &[format!("-arch=compute_{architecture}")])?;
-    // SAFETY: the program is compiled and alive.
-    unsafe { result::get_ptx(program.0) }.map(|ptx| text(&ptx)).map_err(failed)
+    compile(plan, &[format!("-arch=compute_{architecture}")])?.ptx()
 }
 
 /// The plan's source for exactly one compute capability.
@@ -60,20 +53,17 @@ fn spilling_registers(log: &str) -> Option<u32> {
 
 fn assemble(plan: &Plan, architecture: u32, least_blocks: Option<u32>) -> Result<Compiled> {
     let mut options = vec![format!("-arch=sm_{architecture}"), "--ptxas-options=-v".into()];
+    // A context's weights are copied from the host, and no kernel ever writes them.
+    options.push("-DCONSTANT_WEIGHTS".into());
     options.extend(least_blocks.map(|blocks| format!("-DLEAST_BLOCKS={blocks}")));
-    let (program, mut size) = (Program::compile(plan, &options)?, 0);
-    // SAFETY: the program is compiled and alive, and the buffer has the size that NVRTC asks for.
-    let cubin = unsafe {
-        sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(failed)?;
-        let mut cubin = vec![0u8; size];
-        sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result().map_err(failed)?;
-        cubin
-    };
-    Ok(Compiled { cubin, log: program.log() })
+    let program = compile(plan, &options)?;
+    Ok(Compiled { cubin: program.cubin()?, log: program.log() })
 }
 
-/// Machine code, or for a device that is newer than NVRTC, PTX for the driver to compile.
+/// Machine code, which a driver that is a minor version older than NVRTC takes although it refuses
+/// PTX. For a device that is newer than NVRTC, PTX for the driver to compile.
 pub fn for_device(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
+    nvrtc_version()?;
     match cubin(plan, architecture) {
         Ok(compiled) => Ok(compiled.cubin),
         // The driver reads text up to a NUL.
@@ -84,49 +74,7 @@ pub fn for_device(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
     }
 }
 
-struct Program(sys::nvrtcProgram);
-
-impl Program {
-    fn compile(plan: &Plan, options: &[String]) -> Result<Self> {
-        ensure!(plan.source().contains("__global__"), "{} is not a CUDA plan", plan.name());
-        ensure!(
-            has_nvrtc(),
-            "NVRTC (libnvrtc.so or nvrtc64_*.dll) was not found; install the CUDA toolkit or the \
-             Python package nvidia-cuda-nvrtc, and add its folder to the library search path"
-        );
-        let source = CString::new(plan.source()).expect("generated source has no NUL");
-        let program = Self(result::create_program(&source, Some(c"kernel.cu")).map_err(failed)?);
-        let options = [options, &["-std=c++17".into()]].concat();
-        // SAFETY: the program was just created, and its source is alive.
-        match unsafe { result::compile_program(program.0, &options) } {
-            Ok(()) => Ok(program),
-            Err(NvrtcError(code)) => Err(Error::new(format!(
-                "NVRTC cannot compile {} with {} ({code:?}):\n{}",
-                plan.name(),
-                options[0],
-                program.log()
-            ))),
-        }
-    }
-
-    fn log(&self) -> String {
-        // SAFETY: the program is alive.
-        unsafe { result::get_program_log(self.0) }.map(|log| text(&log)).unwrap_or_default()
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: nothing else destroys it.
-        let _ = unsafe { result::destroy_program(self.0) };
-    }
-}
-
-fn text(characters: &[c_char]) -> String {
-    let bytes: Vec<u8> = characters.iter().flat_map(|c| c.to_ne_bytes()).collect();
-    CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned()
-}
-
-fn failed(NvrtcError(code): NvrtcError) -> Error {
-    Error::new(format!("NVRTC failed with {code:?}"))
+fn compile(plan: &Plan, options: &[String]) -> Result<Program> {
+    ensure!(plan.source().contains("__global__"), "{} is not a CUDA plan", plan.name());
+    Program::compile(plan.name(), plan.source(), &[options, &["-std=c++17".into()]].concat())
 }

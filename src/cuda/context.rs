@@ -2,6 +2,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
+use cudarc::driver::sys::CUstreamCaptureStatus;
 use cudarc::driver::{CudaSlice, CudaStream};
 use cudarc::nvrtc::Ptx;
 
@@ -202,6 +203,14 @@ impl Context {
 
     fn reserve(&mut self, bytes: u64) -> Result<()> {
         if bytes > self.scratch.last().map_or(0, |scratch| scratch.len() as u64) {
+            // What a capture allocates belongs to the graph, and does not exist for other calls.
+            let capture =
+                self.stream.capture_status().map_err(failed("asking about the stream"))?;
+            ensure!(
+                capture == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
+                "this call needs more scratch, which cannot be allocated while a graph is \
+                 captured; make the call once before the capture"
+            );
             let size = usize::try_from(bytes.max(1 << 20).next_power_of_two());
             let size = size
                 .map_err(|_| Error::new(format!("{bytes} bytes of scratch cannot be addressed")))?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUdevice_attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError};
 
-use super::libraries::has_driver;
+use super::driver::has_driver;
 use crate::error::ensure;
 use crate::gpu::Target;
 use crate::{Error, Result};
@@ -54,6 +54,9 @@ pub(super) fn failed(action: &str) -> impl FnOnce(DriverError) -> Error {
             CUresult::CUDA_ERROR_NO_DEVICE => "; check the driver and CUDA_VISIBLE_DEVICES",
             CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
                 "; the driver is older than the compiler"
+            }
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_ISOLATION => {
+                "; to capture a graph, call `disable_event_tracking` on cudarc's context first"
             }
             CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
             | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS

@@ -30,8 +30,9 @@ mod compile;
 mod context;
 mod conv;
 mod device;
+mod driver;
 mod launch;
-mod libraries;
+mod nvrtc;
 
 pub use buffers::{Input, Output};
 pub use compile::ptx;
@@ -46,4 +47,5 @@ pub(crate) mod internal {
     pub use super::compile::{Compiled, cubin, for_device};
     pub use super::context::{load_cubin, run, upload};
     pub use super::conv::upload_conv;
+    pub use super::nvrtc::nvrtc_version;
 }

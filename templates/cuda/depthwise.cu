@@ -1,7 +1,7 @@
 // A thread for each output, in the order of y. The weights are f32[tap][channel].
 extern "C" __global__ void __launch_bounds__(256) depthwise(const float* __restrict__ weights, const void* x, void* y, TENSOR_PARAMETERS Parameters p) {
-    admit_next_kernel();
     await_earlier_kernels();
+    admit_next_kernel();
     const Window& w = p.window;
     u32 thread = blockIdx.x * 256 + threadIdx.x;
     if (thread >= p.m * p.n) return;

@@ -47,8 +47,15 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
 
 // A thread for each quad.
 extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
+    // `multiply` reads weights before it waits, so it may start only when they are written.
+    // Defining CONSTANT_WEIGHTS promises that no kernel writes them, and lets it start sooner.
+#ifdef CONSTANT_WEIGHTS
     admit_next_kernel();
     await_earlier_kernels();
+#else
+    await_earlier_kernels();
+    admit_next_kernel();
+#endif
     ENTER_SCRATCH;
     u32 thread = blockIdx.x * 256 + threadIdx.x;
     for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;

@@ -239,6 +239,43 @@ fn ptx_takes_the_place_of_the_source() {
 }
 
 #[test]
+fn the_example_replays_a_graph() {
+    if open().is_some() {
+        crate::cuda_graph::main().unwrap();
+    }
+}
+
+#[test]
+fn a_capture_that_departs_from_the_example_is_refused() {
+    use sys::CUresult::{
+        CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    };
+    use sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as MODE;
+
+    let Some(Cuda { stream, mut context }) = open() else { return };
+    let default = stream.context().default_stream().begin_capture(MODE);
+    assert_eq!(default.unwrap_err().0, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+
+    let w = context.pack::<Floats>(&twos(1), [1, 32]).unwrap();
+    let (x, mut y) =
+        (stream.clone_htod(&[1f32; 32]).unwrap(), stream.alloc_zeros::<f32>(1).unwrap());
+    let mut capture = |context: &mut Context| {
+        stream.begin_capture(MODE).unwrap();
+        let error = context.matmul(&w, &x, &mut y).unwrap_err().to_string();
+        // cudarc keeps the error of an event for its next call.
+        let _ = stream.context().check_err();
+        let ended = stream.end_capture(sys::CUgraphInstantiate_flags(0));
+        (error, ended.err().map(|error| error.0))
+    };
+    let (cold, _) = capture(&mut context);
+    assert!(cold.contains("make the call once before the capture"), "{cold}");
+    context.matmul(&w, &x, &mut stream.alloc_zeros::<f32>(1).unwrap()).unwrap();
+    let (tracked, ended) = capture(&mut context);
+    assert!(tracked.contains("`disable_event_tracking`"), "{tracked}");
+    assert_eq!(ended, Some(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED));
+}
+
+#[test]
 fn a_failing_device_is_named_in_the_error() {
     const CHILD: &str = "NIBBLESMITH_TEST_CHILD";
     if std::env::var_os(CHILD).is_some() {
@@ -262,6 +299,7 @@ fn a_failing_device_is_named_in_the_error() {
             "old_device",
             "compute capability 7.5, and these kernels need 8.0",
         ),
+        ("NIBBLESMITH_EMULATOR_FAULT", "old_driver", "package nvidia-cuda-nvrtc-cu12"),
         ("NIBBLESMITH_EMULATOR_FAULT", "lost", "the device is lost"),
         ("NIBBLESMITH_EMULATOR_MIB", "1", "copying 1572864 bytes of weights to the device failed"),
     ] {

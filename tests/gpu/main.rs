@@ -12,6 +12,8 @@ mod case;
 #[path = "../golden/conv_cases.rs"]
 mod conv_cases;
 mod cuda;
+#[path = "../../examples/cuda_graph.rs"]
+mod cuda_graph;
 mod device;
 #[path = "../common/formats.rs"]
 mod formats;

@@ -66,7 +66,7 @@ impl<B> Scales<B> {
     }
 
     /// A plan's inputs after the first, with their names in errors.
-    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    #[cfg(any(feature = "cudarc", feature = "wgpu"))]
     pub(crate) fn named(&self) -> impl Iterator<Item = (&'static str, &Tensor<B>)> {
         let zeros = self.zero_points.iter().map(|zeros| ("the tensor of zero points", zeros));
         [("the tensor of scales", &self.scales)].into_iter().chain(zeros)

@@ -24,7 +24,7 @@ using Address = unsigned char*;
 using Work = std::function<Status()>;
 using Graph = std::vector<Work>;
 
-struct Stream { Graph* capture; };
+struct Stream { Graph* capture; bool is_spoiled; };
 struct Event { bool timed, captured; double milliseconds; };
 
 struct Function {
@@ -51,6 +51,8 @@ size_t allocated;
 
 int primary_context;
 thread_local void* context;
+// The stream that this thread captures.
+thread_local Stream* capturing;
 
 [[gnu::format(printf, 2, 3)]] Status refuse(Status status, const char* format, ...) {
     __builtin_va_list arguments;
@@ -79,7 +81,12 @@ size_t capacity() {
 bool is_default(Stream* stream) { return size_t(stream) <= 2; }
 Graph* capture_of(Stream* stream) { return is_default(stream) ? nullptr : stream->capture; }
 
+// A call that a capture forbids also makes the rest of that capture fail.
+Status spoil(Stream* stream, Status status) { return stream->is_spoiled = true, status; }
+Status expect_no_capture() { return capturing ? spoil(capturing, STREAM_CAPTURE_UNSUPPORTED) : SUCCESS; }
+
 Status submit(Stream* stream, Work work) {
+    if (capture_of(stream) && stream->is_spoiled) return STREAM_CAPTURE_INVALIDATED;
     if (Graph* graph = capture_of(stream)) return graph->push_back(work), SUCCESS;
     std::lock_guard lock(device);
     return work();
@@ -157,7 +164,7 @@ Status cuGetErrorString(Status status, const char** out) {
 // The device and its context
 
 Status cuInit(unsigned) { return has_fault("no_device") ? NO_DEVICE : SUCCESS; }
-Status cuDriverGetVersion(int* version) { return *version = 13000, SUCCESS; }
+Status cuDriverGetVersion(int* version) { return *version = has_fault("old_driver") ? 12020 : 13000, SUCCESS; }
 Status cuDeviceGetCount(int* count) { return *count = !has_fault("no_device"), SUCCESS; }
 Status cuDeviceGet(int* handle, int ordinal) { return *handle = 0, ordinal == 0 ? cuInit(0) : INVALID_DEVICE; }
 Status cuDeviceGetName(char* name, int size, int) {
@@ -193,7 +200,11 @@ Status cuCtxGetCurrent(void** out) { return *out = context, SUCCESS; }
 Status cuCtxSetCurrent(void* current) { return context = current, SUCCESS; }
 Status cuCtxGetDevice(int* handle) { return *handle = 0, bound(); }
 Status cuCtxSetFlags(unsigned) { return bound(); }
-Status cuCtxSynchronize() { return context ? health() : INVALID_CONTEXT; }
+Status cuCtxSynchronize() {
+    TRY(bound());
+    TRY(expect_no_capture());
+    return health();
+}
 Status cuCtxGetStreamPriorityRange(int* least, int* greatest) { return *least = *greatest = 0, SUCCESS; }
 
 // Memory
@@ -251,12 +262,12 @@ Status cuStreamCreate(Stream** out, unsigned) {
 }
 Status cuStreamCreateWithPriority(Stream** out, unsigned flags, int) { return cuStreamCreate(out, flags); }
 Status cuStreamDestroy_v2(Stream* stream) { return is_default(stream) ? INVALID_HANDLE : (delete stream, SUCCESS); }
-Status cuStreamSynchronize(Stream* stream) { return capture_of(stream) ? STREAM_CAPTURE_UNSUPPORTED : health(); }
+Status cuStreamSynchronize(Stream* stream) { return capture_of(stream) ? spoil(stream, STREAM_CAPTURE_UNSUPPORTED) : health(); }
 Status cuStreamQuery(Stream* stream) { return cuStreamSynchronize(stream); }
 
 Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     if (!capture_of(stream)) return event->captured ? refuse(INVALID_VALUE, "a wait outside a capture for an event recorded in one") : SUCCESS;
-    return event->milliseconds && !event->captured ? STREAM_CAPTURE_ISOLATION : SUCCESS;
+    return event->milliseconds && !event->captured ? spoil(stream, STREAM_CAPTURE_ISOLATION) : SUCCESS;
 }
 
 Status cuEventCreate(Event** out, unsigned flags) {
@@ -290,12 +301,16 @@ Status cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* end) { re
 
 Status cuStreamBeginCapture_v2(Stream* stream, int) {
     if (is_default(stream)) return STREAM_CAPTURE_UNSUPPORTED;
-    return stream->capture ? ILLEGAL_STATE : (stream->capture = new Graph, SUCCESS);
+    if (stream->capture) return ILLEGAL_STATE;
+    return *stream = {new Graph, false}, capturing = stream, SUCCESS;
 }
 
 Status cuStreamEndCapture(Stream* stream, Graph** out) {
     if (!(*out = capture_of(stream))) return ILLEGAL_STATE;
-    return stream->capture = nullptr, SUCCESS;
+    stream->capture = nullptr;
+    capturing = nullptr;
+    if (stream->is_spoiled) return delete *out, *out = nullptr, STREAM_CAPTURE_INVALIDATED;
+    return SUCCESS;
 }
 
 Status cuStreamIsCapturing(Stream* stream, int* active) { return *active = capture_of(stream) != nullptr, SUCCESS; }

@@ -3,15 +3,14 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use anyhow::{Context as _, Error, Result, anyhow, ensure};
+use anyhow::{Context as _, Error, Result, anyhow};
 use cudarc::driver::sys::{
     CUdevice_attribute, CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode,
 };
 use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError};
-use cudarc::nvrtc::sys as nvrtc;
 use nibblesmith::cuda::{Context, Input, Output, Packed, open};
 use nibblesmith::gpu::{Matmul, Plan, Target};
-use nibblesmith::internal::cuda::{load_cubin, run, upload};
+use nibblesmith::internal::cuda::{load_cubin, nvrtc_version, run, upload};
 use nibblesmith::internal::gpu::description;
 
 use super::array::Array;
@@ -45,7 +44,7 @@ pub fn describe(index: usize) -> Result<Gpu> {
         index,
         target,
         software,
-        compiler: nvrtc_version()?,
+        compiler: format!("NVRTC {}", nvrtc_version()?),
         lacks_clock: None,
         compute_capability: Some((10 * major + minor) as u32),
         cache_bytes: Some(attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64),
@@ -65,20 +64,6 @@ pub fn list() -> Result<Vec<Listing>> {
         }
     };
     Ok((0..count).map(listing).collect())
-}
-
-fn nvrtc_version() -> Result<String> {
-    let (mut major, mut minor) = (0, 0);
-    // SAFETY: this loads NVIDIA's library, and calls it only if that worked.
-    let found = unsafe {
-        nvrtc::is_culib_present() && nvrtc::nvrtcVersion(&mut major, &mut minor).result().is_ok()
-    };
-    ensure!(
-        found,
-        "NVRTC (libnvrtc.so or nvrtc64_*.dll) was not found; add the folder that has it, of the \
-         CUDA toolkit or the Python package nvidia-cuda-nvrtc, to the library search path"
-    );
-    Ok(format!("NVRTC {major}.{minor}"))
 }
 
 impl Cuda {
