@@ -1,13 +1,12 @@
 //! Finds the kernels that a command works on: a crate's, the built-in ones, or a file's.
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::same_name;
 use nibblesmith_dsl::signature::{Op, Signature};
 
 use crate::cli::{Activations, Backend, Packing, Selection, WrongUsage, distinct};
-use crate::gpu::design::UNUSUAL;
 use crate::kernel::Kernel;
 use crate::project::{Project, Workspace};
 use crate::scheme::{self, Choice, Origin, Scheme, Settings};
@@ -80,23 +79,6 @@ impl<'a> Catalog<'a> {
     /// Whether nothing narrows the choice of schemes.
     pub fn is_open(&self) -> bool {
         self.selection.schemes.is_empty() && self.derived.is_empty()
-    }
-
-    /// Every built-in format, and numerics that only a user's scheme would have.
-    pub fn everything(&self) -> Result<Vec<Kernel>> {
-        let mut kernels = Vec::new();
-        for format in builtin::FORMATS.iter() {
-            let modes = [Activations::I8, Activations::F32].into_iter();
-            let allowed = modes.filter_map(|mode| mode.signature(&format.numerics()).ok());
-            kernels.extend(allowed.map(|signature| self.underived(format.name, signature)));
-        }
-        for (name, numerics, modes) in UNUSUAL {
-            for mode in modes {
-                let signature = format!("{numerics} activations={mode}").parse();
-                kernels.push(self.underived(name, signature.map_err(Error::msg)?));
-            }
-        }
-        Ok(kernels.into_iter().filter(|kernel| self.has_asked_mode(kernel)).collect())
     }
 
     /// Those that `--scheme` names, or else the crate's, or else the built-in set.

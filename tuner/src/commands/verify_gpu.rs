@@ -1,16 +1,18 @@
 //! `nibblesmith verify` on a GPU.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nibblesmith_dsl::gpu::ELEMENTS;
 use nibblesmith_dsl::lock::Lock;
 use serde::Serialize;
 
+use super::verify::folder::Folder;
+use super::verify::{kernels, omissions};
 use crate::candidate::{Failure, FailureKind};
 use crate::case::require_memory;
 use crate::catalog::{Catalog, Modes};
 use crate::cli::Verify;
 use crate::gpu::design::{Design, Entry};
-use crate::gpu::{self, Cubins, Gpu, GpuLabel, Trial};
+use crate::gpu::{self, Gpu, GpuLabel, Trial};
 use crate::hardware::Hardware;
 use crate::kernel::Kernel;
 use crate::project::Project;
@@ -43,8 +45,14 @@ pub fn run(arguments: &Verify) -> Result<()> {
     let gpu = hardware.gpu().expect("the back end is a GPU's");
     let project = Project::locate()?;
     let catalog = Catalog::load(&project, selection)?;
-    let kernels =
-        if catalog.is_open() { catalog.everything()? } else { catalog.selected(Modes::All)? };
+    let subjects = catalog.is_open().then(kernels::all).transpose()?;
+    let kernels = match &subjects {
+        Some(all) => {
+            let chosen = kernels::for_gpu(all.iter().filter(|it| it.is_asked(selection)));
+            chosen.into_iter().map(|subject| subject.kernel.clone()).collect()
+        }
+        None => catalog.selected(Modes::All)?,
+    };
     for shape @ &Shape { m, n, k } in &selection.shapes {
         let bytes = (8 * m * (k + n) + 2 * n * k) as u64;
         require_memory(&shape.to_string(), bytes)?;
@@ -61,18 +69,9 @@ pub fn run(arguments: &Verify) -> Result<()> {
     let count = checks.map_or(usize::MAX, usize::from);
     let trials = Vec::from_iter(entries.iter().take(count).map(|(_, trial)| trial.clone()));
 
-    // This command works from any folder.
-    let is_writable = project.is_writable();
-    let scratch = (!is_writable)
-        .then(tempfile::tempdir)
-        .transpose()
-        .context("cannot create a temporary folder")?;
-    let cubins = scratch
-        .as_ref()
-        .map_or_else(|| project.cubins(gpu), |it| Ok(Cubins::new(gpu, it.path())))?;
-    let store = (is_writable || running.db.is_some())
-        .then(|| project.store(running.db.as_deref(), "verify", &hardware));
-    let mut store = store.transpose()?;
+    let folder = Folder::open(&project)?;
+    let (cubins, mut store) =
+        (folder.cubins(gpu)?, folder.store(running.db.as_deref(), &hardware)?);
 
     let (mut outcomes, mut crashes) = (vec![None; entries.len()], 0);
     let ended = gpu::queue::run(gpu, cubins.as_ref(), &trials, |index, outcome| {
@@ -80,7 +79,7 @@ pub fn run(arguments: &Verify) -> Result<()> {
         let Err(failure) = outcome else { return Ok(()) };
         crashes += usize::from(matches!(failure.kind, FailureKind::Crash | FailureKind::Hang));
         let kernel = entries[index].0.map(|kernel| &kernels[kernel]);
-        report(gpu, kernel, &trials[index], &failure, store.as_mut())?;
+        report(gpu, kernel, &trials[index], &failure, &mut store)?;
         ensure!(
             crashes < MOST_CRASHES,
             "{crashes} checks crashed or hung, so the rest were skipped"
@@ -89,6 +88,14 @@ pub fn run(arguments: &Verify) -> Result<()> {
     });
     if outcomes.iter().any(Option::is_some) {
         print(gpu, &lines(gpu, &kernels, &entries, &outcomes), running.json)?;
+    }
+    if let Some(mut all) = subjects {
+        all.retain(|subject| !subject.kernel.is_conv);
+        let ran = entries.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_some());
+        omissions::note(
+            &all,
+            &Vec::from_iter(ran.filter_map(|(entry, _)| Some(&kernels[entry.0?]))),
+        );
     }
     ended?;
     let failed = outcomes.iter().filter(|outcome| **outcome == Some(false)).count();
@@ -102,20 +109,20 @@ fn report(
     kernel: Option<&Kernel>,
     trial: &Trial,
     failure: &Failure,
-    store: Option<&mut Store>,
+    store: &mut Store,
 ) -> Result<()> {
     let owner = kernel.map_or(String::new(), |kernel| {
         format!("{} {}: ", kernel.name(), kernel.activations().name())
     });
     console::note(format_args!("failed: {owner}{trial} {failure}"));
-    // There may be no database to hold a compiler's words.
+    // The database may be too short-lived to hold a compiler's words.
     failure
         .detail
         .lines()
         .skip(1)
         .take(8)
         .for_each(|line| console::note(format_args!("    {line}")));
-    let (Some(kernel), Some(trial), Some(store)) = (kernel, trial.kernel(), store) else {
+    let (Some(kernel), Some(trial)) = (kernel, trial.kernel()) else {
         return Ok(());
     };
     let plan = trial.plan(&gpu::kernel(&trial.signature, Lock::default()), &gpu.target)?;

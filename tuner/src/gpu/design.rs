@@ -15,32 +15,6 @@ use super::{Check, Gpu, Trial};
 use crate::shape::Shape;
 use crate::variant::gpu_tile;
 
-/// Numerics that a user's scheme can have and no built-in format has, with their modes.
-pub const UNUSUAL: [(&str, &str, &[&str]); 6] = [
-    ("odd block", "block=24 bits=5 map=linear:-16 scale=f16/24 offset=f16/12", &["i8/24", "f32"]),
-    ("short runs", "block=4 bits=8 map=linear:-128 zero=-16..14/4 scale=f32/4", &["i8/4", "f32"]),
-    (
-        "zero points",
-        "block=128 bits=4 map=linear:0 zero=0..15/128 scale=bf16/128",
-        &["i8/32", "f32"],
-    ),
-    (
-        "long block",
-        "block=512 bits=7 map=linear:0 zero=-128..127/64 scale=f32/512*0..255/256 offset=bf16/512*-128..127/256",
-        &["i8/512"],
-    ),
-    (
-        "3-bit table",
-        "block=32 bits=3 map=integers:-31,-18,-10,-3,3,10,18,31 scale=f16/32",
-        &["i8/96"],
-    ),
-    (
-        "float table",
-        "block=8 bits=2 map=floats:-1,-0,0.3,1 zero=0..3/4 scale=bf16/8 offset=f32/4",
-        &["f32"],
-    ),
-];
-
 /// Between them, these have every tile among their candidates.
 const ROWS: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 512];
 /// Enough for the deepest pipeline to come round, and for K to be split.
@@ -88,7 +62,9 @@ impl Design<'_> {
         if self.is_deep {
             return all.map(|kernel| vec![kernel]).collect();
         }
-        let (float, integer) = all.partition(|&kernel| self.kernels[kernel].0.mode() == Mode::F32);
+        // The other modes run the kernels of `f32`.
+        let (integer, float) =
+            all.partition(|&kernel| matches!(self.kernels[kernel].0.mode(), Mode::I8 { .. }));
         [integer, float].into_iter().filter(|group: &Vec<usize>| !group.is_empty()).collect()
     }
 
@@ -253,6 +229,7 @@ mod tests {
     use nibblesmith_dsl::gpu::ELEMENTS;
 
     use super::*;
+    use crate::commands::verify::kernels::UNUSUAL;
 
     #[test]
     fn every_tile_has_a_check_and_every_kernel_its_defaults_and_all_types() {

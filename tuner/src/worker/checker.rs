@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use nibblesmith_dsl::conv::{self, Integers};
 use nibblesmith_dsl::reference;
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::signature::{Mode, Signature};
 
 use super::loader::{Loader, Runner};
 use super::packed::{Input, Packed};
@@ -67,13 +67,22 @@ impl Problem {
         repeat: usize,
     ) -> Result<Self> {
         let (numerics, shape @ Shape { m, n, k }) = (signature.numerics(), size.shape());
-        let matrix = values::matrix(numerics, [n, k], repeat);
+        let mut matrix = values::matrix(numerics, [n, k], repeat);
+        if numerics.repeats && with_remainders && n > 1 {
+            // As a tensor scheme has them under act-order, or with groups that are not whole blocks.
+            matrix.columns = Some(values::shuffled_columns(k, numerics.block));
+        }
         let read = &values::coherent(signature, &matrix, values::extreme_weights(numerics));
         let inputs = size.conv().map_or(shape, |Convolution(geometry)| {
             let k = geometry.filter.inputs();
             Shape { m: geometry.input_len() / k, n, k }
         });
-        let x = Input::new(signature.mode(), values::extreme_activations(inputs));
+        let mut x = values::extreme_activations(inputs);
+        if signature.mode() == Mode::Quantized {
+            // They are cut to integers, which would leave nothing of the random ones.
+            x.iter_mut().for_each(|x| *x *= 256.0);
+        }
+        let x = Input::new(signature.mode(), x);
         let weights = Packed::new(signature, size.conv(), matrix.clone(), read)?;
         let expected = match (size.conv(), &x.codes) {
             (None, _) => reference::matmul_of(signature, &matrix, m, &x.floats, read),

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use nibblesmith::internal::Words;
-use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics, QUAD};
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::RecordLayout;
@@ -53,6 +53,14 @@ pub fn matrix(numerics: &Numerics, shape: [usize; 2], repeat: usize) -> Matrix {
         matrix.levels = (0..1 << numerics.code_bits).map(level).collect();
     }
     matrix
+}
+
+/// Places for `k` columns, in any order and among a block of padding.
+pub fn shuffled_columns(k: usize, block: usize) -> Vec<u32> {
+    let mut columns = Vec::from_iter(0..k as u32);
+    columns.resize((k + 1).next_multiple_of(block), PADDING);
+    Rng::with_seed(0).shuffle(&mut columns);
+    columns
 }
 
 /// Makes independent records those of one matrix: blocks that share values get the same ones.

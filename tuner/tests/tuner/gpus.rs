@@ -185,7 +185,10 @@ fn verify_needs_no_writable_folder_and_accounts_for_every_format() {
     assert_eq!(lines.iter().map(|line| count(line, "passed")).sum::<u64>(), 6);
     assert!(lines.iter().all(|line| count(line, "failed") == 0 && count(line, "skipped") > 0));
     for scheme in ["q1_0", "q5_k", "nvfp4", "odd block"] {
-        assert_eq!(lines.iter().filter(|line| line["scheme"] == scheme).count(), 2, "{scheme}");
+        assert!(lines.iter().filter(|line| line["scheme"] == scheme).count() >= 2, "{scheme}");
+    }
+    for mode in ["i8", "i16", "f32", "quantized"] {
+        assert!(lines.iter().any(|line| line["scheme"] == "int8" && line["activations"] == mode));
     }
 }
 
@@ -218,6 +221,7 @@ fn what_cuda_lacks_is_named() {
     for (variable, value, command, message) in [
         ("NIBBLESMITH_EMULATOR_FAULT", "no_device", "verify", "CUDA_VISIBLE_DEVICES"),
         ("NIBBLESMITH_EMULATOR_FAULT", "old_device", "tune", "compute capability 7.5"),
+        ("NIBBLESMITH_EMULATOR_FAULT", "old_driver", "verify", "nvidia-cuda-nvrtc-cu12"),
         ("NIBBLESMITH_EMULATOR_FAULT", "lost", "bench", "the device was lost"),
         ("NIBBLESMITH_EMULATOR_MIB", "1", "tune", "MiB of device memory"),
         ("NIBBLESMITH_EMULATOR_MIB", "64", "bench --device 1", "there is no CUDA device 1"),
