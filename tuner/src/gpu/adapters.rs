@@ -46,6 +46,9 @@ pub fn open(adapter: &Adapter) -> Result<(wgpu::Device, wgpu::Queue)> {
 
 /// The likeliest to be wanted first.
 fn adapters() -> Result<Vec<Adapter>> {
+    // Without any back end, wgpu would panic.
+    let has_backend = !wgpu::Instance::enabled_backend_features().is_empty();
+    ensure!(has_backend, "this program was built without its feature `adapters`");
     let instance =
         wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env());
     let mut adapters = pollster::block_on(instance.enumerate_adapters(Backends::all()));
