@@ -45,7 +45,6 @@ pub struct Outcome {
     pub median_us: f64,
     pub default_us: Option<f64>,
     /// How much of the processors other programs took, if that was measured.
-    #[allow(dead_code, reason = "the report is about to show it")]
     pub busy_percent: Option<f64>,
     /// Whether the view `best` has it.
     #[serde(deserialize_with = "flag")]
@@ -140,10 +139,9 @@ impl Archive {
                 SELECT device, fingerprint, variant, max(measured_at) AS last_timed
                 FROM timings GROUP BY 1, 2, 3
             )
-            SELECT *, coalesce(
-                (SELECT min(scheme) FROM cases WHERE fingerprint = failures.fingerprint), fingerprint
-            ) AS scheme
+            SELECT *, coalesce(first_scheme, fingerprint) AS scheme
             FROM failures JOIN runs ON runs.id = run_id LEFT JOIN timed USING (device, fingerprint, variant)
+            LEFT JOIN (SELECT fingerprint, min(scheme) AS first_scheme FROM cases GROUP BY 1) USING (fingerprint)
             WHERE kind != 'hang' OR failed_at >= coalesce(last_timed, '')
             ORDER BY started_at DESC, variant, failures.id";
         let mut history = History {

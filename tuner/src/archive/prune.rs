@@ -38,16 +38,24 @@ const SUPERSEDED: &str = "
     )
     SELECT case_id FROM attempts WHERE case_id NOT IN needed";
 
-/// For each current winner, the case that last timed it. A run that only recalls a winner has no times.
-const EVIDENCE: &str = "
-    SELECT case_id FROM (
-        SELECT old.case_id, max(old.started_at)
-        FROM best JOIN attempts AS new USING (case_id)
-        JOIN attempts AS old ON old.problem = new.problem AND old.kernel IS new.kernel
-            AND old.copies = new.copies AND old.command = new.command AND old.started_at <= new.started_at
-        JOIN measurements AS timed ON timed.case_id = old.case_id AND timed.variant = best.variant
-        GROUP BY best.case_id
-    )";
+/// Make the table `spared`: each current winner's case, and the case that last timed it, since a run
+/// that only recalls a winner has no times. A view has no index, so the times are copied first.
+const SPARING: [&str; 3] = [
+    "CREATE TEMP TABLE timed AS
+     SELECT DISTINCT problem, kernel, copies, command, variant, started_at, case_id
+     FROM attempts JOIN measurements USING (case_id)",
+    "CREATE INDEX timed_by_problem ON timed (problem, kernel, copies, command, variant, started_at)",
+    "CREATE TEMP TABLE spared AS
+     SELECT case_id FROM best
+     UNION SELECT coalesce((
+         SELECT old.case_id FROM timed AS old
+         WHERE old.problem = new.problem AND old.kernel IS new.kernel AND old.copies = new.copies
+             AND old.command = new.command AND old.variant = best.variant
+             AND old.started_at <= new.started_at
+         ORDER BY old.started_at DESC LIMIT 1
+     ), case_id)
+     FROM best JOIN attempts AS new USING (case_id)",
+];
 
 /// A dry run does the same to a copy.
 pub fn prune(path: &Path, older_than: Option<Duration>, dry_run: bool) -> Result<Vec<Dropped>> {
@@ -63,10 +71,11 @@ pub fn prune(path: &Path, older_than: Option<Duration>, dry_run: bool) -> Result
 
 impl Archive {
     fn drop_stale(&mut self, older_than: Option<Duration>) -> Result<Vec<Dropped>> {
+        SPARING.iter().try_for_each(|sql| self.execute(sql, &[]).map(drop))?;
         let outdated =
             format!("SELECT fingerprint FROM kernels WHERE generator < {GENERATOR_VERSION}");
         let spare = format!(
-            "case_id NOT IN (SELECT case_id FROM best UNION {EVIDENCE})
+            "case_id NOT IN spared
              AND (case_id IN ({CLOSED}) OR started_at < {YESTERDAY})"
         );
         let mut rules = vec![

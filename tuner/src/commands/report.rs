@@ -20,6 +20,9 @@ pub struct Report {
     /// Only devices whose name, back end or microarchitecture has these words
     #[arg(long, value_name = "WORDS")]
     device: Option<String>,
+    /// Only this scheme or kernel; repeatable
+    #[arg(long = "scheme", value_name = "NAME")]
+    schemes: Vec<String>,
     /// Compare two devices, or two runs by the ids of `db runs` [default: the newest two]
     #[arg(long, num_args = 2, value_names = ["A", "B"], action = ArgAction::Set)]
     compare: Vec<String>,
@@ -35,7 +38,13 @@ pub fn run(arguments: &Report) -> Result<()> {
         None => Project::locate()?.state_folder()?.join("report"),
     };
     let compare = arguments.compare.first_chunk().map(|names| names.each_ref().map(String::as_str));
-    let files = report::write(&database, arguments.device.as_deref(), compare, &folder)?;
+    let files = report::write(
+        &database,
+        arguments.device.as_deref(),
+        &arguments.schemes,
+        compare,
+        &folder,
+    )?;
     if arguments.json {
         return files
             .iter()

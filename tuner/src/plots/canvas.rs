@@ -6,8 +6,8 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::Heading;
 use super::axis::{Axis, label};
+use super::{BUSY_MARK, Heading};
 use crate::archive::records::printable;
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart, without the pale yellow.
@@ -27,6 +27,9 @@ pub const INK: RGBColor = RGBColor(28, 35, 44);
 pub const MUTED: RGBColor = RGBColor(92, 102, 114);
 pub const FAINT: RGBColor = RGBColor(176, 184, 193);
 pub const GRID: RGBColor = RGBColor(230, 233, 237);
+pub const EVEN: RGBColor = RGBColor(241, 241, 238);
+/// The speed at which the blue is full. The orange is at its inverse.
+const FULL: f64 = 2.0;
 
 pub const WIDTH: i32 = 960;
 pub const MARGIN: i32 = 16;
@@ -57,6 +60,10 @@ pub fn svg(
         area.draw_text(&shorten(&printable(&heading.title), width * 3 / 4), &bold, (MARGIN, 14))?;
         let mut canvas = Canvas { area, tooltips: String::new() };
         canvas.text(&shorten(&heading.subtitle, width), (MARGIN, 44), HPos::Left, MUTED)?;
+        if heading.has_busy {
+            let note = format!("{BUSY_MARK} timed on a busy machine");
+            canvas.text(&note, (width - MARGIN, 22), HPos::Right, VERMILION)?;
+        }
         draw(&mut canvas)?;
         canvas.area.present()?;
         canvas.tooltips
@@ -79,6 +86,14 @@ impl<'a> Canvas<'a> {
 
     pub fn rectangle(&self, corners: [Pixel; 2], style: impl Into<ShapeStyle>) -> Result<()> {
         Ok(self.area.draw(&Rectangle::new(corners, style))?)
+    }
+
+    /// A cell of a table, in the colour of a ratio.
+    pub fn shaded(&self, corners: [Pixel; 2], ratio: f64, text: &str) -> Result<()> {
+        let [(left, top), (right, bottom)] = corners;
+        self.rectangle(corners, shade(ratio).filled())?;
+        let ink = if ratio > FULL.powf(0.7) { WHITE } else { INK };
+        self.text(text, ((left + right) / 2, (top + bottom) / 2 + 1), HPos::Center, ink)
     }
 
     pub fn outline(&self, [(x, y), (right, bottom)]: [Pixel; 2]) -> Result<()> {
@@ -143,6 +158,16 @@ impl<'a> Canvas<'a> {
             .draw()?;
         Ok(chart)
     }
+}
+
+/// Steepest near 1, where the differences that decide a search are.
+pub fn shade(speed: f64) -> RGBColor {
+    let strength = speed.log(FULL).abs().min(1.0).powf(0.7);
+    let full = if speed > 1.0 { BLUE } else { ORANGE };
+    let mix = |even: u8, full: u8| {
+        (f64::from(even) + strength * (f64::from(full) - f64::from(even))) as u8
+    };
+    RGBColor(mix(EVEN.0, full.0), mix(EVEN.1, full.1), mix(EVEN.2, full.2))
 }
 
 pub fn text_width(text: &str) -> i32 {

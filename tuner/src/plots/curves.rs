@@ -6,11 +6,14 @@ use plotters::style::text_anchor::HPos;
 
 use super::axis::Axis;
 use super::canvas::{
-    self, COLOURS, Canvas, Chart, INK, MARGIN, MUTED, Pixel, TOP, WIDTH, shorten, text_width,
+    self, COLOURS, Canvas, Chart, INK, MARGIN, MUTED, Pixel, TOP, VERMILION, WIDTH, shorten,
+    text_width,
 };
-use super::{Heading, rounded};
+use super::{BUSY_MARK, Heading, rounded};
 use crate::cli::distinct;
 
+/// With more lines than colours, nobody can tell which is which.
+pub const MAX_SERIES: usize = COLOURS.len();
 const PANEL_HEIGHT: i32 = 380;
 const LEGEND_ROW_HEIGHT: i32 = 22;
 const THROUGHPUT: &str = "throughput (GFLOP/s)";
@@ -25,7 +28,8 @@ pub struct Point {
     /// Gives the colour and the marker, the same in every panel.
     pub kernel: String,
     /// Points of a kernel are joined if they share this.
-    pub line: (usize, usize),
+    pub line: Option<(usize, usize)>,
+    pub is_busy: bool,
     pub x: f64,
     pub gflops: f64,
     pub tooltip: String,
@@ -130,7 +134,8 @@ fn svg(
                     let mut own = Vec::from_iter(panel.points.iter().zip(pixels.iter().copied()));
                     own.retain(|(point, _)| point.kernel == *kernel);
                     own.sort_by_key(|(point, at)| (point.line, *at));
-                    for line in own.chunk_by(|a, b| a.0.line == b.0.line) {
+                    let lines = own.chunk_by(|a, b| a.0.line.is_some() && a.0.line == b.0.line);
+                    for line in lines.filter(|line| line.len() > 1) {
                         let path = Vec::from_iter(line.iter().map(|(_, at)| *at));
                         canvas
                             .line(path, COLOURS[series % COLOURS.len()].mix(0.7).stroke_width(2))?;
@@ -139,6 +144,10 @@ fn svg(
                         canvas.marker(series, at)?;
                         canvas.tooltip_at(at, &point.tooltip);
                     }
+                }
+                // Last, so that no marker hides one.
+                for (_, (x, y)) in panel.points.iter().zip(pixels).filter(|it| it.0.is_busy) {
+                    canvas.text(BUSY_MARK, (x + 6, y - 4), HPos::Left, VERMILION)?;
                 }
             }
             Ok(())

@@ -3,6 +3,7 @@
 mod axis;
 mod canvas;
 pub mod curves;
+pub mod grid;
 pub mod progress;
 pub mod ratios;
 pub mod tiles;
@@ -11,7 +12,12 @@ pub mod tiles;
 pub struct Heading {
     pub title: String,
     pub subtitle: String,
+    /// Whether any of its figures has the [`BUSY_MARK`], which it then explains.
+    pub has_busy: bool,
 }
+
+/// Follows a figure that was timed on a busy machine.
+pub const BUSY_MARK: &str = "*";
 
 /// Three significant digits, or all those before the point.
 pub fn rounded(value: f64) -> String {

@@ -9,8 +9,10 @@ use super::axis::{self, Axis};
 use super::canvas::{
     self, BLUE, FAINT, GRID, INK, MARGIN, MUTED, TOP, VERMILION, WIDTH, shorten, text_width,
 };
-use super::{Heading, rounded, times};
+use super::{BUSY_MARK, Heading, grid, rounded, times};
 
+/// More rows are drawn as a table.
+const MAX_BARS: usize = 40;
 const ROW_HEIGHT: i32 = 21;
 const LABEL_GAP: i32 = 4;
 const GROUP_GAP: i32 = 10;
@@ -22,6 +24,9 @@ pub struct Row {
     /// Neighbours that share it are drawn together.
     pub group: String,
     pub label: String,
+    /// Orders the labels, where they head columns.
+    pub rank: [usize; 3],
+    pub is_busy: bool,
     /// GFLOP/s of the yardstick, and of what is measured against it.
     pub speeds: [f64; 2],
     pub tooltip: String,
@@ -35,6 +40,20 @@ impl Row {
 
 /// `sides` head the columns of the two speeds.
 pub fn svg(heading: &Heading, sides: [&str; 2], rows: &[Row]) -> Result<String> {
+    let name = format!("speed, {} over {} (ratio)", sides[1], sides[0]);
+    if rows.len() > MAX_BARS {
+        let cell = |row: &Row| grid::Cell {
+            row: row.group.clone(),
+            column: row.label.clone(),
+            rank: row.rank,
+            text: times(row.ratio()),
+            ratio: row.ratio(),
+            is_busy: row.is_busy,
+            tooltip: row.tooltip.clone(),
+        };
+        let key = format!("{name}; blue is faster, orange slower");
+        return grid::svg(heading, &key, &Vec::from_iter(rows.iter().map(cell)));
+    }
     let groups = Vec::from_iter(rows.chunk_by(|a, b| a.group == b.group));
     let widest =
         |text: fn(&Row) -> &str| rows.iter().map(|row| text_width(text(row))).max().unwrap_or(0);
@@ -59,7 +78,6 @@ pub fn svg(heading: &Heading, sides: [&str; 2], rows: &[Row]) -> Result<String> 
                 free_from = x + text_width(&label) / 2 + LABEL_GAP;
             }
         }
-        let name = format!("speed, {} over {} (ratio)", sides[1], sides[0]);
         canvas.text(&name, ((span.0 + span.1) / 2, bottom + 36), HPos::Center, MUTED)?;
         for (side, end) in sides.into_iter().zip(speed_ends) {
             canvas.text(side, (end, top - 28), HPos::Right, INK)?;
@@ -87,7 +105,7 @@ pub fn svg(heading: &Heading, sides: [&str; 2], rows: &[Row]) -> Result<String> 
                     if end < even { (VERMILION, -6, HPos::Right) } else { (BLUE, 6, HPos::Left) };
                 canvas.rectangle([(even, middle - 7), (end, middle + 7)], colour.filled())?;
                 canvas.text(
-                    &times(row.ratio()),
+                    &(times(row.ratio()) + if row.is_busy { BUSY_MARK } else { "" }),
                     (end + gap, middle),
                     anchor,
                     if end == even { MUTED } else { INK },

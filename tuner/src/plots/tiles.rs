@@ -2,11 +2,11 @@
 //! name, so the map needs to know no back end's parameters.
 
 use anyhow::Result;
+use plotters::style::Color;
 use plotters::style::text_anchor::HPos;
-use plotters::style::{Color, RGBColor, WHITE};
 
 use super::canvas::{
-    self, BLUE, Canvas, GRID, INK, MARGIN, MUTED, ORANGE, Pixel, TOP, WIDTH, shorten, text_width,
+    self, Canvas, EVEN, GRID, INK, MARGIN, MUTED, Pixel, TOP, WIDTH, shade, shorten, text_width,
 };
 use super::{Heading, times};
 use crate::cli::distinct;
@@ -15,9 +15,6 @@ const MAX_COLUMNS: usize = 16;
 const CELL_HEIGHT: i32 = 28;
 const MAX_CELL_WIDTH: i32 = 130;
 const LINE_HEIGHT: i32 = 16;
-const EVEN: RGBColor = RGBColor(241, 241, 238);
-/// The speed at which the blue is full. The orange is at its inverse.
-const FULL: f64 = 2.0;
 
 pub struct Cell {
     pub variant: String,
@@ -107,18 +104,11 @@ fn grid<'a>(names: &'a [Vec<Word<'a>>]) -> (usize, Vec<&'a [Word<'a>]>, Vec<&'a 
         .expect("the last cut leaves one column")
 }
 
-fn draw(
-    canvas: &Canvas,
-    cell: &Cell,
-    corners @ [(left, top), (right, bottom)]: [Pixel; 2],
-) -> Result<()> {
-    canvas.rectangle(corners, cell.speed.map_or(GRID, shade).filled())?;
-    let is_dark = cell.speed.is_some_and(|speed| speed > FULL.powf(0.7));
-    let ink = if is_dark { WHITE } else { INK };
+fn draw(canvas: &Canvas, cell: &Cell, corners: [Pixel; 2]) -> Result<()> {
     let text = cell.speed.map_or("failed".into(), |speed| format!("{speed:.2}"));
-    canvas.text(&text, ((left + right) / 2, (top + bottom) / 2 + 1), HPos::Center, ink)?;
+    canvas.shaded(corners, cell.speed.unwrap_or(1.0), &text)?;
     if cell.is_default {
-        mark_default(canvas, (left, top))?;
+        mark_default(canvas, corners[0])?;
     }
     if cell.is_winner {
         canvas.outline(corners)?;
@@ -130,16 +120,6 @@ fn mark_default(canvas: &Canvas, (x, y): Pixel) -> Result<()> {
     Ok(canvas
         .area
         .draw(&plotters::element::Polygon::new([(x, y), (x + 11, y), (x, y + 11)], INK))?)
-}
-
-/// Steepest near 1, where the differences that decide a search are.
-fn shade(speed: f64) -> RGBColor {
-    let strength = speed.log(FULL).abs().min(1.0).powf(0.7);
-    let full = if speed > 1.0 { BLUE } else { ORANGE };
-    let mix = |even: u8, full: u8| {
-        (f64::from(even) + strength * (f64::from(full) - f64::from(even))) as u8
-    };
-    RGBColor(mix(EVEN.0, full.0), mix(EVEN.1, full.1), mix(EVEN.2, full.2))
 }
 
 fn legend(canvas: &Canvas, y: i32) -> Result<()> {

@@ -1,15 +1,16 @@
 //! Two devices, or two runs, on the problems that both have timed.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
-use nibblesmith_dsl::same_name;
 
 use super::figures::{Figure, count, geometric_mean};
-use super::timing::{Timing, finished, representatives};
-use crate::archive::history::History;
+use super::timing::{Timing, finished, rank, representatives};
+use crate::archive::history::{Attempt, History};
 use crate::archive::records::{Device, Run, printable};
 use crate::cli::{WrongUsage, distinct};
+use crate::group;
 use crate::plots::ratios::{self, Row};
 use crate::plots::{Heading, times};
 
@@ -32,19 +33,21 @@ pub fn asked(history: &History, names: [&str; 2]) -> Result<Figure> {
 pub fn unasked(history: &History, devices: &[Device]) -> Result<Option<Figure>> {
     let devices = Vec::from_iter(devices.iter().filter(|device| !device.software));
     let whole = Vec::from_iter(devices.iter().map(|device| Side::of_device(history, device)));
+    let mut attempts = HashMap::<_, _>::from_iter(group::by(&history.attempts, |it| &it.run_id));
     // Shards time different variants, so one is no yardstick for another.
     let runs = devices.iter().map(|device| {
         let runs = history.runs.iter().filter(|run| run.device == **device && run.shard.is_none());
-        Vec::from_iter(runs.map(|run| Side::of_run(history, run)))
+        Vec::from_iter(runs.filter_map(|run| Some(Side::of_run(run, attempts.remove(&run.id)?))))
     });
-    for mut sides in [whole].into_iter().chain(runs) {
-        sides.retain(|side| !side.timings.is_empty());
-        for (index, newer) in sides.iter().enumerate() {
-            for older in &sides[index + 1..] {
-                if let Some(figure) = figure(older, newer)? {
-                    return Ok(Some(figure));
-                }
-            }
+    for sides in [whole].into_iter().chain(runs) {
+        // The newest side with each subject, and the newest two that share one.
+        let (mut newest, mut pairs) = (HashMap::new(), Vec::new());
+        for (older, side) in sides.iter().enumerate() {
+            let newer = side.timings.iter().map(|it| *newest.entry(subject(it)).or_insert(older));
+            pairs.extend(newer.min().filter(|newer| *newer < older).map(|newer| (newer, older)));
+        }
+        if let Some((newer, older)) = pairs.into_iter().min() {
+            return figure(&sides[older], &sides[newer]);
         }
     }
     Ok(None)
@@ -55,7 +58,10 @@ impl<'a> Side<'a> {
         let runs =
             history.runs.iter().filter(|run| name.len() >= MIN_PREFIX && run.id.starts_with(name));
         let (device, side) = match Vec::from_iter(runs)[..] {
-            [run] => (run.device.clone(), Self::of_run(history, run)),
+            [run] => {
+                let attempts = history.attempts.iter().filter(|it| it.run_id == run.id);
+                (run.device.clone(), Self::of_run(run, attempts.collect()))
+            }
             [] => {
                 let known = distinct(history.runs.iter().map(|run| run.device.clone()));
                 let device = Device::named(&known, name)?;
@@ -72,13 +78,19 @@ impl<'a> Side<'a> {
         Ok(side)
     }
 
+    /// For each [`subject`].
+    fn fastest(&self) -> impl Iterator<Item = ((String, String), &Timing<'a>)> {
+        group::by(&self.timings, |it| subject(it)).into_iter().filter_map(|(subject, alike)| {
+            Some((subject, alike.into_iter().max_by(|a, b| a.gflops().total_cmp(&b.gflops()))?))
+        })
+    }
+
     fn of_device(history: &'a History, device: &Device) -> Self {
         let attempts = history.attempts.iter().filter(|attempt| attempt.device == *device);
         Self { name: device.to_string(), timings: finished(&representatives(attempts)) }
     }
 
-    fn of_run(history: &'a History, run: &Run) -> Self {
-        let attempts = history.attempts.iter().filter(|attempt| attempt.run_id == run.id);
+    fn of_run(run: &Run, attempts: Vec<&'a Attempt>) -> Self {
         let name = format!(
             "{} {} of {} on {}",
             run.command,
@@ -86,27 +98,28 @@ impl<'a> Side<'a> {
             run.moment(),
             run.device.device
         );
-        Self { name: printable(&name), timings: finished(&representatives(attempts)) }
+        Self { name: printable(&name), timings: finished(&representatives(attempts.into_iter())) }
     }
 }
 
+/// The format, however it is spelt, and the size.
+fn subject(Timing { problem, .. }: &Timing) -> (String, String) {
+    (problem.scheme.to_lowercase().replace(['_', '-'], ""), problem.size().to_string())
+}
+
 fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
-    let is_same_size = |x: &Timing, y: &Timing| {
-        same_name(&x.problem.scheme, &y.problem.scheme) && x.problem.size() == y.problem.size()
-    };
-    let is_same = |x: &Timing, y: &Timing| {
-        is_same_size(x, y)
-            && (x.attempt.series(), x.attempt.setting())
-                == (y.attempt.series(), y.attempt.setting())
-    };
+    let whole = |it: &Timing| (subject(it), it.attempt.series(), it.attempt.setting());
+    let theirs = HashMap::<_, _>::from_iter(b.timings.iter().rev().map(|it| (whole(it), it)));
     let unfair = Cell::new(0);
     let row = |group, label, pair: [&Timing; 2]| {
         unfair.set(unfair.get() + usize::from(pair[0].may_be_cached() != pair[1].may_be_cached()));
         let tooltip = format!("A: {}. B: {}", pair[0].tooltip(), pair[1].tooltip());
-        Row { group, label, speeds: pair.map(Timing::gflops), tooltip }
+        let (rank, is_busy) =
+            (rank(pair[0].problem.shape), pair.iter().any(|it| it.attempt.is_busy()));
+        Row { group, label, rank, is_busy, speeds: pair.map(Timing::gflops), tooltip }
     };
     let alike = a.timings.iter().filter_map(|x| {
-        let y = b.timings.iter().find(|y| is_same(x, y))?;
+        let y = theirs.get(&whole(x))?;
         Some(row(
             x.attempt.series(),
             format!("{}, {}", x.problem.size(), x.attempt.setting()),
@@ -116,22 +129,20 @@ fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
     let (mut rows, mut method) = (Vec::from_iter(alike), "with the same kernel and setting");
     if rows.is_empty() {
         method = "each side in its fastest mode and setting";
-        let fastest = |side: &Side<'_>, like: &Timing| {
-            let alike = (0..side.timings.len()).filter(|at| is_same_size(&side.timings[*at], like));
-            alike.max_by(|x, y| side.timings[*x].gflops().total_cmp(&side.timings[*y].gflops()))
-        };
-        let pairs =
-            distinct(a.timings.iter().filter_map(|like| fastest(a, like).zip(fastest(b, like))));
-        rows.extend(pairs.into_iter().map(|(x, y)| {
-            let (x, y) = (&a.timings[x], &b.timings[y]);
-            row(x.problem.scheme.clone(), x.problem.size().to_string(), [x, y])
+        let theirs = HashMap::<_, _>::from_iter(b.fastest());
+        rows.extend(a.fastest().filter_map(|(subject, x)| {
+            let y = theirs.get(&subject)?;
+            Some(row(x.problem.scheme.clone(), x.problem.size().to_string(), [x, y]))
         }));
     }
     if rows.is_empty() {
         return Ok(None);
     }
-    let heading =
-        Heading { title: "B against A".into(), subtitle: format!("A: {}. B: {}", a.name, b.name) };
+    let heading = Heading {
+        title: "B against A".into(),
+        subtitle: format!("A: {}. B: {}", a.name, b.name),
+        has_busy: rows.iter().any(|row| row.is_busy),
+    };
     let mut caption = format!(
         "{}. B has {} the speed of A over {}, {method}. They were timed at different moments, so \
          small differences may be noise.",

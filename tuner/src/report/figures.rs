@@ -1,19 +1,24 @@
 //! The plots that sum up one device, each with a sentence on what it shows.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use nibblesmith_dsl::same_name;
 use serde::Serialize;
 
-use super::timing::Timing;
+use super::timing::{Timing, rank};
 use crate::archive::history::{History, Peer};
 use crate::archive::records::Device;
 use crate::cli::distinct;
+use crate::group;
 use crate::plots::curves::{self, Panel, Point, Roof};
 use crate::plots::ratios::{self, Row};
-use crate::plots::{Heading, duration, rounded, times};
+use crate::plots::{BUSY_MARK, Heading, duration, grid, rounded, times};
 
 /// A kernel only reads, which can be a little faster than the copy that a GPU's roof comes from.
 const ROOF_TOLERANCE: f64 = 1.15;
+/// With more sizes of matrix, the throughput is drawn as a table.
+const MAX_PANELS: usize = 6;
 
 #[derive(Serialize)]
 pub struct Figure {
@@ -52,9 +57,15 @@ impl Subject<'_> {
         };
         let panels =
             self.panels(caption, |timing| timing.problem.shape.m as f64, |_| Roof::default());
+        let heading = self.heading("Throughput against M");
+        let svg = if self.is_crowded() || panels.len() > MAX_PANELS {
+            self.throughput_table(heading)?
+        } else {
+            curves::throughput(&heading, &panels)?
+        };
         Ok(Some(Figure {
             name: "throughput".into(),
-            svg: curves::throughput(&self.heading("Throughput against M"), &panels)?,
+            svg,
             caption:
                 "M = 1 is one token being generated, and a large M is a prompt. A multiplication \
                       and an addition count as two operations, in integers too."
@@ -65,6 +76,26 @@ impl Subject<'_> {
                 detail: fastest.attempt.title(),
             }),
         }))
+    }
+
+    fn throughput_table(&self, mut heading: Heading) -> Result<String> {
+        let label = self.labels(&mut heading);
+        let sizes = group::by(self.timings, |timing| label(timing));
+        let means = HashMap::<_, _>::from_iter(sizes.into_iter().map(|(label, timings)| {
+            (label, geometric_mean(timings.into_iter().map(Timing::gflops)))
+        }));
+        let cell = |timing: &Timing| grid::Cell {
+            row: timing.attempt.series(),
+            column: label(timing),
+            rank: rank(timing.problem.shape),
+            text: rounded(timing.gflops()),
+            // Kernels differ far more than variants, for which the colours are made.
+            ratio: (timing.gflops() / means[&label(timing)]).powf(0.4),
+            is_busy: timing.attempt.is_busy(),
+            tooltip: timing.tooltip(),
+        };
+        let key = "throughput (GFLOP/s); blue is above the mean of its column, orange below";
+        grid::svg(&heading, key, &Vec::from_iter(self.timings.iter().map(cell)))
     }
 
     pub fn roofline(&self) -> Result<Option<Figure>> {
@@ -81,6 +112,9 @@ impl Subject<'_> {
              each the best that the tuner has measured on this device. The gap above a point is the \
              most that a better kernel could gain.",
         );
+        if self.is_crowded() {
+            caption += " There are too many kernels for a colour each, so the colour is the mode.";
+        }
         if panels.iter().any(|panel| panel.roof.peaks.is_empty()) {
             caption += " Without a level line, the arithmetic limit was not measured.";
         }
@@ -102,10 +136,9 @@ impl Subject<'_> {
             caption += " A point from memory lies above the slope, so the slope is too low: the \
                         device may have been busy when it was measured.";
         }
-        let single = self
-            .timings
-            .iter()
-            .filter(|timing| timing.problem.shape.m == 1 && !timing.may_be_cached());
+        let single = self.timings.iter().filter(|timing| {
+            timing.problem.shape.m == 1 && !timing.may_be_cached() && !timing.attempt.is_busy()
+        });
         let (shares, names): (Vec<f64>, Vec<String>) = single.filter_map(share).unzip();
         let headline = names.first().filter(|_| !is_too_low).map(|name| Headline {
             label: "Bandwidth at M = 1".into(),
@@ -117,45 +150,44 @@ impl Subject<'_> {
     }
 
     pub fn gains(&self) -> Result<Option<Figure>> {
-        let settings = distinct(self.timings.iter().map(|timing| timing.attempt.setting()));
+        let mut heading = self.heading("Tuned against default");
+        let label = self.labels(&mut heading);
         let row = |timing: &Timing| {
-            let (size, setting) = (timing.problem.size(), timing.attempt.setting());
+            let shape = timing.problem.shape;
             Some(Row {
                 group: timing.attempt.series(),
-                label: if settings.len() == 1 {
-                    size.to_string()
-                } else {
-                    format!("{size}, {setting}")
-                },
-                speeds: [size.shape().gflops(timing.outcome.default_us?), timing.gflops()],
+                label: label(timing),
+                rank: rank(shape),
+                is_busy: timing.attempt.is_busy(),
+                speeds: [shape.gflops(timing.outcome.default_us?), timing.gflops()],
                 tooltip: timing.tooltip(),
             })
         };
         let rows = Vec::from_iter(self.timings.iter().filter_map(row));
-        let Some(most) = rows.iter().map(Row::ratio).reduce(f64::max) else { return Ok(None) };
-        let beaten = rows.iter().filter(|row| row.ratio() > 1.0 + 1e-9).count();
-        let mut heading = self.heading("Tuned against default");
-        if let [only] = &settings[..] {
-            heading.subtitle += &format!(", {only}");
+        if rows.is_empty() {
+            return Ok(None);
         }
-        Ok(Some(Figure {
-            name: "default-vs-tuned".into(),
-            svg: ratios::svg(&heading, ["default", "tuned"], &rows)?,
-            caption: format!(
-                "A variant beat the default in {beaten} of {}. The two were timed in alternation, \
-                 and at 1.00× the default stayed, since no gain cleared the noise.",
-                count(rows.len(), "problem")
-            ),
-            headline: Some(Headline {
-                label: "Gain from tuning".into(),
-                value: times(geometric_mean(rows.iter().map(Row::ratio))),
-                detail: format!(
-                    "over {}, and {} at most",
-                    count(rows.len(), "problem"),
-                    times(most)
-                ),
-            }),
-        }))
+        let beaten = rows.iter().filter(|row| row.ratio() > 1.0 + 1e-9).count();
+        let mut caption = format!(
+            "A variant beat the default in {beaten} of {}. The two were timed in alternation, \
+             and at 1.00× the default stayed, since no gain cleared the noise.",
+            count(rows.len(), "problem")
+        );
+        let quiet = Vec::from_iter(rows.iter().filter(|row| !row.is_busy).map(Row::ratio));
+        if quiet.len() < rows.len() {
+            caption += &format!(
+                " For {} of them, marked {BUSY_MARK}, other programs kept the machine busy. Such a \
+                 gain may not hold on a quiet one, so the overall gain leaves it out.",
+                rows.len() - quiet.len()
+            );
+        }
+        let headline = quiet.iter().copied().reduce(f64::max).map(|most| Headline {
+            label: "Gain from tuning".into(),
+            value: times(geometric_mean(quiet.iter().copied())),
+            detail: format!("over {}, and {} at most", count(quiet.len(), "problem"), times(most)),
+        });
+        let svg = ratios::svg(&heading, ["default", "tuned"], &rows)?;
+        Ok(Some(Figure { name: "default-vs-tuned".into(), svg, caption, headline }))
     }
 
     /// One for each peer.
@@ -182,9 +214,14 @@ impl Subject<'_> {
 
     fn peer(&self, peers: &[&Peer]) -> Result<Option<Figure>> {
         let name = &peers[0].time.peer;
+        let ours = group::by(self.timings.iter().copied(), |timing| timing.problem.shape.sizes());
+        let ours = HashMap::<_, _>::from_iter(ours);
         let (rows, is_paired): (Vec<Row>, Vec<bool>) = peers
             .iter()
-            .filter_map(|peer| Some((self.against(peer)?, peer.time.ours_us.is_some())))
+            .filter_map(|peer| {
+                let alike = ours.get(&peer.time.shape.sizes()).map_or(&[][..], Vec::as_slice);
+                Some((self.against(peer, alike)?, peer.time.ours_us.is_some()))
+            })
             .unzip();
         if rows.is_empty() {
             return Ok(None);
@@ -202,9 +239,11 @@ impl Subject<'_> {
                 &format!(" We have no time for {} more of the peer's.", peers.len() - rows.len());
         }
         let least = rows.iter().map(Row::ratio).fold(f64::INFINITY, f64::min);
+        let has_busy = rows.iter().any(|row| row.is_busy);
+        let heading = Heading { has_busy, ..self.heading(&format!("Against {name}")) };
         Ok(Some(Figure {
             name: format!("against-{name}"),
-            svg: ratios::svg(&self.heading(&format!("Against {name}")), ["peer", "ours"], &rows)?,
+            svg: ratios::svg(&heading, ["peer", "ours"], &rows)?,
             caption,
             headline: Some(Headline {
                 label: format!("Against {name}"),
@@ -219,7 +258,7 @@ impl Subject<'_> {
     }
 
     /// Our side is the line's own, or else our fastest time that agrees with all that it states.
-    fn against(&self, Peer { time, .. }: &Peer) -> Option<Row> {
+    fn against(&self, Peer { time, .. }: &Peer, ours: &[Timing]) -> Option<Row> {
         let agrees = |Timing { problem, .. }: &&Timing| {
             same_name(&problem.scheme, &time.scheme)
                 && (problem.shape, problem.conv) == (time.shape, None)
@@ -230,8 +269,9 @@ impl Subject<'_> {
                     .as_ref()
                     .is_none_or(|mode| same_name(mode, &problem.activations))
         };
-        let stored = self.timings.iter().filter(agrees).map(|timing| timing.outcome.median_us);
-        let ours_us = time.ours_us.or(stored.reduce(f64::min))?;
+        let stored = ours.iter().filter(agrees).max_by(|a, b| a.gflops().total_cmp(&b.gflops()));
+        let stored = stored.filter(|_| time.ours_us.is_none());
+        let ours_us = time.ours_us.or(stored.map(|timing| timing.outcome.median_us))?;
         let threads = time
             .threads
             .filter(|_| self.device.backend == "cpu")
@@ -241,6 +281,8 @@ impl Subject<'_> {
             group: Vec::from_iter([&time.scheme].into_iter().chain(&time.activations).cloned())
                 .join(" "),
             label: Vec::from_iter(label.into_iter().flatten()).join(", "),
+            rank: rank(time.shape),
+            is_busy: stored.is_some_and(|timing| timing.attempt.is_busy()),
             speeds: [time.median_us, ours_us].map(|us| time.shape.gflops(us)),
             tooltip: format!(
                 "{}: {}; ours: {}",
@@ -252,7 +294,25 @@ impl Subject<'_> {
     }
 
     fn heading(&self, title: &str) -> Heading {
-        Heading { title: title.into(), subtitle: self.device.to_string() }
+        let has_busy = self.timings.iter().any(|timing| timing.attempt.is_busy());
+        Heading { title: title.into(), subtitle: self.device.to_string(), has_busy }
+    }
+
+    /// Whether there are too many kernels for a line each.
+    fn is_crowded(&self) -> bool {
+        group::by(self.timings, |timing| timing.attempt.series()).len() > curves::MAX_SERIES
+    }
+
+    /// Names a timing within its kernel. A setting that all share goes into the heading instead.
+    fn labels(&self, heading: &mut Heading) -> impl Fn(&Timing) -> String + use<> {
+        let settings = distinct(self.timings.iter().map(|timing| timing.attempt.setting()));
+        if let [only] = &settings[..] {
+            heading.subtitle += &format!(", {only}");
+        }
+        move |timing| match settings.len() {
+            1 => timing.problem.size().to_string(),
+            _ => format!("{}, {}", timing.problem.size(), timing.attempt.setting()),
+        }
     }
 
     /// Timings with the same caption share a panel.
@@ -262,20 +322,24 @@ impl Subject<'_> {
         x: impl Fn(&Timing) -> f64,
         roof: impl Fn(&[Timing]) -> Roof,
     ) -> Vec<Panel> {
+        let is_crowded = self.is_crowded();
         let point = |timing: &Timing| Point {
-            kernel: timing.attempt.series(),
-            line: (timing.problem.shape.n, timing.problem.shape.k),
+            kernel: match is_crowded {
+                true => format!("{} activations", timing.problem.activations),
+                false => timing.attempt.series(),
+            },
+            line: (!is_crowded).then_some((timing.problem.shape.n, timing.problem.shape.k)),
+            is_busy: timing.attempt.is_busy(),
             x: x(timing),
             gflops: timing.gflops(),
             tooltip: timing.tooltip(),
         };
-        let panel = |wanted: String| {
-            let shown = Vec::from_iter(
-                self.timings.iter().copied().filter(|timing| caption(timing) == wanted),
-            );
-            Panel { caption: wanted, points: shown.iter().map(point).collect(), roof: roof(&shown) }
+        let panel = |(caption, shown): (String, Vec<Timing>)| Panel {
+            caption,
+            points: shown.iter().map(point).collect(),
+            roof: roof(&shown),
         };
-        distinct(self.timings.iter().map(&caption)).into_iter().map(panel).collect()
+        group::by(self.timings.iter().copied(), caption).into_iter().map(panel).collect()
     }
 
     /// `timings` share a setting.

@@ -11,11 +11,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use nibblesmith_dsl::same_name;
 
 use self::figures::{Figure, Subject};
 use self::page::Page;
 use crate::archive::Archive;
 use crate::archive::records::Device;
+use crate::filter;
 
 /// Keeps a path within every system's limit.
 const MAX_NAME: usize = 80;
@@ -24,11 +26,20 @@ const MAX_NAME: usize = 80;
 pub fn write(
     database: &Path,
     device: Option<&str>,
+    schemes: &[String],
     compare: Option<[&str; 2]>,
     folder: &Path,
 ) -> Result<Vec<PathBuf>> {
     let mut archive = Archive::snapshot(database)?;
-    let (history, mut devices) = (archive.history()?, archive.devices()?);
+    let (mut history, mut devices) = (archive.history()?, archive.devices()?);
+    filter::retain_schemes(&mut history.attempts, |attempt| &attempt.problem, schemes)?;
+    if !schemes.is_empty() {
+        let kept =
+            HashSet::<_>::from_iter(history.attempts.iter().map(|it| &it.problem.fingerprint));
+        history.failures.retain(|failure| kept.contains(&failure.fingerprint));
+        let kept = HashSet::<_>::from_iter(history.attempts.iter().map(|it| &it.problem.scheme));
+        history.peers.retain(|peer| kept.iter().any(|scheme| same_name(scheme, &peer.time.scheme)));
+    }
     if let Some(words) = device {
         devices = Device::matching(&devices, words)?;
     }
@@ -47,7 +58,7 @@ pub fn write(
         files.save_figures(&own, &section.figures)?;
         files.save_figures(
             &own.join("searches"),
-            section.searches.iter().flat_map(|search| &search.figures),
+            section.folds.iter().flat_map(|fold| &fold.searches).flat_map(|search| &search.figures),
         )?;
     }
     Ok(files.written)

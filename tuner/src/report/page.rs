@@ -5,14 +5,17 @@ use serde::Serialize;
 use tera::Tera;
 
 use super::figures::{Figure, Subject, count};
-use super::searches::Search;
+use super::searches::{Fold, MAX_DRAWN};
 use super::timing::{finished, representatives};
 use crate::archive::history::History;
 use crate::archive::records::{Device, printable};
 use crate::cli::distinct;
+use crate::group;
 
 /// A compiler's complaint can be very long.
 const MAX_DETAIL: usize = 2000;
+/// A longer table of results is folded by kernel.
+const MAX_ROWS: usize = 40;
 
 #[derive(Serialize)]
 pub struct Page {
@@ -27,7 +30,11 @@ pub struct Page {
 pub struct Section {
     pub device: Device,
     pub figures: Vec<Figure>,
-    pub searches: Vec<Search>,
+    pub folds: Vec<Fold>,
+    is_folded: bool,
+    /// How many searches are drawn, if not all.
+    drawn: Option<usize>,
+    has_busy: bool,
     /// The scheme, variant, kind and detail of each.
     failures: Vec<[String; 4]>,
 }
@@ -100,8 +107,11 @@ impl Section {
         let mut section = Self {
             device: device.clone(),
             figures: Vec::new(),
-            searches: Vec::new(),
-            failures: distinct(failures),
+            folds: Vec::new(),
+            is_folded: false,
+            drawn: None,
+            has_busy: false,
+            failures: group::by(failures, Clone::clone).into_iter().map(|(row, _)| row).collect(),
         };
         if device.software {
             return Ok(section);
@@ -113,12 +123,10 @@ impl Section {
             [subject.throughput()?, subject.roofline()?, subject.gains()?].into_iter().flatten(),
         );
         section.figures.extend(subject.peers()?);
-        section.searches =
-            attempts.iter().map(|attempt| Search::new(history, attempt)).collect::<Result<_>>()?;
-        let drawn = section.searches.iter_mut().filter(|search| !search.figures.is_empty());
-        if let Some(best) = drawn.max_by(|a, b| a.speedup.total_cmp(&b.speedup)) {
-            best.is_open = true;
-        }
+        section.folds = Fold::all(history, &attempts)?;
+        section.is_folded = attempts.len() > MAX_ROWS;
+        section.drawn = (attempts.len() > MAX_DRAWN).then_some(MAX_DRAWN);
+        section.has_busy = attempts.iter().any(|attempt| attempt.is_busy());
         Ok(section)
     }
 }

@@ -1,15 +1,19 @@
 //! Each problem's result, and the search behind it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::figures::Figure;
+use super::figures::{Figure, count, geometric_mean};
 use crate::archive::history::{Attempt, History};
+use crate::group;
 use crate::plots::progress::{self, Runner};
 use crate::plots::tiles::{self, Cell};
-use crate::plots::{Heading, duration, rounded, times};
+use crate::plots::{BUSY_MARK, Heading, duration, rounded, times};
+
+/// Of a device's searches. Each is two plots, and two files.
+pub const MAX_DRAWN: usize = 12;
 
 /// A row of the page's table of results.
 #[derive(Serialize)]
@@ -22,35 +26,87 @@ pub struct Search {
     gflops: String,
     gain: String,
     pub figures: Vec<Figure>,
-    #[serde(skip)]
-    pub speedup: f64,
     /// Whether its figures show without a click.
-    pub is_open: bool,
+    is_open: bool,
+}
+
+/// The results of one kernel, which a long table folds into one row.
+#[derive(Serialize)]
+pub struct Fold {
+    kernel: String,
+    summary: String,
+    gflops: String,
+    gain: String,
+    is_open: bool,
+    pub searches: Vec<Search>,
+}
+
+impl Fold {
+    /// Only the searches that gained the most are drawn, and the first of those is open.
+    pub fn all(history: &History, attempts: &[&Attempt]) -> Result<Vec<Self>> {
+        let mut ranked = Vec::from_iter(attempts.iter().filter(|it| it.command == "tune"));
+        ranked.sort_by(|a, b| {
+            let gain = |attempt: &Attempt| speedup(attempt).unwrap_or(0.0);
+            a.is_busy().cmp(&b.is_busy()).then(gain(b).total_cmp(&gain(a)))
+        });
+        let mut figures = HashMap::new();
+        let mut open = None;
+        for attempt in ranked.into_iter().take(MAX_DRAWN) {
+            let drawn = Vec::from_iter(
+                heat_map(history, attempt)?.into_iter().chain(race(history, attempt)?),
+            );
+            open = open.or((!drawn.is_empty()).then_some(&attempt.case_id));
+            figures.insert(&attempt.case_id, drawn);
+        }
+        let fold = |(kernel, attempts): (String, Vec<&&Attempt>)| {
+            let searches = Vec::from_iter(attempts.iter().map(|attempt| {
+                let figures = figures.remove(&attempt.case_id).unwrap_or_default();
+                Search::new(attempt, figures, open == Some(&attempt.case_id))
+            }));
+            let finished = attempts.iter().filter_map(|it| Some((it, it.outcome.as_ref()?)));
+            let speeds = finished.map(|(it, outcome)| it.problem.shape.gflops(outcome.median_us));
+            let gains = Vec::from_iter(attempts.iter().filter_map(|attempt| speedup(attempt)));
+            let gained = gains.iter().filter(|gain| **gain > 1.0 + 1e-9).count();
+            let mark = if attempts.iter().any(|it| it.is_busy()) { BUSY_MARK } else { "" };
+            Self {
+                kernel,
+                summary: format!("{gained} of {} gained", count(attempts.len(), "problem")),
+                gflops: speeds
+                    .reduce(f64::max)
+                    .map_or("–".into(), |it| format!("≤ {}", rounded(it))),
+                gain: match gains.is_empty() {
+                    true => "–".into(),
+                    false => times(geometric_mean(gains.into_iter())) + mark,
+                },
+                is_open: searches.iter().any(|search| search.is_open),
+                searches,
+            }
+        };
+        Ok(group::by(attempts, |attempt| attempt.series()).into_iter().map(fold).collect())
+    }
 }
 
 impl Search {
-    pub fn new(history: &History, attempt: &Attempt) -> Result<Self> {
+    fn new(attempt: &Attempt, figures: Vec<Figure>, is_open: bool) -> Self {
         let (shape, outcome) = (attempt.problem.shape, attempt.outcome.as_ref());
-        let speedup = outcome.and_then(|outcome| Some(outcome.default_us? / outcome.median_us));
-        let mut figures = Vec::new();
-        if attempt.command == "tune" {
-            figures.extend(heat_map(history, attempt)?);
-            figures.extend(race(history, attempt)?);
-        }
+        let mark = if attempt.is_busy() { BUSY_MARK } else { "" };
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "–".into());
-        Ok(Self {
+        Self {
             kernel: attempt.series(),
             shape: attempt.problem.size().to_string(),
             setting: attempt.setting(),
             variant: outcome.map_or("did not finish".into(), |outcome| outcome.variant.clone()),
-            time: or_dash(outcome.map(|outcome| duration(outcome.median_us))),
+            time: or_dash(outcome.map(|outcome| duration(outcome.median_us) + mark)),
             gflops: or_dash(outcome.map(|outcome| rounded(shape.gflops(outcome.median_us)))),
-            gain: or_dash(speedup.map(times)),
+            gain: or_dash(speedup(attempt).map(|gain| times(gain) + mark)),
             figures,
-            speedup: speedup.unwrap_or(0.0),
-            is_open: false,
-        })
+            is_open,
+        }
     }
+}
+
+fn speedup(attempt: &Attempt) -> Option<f64> {
+    attempt.outcome.as_ref().and_then(|outcome| Some(outcome.default_us? / outcome.median_us))
 }
 
 /// Has the newest figure of each variant from every search of the problem, shards included.
@@ -131,5 +187,10 @@ fn has_won(attempt: &Attempt, variant: &str) -> bool {
 }
 
 fn heading(title: &str, attempt: &Attempt) -> Heading {
-    Heading { title: title.into(), subtitle: format!("{}, on {}", attempt.title(), attempt.device) }
+    let has_busy = attempt.is_busy();
+    Heading {
+        title: format!("{title}{}", if has_busy { BUSY_MARK } else { "" }),
+        subtitle: format!("{}, on {}", attempt.title(), attempt.device),
+        has_busy,
+    }
 }

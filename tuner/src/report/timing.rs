@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use crate::archive::history::{Attempt, Outcome};
 use crate::archive::records::Problem;
+use crate::machine;
 use crate::plots::{duration, rounded};
+use crate::shape::Shape;
 
 /// Weights that fill less than this may have stayed in a cache. The tuner's default is never less.
 const UNCACHED_BYTES: f64 = (64 << 20) as f64;
@@ -39,18 +41,14 @@ pub fn finished<'a>(attempts: &[&'a Attempt]) -> Vec<Timing<'a>> {
     attempts.iter().filter_map(timing).collect()
 }
 
+/// Orders sizes so that those of one matrix are neighbours.
+pub fn rank(shape: Shape) -> [usize; 3] {
+    [shape.n, shape.k, shape.m]
+}
+
 pub fn order(problem: &Problem) -> impl Ord + std::hash::Hash + '_ {
     let Problem { scheme, kernel, activations, fingerprint, isa, threads, shape, conv } = problem;
-    (
-        scheme,
-        kernel,
-        activations,
-        fingerprint,
-        isa,
-        threads,
-        [shape.n, shape.k, shape.m],
-        conv.map(String::from),
-    )
+    (kernel, scheme, activations, fingerprint, isa, threads, rank(*shape), conv.map(String::from))
 }
 
 impl Attempt {
@@ -68,6 +66,10 @@ impl Attempt {
             1 => format!("{isa}, 1 thread"),
             _ => format!("{isa}, {threads} threads"),
         }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.outcome.as_ref().is_some_and(|outcome| machine::is_busy(outcome.busy_percent))
     }
 
     pub fn title(&self) -> String {
@@ -95,6 +97,7 @@ impl Timing<'_> {
 
     pub fn tooltip(&self) -> String {
         let (time, speed) = (duration(self.outcome.median_us), rounded(self.gflops()));
-        format!("{}: {time}, {speed} GFLOP/s, {}", self.attempt.title(), self.outcome.variant)
+        let busy = if self.attempt.is_busy() { ", timed on a busy machine" } else { "" };
+        format!("{}: {time}, {speed} GFLOP/s, {}{busy}", self.attempt.title(), self.outcome.variant)
     }
 }

@@ -123,6 +123,44 @@ fn the_figures_follow_from_the_times() {
 }
 
 #[test]
+fn a_busy_result_is_marked_and_left_out_of_the_gain() {
+    let times = &[(DEFAULT, 810.0), (WIDE, 100.0)];
+    let busy = Search { id: "busy", m: 8, times, busy_percent: Some(80.0), ..SEARCH };
+    let Report { page, plots } = report(&history::with(&[SEARCH, busy]), "");
+    has(&plots["cpu-alpha-9/default-vs-tuned.svg"], &["|1.25×|", "|8.10×*|"]);
+    has(&plots["cpu-alpha-9/throughput.svg"], &["|* timed on a busy machine|", "|*|"]);
+    has(&page, &[">8.10×*<", "over 1 problem, and 1.25× at most", "Results marked *"]);
+    assert!(!report(&history::with(&[SEARCH]), "").page.contains("busy"));
+}
+
+#[test]
+fn hundreds_of_problems_give_short_plots_and_few_files() {
+    let names = Vec::from_iter((0..255).map(|at| (format!("s{:02}", at / 5), format!("run{at}"))));
+    let searches = Vec::from_iter(names.iter().enumerate().map(|(at, (scheme, id))| Search {
+        id,
+        scheme,
+        m: 1 << (at % 5),
+        ..SEARCH
+    }));
+    let sandbox = history::with(&searches);
+    let Report { page, plots } = report(&sandbox, "");
+    assert_eq!(plots.len(), 2 + 2 * 12);
+    for name in ["throughput", "default-vs-tuned"] {
+        let name = format!("cpu-alpha-9/{name}.svg");
+        let svg = sandbox.read(&format!("out/{name}"));
+        let document = roxmltree::Document::parse(&svg).unwrap();
+        assert!(
+            document.root_element().attribute("height").unwrap().parse::<u32>().unwrap() < 1200
+        );
+        assert_eq!(plots[&name].matches(WIDE).count(), 255);
+    }
+    assert_eq!(page.matches("5 of 5 problems gained").count(), 51);
+    let one = report(&sandbox, " --scheme s50").plots;
+    assert_eq!(one.keys().filter(|file| file.contains("searches/s50-")).count(), 10);
+    sandbox.run("report --scheme s50x").fails(2, "did you mean `s50`?");
+}
+
+#[test]
 fn devices_and_runs_are_compared_and_software_is_never_shown() {
     let times = &[("wgsl-f32_tile_m4", 777.0), ("wgsl-f32_tile_m8", 777.0)];
     let software = Search {

@@ -1,0 +1,20 @@
+//! Grouping of lists that can be long.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+/// The items of each key. Keys and items keep the order in which they first appear.
+pub fn by<T, K: Hash + Eq + Clone>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(K, Vec<T>)> {
+    let (mut groups, mut places) = (Vec::new(), HashMap::new());
+    for item in items {
+        let place = places.entry(key(&item)).or_insert_with_key(|key| {
+            groups.push((key.clone(), Vec::new()));
+            groups.len() - 1
+        });
+        groups[*place].1.push(item);
+    }
+    groups
+}
