@@ -1,5 +1,5 @@
-//! How the tuner learns a crate's kernels: while [`VARIABLE`] names a folder, each
-//! `#[derive(Kernel)]` writes a description into it, for each of its schemes.
+//! How the tuner learns a crate's kernels: while [`VARIABLE`] is set, each `#[derive(Kernel)]`
+//! prints a description for each of its schemes, as one line of the compiler's standard error.
 
 use std::fmt::{self, Display};
 use std::path::PathBuf;
@@ -10,7 +10,9 @@ use crate::signature::{Op, Signature};
 use crate::space::Tiling;
 
 /// The environment variable. Cargo rebuilds the deriving crates when its value changes.
-pub const VARIABLE: &str = "NIBBLESMITH_DESCRIBE";
+pub const VARIABLE: &str = "NIBBLESMITH_DESCRIBE_WORKSPACE";
+
+const LINE_START: &str = "nibblesmith-kernel: ";
 
 /// One scheme of one derived kernel.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +33,19 @@ pub struct Description {
     pub backends: Vec<String>,
     /// Its `#[tiling]`.
     pub tiling: Tiling,
+}
+
+impl Description {
+    /// As the derive prints it.
+    pub fn to_line(&self) -> String {
+        format!("{LINE_START}{}", self.to_string().replace('%', "%25").replace('\n', "%0A"))
+    }
+
+    /// `None` for a line that no derive printed.
+    pub fn from_line(line: &str) -> Option<Result<Self, String>> {
+        let (_, text) = line.split_once(LINE_START)?;
+        Some(text.replace("%0A", "\n").replace("%25", "%").parse())
+    }
 }
 
 impl Display for Description {
@@ -96,7 +111,7 @@ mod tests {
         let description = Description {
             name: "Linear".into(),
             scheme: "Q4_0".into(),
-            manifest_folder: "my crate".into(),
+            manifest_folder: "my %0A crate".into(),
             source: "my crate/src/main.rs".into(),
             signature: "block=32 bits=4 map=linear:-8 scale=f16/32 activations=f32"
                 .parse()
@@ -106,7 +121,7 @@ mod tests {
             tiling: Tiling { m: vec![1, 4], n: vec![], k: vec![256] },
         };
         let text = description.to_string();
-        assert_eq!(text.parse(), Ok(description));
+        assert_eq!(Description::from_line(&description.to_line()), Some(Ok(description)));
         let error =
             text.replacen("generator ", "generator 9", 1).parse::<Description>().unwrap_err();
         assert!(error.contains("cargo install nibblesmith-tuner"), "{error}");

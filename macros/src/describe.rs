@@ -1,20 +1,25 @@
 //! Tells the tuner which kernels a crate derives.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nibblesmith_dsl::description::{self, Description};
 use nibblesmith_dsl::kernel::Kernel;
 use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::stable_hash;
 use syn::Ident;
 
+/// What cargo passes to a compiler that only checks. A build script's crates are built whole.
+const ONLY_CHECKING: &str = "--emit=dep-info,metadata";
+
 /// Does nothing unless the tuner runs this build. `members` has each scheme's name and signature.
+/// A kernel that cannot run then loses its back ends, since their code takes long to check.
 pub fn to_tuner<'a>(
     name: &Ident,
     kernel: &mut Kernel,
     members: impl Iterator<Item = (&'a str, &'a Signature)>,
 ) {
-    let Some(folder) = std::env::var_os(description::VARIABLE) else { return };
+    if std::env::var_os(description::VARIABLE).is_none() {
+        return;
+    }
     let manifest_folder = PathBuf::from(std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or_default());
     let file = name.span().unwrap().local_file();
     let source = file.and_then(|file| std::path::absolute(file).ok()).unwrap_or_default();
@@ -31,8 +36,9 @@ pub fn to_tuner<'a>(
             backends: backends.map(String::from).collect(),
             tiling: kernel.tiling.clone(),
         };
-        let text = description.to_string();
-        let path = Path::new(&folder).join(format!("{:016x}", stable_hash(&text)));
-        std::fs::write(path, text).expect("the tuner's folder takes files");
+        eprintln!("{}", description.to_line());
+    }
+    if std::env::args_os().any(|argument| argument == ONLY_CHECKING) {
+        (kernel.cpu, kernel.gpus) = (false, Vec::new());
     }
 }

@@ -2,16 +2,18 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::description::Description;
+use nibblesmith_dsl::lock::Entry;
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::same_name;
 use nibblesmith_dsl::signature::{Op, Signature};
 
 use crate::cli::{Activations, Backend, Packing, Selection, WrongUsage, distinct};
+use crate::discover::Derived;
 use crate::kernel::Kernel;
-use crate::project::{Project, Workspace};
+use crate::project::Project;
 use crate::scheme::{self, Choice, Origin, Scheme, Settings};
 use crate::suggest::did_you_mean;
-use crate::{builtin, console, discover};
+use crate::{builtin, console, note};
 
 /// What `--conv` times if nothing names a scheme.
 const CONV_SCHEME: &str = "int8";
@@ -27,49 +29,64 @@ pub enum Modes {
 pub struct Catalog<'a> {
     project: &'a Project,
     selection: &'a Selection,
-    derived: Vec<Description>,
+    derived: Derived,
 }
 
 impl<'a> Catalog<'a> {
-    /// Leaves out the crate's kernels if `--scheme` names only files, since finding them is slow.
+    /// Leaves out the crate's kernels if `--scheme` names only files, which need no cargo.
     pub fn load(project: &'a Project, selection: &'a Selection) -> Result<Self> {
         let names = &selection.schemes;
         let is_file = |name: &String| Choice::parse(name).is_ok_and(|choice| choice.is_file());
-        let only_files = !names.is_empty() && names.iter().all(is_file);
-        Self::new(project, selection, project.workspace.as_ref().filter(|_| !only_files))
+        if !names.is_empty() && names.iter().all(is_file) {
+            return Ok(Self { project, selection, derived: Derived::default() });
+        }
+        Self::load_whole(project, selection)
     }
 
     /// Always has the crate's kernels, whose sources a new lock file concerns.
     pub fn load_whole(project: &'a Project, selection: &'a Selection) -> Result<Self> {
-        Self::new(project, selection, project.workspace.as_ref())
-    }
-
-    fn new(
-        project: &'a Project,
-        selection: &'a Selection,
-        workspace: Option<&Workspace>,
-    ) -> Result<Self> {
-        let derived = match workspace {
-            Some(workspace)
-                if selection.schemes.is_empty() || workspace.depends_on_nibblesmith() =>
-            {
-                discover::descriptions(workspace)?
-            }
-            _ => Vec::new(),
-        };
-        for outsider in derived.iter().filter(|found| !project.contains(&found.manifest_folder)) {
+        let derived = Derived::find(project, &selection.cargo, selection.schemes.is_empty())?;
+        let outsiders = derived.kernels.iter().filter(|it| !project.contains(&it.manifest_folder));
+        for name in distinct(outsiders.map(|found| &found.name)) {
             console::note(format_args!(
-                "note: {} is derived outside this workspace, so its build does not see this \
+                "note: {name} is derived outside this workspace, so its build does not see this \
                  workspace's lock file; name the file in NIBBLESMITH_LOCK at run time",
-                outsider.name
             ));
         }
         Ok(Self { project, selection, derived })
     }
 
-    /// The kernels that the workspace derives.
-    pub fn descriptions(&self) -> &[Description] {
+    pub fn derived(&self) -> &Derived {
         &self.derived
+    }
+
+    /// Whether the run is for each kernel's usual sizes, unless it is for a model.
+    pub fn wants_usual_sizes(&self) -> bool {
+        !self.selection.has_sizes()
+    }
+
+    /// Tells the entries that were tuned for an earlier form of `kernel`. The other formats of its
+    /// list, and the other modes of its scheme, have its name too.
+    pub fn outdated_entries_of(&self, kernel: &Kernel) -> impl Fn(&Entry) -> bool + use<> {
+        let names =
+            if kernel.structs.is_empty() { vec![kernel.name()] } else { kernel.structs.clone() };
+        let namesakes = self.derived.kernels.iter().filter(|found| names.contains(&found.name));
+        let mut current = Vec::from_iter(namesakes.map(|it| it.op.fingerprint(&it.signature)));
+        // Of a list's formats, only the start of a fingerprint tells which one an old entry was for.
+        let is_list = current.len() > names.len();
+        let label = |fingerprint: &str| fingerprint.rsplit_once('_').map(|it| it.0.to_owned());
+        let own_label = label(&kernel.fingerprint());
+        current.push(kernel.fingerprint());
+        if kernel.structs.is_empty() {
+            let modes = Activations::ALL.map(|mode| mode.signature(kernel.signature.numerics()));
+            let ops = |it: Signature| [Op::Matmul, Op::Conv].map(|op| op.fingerprint(&it));
+            current.extend(modes.into_iter().flatten().flat_map(ops));
+        }
+        move |entry| {
+            note::names(entry).any(|name| names.iter().any(|own| own == name))
+                && !current.contains(&entry.fingerprint)
+                && (!is_list || label(&entry.fingerprint) == own_label)
+        }
     }
 
     pub fn names_schemes(&self) -> bool {
@@ -78,17 +95,22 @@ impl<'a> Catalog<'a> {
 
     /// Whether nothing narrows the choice of schemes.
     pub fn is_open(&self) -> bool {
-        self.selection.schemes.is_empty() && self.derived.is_empty()
+        self.selection.schemes.is_empty()
+            && self.derived.kernels.is_empty()
+            && self.derived.failure.is_none()
     }
 
     /// Those that `--scheme` names, or else the crate's, or else the built-in set.
     pub fn selected(&self, modes: Modes) -> Result<Vec<Kernel>> {
         let mut kernels = Vec::new();
-        if !self.selection.schemes.is_empty() {
+        if !self.names_schemes() {
+            self.derived.require()?;
+        }
+        if self.names_schemes() {
             for name in &self.selection.schemes {
                 kernels.extend(self.named(name, modes)?);
             }
-        } else if self.derived.is_empty() {
+        } else if self.derived.kernels.is_empty() {
             if self.project.workspace.is_some() {
                 console::note("note: this crate derives no kernels, so the built-in set is used");
             }
@@ -102,7 +124,7 @@ impl<'a> Catalog<'a> {
             }
         } else {
             kernels = self.of_crate(|_| true, &Settings::new())?;
-            let complaint = if self.derived.iter().any(|found| self.has_backend(found)) {
+            let complaint = if self.derived.kernels.iter().any(|found| self.has_backend(found)) {
                 "no kernel of this crate has that operation, those activations and that packing"
                     .into()
             } else {
@@ -121,9 +143,15 @@ impl<'a> Catalog<'a> {
         let serves = |found: &Description| {
             found.op == Op::Matmul && scheme.is_served_by(found.signature.numerics())
         };
-        let own =
-            self.derived.iter().filter(|found| serves(found)).filter_map(|it| self.derived(it));
-        let Some(kernel) = merged(own.collect()).into_iter().next() else {
+        let own = self
+            .derived
+            .kernels
+            .iter()
+            .filter(|found| serves(found))
+            .filter_map(|it| self.kernel_of(it));
+        let mut own = Vec::from_iter(own);
+        own.sort_by_key(|kernel| !same_name(&kernel.scheme, &scheme.origin.name));
+        let Some(kernel) = merged(own).into_iter().next() else {
             return Ok(self.of_scheme(scheme, Modes::Fastest, &[false])?.swap_remove(0));
         };
         Ok(declared_as(kernel, scheme))
@@ -134,8 +162,8 @@ impl<'a> Catalog<'a> {
         if let Some(origin) = &kernel.origin {
             return Ok(origin.clone());
         }
-        let name = &kernel.scheme;
-        let found = self.declaration(name, kernel.signature.numerics(), &Settings::new())?;
+        let Choice { name, settings } = Choice::parse(&kernel.scheme)?;
+        let found = self.declaration(name, kernel.signature.numerics(), &settings)?;
         let complaint = || format!("{name} is not declared in this workspace; give its .rs file");
         Ok(found.with_context(complaint)?.origin)
     }
@@ -177,11 +205,11 @@ impl<'a> Catalog<'a> {
             |found: &Description| same_name(&found.name, name) && !self.has_backend(found);
         let complaint =
             format!("{name} does not list {} in its `backends`", self.selection.backend.name());
-        ensure!(!self.derived.iter().any(is_lacking), WrongUsage(complaint));
+        ensure!(!self.derived.kernels.iter().any(is_lacking), WrongUsage(complaint));
         if let Some(scheme) = choice.built_in()? {
             return self.of_scheme(&scheme, modes, ops);
         }
-        if let Some(other) = self.derived.iter().find(|found| is_named(found)) {
+        if let Some(other) = self.derived.kernels.iter().find(|found| is_named(found)) {
             let own = Choice { name: &other.scheme, ..choice };
             let scheme = own.in_folder(&self.project.root).pop().transpose()?;
             return match scheme.map_or_else(|| own.built_in(), |scheme| Ok(Some(scheme)))? {
@@ -189,9 +217,11 @@ impl<'a> Catalog<'a> {
                 None => self.of_numerics(&other.scheme, other.signature.numerics(), modes, None),
             };
         }
-        let derived = self.derived.iter().map(|found| found.scheme.clone());
+        self.derived.require().with_context(|| format!("`{name}` is not built in"))?;
+        let derived = self.derived.kernels.iter().map(|found| found.scheme.clone());
         let known = distinct(scheme::built_in_names().into_iter().chain(derived));
-        let hint = did_you_mean(name, known.iter().chain(self.derived.iter().map(|it| &it.name)));
+        let hint =
+            did_you_mean(name, known.iter().chain(self.derived.kernels.iter().map(|it| &it.name)));
         let known = known.join(", ");
         bail!(WrongUsage(format!(
             "no scheme is named `{name}`; give a .rs file or one of {known}{hint}"
@@ -205,14 +235,21 @@ impl<'a> Catalog<'a> {
         settings: &Settings,
     ) -> Result<Vec<Kernel>> {
         let mut kernels = Vec::new();
-        for kernel in self.derived.iter().filter(|it| wanted(it)).filter_map(|it| self.derived(it))
-        {
+        for found in self.derived.kernels.iter().filter(|it| wanted(it)) {
+            let Some(kernel) = self.kernel_of(found) else { continue };
             // Only a tensor scheme's declaration says how long its groups are.
-            let numerics = kernel.signature.numerics();
-            let scheme =
-                numerics.repeats.then(|| self.declaration(&kernel.scheme, numerics, settings));
+            let (name, numerics) = (&found.scheme, found.signature.numerics());
+            let is_tensors =
+                |it: &Description| it.scheme == *name && it.signature.numerics().repeats;
+            let is_tensors = self.derived.kernels.iter().any(is_tensors);
+            let scheme = is_tensors.then(|| self.declaration(name, numerics, settings));
             match scheme.transpose()?.flatten() {
-                Some(scheme) => kernels.push(declared_as(kernel, &scheme)),
+                Some(scheme) if numerics.repeats => kernels.push(declared_as(kernel, &scheme)),
+                // The case that packs its weights decoded is timed as plain floats are.
+                Some(scheme) => kernels.push(Kernel {
+                    scheme: scheme::label(name, &scheme.origin.settings),
+                    ..kernel
+                }),
                 None => kernels.extend(settings.is_empty().then_some(kernel)),
             }
         }
@@ -220,7 +257,7 @@ impl<'a> Catalog<'a> {
     }
 
     /// `None` if the flags leave it out.
-    fn derived(&self, found: &Description) -> Option<Kernel> {
+    fn kernel_of(&self, found: &Description) -> Option<Kernel> {
         let lock_path = self.project.lock_path(Some(&found.manifest_folder));
         let mut kernel = Kernel::new(&found.scheme, found.signature.clone(), lock_path);
         (kernel.is_conv, kernel.structs) = (found.op == Op::Conv, vec![found.name.clone()]);
@@ -238,7 +275,7 @@ impl<'a> Catalog<'a> {
     fn wants(&self, is_conv: bool) -> bool {
         let Selection { shapes, convs, .. } = self.selection;
         if is_conv {
-            !convs.is_empty() || shapes.is_empty() && !self.derived.is_empty()
+            !convs.is_empty() || shapes.is_empty() && !self.derived.kernels.is_empty()
         } else {
             !shapes.is_empty() || convs.is_empty()
         }
@@ -322,7 +359,13 @@ fn merged(kernels: Vec<Kernel>) -> Vec<Kernel> {
     let mut kept: Vec<Kernel> = Vec::new();
     for kernel in kernels {
         match kept.iter_mut().find(|other| other.is_twin_of(&kernel)) {
-            Some(twin) => twin.structs = distinct(twin.structs.drain(..).chain(kernel.structs)),
+            Some(twin) => {
+                // Plain floats keep their name beside a tensor scheme's decoded case.
+                if twin.origin.is_none() && twin.scheme.contains(':') {
+                    twin.scheme = kernel.scheme;
+                }
+                twin.structs = distinct(twin.structs.drain(..).chain(kernel.structs));
+            }
             None => kept.push(kernel),
         }
     }

@@ -93,6 +93,25 @@ pub struct Selection {
     /// Which GPU, as `devices` numbers them [default: 0; for emit, none]
     #[arg(long, value_name = "INDEX")]
     pub device: Option<usize>,
+    #[command(flatten)]
+    pub cargo: CargoFlags,
+}
+
+/// How cargo is to check the workspace, when the tuner learns its kernels.
+#[derive(Args)]
+pub struct CargoFlags {
+    /// Only the kernels of this package and its dependencies; repeatable [default: the workspace]
+    #[arg(short = 'p', long = "package", value_name = "SPEC")]
+    pub packages: Vec<String>,
+    /// Features to turn on, as for cargo; repeatable
+    #[arg(short = 'F', long)]
+    features: Vec<String>,
+    /// Turn on every feature
+    #[arg(long)]
+    all_features: bool,
+    /// Leave the default features off
+    #[arg(long)]
+    no_default_features: bool,
 }
 
 /// What the commands that run kernels share.
@@ -152,6 +171,9 @@ pub struct Searching {
 
 #[derive(Args)]
 pub struct Why {
+    /// A model whose formats and shapes to explain, as for `tune`
+    #[arg(conflicts_with_all = ["shapes", "convs"])]
+    pub model: Option<PathBuf>,
     #[command(flatten)]
     pub selection: Selection,
     /// A thread count; repeatable [default: all cores]
@@ -295,6 +317,18 @@ impl Selection {
     }
 }
 
+impl CargoFlags {
+    pub fn arguments(&self) -> Vec<String> {
+        let packages = self.packages.iter().map(|package| format!("--package={package}"));
+        let features = self.features.iter().map(|features| format!("--features={features}"));
+        let switches = [
+            self.all_features.then_some("--all-features"),
+            self.no_default_features.then_some("--no-default-features"),
+        ];
+        packages.chain(features).chain(switches.into_iter().flatten().map(Into::into)).collect()
+    }
+}
+
 impl Command {
     /// Refuses flags that the back end would ignore.
     pub fn check_flags(&self) -> Result<()> {
@@ -347,7 +381,7 @@ impl Display for WrongUsage {
 
 impl std::error::Error for WrongUsage {}
 
-/// The values of a repeatable flag, each once, in the order given.
+/// The values of a repeatable flag, each once, in the order given. Long lists need `group::by`.
 pub fn distinct<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut kept = Vec::new();
     for value in values {

@@ -1,5 +1,4 @@
-//! Results on standard output, notes and progress on standard error. Nothing here panics on
-//! a closed pipe, as `println!` does.
+//! Results on standard output, notes and progress on standard error.
 
 use std::fmt::Display;
 use std::fs;
@@ -10,8 +9,13 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
+/// A reader such as `head` may leave early. The command then goes on unheard, so that it still
+/// writes its files, and its exit status still tells the truth.
 pub fn print(line: impl Display) -> Result<()> {
-    writeln!(io::stdout(), "{line}").context("cannot write to standard output")
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
 }
 
 pub fn print_json(object: &impl Serialize) -> Result<()> {
@@ -60,4 +64,10 @@ pub fn progress(activity: &'static str, length: u64) -> ProgressBar {
         .progress_chars("=> ");
     let bar = ProgressBar::new(length).with_style(style).with_prefix(activity);
     bar.with_finish(ProgressFinish::AndClear)
+}
+
+/// Like [`progress`], for work of unknown length.
+pub fn status(activity: &'static str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix:>9} {wide_msg}");
+    progress(activity, 0).with_style(style.expect("the template is valid"))
 }

@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use nibblesmith_dsl::conv;
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::signature::{Op, Signature};
 use nibblesmith_dsl::space::{Space, Tiling};
 use nibblesmith_dsl::variant::Isa;
 
@@ -47,7 +46,7 @@ impl Kernel {
     }
 
     pub fn fingerprint(&self) -> String {
-        fingerprint(&self.signature, self.is_conv)
+        if self.is_conv { Op::Conv } else { Op::Matmul }.fingerprint(&self.signature)
     }
 
     pub fn space(&self, isa: Isa) -> Space {
@@ -86,8 +85,4 @@ impl Kernel {
             // The length of a group is not in the numerics.
             && (!ours.repeats || self.origin == other.origin)
     }
-}
-
-pub fn fingerprint(signature: &Signature, is_conv: bool) -> String {
-    if is_conv { conv::fingerprint(signature) } else { signature.fingerprint() }
 }

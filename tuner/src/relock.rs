@@ -1,19 +1,27 @@
 //! Writes winners from the database to lock files, as the runs that found them would have.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nibblesmith_dsl::GENERATOR_VERSION;
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
-use nibblesmith_dsl::signature::Op;
+use nibblesmith_dsl::space::Space;
+use nibblesmith_dsl::variant as cpu;
 use serde::Serialize;
 
 use crate::archive::records::{Winner, printable};
-use crate::cli::distinct;
+use crate::cli::{CargoFlags, distinct};
+use crate::discover::Derived;
+use crate::note::Note;
 use crate::project::Project;
-use crate::{console, discover, kernel, lock_file, siblings};
+use crate::siblings::{self, Sibling};
+use crate::variant::Variant;
+use crate::{console, group, lock_file, machine, note};
+
+/// Each device's winners for one file, with the entries that they would become.
+type Offers<'a> = BTreeMap<Device, Vec<(&'a Winner, Entry)>>;
 
 #[derive(Serialize)]
 pub struct Written {
@@ -21,7 +29,7 @@ pub struct Written {
     pub winners: usize,
 }
 
-pub fn write(winners: &[Winner]) -> Result<Vec<Written>> {
+pub fn write(winners: &[Winner], flags: &CargoFlags) -> Result<Vec<Written>> {
     let mut current =
         Vec::from_iter(winners.iter().filter(|winner| winner.generator == GENERATOR_VERSION));
     if current.len() < winners.len() {
@@ -35,48 +43,92 @@ pub fn write(winners: &[Winner]) -> Result<Vec<Written>> {
     current.sort_by(|a, b| b.started_at.cmp(&a.started_at));
 
     let project = Project::locate()?;
-    let derived = match &project.workspace {
-        Some(workspace) if workspace.depends_on_nibblesmith() => discover::descriptions(workspace)?,
-        _ => Vec::new(),
-    };
-    let mut files: BTreeMap<PathBuf, BTreeMap<Device, Vec<Entry>>> = BTreeMap::new();
+    let derived = Derived::find(&project, flags, false)?;
+    let siblings = Sibling::all(&derived);
+    let users = Vec::from_iter(siblings.iter().map(|sibling| {
+        (&sibling.fingerprint, project.lock_path(Some(&sibling.description.manifest_folder)))
+    }));
+    let usual = project.lock_path(None);
+    let mut files: BTreeMap<&Path, Offers> = BTreeMap::new();
     for winner in current {
-        let (device, entry) = line(winner)?;
-        for path in lock_paths(&project, &derived, &entry.fingerprint) {
-            files.entry(path).or_default().entry(device.clone()).or_default().push(entry.clone());
+        let (device, entry) = line(winner, &siblings)?;
+        // The files of the crates that derive the kernel, or else the usual one.
+        let own = users.iter().filter(|user| *user.0 == entry.fingerprint);
+        let paths = distinct(own.map(|user| &user.1));
+        for path in if paths.is_empty() { vec![&usual] } else { paths } {
+            files
+                .entry(path)
+                .or_default()
+                .entry(device.clone())
+                .or_default()
+                .push((winner, entry.clone()));
         }
     }
 
-    let _guard = lock_file::guard(&project)?;
-    let locks: Vec<Lock> = files.keys().map(|path| lock_file::read(path)).collect::<Result<_>>()?;
-    let mut written = Vec::new();
-    for ((path, devices), mut lock) in files.into_iter().zip(locks) {
-        let winners = devices.values().map(Vec::len).sum();
-        for (device, entries) in devices {
-            siblings::record(&mut lock, &device, entries, &derived);
+    let (paths, mut written, mut unbeaten) = (Vec::from_iter(files.keys().copied()), Vec::new(), 0);
+    lock_file::update(&project, &derived, &paths, |path, lock| {
+        let mut winners = 0;
+        for (device, offers) in &files[path] {
+            let present = group::by(lock.devices.get(device).into_iter().flatten(), |it| it.key());
+            let (present, mut entries) = (HashMap::<_, _>::from_iter(present), Vec::new());
+            for (winner, entry) in offers {
+                let alike = present.get(&entry.key()).map_or(&[][..], Vec::as_slice);
+                match incumbent(entry, alike, &siblings).filter(|old| !winner.may_replace(old)) {
+                    Some(old) => {
+                        unbeaten += usize::from(old.variant != entry.variant);
+                        entries.push(old.clone());
+                    }
+                    None => {
+                        winners += 1;
+                        entries.push(entry.clone());
+                    }
+                }
+            }
+            siblings::record(lock, device, entries, &derived);
         }
-        lock_file::replace(&path, &lock.to_string())
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        written.push(Written { file: project.shorten(&path).display().to_string(), winners });
+        written.push(Written { file: project.shorten(path).display().to_string(), winners });
+    })?;
+    if unbeaten > 0 {
+        console::note(format_args!(
+            "note: {unbeaten} entries stay, since their winners never met them on a quiet machine; \
+             `nibblesmith tune` compares them"
+        ));
     }
-    lock_file::touch(&project, &derived);
     Ok(written)
 }
 
-/// The files of the crates that derive the kernel, or else the usual one.
-fn lock_paths(project: &Project, derived: &[Description], fingerprint: &str) -> Vec<PathBuf> {
-    let users = derived
-        .iter()
-        .filter(|found| kernel::fingerprint(&found.signature, found.op == Op::Conv) == fingerprint);
-    let paths = distinct(users.map(|found| project.lock_path(Some(&found.manifest_folder))));
-    if paths.is_empty() { vec![project.lock_path(None)] } else { paths }
+/// The one of the entries with its key whose place `new` would take, if its kernel can use that.
+fn incumbent<'a>(new: &Entry, alike: &[&'a Entry], siblings: &[Sibling]) -> Option<&'a Entry> {
+    let owner = siblings.iter().find(|sibling| sibling.owns(new));
+    let usable = alike.iter().copied().filter(|old| {
+        old.variant.parse::<Variant>().is_ok() && owner.is_none_or(|owner| owner.allows(old))
+    });
+    let is_namesake = |old: &&Entry| note::names(old).any(|a| note::names(new).any(|b| a == b));
+    let is_nobodys = |old: &&Entry| !siblings.iter().any(|sibling| sibling.owns(old));
+    usable.clone().find(is_namesake).or_else(|| usable.clone().find(is_nobodys))
 }
 
 /// A database may come from anywhere, so its names must not add lines or fields to the file.
-fn line(winner: &Winner) -> Result<(Device, Entry)> {
+fn line(winner: &Winner, siblings: &[Sibling]) -> Result<(Device, Entry)> {
     let Winner { device, problem, variant, .. } = winner;
     let name = problem.kernel.as_ref().unwrap_or(&problem.scheme);
-    let note = printable(&lock_file::note(name, device.software)).trim().into();
+    // The database does not hold the tiling, which concerns only the CPU.
+    let is_owner = |it: &&Sibling| {
+        let Description { name: own, signature, tiling, .. } = it.description;
+        let allows = |it: cpu::Variant| Space::new(signature, it.tile.isa, tiling).allows(it);
+        it.fingerprint == problem.fingerprint
+            && name.split(", ").any(|name| name == own)
+            && variant.parse().is_ok_and(allows)
+    };
+    let owner = siblings.iter().find(is_owner);
+    let note = Note {
+        name,
+        tiling: &owner.map(|it| it.description.tiling.clone()).unwrap_or_default(),
+        is_usual: winner.usual_sizes,
+        is_software: device.software,
+        is_busy: machine::is_busy(winner.busy_percent),
+    };
+    let note = printable(&note.text()).trim().into();
     let device =
         Device { microarchitecture: device.microarchitecture.clone(), name: device.device.clone() };
     let entry = Entry {

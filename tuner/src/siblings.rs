@@ -5,53 +5,71 @@ use std::cmp::Reverse;
 
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
-use nibblesmith_dsl::signature::Op;
 use nibblesmith_dsl::space::Space;
 
-use crate::kernel;
+use crate::discover::Derived;
+use crate::{group, note, scheme};
 
-/// Like [`Lock::record`], but the siblings that were not tuned this time keep their entries.
-pub fn record(lock: &mut Lock, device: &Device, mut winners: Vec<Entry>, derived: &[Description]) {
-    let derived = Vec::from_iter(derived.iter().map(|found| Sibling {
-        fingerprint: kernel::fingerprint(&found.signature, found.op == Op::Conv),
-        description: found,
-    }));
-    let is_still_needed = |old: &&Entry| {
-        let rivals = rivals(old, &winners);
-        let is_left_out = |it: &Sibling| it.owns(old) && !rivals.iter().any(|new| it.owns(new));
-        !rivals.is_empty() && derived.iter().any(is_left_out)
+/// Like [`Lock::record`], but the siblings that were not tuned this time keep their entries. So do
+/// structs that are unknown, if they could be in another package or behind a feature.
+pub fn record(lock: &mut Lock, device: &Device, winners: Vec<Entry>, derived: &Derived) {
+    let (siblings, schemes) = (Sibling::all(derived), scheme::built_in_names());
+    let is_still_needed = |old: &Entry, winners: &[&Entry]| {
+        let tiling = note::tiling(old);
+        note::names(old).any(|name| {
+            let tuned = winners.iter().filter(|new| note::names(new).any(|other| other == name));
+            let owners = siblings.iter().filter(|it| it.description.name == name && it.owns(old));
+            let is_own = |it: &Sibling| note::spelt(&it.description.tiling).as_deref() == tiling;
+            let is_left_out = owners.clone().any(|it| is_own(it) || tuned.clone().next().is_none());
+            let is_scheme = schemes.iter().any(|it| Some(&**it) == name.split([':', '-']).next());
+            tuned.clone().all(|new| note::tiling(new) != tiling)
+                && (is_left_out || derived.may_lack && !is_scheme)
+        })
     };
-    let old = lock.devices.get(device).into_iter().flatten();
-    let kept = Vec::from_iter(old.filter(is_still_needed).cloned());
-    winners.extend(kept);
-
-    // A kernel that would accept its rivals' winners must come before them.
-    let mut ordered = winners.clone();
-    ordered.sort_by_cached_key(|entry| {
-        let owner = derived.iter().find(|sibling| sibling.owns(entry));
-        let is_accepted = |rival: &&Entry| owner.is_none_or(|owner| owner.allows(rival));
-        Reverse(rivals(entry, &winners).into_iter().filter(is_accepted).count())
-    });
-    lock.record(device, ordered);
+    let old = lock.devices.remove(device).unwrap_or_default();
+    let all = winners.iter().map(|it| (true, it)).chain(old.iter().map(|it| (false, it)));
+    let mut entries = Vec::new();
+    for (_, alike) in group::by(all, |(_, entry)| entry.key()) {
+        let new = alike.partition_point(|(is_new, _)| *is_new);
+        let mut rivals = Vec::from_iter(alike.into_iter().map(|(_, entry)| entry));
+        if new > 0 {
+            let old = rivals.split_off(new);
+            rivals
+                .extend(Vec::from_iter(old.into_iter().filter(|it| is_still_needed(it, &rivals))));
+            // A kernel that would accept its rivals' winners must come before them.
+            let unordered = rivals.clone();
+            rivals.sort_by_cached_key(|entry| {
+                let owner = siblings.iter().find(|it| it.owns(entry) && it.allows(entry));
+                let is_accepted = |rival: &&&Entry| owner.is_none_or(|owner| owner.allows(rival));
+                Reverse(unordered.iter().filter(is_accepted).count())
+            });
+        }
+        entries.extend(rivals.into_iter().cloned());
+    }
+    lock.record(device, entries);
 }
 
-fn rivals<'a>(entry: &Entry, others: &'a [Entry]) -> Vec<&'a Entry> {
-    others.iter().filter(|other| other.key() == entry.key()).collect()
+pub struct Sibling<'a> {
+    pub fingerprint: String,
+    pub description: &'a Description,
 }
 
-struct Sibling<'a> {
-    fingerprint: String,
-    description: &'a Description,
-}
+impl<'a> Sibling<'a> {
+    pub fn all(derived: &'a Derived) -> Vec<Self> {
+        let sibling = |description: &'a Description| Self {
+            fingerprint: description.op.fingerprint(&description.signature),
+            description,
+        };
+        derived.kernels.iter().map(sibling).collect()
+    }
 
-impl Sibling<'_> {
-    fn owns(&self, entry: &Entry) -> bool {
+    pub fn owns(&self, entry: &Entry) -> bool {
         self.fingerprint == entry.fingerprint
-            && entry.note.split([',', ' ']).any(|name| name == self.description.name)
+            && note::names(entry).any(|name| name == self.description.name)
     }
 
     /// A GPU's variants know no tiling.
-    fn allows(&self, entry: &Entry) -> bool {
+    pub fn allows(&self, entry: &Entry) -> bool {
         let Description { signature, tiling, .. } = self.description;
         entry.variant().is_none_or(|it| Space::new(signature, it.tile.isa, tiling).allows(it))
     }
@@ -59,7 +77,7 @@ impl Sibling<'_> {
 
 #[cfg(test)]
 mod tests {
-    use nibblesmith_dsl::signature::Signature;
+    use nibblesmith_dsl::signature::{Op, Signature};
     use nibblesmith_dsl::space::Tiling;
 
     use super::*;
@@ -68,7 +86,7 @@ mod tests {
     fn tuning_one_sibling_keeps_the_other_and_drops_those_that_are_gone() {
         let signature: Signature =
             "block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32".parse().unwrap();
-        let derived = [("Any", vec![]), ("Narrow", vec![2])].map(|(name, m)| Description {
+        let kernels = [("Any", vec![]), ("Narrow", vec![2])].map(|(name, m)| Description {
             name: name.into(),
             scheme: "Q4_0".into(),
             manifest_folder: Default::default(),
@@ -80,7 +98,12 @@ mod tests {
         });
         let device = Device { microarchitecture: "zen".into(), name: "Mine".into() };
         let mut lock = Lock::default();
-        let mut tune = |name: &str, tile: &str| {
+        let mut tune = |name: &str, tile: &str, known: &[usize]| {
+            let derived = Derived {
+                kernels: known.iter().map(|at| kernels[*at].clone()).collect(),
+                may_lack: known.len() < kernels.len(),
+                failure: None,
+            };
             let winner = Entry {
                 fingerprint: signature.fingerprint(),
                 shape: [4, 64, 64],
@@ -92,10 +115,16 @@ mod tests {
             let line = |entry: &Entry| format!("{} {}", entry.note, &entry.variant[5..9]);
             Vec::from_iter(lock.devices[&device].iter().map(line))
         };
-        assert_eq!(tune("Renamed", "1x16"), ["Renamed 1x16"]);
-        assert_eq!(tune("Any", "4x16"), ["Any 4x16"]);
-        assert_eq!(tune("Narrow", "2x32"), ["Any 4x16", "Narrow 2x32"]);
-        assert_eq!(tune("Any", "3x16"), ["Any 3x16", "Narrow 2x32"]);
-        assert_eq!(tune("Narrow", "2x16"), ["Any 3x16", "Narrow 2x16"]);
+        let both = &[0, 1];
+        assert_eq!(tune("Renamed", "1x16", both), ["Renamed 1x16"]);
+        assert_eq!(tune("Any", "4x16", both), ["Any 4x16"]);
+        assert_eq!(tune("Narrow", "2x32", both), ["Any 4x16", "Narrow 2x32"]);
+        assert_eq!(tune("Any", "3x16", both), ["Any 3x16", "Narrow 2x32"]);
+        assert_eq!(tune("Narrow", "2x16", both), ["Any 3x16", "Narrow 2x16"]);
+        // The other one is behind a feature, or the crate is broken.
+        assert_eq!(tune("Any", "4x16", &[0]), ["Any 4x16", "Narrow 2x16"]);
+        assert_eq!(tune("Narrow", "2x32", &[1]), ["Any 4x16", "Narrow 2x32"]);
+        assert_eq!(tune("q4_0", "1x16", &[]), ["q4_0 1x16", "Any 4x16", "Narrow 2x32"]);
+        assert_eq!(tune("Any", "3x16", &[0]), ["Any 3x16", "Narrow 2x32"]);
     }
 }

@@ -56,6 +56,9 @@ pub struct Winner {
     pub busy_percent: Option<f64>,
     pub started_at: String,
     pub run_id: String,
+    /// Whether its run was given no size and no model.
+    #[serde(skip_serializing, deserialize_with = "flag")]
+    pub usual_sizes: bool,
     /// The variants that searches of its problem have timed, with commas between them.
     #[serde(skip_serializing)]
     rivals: Option<String>,
@@ -80,7 +83,8 @@ impl Archive {
                  SELECT problem, group_concat(DISTINCT variant) AS rivals
                  FROM measurements JOIN attempts USING (case_id) WHERE command = 'tune' GROUP BY 1
              )
-             SELECT *, (SELECT problem FROM attempts WHERE case_id = best.case_id) AS own
+             SELECT *, (SELECT problem FROM attempts WHERE case_id = best.case_id) AS own,
+                 (SELECT usual_sizes FROM runs WHERE id = best.run_id) AS usual_sizes
              FROM best LEFT JOIN timed ON timed.problem = own
              ORDER BY backend, device, microarchitecture, scheme, kernel, activations, fingerprint,
                  isa, threads, n, k, m, conv, repeat",
@@ -105,7 +109,6 @@ impl Archive {
 
 impl Winner {
     /// Whether it has beaten a lock file's entry for its problem, on a machine no busier than that's.
-    #[allow(dead_code, reason = "`db lock` is about to call it")]
     pub fn may_replace(&self, entry: &Entry) -> bool {
         let mut rivals = self.rivals.iter().flat_map(|names| names.split(','));
         rivals.any(|rival| rival == entry.variant)

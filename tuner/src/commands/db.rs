@@ -5,19 +5,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand};
-use nibblesmith_dsl::same_name;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::archive::records::{Device, Winner, printable};
 use crate::archive::{self, Archive, merge, peers, prune};
-use crate::cli::{WrongUsage, distinct};
+use crate::cli::{CargoFlags, WrongUsage};
 use crate::plots::rounded;
 use crate::project::Project;
-use crate::suggest::did_you_mean;
-use crate::{console, relock};
+use crate::{console, filter, machine, relock};
 
 #[derive(Args)]
 pub struct Db {
@@ -50,7 +48,12 @@ enum Action {
         sources: Vec<PathBuf>,
     },
     /// Write the current winners to the lock file
-    Lock(Filter),
+    Lock {
+        #[command(flatten)]
+        filter: Filter,
+        #[command(flatten)]
+        cargo: CargoFlags,
+    },
     /// Add other libraries' times, for the report to compare with
     Import {
         /// Files of JSON lines, or - for standard input
@@ -103,11 +106,12 @@ pub fn run(arguments: &Db) -> Result<()> {
                 [row.table.clone(), row.added.to_string()]
             })
         }
-        Action::Lock(filter) => {
-            print(&relock::write(&filter.winners(path)?)?, json, ["file", "winners"], |row| {
-                [row.file.clone(), row.winners.to_string()]
-            })
-        }
+        Action::Lock { filter, cargo } => print(
+            &relock::write(&filter.winners(path)?, cargo)?,
+            json,
+            ["file", "winners"],
+            |row| [row.file.clone(), row.winners.to_string()],
+        ),
         Action::Import { files, device } => import(path, files, device.as_deref(), json),
         Action::Prune { older_than, dry_run } => {
             let dropped = prune::prune(path, *older_than, *dry_run)?;
@@ -125,20 +129,7 @@ impl Filter {
     fn winners(&self, path: &Path) -> Result<Vec<Winner>> {
         let mut archive = Archive::snapshot(path)?;
         let mut winners = archive.winners()?;
-        let names = |Winner { problem, .. }: &Winner| {
-            let structs = problem.kernel.iter().flat_map(|names| names.split(", "));
-            let schemes = [&*problem.scheme].into_iter().chain(problem.scheme.split(':').next());
-            Vec::from_iter(structs.chain(schemes).map(printable))
-        };
-        let known = distinct(winners.iter().flat_map(names));
-        for name in &self.schemes {
-            let complaint = format!("`{name}` has no winner{}", did_you_mean(name, &known));
-            ensure!(known.iter().any(|other| same_name(other, name)), WrongUsage(complaint));
-        }
-        if !self.schemes.is_empty() {
-            let is_asked = |name: &String| self.schemes.iter().any(|asked| same_name(asked, name));
-            winners.retain(|winner| names(winner).iter().any(is_asked));
-        }
+        filter::retain_schemes(&mut winners, |winner| &winner.problem, &self.schemes)?;
         if let Some(words) = &self.device {
             let devices = Device::matching(&archive.devices()?, words)?;
             winners.retain(|winner| devices.contains(&winner.device));
@@ -173,6 +164,8 @@ fn list(winners: &[Winner], json: bool) -> Result<()> {
         ))?;
         print(winners, false, header, |winner| {
             let Winner { problem, median_us, .. } = winner;
+            let busy = winner.busy_percent.filter(|percent| machine::is_busy(Some(*percent)));
+            let busy = busy.map(|percent| format!(", busy ({percent:.0}%)"));
             let speedup = winner.default_us.map(|default| format!("{:.2}", default / median_us));
             [
                 problem.name(),
@@ -183,7 +176,7 @@ fn list(winners: &[Winner], json: bool) -> Result<()> {
                 format!("{median_us:.1}"),
                 rounded(problem.shape.gflops(*median_us)),
                 speedup.unwrap_or_else(|| "-".into()),
-                winner.started_at.chars().take(10).collect(),
+                String::from_iter(winner.started_at.chars().take(10)) + &busy.unwrap_or_default(),
             ]
         })?;
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use nibblesmith_dsl::same_name;
 
@@ -29,7 +29,16 @@ pub struct Explain {
 }
 
 pub fn run(Explain { subjects, schemes, json }: &Explain) -> Result<()> {
-    let (models, names): (Vec<_>, Vec<_>) = subjects.iter().partition(|it| is_model(it));
+    let (mut models, mut names): (Vec<_>, Vec<_>) = subjects.iter().partition(|it| is_model(it));
+    if models.is_empty()
+        && let Some(at) = names.iter().rposition(|name| Checkpoint::is_in(name.as_ref()))
+    {
+        let name = names.remove(at);
+        console::note(format_args!(
+            "note: {name} is taken for the model in that folder; --scheme {name} names the scheme"
+        ));
+        models.push(name);
+    }
     ensure!(models.len() < 2, WrongUsage(format!("give one model, not {}", models.len())));
     let mut names = distinct(names.into_iter().chain(schemes).cloned());
     let is_list = names.is_empty() && models.is_empty();
@@ -41,9 +50,13 @@ pub fn run(Explain { subjects, schemes, json }: &Explain) -> Result<()> {
             builtin::COMMON.map(String::from).into()
         };
     }
-    let workspace = project.as_ref().filter(|it| it.workspace.is_some()).map(|it| &*it.root);
+    let workspace = project.as_ref().and_then(Project::sources);
     let found = names.iter().map(|name| named(name, workspace)).collect::<Result<Vec<_>>>()?;
     let model = models.first().map(|path| Checkpoint::read(path.as_ref())).transpose()?;
+    if model.is_some() {
+        // Left to its first use, the pool would panic where the system refuses a thread its stack.
+        rayon::ThreadPoolBuilder::new().build_global().context("cannot start threads")?;
+    }
     let explanations = found.iter().flatten().map(|it| Explanation::new(it, model.as_ref()));
     if is_list && !json {
         return Explanation::print_table(&explanations.collect::<Result<Vec<_>>>()?);
@@ -58,8 +71,14 @@ pub fn run(Explain { subjects, schemes, json }: &Explain) -> Result<()> {
     Ok(())
 }
 
+/// Whether it can only be a model. A folder with a scheme's name can be either.
 fn is_model(subject: &str) -> bool {
-    let is_known = || scheme::built_in_names().iter().any(|name| same_name(name, subject));
+    let is_known = || {
+        let name = Choice::parse(subject).map_or(subject, |choice| choice.name);
+        scheme::built_in_names().iter().any(|known| same_name(known, name))
+            // A member of the workspace is often named after its scheme.
+            || Path::new(subject).join("Cargo.toml").exists()
+    };
     let is_path = subject.contains(['.', '/', '\\']) || Path::new(subject).exists() && !is_known();
     is_path && !subject.ends_with(".rs") && (!subject.contains('=') || Path::new(subject).exists())
 }

@@ -11,16 +11,23 @@ use crate::catalog::{Catalog, Modes};
 use crate::cli::Why;
 use crate::convolution::Convolution;
 use crate::hardware::{Hardware, Set};
+use crate::kernel::Kernel;
+use crate::model::{Checkpoint, Model};
 use crate::project::Project;
 use crate::shape::Shape;
 use crate::variant::Variant;
 use crate::{console, lock_file};
 
 const RUN_TIME: &str = "NIBBLESMITH_LOCK";
+/// A longer answer is a table, without the verdict on each entry.
+const MAX_LINES: usize = 40;
 
 #[derive(Serialize)]
 struct Explanation {
     kernel: String,
+    scheme: String,
+    #[serde(skip)]
+    title: String,
     activations: &'static str,
     #[serde(flatten)]
     shape: Shape,
@@ -42,23 +49,69 @@ struct Verdict {
     verdict: &'static str,
 }
 
-pub fn run(Why { selection, threads, json }: &Why) -> Result<()> {
+pub fn run(Why { model, selection, threads, json }: &Why) -> Result<()> {
     let hardware = Hardware::open(selection)?;
     let (sets, threads) = (hardware.sets(selection)?, hardware.threads(threads)?);
+    let checkpoint = model.as_deref().map(Checkpoint::read).transpose()?;
     let project = Project::locate()?;
-    let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
-    for case in Case::all(&kernels, selection, &sets, &threads)? {
-        let explanation = explain(&project, hardware.device(), &case)?;
-        if *json { console::print_json(&explanation)? } else { explanation.print()? }
+    let catalog = Catalog::load(&project, selection)?;
+    let model = checkpoint.map(|it| Model::new(&it, &catalog, true)).transpose()?;
+    let kernels = if model.is_some() { Vec::new() } else { catalog.selected(Modes::Fastest)? };
+    let cases = match &model {
+        Some(model) => model.cases(&sets, &threads),
+        None => Case::all(&kernels, selection, &sets, &threads)?,
+    };
+    let mut explanations = Vec::new();
+    for cases in cases.chunk_by(|a, b| std::ptr::eq(a.kernel, b.kernel)) {
+        let locks = Locks::of(&project, &catalog, cases[0].kernel)?;
+        for case in cases {
+            explanations.push(explain(&locks, hardware.device(), case)?);
+        }
     }
-    Ok(())
+    model.iter().for_each(Model::note_lacking);
+    let lines: usize = explanations.iter().map(|it| 1 + it.entries.len()).sum();
+    if *json {
+        explanations.iter().try_for_each(console::print_json)
+    } else if lines <= MAX_LINES || explanations.len() == 1 {
+        explanations.iter().try_for_each(Explanation::print)
+    } else {
+        print_table(&explanations)
+    }
 }
 
-fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation> {
+/// One kernel's entries, current or outdated.
+struct Locks {
+    /// The file that a build embeds, or else where it would be.
+    path: String,
+    exists: bool,
+    built_in: Lock,
+    given: Lock,
+}
+
+impl Locks {
+    fn of(project: &Project, catalog: &Catalog, kernel: &Kernel) -> Result<Self> {
+        let (fingerprint, is_outdated) =
+            (kernel.fingerprint(), catalog.outdated_entries_of(kernel));
+        let own = |mut lock: Lock| {
+            lock.devices.retain(|_, entries| {
+                entries.retain(|entry| entry.fingerprint == fingerprint || is_outdated(entry));
+                !entries.is_empty()
+            });
+            lock
+        };
+        let file = lock_file::embedded(&kernel.lock_path);
+        Ok(Self {
+            path: project.shorten(file.as_ref().unwrap_or(&kernel.lock_path)).display().to_string(),
+            exists: file.is_some(),
+            built_in: own(lock_file::read(&kernel.lock_path)?),
+            given: own(run_time_lock()?.map_or_else(Lock::default, |lock| Lock::clone(&lock))),
+        })
+    }
+}
+
+fn explain(locks: &Locks, here: &Device, case: &Case) -> Result<Explanation> {
     let (kernel, fingerprint) = (case.kernel, case.kernel.fingerprint());
-    let path = project.shorten(&kernel.lock_path).display().to_string();
-    let built_in = lock_file::read(&kernel.lock_path)?;
-    let given = run_time_lock()?.map_or_else(Lock::default, |lock| Lock::clone(&lock));
+    let Locks { path, exists, built_in, given } = locks;
     let own = built_in.only(&fingerprint);
     let is_compiled = |entry: &Entry| match (case.set, entry.variant()) {
         (Set::Cpu(isa), Some(variant)) => {
@@ -68,7 +121,7 @@ fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation>
         _ => true,
     };
     let (mut winner, mut entries) = (None, Vec::new());
-    for (file, lock) in [(RUN_TIME, given), (&path, built_in)] {
+    for (file, lock) in [(RUN_TIME, given), (path, built_in)] {
         let mut usable = lock.clone();
         usable.devices.values_mut().for_each(|entries| entries.retain(is_compiled));
         let chosen = if winner.is_none() && !lock.devices.is_empty() {
@@ -78,9 +131,8 @@ fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation>
         };
         winner = winner.or(chosen.map(|variant| (variant, file)));
         for (device, listed) in &lock.devices {
-            let concerns = |it: &&Entry| it.fingerprint == fingerprint || it.note == kernel.name();
-            for entry in listed.iter().filter(concerns) {
-                let verdict = match obstacle(case, here, device, entry)? {
+            for entry in listed {
+                let verdict = match obstacle(case, &fingerprint, here, device, entry)? {
                     Some(obstacle) => obstacle,
                     None if !is_compiled(entry) => "the build does not have its tile",
                     None if entry.variant.parse().ok() == chosen => "chosen",
@@ -104,12 +156,17 @@ fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation>
     let reason = match winner {
         Some((_, file)) => format!("the winner in {file}"),
         None if !case.has_variants() => "such a convolution has one kernel only".into(),
+        None if own.devices.is_empty() && !built_in.devices.is_empty() => {
+            "the default, since its entries are stale".into()
+        }
         None if !entries.is_empty() => "the default, since no entry applies".into(),
-        None if kernel.lock_path.exists() => format!("the default, since {path} lacks this kernel"),
+        None if *exists => format!("the default, since {path} lacks this kernel"),
         None => format!("the default, since there is no {path}"),
     };
     Ok(Explanation {
         kernel: kernel.name(),
+        scheme: kernel.scheme.clone(),
+        title: kernel.title(),
         activations: kernel.activations().name(),
         shape: case.shape,
         conv: case.conv,
@@ -125,6 +182,7 @@ fn explain(project: &Project, here: &Device, case: &Case) -> Result<Explanation>
 /// Why the entry would not apply even if it were the only one.
 fn obstacle(
     case: &Case,
+    fingerprint: &str,
     here: &Device,
     device: &Device,
     entry: &Entry,
@@ -133,7 +191,7 @@ fn obstacle(
     let alone = Lock { devices: [(device.clone(), vec![entry.clone()])].into() };
     Ok(Some(match (variant, case.set) {
         _ if !case.has_variants() => "this convolution has no variants",
-        _ if entry.fingerprint != case.kernel.fingerprint() => {
+        _ if entry.fingerprint != fingerprint => {
             "stale: it was tuned for other numerics, another mode or another generator"
         }
         _ if device.microarchitecture != here.microarchitecture => {
@@ -152,12 +210,32 @@ fn obstacle(
     }))
 }
 
+fn print_table(explanations: &[Explanation]) -> Result<()> {
+    let row = |it: &Explanation| {
+        let Explanation { title, activations, threads, variant, reason, .. } = it;
+        let (mode, threads) = (activations.to_string(), threads.to_string());
+        vec![title.clone(), mode, it.size(), threads, variant.clone(), reason.clone()]
+    };
+    let header = ["kernel", "mode", "size", "threads", "variant", "which is"];
+    console::print_table(&header, &Vec::from_iter(explanations.iter().map(row)))?;
+    console::note(format_args!(
+        "note: {} of {} get a winner; --scheme and --shape pick a few, and show why each entry \
+         applies or not",
+        explanations.iter().filter(|it| it.tuned).count(),
+        explanations.len()
+    ));
+    Ok(())
+}
+
 impl Explanation {
+    fn size(&self) -> String {
+        self.conv.map_or_else(|| self.shape.to_string(), String::from)
+    }
+
     fn print(&self) -> Result<()> {
-        let Self { kernel, activations, shape, conv, threads, variant, reason, .. } = self;
-        let shape = conv.map_or_else(|| shape.to_string(), String::from);
+        let (Self { title, activations, threads, variant, reason, .. }, size) = (self, self.size());
         console::print(format_args!(
-            "{kernel} {activations} {shape} threads={threads} gets {variant}: {reason}"
+            "{title} {activations} {size} threads={threads} gets {variant}: {reason}"
         ))?;
         self.entries.iter().try_for_each(|Verdict { file, device, entry, verdict }| {
             console::print(printable(&format!("  {file}, {device}, {entry}: {verdict}")))

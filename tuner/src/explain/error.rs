@@ -96,7 +96,7 @@ impl Sums {
         for index in 0..layer.held {
             let values = layer.values(index)?;
             for (&value, rounded) in
-                values.iter().zip(scheme.quantize(&values, layer.shape)?.values())
+                values.iter().zip(scheme.quantize(&values, layer.shape)?.values()?)
             {
                 let (value, error) = (f64::from(value), f64::from(rounded) - f64::from(value));
                 sums = sums.plus(Self {

@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::{gguf, safetensors};
 use crate::case::require_memory;
+use crate::memory;
 
 /// More parts than five digits can number.
 const MAX_PARTS: usize = 100_000;
@@ -52,7 +53,7 @@ pub enum Settings {
 impl Files {
     /// Takes a GGUF or safetensors file, any part of one that is split, an index or a folder.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = if path.is_dir() { main_file(path)? } else { path.into() };
+        let file = if path.is_dir() { regular(main_file(path)?)? } else { path.into() };
         let (tensors, settings) = if has_suffix(&file, ".json") {
             safetensors::read_index(&file)?
         } else if has_suffix(&file, ".safetensors") {
@@ -86,14 +87,14 @@ impl Stored {
         let format = self.float_format().with_context(complaint)?;
         let bits = |bytes: &[u8]| bytes.iter().rfold(0, |bits, &byte| bits << 8 | u32::from(byte));
         let bytes = self.read_part(index, count)?;
-        Ok(bytes.chunks(format.bytes()).map(|bytes| format.value(bits(bytes))).collect())
+        memory::collect(bytes.chunks(format.bytes()).map(|bytes| format.value(bits(bytes))))
     }
 
     /// One of `count` equal parts of its bytes.
     pub fn read_part(&self, index: usize, count: usize) -> Result<Vec<u8>> {
         let length = (self.bytes.end - self.bytes.start) / count as u64;
         require_memory(&format!("the tensor {:?}", self.name), length)?;
-        let (mut bytes, mut file) = (vec![0; length as usize], File::open(&self.file)?);
+        let (mut bytes, mut file) = (memory::zeros(length as usize)?, File::open(&self.file)?);
         file.seek(SeekFrom::Start(self.bytes.start + index as u64 * length))?;
         file.read_exact(&mut bytes)?;
         Ok(bytes)
@@ -124,6 +125,12 @@ pub fn require_parts(all: &[PathBuf]) -> Result<()> {
     )
 }
 
+/// For a file that the user did not name. Opening a named pipe would block.
+pub fn regular(path: PathBuf) -> Result<PathBuf> {
+    ensure!(path.is_file(), "cannot read {}: it is not a file", path.display());
+    Ok(path)
+}
+
 /// What comes before a part's number, the count of parts, and the extension.
 fn split_name(path: &Path) -> Option<(&str, &str, &str)> {
     let (rest, extension) = path.file_name()?.to_str()?.rsplit_once('.')?;
@@ -139,7 +146,7 @@ fn has_suffix(path: &Path, suffix: &str) -> bool {
 }
 
 /// The file that stands for the one model in `folder`.
-fn main_file(folder: &Path) -> Result<PathBuf> {
+pub fn main_file(folder: &Path) -> Result<PathBuf> {
     let usual = ["model.safetensors.index.json", "model.safetensors"].map(|name| folder.join(name));
     if let Some(file) = usual.into_iter().find(|file| file.exists()) {
         return Ok(file);

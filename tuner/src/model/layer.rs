@@ -11,6 +11,7 @@ use super::files::{Files, Stored};
 use super::quantized::{Module, Parts, module_of};
 use super::roles::{Role, Roles};
 use crate::case::require_memory;
+use crate::memory;
 use crate::scheme::{Kind, Origin, Scheme, Tensors, Weights};
 use crate::shape::MAX_SIZE;
 
@@ -100,11 +101,11 @@ impl Layer {
         if let Some(doubt) = self.doubt() {
             bail!("{doubt}");
         } else if !self.is_float() {
-            return Ok(self.weights(index)?.values());
+            return self.weights(index)?.values();
         }
         let stored = self.tensor.floats(index, self.held)?;
-        let transposed = || (0..n * k).map(|at| stored[at % k * n + at / k]).collect();
-        Ok(if self.is_transposed { transposed() } else { stored })
+        let transposed = || memory::collect((0..n * k).map(|at| stored[at % k * n + at / k]));
+        if self.is_transposed { transposed() } else { Ok(stored) }
     }
 
     /// One matrix of the stack in its own format.
@@ -127,7 +128,7 @@ impl Layer {
             let is_widened = member.ty == Some(Type::Float(FloatFormat::F32));
             let read = if is_widened && tensor.float_format().is_some() {
                 let floats = tensor.floats(index, self.held)?;
-                ("f32", floats.into_iter().flat_map(f32::to_le_bytes).collect())
+                ("f32", memory::collect(floats.into_iter().map(f32::to_le_bytes))?.into_flattened())
             } else {
                 (&*tensor.ty, tensor.read_part(index, self.held)?)
             };

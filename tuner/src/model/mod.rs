@@ -9,7 +9,7 @@ mod roles;
 mod safetensors;
 mod summary;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::ptr;
 
@@ -63,6 +63,11 @@ impl Checkpoint {
         Ok(Self { path: path.into(), layers: Layer::all(&Files::open(path)?)? })
     }
 
+    /// Whether `folder` has the files of one model.
+    pub fn is_in(folder: &Path) -> bool {
+        files::main_file(folder).is_ok()
+    }
+
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
         self.layers.iter().map(|(layer, _)| layer)
     }
@@ -109,6 +114,11 @@ impl Model {
         for target in targets {
             model.add_version(checkpoint, catalog, target, can_compile)?;
         }
+        // Each version leaves out the same tensors.
+        for names in model.lacking.values_mut() {
+            let mut seen = HashSet::new();
+            names.retain(|name| seen.insert(name.clone()));
+        }
         ensure!(
             !model.kernels.is_empty(),
             "no matmul of {} can be tuned{}",
@@ -116,6 +126,11 @@ impl Model {
             String::from_iter(model.lacking_lines().map(|line| format!("\n{line}")))
         );
         Ok(model)
+    }
+
+    /// Names the tensors that are left out.
+    pub fn note_lacking(&self) {
+        self.lacking_lines().for_each(console::note);
     }
 
     fn add_version(
@@ -146,10 +161,7 @@ impl Model {
                 Err(reason) => {
                     let format =
                         target.map_or_else(|| layer.format(), |(_, kernel)| kernel.scheme.clone());
-                    let names = self.lacking.entry((format, reason)).or_default();
-                    if !names.iter().any(|name| name == layer.name()) {
-                        names.push(layer.name().into());
-                    }
+                    self.lacking.entry((format, reason)).or_default().push(layer.name().into());
                 }
             }
         }

@@ -1,20 +1,20 @@
 //! Shortens lists of tensors that differ only in their layer.
 
-use crate::cli::distinct;
+use std::collections::BTreeSet;
+
+use crate::group;
 
 /// Each kind of tensor as `blk.{0-2,5}.attn_q.weight`, with the places in `names` that it stands
 /// for. Of several numbers in a name, the first is the layer's, and the others become `*`.
 pub fn kinds(names: &[&str]) -> Vec<(String, Vec<usize>)> {
     let parts = Vec::from_iter(names.iter().map(|name| split_layer(name)));
-    let kind = |(before, after): (&String, &String)| {
-        let is_alike = |at: &usize| (&parts[*at].0, &parts[*at].2) == (before, after);
-        let places = Vec::from_iter((0..names.len()).filter(is_alike));
-        let mut layers = distinct(places.iter().filter_map(|at| parts[*at].1));
-        layers.sort();
+    let kind = |((before, after), places): ((&String, &String), Vec<usize>)| {
+        let layers =
+            Vec::from_iter(BTreeSet::from_iter(places.iter().filter_map(|at| parts[*at].1)));
         let layers = if layers.is_empty() { String::new() } else { ranges(&layers) };
         (format!("{}{layers}{}", before.escape_debug(), after.escape_debug()), places)
     };
-    distinct(parts.iter().map(|part| (&part.0, &part.2))).into_iter().map(kind).collect()
+    group::by(0..names.len(), |at| (&parts[*at].0, &parts[*at].2)).into_iter().map(kind).collect()
 }
 
 /// What comes before the layer's number, that number, and the rest.

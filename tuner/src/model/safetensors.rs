@@ -56,7 +56,7 @@ pub fn read_index(path: &Path) -> Result<(Vec<Stored>, Settings)> {
 /// The JSON file of this name beside `path`, or null.
 fn json_beside(path: &Path, name: &str) -> Result<Value> {
     let path = path.with_file_name(name);
-    if path.exists() { json(&path) } else { Ok(Value::Null) }
+    if path.exists() { json(&files::regular(path)?) } else { Ok(Value::Null) }
 }
 
 fn read_parts(parts: &[PathBuf], given: &Path) -> Result<(Vec<Stored>, Settings)> {

@@ -38,7 +38,7 @@ impl Blocks {
         let with = |name, read: ReadBlock| {
             let blocks = self.sizes().open(name, bytes, shape, read)?;
             let read = |row, block, lane, words: &mut [Words]| blocks.read(row, block, lane, words);
-            Ok(Weights::new(&self.numerics(), blocks.matrix.clone(), &read))
+            Weights::new(&self.numerics(), blocks.matrix.clone(), &read)
         };
         match self {
             Self::Compiled(format) => with(format.name, &format.read),

@@ -1,6 +1,7 @@
 //! Schemes at run time: built in, or declared in a source file.
 
 mod blocks;
+mod items;
 mod reader;
 pub mod source;
 mod tables;
@@ -193,18 +194,19 @@ impl Scheme {
     }
 
     /// The same scheme, with the settings that a kernel of `numerics` serves, if there are any.
+    /// They are spelt out even where they are the defaults, since they name the kernel.
     pub fn served_by(self, numerics: &Numerics) -> Option<Self> {
-        if self.is_served_by(numerics) {
-            return Some(self);
-        }
-        let Kind::Tensors(tensors) = &self.kind else { return None };
-        let cases = tensors.declaration.cases.iter();
-        cases.filter(|case| same_numerics(&case.numerics, numerics)).find_map(|case| {
-            let settings = tensors.settings_of(case, &self.origin.settings);
-            let other = Tensors::new(tensors.declaration.clone(), &settings).ok()?;
-            let other = Self::of_tensors(Origin { settings, ..self.origin.clone() }, other).ok()?;
-            other.is_served_by(numerics).then_some(other)
-        })
+        let spelt_out = || {
+            let Kind::Tensors(tensors) = &self.kind else { return None };
+            let cases = tensors.declaration.cases.iter();
+            cases.filter(|case| same_numerics(&case.numerics, numerics)).find_map(|case| {
+                let settings = tensors.settings_of(case, &self.origin.settings);
+                let other = Tensors::new(tensors.declaration.clone(), &settings).ok()?;
+                let origin = Origin { settings, ..self.origin.clone() };
+                Self::of_tensors(origin, other).ok().filter(|other| other.is_served_by(numerics))
+            })
+        };
+        spelt_out().or_else(|| self.is_served_by(numerics).then_some(self))
     }
 
     /// In either packing.

@@ -7,11 +7,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nibblesmith::internal::DECLARATIONS;
 use nibblesmith_dsl::same_name;
 use syn::DeriveInput;
-use syn::ext::IdentExt;
-use syn::punctuated::Punctuated;
 use syn::spanned::Spanned;
 
+use super::items::{self, Item};
+
 /// A struct that derives `Scheme`.
+#[derive(Clone)]
 pub struct Declaration {
     pub name: String,
     pub input: DeriveInput,
@@ -33,7 +34,11 @@ pub fn in_file(path: &Path) -> Result<Vec<Declaration>> {
 }
 
 pub fn built_in() -> Vec<Declaration> {
-    DECLARATIONS.iter().flat_map(|text| in_text(text).expect("the library compiles")).collect()
+    thread_local! {
+        static ALL: Vec<Declaration> =
+            DECLARATIONS.iter().flat_map(|text| in_text(text).expect("the library compiles")).collect();
+    }
+    ALL.with(Vec::clone)
 }
 
 pub fn named(declarations: Vec<Declaration>, name: &str) -> Result<Declaration> {
@@ -51,9 +56,10 @@ pub fn files_declaring(folder: &Path, name: &str) -> Vec<PathBuf> {
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) && !is_skipped {
             found.extend(files_declaring(&path, name));
         } else if path.extension().is_some_and(|extension| extension == "rs")
+            && path.is_file()
             && let Ok(text) = fs::read_to_string(&path)
             && text.contains("#[scheme")
-            && in_text(&text).is_ok_and(|all| named(all, name).is_ok())
+            && items::schemes(&text).is_ok_and(|all| all.iter().any(|it| same_name(&it.name, name)))
         {
             found.push(path);
         }
@@ -76,24 +82,6 @@ pub fn located(errors: syn::Error) -> anyhow::Error {
 }
 
 fn in_text(text: &str) -> syn::Result<Vec<Declaration>> {
-    let (mut items, mut found) = (syn::parse_file(text)?.items, Vec::new());
-    while let Some(item) = items.pop() {
-        match item {
-            syn::Item::Mod(syn::ItemMod { content: Some((_, inner)), .. }) => items.extend(inner),
-            syn::Item::Struct(item) if item.attrs.iter().any(derives_scheme) => {
-                found
-                    .push(Declaration { name: item.ident.unraw().to_string(), input: item.into() });
-            }
-            _ => {}
-        }
-    }
-    found.reverse();
-    Ok(found)
-}
-
-fn derives_scheme(attribute: &syn::Attribute) -> bool {
-    let list = attribute.parse_args_with(Punctuated::<syn::Path, syn::Token![,]>::parse_terminated);
-    let is_scheme =
-        |path: &syn::Path| path.segments.last().is_some_and(|last| last.ident == "Scheme");
-    attribute.path().is_ident("derive") && list.is_ok_and(|list| list.iter().any(is_scheme))
+    let parse = |item: Item| Ok(Declaration { input: item.parse()?, name: item.name });
+    items::schemes(text)?.into_iter().map(parse).collect()
 }

@@ -68,7 +68,7 @@ impl Tensors {
         let mut settings =
             Settings::from_iter(labels.map(|(key, value)| (key.into(), value.to_lowercase())));
         let has_group = self.declaration.members.iter().any(|member| member.name == GROUP);
-        if has_group && case.block < BLOCK {
+        if (has_group || self.listing.is_some()) && case.block < BLOCK {
             settings.insert(GROUP.into(), case.block.to_string());
         }
         settings.extend(given.clone());
@@ -151,7 +151,7 @@ impl Tensors {
         let values = Vec::from_iter(held.iter().map(Held::value));
         let records = tensor::open(&self.declaration, &values, shape)?;
         let read = |row, block, lane, words: &mut _| records.read(row, block, lane, words);
-        Ok(Weights::new(records.numerics(), records.matrix.clone(), &read))
+        Weights::new(records.numerics(), records.matrix.clone(), &read)
     }
 
     /// The bytes of the tensor that lists groups, for columns in order.

@@ -1,9 +1,12 @@
 //! A matrix in any scheme, with the scheme's layout removed.
 
+use anyhow::Result;
 use nibblesmith_dsl::matrix::Matrix;
 use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::record::{RecordLayout, Words};
 use rayon::prelude::*;
+
+use crate::memory;
 
 pub struct Weights {
     pub numerics: Numerics,
@@ -20,10 +23,10 @@ impl Weights {
         numerics: &Numerics,
         matrix: Matrix,
         read: &(impl Fn(usize, usize, usize, &mut [Words]) + Sync),
-    ) -> Self {
+    ) -> Result<Self> {
         let layout = RecordLayout::new(&numerics.bound_to(&matrix));
         let blocks = matrix.places(numerics) / numerics.block;
-        let mut words = vec![0; matrix.n * blocks * layout.words];
+        let mut words = memory::zeros(matrix.n * blocks * layout.words)?;
         words.par_chunks_mut(blocks * layout.words).enumerate().for_each(|(row, records)| {
             let mut storage = layout.storage();
             for (block, record) in records.chunks_mut(layout.words).enumerate() {
@@ -31,7 +34,7 @@ impl Weights {
                 record.iter_mut().zip(&storage).for_each(|(word, lanes)| *word = lanes[0]);
             }
         });
-        Self { numerics: numerics.clone(), matrix, layout, words, blocks }
+        Ok(Self { numerics: numerics.clone(), matrix, layout, words, blocks })
     }
 
     /// `words` may be shorter than the record, as that of wide numerics is.
@@ -41,9 +44,9 @@ impl Weights {
     }
 
     /// Row by row.
-    pub fn values(&self) -> Vec<f32> {
+    pub fn values(&self) -> Result<Vec<f32>> {
         let (n, k, length) = (self.matrix.n, self.matrix.k, self.layout.numerics().block);
-        let mut values = vec![0.0; n * k];
+        let mut values = memory::zeros(n * k)?;
         values.par_chunks_mut(k).enumerate().for_each(|(row, values)| {
             let (mut storage, mut decoded) = (self.layout.storage(), vec![0.0; length]);
             for block in 0..self.blocks {
@@ -56,6 +59,6 @@ impl Weights {
                 }
             }
         });
-        values
+        Ok(values)
     }
 }

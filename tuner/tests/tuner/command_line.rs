@@ -174,11 +174,45 @@ fn a_scheme_file_that_cannot_be_used_says_why() {
 }
 
 #[test]
-fn a_closed_pipe_is_an_error_that_loses_no_winners() {
+fn a_closed_pipe_is_no_error_and_loses_nothing() {
     let sandbox = Sandbox::without_rustc();
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    let output = sandbox.tuner(&format!("tune {SMALL} {QUICK}")).stdout(writer).output().unwrap();
-    Ran::from(output).fails(1, "cannot write to standard output");
-    assert_eq!(sandbox.locked().len(), 1);
+    let unheard = |arguments: &str| {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        Ran::from(sandbox.tuner(arguments).stdout(writer).output().unwrap())
+    };
+    let [tune, bench] = ["tune", "bench --json"].map(|it| format!("{it} {SMALL} {QUICK}"));
+    for arguments in [&tune, &bench, "why", "db export", "report", "explain q4_0", "--help"] {
+        let ran = unheard(arguments).succeeds();
+        assert!(!ran.stderr.contains("error"), "{arguments}: {}", ran.stderr);
+    }
+    assert_eq!((sandbox.locked().len(), sandbox.sql("SELECT id FROM cases").len()), (1, 2));
+    unheard("tune --check --scheme q8_0").fails(1, "the lock file is stale");
+}
+
+#[test]
+fn deep_nesting_is_refused_in_a_scheme_and_passed_over_elsewhere() {
+    let sandbox = Sandbox::without_rustc();
+    let good = include_str!("fixtures/three_bit.rs");
+    let nest = |open: &str, core: &str, close: &str| open.repeat(3000) + core + &close.repeat(3000);
+    let explain = |text: String| {
+        sandbox.write("deep.rs", text);
+        sandbox.run("explain deep.rs")
+    };
+    for ty in [nest("(", "u8", ")"), nest("&", "u8", ""), nest("A<fn() -> B, ", "u8", ">")] {
+        explain(good.replace("d: f16", &format!("d: {ty}"))).fails(1, "nested too deeply");
+        explain(format!("type Deep = {ty};\n{good}").replace("//!", "//")).succeeds();
+    }
+    explain(good.replace("d * ", &nest("(", "d", ")"))).fails(1, "nested too deeply");
+    explain(good.replace("#[repr(C)]", &format!("#[doc = {}]", nest("-", "1", ""))))
+        .fails(1, "nested too deeply");
+    explain(nest("mod a {", good, "}")).succeeds();
+
+    // The tuner finds these files by itself.
+    sandbox.write("Cargo.toml", "[workspace]");
+    sandbox.write("other.rs", format!("#[scheme] fn f() {{ {} }}", nest("[", "", "]")));
+    sandbox.run("explain my_three_bit").succeeds();
+    sandbox.write("m/model.safetensors", crate::safetensors::file(&[]));
+    sandbox.write("m/config.json", nest("[", "", "]"));
+    sandbox.run("explain m").fails(1, "recursion limit");
 }

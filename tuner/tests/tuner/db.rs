@@ -138,8 +138,9 @@ fn no_command_writes_to_a_database_with_damage_that_opening_misses() {
 #[test]
 fn a_database_of_the_first_schema_is_read_but_not_migrated() {
     let old = history::with(&[SEARCH]);
+    old.sql(history::UNDO_FOURTH_MIGRATION);
     old.sql(
-        "DROP VIEW best; DROP VIEW attempts; DROP TABLE peers; DROP TABLE ceilings;
+        "DROP VIEW attempts; DROP TABLE peers; DROP TABLE ceilings;
          ALTER TABLE runs DROP shard;
          DROP VIEW timings; ALTER TABLE cases DROP conv; ALTER TABLE cases DROP repeat;
          CREATE VIEW timings AS SELECT * FROM measurements;
@@ -191,6 +192,27 @@ fn shards_compete_by_their_gain_and_the_winner_is_locked() {
         Vec::from_iter(sandbox.locked().into_iter().map(|entry| entry.variant)),
         [WIDEST, "kept"]
     );
+}
+
+#[test]
+fn locking_replaces_only_an_entry_that_was_beaten_on_a_quiet_machine() {
+    let locked = |search: Search, present: &str| {
+        let sandbox = history::with(&[search]);
+        sandbox.sql("UPDATE runs SET usual_sizes = 1");
+        sandbox.run("db lock").succeeds();
+        let first = sandbox.locked().remove(0).note;
+        let text = sandbox.read("nibblesmith.lock").replace(WIDE, present);
+        sandbox.write("nibblesmith.lock", text.replace(&first, "q4_k"));
+        let has_stayed = sandbox.run("db lock").succeeds().stderr.contains("1 entries stay");
+        let [entry] = &sandbox.locked()[..] else { panic!("{:?}", sandbox.locked()) };
+        assert_eq!(has_stayed, entry.variant == present);
+        (entry.variant.clone(), first, sandbox.run("db list").stdout.contains("busy (80%)"))
+    };
+    let (quiet, busy) = ("q4_k (usual sizes)", "q4_k (usual sizes) (timed on a busy machine)");
+    assert_eq!(locked(SEARCH, DEFAULT), (WIDE.into(), quiet.into(), false));
+    assert_eq!(locked(SEARCH, WIDEST), (WIDEST.into(), quiet.into(), false));
+    let disturbed = Search { busy_percent: Some(80.0), ..SEARCH };
+    assert_eq!(locked(disturbed, DEFAULT), (DEFAULT.into(), busy.into(), true));
 }
 
 #[test]

@@ -67,3 +67,64 @@ fn the_error_on_a_model_is_that_of_the_library() {
     let text = sandbox.run("explain three_bit.rs m.safetensors").succeeds().stdout;
     assert!(text.contains("layers.{0-1}.up.weight"), "{text}");
 }
+
+#[test]
+fn a_folder_with_a_schemes_name_is_the_model_unless_another_is_given() {
+    let sandbox = Sandbox::without_rustc();
+    let model = file(&[floats("up.weight", &[32, 256])]);
+    sandbox.write("gptq/model.safetensors", &model);
+    sandbox.write("other.safetensors", &model);
+    sandbox.write("awq/notes.txt", "");
+    for (subjects, scheme, weights) in [
+        ("q4_0 gptq", "q4_0", json!(8192)),
+        ("gptq gptq", "gptq", json!(8192)),
+        ("gptq other.safetensors", "gptq", json!(8192)),
+        ("--scheme gptq", "gptq", json!(null)),
+        ("awq", "awq", json!(null)),
+    ] {
+        let lines = sandbox.run(&format!("explain --json {subjects}")).json();
+        let found = json!([lines.len(), lines[0]["scheme"], lines[0]["weights"]]);
+        assert_eq!(found, json!([1, scheme, weights]), "{subjects}");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_named_pipe_is_read_only_if_the_user_names_it() {
+    let sandbox = Sandbox::without_rustc();
+    let pipe = |name: &str| assert!(sandbox.command("mkfifo", name).status().unwrap().success());
+    sandbox.write("m/model.safetensors", file(&[floats("up.weight", &[1, 32])]));
+    for name in ["quantize_config.json", "config.json", "model.safetensors.index.json"] {
+        pipe(&format!("m/{name}"));
+        sandbox.run("explain m").fails(1, &format!("{name}: it is not a file"));
+    }
+    sandbox.write("Cargo.toml", "[workspace]");
+    pipe("pipe.rs");
+    sandbox.run("explain q4_0").succeeds();
+    let line = r#"{"peer":"a","format":"b","m":1,"n":1,"k":1,"median_us":1}"#;
+    std::thread::scope(|scope| {
+        scope.spawn(|| sandbox.write("pipe.rs", line));
+        assert_eq!(sandbox.run("db import --json pipe.rs").json()[0]["added"], 1);
+    });
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn refused_memory_is_an_error() {
+    let sandbox = Sandbox::without_rustc().with_variable("RAYON_NUM_THREADS", "1");
+    // A sparse file, whose one tensor has 256 MiB.
+    let entry = json!({"dtype": "BF16", "shape": [8192, 16384], "data_offsets": [0, 1 << 28]});
+    let header = json!({"up.weight": entry}).to_string();
+    let length = header.len() as u64;
+    sandbox.write("m.safetensors", [&length.to_le_bytes(), header.as_bytes()].concat());
+    let model = std::fs::File::options().append(true).open(sandbox.path("m.safetensors"));
+    model.unwrap().set_len(8 + length + (1 << 28)).unwrap();
+    for (limit_mib, refused_mib) in [(200, 256), (600, 512)] {
+        let tuner = env!("CARGO_BIN_EXE_nibblesmith");
+        let script =
+            format!("ulimit -d {}; exec \"$0\" explain q4_0 m.safetensors", limit_mib << 10);
+        let output = sandbox.command("sh", "-c").args([&script, tuner]).output().unwrap();
+        crate::sandbox::Ran::from(output)
+            .fails(1, &format!("the system refused {refused_mib} MiB of memory"));
+    }
+}

@@ -52,6 +52,41 @@ fn check_wants_a_current_winner_on_every_device_and_writes_nothing() {
 }
 
 #[test]
+fn a_bare_check_wants_every_usual_size_only_after_a_run_that_did() {
+    let sandbox = Sandbox::without_rustc();
+    let write = |note: &str, rows: &[usize]| {
+        let entry = |m| format!("Q4 {m}x4096x4096 threads=1 avx2_1x32_direct_k4096 # {note}\n");
+        let entries = String::from_iter(rows.iter().map(entry));
+        sandbox.write(FILE_NAME, lock(&format!("device a-1 One\n{entries}")));
+    };
+    write("q4_0", &[1, 512]);
+    sandbox.run("tune --check --scheme q4_0").succeeds();
+    sandbox.run("tune --check --scheme q4_0 --threads 1 --threads 2").fails(1, "in 1 of 2 places");
+    write("q4_0 (usual sizes)", &[1, 4, 16, 64, 512]);
+    sandbox.run("tune --check --scheme q4_0").succeeds();
+    write("q4_0 (usual sizes)", &[1, 512]);
+    let ran = sandbox.run("tune --check --scheme q4_0 --scheme q4_k");
+    ran.fails(1, "in 8 of 10 places");
+    assert_eq!(
+        Vec::from_iter(ran.stdout.lines()),
+        [
+            "One: 2 of 10 are current",
+            "  stale: not tuned",
+            "    q4_0 i8  4x4096x4096 16x4096x4096 64x4096x4096",
+            "    q4_k i8  1x4096x4096 4x4096x4096 16x4096x4096 64x4096x4096 512x4096x4096",
+        ]
+    );
+}
+
+#[test]
+fn why_does_not_call_another_modes_entry_stale() {
+    let sandbox = Sandbox::without_rustc();
+    let entry = "Q4 1x64x64 threads=1 portable_1x32_direct_k64 # q4_0";
+    sandbox.write(FILE_NAME, lock(&format!("device HERE\n{entry}")));
+    assert_eq!(sandbox.run(&format!("{WHY} --activations f32")).json()[0]["entries"], json!([]));
+}
+
+#[test]
 fn why_gives_each_entry_its_reason() {
     let sandbox = Sandbox::without_rustc();
     let untuned = sandbox.run(WHY).json().remove(0);

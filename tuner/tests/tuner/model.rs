@@ -72,6 +72,8 @@ fn time_per_token_counts_each_matmul_as_often_as_it_runs() {
         ]
     );
     assert_eq!(sandbox.locked().len(), 5);
+    let why = sandbox.run("why model.gguf --json --isa portable --threads 1").json();
+    assert_eq!(why.iter().filter(|line| line["tuned"] == true).count(), 5);
     let [.., f16, unknown, generation, prompt] = &lines[..] else { panic!("{lines:?}") };
     for (line, format, name) in [(f16, "f16", "attn_v"), (unknown, "type 900", "attn_k")] {
         let tensors = json!([format!("blk.0.{name}.weight")]);

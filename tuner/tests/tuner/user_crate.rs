@@ -53,7 +53,10 @@ fn the_next_build_runs_the_winners() {
         assert_eq!(winners[index]["kernel"], kernel);
         let variant = winners[index]["variant"].as_str().unwrap().to_owned();
         assert!(
-            sandbox.locked().iter().any(|entry| entry.variant == variant && entry.note == kernel)
+            sandbox
+                .locked()
+                .iter()
+                .any(|entry| entry.variant == variant && entry.note.starts_with(kernel))
         );
         assert_eq!(
             tuned[index],
