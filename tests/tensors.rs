@@ -329,3 +329,98 @@ fn errors_name_the_tensor_and_the_numbers() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn an_if_guards_an_index_wherever_its_condition_changes() {
+    // By code, by row, by group, and by what a group stores.
+    #[derive(Scheme)]
+    #[scheme(g = k / 4)]
+    #[scheme(value = if n < 2 { rows[n] } else { 1 }
+        * if g > 0 && g < 3 { groups[g - 1] } else { 1 }
+        * (if codes[n][k] < 3 { LEVELS[codes[n][k]] } else { 7 }
+            - if picks[n][g] < 2 { zeros[picks[n][g]] } else if n > 0 { 12 / n % 5 } else { 0 }))]
+    #[table(LEVELS: [i8; 3] = [-5, 0, 2])]
+    struct Guarded<'a> {
+        #[shape(N, K)]
+        codes: &'a [u8],
+        #[shape(N, G)]
+        picks: &'a [u8],
+        #[shape(2)]
+        rows: &'a [f32],
+        #[shape(2)]
+        groups: &'a [f32],
+        #[shape(2)]
+        zeros: &'a [u8],
+    }
+
+    let (mut rng, [n, k]) = (Rng::with_seed(1), [70, 16]);
+    let (codes, picks) = (&many(n * k, || rng.u8(..6)), &many(n * k / 4, || rng.u8(..4)));
+    let (rows, groups, zeros) = (&[0.5, 4.0], &[2.0, 8.0], &[3, 9]);
+    let expected = matrix([n, k], |row, column| {
+        let group = groups.get((column / 4).wrapping_sub(1));
+        let scale = rows.get(row).unwrap_or(&1.0) * group.unwrap_or(&1.0);
+        let level = [-5.0, 0.0, 2.0].get(usize::from(codes[row * k + column])).unwrap_or(&7.0);
+        let otherwise = 12_usize.checked_div(row).unwrap_or(0) as u8 % 5;
+        let zero = zeros.get(usize::from(picks[(row * k + column) / 4])).unwrap_or(&otherwise);
+        scale * (level - f32::from(*zero))
+    });
+    let weights = Guarded { codes, picks, rows, groups, zeros };
+    assert_eq!(weights.dequantize([n, k]).unwrap(), expected);
+}
+
+#[test]
+fn a_branch_that_is_taken_is_still_checked() {
+    #[derive(Scheme)]
+    #[scheme(g = k / 4, value = if picks[n][g] < 3 { scales[picks[n][g]] } else { 1 } * codes[n][k])]
+    struct Loose<'a> {
+        #[shape(N, K)]
+        codes: &'a [i8],
+        #[shape(N, G)]
+        picks: &'a [u8],
+        #[shape(2)]
+        scales: &'a [f32],
+    }
+
+    let weights = Loose { codes: &[1; 16], picks: &[0, 9, 1, 2], scales: &[1.0, 2.0] };
+    let error = weights.dequantize([2, 8]).unwrap_err().to_string();
+    assert!(error.contains("`picks[n][g]` is 2 at n = 1, k = 4"), "{error}");
+}
+
+#[test]
+fn integers_follow_the_rules_of_block_schemes() {
+    #[derive(Scheme)]
+    #[scheme(value = (count_ones(masks[n]) + (signs[n] >> 63)) * codes[n][k])]
+    struct Counted<'a> {
+        #[shape(N, K)]
+        codes: &'a [i8],
+        #[shape(N)]
+        masks: &'a [i8],
+        #[shape(N)]
+        signs: &'a [i64],
+    }
+
+    let weights = Counted { codes: &[2, 2], masks: &[7, 7], signs: &[-1, 1] };
+    assert_eq!(weights.dequantize([2, 1]).unwrap(), [4.0, 6.0]);
+    let error = Counted { masks: &[7, -1], ..weights }.dequantize([2, 1]).unwrap_err().to_string();
+    assert!(error.contains("-1 is negative; mask it first"), "{error}");
+}
+
+#[test]
+fn a_scale_may_multiply_a_sum_that_has_another_scale() {
+    #[derive(Scheme)]
+    #[scheme(g = k / 4, value = rows[n] * (steps[n][g] * codes[n][k] + mins[n][g]))]
+    struct Nested<'a> {
+        #[shape(N, K)]
+        codes: &'a [u8],
+        #[shape(N)]
+        rows: &'a [f32],
+        #[shape(N, G)]
+        steps: &'a [f32],
+        #[shape(N, G)]
+        mins: &'a [f32],
+    }
+
+    let weights =
+        Nested { codes: &[0, 1, 2, 3, 4], rows: &[2.0], steps: &[0.5, 3.0], mins: &[-1.0, 1.0] };
+    assert_eq!(weights.dequantize([1, 5]).unwrap(), [-2.0, -1.0, 0.0, 1.0, 26.0]);
+}

@@ -8,13 +8,13 @@ pub mod description;
 pub mod encoding;
 #[cfg(feature = "parse")]
 pub mod epilogue;
+pub mod formula;
 pub mod gpu;
 #[cfg(feature = "parse")]
 pub mod kernel;
 pub mod lock;
 pub mod matrix;
 pub mod numerics;
-pub mod operator;
 pub mod panel;
 pub mod record;
 pub mod reference;

@@ -1,7 +1,8 @@
 //! `#[derive(Scheme)]` on a struct that borrows tensors. It writes the declaration down as data.
 
+use nibblesmith_dsl::formula::{Kind, Table};
 use nibblesmith_dsl::scheme::parse_tensors;
-use nibblesmith_dsl::tensor::{Declaration, Dimension, Expr, Kind, Member, Table, Unpacked};
+use nibblesmith_dsl::tensor::{Declaration, Dimension, Expr, Member, Unpacked};
 use nibblesmith_dsl::types::{Number, Type};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
@@ -116,9 +117,14 @@ fn member(Member { name, ty: element, shape, is_optional, one_of }: &Member) -> 
     })
 }
 
-fn table(Table { shape, entries }: &Table) -> TokenStream {
+fn table(Table { name, is_float, shape, entries }: &Table) -> TokenStream {
     let entries = entries.iter().copied().map(number);
-    quote!(__tensor::Table { shape: ::std::vec![#(#shape),*], entries: const { &[#(#entries),*] }.into() })
+    quote!(__tensor::Table {
+        name: #name.into(),
+        is_float: #is_float,
+        shape: ::std::vec![#(#shape),*],
+        entries: const { &[#(#entries),*] }.into(),
+    })
 }
 
 fn field(Unpacked { ty: declared, width, formula }: &Unpacked) -> TokenStream {
@@ -143,7 +149,7 @@ fn expr(Expr { kind, operands, is_float, origin }: &Expr) -> TokenStream {
         numbered => format!("{numbered:?}").parse().expect("the other kinds hold only integers"),
     };
     let (operands, origin) = (operands.iter().map(expr), origin.0);
-    quote!(__tensor::Expr::new(__tensor::Kind::#kind, [#(#operands),*].into(), #is_float, #origin))
+    quote!(__tensor::Expr::new(__tensor::Kind::#kind, [#(#operands),*].into(), #is_float, __tensor::Origin(#origin)))
 }
 
 fn ty(ty: Type) -> TokenStream {

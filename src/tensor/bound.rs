@@ -1,6 +1,7 @@
 //! A declaration together with the values of its fields and the shape of a matrix.
 
-use nibblesmith_dsl::tensor::{Case, Declaration, Expr, Form, Kind, Member, Variable};
+use nibblesmith_dsl::formula::{Kind, Variable};
+use nibblesmith_dsl::tensor::{Case, Declaration, Expr, Form, Member};
 use nibblesmith_dsl::types::Type;
 
 use super::evaluate::Evaluator;

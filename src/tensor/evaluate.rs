@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::operator::Op;
-use nibblesmith_dsl::tensor::{Expr, Kind, Piece, Variable};
+use nibblesmith_dsl::formula::{Kind, Op, Variable, count_ones};
+use nibblesmith_dsl::tensor::{Expr, Piece};
 use nibblesmith_dsl::types::{Number, Type};
 
 use super::bound::Bound;
@@ -42,6 +42,10 @@ pub(super) struct Evaluator<'e> {
     may_mix: bool,
     /// A read, and the bits that it has in each column, in place of those that are stored.
     assumed: Option<(usize, &'e [i64])>,
+    /// A row for each column, in place of `rows`, which then has the length 1.
+    own_rows: Option<&'e [usize]>,
+    /// Whether this is within a branch that has failed where it is not taken.
+    is_guarded: bool,
 }
 
 /// Some consecutive bits of a value, for each weight.
@@ -55,7 +59,15 @@ pub(super) struct Located {
 
 impl<'e> Evaluator<'e> {
     pub fn new(bound: &'e Bound<'e, 'e>, rows: Range<usize>, columns: &'e [u32]) -> Self {
-        Self { bound, rows, columns, may_mix: true, assumed: None }
+        Self {
+            bound,
+            rows,
+            columns,
+            may_mix: true,
+            assumed: None,
+            own_rows: None,
+            is_guarded: false,
+        }
     }
 
     /// For what is the same for every weight.
@@ -97,9 +109,10 @@ impl<'e> Evaluator<'e> {
         };
         Ok(match expr.kind {
             Kind::Literal(value) => Grid::constant(value.integer() as i64),
-            Kind::Variable(Variable::Row) => {
-                line(true, self.rows.clone().map(|n| n as i64).collect())
-            }
+            Kind::Variable(Variable::Row) => match self.own_rows {
+                Some(rows) => line(false, rows.iter().map(|&n| n as i64).collect()),
+                None => line(true, self.rows.clone().map(|n| n as i64).collect()),
+            },
             Kind::Variable(Variable::Column) => {
                 line(false, self.columns.iter().map(|&k| k.into()).collect())
             }
@@ -126,32 +139,49 @@ impl<'e> Evaluator<'e> {
                 })?
             }
             Kind::Negate => self.apply(expr, Grid::constant(0), Op::Subtract, operand(0)?)?,
-            Kind::CountOnes => self.map(expr, operand(0)?, |value| value.count_ones().into())?,
-            Kind::Binary(op @ (Op::Quotient | Op::Remainder)) => {
+            Kind::CountOnes => {
+                let values = operand(0)?;
+                // The top bit of a `u64` is no sign.
+                let is_u64 = |read| bound.type_of(read) == Type::Unsigned(64);
+                if !matches!(expr.operands[0].kind, Kind::Read(read) if is_u64(read))
+                    && let Err(complaint) = count_ones(values.ends().0.into())
+                {
+                    stop!("in `{}`, {complaint}", bound.declaration.text(expr));
+                }
+                self.map(expr, values, |value| value.count_ones().into())?
+            }
+            Kind::Binary(op @ (Op::Quotient | Op::QuotientRoundedUp | Op::Remainder)) => {
                 self.apply(expr, operand(0)?, op, self.divisor(expr)?)?
             }
             Kind::Binary(op) => self.apply(expr, operand(0)?, op, operand(1)?)?,
-            Kind::DivideUp => {
-                let (a, b) = (operand(0)?, self.divisor(expr)?);
-                let rest = self.apply(expr, a.clone(), Op::Remainder, b.clone())?;
-                let rest = self.apply(expr, rest, Op::Greater, Grid::constant(0))?;
-                self.apply(expr, self.apply(expr, a, Op::Quotient, b)?, Op::Add, rest)?
-            }
             Kind::If => {
-                let holds = self.apply(expr, operand(0)?, Op::NotEqual, Grid::constant(0))?;
-                if let Some(holds) = holds.as_constant() {
-                    return operand(2 - holds as usize);
+                let holds = self.condition(expr)?;
+                let branch = |taken: bool| {
+                    let branch = &expr.operands[2 - usize::from(taken)];
+                    self.where_it_is(taken, &holds, &|within| match within.integers(branch)? {
+                        values if within.own_rows.is_some() => Ok(Grid::Full(within.full(values)?)),
+                        values => Ok(values),
+                    })
+                };
+                if let (least, greatest) = holds.ends()
+                    && least == greatest
+                {
+                    return operand(2 - least as usize);
                 }
-                let change = self.apply(expr, operand(1)?, Op::Subtract, operand(2)?)?;
+                let (then, otherwise) = (branch(true)?, branch(false)?);
+                let change = self.apply(expr, then, Op::Subtract, otherwise.clone())?;
                 self.apply(
                     expr,
                     self.apply(expr, holds, Op::Multiply, change)?,
                     Op::Add,
-                    operand(2)?,
+                    otherwise,
                 )?
             }
-            Kind::Element(_) | Kind::Stream(..) | Kind::Unpacked(_) => {
+            Kind::Field(_) | Kind::Stream(..) | Kind::Unpacked(_) => {
                 unreachable!("a form has reads")
+            }
+            Kind::Variable(Variable::Parameter(_)) => {
+                unreachable!("tensor schemes have no closures")
             }
         })
     }
@@ -186,11 +216,18 @@ impl<'e> Evaluator<'e> {
                 operand(0)?.into_iter().zip(operand(1)?).map(|(a, b)| op.on_floats(a, b)).collect()
             }
             Kind::If => {
-                let holds = self.integers(&expr.operands[0])?;
-                if let Some(holds) = holds.as_constant() {
-                    return operand(if holds != 0 { 1 } else { 2 });
+                let holds = self.condition(expr)?;
+                let branch = |taken: bool| {
+                    let branch = &expr.operands[2 - usize::from(taken)];
+                    self.where_it_is(taken, &holds, &|within| within.floats(branch))
+                };
+                if let (least, greatest) = holds.ends()
+                    && least == greatest
+                {
+                    return operand(2 - least as usize);
                 }
-                let all = self.full(holds)?.into_iter().zip(operand(1)?).zip(operand(2)?);
+                let (then, otherwise) = (branch(true)?, branch(false)?);
+                let all = self.full(holds)?.into_iter().zip(then).zip(otherwise);
                 all.map(|((holds, then), otherwise)| if holds != 0 { then } else { otherwise })
                     .collect()
             }
@@ -237,7 +274,7 @@ impl<'e> Evaluator<'e> {
         }
         let (row, column, value) = values.extreme(least >= 0, self.rows.len());
         let (n, k, text) =
-            (self.rows.start + row, self.columns[column], self.bound.declaration.text(expr));
+            (self.row(row, column), self.columns[column], self.bound.declaration.text(expr));
         stop!("`{text}` is {value} at n = {n}, k = {k}, but {}", limit())
     }
 
@@ -247,6 +284,57 @@ impl<'e> Evaluator<'e> {
         } else {
             Err(Stop::Mixed)
         }
+    }
+
+    /// The row of the matrix at a row and a column of a grid.
+    fn row(&self, row: usize, column: usize) -> usize {
+        self.own_rows.map_or(self.rows.start + row, |rows| rows[column])
+    }
+
+    /// 1 where the condition of an `if` holds, and 0 elsewhere.
+    fn condition(&self, choice: &Expr) -> Outcome<Grid> {
+        self.apply(choice, self.integers(&choice.operands[0])?, Op::NotEqual, Grid::constant(0))
+    }
+
+    /// Evaluates a branch, which has to have a value only where `holds` is `taken`. If it lacks
+    /// one elsewhere, those positions get the value of the first that takes the branch.
+    fn where_it_is<T>(
+        &self,
+        taken: bool,
+        holds: &Grid,
+        branch: &dyn Fn(&Evaluator) -> Outcome<T>,
+    ) -> Outcome<T> {
+        if !self.is_guarded {
+            match branch(self) {
+                Err(Stop::Wrong(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        // A condition on columns alone leaves the rows as they are. Any other needs a column of
+        // its own for each position.
+        let by_column = holds.as_split().and_then(Split::as_line).filter(|(by_row, _)| !by_row);
+        let (height, holds) = match by_column {
+            Some((_, holds)) => (1, holds),
+            None => (self.rows.len(), self.full(holds.clone())?),
+        };
+        let is_taken = |at: &usize| holds[*at] == i64::from(taken);
+        let first = (0..holds.len()).find(is_taken).expect("some position takes each branch");
+        let sources = (0..holds.len()).map(|at| if is_taken(&at) { at } else { first });
+
+        let columns: Vec<u32> = sources.clone().map(|at| self.columns[at / height]).collect();
+        let rows: Vec<usize> =
+            sources.clone().map(|at| self.row(at % height, at / height)).collect();
+        let assumed =
+            self.assumed.map(|(read, all)| (read, Vec::from_iter(sources.map(|at| all[at]))));
+        let has_own_rows = height > 1 || self.own_rows.is_some();
+        branch(&Evaluator {
+            rows: if has_own_rows { 0..1 } else { self.rows.clone() },
+            columns: &columns,
+            assumed: assumed.as_ref().map(|(read, patterns)| (*read, &patterns[..])),
+            own_rows: has_own_rows.then_some(&rows),
+            is_guarded: true,
+            ..*self
+        })
     }
 
     fn locate_piece(&self, piece: &Piece) -> Outcome<Vec<Located>> {

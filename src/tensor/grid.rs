@@ -3,7 +3,7 @@
 //! Where a weight lies is nearly always a sum of a part that follows from its row and one that
 //! follows from its column. Kept as that sum, it costs nothing for each weight.
 
-use nibblesmith_dsl::operator::Op;
+use nibblesmith_dsl::formula::Op;
 
 #[derive(Clone)]
 pub(super) enum Grid {
@@ -22,6 +22,10 @@ pub(super) struct Split {
 impl Grid {
     pub fn constant(value: i64) -> Self {
         Self::Split(Split { rows: vec![0], columns: vec![value] })
+    }
+
+    pub fn as_split(&self) -> Option<&Split> {
+        if let Self::Split(split) = self { Some(split) } else { None }
     }
 
     pub fn as_constant(&self) -> Option<i64> {

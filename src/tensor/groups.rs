@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
+use nibblesmith_dsl::formula::{Kind, Op, Variable};
 use nibblesmith_dsl::gcd;
 use nibblesmith_dsl::matrix::{MAX_REPEAT, PADDING};
-use nibblesmith_dsl::operator::Op;
 use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::tensor::{Kind, Variable};
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Outcome, Stop};

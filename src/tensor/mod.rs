@@ -141,10 +141,8 @@ pub trait TensorScheme<'a>: Sized {
 
 /// What generated code and the tuner use.
 pub mod internal {
-    pub use nibblesmith_dsl::operator::Op;
-    pub use nibblesmith_dsl::tensor::{
-        Declaration, Dimension, Expr, Kind, Member, Table, Unpacked, Variable,
-    };
+    pub use nibblesmith_dsl::formula::{Kind, Op, Table, Variable};
+    pub use nibblesmith_dsl::tensor::{Declaration, Dimension, Expr, Member, Origin, Unpacked};
     pub use nibblesmith_dsl::types::{Number, Type};
 
     pub use super::quantize::quantize;

@@ -202,7 +202,7 @@ impl Numerics {
         )?;
         require(
             !self.repeats || self.books.is_empty() && self.groups().all(|len| len == self.block),
-            "what repeats is the whole block's",
+            "where blocks share their group values, each group is a whole block, and has no codebook",
         )?;
         let mut formats = self.floats().into_iter().flatten().map(|float| float.format);
         require(
@@ -227,6 +227,20 @@ impl Numerics {
 }
 
 impl Map {
+    /// The integer map of `levels` times `multiplier`, if they have one.
+    pub fn of_integers(levels: &[f32], multiplier: f64) -> Option<Self> {
+        let integer = |&level: &f32| {
+            let scaled = f64::from(level) * multiplier;
+            (scaled.fract() == 0.0).then_some(scaled as i32)
+        };
+        let levels = levels.iter().map(integer).collect::<Option<Vec<_>>>()?;
+        if !Self::fits_integers(&levels) {
+            return None;
+        }
+        let is_linear = levels.windows(2).all(|pair| pair[1] == pair[0] + 1);
+        Some(if is_linear { Self::Linear(levels[0]) } else { Self::Integers(levels) })
+    }
+
     /// Whether `levels` are within the limits of an integer map.
     pub fn fits_integers(levels: &[i32]) -> bool {
         let (Some(&min), Some(&max)) = (levels.iter().min(), levels.iter().max()) else {

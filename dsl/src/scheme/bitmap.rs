@@ -2,11 +2,12 @@
 
 use super::attributes::Definition;
 use super::errors::bail;
-use super::evaluate::{Evaluator, WORD_BITS};
+use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Kind, Op};
 use super::resolve::{self, Need, Place};
 use super::scope::{Bit, Element, Field, Scope, Source};
 use super::types::Type;
+use crate::formula::{Evaluate, WORD_BITS};
 use crate::numerics::MAX_BLOCK;
 
 /// Values stay within this many bits, which the evaluator's integers hold with room for a carry.
@@ -166,7 +167,7 @@ fn trace<'a>(evaluator: &Evaluator<'a>, expr: &'a Expr) -> syn::Result<Value<'a>
             let is_signed = matches!(scope.type_of(element), Type::Signed(_));
             Some(Value { sign: if is_signed { low[low.len() - 1] } else { ZERO }, low })
         }
-        (Kind::Stream(field), [at]) if !at.reads_data() => {
+        (Kind::Stream(field, _), [at]) if !at.reads_data() => {
             let (start, field) = (evaluator.stream_start(field, expr)?, &scope.fields[field]);
             let first = 8 * field.offset().expect("formulas unpack the struct's fields");
             let bit = |at| match at < field.total_bits() {

@@ -8,11 +8,11 @@ use super::digits::{self, Digits, Read};
 use super::errors::bail;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Kind, Op};
-use super::form::flatten;
 use super::levels::Levels;
 use super::scope::{Bit, Scope};
 use super::specialize::Context;
 use super::types::Type;
+use crate::formula::form::{Parts, terms};
 use crate::numerics::{Book, QUAD};
 
 /// The widest field of a group that may become part of the code.
@@ -59,10 +59,8 @@ fn shift<'a>(context: &Context, expr: &'a Expr) -> Option<(&'a Expr, usize)> {
         (is_narrow && is_alone).then_some((mention, field))
     };
     if matches!(expr.kind, Kind::Binary(Op::Add | Op::Subtract)) {
-        let mut terms = Vec::new();
-        flatten(expr, false, &mut terms);
         let (coded, shared): (Vec<_>, Vec<_>) =
-            terms.into_iter().map(|(_, term)| term).partition(|term| context.has_code(term));
+            terms(expr).into_iter().map(|(_, term)| term).partition(|term| context.has_code(term));
         if !coded.is_empty() && coded.iter().all(|term| context.is_level(term)) {
             return shared.into_iter().find_map(in_term);
         }

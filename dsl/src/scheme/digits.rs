@@ -10,8 +10,9 @@ use super::books;
 use super::errors::bail;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Kind, Origin};
-use super::scope::{Bit, Element, Field, Scope, Source, Table};
+use super::scope::{Bit, Element, Field, Scope, Source};
 use super::types::{Number, Type};
+use crate::formula::{Evaluate, Table, Variable};
 
 const MAX_SHARED_BITS: u32 = 12;
 
@@ -270,5 +271,5 @@ fn replace(expr: &mut Expr, table: usize, field: usize, values: usize) {
 pub(super) fn code(field: usize, replaced: &Expr) -> Expr {
     let node =
         |kind, operands| Expr { kind, operands, is_float: false, origin: replaced.origin.clone() };
-    node(Kind::Field(field), vec![node(Kind::Variable(0), Vec::new())])
+    node(Kind::Field(field), vec![node(Kind::Variable(Variable::Parameter(0)), Vec::new())])
 }

@@ -14,6 +14,7 @@ use super::scope::{Bit, Element, Scope};
 use super::specialize::Context;
 use super::types::Number;
 use crate::encoding::{Codebook, Digits, Encoding, Move, Shared, Table, Term};
+use crate::formula::Evaluate;
 use crate::numerics::{Numerics, QUAD};
 
 /// The block before any pattern is written.

@@ -1,13 +1,9 @@
-//! The value of an expression, with every operation checked.
+//! What the names in a block scheme's formulas stand for, at one position.
 
-use std::fmt::Display;
-
-use super::expr::{Expr, Formula, Kind, Op};
+use super::expr::{Expr, Formula, Kind, Op, Origin};
 use super::scope::{Element, Scope};
 use super::types::Number;
-
-/// Shifts are shorter than this, and `bits` reads this many.
-pub(super) const WORD_BITS: usize = 64;
+use crate::formula::{Evaluate, Table, Variable, WORD_BITS};
 
 /// Something that depends on a block's bytes.
 pub(super) enum Datum {
@@ -40,55 +36,6 @@ impl<'a> Evaluator<'a> {
         Self { data, ..self }
     }
 
-    pub fn integer(&self, expr: &Expr) -> syn::Result<i128> {
-        self.number(expr).map(Number::integer)
-    }
-
-    pub fn number(&self, expr: &Expr) -> syn::Result<Number> {
-        let operands = &expr.operands;
-        Ok(match expr.kind {
-            Kind::Literal(value) => value,
-            Kind::Variable(variable) => Number::Integer(self.variables[variable] as i128),
-            Kind::Field(field) => (self.data)(Datum::Element(self.element(field, expr)?)),
-            Kind::Stream(field) => {
-                (self.data)(Datum::Stream { field, at: self.stream_start(field, expr)? })
-            }
-            Kind::Input(input) => (self.data)(Datum::Input(input)),
-            Kind::Table(table) => {
-                let table = &self.scope.tables[table];
-                let mut entry = 0;
-                for (index, &length) in operands.iter().zip(&table.shape) {
-                    entry = entry * length + self.index(index, &table.name, length)?;
-                }
-                table.entries[entry]
-            }
-            Kind::Negate => match self.number(&operands[0])? {
-                Number::Float(value) => Number::Float(-value),
-                Number::Integer(value) => self.integer_operation(expr, Op::Subtract, 0, value)?,
-            },
-            Kind::CountOnes => match self.integer(&operands[0])? {
-                value @ ..0 => {
-                    return Err(self.error(expr, format!("{value} is negative; mask it first")));
-                }
-                value => Number::Integer(value.count_ones().into()),
-            },
-            Kind::Binary(op) => {
-                let (left, right) = (self.number(&operands[0])?, self.number(&operands[1])?);
-                if expr.is_float {
-                    Number::Float(op.on_floats(left.to_f32(), right.to_f32()))
-                } else {
-                    self.integer_operation(expr, op, left.integer(), right.integer())?
-                }
-            }
-            Kind::If => self.number(self.branch(expr)?)?,
-        })
-    }
-
-    /// The branch that an `if` takes.
-    pub fn branch<'e>(&self, choice: &'e Expr) -> syn::Result<&'e Expr> {
-        Ok(&choice.operands[if self.integer(&choice.operands[0])? != 0 { 1 } else { 2 }])
-    }
-
     /// The element that a mention of `field` reads.
     pub fn element(&self, field: usize, mention: &Expr) -> syn::Result<Element> {
         let declared = &self.scope.fields[field];
@@ -109,59 +56,38 @@ impl<'a> Evaluator<'a> {
         })
     }
 
+    /// The amount of the shift `expr`, if it is allowed.
     pub fn shift(&self, expr: &Expr, amount: i128) -> syn::Result<usize> {
-        usize::try_from(amount).ok().filter(|&amount| amount < WORD_BITS).ok_or_else(|| {
-            let most = WORD_BITS - 1;
-            self.error(expr, format!("this shifts by {amount}; shift by 0 to {most}"))
-        })
+        let allowed = usize::try_from(amount).ok().filter(|&amount| amount < WORD_BITS);
+        allowed.ok_or_else(|| self.error(expr, Op::ShiftLeft.complaint(0, amount)))
+    }
+}
+
+impl Evaluate<Origin> for Evaluator<'_> {
+    type Error = syn::Error;
+
+    fn tables(&self) -> &[Table] {
+        &self.scope.tables
     }
 
-    /// An error on `expr` that gives the values of the variables.
-    pub fn error(&self, expr: &Expr, message: impl Display) -> syn::Error {
+    fn look_up(&self, name: &Expr) -> syn::Result<Number> {
+        Ok((self.data)(match name.kind {
+            Kind::Variable(Variable::Parameter(parameter)) => {
+                return Ok(Number::Integer(self.variables[parameter] as i128));
+            }
+            Kind::Field(field) => Datum::Element(self.element(field, name)?),
+            Kind::Stream(field, _) => Datum::Stream { field, at: self.stream_start(field, name)? },
+            Kind::Read(input) => Datum::Input(input),
+            _ => unreachable!("the other names belong to tensor schemes"),
+        }))
+    }
+
+    /// It gives the values of the parameters.
+    fn error(&self, expr: &Expr, message: String) -> syn::Error {
         let values = self.names.iter().zip(self.variables);
         let values: Vec<_> = values.map(|(name, value)| format!("{name} = {value}")).collect();
         let place =
             if values.is_empty() { String::new() } else { format!("at {}, ", values.join(", ")) };
         syn::Error::new_spanned(&expr.origin, format!("{place}{message}"))
-    }
-
-    pub fn index(&self, index: &Expr, name: &str, length: usize) -> syn::Result<usize> {
-        let value = self.integer(index)?;
-        usize::try_from(value).ok().filter(|&value| value < length).ok_or_else(|| {
-            let problem = format!("index {value} is out of range: `{name}` has length {length}");
-            self.error(index, format!("{problem}; correct the index or the length"))
-        })
-    }
-
-    fn integer_operation(&self, expr: &Expr, op: Op, a: i128, b: i128) -> syn::Result<Number> {
-        let result = match op {
-            Op::Add => a.checked_add(b),
-            Op::Subtract => a.checked_sub(b),
-            Op::Multiply => a.checked_mul(b),
-            Op::Quotient | Op::Remainder if b == 0 => {
-                return Err(self.error(expr, format!("this divides {a} by zero")));
-            }
-            Op::Quotient => a.checked_div(b),
-            Op::Remainder => a.checked_rem(b),
-            Op::Power if b < 0 => {
-                let message = format!("the exponent is {b}, but an integer is needed here");
-                return Err(self.error(expr, message));
-            }
-            Op::Power => u32::try_from(b).ok().and_then(|exponent| a.checked_pow(exponent)),
-            Op::ShiftLeft => a.checked_mul(1 << self.shift(expr, b)?),
-            Op::ShiftRight => Some(a >> self.shift(expr, b)?),
-            Op::And => Some(a & b),
-            Op::Or => Some(a | b),
-            Op::Xor => Some(a ^ b),
-            Op::Equal => Some((a == b).into()),
-            Op::NotEqual => Some((a != b).into()),
-            Op::Less => Some((a < b).into()),
-            Op::LessOrEqual => Some((a <= b).into()),
-            Op::Greater => Some((a > b).into()),
-            Op::GreaterOrEqual => Some((a >= b).into()),
-            Op::FloatDivide | Op::FloatPower => unreachable!("these give floats"),
-        };
-        let overflow = || self.error(expr, format!("this overflows, with operands {a} and {b}"));
-        result.map(Number::Integer).ok_or_else(overflow)
     }
 }

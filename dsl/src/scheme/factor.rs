@@ -7,6 +7,7 @@ use super::reader::Batch;
 use super::series::Series;
 use super::specialize::Context;
 use super::types::Number;
+use crate::formula::Evaluate;
 use crate::numerics::{Factor, Float, FloatFormat, Gain, QUAD};
 use crate::record::FactorParts;
 

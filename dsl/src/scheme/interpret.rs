@@ -1,10 +1,11 @@
 //! Evaluates a declaration as it is written. Tests compare the lowered scheme with this.
 
 use super::Scheme;
-use super::evaluate::{Datum, Evaluator, WORD_BITS};
+use super::evaluate::{Datum, Evaluator};
 use super::expr::Formula;
 use super::scope::{Field, Source};
 use super::types::Number;
+use crate::formula::{Evaluate, WORD_BITS};
 
 impl Scheme {
     /// The weights of one block, by the formulas alone: no bit map, numerics or reader.

@@ -9,6 +9,7 @@ use super::scope::{Bit, Element};
 use super::specialize::{Context, Residual};
 use super::types::{Number, Type};
 use crate::encoding::{Knob, Slot, Table, Values};
+use crate::formula::Evaluate;
 use crate::numerics::QUAD;
 
 const MAX_TABLE_BITS: usize = 12;
@@ -76,7 +77,7 @@ impl Tabulator<'_> {
         };
         let mut inputs: Inputs = residual.inputs.iter().map(input).collect();
         let free = free_bits(&inputs);
-        if free.len() <= MAX_TABLE_BITS && !matches!(residual.expr.kind, Kind::Input(_)) {
+        if free.len() <= MAX_TABLE_BITS && !matches!(residual.expr.kind, Kind::Read(_)) {
             let table = self.table(&residual.expr, &inputs)?;
             for (bit, (input, place)) in free.into_iter().enumerate() {
                 let stays = |at: usize| table[at].to_bits() == table[at ^ 1 << bit].to_bits();
@@ -176,11 +177,11 @@ fn whole_field(expr: &Expr, inputs: &Inputs) -> Option<Values> {
     }
     let operands: Vec<Kind> = expr.operands.iter().map(|operand| operand.kind).collect();
     let is_reciprocal = expr.kind == Kind::Binary(Op::FloatDivide)
-        && operands == [Kind::Literal(Number::Float(1.0)), Kind::Input(0)];
+        && operands == [Kind::Literal(Number::Float(1.0)), Kind::Read(0)];
     match (expr.kind, *ty) {
-        (Kind::Input(_), Type::Float(format)) => Some(Values::Float(format)),
+        (Kind::Read(_), Type::Float(format)) => Some(Values::Float(format)),
         (_, Type::Float(format)) if is_reciprocal => Some(Values::Reciprocal(format)),
-        (Kind::Input(_), _) => ty.range().map(|(min, max)| {
+        (Kind::Read(_), _) => ty.range().map(|(min, max)| {
             Values::Integer(min.max(-MAX_INTEGER) as i32, max.min(MAX_INTEGER) as i32)
         }),
         _ => None,

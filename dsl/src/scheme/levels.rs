@@ -90,24 +90,11 @@ impl Levels {
         self.codes[quad * QUAD..][..QUAD].iter().flat_map(byte).collect()
     }
 
-    /// The integer map of the levels times `multiplier`, if they have one.
-    pub fn integers(&self, multiplier: f64) -> Option<Map> {
-        let integer = |&level: &f32| {
-            let scaled = f64::from(level) * multiplier;
-            (scaled.fract() == 0.0).then_some(scaled as i32)
-        };
-        let levels = self.values.iter().map(integer).collect::<Option<Vec<_>>>()?;
-        if !Map::fits_integers(&levels) {
-            return None;
-        }
-        let is_linear = levels.windows(2).all(|pair| pair[1] == pair[0] + 1);
-        Some(if is_linear { Map::Linear(levels[0]) } else { Map::Integers(levels) })
-    }
-
     /// An integer map, and the power of two by which it exceeds the levels: 0 if that will do.
     pub fn scaled_integers(&self) -> Option<(Map, i32)> {
         let mut exponents = [0].into_iter().chain(-126..=126);
-        exponents.find_map(|exponent| Some((self.integers(power_of_two(exponent))?, exponent)))
+        let map = |exponent| Map::of_integers(&self.values, power_of_two(exponent));
+        exponents.find_map(|exponent| Some((map(exponent)?, exponent)))
     }
 }
 

@@ -7,7 +7,7 @@ use super::errors::bail;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Op};
 use super::factor::LoweredFactor;
-use super::form::{Form, Product};
+use super::form::Form;
 use super::levels::Levels;
 use super::reader::{Batch, BookReader, Calculation, Expansion, Gather, Reader, Word};
 use super::scope::Scope;
@@ -15,6 +15,8 @@ use super::series::Series;
 use super::specialize::Context;
 use super::types::{Number, power_of_two};
 use crate::encoding::Encoding;
+use crate::formula::Evaluate;
+use crate::formula::form::Parts;
 use crate::numerics::{Float, Map, Numerics, QUAD};
 use crate::record::RecordLayout;
 
@@ -28,7 +30,13 @@ pub(super) fn lower(
 ) -> syn::Result<(Numerics, Reader, Encoding)> {
     let context = &Context { scope, block, value };
     let mut users = context.check_variation()?;
-    let mut form = Form::of(context)?;
+    if !context.has_code(&value.body) {
+        bail!(
+            value.body.origin,
+            "no field here changes with every weight; index the codes with `i`, as in `q[i]`"
+        );
+    }
+    let mut form = Form::of(context, &value.body)?;
     let conditions = write_if.into_iter().flat_map(Expr::conditions);
     let (on_codes, on_groups): (Vec<_>, Vec<_>) =
         conditions.partition(|condition| context.has_code(condition));
@@ -39,8 +47,11 @@ pub(super) fn lower(
     let float_zero = float_zero
         .map(|zero| Float { group: zero.group, format: zero.choose_format(context, None).0 });
     let scale = LoweredFactor::scale(context, form.scale.clone(), float_zero.is_none())?;
-    let offset = single_term(form.offset.clone()).map(|term| LoweredFactor::offset(context, term));
-    let offset = offset.transpose()?;
+    let offset = match &form.offset[..] {
+        [only] => Some(only.clone()),
+        _ => form.total_offset().map(|sum| context.factors((false, &sum))),
+    };
+    let offset = offset.map(|term| LoweredFactor::offset(context, term)).transpose()?;
 
     let mut numerics = Numerics {
         zero: zero.as_ref().and_then(Series::small),
@@ -109,7 +120,7 @@ fn choose_map(context: &Context, levels: &Levels, form: &mut Form) -> syn::Resul
     for (_, constant) in form.scale.factors.iter().filter(|factor| is_integer_constant(factor)) {
         multiplier *= Evaluator::new(context.scope).integer(constant)? as f64;
     }
-    if let (None, Some(map)) = (&form.zero, levels.integers(multiplier)) {
+    if let (None, Some(map)) = (&form.zero, Map::of_integers(&levels.values, multiplier)) {
         form.scale.factors.retain(|factor| !is_integer_constant(factor));
         return Ok(map);
     }
@@ -134,15 +145,6 @@ fn choose_map(context: &Context, levels: &Levels, form: &mut Form) -> syn::Resul
     }
     form.scale.factors.push((Op::Multiply, literal(Number::Float(power_of_two(-exponent) as f32))));
     Ok(map)
-}
-
-/// Several terms become one factor, their sum.
-fn single_term(mut terms: Vec<Product>) -> Option<Product> {
-    if terms.len() <= 1 {
-        return terms.pop();
-    }
-    let terms = terms.into_iter().filter_map(Product::into_expr);
-    terms.reduce(|sum, term| sum.then(Op::Add, term)).map(|sum| Product::of(&sum, false))
 }
 
 fn code_batch(scope: &Scope, levels: &Levels) -> Batch {

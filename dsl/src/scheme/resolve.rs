@@ -8,6 +8,7 @@ use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Kind, Op, Origin};
 use super::scope::Scope;
 use super::types::{Number, Type};
+use crate::formula::{Evaluate, Variable};
 
 /// The most values that one `sum` adds. It is written out, so its length costs build time.
 const MAX_SUM: i128 = 256;
@@ -226,7 +227,7 @@ impl Resolver<'_> {
         };
         let Scope { fields, tables, .. } = self.scope;
         let kind = if let Some(variable) = self.variables.iter().position(|known| *known == name) {
-            Kind::Variable(variable)
+            Kind::Variable(Variable::Parameter(variable))
         } else if let Some(table) = tables.iter().position(|table| table.name == name) {
             Kind::Table(table)
         } else if let Some(field) = fields.iter().position(|field| field.name == name) {
@@ -307,7 +308,7 @@ impl Resolver<'_> {
                 bail!(call, "`bits` has no width here; use it in an `#[unpack]` formula")
             }
             (Some("bits"), [array, at]) => match self.look_up(array)? {
-                (_, Kind::Field(field)) => (Kind::Stream(field), at),
+                (_, Kind::Field(field)) => (Kind::Stream(field, 0), at),
                 (name, _) => bail!(array, "`bits` reads a field of the struct, not `{name}`"),
             },
             (Some("sum"), _) if self.place != Place::Derived => {

@@ -6,7 +6,8 @@ use syn::ext::IdentExt;
 use super::errors::bail;
 use super::expr::Formula;
 use super::include::Files;
-use super::types::{Number, Type};
+use super::types::Type;
+use crate::formula::Table;
 
 #[derive(Default)]
 pub(super) struct Scope {
@@ -55,14 +56,6 @@ pub(super) enum Bit {
 pub(super) struct Element {
     pub field: usize,
     pub index: usize,
-}
-
-pub(super) struct Table {
-    pub name: String,
-    pub is_float: bool,
-    pub shape: Vec<usize>,
-    /// In row-major order.
-    pub entries: Vec<Number>,
 }
 
 impl Bit {

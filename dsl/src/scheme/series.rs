@@ -183,7 +183,7 @@ impl Compiler<'_> {
     fn compile(&mut self, expr: &Expr) -> syn::Result<(Calculation, Option<Range>)> {
         let (calculation, range) = match (expr.kind, &expr.operands[..]) {
             (Kind::Literal(value), _) => (Calculation::Constant(value), Range::of(value)),
-            (Kind::Input(input), _) => match self.types[input] {
+            (Kind::Read(input), _) => match self.types[input] {
                 ty @ Type::Unsigned(..=32) => (Calculation::Unsigned { input }, Range::of_type(ty)),
                 ty @ Type::Signed(width @ ..=32) => {
                     (Calculation::Signed { input, width }, Range::of_type(ty))
@@ -269,7 +269,7 @@ impl Compiler<'_> {
     }
 
     fn inputs(&self, expr: &Expr) -> Vec<(usize, Type)> {
-        let is_read = |input| expr.find(&|part| part.kind == Kind::Input(input)).is_some();
+        let is_read = |input| expr.find(&|part| part.kind == Kind::Read(input)).is_some();
         self.types.iter().copied().enumerate().filter(|&(input, _)| is_read(input)).collect()
     }
 

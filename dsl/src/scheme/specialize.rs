@@ -4,6 +4,7 @@ use super::evaluate::{Datum, Evaluator};
 use super::expr::{Expr, Formula, Kind};
 use super::scope::{Element, Scope};
 use super::types::{Number, Type};
+use crate::formula::Evaluate;
 
 /// `value` and all that gives it meaning.
 #[derive(Clone, Copy)]
@@ -71,7 +72,7 @@ fn residual(evaluator: &Evaluator, expr: &Expr, inputs: &mut Vec<Element>) -> sy
                 inputs.push(element);
                 inputs.len() - 1
             });
-            (Kind::Input(input), Vec::new())
+            (Kind::Read(input), Vec::new())
         }
         kind => {
             let operands = expr.operands.iter().map(|part| residual(evaluator, part, inputs));

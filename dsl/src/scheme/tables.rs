@@ -5,8 +5,9 @@ use super::errors::bail;
 use super::evaluate::Evaluator;
 use super::expr::Formula;
 use super::resolve::{self, Need, Place};
-use super::scope::{Scope, Table};
+use super::scope::Scope;
 use super::types::{Number, Type};
+use crate::formula::{Evaluate, Table};
 use crate::numerics::FloatFormat;
 
 const MAX_ENTRIES: usize = 1 << 16;

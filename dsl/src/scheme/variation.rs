@@ -7,6 +7,8 @@ use super::evaluate::Evaluator;
 use super::expr::{Expr, Kind, Op};
 use super::scope::{Bit, Element};
 use super::specialize::Context;
+use crate::formula::Evaluate;
+use crate::formula::form::Parts;
 use crate::gcd;
 use crate::numerics::QUAD;
 
@@ -46,19 +48,6 @@ impl Context<'_> {
         Ok(())
     }
 
-    /// Whether `expr` reads a field that changes with every weight.
-    pub fn has_code(&self, expr: &Expr) -> bool {
-        expr.find(&|part| self.is_code(part)).is_some()
-    }
-
-    /// Whether `expr` is made of codes and constants alone.
-    pub fn is_level(&self, expr: &Expr) -> bool {
-        if is_arithmetic(expr) {
-            return expr.operands.iter().all(|operand| self.is_level(operand));
-        }
-        expr.is_constant() || self.has_code(expr)
-    }
-
     /// The length of the runs in which `expr` stays the same, looking at every `step`th weight.
     pub fn group(&self, expr: &Expr, step: usize) -> syn::Result<usize> {
         let (mut group, mut previous) = (self.block, self.specialize(expr, 0)?);
@@ -72,7 +61,8 @@ impl Context<'_> {
         Ok(group)
     }
 
-    fn is_code(&self, expr: &Expr) -> bool {
+    /// Whether `expr` is a field that changes with every weight.
+    pub fn is_code(&self, expr: &Expr) -> bool {
         matches!(expr.kind, Kind::Field(_)) && self.index(expr, 0) != self.index(expr, 1)
     }
 
@@ -114,7 +104,7 @@ impl Context<'_> {
     }
 
     fn check_terms(&self, expr: &Expr) -> syn::Result<()> {
-        if is_arithmetic(expr) {
+        if expr.is_arithmetic() {
             return expr.operands.iter().try_for_each(|operand| self.check_terms(operand));
         }
         if self.has_code(expr) {
@@ -178,7 +168,7 @@ impl Context<'_> {
             (Kind::Binary(Op::FloatDivide), [_, divisor])
                 if !divisor.reads_data() && evaluator.number(divisor)?.to_f32() == 0.0 =>
             {
-                Err(evaluator.error(expr, "this divides by zero"))
+                Err(evaluator.error(expr, "this divides by zero".into()))
             }
             (_, operands) => operands.iter().try_for_each(|part| self.check_reads(part, i, users)),
         }
@@ -199,12 +189,4 @@ impl Context<'_> {
         }
         Ok(())
     }
-}
-
-/// Whether it is an operation that lowering can rearrange.
-fn is_arithmetic(expr: &Expr) -> bool {
-    matches!(
-        expr.kind,
-        Kind::Negate | Kind::Binary(Op::Add | Op::Subtract | Op::Multiply | Op::FloatDivide)
-    )
 }

@@ -1,10 +1,11 @@
 //! Sorts the formula of a weight into `scale * gain * (level - zero) + offset`.
 
-use super::specialize::{Specializer, fold};
-use super::{BLOCK, Declaration, Expr, Kind, Mistake, Read, Variable, refuse};
+use super::specialize::{Constants, Specializer};
+use super::{BLOCK, Declaration, Expr, Mistake, Origin, Read};
+use crate::formula::form::{self, Parts, terms, total};
+use crate::formula::{Kind, Op, Variable, refuse};
 use crate::gcd;
 use crate::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small};
-use crate::operator::Op;
 use crate::types::{Number, Type, power_of_two};
 
 /// The formulas of one case. All but `level` are the same throughout a group.
@@ -28,9 +29,6 @@ pub struct Form {
     pub offset: Option<Expr>,
 }
 
-/// A term of a sum, and whether it is subtracted.
-type Term = (Expr, bool);
-
 impl Form {
     /// With its numerics, for blocks of [`BLOCK`].
     pub(super) fn new(
@@ -43,16 +41,12 @@ impl Form {
         let reads = specializer.reads;
         check_group(declaration, &reads, &group, &value)?;
         let code = find_code(declaration, &reads, &value)?;
-        let has_code = |expr: &Expr| expr.has(&reads, &|kind| kind == Kind::Read(code));
-
-        let (coded, offsets): (Vec<_>, _) = terms(value).into_iter().partition(|t| has_code(&t.0));
-        // A sum of several such terms can still be a level, with no scale.
-        let product = sum(coded).expect("the value has the code");
-        let (centred, scale) = without_code(&product, &has_code);
-        let (levels, zeros) = terms(centred).into_iter().partition(|term| has_code(&term.0));
-        let (level, zero) = place_constants(declaration, &reads, levels, zeros);
-        let scale = scale.unwrap_or(product.literal(Number::Float(1.0)));
-        let offset = sum(offsets);
+        let sorted = form::Form::of(&Case { declaration, reads: &reads, code }, &value)?;
+        let (offset, form::Form { mut scale, level, zero, .. }) = (sorted.total_offset(), sorted);
+        if scale.factors.is_empty() {
+            scale.factors.push((Op::Multiply, Expr::literal(Number::Float(1.0), &value.origin)));
+        }
+        let scale = scale.into_expr().expect("it has a factor");
         let mut form = Self { reads, group, code, level, zero, scale, gain: None, offset };
         form.check_level(&form.level)?;
         let numerics = form.numerics(declaration)?;
@@ -71,7 +65,7 @@ impl Form {
 
     /// The whole formula again, with its operations in the order of a decoder.
     pub fn weight(&self) -> Expr {
-        let float = |expr: &Expr| expr.literal(Number::Float(1.0)).then(Op::Multiply, expr.clone());
+        let float = |expr: &Expr| expr.clone().into_float();
         let with = |left: Expr, op, right: &Option<Expr>| {
             right.iter().cloned().fold(left, |left, right| left.then(op, right))
         };
@@ -146,56 +140,84 @@ impl Form {
         let (ty, mut levels) = (self.code_type(), Vec::new());
         for code in 0..1 << ty.width() {
             let value = ty.value((code ^ self.flip()).into());
-            match self.substitute(declaration, &self.level, value)?.kind {
-                Kind::Literal(level) => levels.push(level.to_f32()),
-                _ => return Ok(Map::Given),
+            match (Constants { declaration, code: Some((self.code, value)) }).value(&self.level)? {
+                Some(level) => levels.push(level.to_f32()),
+                None => return Ok(Map::Given),
             }
         }
         let most = if self.zero.is_some() { 0 } else { 16 };
-        let mut scaled = (0..=most).map(|power| (power, integers(&levels, power_of_two(power))));
+        let mut scaled =
+            (0..=most).map(|power| (power, Map::of_integers(&levels, power_of_two(power))));
         let Some((power, Some(map))) = scaled.find(|(_, map)| map.is_some()) else {
             return Ok(Map::Floats(levels));
         };
         if power != 0 {
             let times = |expr: &Expr, power: i32| {
-                let factor = expr.literal(Number::Float(power_of_two(power) as f32));
+                let factor = Expr::literal(Number::Float(power_of_two(power) as f32), &expr.origin);
                 expr.clone().then(Op::Multiply, factor)
             };
             self.level = times(&self.level, power);
             match &self.gain {
                 Some(gain) => self.gain = Some(times(gain, -power)),
                 None if scale == FloatFormat::Given => self.scale = times(&self.scale, -power),
-                None => self.gain = Some(times(&self.scale.integer(1), -power)),
+                None => {
+                    let one = Expr::literal(Number::Integer(1), &self.scale.origin);
+                    self.gain = Some(times(&one, -power));
+                }
             }
         }
         Ok(map)
     }
-
-    fn substitute(
-        &self,
-        declaration: &Declaration,
-        expr: &Expr,
-        code: Number,
-    ) -> Result<Expr, Mistake> {
-        if expr.kind == Kind::Read(self.code) {
-            return Ok(expr.literal(code));
-        }
-        let operands = expr.operands.iter().map(|part| self.substitute(declaration, part, code));
-        fold(declaration, Expr { operands: operands.collect::<Result<_, _>>()?, ..*expr })
-    }
 }
 
-fn integers(levels: &[f32], multiplier: f64) -> Option<Map> {
-    let integer = |&level: &f32| {
-        let scaled = f64::from(level) * multiplier;
-        (scaled.fract() == 0.0).then_some(scaled as i32)
-    };
-    let levels: Vec<i32> = levels.iter().map(integer).collect::<Option<_>>()?;
-    if !Map::fits_integers(&levels) {
-        return None;
+/// What sorting the formula of one case needs to know.
+struct Case<'a> {
+    declaration: &'a Declaration,
+    reads: &'a [Read],
+    code: usize,
+}
+
+impl Parts<Origin> for Case<'_> {
+    type Error = Mistake;
+
+    fn has_code(&self, expr: &Expr) -> bool {
+        expr.has(self.reads, &|kind| kind == Kind::Read(self.code))
     }
-    let is_linear = levels.windows(2).all(|pair| pair[1] == pair[0] + 1);
-    Some(if is_linear { Map::Linear(levels[0]) } else { Map::Integers(levels) })
+
+    /// Levels may be worked out when a matrix is packed.
+    fn is_fixed(&self, expr: &Expr) -> bool {
+        expr.is_uniform(self.reads)
+    }
+
+    /// The scale is one float, so its brackets decide how it rounds.
+    fn splits_factors(&self) -> bool {
+        false
+    }
+
+    fn level_and_zero(
+        &self,
+        sum: &Expr,
+        is_scaled: bool,
+    ) -> Result<Option<form::Form<Origin>>, Mistake> {
+        let (mut levels, shared): (Vec<_>, Vec<_>) =
+            terms(sum).into_iter().partition(|(_, term)| self.has_code(term));
+        let bare = |levels: &[_]| form::Form::bare(total(levels, false).expect("it has a code"));
+        if !is_scaled {
+            // In `step * q + bias`, `step` is the scale, which leaves the levels integers.
+            let offset = shared.into_iter().map(|term| self.factors(term)).collect();
+            return Ok((levels.len() > 1).then(|| form::Form { offset, ..bare(&levels) }));
+        }
+        let (constants, varying): (Vec<_>, Vec<_>) =
+            shared.iter().copied().partition(|(_, term)| term.is_constant());
+        // Constants join a zero that stays a byte, so that cases share their kernels.
+        let whole = total(&shared, true).filter(|_| !varying.is_empty());
+        let zero = whole.filter(|zero| small(self.declaration, self.reads, zero).is_some());
+        let zero = zero.or_else(|| {
+            levels.extend(constants);
+            total(&varying, true)
+        });
+        Ok(Some(form::Form { zero, ..bare(&levels) }))
+    }
 }
 
 /// The one read of `value` through which it depends on `k`.
@@ -237,67 +259,6 @@ fn find_code(declaration: &Declaration, reads: &[Read], value: &Expr) -> Result<
         );
     }
     Ok(index)
-}
-
-fn terms(expr: Expr) -> Vec<Term> {
-    let flipped = |terms: Vec<Term>| terms.into_iter().map(|(term, minus)| (term, !minus));
-    match (expr.kind, &expr.operands[..]) {
-        (Kind::Binary(Op::Add), [a, b]) => [terms(a.clone()), terms(b.clone())].concat(),
-        (Kind::Binary(Op::Subtract), [a, b]) => {
-            terms(a.clone()).into_iter().chain(flipped(terms(b.clone()))).collect()
-        }
-        (Kind::Negate, [a]) => flipped(terms(a.clone())).collect(),
-        _ => vec![(expr, false)],
-    }
-}
-
-fn sum(terms: impl IntoIterator<Item = Term>) -> Option<Expr> {
-    terms.into_iter().fold(None, |sum, (term, minus)| match sum {
-        None => Some(if minus { term.negated() } else { term }),
-        Some(sum) => Some(Expr::then(sum, if minus { Op::Subtract } else { Op::Add }, term)),
-    })
-}
-
-/// The factor of a product that has the code, and the others, grouped as they were written.
-fn without_code(product: &Expr, has_code: &impl Fn(&Expr) -> bool) -> (Expr, Option<Expr>) {
-    let one = || product.literal(Number::Float(1.0));
-    match (product.kind, &product.operands[..]) {
-        (Kind::Binary(Op::Multiply), [a, b]) if has_code(a) != has_code(b) => {
-            let (coded, other) = if has_code(a) { (a, b) } else { (b, a) };
-            let (centred, rest) = without_code(coded, has_code);
-            let scale = rest.map_or(other.clone(), |rest| rest.then(Op::Multiply, other.clone()));
-            (centred, Some(scale))
-        }
-        (Kind::Binary(Op::FloatDivide), [a, b]) if !has_code(b) => {
-            let (centred, rest) = without_code(a, has_code);
-            (centred, Some(rest.unwrap_or_else(one).then(Op::FloatDivide, b.clone())))
-        }
-        (Kind::Negate, [a]) => {
-            let (centred, rest) = without_code(a, has_code);
-            (centred, Some(rest.unwrap_or_else(one).negated()))
-        }
-        _ => (product.clone(), None),
-    }
-}
-
-/// The level and the zero. Constants join a zero that stays a byte, so that cases share kernels.
-fn place_constants(
-    declaration: &Declaration,
-    reads: &[Read],
-    levels: Vec<Term>,
-    others: Vec<Term>,
-) -> (Expr, Option<Expr>) {
-    let zero = |terms: Vec<Term>| sum(terms.into_iter().map(|(term, minus)| (term, !minus)));
-    let is_constant = |term: &Term| matches!(term.0.kind, Kind::Literal(_));
-    let whole = zero(others.clone()).filter(|_| !others.iter().all(is_constant));
-    let (constants, zero) = match whole {
-        Some(whole) if small(declaration, reads, &whole).is_some() => (Vec::new(), Some(whole)),
-        _ => {
-            let (constants, varying) = others.into_iter().partition(is_constant);
-            (constants, zero(varying))
-        }
-    };
-    (sum(levels.into_iter().chain(constants)).expect("a level has the code"), zero)
 }
 
 /// The range of an integer that fits a byte.

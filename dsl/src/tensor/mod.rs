@@ -7,14 +7,13 @@
 //! | find the bits that each field is made of | `pieces` |
 //! | sort `value` into scale, level, zero and offset | `form` |
 
-mod expr;
 mod form;
 mod pieces;
 mod specialize;
 
+use crate::formula::{self, Kind, Table, Variable, refuse};
 use crate::numerics::{Factor, Float, FloatFormat, Map, Numerics, Small};
-use crate::types::{Number, Type};
-pub use expr::{Expr, Kind, Origin, Variable};
+use crate::types::Type;
 pub use form::Form;
 pub use pieces::{Piece, Read};
 
@@ -81,15 +80,6 @@ pub struct Dimension {
     pub may_be_one: bool,
 }
 
-/// Constants.
-#[derive(Clone, Debug)]
-pub struct Table {
-    /// The lengths of its one or two dimensions.
-    pub shape: Vec<usize>,
-    /// In row-major order.
-    pub entries: Vec<Number>,
-}
-
 /// A field that is cut out of tensors.
 #[derive(Clone, Debug)]
 pub struct Unpacked {
@@ -114,17 +104,36 @@ pub struct Case {
     pub numerics: Numerics,
 }
 
-/// What is wrong with a declaration, and where.
-#[derive(Clone, Debug)]
-pub struct Mistake(pub Origin, pub String);
+/// An index into [`Declaration::texts`].
+#[derive(Clone, Copy, Debug)]
+pub struct Origin(pub usize);
 
-/// Returns a [`Mistake`] that points at an expression.
-macro_rules! refuse {
-    ($expr:expr, $($message:tt)+) => {
-        return Err($crate::tensor::Mistake($expr.origin, format!($($message)+)))
-    };
+/// A formula of a tensor scheme.
+pub type Expr = formula::Expr<Origin>;
+
+type Mistake = formula::Mistake<Origin>;
+
+impl Expr {
+    /// Whether `test` holds of a part, or of a part of the position of something that it reads.
+    pub fn has(&self, reads: &[Read], test: &impl Fn(Kind) -> bool) -> bool {
+        let in_position = |read: &Read| read.position().any(|part| part.has(reads, test));
+        let holds = |part: &Self| {
+            test(part.kind) || matches!(part.kind, Kind::Read(read) if in_position(&reads[read]))
+        };
+        self.find(&holds).is_some()
+    }
+
+    /// Whether it names `variable`, as [`has`](Self::has) looks for it.
+    pub fn uses(&self, reads: &[Read], variable: Variable) -> bool {
+        self.has(reads, &|kind| kind == Kind::Variable(variable))
+    }
+
+    /// Whether it is the same for every weight of a matrix.
+    pub fn is_uniform(&self, reads: &[Read]) -> bool {
+        use Variable::{Column, Group, Row};
+        !self.has(reads, &|kind| matches!(kind, Kind::Variable(Row | Column | Group)))
+    }
 }
-use refuse;
 
 impl Declaration {
     /// Works out the cases.

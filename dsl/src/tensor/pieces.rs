@@ -1,12 +1,12 @@
 //! From the shifts and masks of a formula to runs of bits, which can be both read and written.
 
 use super::specialize::Specializer;
-use super::{Expr, Kind, Mistake, Origin, refuse};
-use crate::operator::Op;
-use crate::types::Type;
+use super::{Expr, Mistake, Origin};
+use crate::formula::{Kind, Op, refuse};
+use crate::types::{Number, Type};
 
 /// A value that is stored in tensors.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Read {
     /// Its type. `None` is an element of `Floats`.
     pub ty: Option<Type>,
@@ -44,7 +44,7 @@ impl Piece {
     /// The part that gives bits `from..until` of the value, if there is one.
     fn cut(self, from: u32, until: u32) -> Option<Self> {
         let (from, until) = (from.max(self.to), until.min(self.to + self.width));
-        let skipped = self.bit.integer((from - self.to).into());
+        let skipped = Expr::literal(Number::Integer((from - self.to).into()), &self.bit.origin);
         let bit = if from == self.to { self.bit } else { self.bit.then(Op::Add, skipped) };
         (from < until).then(|| Self { bit, width: until - from, to: from, ..self })
     }
@@ -54,7 +54,7 @@ impl Piece {
 pub(super) fn whole(specializer: &mut Specializer, expr: &Expr) -> Result<Piece, Mistake> {
     let (member, axis) = match expr.kind {
         Kind::Stream(member, axis) => (member, Some(axis)),
-        Kind::Element(member) => (member, None),
+        Kind::Field(member) => (member, None),
         _ => refuse!(
             expr,
             "an `unpack` formula picks the bits of tensors with `bits`, `>>`, `<<`, `&` and `|`; \
@@ -67,7 +67,8 @@ pub(super) fn whole(specializer: &mut Specializer, expr: &Expr) -> Result<Piece,
         refuse!(expr, "`{name}` may be `None`; use it only under `if {name}.is_some()`");
     }
     let indices = expr.operands.iter().map(|index| specializer.expr(index));
-    let (mut indices, mut bit) = (indices.collect::<Result<Vec<_>, _>>()?, expr.integer(0));
+    let mut indices = indices.collect::<Result<Vec<_>, _>>()?;
+    let mut bit = Expr::literal(Number::Integer(0), &expr.origin);
     if let Some(axis) = axis {
         std::mem::swap(&mut indices[axis], &mut bit);
     }
@@ -110,11 +111,11 @@ fn find(specializer: &mut Specializer, expr: &Expr) -> Result<Vec<Piece>, Mistak
     }
     let amount = specializer.expr(right)?;
     let Some(constant) = amount.as_integer() else {
-        if op != Op::ShiftRight || !matches!(left.kind, Kind::Element(_) | Kind::Stream(..)) {
+        if op != Op::ShiftRight || !matches!(left.kind, Kind::Field(_) | Kind::Stream(..)) {
             refuse!(right, "only a `>>` directly after a tensor can vary; make this a constant");
         }
         let piece = whole(specializer, left)?;
-        return Ok(vec![Piece { bit: amount.then(Op::Add, piece.bit), ..piece }]);
+        return Ok(vec![Piece { bit: piece.bit.then(Op::Add, amount), ..piece }]);
     };
     let pieces = find(specializer, left)?.into_iter();
     if op == Op::And {
@@ -126,7 +127,7 @@ fn find(specializer: &mut Specializer, expr: &Expr) -> Result<Vec<Piece>, Mistak
         return Ok(pieces.flat_map(kept).collect());
     }
     let Ok(by @ ..64) = u32::try_from(constant) else {
-        refuse!(right, "this shifts by {constant}; shift by 0 to 63");
+        refuse!(right, "{}", op.complaint(0, constant.into()));
     };
     let moved = |piece: Piece| match op {
         Op::ShiftLeft => Some(Piece { to: piece.to + by, ..piece }),

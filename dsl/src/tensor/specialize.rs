@@ -1,6 +1,7 @@
 //! The formulas of one case: settings filled in, constants folded, and every read a [`Read`].
 
-use super::{Declaration, Expr, Kind, Mistake, Read, pieces, refuse};
+use super::{Declaration, Expr, Mistake, Origin, Read, pieces};
+use crate::formula::{self, Evaluate, Kind, Table, refuse};
 use crate::types::{Number, Type};
 
 pub(super) struct Specializer<'a> {
@@ -12,25 +13,28 @@ pub(super) struct Specializer<'a> {
 impl Specializer<'_> {
     pub fn expr(&mut self, expr: &Expr) -> Result<Expr, Mistake> {
         let read = match expr.kind {
-            Kind::Element(member) => {
+            Kind::Field(member) => {
                 let ty = self.declaration.members[member].ty;
                 Read { ty, pieces: vec![pieces::whole(self, expr)?], origin: expr.origin }
             }
             Kind::Unpacked(field) => self.unpacked(field, expr)?,
             _ => return self.operation(expr),
         };
-        let index = self.reads.iter().position(|known| *known == read).unwrap_or_else(|| {
+        let is_same = |known: &Read| known.ty == read.ty && known.pieces == read.pieces;
+        let index = self.reads.iter().position(is_same).unwrap_or_else(|| {
             self.reads.push(read);
             self.reads.len() - 1
         });
-        Ok(Expr::new(Kind::Read(index), Vec::new(), expr.is_float, expr.origin.0))
+        Ok(Expr::new(Kind::Read(index), Vec::new(), expr.is_float, expr.origin))
     }
 
     /// Leaves out a branch that is never taken.
     fn operation(&mut self, expr: &Expr) -> Result<Expr, Mistake> {
         match expr.kind {
             Kind::Scalar(member) | Kind::IsSome(member) => {
-                return Ok(self.settings[member].map_or(expr.clone(), |value| expr.integer(value)));
+                let literal =
+                    |value: i64| Expr::literal(Number::Integer(value.into()), &expr.origin);
+                return Ok(self.settings[member].map_or(expr.clone(), literal));
             }
             Kind::If => {
                 if let Some(branch) = self.branch(expr)? {
@@ -41,7 +45,14 @@ impl Specializer<'_> {
         }
         let operands = expr.operands.iter().map(|part| self.expr(part));
         let operands = operands.collect::<Result<_, _>>()?;
-        fold(self.declaration, Expr { operands, ..*expr })
+        let expr = Expr { operands, ..*expr };
+        match (Constants { declaration: self.declaration, code: None }).value(&expr)? {
+            Some(Number::Integer(value)) if i64::try_from(value).is_err() => {
+                refuse!(expr, "this is {value}, which is too large for `i64`")
+            }
+            Some(value) => Ok(Expr::literal(value, &expr.origin)),
+            None => Ok(expr),
+        }
     }
 
     /// The branch that an `if` takes, if the settings decide that.
@@ -74,45 +85,32 @@ impl Specializer<'_> {
     }
 }
 
-/// A literal, if the operands are literals.
-pub(super) fn fold(declaration: &Declaration, expr: Expr) -> Result<Expr, Mistake> {
-    let literal =
-        |part: &Expr| if let Kind::Literal(value) = part.kind { Some(value) } else { None };
-    let Some(values) = expr.operands.iter().map(literal).collect::<Option<Vec<_>>>() else {
-        return Ok(expr);
-    };
-    let value = match (expr.kind, &values[..]) {
-        (Kind::Negate, [Number::Float(value)]) => Number::Float(-value),
-        (Kind::Negate, [value]) => Number::Integer(-value.integer()),
-        (Kind::CountOnes, [value]) => Number::Integer((value.integer() as u64).count_ones().into()),
-        (Kind::If, &[holds, then, otherwise]) => {
-            if holds.integer() != 0 {
-                then
-            } else {
-                otherwise
-            }
-        }
-        (Kind::Binary(op), [a, b]) if expr.is_float => {
-            Number::Float(op.on_floats(a.to_f32(), b.to_f32()))
-        }
-        (Kind::Binary(op), [a, b]) => {
-            let (a, b) = (a.integer() as i64, b.integer() as i64);
-            let Some(value) = op.on_integers(a, b) else {
-                refuse!(expr, "this has no value with the operands {a} and {b}");
-            };
-            Number::Integer(value.into())
-        }
-        (Kind::Table(table), indices) => {
-            let (table, mut entry) = (&declaration.tables[table], 0);
-            for (index, &length) in indices.iter().map(|index| index.integer()).zip(&table.shape) {
-                if !(0..length as i128).contains(&index) {
-                    refuse!(expr, "index {index} is out of range: the table has length {length}");
-                }
-                entry = entry * length + index as usize;
-            }
-            table.entries[entry]
-        }
-        _ => return Ok(expr),
-    };
-    Ok(expr.literal(value))
+/// Evaluates what is known before any tensor is.
+pub(super) struct Constants<'a> {
+    pub declaration: &'a Declaration,
+    /// A read, and the value that it is taken to have.
+    pub code: Option<(usize, Number)>,
+}
+
+impl Constants<'_> {
+    /// `None` if `expr` depends on a tensor, on a setting or on the position.
+    pub fn value(&self, expr: &Expr) -> Result<Option<Number>, Mistake> {
+        self.number(expr).map(Some).or_else(|mistake| mistake.map_or(Ok(None), Err))
+    }
+}
+
+impl Evaluate<Origin> for Constants<'_> {
+    type Error = Option<Mistake>;
+
+    fn tables(&self) -> &[Table] {
+        &self.declaration.tables
+    }
+
+    fn look_up(&self, name: &Expr) -> Result<Number, Self::Error> {
+        self.code.filter(|code| name.kind == Kind::Read(code.0)).map(|code| code.1).ok_or(None)
+    }
+
+    fn error(&self, expr: &Expr, message: String) -> Self::Error {
+        Some(formula::Mistake(expr.origin, message))
+    }
 }

@@ -1,8 +1,9 @@
 //! What the formulas of a tensor scheme leave to choose, found by evaluating them.
 
 use nibblesmith_dsl::encoding::{Table, Values};
+use nibblesmith_dsl::formula::Kind;
 use nibblesmith_dsl::numerics::FloatFormat;
-use nibblesmith_dsl::tensor::{Expr, Form, Kind};
+use nibblesmith_dsl::tensor::{Expr, Form};
 use nibblesmith_dsl::types::Type;
 
 use crate::error::ensure;

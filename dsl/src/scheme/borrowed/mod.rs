@@ -12,7 +12,8 @@ use super::errors::{Errors, bail};
 use super::resolve::{self, Need};
 use super::scope::Scope;
 use super::tables;
-use crate::tensor::{DECODED, Declaration, Dimension, Mistake, Table, Unpacked};
+use crate::formula::Mistake;
+use crate::tensor::{DECODED, Declaration, Dimension, Unpacked};
 use crate::types::Type;
 use names::{Names, Place};
 
@@ -41,14 +42,11 @@ pub fn parse_tensors(input: &DeriveInput) -> syn::Result<Declaration> {
     let value = errors.keep(names.resolve(Place::Value, &attributes.value, Need::Number));
     let (group, value) = errors.finish_with(group.zip(value))?;
 
-    let tables = attributes.scope.tables.iter();
-    let tables =
-        tables.map(|table| Table { shape: table.shape.clone(), entries: table.entries.clone() });
     let origins = names.into_origins();
     let declaration = Declaration {
         name: input.ident.unraw().to_string(),
         members,
-        tables: tables.collect(),
+        tables: attributes.scope.tables,
         unpacked,
         group,
         value,

@@ -8,11 +8,11 @@ use syn::DeriveInput;
 use syn::ext::IdentExt;
 
 use super::Attributes;
-use crate::operator::Op;
+use crate::formula::{Kind, Op, Variable};
 use crate::scheme::errors::bail;
 use crate::scheme::expr::{self as written, Origin};
 use crate::scheme::resolve::{self, Need, Resolve, peel, simple_name};
-use crate::tensor::{Expr, Kind, Member, Variable};
+use crate::tensor::{self, Expr, Member};
 use crate::types::{Number, Type};
 
 const VARIABLES: [(&str, Variable); 6] = [
@@ -42,8 +42,6 @@ struct Name {
 
 pub(super) struct Names {
     known: Vec<Name>,
-    /// What each `Input` of a resolved formula stands for.
-    inputs: RefCell<Vec<Kind>>,
     origins: RefCell<Vec<TokenStream>>,
 }
 
@@ -64,7 +62,7 @@ impl Names {
         let variables = VARIABLES.map(|(name, which)| entry(name, Kind::Variable(which), 0, false));
         let mut known = Vec::from(variables);
         for (index, (member, shape)) in members.iter().zip(shapes).enumerate() {
-            let kind = if shape.is_empty() { Kind::Scalar(index) } else { Kind::Element(index) };
+            let kind = if shape.is_empty() { Kind::Scalar(index) } else { Kind::Field(index) };
             let name = entry(&member.name, kind, shape.len(), member.ty.is_none_or(Type::is_float));
             known.push(Name { is_optional: member.is_optional, ..name });
         }
@@ -84,7 +82,7 @@ impl Names {
                 None => {}
             }
         }
-        Ok(Self { known, inputs: RefCell::default(), origins: RefCell::default() })
+        Ok(Self { known, origins: RefCell::default() })
     }
 
     pub fn resolve(&self, place: Place, syntax: &syn::Expr, need: Need) -> syn::Result<Expr> {
@@ -115,7 +113,7 @@ impl Names {
             }
             syn::Expr::MethodCall(call) if call.method == "is_some" => {
                 match self.indexed(place, &call.receiver)?.0 {
-                    Name { kind: Kind::Element(member), is_optional: true, .. } => {
+                    Name { kind: Kind::Field(member), is_optional: true, .. } => {
                         (Kind::IsSome(*member), Vec::new(), false)
                     }
                     Name { name, .. } => bail!(call, "`{name}` is not an `Option`"),
@@ -129,10 +127,7 @@ impl Names {
         };
         let operands = indices.into_iter().map(|index| inner(index, Need::Integer));
         let operands = operands.collect::<syn::Result<_>>()?;
-        let mut inputs = self.inputs.borrow_mut();
-        inputs.push(kind);
-        let (kind, origin) = (written::Kind::Input(inputs.len() - 1), Origin::new(syntax));
-        Ok(Some(written::Expr { kind, operands, is_float, origin }))
+        Ok(Some(written::Expr::new(kind, operands, is_float, Origin::new(syntax))))
     }
 
     fn indexed<'s>(
@@ -178,7 +173,7 @@ impl Names {
             bail!(call, "write `bits(tensor[row], at)`, or `bits(tensor[..][column], at)`");
         };
         let (name, mut indices) = self.indexed(place, tensor)?;
-        let (Kind::Element(member), false) = (name.kind, name.is_float) else {
+        let (Kind::Field(member), false) = (name.kind, name.is_float) else {
             bail!(tensor, "`bits` reads a tensor of integers, which `{}` is not", name.name);
         };
         let is_all = |index: &&syn::Expr| {
@@ -196,25 +191,22 @@ impl Names {
         Ok((Kind::Stream(member, axis), indices))
     }
 
+    /// `expr` as the runtime has it, with numbers in place of tokens.
     fn convert(&self, place: Place, expr: &written::Expr) -> syn::Result<Expr> {
         let kind = match expr.kind {
-            written::Kind::Literal(Number::Integer(value)) if i64::try_from(value).is_err() => {
+            Kind::Literal(Number::Integer(value)) if i64::try_from(value).is_err() => {
                 bail!(expr.origin, "this number is too large for `i64`")
             }
-            written::Kind::Literal(value) => Kind::Literal(value),
-            written::Kind::Input(input) => self.inputs.borrow()[input],
-            written::Kind::Negate => Kind::Negate,
-            written::Kind::CountOnes => Kind::CountOnes,
-            written::Kind::Binary(Op::Quotient) if place == Place::Shape => Kind::DivideUp,
-            written::Kind::Binary(op) => Kind::Binary(op),
-            written::Kind::If => Kind::If,
-            _ => bail!(expr.origin, "a tensor scheme has no such thing"),
+            Kind::Binary(Op::Quotient) if place == Place::Shape => {
+                Kind::Binary(Op::QuotientRoundedUp)
+            }
+            kind => kind,
         };
         let operands = expr.operands.iter().map(|operand| self.convert(place, operand));
         let operands = operands.collect::<syn::Result<_>>()?;
         let mut origins = self.origins.borrow_mut();
         origins.push(expr.origin.to_token_stream());
-        Ok(Expr::new(kind, operands, expr.is_float, origins.len() - 1))
+        Ok(Expr::new(kind, operands, expr.is_float, tensor::Origin(origins.len() - 1)))
     }
 }
 
