@@ -8,7 +8,7 @@ use std::sync::Once;
 
 use nibblesmith::affine::{Affine, Granularity, Method};
 use nibblesmith::conv::{Conv, ConvKernel};
-use nibblesmith::formats::{F32, Int8, Q4_0};
+use nibblesmith::formats::{F32, Grouped, Int8, Q4_0};
 use nibblesmith::gguf::Gguf;
 use nibblesmith::{Context, Kernel, Result, Scheme, TensorScheme};
 
@@ -109,6 +109,13 @@ fn block_schemes() {
 fn tensor_schemes() {
     let (values, shape) = (weights(1 << 14), [32, 1 << 9]);
     let tensors = survives(|| Int8::default().quantize(&values, shape));
+    survives(|| tensors.lend().dequantize(shape));
+    // Many rows, many columns, and many groups with much padding.
+    for (shape @ [n, k], group) in [([4096, 4], 4), ([1, 4096], 32), ([16, 1024], 2)] {
+        let settings = Grouped { width: 4, group, ..Default::default() };
+        let tensors = survives(|| settings.quantize(&values[..n * k], shape));
+        survives(|| tensors.lend().dequantize(shape));
+    }
 
     let bytes = vec![0; LARGE + 4];
     let misaligned = &bytes[1 - bytes.as_ptr().addr() % 2..][..LARGE];

@@ -10,7 +10,13 @@ use nibblesmith_dsl::panel::PANEL;
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Outcome, Stop};
 use super::grid::{Grid, Split, spread};
-use crate::Result;
+use crate::{Result, memory};
+
+/// About the most memory that the lists of a matrix's rows, columns or places take for each.
+pub(super) const LIST_BYTES: usize = 96;
+
+/// About the most memory that evaluating a formula takes for each value.
+pub(super) const EVALUATING_BYTES: usize = 4 * size_of::<i64>();
 
 /// The *cells* of a matrix: sets of columns that lie in one group, whatever the row. They are the
 /// groups themselves, unless those cross rows.
@@ -82,6 +88,7 @@ impl Groups {
         if bound.n == 0 || bound.k == 0 {
             return Ok(Self { cells: Vec::new() });
         }
+        memory::require(bound.n + bound.k, LIST_BYTES, "the lists of rows and columns")?;
         let mut columns: Vec<u32> = (0..bound.k as u32).collect();
         let keys = match keys(bound, &Evaluator::splitting(bound, &columns)) {
             Ok(keys) => spread(keys, bound.k),
@@ -107,6 +114,7 @@ impl Groups {
         if let Ok(g) = whole.integers(formula) {
             return Ok(look(&whole, &g)?);
         }
+        memory::require(PANEL.min(bound.n) * columns.len(), EVALUATING_BYTES, "the groups")?;
         for rows in (0..bound.n.div_ceil(PANEL)).map(|panel| panel_rows(bound, panel)) {
             let part = Evaluator::new(bound, rows, &columns);
             look(&part, &part.integers(formula)?)?;

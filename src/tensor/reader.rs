@@ -13,11 +13,11 @@ use nibblesmith_dsl::tensor::{BLOCK, Case, DECODED, Declaration, Expr};
 use super::bound::Bound;
 use super::codes::Codes;
 use super::evaluate::Evaluator;
-use super::groups::{Groups, Placing};
+use super::groups::{Groups, LIST_BYTES, Placing};
 use super::stored::Stored;
 use super::value::Value;
 use crate::records::{Read, Records};
-use crate::{Error, Result};
+use crate::{Error, Result, memory};
 
 /// The longest record: a word for each plain float, and its scale.
 const MAX_WORDS: usize = BLOCK + 1;
@@ -56,7 +56,8 @@ pub fn dequantize(
     let records = open(declaration, values, [n, k])?;
     let (matrix, numerics) = (&records.matrix, records.numerics());
     let layout = RecordLayout::new(&numerics.bound_to(matrix));
-    let (mut words, mut decoded, mut weights) = (layout.storage(), [0.0; BLOCK], vec![0.0; n * k]);
+    let (mut words, mut decoded) = (layout.storage(), [0.0; BLOCK]);
+    let mut weights = memory::zeroed(n * k, "the decoded weights")?;
     for (panel, rows) in weights.chunks_mut((PANEL * k).max(1)).enumerate() {
         for block in 0..matrix.places(numerics) / numerics.block {
             records.read_rows(panel * PANEL, rows.len() / k, block, &mut words);
@@ -110,6 +111,8 @@ fn records<'a>(bound: &Bound<'a, 'a>, case: &'a Case, groups: &Groups) -> Result
     if let Some(gain) = &form.gain {
         matrix.gain = Evaluator::once(bound).floats(gain)?[0];
     }
+    // Groups are padded to whole blocks, so a row may have many more places than columns.
+    memory::require(groups.measure(case.block).0, LIST_BYTES, "the order of columns")?;
     let Placing { columns, cells, repeat } = groups.place(case.block);
     let codes = Codes::new(bound, &columns, harmless_code(&numerics.bound_to(&matrix)))?;
     let shared = shared_words(bound, numerics, &groups.representatives(), &mut matrix)?;

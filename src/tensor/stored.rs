@@ -9,8 +9,9 @@ use nibblesmith_dsl::tensor::Expr;
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Outcome};
-use crate::Result;
+use super::groups::EVALUATING_BYTES;
 use crate::pool::Pool;
+use crate::{Result, memory};
 
 /// The rows that are evaluated together, and share the work that only their columns need.
 const BAND: usize = 4 * PANEL;
@@ -47,6 +48,10 @@ impl Stored {
         columns: &[u32],
         words: &(dyn Fn(&Evaluator) -> Outcome<Vec<u32>> + Sync),
     ) -> Result<Self> {
+        let at_once = bound.n.min(Pool::global().threads() * BAND);
+        let column_bytes =
+            bound.n.saturating_mul(size_of::<u32>()).saturating_add(at_once * EVALUATING_BYTES);
+        memory::require(columns.len(), column_bytes, "the values of the groups")?;
         let bands: Vec<OnceLock<Result<Band>>> = vec![OnceLock::new(); bound.n.div_ceil(BAND)];
         Pool::global().for_each(bands.len(), &|_, band| {
             let rows = band * BAND..bound.n.min((band + 1) * BAND);

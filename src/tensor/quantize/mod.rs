@@ -14,7 +14,7 @@ use nibblesmith_dsl::tensor::Declaration;
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Located};
-use super::groups::{Groups, panel_rows};
+use super::groups::{EVALUATING_BYTES, Groups, panel_rows};
 use super::reader::dequantize;
 use super::tensors::Held;
 use super::value::Value;
@@ -28,7 +28,7 @@ use sets::Sets;
 const MAX_BYTES_PER_WEIGHT: usize = 64;
 
 /// About the most memory that it takes to find where a panel's values lie, for each column.
-const LOCATING_BYTES: usize = 4 * PANEL * size_of::<i64>();
+const LOCATING_BYTES: usize = PANEL * EVALUATING_BYTES;
 
 const SEARCH: &str = "the quantizer's search";
 
