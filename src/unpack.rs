@@ -169,13 +169,13 @@ mod tests {
         let mut rng = Rng::with_seed(1);
         // As `[dimension, index_bits]`, for two bits each: joined, apart, and stored as they are.
         for shapes in [[[8, 9], [8, 3]], [[4, 2], [32, 10]], [[16, 8], [4, 7]]] {
-            let books = shapes.map(|[dimension, index_bits]| {
+            let codebooks = shapes.map(|[dimension, index_bits]| {
                 let entries: String = (0..dimension << index_bits).map(|_| rng.digit(4)).collect();
                 format!("book={dimension}:{index_bits}:2:{entries}")
             });
             let text = format!(
                 "block=64 bits=4 map=linear:0 scale=f16/64 {} activations=f32",
-                books.join(" ")
+                codebooks.join(" ")
             );
             check(&text, &Matrix::new([18, 128]));
         }

@@ -75,7 +75,8 @@ impl Subject {
 
     /// Whether it has scalar codes of 3 bits or more, so that memory alone should limit one row.
     pub fn should_stream(&self) -> bool {
-        let is_scalar = |numerics: Numerics| numerics.books.is_empty() && numerics.code_bits >= 3;
+        let is_scalar =
+            |numerics: Numerics| numerics.decoding.is_stored() && numerics.code_bits >= 3;
         self.activations == "i8" && self.numerics().is_some_and(is_scalar)
     }
 

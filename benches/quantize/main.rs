@@ -43,7 +43,7 @@ const TIMED: usize = 512 * K;
 /// Codebooks take so long that they get only these weights of each matrix, and this many in a
 /// timed call.
 const SAMPLED: usize = 32 * K;
-const TIMED_WITH_BOOKS: usize = 128 * K;
+const TIMED_WITH_CODEBOOKS: usize = 128 * K;
 
 struct Row {
     format: &'static str,
@@ -123,13 +123,13 @@ fn compare(
     let (isa, threads) = (active_isa()?, default_threads()?);
     let [alone, together] = [1, threads].map(|count| (format.quantizer)().on(isa, count));
 
-    let (has_books, ones) = (format.has_books(), vec![1.0; K]);
+    let (has_codebooks, ones) = (format.has_codebooks(), vec![1.0; K]);
     let fallback = codec.needs_importance.then_some(&ones[..]);
     let importance = importance.or(fallback);
 
     let mut errors = Vec::new();
     for values in matrices {
-        let values = if has_books { &values[..SAMPLED] } else { values };
+        let values = if has_codebooks { &values[..SAMPLED] } else { values };
         let shape = [values.len() / K, K];
         let bytes = together.quantize(values, shape, importance)?;
         let decoded = (format.dequantize)(&bytes, shape)?;
@@ -143,7 +143,7 @@ fn compare(
         errors.push(if ours == theirs { 1.0 } else { ours / theirs });
     }
 
-    let timed = if has_books { TIMED_WITH_BOOKS } else { TIMED };
+    let timed = if has_codebooks { TIMED_WITH_CODEBOOKS } else { TIMED };
     let (values, shape) = (&matrices[matrices.len() / 2 + 3][..timed], [timed / K, K]);
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..rounds {

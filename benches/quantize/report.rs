@@ -5,7 +5,7 @@ use std::fmt::Write;
 use nibblesmith::internal::device;
 use nibblesmith_dsl::variant::Isa;
 
-use crate::{K, LAYERS, Result, Row, SAMPLED, TIMED, TIMED_WITH_BOOKS};
+use crate::{K, LAYERS, Result, Row, SAMPLED, TIMED, TIMED_WITH_CODEBOOKS};
 
 pub fn page(tables: &[Vec<Row>; 2], rounds: usize, isa: Isa, threads: usize) -> Result<String> {
     let mut page = format!(
@@ -14,7 +14,7 @@ pub fn page(tables: &[Vec<Row>; 2], rounds: usize, isa: Isa, threads: usize) -> 
          The weights are the seven matrices in each of layers {LAYERS:?} of SmolLM2-135M-Instruct, cut into rows\n\
          of {K}. *Error* is our RMSE divided by that of ggml 0.26, as the geometric mean over the matrices and\n\
          for the worst of them. ggml decodes all our bytes to our values, except Q8_1 and F32, for which it has no decoder.\n\
-         Codebook formats get the first {SAMPLED} weights of each matrix, and are timed on {TIMED_WITH_BOOKS}.\n\n\
+         Codebook formats get the first {SAMPLED} weights of each matrix, and are timed on {TIMED_WITH_CODEBOOKS}.\n\n\
          Times are nanoseconds a weight, for {TIMED} weights and with the output's allocation, as the median of\n\
          {rounds} alternating rounds. *Speed* is the median of the rounds' ratios. ggml is configured for this processor,\n\
          but its build compiles the quantizers for any x86-64. As in `llama-quantize`, its threads start with each call.\n",

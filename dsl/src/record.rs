@@ -40,8 +40,8 @@ pub struct RecordLayout {
     pub float_zero: Option<Part>,
     /// The offset's words.
     pub offset: Option<FactorParts>,
-    /// The indices into each codebook.
-    pub books: Vec<Part>,
+    /// The words of each of the decoding's [indices](crate::numerics::Decoding::indices).
+    pub indices: Vec<Part>,
     /// The length of a record.
     pub words: usize,
 }
@@ -63,8 +63,8 @@ impl RecordLayout {
             small: factor.small.map(|small| part(small.group)),
         };
         let (scale, offset) = (parts(numerics.scale), numerics.offset.map(parts));
-        let books = numerics.books.iter().map(|book| part(book.dimension)).collect();
-        Self { numerics: numerics.clone(), scale, zero, float_zero, offset, books, words }
+        let indices = numerics.decoding.indices().iter().map(|index| part(index.weights)).collect();
+        Self { numerics: numerics.clone(), scale, zero, float_zero, offset, indices, words }
     }
 
     /// The numerics that this is the layout of.
@@ -115,23 +115,19 @@ impl RecordLayout {
         for (Small { min, max, step, .. }, part) in smalls {
             fill(part, &mut || (min + step * pick(((max - min) / step) as u32) as i32) as u32);
         }
-        for (book, &part) in numerics.books.iter().zip(&self.books) {
-            fill(part, &mut || pick((1 << book.index_bits) - 1));
+        for (index, &part) in numerics.decoding.indices().iter().zip(&self.indices) {
+            fill(part, &mut || pick((1 << index.bits) - 1));
         }
         self.look_up_codes(words, lane);
     }
 
     /// Sets the codes in `lane` to those that its codebook indices stand for, if it has any.
     pub fn look_up_codes(&self, words: &mut [Words], lane: usize) {
-        let mut code_bit = 0;
-        for (book, part) in self.numerics.books.iter().zip(&self.books) {
-            for i in (0..self.numerics.block).step_by(QUAD) {
-                let row = book.row(words[part.first + i / part.group][lane]);
-                let entries = u32::from_le_bytes(row.as_chunks().0[i % part.group / QUAD]);
-                let lower = if code_bit == 0 { 0 } else { words[i / QUAD][lane] };
-                words[i / QUAD][lane] = lower | entries << code_bit;
-            }
-            code_bit += book.width;
+        for first in (0..self.numerics.block).step_by(QUAD) {
+            let indices =
+                self.indices.iter().map(|part| words[part.first + first / part.group][lane]);
+            let Some(codes) = self.numerics.decoding.quad(first, indices) else { return };
+            words[first / QUAD][lane] = codes;
         }
     }
 }
@@ -195,10 +191,10 @@ impl Record<'_> {
     /// Writes the block's weights. Every operation rounds to `f32`; none is fused.
     pub fn decode(&self, weights: &mut [f32]) {
         let numerics = &self.layout.numerics;
-        let grain = numerics.grain();
+        let finest_group = numerics.finest_group();
         let product = |(float, small): (f32, i32)| float * small as f32;
-        for (index, run) in weights[..numerics.block].chunks_exact_mut(grain).enumerate() {
-            let first = index * grain;
+        for (index, run) in weights[..numerics.block].chunks_exact_mut(finest_group).enumerate() {
+            let first = index * finest_group;
             let scale = product(self.scale(first));
             let zero = self.float_zero(first).unwrap_or(self.zero(first) as f32);
             for (i, weight) in run.iter_mut().enumerate() {

@@ -158,7 +158,7 @@ impl Signature {
         let numerics = &self.numerics;
         let Some(group) = self.mode.group() else { return numerics.block };
         let (unchanging, small) = if let Mode::I16 { .. } = self.mode {
-            (gcd(group, numerics.grain()), 1)
+            (gcd(group, numerics.finest_group()), 1)
         } else {
             let floats = numerics.floats().into_iter().flatten();
             let small = numerics.scale.small.map_or(1, |small| small.magnitude().max(1));

@@ -4,7 +4,8 @@ use nibblesmith_dsl::numerics::QUAD;
 use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::scheme::Scheme;
 use nibblesmith_dsl::scheme::reader::{
-    Arithmetic, Batch, BookReader, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number, Reader,
+    Arithmetic, Batch, Calculation, CodeReader, CodebookReader, Expansion, Gather, LOAD_BYTES,
+    Move, Number, Reader,
 };
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
@@ -37,17 +38,23 @@ pub(crate) fn body(reader: &Reader) -> TokenStream {
             (0..LOAD_BYTES).map(|at| if at < bytes { quote!(block[#at]) } else { quote!(0) });
         quote!(let block = &[#(#padded),*];)
     });
-    let expansion = expansion(bytes, &reader.expansions);
     let batches = reader.batches.iter().map(batch);
-    let books = reader.books.iter().enumerate().map(|(place, book)| look_up(book, place, words));
+    let codes = match &reader.codes {
+        CodeReader::Stored => TokenStream::new(),
+        CodeReader::Digits(expansions) => expansion(bytes, expansions),
+        CodeReader::Codebooks(all) => all
+            .iter()
+            .enumerate()
+            .map(|(place, codebook)| look_up(codebook, place, words))
+            .collect(),
+    };
     quote! {
         use #Runtime::internal::load_u32 as load;
         let block = block.first_chunk::<#bytes>().expect("a whole block");
         let (words, _indices) = words.split_first_chunk_mut::<#words>().expect("room for a record");
         let lane = lane % #PANEL;
         #padding
-        #expansion
-        #(#books)*
+        #codes
         #(#batches)*
     }
 }
@@ -59,10 +66,12 @@ pub(crate) fn stub() -> TokenStream {
 }
 
 /// Adds the rows of the `place`th codebook to the codes. The indices follow `words` words.
-fn look_up(book: &BookReader, place: usize, words: usize) -> TokenStream {
-    let (quads, first, runs) = (book.dimension / QUAD, book.first_word - words, book.indices.len());
-    let (rows, indices) = (Literal::byte_string(&book.rows), book.indices.iter().map(gather));
-    let (length, count) = (book.rows.len(), book.rows.len() / book.dimension);
+fn look_up(codebook: &CodebookReader, place: usize, words: usize) -> TokenStream {
+    let (quads, first, runs) =
+        (codebook.dimension / QUAD, codebook.first_word - words, codebook.indices.len());
+    let (rows, indices) =
+        (Literal::byte_string(&codebook.rows), codebook.indices.iter().map(gather));
+    let (length, count) = (codebook.rows.len(), codebook.rows.len() / codebook.dimension);
     let store = if place == 0 { quote!(=) } else { quote!(|=) };
     quote! {{
         static ROWS: [u8; #length] = *#rows;
@@ -79,8 +88,8 @@ fn look_up(book: &BookReader, place: usize, words: usize) -> TokenStream {
 }
 
 /// Replaces `block` by a copy with a byte for each digit after it.
-fn expansion(bytes: usize, expansions: &[Expansion]) -> Option<TokenStream> {
-    let weights = expansions.first()?.digits.len();
+fn expansion(bytes: usize, expansions: &[Expansion]) -> TokenStream {
+    let weights = expansions[0].digits.len();
     let steps = expansions.iter().enumerate().map(|(index, Expansion { rows, shared, digits })| {
         let (first, places, entries) = (bytes + index * weights, rows[0].len(), rows.concat());
         let (length, entries) = (entries.len(), Literal::byte_string(&entries));
@@ -99,12 +108,12 @@ fn expansion(bytes: usize, expansions: &[Expansion]) -> Option<TokenStream> {
         }}
     });
     let length = bytes + expansions.len() * weights;
-    Some(quote! {
+    quote! {
         let mut expanded = [0u8; #length];
         expanded[..#bytes].copy_from_slice(&block[..#bytes]);
         #(#steps)*
         let block = &expanded;
-    })
+    }
 }
 
 fn batch(batch: &Batch) -> TokenStream {

@@ -39,7 +39,7 @@ impl Product {
     ) -> Result<Self> {
         let (numerics, n) = (signature.numerics(), filter.group_outputs());
         // The order of integer sums is free, so codes move to the one that is gathered fastest.
-        let movable = integers.filter(|_| !filter.channels_last && numerics.books.is_empty());
+        let movable = integers.filter(|_| !filter.channels_last && numerics.decoding.is_stored());
         let order = columns(filter, [0; 3], true)?;
         let mut codes = [0; 256];
         for (code, level) in (0..=u8::MAX).zip(numerics.integer_levels().unwrap_or_default()) {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use nibblesmith_dsl::gpu::{self, Config, ELEMENTS, Problem, Variant, books};
+use nibblesmith_dsl::gpu::{self, Config, ELEMENTS, Problem, Variant, codebooks};
 use nibblesmith_dsl::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::numerics::Gain;
 use nibblesmith_dsl::panel::PANEL;
@@ -214,7 +214,7 @@ pub fn matmul_of(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Re
     let columns = gathers.then(|| (0..places).map(column).collect());
     let gain = (kernel.layout.numerics().gain == Gain::Given).then_some(matrix.gain);
     let header =
-        if target.backend == Backend::Wgsl { books::header(&kernel.layout) } else { vec![] };
+        if target.backend == Backend::Wgsl { codebooks::header(&kernel.layout) } else { vec![] };
 
     let panel_bytes = kernel.layout.panel_bytes(places);
     let least =

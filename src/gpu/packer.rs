@@ -42,7 +42,7 @@ pub fn pack(
             read(first, lanes, block, &mut words);
             if layout.plain().is_some() {
                 write_floats(layout, block, &words, &mut panel);
-            } else if layout.books().is_empty() {
+            } else if layout.codebooks().is_empty() {
                 write_codes(layout, block, &words, &mut panel);
             }
             write_fields(layout, block, &words, &mut panel);

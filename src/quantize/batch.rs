@@ -4,8 +4,8 @@ use std::cell::RefCell;
 
 use nibblesmith_dsl::encoding::Values;
 
-use super::books::Scratch;
 use super::choice::Choice;
+use super::codebooks::Scratch;
 use super::fit::{Bounds, Fit, Gauge, LastRound, Search};
 use super::grid::{Line, Run};
 use super::lanes::{
@@ -226,7 +226,9 @@ impl<'a> Batch<'a> {
             return;
         }
         // One term does the shifting. Any others, and a zero beside an offset, start out at nothing.
-        for slot in plan.encoding.zero.map_or(0..0, |knob| plan.knobs[knob].slots.clone()) {
+        for slot in
+            plan.encoding.zero.map_or(0..0, |parameter| plan.parameters[parameter].slots.clone())
+        {
             let zero = match plan.shift {
                 Shift::Offset => Floats::splat(0.0),
                 _ => self.fits[plan.slots[slot].cells[0]].pivot,
@@ -246,7 +248,7 @@ impl<'a> Batch<'a> {
         self.solve(last);
     }
 
-    /// Brings the product of a term near to `wanted`, knob by knob.
+    /// Brings the product of a term near to `wanted`, parameter by parameter.
     #[inline(always)]
     fn solve(&mut self, term: &Chain) {
         let plan = self.plan;
@@ -256,8 +258,9 @@ impl<'a> Batch<'a> {
             }
         }
         for (place, link) in term.links.iter().enumerate() {
-            let (knob, is_last) = (&plan.knobs[link.knob], place + 1 == term.links.len());
-            for slot in if link.is_taken { 0..0 } else { knob.slots.clone() } {
+            let (parameter, is_last) =
+                (&plan.parameters[link.parameter], place + 1 == term.links.len());
+            for slot in if link.is_taken { 0..0 } else { parameter.slots.clone() } {
                 let (cells, values) = (&plan.slots[slot].cells, plan.values(slot));
                 let mut need = self.wanted[cells[0]];
                 for &cell in &cells[1..] {
@@ -276,7 +279,7 @@ impl<'a> Batch<'a> {
                 self.chosen[slot] = Choice::covering(values, &need);
             }
             if !is_last {
-                for (wanted, &slot) in self.wanted.iter_mut().zip(&knob.slot_of_cell) {
+                for (wanted, &slot) in self.wanted.iter_mut().zip(&parameter.slot_of_cell) {
                     *wanted = each!(l => ratio(wanted[l], self.chosen[slot].value[l]));
                 }
             }
@@ -316,8 +319,8 @@ impl<'a> Batch<'a> {
             let product = self.product(term, cell);
             offset = each!(l => offset[l] + product[l]);
         }
-        if let Some(knob) = self.plan.encoding.zero {
-            let zero = self.value(knob, cell);
+        if let Some(parameter) = self.plan.encoding.zero {
+            let zero = self.value(parameter, cell);
             offset = each!(l => offset[l] - scale[l] * zero[l]);
         }
         Line { scale, offset }
@@ -327,15 +330,15 @@ impl<'a> Batch<'a> {
     fn product(&self, term: &Chain, cell: usize) -> Floats {
         let mut product = Floats::splat(term.constant);
         for link in &term.links {
-            let factor = self.value(link.knob, cell);
+            let factor = self.value(link.parameter, cell);
             product = each!(l => product[l] * factor[l]);
         }
         product
     }
 
     #[inline(always)]
-    fn value(&self, knob: usize, cell: usize) -> &Floats {
-        &self.chosen[self.plan.knobs[knob].slot_of_cell[cell]].value
+    fn value(&self, parameter: usize, cell: usize) -> &Floats {
+        &self.chosen[self.plan.parameters[parameter].slot_of_cell[cell]].value
     }
 }
 

@@ -108,13 +108,13 @@ impl Search {
         let is_float = |values: &Values| matches!(values, Values::Float(_));
         let is_even = plan.grid.is_linear && plan.encoding.values.iter().all(is_float);
         let is_quick = is_even && !is_weighted;
-        let (levels, has_books) = (plan.grid.levels.len(), plan.grid.books.is_some());
+        let (levels, has_codebooks) = (plan.grid.levels.len(), plan.grid.codebooks.is_some());
         let both = |overshoots: &[f32]| overshoots.iter().map(|&by| [by; 2]).collect();
         let (overshoots, repeats): (Vec<_>, _) = match plan.shift {
             Shift::None if has_sparse_scales(plan) => return Self::unmeasured(plan),
             // A round costs far more with codebooks, and a table's neighbours take three already.
-            _ if has_books && !plan.rough_slots.is_empty() => (both(&[0.4]), 0),
-            _ if has_books => (both(&[0.0, 0.4, 0.8]), 1),
+            _ if has_codebooks && !plan.rough_slots.is_empty() => (both(&[0.4]), 0),
+            _ if has_codebooks => (both(&[0.0, 0.4, 0.8]), 1),
             Shift::Offset if is_quick && levels > 8 => return Self::unmeasured(plan),
             Shift::None if is_quick && levels > 8 || levels <= 2 => (both(&[0.0]), 0),
             _ if is_quick => (both(&[0.0, 0.5, 1.0]), 1),
@@ -130,7 +130,7 @@ impl Search {
         let trials = mirrors.iter().flat_map(|&mirror| {
             overshoots.iter().map(move |&overshoot| Trial::new(plan, overshoot, mirror))
         });
-        let is_only_scaled = plan.shift == Shift::None && plan.bias == 0.0 && !has_books;
+        let is_only_scaled = plan.shift == Shift::None && plan.bias == 0.0 && !has_codebooks;
         Self {
             trials: trials.collect(),
             rounds: mirrors.len() * overshoots.len() + repeats,
@@ -156,8 +156,8 @@ impl Search {
             || {
                 let sign = preferred_sign(plan, bounds);
                 let mut first = self.trials[0].line(plan, first_cell, bounds, &sign);
-                if let (Some(books), Shift::None) = (&plan.grid.books, plan.shift) {
-                    aim_at_flat_rows(books.flat, bounds, &sign, &mut first);
+                if let (Some(codebooks), Shift::None) = (&plan.grid.codebooks, plan.shift) {
+                    aim_at_flat_rows(codebooks.flat, bounds, &sign, &mut first);
                 }
                 let mut best = Fit { line: first, pivot: Floats::splat(self.trials[0].middle) };
                 if self.rounds == 0 {
@@ -214,7 +214,11 @@ fn aim_at_flat_rows([least, most]: [f32; 2], bounds: &Bounds, sign: &Floats, lin
 
 /// Whether scales are a factor of 2 or more apart, so that only those beside the first fit matter.
 fn has_sparse_scales(plan: &Plan) -> bool {
-    let finest = plan.scale.links.last().map(|link| plan.values(plan.knobs[link.knob].slots.start));
+    let finest = plan
+        .scale
+        .links
+        .last()
+        .map(|link| plan.values(plan.parameters[link.parameter].slots.start));
     let Some(Values::Table(table)) = finest else { return false };
     table.values.windows(2).all(|pair| pair[0] > 0.0 && pair[1] >= 2.0 * pair[0])
 }
@@ -234,9 +238,9 @@ impl Trial {
     /// The ends lie beyond the outer levels by `overshoot` times the gap to the next level.
     fn new(plan: &Plan, overshoot: [f32; 2], mirror: f32) -> Self {
         let (levels, [least, most]) = (&plan.grid.levels, plan.grid.ends());
-        let gaps = match &plan.grid.books {
+        let gaps = match &plan.grid.codebooks {
             // Codebooks offer each weight only some of the levels.
-            Some(books) => [(most - least) / books.choices; 2],
+            Some(codebooks) => [(most - least) / codebooks.choices; 2],
             None => [
                 levels.get(1).map_or(0.0, |next| next - least),
                 most - levels[levels.len().saturating_sub(2)],
@@ -271,8 +275,8 @@ impl Trial {
             let offset = lesser(-scale * least_zero, greater(-scale * most_zero, centred));
             (line.scale[l], line.offset[l]) = (sign * scale, sign * offset);
         });
-        if let Shift::Zero(knob) = plan.shift {
-            let values = plan.values(plan.knobs[knob].slot_of_cell[cell]);
+        if let Shift::Zero(parameter) = plan.shift {
+            let values = plan.values(plan.parameters[parameter].slot_of_cell[cell]);
             let zero = Choice::nearest(values, &each!(l => ratio(-line.offset[l], line.scale[l])));
             line.offset = each!(l => -line.scale[l] * zero.value[l]);
         }

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use nibblesmith_dsl::encoding::Encoding;
 use nibblesmith_dsl::numerics::QUAD;
 
-use super::books::{Books, Scratch};
+use super::codebooks::{CodebookSearch, Scratch};
 use super::lanes::{
     Floats, LANES, Lanes, ROUNDER, Vectors, Words, each, for_lanes, greater, lesser, ratio, select,
 };
@@ -18,7 +18,7 @@ const ONES: Floats = Lanes([1.0; LANES]);
 pub(super) struct Grid {
     vectors: Vectors,
     /// If there are codebooks, they say which levels neighbours can have.
-    pub books: Option<Books>,
+    pub codebooks: Option<CodebookSearch>,
     /// In rising order.
     pub levels: Vec<f32>,
     /// Each level with its code in place of its lowest byte, so that one look-up gives both.
@@ -93,7 +93,7 @@ impl Moments {
 
 impl Grid {
     pub fn new(encoding: &mut Encoding, vectors: Vectors) -> Self {
-        let (books, table) = (Books::new(encoding), &encoding.levels);
+        let (codebooks, table) = (CodebookSearch::new(encoding), &encoding.levels);
         let levels = table.values.clone();
         let codes: Vec<f32> = table.patterns.iter().map(|&code| code as f32).collect();
         let counts_up = |list: &[f32]| list.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
@@ -104,14 +104,14 @@ impl Grid {
         Self {
             vectors,
             coded_levels: levels.iter().zip(&table.patterns).map(coded).collect(),
-            half_gap: books.is_none().then(|| half_gaps.fold(0.0, f32::max)),
+            half_gap: codebooks.is_none().then(|| half_gaps.fold(0.0, f32::max)),
             borders: levels.windows(2).map(|pair| 0.5 * pair[0] + 0.5 * pair[1]).collect(),
-            is_linear: books.is_none()
+            is_linear: codebooks.is_none()
                 && is_small_integer
                 && counts_up(&levels)
                 && counts_up(&codes),
             is_symmetric: levels.iter().zip(levels.iter().rev()).all(|(low, high)| *low == -high),
-            books,
+            codebooks,
             levels,
         }
     }
@@ -125,8 +125,8 @@ impl Grid {
     /// `inverse` is one over the scale.
     #[inline(always)]
     pub fn moments(&self, run: Run, inverse: &Floats, offset: Option<&Floats>) -> Moments {
-        if let Some(books) = &self.books {
-            return self.sum_rows(books, run, inverse, offset.unwrap_or(&Floats::splat(0.0)));
+        if let Some(codebooks) = &self.codebooks {
+            return self.sum_rows(codebooks, run, inverse, offset.unwrap_or(&Floats::splat(0.0)));
         }
         match (self.is_linear, offset) {
             (true, None) => self.sum::<true, false>(run, inverse, inverse),
@@ -137,13 +137,19 @@ impl Grid {
     }
 
     #[inline(never)]
-    fn sum_rows(&self, books: &Books, run: Run, inverse: &Floats, offset: &Floats) -> Moments {
+    fn sum_rows(
+        &self,
+        codebooks: &CodebookSearch,
+        run: Run,
+        inverse: &Floats,
+        offset: &Floats,
+    ) -> Moments {
         let (mut sums, scratch) = (Moments::default(), &mut *run.scratch.borrow_mut());
         self.vectors.run(
             #[inline(always)]
             || {
-                for first in (0..run.weights.len()).step_by(books.span) {
-                    self.search_span(books, run, first, [inverse, offset], scratch);
+                for first in (0..run.weights.len()).step_by(codebooks.span) {
+                    self.search_span(codebooks, run, first, [inverse, offset], scratch);
                     for (at, level) in (first..).zip(&scratch.levels) {
                         let counts = run.importance.map_or(Floats::splat(1.0), |all| all[at]);
                         let exact = each!(l => (run.weights[at][l] - offset[l]) * inverse[l]);
@@ -158,17 +164,17 @@ impl Grid {
     #[inline(always)]
     fn search_span(
         &self,
-        books: &Books,
+        codebooks: &CodebookSearch,
         run: Run,
         first: usize,
         [inverse, offset]: [&Floats; 2],
         scratch: &mut Scratch,
     ) {
-        scratch.levels.resize(books.span, Floats::default());
+        scratch.levels.resize(codebooks.span, Floats::default());
         for (exact, x) in scratch.levels.iter_mut().zip(&run.weights[first..]) {
             *exact = each!(l => (x[l] - offset[l]) * inverse[l]);
         }
-        books.search(self.vectors, run.importance.map(|all| &all[first..]), scratch);
+        codebooks.search(self.vectors, run.importance.map(|all| &all[first..]), scratch);
     }
 
     #[inline(never)]
@@ -228,8 +234,8 @@ impl Grid {
     ) -> T {
         self.vectors.run(
             #[inline(always)]
-            || match &self.books {
-                Some(books) => self.pick_rows(books, run, line, words, state, step),
+            || match &self.codebooks {
+                Some(codebooks) => self.pick_rows(codebooks, run, line, words, state, step),
                 None if self.is_linear => {
                     self.round::<true, T>(run.weights, line, words, state, step)
                 }
@@ -241,7 +247,7 @@ impl Grid {
     #[inline(always)]
     fn pick_rows<T>(
         &self,
-        books: &Books,
+        codebooks: &CodebookSearch,
         run: Run,
         line: &Line,
         mut words: &mut [Words],
@@ -249,9 +255,9 @@ impl Grid {
         mut step: impl FnMut(T, &Floats, &Floats) -> T,
     ) -> T {
         let scratch = &mut *run.scratch.borrow_mut();
-        for first in (0..run.weights.len()).step_by(books.span) {
-            self.search_span(books, run, first, [&line.inverse(), &line.offset], scratch);
-            words = books.indices(scratch, words);
+        for first in (0..run.weights.len()).step_by(codebooks.span) {
+            self.search_span(codebooks, run, first, [&line.inverse(), &line.offset], scratch);
+            words = codebooks.indices(scratch, words);
             for (x, levels) in run.weights[first..].iter().zip(&scratch.levels) {
                 state = step(state, x, &line.at(levels));
             }

@@ -3,7 +3,7 @@
 //! | stage | modules |
 //! |---|---|
 //! | work out what the scheme leaves to choose | `plan` |
-//! | search for each group's best scale and offset | `fit`, on the levels of `grid` or the rows of `books` |
+//! | search for each group's best scale and offset | `fit`, on the levels of `grid` or the rows of `codebooks` |
 //! | pick the stored values, then the codes | `batch`, with `choice` |
 //! | write the bits | `writer` |
 //! | refuse weights that the scheme cannot hold | `range` for one weight, `loss` for the matrix |
@@ -11,8 +11,8 @@
 //! `row` makes one block of a row that has a header, and `plain` rounds weights that are floats.
 
 mod batch;
-mod books;
 mod choice;
+mod codebooks;
 mod fit;
 mod grid;
 mod lanes;
@@ -25,7 +25,7 @@ mod writer;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nibblesmith_dsl::encoding::{Codebook, Encoding, Values};
+use nibblesmith_dsl::encoding::{CodeWriter, Encoding, Values};
 use nibblesmith_dsl::variant::Isa;
 
 use crate::blocks::Sizes;
@@ -96,19 +96,12 @@ impl<'a> Quantizer<'a> {
             "{name} has no finite level that every weight can store"
         );
         ensure!(
-            encoding.map.iter().all(|level| level.is_finite()),
-            "a codebook of {name} has a level that is not finite"
-        );
-        ensure!(
             !encoding.values.iter().any(is_empty),
             "a factor of {name} has no finite value that may be written"
         );
-        ensure!(
-            encoding.books.iter().all(|Codebook { book, .. }| {
-                encoding.knobs.iter().all(|knob| knob.group.is_multiple_of(book.dimension))
-            }),
-            "a factor of {name} changes within a row of its codebook"
-        );
+        if let CodeWriter::Codebooks(all, levels) = &encoding.writer {
+            codebooks::check(name, all, levels, &encoding.parameters)?;
+        }
         let (vectors, pool) = (Vectors::new(isa), Pool::global().clone());
         Ok(Self { name, encoding, derive: None, vectors, pool })
     }

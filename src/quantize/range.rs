@@ -1,13 +1,13 @@
 //! The weights that a scheme can hold, and the error for one that lies far outside.
 
-use nibblesmith_dsl::encoding::{Encoding, Knob, Term};
+use nibblesmith_dsl::encoding::{Encoding, Parameter, Term};
 
 use super::batch::MAX_WEIGHT;
 use super::choice::Choice;
 use super::lanes::Floats;
 use crate::{Error, Result};
 
-/// The knobs whose ends are tried in every combination. Any others only widen the range a little.
+/// The parameters whose ends are tried in every combination. Any others only widen the range a little.
 const MAX_COMBINED: usize = 8;
 
 /// The least and the greatest value of something.
@@ -23,33 +23,34 @@ impl Range {
     /// Refuses only what is not finite.
     pub const FINITE: Self = Self([f32::MIN, f32::MAX]);
 
-    /// A weight is linear in each knob, so it is extreme where they all are. The knobs are tried
+    /// A weight is linear in each parameter, so it is extreme where they all are. The parameters are tried
     /// together, since the scale and the offset may share one.
     pub(super) fn of(encoding: &Encoding) -> Self {
         let of_sets = Vec::from_iter(encoding.values.iter().map(|values| {
             let nearest = |end| Choice::nearest(values, &Floats::splat(end)).value[0];
             [f32::MIN, f32::MAX].map(nearest).map(f64::from)
         }));
-        let of_knob =
-            |knob: &Knob| knob.slots.iter().map(|slot| of_sets[slot.values]).fold(NOTHING, union);
-        let knobs = Vec::from_iter(encoding.knobs.iter().map(of_knob));
+        let of_parameter = |parameter: &Parameter| {
+            parameter.slots.iter().map(|slot| of_sets[slot.values]).fold(NOTHING, union)
+        };
+        let parameters = Vec::from_iter(encoding.parameters.iter().map(of_parameter));
         let levels = &encoding.levels.values;
         let levels = [levels[0], levels[levels.len() - 1]].map(f64::from);
 
-        // Each bit of `corner` picks an end of one knob.
+        // Each bit of `corner` picks an end of one parameter.
         let weights = |corner: usize| {
-            let knob = |index: usize| match index < MAX_COMBINED {
-                true => [knobs[index][corner >> index & 1]; 2],
-                false => knobs[index],
+            let parameter = |index: usize| match index < MAX_COMBINED {
+                true => [parameters[index][corner >> index & 1]; 2],
+                false => parameters[index],
             };
-            let product = |Term { constant, knobs }: &Term| {
-                knobs.iter().copied().map(knob).fold([f64::from(*constant); 2], times)
+            let product = |Term { constant, parameters }: &Term| {
+                parameters.iter().copied().map(parameter).fold([f64::from(*constant); 2], times)
             };
-            let [low, high] = encoding.zero.map_or([0.0; 2], knob);
+            let [low, high] = encoding.zero.map_or([0.0; 2], parameter);
             let scaled = times(product(&encoding.scale), plus(levels, [-high, -low]));
             encoding.offset.iter().map(product).fold(scaled, plus)
         };
-        let ends = (0..1 << knobs.len().min(MAX_COMBINED)).map(weights).fold(NOTHING, union);
+        let ends = (0..1 << parameters.len().min(MAX_COMBINED)).map(weights).fold(NOTHING, union);
         let most = if encoding.plain().is_some() { f32::MAX } else { MAX_WEIGHT };
         Self(ends.map(|end| (end as f32).clamp(-most, most)))
     }

@@ -1,7 +1,9 @@
 //! Schemes whose rows have a header. A whole row is quantized as one long block, in which each of
 //! the scheme's blocks has whole words, and a copy of the header.
 
-use nibblesmith_dsl::encoding::{Codebook, Digits, Encoding, Knob, Move, Shared, Slot};
+use nibblesmith_dsl::encoding::{
+    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Shared, Slot,
+};
 
 use crate::{Result, memory};
 
@@ -18,7 +20,7 @@ pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
         let byte = |step: &Move| 4 * step.word + step.mask.trailing_zeros() as usize / 8;
         slot.moves.first().is_some_and(|step| byte(step) >= one.block_bytes - one.header_bytes)
     };
-    let knob = |Knob { group, slots }: &Knob| {
+    let parameter = |Parameter { group, slots }: &Parameter| {
         let copy = |slot: &Slot, block: usize| Slot {
             groups: slot.groups.iter().map(|index| index + block * (one.block / group)).collect(),
             values: slot.values,
@@ -34,9 +36,9 @@ pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
         }
         if let [only] = &mut joined[..] {
             only.groups = vec![0];
-            return Knob { group: blocks * one.block, slots: joined };
+            return Parameter { group: blocks * one.block, slots: joined };
         }
-        Knob { group: *group, slots: joined }
+        Parameter { group: *group, slots: joined }
     };
     let digits = |Digits { patterns, shared }: &Digits| {
         let copy = |Shared { digits, moves }: &Shared, block: usize| Shared {
@@ -46,8 +48,8 @@ pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
         let copies = (0..blocks).flat_map(|block| shared.iter().map(move |one| copy(one, block)));
         Digits { patterns: patterns.clone(), shared: copies.collect() }
     };
-    let book = |Codebook { book, indices }: &Codebook| Codebook {
-        book: book.clone(),
+    let codebook = |CodebookWriter { codebook, indices }: &CodebookWriter| CodebookWriter {
+        codebook: codebook.clone(),
         indices: in_each(indices),
     };
     Encoding {
@@ -56,9 +58,14 @@ pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
         header_bytes: 0,
         blank: one.blank.repeat(blocks),
         codes: in_each(&one.codes),
-        books: one.books.iter().map(book).collect(),
-        knobs: one.knobs.iter().map(knob).collect(),
-        digits: one.digits.iter().map(digits).collect(),
+        writer: match &one.writer {
+            CodeWriter::Stored => CodeWriter::Stored,
+            CodeWriter::Digits(all) => CodeWriter::Digits(all.iter().map(digits).collect()),
+            CodeWriter::Codebooks(all, levels) => {
+                CodeWriter::Codebooks(all.iter().map(codebook).collect(), levels.clone())
+            }
+        },
+        parameters: one.parameters.iter().map(parameter).collect(),
         ..one.clone()
     }
 }

@@ -1,6 +1,6 @@
 //! Moves the bits of codes and choices to their places in the blocks.
 
-use nibblesmith_dsl::encoding::Move;
+use nibblesmith_dsl::encoding::{CodeWriter, Move};
 
 use super::choice::Choice;
 use super::lanes::{LANES, Lanes, Words, each, for_lanes};
@@ -28,11 +28,13 @@ impl<'a> Writer<'a> {
                 for (quad, moves) in quads.iter().zip(&encoding.codes) {
                     scatter(*quad, moves, words);
                 }
-                for (slot, choice) in encoding.knobs.iter().flat_map(|knob| &knob.slots).zip(chosen)
+                for (slot, choice) in
+                    encoding.parameters.iter().flat_map(|parameter| &parameter.slots).zip(chosen)
                 {
                     scatter(choice.pattern(&encoding.values[slot.values]), &slot.moves, words);
                 }
-                for digits in &encoding.digits {
+                let CodeWriter::Digits(all) = &encoding.writer else { return };
+                for digits in all {
                     for shared in &digits.shared {
                         let mut number = Words::splat(0);
                         for &(byte, worth) in &shared.digits {

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
     if (n >= p.n) return;
 
     const uint4* stream = weights + (u64)panel * p.panel_vectors;
-#if BOOKS
+#if CODEBOOKS
     Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4 };
 #else
     Words words;

@@ -4,7 +4,7 @@
 // A lane's chunk of a row.
 struct Fetched {
     u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
-#if BOOKS
+#if CODEBOOKS
     DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
 #else
     Words words[4];
@@ -16,7 +16,7 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
     u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         const uint4* record = streams[panel] + chunk * CHUNK_VECTORS;
-#if !BOOKS
+#if !CODEBOOKS
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;
             uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);

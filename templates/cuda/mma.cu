@@ -47,7 +47,7 @@ DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, fl
     UNROLL for (int pair = 0; pair < 4; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
-#if BOOKS
+#if CODEBOOKS
             UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
 #else
             UNROLL for (int vector = 0; vector < BITS; vector++) {

@@ -21,7 +21,7 @@ pub struct Format {
 
 impl Format {
     /// Whether it has vector codebooks.
-    pub fn has_books(&self) -> bool {
+    pub fn has_codebooks(&self) -> bool {
         self.numerics.contains("book=")
     }
 

@@ -6,7 +6,9 @@ use std::fmt;
 use fastrand::Rng;
 use nibblesmith::internal::Words;
 use nibblesmith_dsl::matrix::{MAX_REPEAT, Matrix, PADDING};
-use nibblesmith_dsl::numerics::{Book, Factor, Float, FloatFormat, Gain, Map, Numerics, Small};
+use nibblesmith_dsl::numerics::{
+    Codebook, Decoding, Factor, Float, FloatFormat, Gain, Map, Numerics, Small,
+};
 use nibblesmith_dsl::record::RecordLayout;
 use nibblesmith_dsl::signature::{Mode, Signature};
 
@@ -94,7 +96,7 @@ impl Inputs {
                 words[lane] = first[scales.first][lane];
             }
         }
-        let has_codes = numerics.books.is_empty() && !matches!(numerics.map, Map::Plain(_));
+        let has_codes = numerics.decoding.is_stored() && !matches!(numerics.map, Map::Plain(_));
         if self.fill == Fill::Extreme && has_codes {
             let extreme = self.extremes[(row + block) % 2] * 0x0101_0101;
             words[..quads].iter_mut().for_each(|quad| quad[lane] = extreme);
@@ -191,16 +193,16 @@ pub fn random_rich_signature(code_bits: u32, rng: &mut Rng) -> Signature {
         small.group = if *repeats { block } else { small.group };
     }
     if !numerics.repeats && rng.u8(..4) > 0 {
-        numerics.books = random_books(&numerics, rng);
+        numerics.decoding = Decoding::Codebooks(random_codebooks(&numerics, rng));
     }
     Signature::new(numerics, plain.mode()).unwrap()
 }
 
-fn random_books(numerics: &Numerics, rng: &mut Rng) -> Vec<Book> {
+fn random_codebooks(numerics: &Numerics, rng: &mut Rng) -> Vec<Codebook> {
     let dimensions = [4, 4, 8, 8, 12, 16, 32].into_iter();
     let dimensions: Vec<usize> =
         dimensions.filter(|len| numerics.block.is_multiple_of(*len)).collect();
-    let (mut books, mut left) = (Vec::new(), numerics.code_bits);
+    let (mut codebooks, mut left) = (Vec::new(), numerics.code_bits);
     while left > 0 {
         let (width, dimension) = (rng.u32(1..=left), *rng.choice(&dimensions).unwrap());
         let index_bits = rng.choice([1, 1, 2, 3, 7, 8, 9, 10, 12]).unwrap();
@@ -209,10 +211,10 @@ fn random_books(numerics: &Numerics, rng: &mut Rng) -> Vec<Book> {
         if rng.u8(..3) == 0 {
             entries.chunks_mut(dimension).for_each(|row| row.fill(row[0]));
         }
-        books.push(Book { dimension, index_bits, width, entries });
+        codebooks.push(Codebook { dimension, index_bits, width, entries });
         left -= width;
     }
-    books
+    codebooks
 }
 
 /// `n` rows of `blocks` blocks, with anything that a matrix may give, and columns that are in

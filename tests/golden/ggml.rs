@@ -30,12 +30,13 @@ fn check_tables(case: &Case) {
     expect("fp4", numerics(Mxfp4::NUMERICS).integer_levels().unwrap());
     expect("iq4_nl", of("iq4_nl").integer_levels().unwrap());
     for name in ["iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"] {
-        let (levels, grid) = (of(name).integer_levels().unwrap(), of(name).books.remove(0));
+        let (levels, grid) =
+            (of(name).integer_levels().unwrap(), of(name).decoding.codebooks()[0].clone());
         // The levels of IQ1 are eight times the grid, plus the shift.
         let entry = |level: i32| if name == "iq1_s" { (level - 1) / 8 } else { level };
         expect(name, grid.entries.iter().map(|&code| entry(levels[usize::from(code)])).collect());
     }
-    let signs = numerics(Iq2Xs::NUMERICS).books.remove(1).entries;
+    let signs = numerics(Iq2Xs::NUMERICS).decoding.codebooks()[1].clone().entries;
     let byte = |row: &[u8]| row.iter().rev().fold(0, |byte, bit| byte << 1 | bit) as i8;
     expect("signs", signs.chunks(8).map(|row| byte(row).into()).collect());
 }

@@ -11,7 +11,7 @@ use crate::{
 };
 
 fn formats() -> impl Iterator<Item = &'static Format> {
-    FORMATS.iter().filter(|format| !format.has_books() && !format.is_plain())
+    FORMATS.iter().filter(|format| !format.has_codebooks() && !format.is_plain())
 }
 
 fn round_trip<S: Scheme>(values: &[f32]) -> Vec<f32> {

@@ -12,7 +12,7 @@ use crate::{assert_no_further_off_than_zeros, bell, hard_blocks, hard_importance
 const SHAPE: [usize; 2] = [16, 256];
 
 fn formats() -> impl Iterator<Item = &'static Format> {
-    FORMATS.iter().filter(|format| format.has_books())
+    FORMATS.iter().filter(|format| format.has_codebooks())
 }
 
 #[test]
@@ -64,7 +64,7 @@ fn importance_moves_the_error_to_other_columns() {
     assert!(after < 0.7 * before, "{after} against {before}");
 }
 
-/// With a fixed scale and one book, nothing but the nearest row will do.
+/// With a fixed scale and one codebook, nothing but the nearest row will do.
 #[test]
 fn the_nearest_row_of_any_codebook_is_found() {
     let mut rng = fastrand::Rng::with_seed(1);

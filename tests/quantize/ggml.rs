@@ -28,7 +28,7 @@ fn no_format_errs_much_more_than_ggml() {
         let ours = (format.dequantize)(&bytes.unwrap(), shape).unwrap();
         for row in [0, ODD_ROWS] {
             let [ours, theirs] = [&ours, &theirs].map(|y| error(&x[row * k..], &y[row * k..]));
-            let allowed = if format.has_books() { 1.05 } else { 1.01 };
+            let allowed = if format.has_codebooks() { 1.05 } else { 1.01 };
             assert!(
                 ours <= allowed * theirs,
                 "from row {row} on, our {} errs by {ours}, and ggml's by {theirs}",

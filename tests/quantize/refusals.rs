@@ -117,7 +117,7 @@ fn ordinary_weights_are_never_refused() {
     let noise = Vec::from_iter(bell(512, 1).iter().map(|value| value * value.abs().sqrt()));
     for format in FORMATS {
         // Codebooks are slow without optimization.
-        for size in &[0.02, 0.002, 30.0][..if format.has_books() { 1 } else { 3 }] {
+        for size in &[0.02, 0.002, 30.0][..if format.has_codebooks() { 1 } else { 3 }] {
             let values = Vec::from_iter(noise.iter().map(|value| size * value));
             assert_eq!((format.quantize)(&values, [2, 256]).err(), None);
         }

@@ -265,7 +265,7 @@ impl<'a> Catalog<'a> {
         if self.selection.backend == Backend::Cpu {
             kernel.tiling = found.tiling.clone();
         }
-        let has_asked_packing = !self.is_wide() || found.signature.numerics().books.is_empty();
+        let has_asked_packing = !self.is_wide() || found.signature.numerics().decoding.is_stored();
         let is_asked =
             self.has_backend(found) && self.wants(found.op == Op::Conv) && has_asked_packing;
         (is_asked && self.has_asked_mode(&kernel)).then_some(kernel)
@@ -320,7 +320,7 @@ impl<'a> Catalog<'a> {
         modes: Modes,
         conv_mode: Option<Activations>,
     ) -> Result<Vec<Kernel>> {
-        if self.is_wide() && !numerics.books.is_empty() {
+        if self.is_wide() && !numerics.decoding.is_stored() {
             return self.of_numerics(&format!("{name}-wide"), &numerics.wide(), modes, conv_mode);
         }
         let refusal = |reason| WrongUsage(format!("{name}: {reason}"));

@@ -1,7 +1,10 @@
 //! An encoding as bytes, in which it travels from the derive to the quantizer.
 
-use super::{Codebook, Digits, Encoding, Knob, Move, Shared, Slot, Table, Term, Values};
-use crate::numerics::{Book, FloatFormat};
+use super::{
+    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Shared, Slot, Table, Term,
+    Values,
+};
+use crate::numerics::{Codebook, FloatFormat};
 
 impl Encoding {
     /// What [`from_bytes`](Self::from_bytes) reads.
@@ -86,6 +89,24 @@ impl Wire for Values {
     }
 }
 
+impl Wire for CodeWriter {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Stored => 0u32.put(bytes),
+            Self::Digits(digits) => (1u32, digits.clone()).put(bytes),
+            Self::Codebooks(all, levels) => (2u32, (all.clone(), levels.clone())).put(bytes),
+        }
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        match u32::take(bytes)? {
+            0 => Some(Self::Stored),
+            1 => Wire::take(bytes).map(Self::Digits),
+            _ => Wire::take(bytes).map(|(all, levels)| Self::Codebooks(all, levels)),
+        }
+    }
+}
+
 /// Types that travel as a `u32`, with the conversions to it and from it.
 macro_rules! words {
     ($($ty:ty: $to:expr, $from:expr;)*) => {$(
@@ -126,15 +147,15 @@ macro_rules! structs {
 
 structs! {
     Encoding {
-        block, block_bytes, header_bytes, blank, levels, codes, map, books, values, knobs, scale,
-        zero, offset, digits
+        block, block_bytes, header_bytes, blank, levels, codes, writer, values, parameters, scale,
+        zero, offset
     }
-    Codebook { book, indices }
-    Book { dimension, index_bits, width, entries }
+    CodebookWriter { codebook, indices }
+    Codebook { dimension, index_bits, width, entries }
     Table { values, patterns }
-    Knob { group, slots }
+    Parameter { group, slots }
     Slot { groups, values, moves }
-    Term { constant, knobs }
+    Term { constant, parameters }
     Move { word, left, right, mask }
     Digits { patterns, shared }
     Shared { digits, moves }

@@ -1,6 +1,6 @@
 //! Encodings that no block declaration stands behind.
 
-use super::{Encoding, Knob, Move, Slot, Table, Term, Values};
+use super::{CodeWriter, Encoding, Move, Parameter, Slot, Table, Term, Values};
 use crate::numerics::{FloatFormat, QUAD};
 
 impl Encoding {
@@ -17,8 +17,8 @@ impl Encoding {
     ) -> Self {
         let (quads, whole) =
             (length / QUAD, |word| vec![Move { word, left: 0, right: 0, mask: !0 }]);
-        let (mut values, mut knobs) = (Vec::new(), Vec::new());
-        let mut knob = |place: usize, set: Values| {
+        let (mut values, mut parameters) = (Vec::new(), Vec::new());
+        let mut parameter = |place: usize, set: Values| {
             let slot = Slot { groups: vec![0], values: values.len(), moves: whole(quads + place) };
             values.push(match set {
                 Values::Float(byte @ FloatFormat::E4m3) => {
@@ -26,12 +26,13 @@ impl Encoding {
                 }
                 set => set,
             });
-            knobs.push(Knob { group: length, slots: vec![slot] });
-            knobs.len() - 1
+            parameters.push(Parameter { group: length, slots: vec![slot] });
+            parameters.len() - 1
         };
-        let scale = Term { constant: gain, knobs: vec![knob(0, scale)] };
-        let zero = zero.map(|zero| knob(1, zero));
-        let offset = offset.map(|offset| Term { constant: 1.0, knobs: vec![knob(2, offset)] });
+        let scale = Term { constant: gain, parameters: vec![parameter(0, scale)] };
+        let zero = zero.map(|zero| parameter(1, zero));
+        let offset =
+            offset.map(|offset| Term { constant: 1.0, parameters: vec![parameter(2, offset)] });
         Self {
             block: length,
             block_bytes: length + 12,
@@ -39,14 +40,12 @@ impl Encoding {
             blank: vec![0; quads + 3],
             levels,
             codes: (0..quads).map(whole).collect(),
-            map: Vec::new(),
-            books: Vec::new(),
+            writer: CodeWriter::Stored,
             values,
-            knobs,
+            parameters,
             scale,
             zero,
             offset: offset.into_iter().collect(),
-            digits: Vec::new(),
         }
     }
 

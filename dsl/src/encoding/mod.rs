@@ -5,7 +5,7 @@
 mod bytes;
 mod group;
 
-use crate::numerics::{Book, FloatFormat};
+use crate::numerics::{Codebook, FloatFormat};
 
 /// The plain floats in a record, and so the blocks that their reader takes at a time.
 pub const PLAIN_RECORD: usize = 32;
@@ -25,22 +25,29 @@ pub struct Encoding {
     pub levels: Table,
     /// For each four weights, where their codes go from the four bytes of a word.
     pub codes: Vec<Vec<Move>>,
-    /// With codebooks, the level of every code.
-    pub map: Vec<f32>,
-    /// The codebooks, which are written in place of the codes.
-    pub books: Vec<Codebook>,
+    /// What becomes of the codes.
+    pub writer: CodeWriter,
     /// The sets of values that slots choose from.
     pub values: Vec<Values>,
     /// Every factor of the scale, the zero and the offset. No two share a bit.
-    pub knobs: Vec<Knob>,
+    pub parameters: Vec<Parameter>,
     /// The scale.
     pub scale: Term,
-    /// The knob that is the zero.
+    /// The parameter that is the zero.
     pub zero: Option<usize>,
     /// The terms of the offset.
     pub offset: Vec<Term>,
-    /// The fields that several weights share.
-    pub digits: Vec<Digits>,
+}
+
+/// How a block gets its codes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum CodeWriter {
+    /// They go into its bits.
+    Stored,
+    /// They go into bytes after it, and from there into fields that several weights share.
+    Digits(Vec<Digits>),
+    /// Indices into these codebooks are written in their place. The floats are each code's level.
+    Codebooks(Vec<CodebookWriter>, Vec<f32>),
 }
 
 /// Finite values in rising order, each with the bit pattern that stands for it.
@@ -67,14 +74,14 @@ pub enum Values {
 
 /// A factor with a value for each group.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Knob {
+pub struct Parameter {
     /// Weights in a group.
     pub group: usize,
     /// Its stored values. Usually each group has its own.
     pub slots: Vec<Slot>,
 }
 
-/// One stored value of a knob.
+/// One stored value of a parameter.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slot {
     /// The groups that read it.
@@ -85,13 +92,13 @@ pub struct Slot {
     pub moves: Vec<Move>,
 }
 
-/// A constant times knobs.
+/// A constant times parameters.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Term {
     /// The constant.
     pub constant: f32,
-    /// The knobs, each at most once.
-    pub knobs: Vec<usize>,
+    /// The parameters, each at most once.
+    pub parameters: Vec<usize>,
 }
 
 /// Bits of a pattern that travel together: `block[word] ^= pattern << left >> right & mask`.
@@ -109,9 +116,9 @@ pub struct Move {
 
 /// A codebook, and where its indices lie.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Codebook {
+pub struct CodebookWriter {
     /// Its rows.
-    pub book: Book,
+    pub codebook: Codebook,
     /// For each run of weights, where its index goes.
     pub indices: Vec<Vec<Move>>,
 }

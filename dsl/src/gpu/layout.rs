@@ -21,7 +21,9 @@
 use super::levels::Levels;
 use crate::gcd;
 use crate::matrix::Matrix;
-use crate::numerics::{Book, Factor, Float, FloatFormat, Map, Numerics, QUAD, Small};
+use crate::numerics::{
+    Codebook, Decoding, Factor, Float, FloatFormat, Index, Map, Numerics, QUAD, Small,
+};
 use crate::panel::PANEL;
 use crate::record::{FactorParts, Part, RecordLayout};
 use crate::signature::{Mode, Signature};
@@ -50,7 +52,7 @@ pub struct Layout {
     pub run: usize,
     /// The widest first, so that no value straddles two words.
     pub fields: Vec<Field>,
-    /// The indices into each of the [`books`](Self::books). They follow the fields, and may straddle.
+    /// The indices into each of the [`codebooks`](Self::codebooks). They follow the fields, and may straddle.
     pub indices: Vec<Field>,
     /// The words of a row's fields in a chunk.
     pub field_words: usize,
@@ -164,11 +166,12 @@ impl Layout {
 
         // Padding is stored as index 0, whose levels must be finite. Failing that, codes are stored.
         let finite = Levels::new(numerics).are_finite();
-        let books = numerics.books.iter().zip(&record.books).filter(|_| finite);
-        let index = |(book, part): (&Book, &Part)| {
-            field("index", Encoding::Steps { least: 0, step: 1 }, book.index_bits as usize, *part)
+        let indices =
+            numerics.decoding.indices().into_iter().zip(&record.indices).filter(|_| finite);
+        let index = |(index, part): (Index, &Part)| {
+            field("index", Encoding::Steps { least: 0, step: 1 }, index.bits as usize, *part)
         };
-        let (mut indices, mut bits) = (Vec::from_iter(books.map(index)), 0);
+        let (mut indices, mut bits) = (Vec::from_iter(indices.map(index)), 0);
         for field in fields.iter_mut().chain(&mut indices) {
             field.first_bit = bits;
             bits += field.count * field.width;
@@ -176,7 +179,7 @@ impl Layout {
         let group = if let Mode::I8 { group } = signature.mode() { group } else { MAX_RUN };
         Self {
             signature: signature.clone(),
-            run: [numerics.grain(), group].into_iter().fold(MAX_RUN, gcd),
+            run: [numerics.finest_group(), group].into_iter().fold(MAX_RUN, gcd),
             field_words: bits.div_ceil(32),
             levels,
             record,
@@ -209,8 +212,11 @@ impl Layout {
     }
 
     /// The codebooks whose indices are stored in place of codes.
-    pub fn books(&self) -> &[Book] {
-        &self.numerics().books[..self.indices.len()]
+    pub fn codebooks(&self) -> &[Codebook] {
+        match &self.numerics().decoding {
+            Decoding::Stored => &[],
+            Decoding::Codebooks(codebooks) => &codebooks[..self.indices.len()],
+        }
     }
 
     /// The format of weights that are plain floats.

@@ -3,8 +3,8 @@
 //! Their kernels all compute, for each run of weights in which only the code changes,
 //! `acc += scale * (dot(level, x) - zero * sum(x)) + offset * sum(x)`.
 
-pub mod books;
 pub mod bound;
+pub mod codebooks;
 pub mod cuda;
 pub mod layout;
 pub mod levels;

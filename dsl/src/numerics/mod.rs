@@ -1,11 +1,13 @@
 //! The form that every scheme lowers to: `w = scale * (map(code) - zero) + offset`.
 
-mod book;
+pub mod codebook;
+mod decoding;
 mod text;
 
 use crate::gcd;
 use crate::matrix::Matrix;
-pub use book::Book;
+pub use codebook::Codebook;
+pub use decoding::{Decoding, Index};
 
 /// The longest block, in weights.
 pub const MAX_BLOCK: usize = 4096;
@@ -22,8 +24,8 @@ pub struct Numerics {
     pub code_bits: u32,
     /// The level of each code.
     pub map: Map,
-    /// The codebooks that the codes are put together from. Without any, codes are stored.
-    pub books: Vec<Book>,
+    /// How packed weights yield their codes.
+    pub decoding: Decoding,
     /// Subtracted from the level. A constant zero is part of the map instead.
     pub zero: Option<Small>,
     /// In place of an integer zero. The scale then has no small integer.
@@ -114,9 +116,9 @@ pub enum FloatFormat {
 impl Numerics {
     /// `scale * map(code)`, and nothing else.
     pub fn new(block: usize, code_bits: u32, map: Map, scale: Factor) -> Self {
-        let (books, gain, repeats) = (Vec::new(), Gain::One, false);
+        let (decoding, gain, repeats) = (Decoding::Stored, Gain::One, false);
         let (zero, float_zero, offset) = (None, None, None);
-        Self { block, code_bits, map, books, zero, float_zero, scale, gain, offset, repeats }
+        Self { block, code_bits, map, decoding, zero, float_zero, scale, gain, offset, repeats }
     }
 
     /// With the levels and the gain of `matrix` filled in, as decoding needs them.
@@ -133,7 +135,7 @@ impl Numerics {
 
     /// The same weights, with codes stored in place of codebook indices.
     pub fn wide(&self) -> Self {
-        Self { books: Vec::new(), ..self.clone() }
+        Self { decoding: Decoding::Stored, ..self.clone() }
     }
 
     /// The scale's float, the float zero and the offset's float, where it has them.
@@ -156,8 +158,8 @@ impl Numerics {
         self.factors().filter_map(|factor| factor.small).chain(self.zero)
     }
 
-    /// The longest run of weights in which only the code changes.
-    pub fn grain(&self) -> usize {
+    /// How many consecutive weights share their scale, their zero and their offset.
+    pub fn finest_group(&self) -> usize {
         self.groups().fold(self.block, gcd)
     }
 
@@ -195,13 +197,14 @@ impl Numerics {
             return require(holds && *self == plain, "plain floats have nothing but a unit scale");
         }
         require((1..=8).contains(&self.code_bits), "codes have 1 to 8 bits")?;
-        Book::validate(self)?;
+        self.decoding.validate(self)?;
         require(
             self.float_zero.is_none() || self.zero.is_none() && self.scale.small.is_none(),
             "a float zero has no integers beside it",
         )?;
         require(
-            !self.repeats || self.books.is_empty() && self.groups().all(|len| len == self.block),
+            !self.repeats
+                || self.decoding.is_stored() && self.groups().all(|len| len == self.block),
             "where blocks share their group values, each group is a whole block, and has no codebook",
         )?;
         let mut formats = self.floats().into_iter().flatten().map(|float| float.format);

@@ -4,7 +4,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use super::{Book, Factor, Float, FloatFormat, Gain, Map, Numerics, Small};
+use super::{Decoding, Factor, Float, FloatFormat, Gain, Map, Numerics, Small};
 
 impl Display for Numerics {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -34,17 +34,7 @@ impl Display for Numerics {
         if self.repeats {
             write!(f, " repeats")?;
         }
-        self.books.iter().try_for_each(|book| write!(f, " book={book}"))
-    }
-}
-
-/// `dimension:index_bits:width:entries`, with one hexadecimal digit for an entry, or two if it
-/// has over four bits.
-impl Display for Book {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}:{}:{}:", self.dimension, self.index_bits, self.width)?;
-        let digits = self.width.div_ceil(4) as usize;
-        self.entries.iter().try_for_each(|entry| write!(f, "{entry:0digits$x}"))
+        write!(f, "{}", self.decoding)
     }
 }
 
@@ -86,7 +76,6 @@ fn parse(text: &str) -> Option<Numerics> {
     let part =
         |key: &str| text.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('='));
     let map = part("map")?;
-    let books = text.split(' ').filter_map(|word| word.strip_prefix("book="));
     Some(Numerics {
         block: part("block")?.parse().ok()?,
         code_bits: part("bits")?.parse().ok()?,
@@ -98,7 +87,7 @@ fn parse(text: &str) -> Option<Numerics> {
             ("plain", name) => Map::Plain(format(name)?),
             _ => return None,
         },
-        books: books.map(book).collect::<Option<_>>()?,
+        decoding: Decoding::parse(text)?,
         float_zero: optional(part("float_zero"), float)?,
         gain: match part("gain") {
             None => Gain::One,
@@ -134,16 +123,6 @@ fn float(text: &str) -> Option<Float> {
 fn format(name: &str) -> Option<FloatFormat> {
     use FloatFormat::{Bf16, E4m3, F16, F32, Given};
     [F16, Bf16, F32, E4m3, Given].into_iter().find(|format| format.name() == name)
-}
-
-fn book(text: &str) -> Option<Book> {
-    let mut parts = text.splitn(4, ':');
-    let dimension = parts.next()?.parse().ok()?;
-    let (index_bits, width): (u32, u32) =
-        (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
-    let entry = |digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 16).ok();
-    let entries = parts.next()?.as_bytes().chunks(if width > 4 { 2 } else { 1 }).map(entry);
-    Some(Book { dimension, index_bits, width, entries: entries.collect::<Option<_>>()? })
 }
 
 fn small(text: &str) -> Option<Small> {

@@ -1,15 +1,15 @@
 //! How codebooks are stored. A look-up is the dearest part of decoding, so there are as few as
-//! the size allows: a book that its index would not shorten, such as one of signs, is stored as
-//! plain bits, and a book that only adds the same to a whole row of its neighbour joins that one.
+//! the size allows: a codebook that its index would not shorten, such as one of signs, is stored as
+//! plain bits, and a codebook that only adds the same to a whole row of its neighbour joins that one.
 
 use std::ops::Range;
 
 use super::field::{Coding, Field, Fields};
 use super::piece::{Piece, Source, place_codes};
-use crate::numerics::{Book, Numerics, QUAD};
+use crate::numerics::{Codebook, Decoding, Numerics, QUAD, codebook};
 use crate::record::{Part, RecordLayout};
 
-/// The widest index of joined books. Its table fills half of a first-level cache.
+/// The widest index of joined codebooks. Its table fills half of a first-level cache.
 const MAX_INDEX_BITS: u32 = 12;
 
 /// Codebooks that are stored as one index.
@@ -30,33 +30,36 @@ pub struct Lookup {
 /// Neighbouring bits of the codes that are stored in the same way.
 pub(super) struct Bits {
     pub in_code: Range<u32>,
-    /// The books that are looked up for them; none if they are stored as they are.
-    pub books: Range<usize>,
+    /// The codebooks that are looked up for them; none if they are stored as they are.
+    pub codebooks: Range<usize>,
 }
 
 /// Cuts the codes of `numerics` up, from the lowest bit.
 pub(super) fn divide_codes(numerics: &Numerics) -> Vec<Bits> {
-    let books = &numerics.books;
-    if books.is_empty() {
-        return vec![Bits { in_code: 0..numerics.code_bits, books: 0..0 }];
+    match &numerics.decoding {
+        Decoding::Stored => vec![Bits { in_code: 0..numerics.code_bits, codebooks: 0..0 }],
+        Decoding::Codebooks(codebooks) => divide_codebooks(codebooks),
     }
+}
+
+fn divide_codebooks(codebooks: &[Codebook]) -> Vec<Bits> {
     let (mut all, mut code_bit) = (Vec::<Bits>::new(), 0);
-    for (index, book) in books.iter().enumerate() {
-        let stored_bits: u32 = field_widths(book.index_bits).sum();
-        let is_plain = book.width * book.dimension as u32 <= stored_bits;
-        let end = code_bit + book.width;
+    for (index, codebook) in codebooks.iter().enumerate() {
+        let stored_bits: u32 = field_widths(codebook.index_bits).sum();
+        let is_plain = codebook.width * codebook.dimension as u32 <= stored_bits;
+        let end = code_bit + codebook.width;
         match all.last_mut() {
-            Some(last) if is_plain && last.books.is_empty() => last.in_code.end = end,
+            Some(last) if is_plain && last.codebooks.is_empty() => last.in_code.end = end,
             Some(last)
                 if !is_plain
-                    && !last.books.is_empty()
-                    && join(&books[last.books.start..=index]) =>
+                    && !last.codebooks.is_empty()
+                    && join(&codebooks[last.codebooks.start..=index]) =>
             {
-                (last.in_code.end, last.books.end) = (end, index + 1);
+                (last.in_code.end, last.codebooks.end) = (end, index + 1);
             }
             _ => {
-                let books = index..index + usize::from(!is_plain);
-                all.push(Bits { in_code: code_bit..end, books });
+                let codebooks = index..index + usize::from(!is_plain);
+                all.push(Bits { in_code: code_bit..end, codebooks });
             }
         }
         code_bit = end;
@@ -64,18 +67,18 @@ pub(super) fn divide_codes(numerics: &Numerics) -> Vec<Bits> {
     all
 }
 
-/// Whether one index can serve all of `books`, at no more than a bit for 8 weights.
-fn join(books: &[Book]) -> bool {
-    let dimension = books.iter().map(|book| book.dimension).min().unwrap_or(QUAD);
-    let nests = |book: &Book| {
+/// Whether one index can serve all of `codebooks`, at no more than a bit for 8 weights.
+fn join(codebooks: &[Codebook]) -> bool {
+    let dimension = codebooks.iter().map(|codebook| codebook.dimension).min().unwrap_or(QUAD);
+    let nests = |codebook: &Codebook| {
         let is_uniform = |row: &[u8]| row.iter().all(|entry| *entry == row[0]);
-        book.dimension == dimension
-            || book.dimension.is_multiple_of(dimension)
-                && 8 * book.index_bits as usize <= dimension
-                && book.entries.chunks(book.dimension).all(is_uniform)
+        codebook.dimension == dimension
+            || codebook.dimension.is_multiple_of(dimension)
+                && 8 * codebook.index_bits as usize <= dimension
+                && codebook.entries.chunks(codebook.dimension).all(is_uniform)
     };
-    books.iter().map(|book| book.index_bits).sum::<u32>() <= MAX_INDEX_BITS
-        && books.iter().all(nests)
+    codebooks.iter().map(|codebook| codebook.index_bits).sum::<u32>() <= MAX_INDEX_BITS
+        && codebooks.iter().all(nests)
 }
 
 /// The widths of the fields that hold an index.
@@ -92,13 +95,13 @@ impl Lookup {
         fields: &mut Fields,
         words: &mut usize,
     ) -> Self {
-        let books = &record.numerics().books[bits.books.clone()];
-        let dimension = books.iter().map(|book| book.dimension).min().unwrap_or(QUAD);
+        let codebooks = &record.numerics().decoding.codebooks()[bits.codebooks.clone()];
+        let dimension = codebooks.iter().map(|codebook| codebook.dimension).min().unwrap_or(QUAD);
         let mut index_bits = 0;
         let mut sources = Vec::new();
-        for (book, &part) in books.iter().zip(&record.books[bits.books.clone()]) {
+        for (codebook, &part) in codebooks.iter().zip(&record.indices[bits.codebooks.clone()]) {
             sources.push((part, index_bits));
-            index_bits += book.index_bits;
+            index_bits += codebook.index_bits;
         }
         let mut field = |width: u32| {
             let part = Part { first: *words, group: dimension };
@@ -119,7 +122,7 @@ impl Lookup {
         for (quad, pieces) in quads.iter().enumerate() {
             for piece in pieces {
                 for (index, word) in (0..).zip(&mut tables[piece.line()]) {
-                    *word |= piece.store(entries(books, index, quad) << bits.in_code.start);
+                    *word |= piece.store(entries(codebooks, index, quad) << bits.in_code.start);
                 }
             }
         }
@@ -137,12 +140,11 @@ impl Lookup {
 }
 
 /// One quad of the entries that a joined `index` stands for.
-fn entries(books: &[Book], mut index: u32, quad: usize) -> u32 {
-    let (mut codes, mut code_bit) = (0, 0);
-    for book in books {
-        let row = book.row(index & ((1 << book.index_bits) - 1));
-        codes |= u32::from_le_bytes(row.as_chunks().0[quad]) << code_bit;
-        (index, code_bit) = (index >> book.index_bits, code_bit + book.width);
-    }
-    codes
+fn entries(codebooks: &[Codebook], mut index: u32, quad: usize) -> u32 {
+    let indices = codebooks.iter().map(|codebook| {
+        let own = index & ((1 << codebook.index_bits) - 1);
+        index >>= codebook.index_bits;
+        own
+    });
+    codebook::quad(codebooks, QUAD * quad, indices)
 }

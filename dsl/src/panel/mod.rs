@@ -93,7 +93,7 @@ impl PanelLayout {
             factor(offset, parts, offset_format, if in_pairs { 2 } else { 1 })
         });
         let (stored, indexed): (Vec<_>, Vec<_>) =
-            code_bits.into_iter().partition(|bits| bits.books.is_empty());
+            code_bits.into_iter().partition(|bits| bits.codebooks.is_empty());
         let mut words = record.words;
         let lookups: Vec<Lookup> = indexed
             .iter()

@@ -2,11 +2,11 @@
 //!
 //! `value` spells them `TABLE[field][place]`. Each such look-up becomes a code of its own, in a
 //! byte past the end of the block, so that the later stages see nothing but bits. So does the
-//! entry of a vector codebook, which `books` takes further.
+//! entry of a vector codebook, which `codebooks` takes further.
 
 use std::collections::HashSet;
 
-use super::books;
+use super::codebooks;
 use super::errors::bail;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Formula, Kind, Origin};
@@ -75,7 +75,7 @@ pub(super) fn expand(
     }
     let mut value = Formula { variables: value.variables.clone(), body };
     if !expanded.iter().all(Digits::has_every_combination) {
-        books::absorb_shifts(scope, block, &mut value, &mut expanded)?;
+        codebooks::absorb_shifts(scope, block, &mut value, &mut expanded)?;
     }
     Ok((value, expanded))
 }

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use super::books::Stored;
+use super::codebooks::Stored;
 use super::digits;
 use super::errors::bail;
 use super::evaluate::Evaluator;
 use super::expr::{Expr, Kind, Op};
 use super::form::{Form, Product};
-use super::knobs::knobs;
 use super::levels::Levels;
+use super::parameters::parameters;
 use super::scope::{Bit, Element, Scope};
 use super::specialize::Context;
 use super::types::Number;
-use crate::encoding::{Codebook, Digits, Encoding, Move, Shared, Table, Term};
+use crate::encoding::{CodeWriter, CodebookWriter, Digits, Encoding, Move, Shared, Table, Term};
 use crate::formula::Evaluate;
 use crate::numerics::{Numerics, QUAD};
 
@@ -45,11 +45,12 @@ impl Blank {
     }
 }
 
-/// Where the bits of the codes go.
+/// What a block holds of its codes.
+#[derive(Clone, Copy)]
 pub(super) enum Codes<'a> {
-    /// Into the block, or into these digits.
-    Stored(&'a [digits::Digits]),
-    Books(&'a [Stored]),
+    Stored,
+    Digits(&'a [digits::Digits]),
+    Codebooks(&'a [Stored]),
 }
 
 /// `conditions` are those of `write_if` that are about groups.
@@ -71,23 +72,27 @@ pub(super) fn encode(
     conditions.iter().try_for_each(|condition| restrict(&mut factors, condition))?;
 
     let mut blank = Blank(vec![0; scope.expanded_bytes().div_ceil(4)]);
-    let (knobs, values) = knobs(context, &factors, &mut blank)?;
-    let (mut codes, mut digits, mut map, mut books) = Default::default();
-    match source {
-        Codes::Stored(all) => {
-            codes = (0..context.block / QUAD).map(|quad| blank.moves(&levels.quad(quad))).collect();
-            digits = all.iter().map(|digits| invert(scope, digits, &mut blank)).collect();
+    let (parameters, values) = parameters(context, &factors, &mut blank)?;
+    let quads = |blank: &mut Blank| {
+        (0..context.block / QUAD).map(|quad| blank.moves(&levels.quad(quad))).collect()
+    };
+    let (codes, writer) = match source {
+        Codes::Stored => (quads(&mut blank), CodeWriter::Stored),
+        Codes::Digits(all) => {
+            let codes = quads(&mut blank);
+            let digits = all.iter().map(|digits| invert(scope, digits, &mut blank));
+            (codes, CodeWriter::Digits(digits.collect()))
         }
-        Codes::Books(all) => {
+        Codes::Codebooks(all) => {
             blank.0.truncate(scope.block_bytes.div_ceil(4));
-            let codebook = |Stored { book, indices }: &Stored| Codebook {
-                book: book.clone(),
+            let writer = |Stored { codebook, indices }: &Stored| CodebookWriter {
+                codebook: codebook.clone(),
                 indices: indices.iter().map(|bits| blank.moves(bits)).collect(),
             };
-            books = all.iter().map(codebook).collect();
-            map = (0..1 << numerics.code_bits).map(|code| numerics.level(code)).collect();
+            let levels = (0..1 << numerics.code_bits).map(|code| numerics.level(code)).collect();
+            (Vec::new(), CodeWriter::Codebooks(all.iter().map(writer).collect(), levels))
         }
-    }
+    };
     let writable = levels.writable.iter().map(|&code| (numerics.level(code.into()), code.into()));
     Ok(Encoding {
         block: context.block,
@@ -96,14 +101,12 @@ pub(super) fn encode(
         blank: blank.0,
         levels: Table::new(writable),
         codes,
-        map,
-        books,
+        writer,
         values,
-        knobs,
+        parameters,
         scale,
         zero,
         offset,
-        digits,
     })
 }
 
@@ -132,13 +135,13 @@ fn term(context: &Context, product: &Product, factors: &mut Vec<Expr>) -> syn::R
             None => own.push(factor),
         }
     }
-    let knobs = own.into_iter().map(|factor| {
+    let parameters = own.into_iter().map(|factor| {
         factors.iter().position(|known| *known == factor).unwrap_or_else(|| {
             factors.push(factor);
             factors.len() - 1
         })
     });
-    Ok(Term { constant, knobs: knobs.collect() })
+    Ok(Term { constant, parameters: parameters.collect() })
 }
 
 /// Makes the factor that `condition` is about infinite wherever it fails, which is never chosen.

@@ -1,6 +1,6 @@
 //! From `value` to numerics, the reader that fills their record, and the encoding.
 
-use super::books::{self, Stored};
+use super::codebooks::{self, Stored};
 use super::digits::Digits;
 use super::encode::{Codes, encode};
 use super::errors::bail;
@@ -9,7 +9,9 @@ use super::expr::{Expr, Formula, Op};
 use super::factor::LoweredFactor;
 use super::form::Form;
 use super::levels::Levels;
-use super::reader::{Batch, BookReader, Calculation, Expansion, Gather, Reader, Word};
+use super::reader::{
+    Batch, Calculation, CodeReader, CodebookReader, Expansion, Gather, Reader, Word,
+};
 use super::scope::Scope;
 use super::series::Series;
 use super::specialize::Context;
@@ -17,7 +19,7 @@ use super::types::{Number, power_of_two};
 use crate::encoding::Encoding;
 use crate::formula::Evaluate;
 use crate::formula::form::Parts;
-use crate::numerics::{Float, Map, Numerics, QUAD};
+use crate::numerics::{Decoding, Float, Map, Numerics, QUAD};
 use crate::record::RecordLayout;
 
 /// `value` is `written` with codes in the place of its `digits`.
@@ -60,27 +62,37 @@ pub(super) fn lower(
         offset: offset.as_ref().map(|offset| offset.factor),
         ..Numerics::new(block, levels.values.len().ilog2(), map, scale.factor)
     };
-    let books = books::of(context, &levels, digits, numerics.grain())?;
-    if let (Some(condition), [_, ..]) = (on_codes.first(), &books[..]) {
+    let codebooks = codebooks::of(context, &levels, digits, numerics.finest_group())?;
+    if let (Some(condition), [_, ..]) = (on_codes.first(), &codebooks[..]) {
         bail!(condition.origin, "a codebook's rows are written whole, so no code can be ruled out");
     }
-    numerics.books = books.iter().map(|stored| stored.book.clone()).collect();
+    let codes = match (digits, &codebooks[..]) {
+        ([], _) => Codes::Stored,
+        (digits, []) => Codes::Digits(digits),
+        (_, codebooks) => {
+            let tables = codebooks.iter().map(|stored| stored.codebook.clone());
+            numerics.decoding = Decoding::Codebooks(tables.collect());
+            Codes::Codebooks(codebooks)
+        }
+    };
     numerics.validate().map_err(|rule| syn::Error::new_spanned(&value.body.origin, rule))?;
     let shared = digits.iter().flat_map(|digits| &digits.shared);
     users.extend(shared.map(|&(element, _)| (element, (0, false))));
     Context { value: written, ..*context }.check_coverage(&users)?;
 
     let layout = RecordLayout::new(&numerics);
-    let words = layout.books.first().map_or(layout.words, |indices| indices.first);
+    let words = layout.indices.first().map_or(layout.words, |indices| indices.first);
     let mut reader = Reader::new(scope.block_bytes, words, Vec::new());
-    let codes = if books.is_empty() {
-        reader.batches.push(code_batch(scope, &levels));
-        reader.expansions = digits.iter().map(|digits| expansion(context, digits)).collect();
-        Codes::Stored(digits)
-    } else {
-        reader.books = book_readers(scope, &books, &layout);
-        Codes::Books(&books)
+    reader.codes = match codes {
+        Codes::Stored => CodeReader::Stored,
+        Codes::Digits(all) => {
+            CodeReader::Digits(all.iter().map(|it| expansion(context, it)).collect())
+        }
+        Codes::Codebooks(all) => CodeReader::Codebooks(codebook_readers(scope, all, &layout)),
     };
+    if numerics.decoding.is_stored() {
+        reader.batches.push(code_batch(scope, &levels));
+    }
     if let Some((zero, part)) = zero.zip(layout.zero.or(layout.float_zero)) {
         reader.batches.extend(zero.into_batches(context, part.first));
     }
@@ -98,16 +110,20 @@ fn expansion(context: &Context, digits: &Digits) -> Expansion {
     Expansion { rows: digits.rows.clone(), shared, digits: digits.reads(context.block) }
 }
 
-fn book_readers(scope: &Scope, books: &[Stored], layout: &RecordLayout) -> Vec<BookReader> {
+fn codebook_readers(
+    scope: &Scope,
+    codebooks: &[Stored],
+    layout: &RecordLayout,
+) -> Vec<CodebookReader> {
     let (mut readers, mut code_bit) = (Vec::new(), 0);
-    for (Stored { book, indices }, part) in books.iter().zip(&layout.books) {
-        readers.push(BookReader {
+    for (Stored { codebook, indices }, part) in codebooks.iter().zip(&layout.indices) {
+        readers.push(CodebookReader {
             indices: indices.iter().map(|bits| Gather::new(bits, scope.block_bytes)).collect(),
             first_word: part.first,
-            dimension: book.dimension,
-            rows: book.entries.iter().map(|entry| entry << code_bit).collect(),
+            dimension: codebook.dimension,
+            rows: codebook.entries.iter().map(|entry| entry << code_bit).collect(),
         });
-        code_bit += book.width;
+        code_bit += codebook.width;
     }
     readers
 }

@@ -6,16 +6,16 @@
 //! | read the struct and its attributes | `layout`, `attributes` |
 //! | resolve names and types in formulas | `resolve`, into `expr` |
 //! | evaluate tables and `unpack` formulas | `tables`, `include`, `bitmap` |
-//! | give digits and codebook entries codes of their own | `digits`, `books` |
+//! | give digits and codebook entries codes of their own | `digits`, `codebooks` |
 //! | sort `value` into scale, level, zero and offset | `variation`, `form` |
 //! | turn those into numerics and a reader | `levels`, `series`, `range`, `factor`, `lower`; or `plain` |
-//! | and into what the quantizer may choose and write | `knobs`, `encode` |
+//! | and into what the quantizer may choose and write | `parameters`, `encode` |
 //! | compile the fields that are only written | `derived` |
 
 mod attributes;
 mod bitmap;
-mod books;
 mod borrowed;
+mod codebooks;
 mod derived;
 mod digits;
 mod encode;
@@ -26,10 +26,10 @@ mod factor;
 mod form;
 mod include;
 mod interpret;
-mod knobs;
 mod layout;
 mod levels;
 mod lower;
+mod parameters;
 pub mod picture;
 mod plain;
 mod range;

@@ -15,16 +15,24 @@ pub struct Reader {
     pub bytes: usize,
     /// The length of the record, without its codebook indices.
     pub words: usize,
-    /// What gives the codes, if no batch does.
-    pub books: Vec<BookReader>,
-    /// What is appended to the block before anything is gathered from it.
-    pub expansions: Vec<Expansion>,
+    /// What gives the codes.
+    pub codes: CodeReader,
     /// The words, sorted by how they are calculated.
     pub batches: Vec<Batch>,
 }
 
-/// Looks up one codebook. The codes are the OR of the rows of all books.
-pub struct BookReader {
+/// How a block yields its codes.
+pub enum CodeReader {
+    /// A batch gathers their bits.
+    Stored,
+    /// These append bytes to the block, from which a batch then gathers them.
+    Digits(Vec<Expansion>),
+    /// They are rows of these tables.
+    Codebooks(Vec<CodebookReader>),
+}
+
+/// Looks up one codebook. The codes are the OR of the rows of all codebooks.
+pub struct CodebookReader {
     /// The index of each run of weights.
     pub indices: Vec<Gather>,
     /// The word of the record that takes the first index, if there is room for them.
@@ -140,7 +148,7 @@ pub enum Arithmetic {
 
 impl Reader {
     pub(super) fn new(bytes: usize, words: usize, batches: Vec<Batch>) -> Self {
-        Self { bytes, words, books: Vec::new(), expansions: Vec::new(), batches }
+        Self { bytes, words, codes: CodeReader::Stored, batches }
     }
 }
 

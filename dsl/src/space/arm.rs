@@ -21,7 +21,7 @@ pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)
         (Mode::I8 { .. }, _) => (2, 2, 1024),
     };
     // Looking codes up costs so much that expanding pays at once.
-    let few = if signature.numerics().books.is_empty() { 2 * direct_rows } else { direct_rows };
+    let few = if signature.numerics().decoding.is_stored() { 2 * direct_rows } else { direct_rows };
     vec![
         (1, variant(1, false, 4096)),
         (2, variant(2, false, 4096)),

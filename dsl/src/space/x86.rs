@@ -17,10 +17,10 @@ pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)
     let (mode, all) = (signature.mode(), usize::MAX);
     // Plain floats have nothing to decode, and are expanded only to keep a slab in the cache.
     let is_plain = matches!(signature.numerics().map, Map::Plain(_));
-    let has_books = !signature.numerics().books.is_empty();
+    let has_codebooks = !signature.numerics().decoding.is_stored();
     // Expanding pays the sooner, the more that decoding costs.
     let few = match mode {
-        _ if has_books => 4,
+        _ if has_codebooks => 4,
         Mode::F32 => 8,
         _ => 24,
     };
@@ -40,7 +40,7 @@ pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)
             // `i8` and `i16` have integer sums beside the results.
             Mode::I16 { .. } => expanded(if isa == Isa::Avx2 { 4 } else { 6 }, 16, 512),
             // Codebooks are expanded for few rows too, which five would pad much.
-            Mode::I8 { .. } => expanded(if has_books { 4 } else { 5 }, 16, 1024),
+            Mode::I8 { .. } => expanded(if has_codebooks { 4 } else { 5 }, 16, 1024),
             Mode::Quantized => expanded(6, 16, 1024),
         };
         return with(few, direct(4, 16), most);

@@ -2,11 +2,11 @@
 //!
 //! | stage | module |
 //! |---|---|
-//! | work out what the formulas leave to choose | `knobs` |
+//! | work out what the formulas leave to choose | `parameters` |
 //! | find the weights that share those choices, and make them | `sets` |
 //! | write the bits where the reader would look for them | here |
 
-mod knobs;
+mod parameters;
 mod sets;
 
 use nibblesmith_dsl::panel::PANEL;
@@ -21,7 +21,7 @@ use super::value::Value;
 use crate::error::ensure;
 use crate::quantize::{Estimate, Loss, Range, check_importance, peak};
 use crate::{Error, Result, memory};
-use knobs::{Knobs, Roles};
+use parameters::{Parameters, Roles};
 use sets::Sets;
 
 /// A tensor may take this many bytes for each weight. Beyond that, a setting is absurd.
@@ -77,22 +77,24 @@ fn run(
 
     let mut estimate = Estimate::default();
     if !weights.is_empty() {
-        let knobs = Knobs::new(&mut bound, &roles, peak)?;
-        let range = knobs.range("the scheme")?;
+        let parameters = Parameters::new(&mut bound, &roles, peak)?;
+        let range = parameters.range("the scheme")?;
         if peak > range.limit() {
             range.check("the scheme", weights, k, 0)?;
         }
         let sets = Sets::new(&bound, &groups, &roles)?;
         let (codes, patterns) =
-            sets.quantize(&bound, &knobs, weights, importance, &mut estimate)?;
+            sets.quantize(&bound, &parameters, weights, importance, &mut estimate)?;
         memory::require(k, LOCATING_BYTES, SEARCH)?;
         let (columns, cells) = ((0..k as u32).collect::<Vec<_>>(), groups.representatives());
         let flip = form.flip();
         let code = |row: usize, column: usize| u32::from(codes[row * k + column]) ^ flip;
         write(&bound, form.code, &columns, code, &mut tensors)?;
-        for (role, knob) in knobs.shared.iter().enumerate() {
-            let Some((knob, read)) = knob.as_ref().zip(roles.shared[role]) else { continue };
-            let pattern = |row, cell| patterns[sets.of(row, cell)][role] ^ knob.flip;
+        for (role, parameter) in parameters.shared.iter().enumerate() {
+            let Some((parameter, read)) = parameter.as_ref().zip(roles.shared[role]) else {
+                continue;
+            };
+            let pattern = |row, cell| patterns[sets.of(row, cell)][role] ^ parameter.flip;
             write(&bound, read, &cells, pattern, &mut tensors)?;
         }
     }

@@ -7,7 +7,7 @@ use nibblesmith_dsl::encoding::{Encoding, Table, Values};
 use nibblesmith_dsl::numerics::QUAD;
 use nibblesmith_dsl::panel::PANEL;
 
-use super::knobs::{Knobs, Roles};
+use super::parameters::{Parameters, Roles};
 use super::{LOCATING_BYTES, SEARCH};
 use crate::quantize::{Estimate, Quantizer, Range};
 use crate::tensor::bound::Bound;
@@ -35,7 +35,7 @@ pub(super) struct Sets<'g> {
 /// Weights on their way to the search.
 struct Batch<'a> {
     name: &'a str,
-    knobs: &'a Knobs,
+    parameters: &'a Parameters,
     weights: &'a [f32],
     importance: Option<&'a [f32]>,
     /// The loss of those that have their codes.
@@ -83,7 +83,7 @@ impl<'g> Sets<'g> {
     pub fn quantize(
         &self,
         bound: &Bound,
-        knobs: &Knobs,
+        parameters: &Parameters,
         weights: &[f32],
         importance: Option<&[f32]>,
         estimate: &mut Estimate,
@@ -99,7 +99,7 @@ impl<'g> Sets<'g> {
         let sets = memory::try_collect(sets.map(Ok), SEARCH)?;
 
         let mut batch =
-            Batch { name: &bound.declaration.name, knobs, weights, importance, estimate };
+            Batch { name: &bound.declaration.name, parameters, weights, importance, estimate };
         let mut codes = memory::zeroed(weights.len(), SEARCH)?;
         let mut patterns = memory::collect(repeat_n([0; 3], self.set_of.len()), SEARCH)?;
         for alike in sets.chunk_by(|a, b| lengths[a[0]] == lengths[b[0]]) {
@@ -108,7 +108,7 @@ impl<'g> Sets<'g> {
                 let places = self.places(sets, length)?;
                 let chosen = match length > MAX_FITTED {
                     true => vec![batch.large(&places, &mut codes)?],
-                    false => batch.run(knobs.values(), &places, length, &mut codes)?,
+                    false => batch.run(parameters.values(), &places, length, &mut codes)?,
                 };
                 sets.iter().zip(chosen).for_each(|(set, chosen)| patterns[set[0]] = chosen);
             }
@@ -139,9 +139,11 @@ fn join(parents: &mut [usize], a: usize, b: usize) {
     parents[a.max(b)] = a.min(b);
 }
 
-impl Knobs {
+impl Parameters {
     fn values(&self) -> [Option<Values>; 3] {
-        self.shared.each_ref().map(|knob| knob.as_ref().map(|knob| knob.values.clone()))
+        self.shared
+            .each_ref()
+            .map(|parameter| parameter.as_ref().map(|parameter| parameter.values.clone()))
     }
 
     /// The weights that the scheme `name` can hold with these settings.
@@ -184,7 +186,7 @@ impl Batch<'_> {
         let importance = self.importance.map(|_| &importance[..]);
         // An encoding has a list of moves for each four weights, and the search copies it.
         memory::require(padded, 64, SEARCH)?;
-        let encoding = self.knobs.encoding(values, padded);
+        let encoding = self.parameters.encoding(values, padded);
         let (block_bytes, quantizer) = (encoding.block_bytes, Quantizer::of(self.name, encoding)?);
         let (bytes, estimate) =
             quantizer.saturate_with_estimate(&weights, [1, count], importance)?;
@@ -208,9 +210,9 @@ impl Batch<'_> {
         let sample = memory::try_collect(extremes.chain(sample).copied().map(Ok), SEARCH)?;
         // The sample is rounded again below, and must count only once.
         let mut trial = Batch { estimate: &mut Estimate::default(), ..*self };
-        let patterns = trial.run(self.knobs.values(), &sample, sample.len(), codes)?[0];
+        let patterns = trial.run(self.parameters.values(), &sample, sample.len(), codes)?[0];
 
-        let mut fixed = self.knobs.values();
+        let mut fixed = self.parameters.values();
         for (values, pattern) in fixed.iter_mut().zip(patterns) {
             let Some(values) = values else { continue };
             let value = match values {

@@ -1,7 +1,7 @@
 //! CUDA. Only the reading of weights is a template: the kernels take the rest as constants, so
 //! that one text serves every variant.
 
-use nibblesmith_dsl::gpu::books;
+use nibblesmith_dsl::gpu::codebooks;
 use nibblesmith_dsl::gpu::cuda::{has_runs, unabsorbed_bias};
 use nibblesmith_dsl::gpu::layout::Layout;
 
@@ -15,7 +15,7 @@ macro_rules! file {
 }
 
 context! {
-    struct Format { weights: Weights, unabsorbed_bias: i32, has_runs: bool, book_table: Vec<String> }
+    struct Format { weights: Weights, unabsorbed_bias: i32, has_runs: bool, codebook_table: Vec<String> }
 }
 
 pub(super) fn body(layout: &Layout) -> String {
@@ -23,7 +23,7 @@ pub(super) fn body(layout: &Layout) -> String {
         weights: weights::describe(layout),
         unabsorbed_bias: unabsorbed_bias(layout),
         has_runs: has_runs(layout),
-        book_table: weights::lines(&books::table(layout).0),
+        codebook_table: weights::lines(&codebooks::table(layout).0),
     };
     [
         file!("ptx.cuh"),

@@ -1,6 +1,6 @@
 //! How to read a chunk, as expressions that are both CUDA and WGSL.
 
-use nibblesmith_dsl::gpu::books::{self, Shelf};
+use nibblesmith_dsl::gpu::codebooks::{self, Shelf};
 use nibblesmith_dsl::gpu::layout::{self, Encoding, Layout, SLOT};
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::numerics::{self, Gain, QUAD};
@@ -28,7 +28,7 @@ context! {
         /// For each slot, four codes from the array `words`, with stray bits above each.
         slots: Vec<String>,
         fields: Vec<Field>,
-        books: Vec<Book>,
+        codebooks: Vec<Codebook>,
         /// Products of the fields' functions, each of which takes `(row, start, i)`, and of `gain`.
         scale: String,
         offset: Option<String>,
@@ -53,7 +53,7 @@ context! {
         bit: String,
     }
 
-    struct Book {
+    struct Codebook {
         index: Field,
         /// The quads of a row, and which of them weight `i` is in.
         quads: usize,
@@ -90,18 +90,18 @@ pub(super) fn describe(layout: &Layout) -> Weights {
         Table::Given => (Vec::new(), vec!["GIVEN_LEVELS".into()]),
     };
     let slots = if layout.plain().is_none() { layout.chunk / SLOT } else { 0 };
-    let books = layout.books().iter().zip(&layout.indices).zip(books::table(layout).1);
-    let describe_book = |((book, index), shelf): ((&numerics::Book, _), _)| {
-        let (Shelf { first, pitch, code_bit }, length) = (shelf, book.dimension);
+    let codebooks = layout.codebooks().iter().zip(&layout.indices).zip(codebooks::table(layout).1);
+    let describe_codebook = |((codebook, index), shelf): ((&numerics::Codebook, _), _)| {
+        let (Shelf { first, pitch, code_bit }, length) = (shelf, codebook.dimension);
         let weight = if layout.chunk.is_multiple_of(length) { "i" } else { "(start + i)" };
-        Book {
+        Codebook {
             index: describe_field(layout, index),
             quads: length / QUAD,
             quad: format!("{weight} % {length}u / 4u"),
             first,
             per_word: 8 / pitch,
             pitch,
-            mask: low_bits(book.width as usize),
+            mask: low_bits(codebook.width as usize),
             code_bit,
         }
     };
@@ -119,7 +119,7 @@ pub(super) fn describe(layout: &Layout) -> Weights {
         code_mask: low_bits(numerics.code_bits.min(8) as usize),
         slots: (0..slots).map(|slot| slot_codes(layout, slot)).collect(),
         fields: layout.fields.iter().map(|field| describe_field(layout, field)).collect(),
-        books: books.map(describe_book).collect(),
+        codebooks: codebooks.map(describe_codebook).collect(),
         scale: product(&[value("scale_float"), gain, value("scale_small")])
             .unwrap_or("1.0f".into()),
         offset: product(&[value("offset_float"), value("offset_small")]),
@@ -134,8 +134,8 @@ pub(super) fn describe(layout: &Layout) -> Weights {
 /// The signature, without the entries of its codebooks.
 fn title(layout: &Layout) -> String {
     let numerics = layout.numerics().wide();
-    let books = if layout.books().is_empty() { "" } else { ", from codebooks" };
-    format!("{numerics} activations={}{books}", layout.signature.mode())
+    let codebooks = if layout.codebooks().is_empty() { "" } else { ", from codebooks" };
+    format!("{numerics} activations={}{codebooks}", layout.signature.mode())
 }
 
 fn slot_codes(layout: &Layout, slot: usize) -> String {

@@ -1,7 +1,7 @@
 //! WGSL. Its compilers guard loops and clamp indices, so a tile's inner loops are unrolled here,
 //! and each tile has a body of its own. A plan joins that with the bodies that all tiles share.
 
-use nibblesmith_dsl::gpu::books;
+use nibblesmith_dsl::gpu::codebooks;
 use nibblesmith_dsl::gpu::layout::{Layout, SLOT, VECTOR_BYTES};
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::{self, Matvec, Tile, Tiled};
@@ -111,7 +111,7 @@ fn format(layout: &Layout) -> String {
         weights: weights::describe(layout),
         table: weights::lines(&table),
         given_levels: levels.table == Table::Given,
-        header_vectors: books::header(layout).len() / VECTOR_BYTES,
+        header_vectors: codebooks::header(layout).len() / VECTOR_BYTES,
         lowest_level: levels.bias - i32::from(levels.flip),
     };
     indent(&render("wgsl/weights", &format))

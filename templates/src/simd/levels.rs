@@ -59,7 +59,7 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> 
         levels,
         levels_given: numerics.map == Map::Given,
         mini,
-        run_quads: gcd(numerics.grain(), layout.step) / QUAD,
+        run_quads: gcd(numerics.finest_group(), layout.step) / QUAD,
     }
 }
 

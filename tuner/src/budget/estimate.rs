@@ -32,7 +32,7 @@ pub fn costs(case: &Case, weight_mib: u64, has_rustc: bool) -> Costs {
     let reading_ns = match &case.tensor {
         None => 0.0,
         Some(tensor) if tensor.scheme.is_none() => 2.0,
-        Some(_) if numerics.books.is_empty() => 20.0,
+        Some(_) if numerics.decoding.is_stored() => 20.0,
         Some(_) => 300.0,
     };
     let weights = case.shape.n as f64 * case.shape.k as f64;

@@ -38,8 +38,8 @@ pub fn describe(numerics: &Numerics) -> Vec<(&'static str, String)> {
         ("weight", format!("scale * {level}{offset}")),
         ("level", format!("{}, by a code of {} bits", levels(numerics), numerics.code_bits)),
     ];
-    lines.extend(numerics.books.iter().map(|book| {
-        let (rows, weights, width) = (1 << book.index_bits, book.dimension, book.width);
+    lines.extend(numerics.decoding.codebooks().iter().map(|codebook| {
+        let (rows, weights, width) = (1 << codebook.index_bits, codebook.dimension, codebook.width);
         (
             "codebook",
             format!("{rows} rows, each with {width} of the code's bits for {weights} weights"),

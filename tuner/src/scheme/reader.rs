@@ -3,27 +3,17 @@
 use nibblesmith_dsl::numerics::QUAD;
 use nibblesmith_dsl::record::Words;
 use nibblesmith_dsl::scheme::reader::{
-    Arithmetic, Calculation, Expansion, Gather, LOAD_BYTES, Move, Number, Reader,
+    Arithmetic, Calculation, CodeReader, CodebookReader, Expansion, Gather, LOAD_BYTES, Move,
+    Number, Reader,
 };
 
 /// Does what the derive's `Scheme::read` does, into a whole record.
 pub fn read(reader: &Reader, block: &[u8], lane: usize, words: &mut [Words]) {
     let mut bytes = block.to_vec();
-    for (place, book) in reader.books.iter().enumerate() {
-        for (run, index) in book.indices.iter().map(|index| gather(index, block)).enumerate() {
-            words[book.first_word + run][lane] = index;
-            let row = &book.rows[index as usize * book.dimension..][..book.dimension];
-            for (word, quad) in
-                words[run * book.dimension / QUAD..].iter_mut().zip(row.as_chunks().0)
-            {
-                word[lane] = u32::from_le_bytes(*quad) | if place == 0 { 0 } else { word[lane] };
-            }
-        }
-    }
-    for Expansion { rows, shared, digits } in &reader.expansions {
-        let digit =
-            |&(field, place): &(usize, usize)| rows[gather(&shared[field], block) as usize][place];
-        bytes.extend(digits.iter().map(digit));
+    match &reader.codes {
+        CodeReader::Stored => {}
+        CodeReader::Digits(all) => bytes.extend(all.iter().flat_map(|it| digits(it, block))),
+        CodeReader::Codebooks(all) => look_up(all, block, lane, words),
     }
     for batch in &reader.batches {
         for word in &batch.words {
@@ -32,6 +22,27 @@ pub fn read(reader: &Reader, block: &[u8], lane: usize, words: &mut [Words]) {
                 Number::Integer(value) => value as u32,
                 Number::Float(value) => value.to_bits(),
             };
+        }
+    }
+}
+
+fn digits(Expansion { rows, shared, digits }: &Expansion, block: &[u8]) -> Vec<u8> {
+    digits
+        .iter()
+        .map(|&(field, place)| rows[gather(&shared[field], block) as usize][place])
+        .collect()
+}
+
+fn look_up(codebooks: &[CodebookReader], block: &[u8], lane: usize, words: &mut [Words]) {
+    for (place, codebook) in codebooks.iter().enumerate() {
+        for (run, index) in codebook.indices.iter().map(|index| gather(index, block)).enumerate() {
+            words[codebook.first_word + run][lane] = index;
+            let row = &codebook.rows[index as usize * codebook.dimension..][..codebook.dimension];
+            for (word, quad) in
+                words[run * codebook.dimension / QUAD..].iter_mut().zip(row.as_chunks().0)
+            {
+                word[lane] = u32::from_le_bytes(*quad) | if place == 0 { 0 } else { word[lane] };
+            }
         }
     }
 }

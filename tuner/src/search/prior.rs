@@ -47,9 +47,9 @@ fn cost(signature: &Signature, shape: Shape, variant: CpuVariant, l1_bytes: f64)
     let is_float = signature.mode() == Mode::F32;
     let table = count(!matches!(numerics.map, Map::Linear(_) | Map::Plain(_)));
     let cutting = if 8 % numerics.code_bits == 0 { 1.5 } else { 3.0 };
-    let look_ups = 4.0 * numerics.books.len() as f64;
+    let look_ups = 4.0 * numerics.decoding.codebooks().len() as f64;
     let unpack = parts * (cutting + table + 2.0 * count(is_float)) + look_ups;
-    let fold = count(!is_float) * FOLD * (QUAD as f64 / numerics.grain() as f64);
+    let fold = count(!is_float) * FOLD * (QUAD as f64 / numerics.finest_group() as f64);
 
     // The sums, a row of weights, a broadcast and a product, then what scaling and unpacking keep.
     let kept = count(numerics.scale.small.is_some()) + count(!expanded) * (1.0 + table);

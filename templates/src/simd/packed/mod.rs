@@ -231,7 +231,7 @@ fn cells(name: &str, field: panel::Field) -> Cells {
 }
 
 fn lookup_name(index: usize) -> String {
-    format!("book_{index}")
+    format!("codebook_{index}")
 }
 
 fn index_cells(index: usize, lookup: &panel::Lookup) -> Vec<Cells> {

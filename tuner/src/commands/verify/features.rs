@@ -44,8 +44,8 @@ fn arithmetic(signature: &Signature) -> Vec<String> {
     let has_digits = ends.is_some_and(|(high, low)| high - low > 129);
     let (offset, group) = (numerics.offset, signature.mode().group().unwrap_or(numerics.block));
     let present = [
-        ("stored codes", numerics.books.is_empty()),
-        ("compact codebooks", !numerics.books.is_empty()),
+        ("stored codes", numerics.decoding.is_stored()),
+        ("compact codebooks", !numerics.decoding.is_stored()),
         ("sub-scales", numerics.scale.small.is_some()),
         ("offsets", offset.is_some()),
         ("sub-offsets", offset.is_some_and(|offset| offset.small.is_some())),
@@ -72,8 +72,10 @@ fn unpacking(numerics: &Numerics) -> Vec<String> {
         }
         Map::Linear(_) | Map::Given => {}
     }
-    match numerics.books.first() {
-        Some(book) => names.push(format!("{}x{} codebooks", 1 << book.index_bits, book.dimension)),
+    match numerics.decoding.codebooks().first() {
+        Some(codebook) => {
+            names.push(format!("{}x{} codebooks", 1 << codebook.index_bits, codebook.dimension))
+        }
         None => names.push(format!("{}-bit codes", numerics.code_bits)),
     }
     match numerics.gain {

@@ -2,7 +2,7 @@
 //!
 //! `digits` gives each weight's entry a code of its own, so that the other stages see only codes.
 //! This module then says which stored bits those codes come from. Once a scheme has a codebook,
-//! every part of its code is one: a row of signs is a book whose index is the row itself.
+//! every part of its code is one: a row of signs is a codebook whose index is the row itself.
 
 use super::digits::{self, Digits, Read};
 use super::errors::bail;
@@ -13,14 +13,14 @@ use super::scope::{Bit, Scope};
 use super::specialize::Context;
 use super::types::Type;
 use crate::formula::form::{Parts, terms};
-use crate::numerics::{Book, QUAD};
+use crate::numerics::{Codebook, QUAD};
 
 /// The widest field of a group that may become part of the code.
 const MAX_SHIFT_BITS: u32 = 2;
 
-/// A book, and the stored bits of each index into it, lowest first.
+/// A codebook, and the stored bits of each index into it, lowest first.
 pub(super) struct Stored {
-    pub book: Book,
+    pub codebook: Codebook,
     pub indices: Vec<Vec<Bit>>,
 }
 
@@ -75,32 +75,32 @@ fn replace(expr: &mut Expr, old: &Expr, new: &Expr) {
     }
 }
 
-/// The books that make up the codes of `levels`, from the lowest bits up. None unless one of `all`
-/// lacks some combination of its values. `grain` weights share their scale, zero and offset.
+/// The codebooks that make up the codes of `levels`, from the lowest bits up. None unless one of `all`
+/// lacks some combination of its values. `finest_group` weights share their scale, zero and offset.
 pub(super) fn of(
     context: &Context,
     levels: &Levels,
     all: &[Digits],
-    grain: usize,
+    finest_group: usize,
 ) -> syn::Result<Vec<Stored>> {
     if all.iter().all(Digits::has_every_combination) {
         return Ok(Vec::new());
     }
-    let (mut books, mut place) = (Vec::new(), 0);
+    let (mut codebooks, mut place) = (Vec::new(), 0);
     while let Some(&bit) = levels.codes[0].get(place) {
         let starts_here =
             |digits: &&Digits| bit == Bit::Stored { at: 8 * digits.first_byte, inverted: false };
         let stored = match all.iter().find(starts_here) {
-            Some(digits) => of_table(context, digits, grain)?,
-            None => of_plane(context, levels, place, grain)?,
+            Some(digits) => of_table(context, digits, finest_group)?,
+            None => of_plane(context, levels, place, finest_group)?,
         };
-        place += stored.book.width as usize;
-        books.push(stored);
+        place += stored.codebook.width as usize;
+        codebooks.push(stored);
     }
-    Ok(books)
+    Ok(codebooks)
 }
 
-fn of_table(context: &Context, digits: &Digits, grain: usize) -> syn::Result<Stored> {
+fn of_table(context: &Context, digits: &Digits, finest_group: usize) -> syn::Result<Stored> {
     let reads = digits.reads(context.block);
     let dimension = reads.iter().take_while(|(shared, _)| *shared == 0).count();
     let is_regular = |i: usize| reads[i] == (i / dimension, reads[i % dimension].1);
@@ -115,27 +115,32 @@ fn of_table(context: &Context, digits: &Digits, grain: usize) -> syn::Result<Sto
              as in `GRID[ix[i / 8]][i % 8]`"
         );
     }
-    if !grain.is_multiple_of(dimension) {
+    if !finest_group.is_multiple_of(dimension) {
         bail!(
             digits.origin,
             "an index serves {dimension} weights here, but the scale, zero or offset changes every \
-             {grain}; a codebook's row must lie within one group"
+             {finest_group}; a codebook's row must lie within one group"
         );
     }
     let columns = &reads[..dimension];
     let entries = digits.rows.iter().flat_map(|row| columns.iter().map(|&(_, place)| row[place]));
-    let book = Book {
+    let codebook = Codebook {
         dimension,
         index_bits: digits.rows.len().ilog2(),
         width: digits.base.next_power_of_two().ilog2(),
         entries: entries.collect(),
     };
     let indices = digits.shared.iter().map(|&(element, _)| context.scope.bits(element));
-    Ok(Stored { book, indices: indices.collect() })
+    Ok(Stored { codebook, indices: indices.collect() })
 }
 
 /// For a bit of the code that each weight stores itself.
-fn of_plane(context: &Context, levels: &Levels, place: usize, grain: usize) -> syn::Result<Stored> {
+fn of_plane(
+    context: &Context,
+    levels: &Levels,
+    place: usize,
+    finest_group: usize,
+) -> syn::Result<Stored> {
     let bits: Vec<Bit> = levels.codes.iter().map(|code| code[place]).collect();
     if bits.iter().any(|bit| matches!(bit, Bit::Constant(_))) {
         bail!(
@@ -143,9 +148,9 @@ fn of_plane(context: &Context, levels: &Levels, place: usize, grain: usize) -> s
             "a code beside a codebook cannot have constant bits; unpack it to a narrower type"
         );
     }
-    let dimension = if grain.is_multiple_of(8) { 8 } else { QUAD };
+    let dimension = if finest_group.is_multiple_of(8) { 8 } else { QUAD };
     let row = |index: u32| (0..dimension).map(move |bit| (index >> bit & 1) as u8);
     let entries = (0..1 << dimension).flat_map(row).collect();
-    let book = Book { dimension, index_bits: dimension as u32, width: 1, entries };
-    Ok(Stored { book, indices: bits.chunks(dimension).map(<[Bit]>::to_vec).collect() })
+    let codebook = Codebook { dimension, index_bits: dimension as u32, width: 1, entries };
+    Ok(Stored { codebook, indices: bits.chunks(dimension).map(<[Bit]>::to_vec).collect() })
 }

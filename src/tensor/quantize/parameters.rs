@@ -22,15 +22,15 @@ pub(super) struct Roles {
     pub shared: [Option<usize>; 3],
 }
 
-pub(super) struct Knobs {
+pub(super) struct Parameters {
     pub levels: Table,
-    /// Multiplies every value of the scale's knob.
+    /// Multiplies every value of the scale's parameter.
     pub gain: f32,
     /// The scale, the zero and the offset, where the scheme has them.
-    pub shared: [Option<Knob>; 3],
+    pub shared: [Option<Parameter>; 3],
 }
 
-pub(super) struct Knob {
+pub(super) struct Parameter {
     pub values: Values,
     /// What a stored pattern differs by from that of `values`.
     pub flip: u32,
@@ -112,7 +112,7 @@ fn innermost_reads<'f>(form: &'f Form, expr: &'f Expr, found: &mut Vec<&'f Expr>
     }
 }
 
-impl Knobs {
+impl Parameters {
     /// Also chooses a float field of the scale that was left 0, so that the magnitude `peak` fits.
     pub fn new(bound: &mut Bound, roles: &Roles, peak: f32) -> Result<Self> {
         let form = bound.form;
@@ -146,7 +146,7 @@ impl Knobs {
         let mut shared = [None, None, None];
         for (role, formula) in shared_formulas(form).into_iter().enumerate() {
             let Some(formula) = formula else { continue };
-            let (mut values, factor) = knob(bound, formula, roles.shared[role])?;
+            let (mut values, factor) = parameter(bound, formula, roles.shared[role])?;
             let mut flip = 0;
             match (role, &mut values) {
                 // Readers of byte-sized scales take them to be unsigned.
@@ -160,7 +160,7 @@ impl Knobs {
                 }
                 _ => return Err(unwritable(bound, formula)),
             }
-            shared[role] = Some(Knob { values, flip });
+            shared[role] = Some(Parameter { values, flip });
         }
         ensure!(
             gain.is_normal(),
@@ -173,7 +173,7 @@ impl Knobs {
     fn reach(&self) -> f32 {
         let magnitude = |table| ends(table).into_iter().fold(0.0, |most, end| end.abs().max(most));
         let scale = match &self.shared[0] {
-            Some(Knob { values: Values::Table(table), .. }) => magnitude(table),
+            Some(Parameter { values: Values::Table(table), .. }) => magnitude(table),
             _ => 1.0,
         };
         self.gain.abs() * scale * magnitude(&self.levels)
@@ -181,7 +181,7 @@ impl Knobs {
 }
 
 /// The values that `formula` takes as `read` changes, and a factor that all floats have.
-fn knob(bound: &Bound, formula: &Expr, read: Option<usize>) -> Result<(Values, f32)> {
+fn parameter(bound: &Bound, formula: &Expr, read: Option<usize>) -> Result<(Values, f32)> {
     let Some(read) = read else {
         return Ok((
             Values::Table(Table::new([(Evaluator::once(bound).floats(formula)?[0], 0)])),

@@ -8,7 +8,7 @@ use super::expr::{Expr, Kind, Op};
 use super::scope::{Bit, Element};
 use super::specialize::{Context, Residual};
 use super::types::{Number, Type};
-use crate::encoding::{Knob, Slot, Table, Values};
+use crate::encoding::{Parameter, Slot, Table, Values};
 use crate::formula::Evaluate;
 use crate::numerics::QUAD;
 
@@ -20,12 +20,12 @@ const MAX_INTEGER: i128 = 1 << 24;
 /// For each input, its type, and for each of its bits the value that it is held at, if any.
 type Inputs = Vec<(Type, Vec<Option<bool>>)>;
 
-/// A knob for each of `factors`, and the sets of values that their slots refer to.
-pub(super) fn knobs(
+/// A parameter for each of `factors`, and the sets of values that their slots refer to.
+pub(super) fn parameters(
     context: &Context,
     factors: &[Expr],
     blank: &mut Blank,
-) -> syn::Result<(Vec<Knob>, Vec<Values>)> {
+) -> syn::Result<(Vec<Parameter>, Vec<Values>)> {
     let mut tabulator = Tabulator { context, tables: Vec::new(), sets: Vec::new() };
     let (mut drafts, mut readers) = (Vec::new(), HashMap::<(Element, usize), usize>::new());
     for factor in factors {
@@ -45,12 +45,12 @@ pub(super) fn knobs(
         drafts.push((group, slots));
     }
 
-    let mut knobs = Vec::new();
+    let mut parameters = Vec::new();
     for (group, slots) in drafts {
         let slots = slots.into_iter().map(|draft| tabulator.slot(draft, &readers, blank));
-        knobs.push(Knob { group, slots: slots.collect::<syn::Result<_>>()? });
+        parameters.push(Parameter { group, slots: slots.collect::<syn::Result<_>>()? });
     }
-    Ok((knobs, tabulator.sets.into_iter().map(|(_, values)| values).collect()))
+    Ok((parameters, tabulator.sets.into_iter().map(|(_, values)| values).collect()))
 }
 
 /// A slot before it is known which of its bits others read too.
@@ -60,7 +60,7 @@ struct Draft {
     groups: Vec<usize>,
 }
 
-/// Remembers its results, since most slots of a knob are alike.
+/// Remembers its results, since most slots of a parameter are alike.
 struct Tabulator<'a> {
     context: &'a Context<'a>,
     tables: Vec<((Expr, Inputs), Vec<f32>)>,

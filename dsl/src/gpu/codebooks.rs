@@ -3,7 +3,7 @@
 use super::layout::Layout;
 use crate::numerics::QUAD;
 
-/// Where one book lies in the table. Its rows follow one another, quad by quad.
+/// Where one codebook lies in the table. Its rows follow one another, quad by quad.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shelf {
     /// Its first word.
@@ -14,18 +14,19 @@ pub struct Shelf {
     pub code_bit: u32,
 }
 
-/// The table of `layout`, with a shelf for each of its books. Entries make up *stored* codes.
+/// The table of `layout`, with a shelf for each of its codebooks. Entries make up *stored* codes.
 pub fn table(layout: &Layout) -> (Vec<u32>, Vec<Shelf>) {
     let (mut words, mut shelves, mut code_bit) = (Vec::new(), Vec::new(), 0);
-    for book in layout.books() {
-        let pitch = book.width.next_power_of_two() as usize;
+    for codebook in layout.codebooks() {
+        let pitch = codebook.width.next_power_of_two() as usize;
         shelves.push(Shelf { first: words.len(), pitch, code_bit });
-        let flip = (u32::from(layout.levels.flip) >> code_bit) % (1 << book.width) * 0x0101_0101;
-        for quads in book.entries.as_chunks::<QUAD>().0.chunks(8 / pitch) {
+        let flip =
+            (u32::from(layout.levels.flip) >> code_bit) % (1 << codebook.width) * 0x0101_0101;
+        for quads in codebook.entries.as_chunks::<QUAD>().0.chunks(8 / pitch) {
             let stored = quads.iter().map(|quad| u32::from_le_bytes(*quad) ^ flip);
             words.push(stored.rfold(0, |word, quad| word << pitch | quad));
         }
-        code_bit += book.width;
+        code_bit += codebook.width;
     }
     (words, shelves)
 }

@@ -1,6 +1,6 @@
 //! The nearest rows of a scheme's codebooks.
 //!
-//! The books are searched one after another, the most regular first, each as if the later ones
+//! The codebooks are searched one after another, the most regular first, each as if the later ones
 //! could give every weight its best entry. So signs are settled before the grid that they negate.
 //!
 //! Every row is tried, at about one operation each: rows have few different halves, whose costs are
@@ -9,17 +9,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::repeat_n;
 
-use nibblesmith_dsl::encoding::{Codebook, Encoding};
+use nibblesmith_dsl::encoding::{CodeWriter, CodebookWriter, Encoding, Parameter};
 use nibblesmith_dsl::gcd;
-use nibblesmith_dsl::numerics::Book;
+use nibblesmith_dsl::numerics::Codebook;
 
 use super::lanes::{Floats, Lanes, Vectors, Words, each, for_lanes, greater, lesser, select};
+use crate::Result;
+use crate::error::ensure;
 
 /// Added to each cost, so that a half's number in its last bits makes no subnormal.
 const LEAST_COST: f32 = 1e-20;
 
-pub(super) struct Books {
-    /// The least run of weights that is whole rows of every book.
+pub(super) struct CodebookSearch {
+    /// The least run of weights that is whole rows of every codebook.
     pub span: usize,
     /// About how many levels the bits of the indices would give a weight of its own.
     pub choices: f32,
@@ -32,9 +34,9 @@ pub(super) struct Books {
     reach: f32,
 }
 
-/// One book. Its digits number the entries that occur in it.
+/// One codebook. Its digits number the entries that occur in it.
 struct Stage {
-    book: usize,
+    codebook: usize,
     dimension: usize,
     entries: Vec<u8>,
     /// For both sides of a row, the digits of each half that occurs there.
@@ -64,38 +66,59 @@ pub(super) struct Scratch {
     pub levels: Vec<Floats>,
 }
 
-impl Books {
+/// Checks that the scheme `name` can be quantized to these codebooks.
+pub(super) fn check(
+    name: &str,
+    codebooks: &[CodebookWriter],
+    levels: &[f32],
+    parameters: &[Parameter],
+) -> Result<()> {
+    ensure!(
+        levels.iter().all(|level| level.is_finite()),
+        "a codebook of {name} has a level that is not finite"
+    );
+    ensure!(
+        codebooks.iter().all(|CodebookWriter { codebook, .. }| {
+            parameters.iter().all(|parameter| parameter.group.is_multiple_of(codebook.dimension))
+        }),
+        "a factor of {name} changes within a row of its codebook"
+    );
+    Ok(())
+}
+
+impl CodebookSearch {
     /// `None` if the scheme stores its codes. Otherwise `encoding.codes` becomes the places of the
     /// indices, in the order of [`indices`](Self::indices).
     pub fn new(encoding: &mut Encoding) -> Option<Self> {
-        let books = &encoding.books;
-        let dimensions = books.iter().map(|stored| stored.book.dimension);
+        let CodeWriter::Codebooks(codebooks, map) = &encoding.writer else { return None };
+        let dimensions = codebooks.iter().map(|stored| stored.codebook.dimension);
         let span = dimensions.reduce(|a, b| a / gcd(a, b) * b)?;
-        let mut stages: Vec<Stage> = books.iter().enumerate().map(Stage::new).collect();
+        let mut stages: Vec<Stage> = codebooks.iter().enumerate().map(Stage::new).collect();
         stages.sort_by_key(|stage| stage.rectangles.len());
 
         let (mut codes, mut flat_codes) = (vec![0], vec![0]);
         for stage in &stages {
-            let shift: u32 = books[..stage.book].iter().map(|stored| stored.book.width).sum();
+            let shift: u32 =
+                codebooks[..stage.codebook].iter().map(|stored| stored.codebook.width).sum();
             let extended = |codes: &[u8], entries: &[u8]| -> Vec<u8> {
                 let with_each = |&code| entries.iter().map(move |&entry| code | entry << shift);
                 codes.iter().flat_map(with_each).collect()
             };
             codes = extended(&codes, &stage.entries);
-            flat_codes = extended(&flat_codes, &flat_entries(&books[stage.book].book));
+            flat_codes = extended(&flat_codes, &flat_entries(&codebooks[stage.codebook].codebook));
         }
-        let level = |&code: &u8| encoding.map[usize::from(code)];
+        let level = |&code: &u8| map[usize::from(code)];
         let levels: Vec<f32> = codes.iter().map(level).collect();
         let flat = [lesser, greater].map(|end| flat_codes.iter().map(level).fold(0.0, end));
         for first in (0..encoding.block).step_by(span) {
-            for &Stage { book, dimension, .. } in &stages {
+            for &Stage { codebook, dimension, .. } in &stages {
                 let rows = first / dimension..(first + span) / dimension;
-                encoding.codes.extend_from_slice(&books[book].indices[rows]);
+                encoding.codes.extend_from_slice(&codebooks[codebook].indices[rows]);
             }
         }
-        let bits = books
-            .iter()
-            .map(|Codebook { book, .. }| book.index_bits as f32 / book.dimension as f32);
+        let bits = codebooks.iter().map(|CodebookWriter { codebook, .. }| {
+            codebook.index_bits as f32 / codebook.dimension as f32
+        });
         let peak = encoding.levels.values.iter().fold(0.0, |peak, level| level.abs().max(peak));
         // Not `exp2`, whose last bit differs between platforms.
         let bits: f32 = bits.sum();
@@ -156,22 +179,22 @@ impl Books {
 }
 
 /// The entries that fill a whole row.
-fn flat_entries(book: &Book) -> Vec<u8> {
-    let rows = book.entries.chunks(book.dimension);
+fn flat_entries(codebook: &Codebook) -> Vec<u8> {
+    let rows = codebook.entries.chunks(codebook.dimension);
     let flat = rows.filter(|row| row.iter().all(|entry| *entry == row[0])).map(|row| row[0]);
     BTreeSet::from_iter(flat).into_iter().collect()
 }
 
 impl Stage {
-    fn new((number, Codebook { book, .. }): (usize, &Codebook)) -> Self {
-        let entries: Vec<u8> = (0..=u8::MAX >> (8 - book.width))
-            .filter(|entry| book.entries.contains(entry))
+    fn new((number, CodebookWriter { codebook, .. }): (usize, &CodebookWriter)) -> Self {
+        let entries: Vec<u8> = (0..=u8::MAX >> (8 - codebook.width))
+            .filter(|entry| codebook.entries.contains(entry))
             .collect();
         let digit = |entry: &u8| entries.partition_point(|other| other < entry) as u8;
         let (mut halves, mut numbers) =
             (<[Vec<u8>; 2]>::default(), <[BTreeMap<_, _>; 2]>::default());
         let mut rows = BTreeMap::new();
-        for (index, row) in (0..).zip(book.entries.chunks(book.dimension)) {
+        for (index, row) in (0..).zip(codebook.entries.chunks(codebook.dimension)) {
             let pair = [0, 1].map(|side| {
                 let half = &row[side * row.len() / 2..][..row.len() / 2];
                 let next = numbers[side].len() as u32;
@@ -193,8 +216,8 @@ impl Stage {
             firsts.entry(list.clone()).or_default().push(first);
         }
         Self {
-            book: number,
-            dimension: book.dimension,
+            codebook: number,
+            dimension: codebook.dimension,
             entries,
             halves,
             mask: numbers[0].len().max(numbers[1].len()).next_power_of_two() as u32 - 1,
