@@ -8,7 +8,7 @@ use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::record::{RecordLayout, Words};
 
 use crate::error::ensure;
-use crate::{Error, Result, Scheme, memory};
+use crate::{ErrorKind, Result, Scheme, memory};
 
 /// The sizes in a file.
 #[derive(Clone, Copy)]
@@ -59,7 +59,8 @@ impl Sizes {
             (weights / block).checked_mul(block_bytes)?.checked_add(n.checked_mul(header_bytes)?)
         });
         bytes.filter(|&bytes| bytes <= isize::MAX as usize).ok_or_else(|| {
-            Error::new(format!("a {n} x {k} matrix of {name} is too large to address"))
+            ErrorKind::TooLarge
+                .error(format!("a {n} x {k} matrix of {name} is too large to address"))
         })
     }
 

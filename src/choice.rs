@@ -5,7 +5,7 @@ use nibblesmith_dsl::same_name;
 use crate::error::ensure;
 use crate::gguf::{self, Tensor};
 use crate::kernel::KernelSpec;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Says which of a kernel's schemes some weights are in, for [`pack_as`](crate::Kernel::pack_as).
 ///
@@ -67,7 +67,7 @@ impl Format<'_> {
     ) -> Result<T> {
         let result = self.find(specs).ok_or_else(|| self.missing(specs)).and_then(action);
         result.map_err(|error| match self.tensor {
-            Some(tensor) => Error::new(format!("tensor {}: {error}", gguf::quoted(tensor))),
+            Some(tensor) => error.about(format_args!("tensor {}", gguf::quoted(tensor))),
             None => error,
         })
     }
@@ -80,7 +80,7 @@ impl Format<'_> {
             }
         };
         let (kernel, choices) = (specs[0].kernel(), choices(specs));
-        Error::new(format!("`{kernel}` has no scheme {wanted}; it has {choices}"))
+        ErrorKind::Unsupported.error(format!("`{kernel}` has no scheme {wanted}; it has {choices}"))
     }
 }
 

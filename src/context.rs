@@ -68,6 +68,7 @@ impl Context {
         let pool = Pool::new(threads);
         ensure!(
             pool.threads() == threads,
+            OutOfMemory,
             "the system granted only {} of {threads} threads",
             pool.threads()
         );

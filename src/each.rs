@@ -53,7 +53,7 @@ impl Context {
         let products = products.into_iter().map(|(w, epilogue, y)| Ok((w, epilogue, y.into())));
         let products = slots.fill(products)?;
         let [Some((first, _, y)), ..] = &*products else { return Ok(()) };
-        let about = |index: usize| move |error| Error::new(format!("product {index}: {error}"));
+        let about = |index: usize| move |error: Error| error.about(format_args!("product {index}"));
         let Geometry { m, x_stride, .. } = Geometry::new(&x, y, first.shape()).map_err(about(0))?;
         let k = first.panels.k;
         let source = x.source(x_stride, k)?;

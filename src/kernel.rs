@@ -20,7 +20,7 @@ use crate::gpu::GpuKernel;
 use crate::memory::{self, prefetch};
 use crate::panels::Panels;
 use crate::records::{Records, Weights};
-use crate::{Error, Format, Packed, Result, Scheme, choice, settings};
+use crate::{Error, ErrorKind, Format, Packed, Result, Scheme, choice, settings};
 
 /// Bounds the memory that a shape without weights can ask for.
 const MAX_EXPERTS: usize = 1 << 16;
@@ -281,6 +281,7 @@ impl KernelSpec {
         let name = self.kernel();
         ensure!(
             present,
+            Unsupported,
             "`{name}` has no {backend} kernels; add `{backend}` to the `backends` of its `#[kernel]`"
         );
         Ok(())
@@ -317,10 +318,13 @@ impl KernelSpec {
     fn pack_experts(&'static self, bytes: &[u8], [count, n, k]: [usize; 3]) -> Result<Vec<Packed>> {
         ensure!(
             (1..=MAX_EXPERTS).contains(&count),
+            TooLarge,
             "a layer has 1 to {MAX_EXPERTS} experts, not {count}"
         );
-        let too_many =
-            || Error::new(format!("{count} experts of {n} rows are too many to address"));
+        let too_many = || {
+            ErrorKind::TooLarge
+                .error(format!("{count} experts of {n} rows are too many to address"))
+        };
         let all = self.open(bytes, [count.checked_mul(n).ok_or_else(too_many)?, k])?;
         if !n.is_multiple_of(PANEL) {
             let len = bytes.len() / count;

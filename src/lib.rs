@@ -58,7 +58,7 @@ pub use choice::Format;
 pub use context::Context;
 pub use element::Element;
 pub use epilogue::{Epilogue, Operand};
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use float::Float;
 pub use half::{bf16, f16};
 pub use kernel::Kernel;

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use nibblesmith_dsl::panel::LINE;
 
 use crate::affine::internal::Plain;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 fn refused<T>(len: usize, what: &str) -> Error {
     let bytes = len as u128 * size_of::<T>() as u128;
-    Error::new(format!("there is no memory for {what} ({bytes} bytes)"))
+    ErrorKind::OutOfMemory.error(format!("there is no memory for {what} ({bytes} bytes)"))
 }
 
 /// An empty vector with room for `len` values.

@@ -132,6 +132,7 @@ impl Panels {
         let (panels, blocks) = (n.div_ceil(PANEL), places / block);
         ensure!(
             blocks.checked_mul(layout.bytes).and_then(|most| most.checked_mul(panels)).is_some(),
+            TooLarge,
             "{n} x {k} weights are too many to address"
         );
         let row_terms =

@@ -12,7 +12,7 @@ use nibblesmith_dsl::signature::Signature;
 use crate::error::ensure;
 use crate::panels::ReadRows;
 use crate::pool::Pool;
-use crate::{Error, Result, memory};
+use crate::{ErrorKind, Result, memory};
 
 /// The terms of one panel's rows.
 #[derive(Clone, Copy, Default)]
@@ -29,7 +29,7 @@ impl RowTerms {
         let layout = RecordLayout::new(&signature.numerics().bound_to(matrix));
         let numerics = layout.numerics();
         let places = matrix.places(numerics);
-        signature.check_places(places).map_err(Error::new)?;
+        signature.check_places(places).map_err(|rule| ErrorKind::TooLarge.error(rule))?;
         let levels = numerics.integer_levels().unwrap_or_default();
         let levels: [i32; 256] = std::array::from_fn(|code| *levels.get(code).unwrap_or(&0));
         let of_panel = |first: usize| {

@@ -1,6 +1,7 @@
 //! What the environment and [`use_lock`] decide for the whole process.
 
 use std::env;
+use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
@@ -10,7 +11,7 @@ use nibblesmith_dsl::variant::Isa;
 use crate::cpu::{fastest_isa, missing_features};
 use crate::error::ensure;
 use crate::pool::MAX_THREADS;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 static CHOSEN_LOCK: Mutex<Option<Arc<Lock>>> = Mutex::new(None);
 
@@ -20,17 +21,22 @@ static CHOSEN_LOCK: Mutex<Option<Arc<Lock>>> = Mutex::new(None);
 /// file takes the place of the one that `NIBBLESMITH_LOCK` names, and goes before the one
 /// embedded at build time. Entries for other devices, kernels or tiles are ignored.
 pub fn use_lock(path: impl AsRef<Path>) -> Result<()> {
-    let lock = Lock::read(path.as_ref()).map_err(Error::new)?;
+    let lock = read_lock(path.as_ref())?;
     *CHOSEN_LOCK.lock().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(lock));
     Ok(())
+}
+
+fn read_lock(path: &Path) -> Result<Lock> {
+    let kind = || if File::open(path).is_ok() { ErrorKind::InvalidFile } else { ErrorKind::Io };
+    Lock::read(path).map_err(|message| kind().error(message))
 }
 
 /// The file given to [`use_lock`], or else the one that `NIBBLESMITH_LOCK` names.
 pub fn run_time_lock() -> Result<Option<Arc<Lock>>> {
     static NAMED: LazyLock<Result<Option<Arc<Lock>>>> = LazyLock::new(|| {
         let path = env::var_os("NIBBLESMITH_LOCK").filter(|path| !path.is_empty());
-        let lock = path.map(|path| Lock::read(path.as_ref()).map(Arc::new)).transpose();
-        lock.map_err(|error| Error::new(format!("NIBBLESMITH_LOCK: {error}")))
+        let lock = path.map(|path| read_lock(path.as_ref()).map(Arc::new)).transpose();
+        lock.map_err(|error| error.about("NIBBLESMITH_LOCK"))
     });
     let chosen = CHOSEN_LOCK.lock().unwrap_or_else(PoisonError::into_inner).clone();
     if chosen.is_some() { Ok(chosen) } else { NAMED.clone() }
@@ -46,6 +52,7 @@ pub fn active_isa() -> Result<Isa> {
         let missing = missing_features(isa);
         ensure!(
             missing.is_empty(),
+            Unsupported,
             "NIBBLESMITH_ISA asks for {isa}, but this processor lacks {}",
             missing.join(", ")
         );

@@ -391,3 +391,13 @@ fn messages_cut_a_name_that_a_corrupt_length_made_long() {
         assert!(message.len() < 500 && message.contains("... (60000 bytes)"), "{message}");
     }
 }
+
+#[test]
+fn the_kind_of_an_error_tells_a_missing_file_from_a_damaged_one_and_a_newer_one() {
+    use nibblesmith::ErrorKind;
+
+    let kind = |bytes: &[u8]| Gguf::read(std::io::Cursor::new(bytes)).unwrap_err().kind();
+    assert_eq!(Gguf::open("no such file.gguf").unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!(kind(b"GGUF\x03\0\0\0\x01"), ErrorKind::InvalidFile);
+    assert_eq!(kind(b"GGUF\x09\0\0\0"), ErrorKind::Unsupported);
+}

@@ -65,7 +65,7 @@ fn survives<T>(mut call: impl FnMut() -> Result<T>) -> T {
         match (result, LACKING.take()) {
             (Ok(value), None) if limit > 0 => return value,
             (Ok(_), _) => panic!("it succeeded with {limit} bytes, which tests nothing"),
-            (Err(error), Some(lacking)) if error.to_string().contains("no memory") => {
+            (Err(error), Some(lacking)) if error.kind() == nibblesmith::ErrorKind::OutOfMemory => {
                 limit += lacking
             }
             (Err(error), _) => panic!("{error}"),

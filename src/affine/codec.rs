@@ -3,7 +3,7 @@
 use super::kernels::Direction;
 use super::quantizer::Quantizer;
 use super::storage::Encoding;
-use crate::{Error, Result};
+use crate::Result;
 
 /// What bytes stand for.
 #[derive(Clone, Copy, Debug)]
@@ -51,5 +51,5 @@ impl Codec {
 
 pub(super) fn check(quantizer: &Quantizer, name: &str, direction: Direction) -> Result<()> {
     let checked = quantizer.check_per_tensor(direction);
-    checked.map_err(|error| Error::new(format!("in the `Affine` of {name}: {error}")))
+    checked.map_err(|error| error.about(format_args!("in the `Affine` of {name}")))
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Which elements of a tensor share a scale and a zero point. A negative axis counts from the
 /// last. Along any axis, the last block may be short.
@@ -91,7 +91,8 @@ impl Tiling {
             // With room to count bits.
             let product = product.filter(|product| *product as u64 <= u64::MAX / 64);
             product.or(lens.contains(&0).then_some(0)).ok_or_else(|| {
-                Error::new(format!("the shape {shape:?} has too many elements to address"))
+                ErrorKind::TooLarge
+                    .error(format!("the shape {shape:?} has too many elements to address"))
             })
         };
         let (elements, parameters) =

@@ -61,7 +61,12 @@ impl Tiles {
     /// If this processor lacks `isa`.
     pub fn new(isa: Isa) -> Result<Self> {
         let missing = crate::cpu::missing_features(isa);
-        crate::error::ensure!(missing.is_empty(), "this processor lacks {}", missing.join(", "));
+        crate::error::ensure!(
+            missing.is_empty(),
+            Unsupported,
+            "this processor lacks {}",
+            missing.join(", ")
+        );
         macro_rules! of {
             ($module:ident) => {
                 [

@@ -80,7 +80,12 @@ impl Weights {
         const WHAT: &str = "the decoded weights";
         let (signature, matrix, read) = source;
         let (numerics, mode) = (signature.numerics(), signature.mode());
-        ensure!(mode.convolves(), "a convolution cannot have `{}` activations", mode.name());
+        ensure!(
+            mode.convolves(),
+            Unsupported,
+            "a convolution cannot have `{}` activations",
+            mode.name()
+        );
         assert_eq!([matrix.n, matrix.k], filter.matrix());
         matrix.validate(numerics).map_err(Error::new)?;
         let integers = (mode == Mode::Quantized).then(|| {

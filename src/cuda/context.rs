@@ -12,7 +12,7 @@ use super::launch::Module;
 use super::{Input, Output, compile};
 use crate::error::ensure;
 use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
-use crate::{Error, Format, Kernel, Result};
+use crate::{ErrorKind, Format, Kernel, Result};
 
 /// Compiled kernels and scratch memory for one stream.
 pub struct Context {
@@ -212,8 +212,9 @@ impl Context {
                  captured; make the call once before the capture"
             );
             let size = usize::try_from(bytes.max(1 << 20).next_power_of_two());
-            let size = size
-                .map_err(|_| Error::new(format!("{bytes} bytes of scratch cannot be addressed")))?;
+            let size = size.map_err(|_| {
+                ErrorKind::TooLarge.error(format!("{bytes} bytes of scratch cannot be addressed"))
+            })?;
             // SAFETY: kernels write scratch before they read it.
             let scratch = unsafe { self.stream.alloc(size) };
             self.scratch

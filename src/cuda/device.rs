@@ -8,17 +8,22 @@ use cudarc::driver::{CudaContext, DriverError};
 use super::driver::has_driver;
 use crate::error::ensure;
 use crate::gpu::Target;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The first with `cp.async`, and with `bf16` on tensor cores.
 const OLDEST: u32 = 80;
 
 /// Like `CudaContext::new`, but a missing driver is an error rather than a panic.
 pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
-    ensure!(has_driver(), "the NVIDIA driver's library (libcuda.so.1 or nvcuda.dll) was not found");
+    ensure!(
+        has_driver(),
+        Unsupported,
+        "the NVIDIA driver's library (libcuda.so.1 or nvcuda.dll) was not found"
+    );
     let count = CudaContext::device_count().map_err(failed("starting CUDA"))?;
     ensure!(
         ordinal < count as usize,
+        Unsupported,
         "there is no CUDA device {ordinal}; this machine has {count}"
     );
     CudaContext::new(ordinal).map_err(failed("opening the device"))
@@ -36,6 +41,7 @@ pub(super) fn describe(context: &CudaContext) -> Result<(u32, Target)> {
     let architecture = (10 * major + minor) as u32;
     ensure!(
         architecture >= OLDEST,
+        Unsupported,
         "{name} has compute capability {major}.{minor}, and these kernels need 8.0 or later"
     );
     let size = |attribute| context.attribute(attribute).map(|size| size as usize).map_err(asking());
@@ -69,6 +75,11 @@ pub(super) fn failed(action: &str) -> impl FnOnce(DriverError) -> Error {
             _ => "",
         };
         let reason = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
-        Error::new(format!("{action} failed: {reason} ({:?}){advice}", error.0))
+        let kind = match error.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+            CUresult::CUDA_ERROR_NO_DEVICE => ErrorKind::Unsupported,
+            _ => ErrorKind::Device,
+        };
+        kind.error(format!("{action} failed: {reason} ({:?}){advice}", error.0))
     }
 }

@@ -9,7 +9,7 @@ use libloading::Library;
 
 use super::driver::driver_major;
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 /// Its files, in the order of preference. Only a toolkit has the one without a version.
 const NAMES: &[&str] = if cfg!(windows) {
@@ -47,7 +47,9 @@ impl Nvrtc {
             all().find(Nvrtc::suits_driver).or_else(|| all().next())
         });
         let advice = || advice(driver_major());
-        FOUND.as_ref().ok_or_else(|| Error::new(format!("NVRTC was not found; {}", advice())))
+        FOUND.as_ref().ok_or_else(|| {
+            ErrorKind::Unsupported.error(format!("NVRTC was not found; {}", advice()))
+        })
     }
 
     fn load(name: &str) -> Option<Self> {
@@ -88,6 +90,7 @@ pub fn nvrtc_version() -> Result<String> {
     let nvrtc @ Nvrtc { version: [major, minor], .. } = Nvrtc::find()?;
     ensure!(
         nvrtc.suits_driver(),
+        Device,
         "NVRTC {major}.{minor} makes code that this driver is too old to run; {}",
         advice(driver_major())
     );
@@ -131,6 +134,7 @@ impl Program {
         let status = unsafe { (nvrtc.compile)(handle, pointers.len() as c_int, pointers.as_ptr()) };
         ensure!(
             status == 0,
+            Device,
             "NVRTC cannot compile {name} with {} (status {status}):\n{}",
             options[0],
             program.log()
@@ -173,6 +177,6 @@ fn text(bytes: Vec<u8>) -> String {
 }
 
 fn check(status: c_int) -> Result<()> {
-    ensure!(status == 0, "NVRTC failed with status {status}");
+    ensure!(status == 0, Device, "NVRTC failed with status {status}");
     Ok(())
 }

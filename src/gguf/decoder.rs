@@ -4,7 +4,7 @@ use std::io::{BufReader, Read};
 
 use super::io_error;
 use crate::error::ensure;
-use crate::{Error, Result, memory};
+use crate::{ErrorKind, Result, memory};
 
 /// Several times the largest vocabularies. Without it, a corrupt length in a large file would
 /// have us read gigabytes of weights as metadata.
@@ -60,10 +60,12 @@ impl<'a> Decoder<'a> {
         let length = self.u64()?;
         ensure!(
             (1..=MAX_NAME_BYTES).contains(&length),
+            InvalidFile,
             "the name at byte {start} has {length} bytes, not 1 to {MAX_NAME_BYTES}"
         );
-        String::from_utf8(self.string_bytes(length)?)
-            .map_err(|_| Error::new(format!("the name at byte {start} is not UTF-8")))
+        String::from_utf8(self.string_bytes(length)?).map_err(|_| {
+            ErrorKind::InvalidFile.error(format!("the name at byte {start} is not UTF-8"))
+        })
     }
 
     /// `count` items of at least `min_bytes` each. The list grows as they arrive.
@@ -83,11 +85,13 @@ impl<'a> Decoder<'a> {
         let end = count.saturating_mul(min_bytes).saturating_add(position);
         ensure!(
             end <= file_length,
+            InvalidFile,
             "{count} {items} at byte {position} do not fit in the file's {file_length} bytes; \
              it is truncated or corrupt"
         );
         ensure!(
             end <= MAX_HEADER_BYTES,
+            InvalidFile,
             "{count} {items} at byte {position} take the header past its limit of \
              {MAX_HEADER_BYTES} bytes; the file is probably corrupt"
         );
@@ -99,7 +103,12 @@ impl<'a> Decoder<'a> {
         let mut bytes = Vec::with_capacity(length.min(4096) as usize);
         let found = (&mut self.source).take(length).read_to_end(&mut bytes).map_err(io_error)?;
         self.position += found as u64;
-        ensure!(found as u64 == length, "the file has shrunk to {} bytes", self.position);
+        ensure!(
+            found as u64 == length,
+            InvalidFile,
+            "the file has shrunk to {} bytes",
+            self.position
+        );
         Ok(bytes)
     }
 }

@@ -5,9 +5,9 @@ use std::io::{Read, Seek, SeekFrom};
 
 use super::decoder::Decoder;
 use super::tensor::{self, Entry, Tensor};
-use super::{Value, about, io_error, quoted};
+use super::{Value, io_error, quoted};
 use crate::error::ensure;
-use crate::{Error, Result, memory};
+use crate::{ErrorKind, Result, memory};
 
 const DEFAULT_ALIGNMENT: u64 = 32;
 /// A name of one letter with its length, a type and a value of one byte.
@@ -27,7 +27,7 @@ pub(super) struct Header {
 impl Header {
     pub fn read(source: &mut (impl Read + Seek)) -> Result<Self> {
         let file_length = source.seek(SeekFrom::End(0)).map_err(io_error)?;
-        ensure!(file_length > 0, "the file is empty");
+        ensure!(file_length > 0, InvalidFile, "the file is empty");
         source.rewind().map_err(io_error)?;
         Self::decode(&mut Decoder::new(source, file_length), file_length)
     }
@@ -44,11 +44,11 @@ impl Header {
         let mut tensor_indices = HashMap::new();
         for index in 0..tensor_count as usize {
             require_room(index, "the list of tensors")?;
-            let name = decoder.name().map_err(|e| about(format_args!("tensor {index}"), e))?;
+            let name = decoder.name().map_err(|e| e.about(format_args!("tensor {index}")))?;
             let earlier = tensor_indices.insert(name.clone(), index);
-            ensure!(earlier.is_none(), "two tensors are named {}", quoted(&name));
+            ensure!(earlier.is_none(), InvalidFile, "two tensors are named {}", quoted(&name));
             let entry = Entry::read(decoder, &name, alignment);
-            entries.push(entry.map_err(|e| about(format_args!("tensor {}", quoted(&name)), e))?);
+            entries.push(entry.map_err(|e| e.about(format_args!("tensor {}", quoted(&name))))?);
         }
         let data_start = decoder.position().next_multiple_of(alignment);
         let tensors = tensor::locate(entries, data_start, file_length)?;
@@ -65,20 +65,27 @@ fn require_room(entries: usize, what: &str) -> Result<()> {
 fn check_signature(signature: [u8; 8]) -> Result<()> {
     ensure!(
         &signature != b"version ",
+        InvalidFile,
         "this looks like a Git LFS pointer, not the model; fetch that with `git lfs pull`"
     );
     let [magic @ .., a, b, c, d] = signature;
     ensure!(
         &magic == b"GGUF",
+        InvalidFile,
         "not a GGUF file: it starts with \"{}\", not \"GGUF\"",
         magic.escape_ascii()
     );
     let version = u32::from_le_bytes([a, b, c, d]);
     ensure!(
         !(1..=3).contains(&version.swap_bytes()),
+        Unsupported,
         "this GGUF file is big-endian; only little-endian files are supported"
     );
-    ensure!(matches!(version, 2 | 3), "GGUF version {version} is not supported, only 2 and 3");
+    ensure!(
+        matches!(version, 2 | 3),
+        Unsupported,
+        "GGUF version {version} is not supported, only 2 and 3"
+    );
     Ok(())
 }
 
@@ -87,10 +94,15 @@ fn read_metadata(decoder: &mut Decoder, count: u64) -> Result<BTreeMap<String, V
     let mut metadata = BTreeMap::new();
     for index in 0..count {
         require_room(index as usize, "the metadata")?;
-        let key = decoder.name().map_err(|e| about(format_args!("metadata entry {index}"), e))?;
-        ensure!(!metadata.contains_key(&key), "two metadata entries have the key {}", quoted(&key));
-        let value = Value::read(decoder)
-            .map_err(|e| about(format_args!("metadata {}", quoted(&key)), e))?;
+        let key = decoder.name().map_err(|e| e.about(format_args!("metadata entry {index}")))?;
+        ensure!(
+            !metadata.contains_key(&key),
+            InvalidFile,
+            "two metadata entries have the key {}",
+            quoted(&key)
+        );
+        let value =
+            Value::read(decoder).map_err(|e| e.about(format_args!("metadata {}", quoted(&key))))?;
         metadata.insert(key, value);
     }
     Ok(metadata)
@@ -100,9 +112,13 @@ fn alignment(metadata: &BTreeMap<String, Value>) -> Result<u64> {
     match metadata.get("general.alignment") {
         None => Ok(DEFAULT_ALIGNMENT),
         Some(&Value::U32(bytes)) => {
-            ensure!(bytes.is_power_of_two(), "general.alignment is {bytes}, not a power of two");
+            ensure!(
+                bytes.is_power_of_two(),
+                InvalidFile,
+                "general.alignment is {bytes}, not a power of two"
+            );
             Ok(bytes.into())
         }
-        Some(_) => Err(Error::new("general.alignment is not a u32")),
+        Some(_) => Err(ErrorKind::InvalidFile.error("general.alignment is not a u32")),
     }
 }

@@ -34,7 +34,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use crate::error::ensure;
-use crate::{Error, Result, memory};
+use crate::{Error, ErrorKind, Result, memory};
 use header::Header;
 pub use tensor::Tensor;
 #[doc(hidden)]
@@ -51,7 +51,7 @@ impl Gguf {
     /// Opens a file and reads its header. An error names the path.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        open_regular_file(path).and_then(Self::read).map_err(|error| about(path.display(), error))
+        open_regular_file(path).and_then(Self::read).map_err(|error| error.about(path.display()))
     }
 }
 
@@ -73,7 +73,7 @@ impl<R: Read + Seek> Gguf<R> {
         // Every use starts with a seek, so a panic in another thread leaves nothing broken.
         let mut source = self.source.lock().unwrap_or_else(PoisonError::into_inner);
         read_at(&mut *source, range.start, range.end - range.start)
-            .map_err(|error| about(format_args!("tensor {}", quoted(name)), error))
+            .map_err(|error| error.about(format_args!("tensor {}", quoted(name))))
     }
 }
 
@@ -85,7 +85,10 @@ impl<R> Gguf<R> {
     /// If it is missing or of another kind. The message names the key.
     pub fn get<'a, T: TryFrom<&'a Value, Error = Error>>(&'a self, key: &str) -> Result<T> {
         let missing = || Error::new(format!("the metadata has no {}", quoted(key)));
-        self.value(key).ok_or_else(missing)?.try_into().map_err(|error| about(quoted(key), error))
+        self.value(key)
+            .ok_or_else(missing)?
+            .try_into()
+            .map_err(|error: Error| error.about(quoted(key)))
     }
 
     /// The metadata value with this key, as it is stored.
@@ -122,8 +125,8 @@ impl<R> fmt::Debug for Gguf<R> {
 fn open_regular_file(path: &Path) -> Result<File> {
     // Asked before opening, because opening a named pipe blocks.
     let kind = path.metadata().map_err(io_error)?.file_type();
-    ensure!(!kind.is_dir(), "this is a folder, not a GGUF file");
-    ensure!(kind.is_file(), "this is a pipe or a device, not a GGUF file");
+    ensure!(!kind.is_dir(), InvalidFile, "this is a folder, not a GGUF file");
+    ensure!(kind.is_file(), InvalidFile, "this is a pipe or a device, not a GGUF file");
     File::open(path).map_err(io_error)
 }
 
@@ -131,14 +134,20 @@ fn read_at(source: &mut (impl Read + Seek), start: u64, length: u64) -> Result<V
     let mut bytes = memory::reserved(usize::try_from(length).unwrap_or(usize::MAX), "its data")?;
     source.seek(SeekFrom::Start(start)).map_err(io_error)?;
     let found = source.take(length).read_to_end(&mut bytes).map_err(io_error)?;
-    ensure!(found as u64 == length, "the file has shrunk to {found} of its {length} bytes");
+    ensure!(
+        found as u64 == length,
+        InvalidFile,
+        "the file has shrunk to {found} of its {length} bytes"
+    );
     Ok(bytes)
 }
 
 fn io_error(error: std::io::Error) -> Error {
     match error.kind() {
-        std::io::ErrorKind::OutOfMemory => Error::new("there is no memory to read it"),
-        _ => Error::new(error.to_string()),
+        std::io::ErrorKind::OutOfMemory => {
+            ErrorKind::OutOfMemory.error("there is no memory to read it")
+        }
+        _ => ErrorKind::Io.error(error.to_string()),
     }
 }
 
@@ -149,9 +158,4 @@ pub(crate) fn quoted(name: &str) -> String {
         Some((end, _)) => format!("{:?}... ({} bytes)", &name[..end], name.len()),
         None => format!("{name:?}"),
     }
-}
-
-/// Says what an error is about.
-fn about(subject: impl fmt::Display, error: Error) -> Error {
-    Error::new(format!("{subject}: {error}"))
 }

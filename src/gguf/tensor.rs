@@ -6,7 +6,7 @@ use super::decoder::Decoder;
 use super::quoted;
 use super::types::GgmlType;
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 /// ggml stops at 4, but files of video models have 5.
 const MAX_RANK: u32 = 8;
@@ -67,13 +67,14 @@ impl Entry {
     /// Reads what follows the name.
     pub fn read(decoder: &mut Decoder, name: &str, alignment: u64) -> Result<Self> {
         let rank = decoder.u32()?;
-        ensure!(rank <= MAX_RANK, "it has {rank} dimensions; the limit is {MAX_RANK}");
+        ensure!(rank <= MAX_RANK, InvalidFile, "it has {rank} dimensions; the limit is {MAX_RANK}");
         let mut dimensions = decoder.list(rank.into(), 8, Decoder::u64)?;
         dimensions.reverse();
         let type_id = decoder.u32()?;
         let offset = decoder.u64()?;
         ensure!(
             offset.is_multiple_of(alignment),
+            InvalidFile,
             "its offset {offset} is not a multiple of the alignment {alignment}"
         );
         let size = size_in_bytes(&dimensions, type_id)?;
@@ -83,7 +84,7 @@ impl Entry {
 }
 
 fn size_in_bytes(shape: &[u64], type_id: u32) -> Result<Option<u64>> {
-    let too_large = || Error::new(format!("its shape {shape:?} is too large"));
+    let too_large = || ErrorKind::InvalidFile.error(format!("its shape {shape:?} is too large"));
     // Zeros are left out, so that callers can multiply any of the dimensions without overflow.
     let elements = shape
         .iter()
@@ -97,6 +98,7 @@ fn size_in_bytes(shape: &[u64], type_id: u32) -> Result<Option<u64>> {
     let k = shape.last().copied().unwrap_or(1);
     ensure!(
         k.is_multiple_of(block_length),
+        InvalidFile,
         "its row length {k} is not a multiple of {name}'s block length {block_length}"
     );
     (elements / block_length).checked_mul(block_bytes).map(Some).ok_or_else(too_large)
@@ -114,6 +116,7 @@ pub(super) fn locate(
         let end = u128::from(data_start) + u128::from(entry.offset) + u128::from(size.unwrap_or(1));
         ensure!(
             end <= file_length.into(),
+            InvalidFile,
             "tensor {} needs a file of {end} bytes, but this one has {file_length}; \
              it is truncated or corrupt",
             quoted(name)
@@ -125,6 +128,7 @@ pub(super) fn locate(
     for (entry, next) in occupied.iter().zip(occupied.iter().skip(1)) {
         ensure!(
             entry.offset + entry.size.unwrap_or(1) <= next.offset,
+            InvalidFile,
             "tensor {} starts at byte {}, inside tensor {}",
             quoted(&next.name),
             start_of(next),

@@ -2,7 +2,7 @@
 
 use super::decoder::Decoder;
 use crate::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const MAX_NESTING: usize = 8;
 
@@ -129,7 +129,7 @@ conversions! {
 
 impl Array {
     fn read(decoder: &mut Decoder, depth: usize) -> Result<Self> {
-        ensure!(depth <= MAX_NESTING, "arrays nest more than {MAX_NESTING} deep");
+        ensure!(depth <= MAX_NESTING, InvalidFile, "arrays nest more than {MAX_NESTING} deep");
         let element_type = decoder.u32()?;
         let count = decoder.u64()?;
         Ok(match element_type {
@@ -161,10 +161,15 @@ fn numbers<T, const N: usize>(
 
 fn boolean(decoder: &mut Decoder) -> Result<bool> {
     let [byte] = decoder.bytes()?;
-    ensure!(byte <= 1, "the bool at byte {} is {byte}, not 0 or 1", decoder.position() - 1);
+    ensure!(
+        byte <= 1,
+        InvalidFile,
+        "the bool at byte {} is {byte}, not 0 or 1",
+        decoder.position() - 1
+    );
     Ok(byte == 1)
 }
 
 fn unknown_type(id: u32) -> Error {
-    Error::new(format!("its value type is {id}, but GGUF's are 0 to 12"))
+    ErrorKind::InvalidFile.error(format!("its value type is {id}, but GGUF's are 0 to 12"))
 }

@@ -147,7 +147,11 @@ pub fn convolution_of(
     let given = [matrix.n, matrix.k];
     ensure!(given == shape, "the convolution has {shape:?} weights, not {given:?}");
     check_sizes([("the number of output channels", outputs)])?;
-    ensure!(k <= MAX_TAPS, "an output has {k} weights, but GPU kernels take at most {MAX_TAPS}");
+    ensure!(
+        k <= MAX_TAPS,
+        TooLarge,
+        "an output has {k} weights, but GPU kernels take at most {MAX_TAPS}"
+    );
 
     let mut matmul = matmul_of(kernel, target, &Matrix { n, ..matrix.clone() })?;
     let signature = &matmul.kernel.layout.signature;
@@ -170,6 +174,7 @@ pub fn convolution_of(
     let limit = matmul.target.binding_bytes;
     ensure!(
         bytes <= limit as u128,
+        TooLarge,
         "the weights of this convolution take {bytes} bytes, but the device binds at most {limit}"
     );
     let shards = match filter.is_depthwise() {

@@ -16,7 +16,7 @@ use nibblesmith_dsl::signature::Signature;
 use super::call::Reading;
 use super::epilogue::Splice;
 use super::plan::Program;
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 /// The GPU side of a kernel.
 pub struct GpuKernel {
@@ -135,7 +135,9 @@ impl GpuKernel {
                 render(&Layout::new(&self.layout.signature), name).map(Cow::Owned)
             }
         };
-        body.ok_or_else(|| Error::new(format!("this kernel was built without `{name}`")))
+        body.ok_or_else(|| {
+            ErrorKind::Unsupported.error(format!("this kernel was built without `{name}`"))
+        })
     }
 
     /// The program of `key`. Only the first call writes it.

@@ -135,6 +135,7 @@ impl Matmul {
         let variant = variant(self, m, x.element).0;
         ensure!(
             problem(self, m, x.element).allows(variant),
+            Unsupported,
             "{variant} is beyond this device's limits"
         );
         match variant.config {
@@ -221,12 +222,14 @@ pub fn matmul_of(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Re
         (header.len() as u64 + panel_bytes).max(if gathers { 4 * places as u64 } else { 0 });
     ensure!(
         least <= target.binding_bytes as u64,
+        TooLarge,
         "{PANEL} rows of k = {k} take {least} bytes, but the device binds at most {}",
         target.binding_bytes
     );
     let panel_bytes = panel_bytes as usize;
     ensure!(
         n.div_ceil(PANEL).checked_mul(panel_bytes).is_some(),
+        TooLarge,
         "{n} x {k} weights are too many to address"
     );
     let shard_panels = (target.binding_bytes - header.len()) / panel_bytes.max(1);
@@ -293,7 +296,11 @@ pub fn variant(matmul: &Matmul, m: usize, input: Element) -> (Variant, bool) {
 
 pub(super) fn check_sizes<const N: usize>(sizes: [(&str, usize); N]) -> Result<()> {
     for (name, size) in sizes {
-        ensure!(size <= MAX_SIZE, "{name} is {size}, but GPU kernels take at most {MAX_SIZE}");
+        ensure!(
+            size <= MAX_SIZE,
+            TooLarge,
+            "{name} is {size}, but GPU kernels take at most {MAX_SIZE}"
+        );
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use nibblesmith_dsl::panel::PANEL;
 use nibblesmith_dsl::record::Words;
 
 use crate::pool::Pool;
-use crate::{Error, Result, f16};
+use crate::{Result, f16, memory};
 
 /// Writes records of one block into `words`. Its users say what the three numbers are.
 pub type Read<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
@@ -26,10 +26,7 @@ pub fn pack(
 ) -> Result<Vec<u8>> {
     // WebGPU binds nothing empty.
     let len = (header.len() + rows.len().div_ceil(PANEL) * panel_bytes).max(VECTOR_BYTES);
-    let mut shard = Vec::new();
-    shard
-        .try_reserve_exact(len)
-        .map_err(|_| Error::new(format!("there is no memory to pack {len} bytes of weights")))?;
+    let mut shard = memory::reserved(len, "packed weights")?;
     shard.extend(header);
     shard.resize(len, 0);
     let panels = shard[header.len()..].chunks_mut(panel_bytes.max(VECTOR_BYTES));

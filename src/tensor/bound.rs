@@ -39,6 +39,7 @@ impl<'d, 'a> Bound<'d, 'a> {
         let most = isize::MAX as usize / size_of::<f32>();
         ensure!(
             n.max(k) <= i32::MAX as usize && n.checked_mul(k).is_some_and(|all| all <= most),
+            TooLarge,
             "a {n} x {k} matrix is too large to address"
         );
         let fits = |(setting, value): (&Option<i64>, &Value)| match *value {

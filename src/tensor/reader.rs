@@ -17,7 +17,7 @@ use super::groups::{Groups, LIST_BYTES, Placing};
 use super::stored::Stored;
 use super::value::Value;
 use crate::records::{Read, Records};
-use crate::{Error, Result, memory};
+use crate::{Error, ErrorKind, Result, memory};
 
 /// The longest record: a word for each plain float, and its scale.
 const MAX_WORDS: usize = BLOCK + 1;
@@ -44,7 +44,7 @@ pub(crate) fn open_for<'a>(
         let groups = bound.check()?;
         records(&bound, choose(&bound, &groups, compiled)?, &groups)
     });
-    records.map_err(|error| Error::new(format!("{}: {error}", declaration.name)))
+    records.map_err(|error| error.about(&declaration.name))
 }
 
 /// As [`TensorScheme::dequantize`](super::TensorScheme::dequantize).
@@ -89,7 +89,8 @@ fn choose<'d>(bound: &Bound<'d, '_>, groups: &Groups, (kernel, has): Compiled) -
             .filter(|label| label.0 != "block")
             .map(|(key, value)| format!("{key} = {value}"));
         let labels = labels.collect::<Vec<_>>().join(", ");
-        Error::new(format!("the `#[only]` of `{kernel}` leaves out the case `{labels}`"))
+        ErrorKind::Unsupported
+            .error(format!("the `#[only]` of `{kernel}` leaves out the case `{labels}`"))
     })
 }
 

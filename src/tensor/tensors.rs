@@ -11,7 +11,7 @@ use super::groups::Groups;
 use super::value::{Value, dtype, from_dtype};
 use crate::affine::internal::{bytes, bytes_mut};
 use crate::error::ensure;
-use crate::{Error, Result, memory};
+use crate::{Result, memory};
 
 /// The tensors of the scheme `S`, from [`TensorScheme::load`] or [`TensorScheme::quantize`].
 #[derive(Clone)]
@@ -145,7 +145,7 @@ pub fn load<'a, T: AsRef<str>>(
                 let ty =
                     from_dtype(dtype.as_ref()).ok_or_else(|| wrong_type(member, dtype.as_ref()));
                 let ty = ty.and_then(|ty| check_type(member, ty, bytes));
-                Value::Tensor(ty.map_err(|error| Error::new(format!("{scheme}: {error}")))?, bytes)
+                Value::Tensor(ty.map_err(|error| error.about(scheme))?, bytes)
             }
         })?);
     }

@@ -11,7 +11,7 @@ use wgpu::{
 
 use crate::error::ensure;
 use crate::gpu::{Dialect, Target};
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 /// All that `device` is known to offer.
 pub fn describe(device: &Device) -> Result<Target> {
@@ -20,6 +20,7 @@ pub fn describe(device: &Device) -> Result<Target> {
         limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
     ensure!(
         threads as usize >= MAX_THREADS,
+        Unsupported,
         "{} was opened with workgroups of at most {threads} threads, and these kernels need \
          WebGPU's default of {MAX_THREADS}",
         info.name
@@ -67,14 +68,16 @@ pub fn checked<T>(device: &Device, action: impl Display, work: impl FnOnce() -> 
     #[cfg(not(target_family = "wasm"))]
     ensure!(
         device.as_core().is_none_or(|core| core.is_valid()),
+        Device,
         "{action} failed: the device is lost or destroyed"
     );
     match first {
         None => Ok(value),
-        Some(wgpu::Error::OutOfMemory { .. }) => {
-            Err(Error::new(format!("{action} failed: the device's memory is exhausted")))
+        Some(wgpu::Error::OutOfMemory { .. }) => Err(ErrorKind::OutOfMemory
+            .error(format!("{action} failed: the device's memory is exhausted"))),
+        Some(error) => {
+            Err(ErrorKind::Device.error(format!("{action} failed: {}", error.to_string().trim())))
         }
-        Some(error) => Err(Error::new(format!("{action} failed: {}", error.to_string().trim()))),
     }
 }
 

@@ -11,7 +11,7 @@ use wgpu::{
 
 use super::device::{checked, if_ready};
 use crate::gpu::{Dispatch, Plan};
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 #[derive(Default)]
 pub struct Pipelines(HashMap<String, Module>);
@@ -56,7 +56,7 @@ fn parse(device: &Device, plan: &Plan) -> Result<ShaderModule> {
         details.extend(messages.flat_map(|info| info.messages).map(|message| message.message));
         shader
     });
-    parsed.map_err(|error| Error::new(format!("{error}{details}")))
+    parsed.map_err(|error| ErrorKind::Device.error(format!("{error}{details}")))
 }
 
 fn create(device: &Device, module: &ShaderModule, dispatch: &Dispatch) -> Pipeline {

@@ -85,6 +85,7 @@ impl Work<'_> {
         let largest = bindings.iter().map(|binding| binding.bytes).max().unwrap_or(0);
         ensure!(
             largest <= self.binding_bytes as u64,
+            TooLarge,
             "a dispatch needs {largest} bytes of one buffer, but a binding is limited to {}",
             self.binding_bytes
         );

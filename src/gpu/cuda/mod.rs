@@ -12,7 +12,7 @@ use super::matmul::problem;
 use super::window;
 use super::{Binding, Dispatch, Matmul, Plan, Resource, Tensor};
 use crate::rows::Geometry;
-use crate::{Error, Result};
+use crate::{ErrorKind, Result};
 
 /// More rows than fit this much scratch are multiplied in batches.
 const PREPARED_BYTES: u64 = 64 << 20;
@@ -168,7 +168,7 @@ fn words(sizes: impl IntoIterator<Item = u64>) -> Result<Vec<u32>> {
 
 fn word(size: u64) -> Result<u32> {
     let too_large = || {
-        Error::new(format!(
+        ErrorKind::TooLarge.error(format!(
             "this product needs {size} blocks or vectors, which is beyond CUDA's 2^31 - 1"
         ))
     };

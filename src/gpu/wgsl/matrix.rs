@@ -50,6 +50,7 @@ impl Matrix {
         let row = (columns as u64 - 1) * across + self.element_bytes + ALIGNMENT;
         ensure!(
             row <= limit,
+            TooLarge,
             "{} of {} needs a binding of {row} bytes, but the device binds at most {limit}",
             self.unit,
             self.name

@@ -81,6 +81,7 @@ fn check_bindings(matmul: &Matmul, own: usize, call: &Call) -> Result<()> {
     let (tensors, most) = (call.tensors.len(), matmul.target.bindings);
     ensure!(
         own + tensors <= most,
+        TooLarge,
         "an epilogue with {tensors} tensors needs {} storage buffers, but the device binds at most \
          {most}",
         own + tensors

@@ -38,6 +38,7 @@ impl<'a> Stages<'a> {
         let most = row_bytes[0].max(sums_bytes);
         ensure!(
             most <= limit as u64,
+            TooLarge,
             "a row of k = {k} needs {most} bytes of scratch, but the device binds at most {limit}"
         );
         Ok(Self { matmul, call, plan, widest, row_spans, config, row_bytes })

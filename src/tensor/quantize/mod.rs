@@ -20,7 +20,7 @@ use super::tensors::Held;
 use super::value::Value;
 use crate::error::ensure;
 use crate::quantize::{Estimate, Loss, Range, check_importance, peak};
-use crate::{Error, Result, memory};
+use crate::{Result, memory};
 use parameters::{Parameters, Roles};
 use sets::Sets;
 
@@ -44,7 +44,7 @@ pub fn quantize(
     let name = &declaration.name;
     let (held, estimate) = Bound::new(declaration, settings, shape)
         .and_then(|bound| run(bound, weights, importance))
-        .map_err(|error| Error::new(format!("{name}: {error}")))?;
+        .map_err(|error| error.about(name))?;
     if !estimate.is_harmless() {
         let (values, mut loss) = (Vec::from_iter(held.iter().map(Held::value)), Loss::default());
         loss.measure((weights, 0), dequantize(declaration, &values, shape)?, importance);
@@ -131,6 +131,7 @@ fn blank_tensors(bound: &mut Bound, roles: &Roles) -> Result<Vec<Option<Vec<u8>>
         let length = if lengths.contains(&given) { given } else { lengths[0] };
         ensure!(
             length / MAX_BYTES_PER_WEIGHT <= (n * k).max(1 << 20),
+            TooLarge,
             "`{}` would take {length} bytes for a {n} x {k} matrix",
             members[member].name
         );

@@ -10,7 +10,7 @@ use crate::error::ensure;
 use crate::tensor::bound::Bound;
 use crate::tensor::evaluate::Evaluator;
 use crate::tensor::value::Value;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The range of a factor that is chosen for a whole matrix. It keeps the factor, its reciprocal
 /// and every weight finite.
@@ -55,7 +55,7 @@ impl Roles {
             let mut reads = stored.iter().filter_map(|part| as_read(part));
             let Some(read) = reads.next() else { continue };
             if let Some(other) = reads.find(|&other| other != read) {
-                return Err(Error::new(format!(
+                return Err(ErrorKind::Unsupported.error(format!(
                     "it can be read but not written: a group's {} is made of both `{}` and `{}`, \
                      and the quantizer chooses only one",
                     ["scale", "zero", "offset"][role],
@@ -65,6 +65,7 @@ impl Roles {
             }
             ensure!(
                 !shared.contains(&Some(read)),
+                Unsupported,
                 "it can be read but not written: `{}` is more than one of scale, zero and offset",
                 name(read)
             );
@@ -76,6 +77,7 @@ impl Roles {
                 form.reads[read].pieces.iter().any(|piece| roles.is_given(bound, piece.member));
             ensure!(
                 !is_shared,
+                Unsupported,
                 "it can be read but not written: `{}` shares its tensor with what is not chosen",
                 name(read)
             );
@@ -214,7 +216,7 @@ fn parameter(bound: &Bound, formula: &Expr, read: Option<usize>) -> Result<(Valu
 
 fn unwritable(bound: &Bound, formula: &Expr) -> Error {
     let text = bound.declaration.text(formula);
-    Error::new(format!(
+    ErrorKind::Unsupported.error(format!(
         "it can be read but not written: the quantizer cannot solve `{text}` for its float"
     ))
 }
