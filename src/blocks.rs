@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use nibblesmith_dsl::encoding::PLAIN_RECORD;
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::record::{RecordLayout, Words};
+use nibblesmith_dsl::ir::encoding::PLAIN_RECORD;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::record::{RecordLayout, Words};
 
 use crate::error::ensure;
 use crate::{ErrorKind, Result, Scheme, memory};

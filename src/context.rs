@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nibblesmith_dsl::variant;
+use nibblesmith_dsl::cpu::variant;
 
 use crate::affine::internal::Codec;
 use crate::driver::source::Input;

@@ -4,7 +4,7 @@ use crate::driver::source::Source;
 use crate::driver::{Activations, Finish, Output, Part, Sizes, Strided, Sums, run_batch};
 use crate::error::ensure;
 use crate::{Context, Element, Epilogue, Packed, Result, Rows, RowsMut, memory};
-use nibblesmith_dsl::space::MAX_ROWS;
+use nibblesmith_dsl::cpu::space::MAX_ROWS;
 
 /// The most experts in one hand-off to the threads. Their parts are on the stack.
 const BATCH: usize = 32;

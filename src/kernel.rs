@@ -3,14 +3,13 @@
 use std::io::{Read, Seek};
 use std::sync::{Arc, Once, OnceLock};
 
+use nibblesmith_dsl::cpu::space::{Space, Tiling};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
 use nibblesmith_dsl::gpu::Backend;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::record::{PANEL, Words};
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::record::Words;
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::space::{Space, Tiling};
-use nibblesmith_dsl::variant::{Isa, Tile, Variant};
 
 use crate::blocks::BlockFormat;
 use crate::driver::Routines;

@@ -87,7 +87,7 @@ pub mod internal {
     pub use crate::settings::{active_isa, default_threads, run_time_lock};
     pub use crate::tensor::internal as tensor;
     pub use crate::winners::choose;
-    pub use nibblesmith_dsl::record::Words;
+    pub use nibblesmith_dsl::ir::record::Words;
     pub use nibblesmith_macros::{add_ggml, finish_kernel};
 
     /// The source of every built-in scheme, for `nibblesmith explain`.

@@ -7,7 +7,7 @@ use std::alloc::{Layout, alloc_zeroed};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use nibblesmith_dsl::panel::LINE;
+use nibblesmith_dsl::cpu::panel::LINE;
 
 use crate::affine::internal::Plain;
 use crate::{Error, ErrorKind, Result};

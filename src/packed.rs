@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use nibblesmith_dsl::space::Space;
-use nibblesmith_dsl::variant::{self, Isa};
+use nibblesmith_dsl::cpu::space::Space;
+use nibblesmith_dsl::cpu::variant::{self, Isa};
 
 use crate::driver::{Plan, Routines};
 use crate::kernel::KernelSpec;

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use half::{bf16, f16};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::{FloatFormat, QUAD};
-use nibblesmith_dsl::panel::{Coding, Field, LINE, Lookup, PANEL, PanelLayout, Piece, Source};
-use nibblesmith_dsl::record::{RecordLayout, Words};
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::cpu::panel::{Coding, Field, LINE, Lookup, PanelLayout, Piece, Source};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, QUAD};
+use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use crate::error::ensure;
 use crate::memory::{self, Buffer};

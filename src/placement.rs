@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
 
 use crate::{Result, memory};
 

@@ -1,9 +1,8 @@
 //! One matrix of any scheme, as packers read it.
 
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::record::Words;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::record::{PANEL, Words};
 
 use crate::kernel::KernelSpec;
 use crate::mapped::Mapped;

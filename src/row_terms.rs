@@ -3,11 +3,10 @@
 use std::iter::repeat_n;
 use std::sync::{Arc, Mutex};
 
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::record::RecordLayout;
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::record::{PANEL, RecordLayout};
+use nibblesmith_dsl::ir::signature::Signature;
 
 use crate::error::ensure;
 use crate::panels::ReadRows;

@@ -1,5 +1,5 @@
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::record::Words;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::record::Words;
 
 use crate::blocks::BlockFormat;
 use crate::quantize::Quantizer;
@@ -46,7 +46,7 @@ pub trait Scheme {
     #[doc(hidden)]
     const IDENTITY: u64;
 
-    /// The bytes of the scheme's [`Encoding`](nibblesmith_dsl::encoding::Encoding).
+    /// The bytes of the scheme's [`Encoding`](nibblesmith_dsl::ir::encoding::Encoding).
     #[doc(hidden)]
     const ENCODING: &'static [u8];
 

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
+use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::variant::Isa;
 
 use crate::cpu::{fastest_isa, missing_features};
 use crate::error::ensure;

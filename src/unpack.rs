@@ -1,8 +1,8 @@
 //! The packer's inverse: from one row of the panels back to records, and so to weights.
 
-use nibblesmith_dsl::numerics::{Map, QUAD};
-use nibblesmith_dsl::panel::{Coding, Field, LINE, PANEL, PanelLayout, Source};
-use nibblesmith_dsl::record::Words;
+use nibblesmith_dsl::cpu::panel::{Coding, Field, LINE, PanelLayout, Source};
+use nibblesmith_dsl::ir::numerics::{Map, QUAD};
+use nibblesmith_dsl::ir::record::{PANEL, Words};
 
 use crate::error::ensure;
 use crate::panels::Panels;
@@ -105,10 +105,10 @@ fn read_value(field: Field, packed: &[u8], index: usize, lane: usize) -> u32 {
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use nibblesmith_dsl::matrix::{Matrix, PADDING};
-    use nibblesmith_dsl::numerics::FloatFormat::{Bf16, F16, F32};
-    use nibblesmith_dsl::record::RecordLayout;
-    use nibblesmith_dsl::signature::Signature;
+    use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
+    use nibblesmith_dsl::ir::numerics::FloatFormat::{Bf16, F16, F32};
+    use nibblesmith_dsl::ir::record::RecordLayout;
+    use nibblesmith_dsl::ir::signature::Signature;
 
     use super::*;
 

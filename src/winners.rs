@@ -1,9 +1,9 @@
 //! Looking a call up in lock files.
 
+use nibblesmith_dsl::cpu::space::Space;
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::space::Space;
-use nibblesmith_dsl::variant::{Isa, Variant};
 
 /// The entries that can apply to one matrix, gathered when it is packed so that a call only
 /// compares a few numbers.

@@ -50,7 +50,7 @@ fn a_bad_value_makes_packing_fail_and_is_named() {
 /// Running it would be undefined behaviour.
 #[test]
 fn an_instruction_set_that_the_processor_lacks_is_refused() {
-    for isa in nibblesmith_dsl::variant::Isa::ALL {
+    for isa in nibblesmith_dsl::cpu::variant::Isa::ALL {
         let expected = match nibblesmith::internal::missing_features(isa)[..] {
             [] => format!("{isa} on "),
             _ => format!("refused: NIBBLESMITH_ISA asks for {isa}"),

@@ -6,7 +6,7 @@ use nibblesmith::affine::{Affine, Burn, Granularity, I4x2};
 use nibblesmith::formats::{Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
 use nibblesmith::gpu::{Dialect, Element, Fused, Matmul, Plan, Scales, Target, Tensor};
 use nibblesmith::{Epilogue, Kernel, Scheme};
-use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
 
 #[test]
 fn the_samples_are_what_the_templates_give() {

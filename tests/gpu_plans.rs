@@ -10,8 +10,8 @@ use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Resource, Targ
 use nibblesmith::{Epilogue, Kernel, Result, use_lock};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::FloatFormat;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
 
 #[derive(Kernel)]
 #[kernel(weights = Q4_0, activations = i8, backends = [wgsl, cuda])]
@@ -322,7 +322,7 @@ fn a_lock_file_picks_legal_variants_of_this_device_type_and_size() {
         "64x512x512 threads=1 cuda-f16_mma_m64_p2_w8_s6_k1",
     ];
     let entries: String = entries.iter().map(|entry| format!("{fingerprint} {entry}\n")).collect();
-    let conv = nibblesmith_dsl::conv::fingerprint(
+    let conv = nibblesmith_dsl::ir::conv::fingerprint(
         <Convolve as nibblesmith::conv::ConvKernel>::specs()[0].signature(),
     );
     let entries = format!("{entries}{conv} 25x4x18 threads=1 cuda-f16_matvec_m4_p2_w2\n");

@@ -12,8 +12,8 @@ use nibblesmith::gguf::Gguf;
 use nibblesmith::gpu::{Matmul, Target};
 use nibblesmith::internal::KernelSpec;
 use nibblesmith::{Error, Kernel, Packed, Scheme, bf16, f16};
-use nibblesmith_dsl::reference::same;
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::reference::same;
 
 #[derive(Scheme, Clone, Copy)]
 #[scheme(block = 16, value = d * LEVELS[q[i]])]

@@ -16,8 +16,8 @@ use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Scales, Target
 use nibblesmith::internal::cuda::{cubin, nvrtc_version};
 use nibblesmith::internal::gpu::{GpuKernel, matmul_of};
 use nibblesmith_dsl::gpu::ELEMENTS;
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::FloatFormat;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
 
 const N: usize = 14336;
 const K: usize = 4096;

@@ -4,8 +4,8 @@
 
 use nibblesmith::formats::{self, Iq4Nl, Q4_0, Q4_1, Q4K, Q6K, Q8_0};
 use nibblesmith::{Scheme, bf16, f16};
-use nibblesmith_dsl::record::RecordLayout;
-use nibblesmith_dsl::scheme::Scheme as Declaration;
+use nibblesmith_dsl::front::block::Scheme as Declaration;
+use nibblesmith_dsl::ir::record::RecordLayout;
 
 /// Makes a test of each declaration: it has the given numerics, and decodes as it is written.
 macro_rules! lowers {

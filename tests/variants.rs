@@ -7,7 +7,7 @@ use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
 use nibblesmith::internal::{KernelSpec, active_isa, missing_features};
 use nibblesmith::{Kernel, formats};
-use nibblesmith_dsl::variant::{Isa, Variant};
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
 
 macro_rules! menus {
     ($($test:ident: $scheme:ident, $mode:ident;)*) => {$(

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use nibblesmith::internal::{active_isa, device};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 use plotters::prelude::*;
 
 use super::{Result, Row, Table, median};

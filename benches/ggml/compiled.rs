@@ -9,10 +9,10 @@ use std::{fs, thread};
 use libloading::Library;
 use nibblesmith::Context;
 use nibblesmith::internal::{Panels, Routines, run};
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::space::{Space, Tiling};
+use nibblesmith_dsl::cpu::space::{Space, Tiling};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::stable_hash;
-use nibblesmith_dsl::variant::{Isa, Tile, Variant};
 
 use super::layer::Shape;
 use super::rounds::Job;

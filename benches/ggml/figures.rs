@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::layer::{MODELS, PROMPT};
 use super::records::{Case, Series, Side};

@@ -48,7 +48,7 @@ use bandwidth::{Memory, Way};
 use figures::Figures;
 use layer::{MODELS, PROMPT};
 use nibblesmith::internal::{active_isa, default_threads, device, missing_features};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 use rounds::{Job, Programs};
 use serde_json::Value;
 use subject::Subject;

@@ -1,8 +1,8 @@
 //! The formats that are compared, and the numbers that every side multiplies.
 
 use fastrand::Rng;
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::Result;
 use super::formats::{FORMATS, Format};

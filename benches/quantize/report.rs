@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use nibblesmith::internal::device;
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::{K, LAYERS, Result, Row, SAMPLED, TIMED, TIMED_WITH_CODEBOOKS};
 

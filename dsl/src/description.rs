@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::GENERATOR_VERSION;
-use crate::signature::{Op, Signature};
-use crate::space::Tiling;
+use crate::cpu::space::Tiling;
+use crate::ir::signature::{Op, Signature};
 
 /// The environment variable. Cargo rebuilds the deriving crates when its value changes.
 pub const VARIABLE: &str = "NIBBLESMITH_DESCRIBE_WORKSPACE";

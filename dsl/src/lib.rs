@@ -3,28 +3,13 @@
 //! The feature `parse` adds the front end, which turns declarations into these types.
 #![forbid(unsafe_code)]
 
-pub mod conv;
+pub mod cpu;
 pub mod description;
-pub mod encoding;
 #[cfg(feature = "parse")]
-pub mod epilogue;
-pub mod formula;
+pub mod front;
 pub mod gpu;
-#[cfg(feature = "parse")]
-pub mod kernel;
+pub mod ir;
 pub mod lock;
-pub mod matrix;
-pub mod numerics;
-pub mod panel;
-pub mod record;
-pub mod reference;
-#[cfg(feature = "parse")]
-pub mod scheme;
-pub mod signature;
-pub mod space;
-pub mod tensor;
-pub mod types;
-pub mod variant;
 
 /// Part of every fingerprint. Raise it when a change to the templates or the driver makes
 /// stored measurements obsolete.

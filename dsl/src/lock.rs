@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use crate::variant::Variant;
+use crate::cpu::variant::Variant;
 
 /// The name of a lock file.
 pub const FILE_NAME: &str = "nibblesmith.lock";

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use nibblesmith_dsl::description::{self, Description};
-use nibblesmith_dsl::kernel::Kernel;
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::front::kernel::Kernel;
+use nibblesmith_dsl::ir::signature::Signature;
 use syn::Ident;
 
 /// What cargo passes to a compiler that only checks. A build script's crates are built whole.

@@ -1,6 +1,6 @@
 //! Prints a checked epilogue as an `impl Epilogue`.
 
-use nibblesmith_dsl::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
+use nibblesmith_dsl::front::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
 use syn::DeriveInput;

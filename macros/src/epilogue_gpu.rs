@@ -1,7 +1,7 @@
 //! Prints a checked epilogue as the function `on_gpu`, which carries the formula as an expression
 //! that is both CUDA and WGSL.
 
-use nibblesmith_dsl::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
+use nibblesmith_dsl::front::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
 use proc_macro2::{Span, TokenStream};
 use quote::quote;
 use syn::DeriveInput;

@@ -6,14 +6,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use nibblesmith_dsl::description;
-use nibblesmith_dsl::kernel::Kernel;
+use nibblesmith_dsl::cpu::space::Tiling;
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::front::kernel::Kernel;
+use nibblesmith_dsl::ir::numerics::{Map, Numerics};
+use nibblesmith_dsl::ir::signature::{Mode, Op, Signature};
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::numerics::{Map, Numerics};
-use nibblesmith_dsl::signature::{Mode, Op, Signature};
-use nibblesmith_dsl::space::Tiling;
-use nibblesmith_dsl::variant::Isa;
-use nibblesmith_dsl::{same_name, stable_hash};
+use nibblesmith_dsl::{description, same_name, stable_hash};
 use nibblesmith_templates::Code;
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote, quote_spanned};

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use nibblesmith_dsl::gpu::{self, layout::Layout};
-use nibblesmith_dsl::kernel::Kernel;
+use nibblesmith_dsl::cpu::space::{Space, Tiling};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
+use nibblesmith_dsl::front::kernel::Kernel;
+use nibblesmith_dsl::gpu;
+use nibblesmith_dsl::gpu::layout::Layout;
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::space::{Space, Tiling};
-use nibblesmith_dsl::variant::{Isa, Tile};
 use nibblesmith_templates::Code;
 use proc_macro2::TokenStream;
 use quote::quote;

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::space::{MAX_DEPTH, Space, Tiling};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::space::{MAX_DEPTH, Space, Tiling};
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::signature::Signature;
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::{DeriveInput, Error, Lit, Result};

@@ -72,6 +72,6 @@ pub fn affine_sources(_: TokenStream) -> TokenStream {
 #[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]
 pub fn derive_scheme(input: TokenStream) -> TokenStream {
     let input = syn::parse_macro_input!(input);
-    let is_tensors = nibblesmith_dsl::scheme::is_tensor_scheme(&input);
+    let is_tensors = nibblesmith_dsl::front::tensor::is_tensor_scheme(&input);
     if is_tensors { tensor::derive(&input) } else { scheme::derive(&input) }.into()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use nibblesmith_dsl::scheme::Scheme;
+use nibblesmith_dsl::front::block::Scheme;
 use nibblesmith_dsl::stable_hash;
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};

@@ -1,12 +1,12 @@
 //! Spells a scheme's reader as the function `Scheme::read`.
 
-use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::scheme::Scheme;
-use nibblesmith_dsl::scheme::reader::{
+use nibblesmith_dsl::front::block::Scheme;
+use nibblesmith_dsl::front::block::reader::{
     Arithmetic, Batch, Calculation, CodeReader, CodebookReader, Expansion, Gather, LOAD_BYTES,
     Move, Number, Reader,
 };
+use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::record::PANEL;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 

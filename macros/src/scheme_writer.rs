@@ -1,7 +1,7 @@
 //! What a scheme gives the quantizer: its encoding, and the code that fills in derived fields.
 
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::scheme::{Derived, Scheme};
+use nibblesmith_dsl::front::block::{Derived, Scheme};
+use nibblesmith_dsl::ir::record::PANEL;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 

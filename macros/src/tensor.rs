@@ -1,9 +1,9 @@
 //! `#[derive(Scheme)]` on a struct that borrows tensors. It writes the declaration down as data.
 
-use nibblesmith_dsl::formula::{Kind, Table};
-use nibblesmith_dsl::scheme::parse_tensors;
-use nibblesmith_dsl::tensor::{Declaration, Dimension, Expr, Member, Unpacked};
-use nibblesmith_dsl::types::{Number, Type};
+use nibblesmith_dsl::front::tensor::parse_tensors;
+use nibblesmith_dsl::ir::formula::{Kind, Table};
+use nibblesmith_dsl::ir::tensor::{Declaration, Dimension, Expr, Member, Unpacked};
+use nibblesmith_dsl::ir::types::{Number, Type};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 use syn::ext::IdentExt;

@@ -1,6 +1,6 @@
 //! Requantizes the results of a product.
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::codec::{Codec, check};
 use super::kernels::{Direction, Job, Kernel, Kernels, Parameters, STEP};

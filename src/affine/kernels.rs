@@ -1,6 +1,6 @@
 //! The generated inner loops, and what they are told.
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::storage::Encoding;
 use super::{Precision, Rounding};

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::conv::{Axis, Geometry, Walk};
-use nibblesmith_dsl::panel::LINE;
+use nibblesmith_dsl::cpu::panel::LINE;
+use nibblesmith_dsl::ir::conv::{Axis, Geometry, Walk};
 
 use super::patches::{Input, Segment};
 use super::tiles::{Scales, Tiles, WIDTH};

@@ -1,6 +1,6 @@
 //! What the user says of a convolution.
 
-use nibblesmith_dsl::conv::{Declaration, Filter, Geometry};
+use nibblesmith_dsl::ir::conv::{Declaration, Filter, Geometry};
 
 use crate::error::ensure;
 use crate::{Error, Result, memory};

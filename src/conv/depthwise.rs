@@ -5,7 +5,7 @@
 //! A task works down a column of the output, a *strip* of pixels wide and a *window* of channels
 //! deep. It stages each line of the input once, in a ring that stays in cache.
 
-use nibblesmith_dsl::conv::{Filter, Geometry, Walk, position, positions};
+use nibblesmith_dsl::ir::conv::{Filter, Geometry, Walk, position, positions};
 
 use super::call::{Call, Room, cast, even_part};
 use super::numbers::{Numbers, Sets};

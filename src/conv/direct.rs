@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::conv::{Filter, Geometry, Walk, positions};
+use nibblesmith_dsl::ir::conv::{Filter, Geometry, Walk, positions};
 
 use super::call::{Call, Room, Split, cast, even_part};
 use super::numbers::{Numbers, Sets};

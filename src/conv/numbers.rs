@@ -1,6 +1,6 @@
 //! Weights as plain numbers, for the methods that have tiles of their own.
 
-use nibblesmith_dsl::conv::{Filter, Integers, Walk, positions};
+use nibblesmith_dsl::ir::conv::{Filter, Integers, Walk, positions};
 
 use crate::{Result, memory};
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::conv::{Geometry, Strides};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::conv::{Geometry, Strides};
 
 use crate::driver::{Finisher, Sums, chunks};
 use crate::error::ensure;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use nibblesmith_dsl::conv::{Filter, fingerprint};
+use nibblesmith_dsl::ir::conv::{Filter, fingerprint};
 
 use super::weights::{Convolution, Weights};
 use super::{Conv, Shape};

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use nibblesmith_dsl::conv::{Filter, Geometry, Strides, Walk, position};
-use nibblesmith_dsl::panel::LINE;
+use nibblesmith_dsl::cpu::panel::LINE;
+use nibblesmith_dsl::ir::conv::{Filter, Geometry, Strides, Walk, position};
 
 use super::tiles::{Tiles, WIDTH};
 use crate::affine::internal::Codec;

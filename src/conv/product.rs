@@ -1,11 +1,11 @@
 //! A convolution as a matmul for each group, on the kernel's own tiles. Its rows are patches, which
 //! the driver asks for one at a time.
 
-use nibblesmith_dsl::conv::{Filter, Geometry, Integers, Walk};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::variant::Variant;
+use nibblesmith_dsl::cpu::variant::Variant;
+use nibblesmith_dsl::ir::conv::{Filter, Geometry, Integers, Walk};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::signature::Signature;
 
 use super::call::Call;
 use super::numbers::columns;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::Result;
 use crate::affine::internal::{Plain, bytes};

@@ -1,10 +1,10 @@
 //! Packed weights, and the method that they were packed for.
 
-use nibblesmith_dsl::conv::{Filter, Geometry, Integers, decode};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::record::Words;
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::variant::{Isa, Variant};
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
+use nibblesmith_dsl::ir::conv::{Filter, Geometry, Integers, decode};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::record::Words;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::call::{self, Call};
 use super::depthwise::{self, Depthwise};

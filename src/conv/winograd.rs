@@ -9,7 +9,7 @@ use std::array::from_fn;
 use std::num::Wrapping;
 use std::ops::{Add, Range, Sub};
 
-use nibblesmith_dsl::conv::{Filter, Integers, Walk, position};
+use nibblesmith_dsl::ir::conv::{Filter, Integers, Walk, position};
 
 use super::call::{Call, Room, Split, cast, even_part};
 use super::patches::{Patch, Segment, end_of_vector};

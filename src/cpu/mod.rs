@@ -4,8 +4,8 @@ mod identify;
 
 use std::sync::LazyLock;
 
+use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::lock::Device;
-use nibblesmith_dsl::variant::Isa;
 
 /// The features of `isa` that this processor lacks; empty if it can run it.
 pub fn missing_features(isa: Isa) -> Vec<&'static str> {

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::panel::{LINE, PANEL};
-use nibblesmith_dsl::space::MAX_PANELS;
+use nibblesmith_dsl::cpu::panel::LINE;
+use nibblesmith_dsl::cpu::space::MAX_PANELS;
+use nibblesmith_dsl::ir::record::PANEL;
 
 use super::{Blocking, Plan, ThreadScratch, chunks};
 use crate::affine::internal::bytes_mut;

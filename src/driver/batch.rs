@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr::fn_addr_eq;
 
-use nibblesmith_dsl::panel::LINE;
+use nibblesmith_dsl::cpu::panel::LINE;
 
 use super::scratch::Sizes;
 use super::{Activations, Blocking, Finish, Plan};

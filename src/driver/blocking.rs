@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use super::Plan;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::space::MAX_ROWS;
+use nibblesmith_dsl::cpu::space::MAX_ROWS;
+use nibblesmith_dsl::ir::record::PANEL;
 
 /// The prepared activations of a pass, unless one tile's are more.
 const PASS_BYTES: usize = 8 << 20;

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::{Vectors, chunks};
 use crate::affine::internal::{Codec, Encoder, bytes_mut};

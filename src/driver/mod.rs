@@ -11,7 +11,7 @@ mod vectors;
 
 use std::ops::Range;
 
-use nibblesmith_dsl::variant::{Isa, Variant};
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
 
 use crate::Result;
 use crate::error::ensure;

@@ -1,7 +1,7 @@
 //! From the integer sums of the mode `quantized` to real values, in oneDNN's order of operations.
 
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::record::PANEL;
 
 use super::{Sums, Vectors};
 use crate::affine::internal::Codec;

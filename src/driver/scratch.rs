@@ -1,6 +1,6 @@
 //! How a call's scratch is divided. What it held before never reaches a result.
 
-use nibblesmith_dsl::panel::LINE;
+use nibblesmith_dsl::cpu::panel::LINE;
 
 use super::Plan;
 use super::blocking::Room;

@@ -1,6 +1,6 @@
 //! Plain Rust, vectorized for the instruction set of a call.
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 /// The widest vectors that a set has, of those that this processor has too: tests emulate the others.
 #[derive(Clone, Copy, PartialEq)]

@@ -2,10 +2,10 @@
 
 use std::fmt::{self, Display};
 
-use nibblesmith_dsl::conv;
 use nibblesmith_dsl::gpu::Config;
 use nibblesmith_dsl::gpu::wgsl::Features;
-use nibblesmith_dsl::signature::Mode;
+use nibblesmith_dsl::ir::conv;
+use nibblesmith_dsl::ir::signature::Mode;
 
 use super::epilogue::{Splice, Value};
 use super::kernel::ProgramKey;

@@ -6,11 +6,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use nibblesmith_dsl::conv::{self, Filter, Integers};
 use nibblesmith_dsl::gpu::Variant;
-use nibblesmith_dsl::matrix::{Matrix, PADDING};
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::signature::Mode;
+use nibblesmith_dsl::ir::conv::{self, Filter, Integers};
+use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::signature::Mode;
 
 use super::call::Call;
 use super::matmul::{self, check_sizes, matmul_of};

@@ -8,10 +8,10 @@ use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::Features;
 use nibblesmith_dsl::gpu::{Backend, Config, Element};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map};
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::{FloatFormat, Map};
-use nibblesmith_dsl::signature::Signature;
 
 use super::call::Reading;
 use super::epilogue::Splice;

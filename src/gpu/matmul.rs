@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use nibblesmith_dsl::gpu::{self, Config, ELEMENTS, Problem, Variant, codebooks};
-use nibblesmith_dsl::matrix::{Matrix, PADDING};
-use nibblesmith_dsl::numerics::Gain;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::signature::Mode;
+use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::ir::numerics::Gain;
+use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::signature::Mode;
 
 use super::call::{Call, Reading};
 use super::packer::{self, Read};

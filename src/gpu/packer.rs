@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use nibblesmith_dsl::gpu::layout::{Encoding, Layout, Piece, SLOT, VECTOR_BYTES};
-use nibblesmith_dsl::numerics::{FloatFormat, QUAD};
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::record::Words;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, QUAD};
+use nibblesmith_dsl::ir::record::{PANEL, Words};
 
 use crate::pool::Pool;
 use crate::{Result, f16, memory};

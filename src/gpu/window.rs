@@ -1,6 +1,6 @@
 //! A convolution's geometry as kernels take it. The templates' `Window` says what each word means.
 
-use nibblesmith_dsl::conv::{Filter, Geometry, positions};
+use nibblesmith_dsl::ir::conv::{Filter, Geometry, positions};
 
 use super::matmul::check_sizes;
 use crate::Result;

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use nibblesmith_dsl::encoding::Values;
+use nibblesmith_dsl::ir::encoding::Values;
 
 use super::choice::Choice;
 use super::codebooks::Scratch;

@@ -1,7 +1,7 @@
 //! Picks from the values that a slot can hold. Whatever is asked for, the pick is finite.
 
-use nibblesmith_dsl::encoding::{Table, Values};
-use nibblesmith_dsl::numerics::FloatFormat;
+use nibblesmith_dsl::ir::encoding::{Table, Values};
+use nibblesmith_dsl::ir::numerics::FloatFormat;
 
 use super::lanes::{Floats, ROUNDER, Words, each, for_lanes, greater, lesser, select, sign};
 

@@ -9,9 +9,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::repeat_n;
 
-use nibblesmith_dsl::encoding::{CodeWriter, CodebookWriter, Encoding, Parameter};
 use nibblesmith_dsl::gcd;
-use nibblesmith_dsl::numerics::Codebook;
+use nibblesmith_dsl::ir::encoding::{CodeWriter, CodebookWriter, Encoding, Parameter};
+use nibblesmith_dsl::ir::numerics::Codebook;
 
 use super::lanes::{Floats, Lanes, Vectors, Words, each, for_lanes, greater, lesser, select};
 use crate::Result;

@@ -3,7 +3,7 @@
 //! Each trial stretches the levels over the run's range, rounds the weights, and then corrects the
 //! line by least squares. The corrected line with the least error wins.
 
-use nibblesmith_dsl::encoding::Values;
+use nibblesmith_dsl::ir::encoding::Values;
 
 use super::choice::Choice;
 use super::grid::{Line, Moments, Run};

@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 
-use nibblesmith_dsl::encoding::Encoding;
-use nibblesmith_dsl::numerics::QUAD;
+use nibblesmith_dsl::ir::encoding::Encoding;
+use nibblesmith_dsl::ir::numerics::QUAD;
 
 use super::codebooks::{CodebookSearch, Scratch};
 use super::lanes::{

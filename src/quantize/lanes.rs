@@ -4,7 +4,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::cpu::missing_features;
 

@@ -25,8 +25,8 @@ mod writer;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nibblesmith_dsl::encoding::{CodeWriter, Encoding, Values};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::encoding::{CodeWriter, Encoding, Values};
 
 use crate::blocks::Sizes;
 use crate::error::ensure;

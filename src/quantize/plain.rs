@@ -2,7 +2,7 @@
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use nibblesmith_dsl::numerics::FloatFormat;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
 
 use super::batch::OutOfRange;
 use super::lanes::Vectors;

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use nibblesmith_dsl::encoding::{CodeWriter, Encoding, Term, Values};
 use nibblesmith_dsl::gcd;
+use nibblesmith_dsl::ir::encoding::{CodeWriter, Encoding, Term, Values};
 
 use super::choice::ends;
 use super::grid::Grid;

@@ -1,6 +1,6 @@
 //! The weights that a scheme can hold, and the error for one that lies far outside.
 
-use nibblesmith_dsl::encoding::{Encoding, Parameter, Term};
+use nibblesmith_dsl::ir::encoding::{Encoding, Parameter, Term};
 
 use super::batch::MAX_WEIGHT;
 use super::choice::Choice;

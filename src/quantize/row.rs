@@ -1,7 +1,7 @@
 //! Schemes whose rows have a header. A whole row is quantized as one long block, in which each of
 //! the scheme's blocks has whole words, and a copy of the header.
 
-use nibblesmith_dsl::encoding::{
+use nibblesmith_dsl::ir::encoding::{
     CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Shared, Slot,
 };
 

@@ -1,6 +1,6 @@
 //! Moves the bits of codes and choices to their places in the blocks.
 
-use nibblesmith_dsl::encoding::{CodeWriter, Move};
+use nibblesmith_dsl::ir::encoding::{CodeWriter, Move};
 
 use super::choice::Choice;
 use super::lanes::{LANES, Lanes, Words, each, for_lanes};

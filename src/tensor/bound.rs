@@ -1,8 +1,8 @@
 //! A declaration together with the values of its fields and the shape of a matrix.
 
-use nibblesmith_dsl::formula::{Kind, Variable};
-use nibblesmith_dsl::tensor::{Case, Declaration, Expr, Form, Member};
-use nibblesmith_dsl::types::Type;
+use nibblesmith_dsl::ir::formula::{Kind, Variable};
+use nibblesmith_dsl::ir::tensor::{Case, Declaration, Expr, Form, Member};
+use nibblesmith_dsl::ir::types::Type;
 
 use super::evaluate::Evaluator;
 use super::groups::Groups;

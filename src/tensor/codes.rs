@@ -1,8 +1,8 @@
 //! Reads the codes of a panel's rows side by side, from where their row and their column say.
 
-use nibblesmith_dsl::matrix::PADDING;
-use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::ir::matrix::PADDING;
+use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::record::PANEL;
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Located, Stop, load};

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::formula::{Kind, Op, Variable, count_ones};
-use nibblesmith_dsl::tensor::{Expr, Piece};
-use nibblesmith_dsl::types::{Number, Type};
+use nibblesmith_dsl::ir::formula::{Kind, Op, Variable, count_ones};
+use nibblesmith_dsl::ir::tensor::{Expr, Piece};
+use nibblesmith_dsl::ir::types::{Number, Type};
 
 use super::bound::Bound;
 use super::grid::{Grid, Split, zip};

@@ -1,7 +1,7 @@
 //! The float types that tensors may have, besides Rust's own and those of `half`.
 
 use half::{bf16, f16};
-use nibblesmith_dsl::types::Type;
+use nibblesmith_dsl::ir::types::Type;
 
 /// A tensor whose float type is known only when a file is read.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 //! Where a weight lies is nearly always a sum of a part that follows from its row and one that
 //! follows from its column. Kept as that sum, it costs nothing for each weight.
 
-use nibblesmith_dsl::formula::Op;
+use nibblesmith_dsl::ir::formula::Op;
 
 #[derive(Clone)]
 pub(super) enum Grid {

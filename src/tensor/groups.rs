@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::formula::{Kind, Op, Variable};
 use nibblesmith_dsl::gcd;
-use nibblesmith_dsl::matrix::{MAX_REPEAT, PADDING};
-use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::ir::formula::{Kind, Op, Variable};
+use nibblesmith_dsl::ir::matrix::{MAX_REPEAT, PADDING};
+use nibblesmith_dsl::ir::record::PANEL;
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Outcome, Stop};

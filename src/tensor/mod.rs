@@ -21,7 +21,7 @@ mod stored;
 mod tensors;
 mod value;
 
-use nibblesmith_dsl::tensor::Declaration;
+use nibblesmith_dsl::ir::tensor::Declaration;
 
 use crate::Result;
 pub use floats::{Floats, e4m3, e5m2, e8m0};
@@ -141,9 +141,9 @@ pub trait TensorScheme<'a>: Sized {
 
 /// What generated code and the tuner use.
 pub mod internal {
-    pub use nibblesmith_dsl::formula::{Kind, Op, Table, Variable};
-    pub use nibblesmith_dsl::tensor::{Declaration, Dimension, Expr, Member, Origin, Unpacked};
-    pub use nibblesmith_dsl::types::{Number, Type};
+    pub use nibblesmith_dsl::ir::formula::{Kind, Op, Table, Variable};
+    pub use nibblesmith_dsl::ir::tensor::{Declaration, Dimension, Expr, Member, Origin, Unpacked};
+    pub use nibblesmith_dsl::ir::types::{Number, Type};
 
     pub use super::quantize::quantize;
     pub use super::reader::{dequantize, open};

@@ -3,12 +3,11 @@
 //! What a group shares is worked out beforehand, so that every error is found before packing
 //! starts. Codes are read as they are needed, from where their row and their column say.
 
-use nibblesmith_dsl::formula::Kind;
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics, QUAD};
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::record::{RecordLayout, Words};
-use nibblesmith_dsl::tensor::{BLOCK, Case, DECODED, Declaration, Expr};
+use nibblesmith_dsl::ir::formula::Kind;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics, QUAD};
+use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
+use nibblesmith_dsl::ir::tensor::{BLOCK, Case, DECODED, Declaration, Expr};
 
 use super::bound::Bound;
 use super::codes::Codes;

@@ -3,9 +3,9 @@
 use std::sync::OnceLock;
 
 use half::f16;
-use nibblesmith_dsl::numerics::FloatFormat;
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::tensor::Expr;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
+use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::tensor::Expr;
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Outcome};

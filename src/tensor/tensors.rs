@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use nibblesmith_dsl::tensor::Declaration;
+use nibblesmith_dsl::ir::tensor::Declaration;
 
 use super::TensorScheme;
 use super::bound::{Bound, check_type, wrong_type};

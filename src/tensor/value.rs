@@ -1,8 +1,8 @@
 //! The fields of a tensor scheme's struct, without their Rust types.
 
 use half::{bf16, f16};
-use nibblesmith_dsl::numerics::FloatFormat;
-use nibblesmith_dsl::types::Type;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
+use nibblesmith_dsl::ir::types::Type;
 
 use super::{Floats, e4m3, e5m2, e8m0};
 use crate::affine::internal::{Plain, bytes};

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use nibblesmith::affine::*;
 use nibblesmith::internal::{active_isa, missing_features};
 use nibblesmith::{Context, bf16, f16};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::reference::{Kind, parameter, round_to};
 

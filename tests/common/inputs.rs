@@ -5,12 +5,12 @@ use std::fmt;
 
 use fastrand::Rng;
 use nibblesmith::internal::Words;
-use nibblesmith_dsl::matrix::{MAX_REPEAT, Matrix, PADDING};
-use nibblesmith_dsl::numerics::{
+use nibblesmith_dsl::ir::matrix::{MAX_REPEAT, Matrix, PADDING};
+use nibblesmith_dsl::ir::numerics::{
     Codebook, Decoding, Factor, Float, FloatFormat, Gain, Map, Numerics, Small,
 };
-use nibblesmith_dsl::record::RecordLayout;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::record::RecordLayout;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fill {

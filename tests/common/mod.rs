@@ -11,9 +11,9 @@ pub use inputs::Fill;
 use inputs::Inputs;
 use nibblesmith::Context;
 use nibblesmith::internal::{self, Panels, Routines, Words};
-use nibblesmith_dsl::reference;
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::variant::{Isa, Variant};
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
+use nibblesmith_dsl::ir::reference;
+use nibblesmith_dsl::ir::signature::Signature;
 
 /// Says once, past the test runner's capture, that hardware is missing.
 pub fn report_skip(isa: Isa, instead: &str) {

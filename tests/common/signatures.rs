@@ -1,8 +1,8 @@
 //! The signatures that every instruction set is tested on.
 
 use fastrand::Rng;
-use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics};
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use crate::common::inputs::{random_rich_signature, random_signature};
 

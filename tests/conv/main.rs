@@ -16,8 +16,8 @@ use nibblesmith::conv::{Conv, ConvKernel, Nchw, Nhwc};
 use nibblesmith::formats::{Int8, Q4_0};
 use nibblesmith::internal::{self, Weights, missing_features};
 use nibblesmith::{Context, Epilogue, Kernel, Operand, Scheme, bf16, f16};
-use nibblesmith_dsl::conv::{Integers, reference};
-use nibblesmith_dsl::variant::{Isa, Variant};
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
+use nibblesmith_dsl::ir::conv::{Integers, reference};
 use random::{Drawn, Family, assert_same, bytes, draw, floats};
 
 #[derive(Kernel)]

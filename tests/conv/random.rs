@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use nibblesmith::conv::{Conv, Nchw, Nhwc, Shape};
-use nibblesmith_dsl::conv::{Declaration, Filter, Geometry};
+use nibblesmith_dsl::ir::conv::{Declaration, Filter, Geometry};
 
 /// What a geometry is drawn to reach.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,8 +6,9 @@ use nibblesmith::conv::{Conv, ConvKernel, Nhwc};
 use nibblesmith::formats::{Int8, Iq4Nl, Q4_0, Q4K};
 use nibblesmith::internal::{KernelSpec, Routines, active_isa, missing_features};
 use nibblesmith::{Epilogue, Kernel, Scheme};
-use nibblesmith_dsl::variant::{Isa, Tile, Variant};
-use nibblesmith_dsl::{reference, stable_hash};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
+use nibblesmith_dsl::ir::reference;
+use nibblesmith_dsl::stable_hash;
 
 use crate::common::inputs::{Inputs, random_matrix};
 use crate::common::{Fill, Problem};
@@ -61,7 +62,7 @@ pub fn derived() -> String {
 /// # Safety
 /// The routines were generated for their tile and for `signature`.
 pub unsafe fn compare(signature: &str, tiles: &[(Tile, Routines)], rng: &mut Rng) -> usize {
-    let signature: nibblesmith_dsl::signature::Signature = signature.parse().unwrap();
+    let signature: nibblesmith_dsl::ir::signature::Signature = signature.parse().unwrap();
     let tiles = tiles.iter().filter(|(tile, _)| missing_features(tile.isa).is_empty());
     let numerics = signature.numerics();
     let blocks = if numerics.repeats { 5 } else { 3 };

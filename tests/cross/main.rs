@@ -21,7 +21,7 @@ use std::process::Command;
 use std::sync::{LazyLock, OnceLock};
 
 use build::{Target, output};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 use sample::Sample;
 
 const WASM: &str = "wasm32-unknown-unknown";

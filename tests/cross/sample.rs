@@ -3,10 +3,10 @@
 use std::fmt::Write;
 
 use fastrand::Rng;
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::space::{Space, Tiling};
-use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_dsl::cpu::space::{Space, Tiling};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use nibblesmith_templates::Code;
 
 use crate::{formats, signatures};

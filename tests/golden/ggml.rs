@@ -2,7 +2,7 @@
 
 use nibblesmith::Scheme as _;
 use nibblesmith::formats::{Iq2Xs, Mxfp4};
-use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::ir::numerics::Numerics;
 
 use crate::case::Case;
 use crate::formats::FORMATS;

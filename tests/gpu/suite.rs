@@ -10,7 +10,7 @@ use nibblesmith::internal::gpu::{self as internal, GpuKernel};
 use nibblesmith::{Epilogue, Kernel, Scheme, TensorScheme, f16};
 use nibblesmith_dsl::gpu::bound::{self, Expected};
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use crate::device::{Device, Fuse, Host, Weights};
 use crate::formats::FORMATS;
@@ -140,7 +140,7 @@ pub fn every_built_in_format_with_its_defaults(device: &mut impl Device) {
     let distinct: BTreeMap<_, _> =
         FORMATS.iter().map(|format| (format.numerics, format.block)).collect();
     for (index, (numerics, block)) in distinct.into_iter().enumerate() {
-        let numerics: nibblesmith_dsl::numerics::Numerics = numerics.parse().unwrap();
+        let numerics: nibblesmith_dsl::ir::numerics::Numerics = numerics.parse().unwrap();
         // Each format meets both modes and both kernels; which meets which alternates.
         let rows = if index % 2 == 0 { [1, 9] } else { [19, 1] };
         for (mode, m) in [Mode::I8 { group: block }, Mode::F32].into_iter().zip(rows) {

@@ -2,7 +2,7 @@
 
 use nibblesmith::formats::{Mxfp4, Nvfp4, Q4_0, Q4_1, Q8_0, Q8_1, Q8K, Tq1_0, Tq2_0};
 use nibblesmith::{Scheme, f16};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::formats::{FORMATS, Format};
 use crate::{

@@ -2,7 +2,7 @@
 
 use nibblesmith::Scheme;
 use nibblesmith::formats::{Iq2Xxs, Iq3S};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::formats::{FORMATS, Format};
 use crate::user::Parsed;

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use nibblesmith::formats::{Bf16, F16, Iq1S, Nvfp4, Q1_0, Q4_0, Q4_1, Q4K, Q8K};
 use nibblesmith::{Error, Scheme, f16};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::formats::{FORMATS, format};
 use crate::seeds::seeds;

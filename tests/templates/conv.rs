@@ -8,10 +8,10 @@ use fastrand::Rng;
 use nibblesmith::Context;
 use nibblesmith::internal::conv::{Tiles, Weights, run};
 use nibblesmith::internal::{Routines, Words, missing_features};
-use nibblesmith_dsl::conv::{Integers, decode, reference};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::variant::{Isa, Variant};
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
+use nibblesmith_dsl::ir::conv::{Integers, decode, reference};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use nibblesmith_templates::conv::{SETS, modules};
 use random::{Family, assert_same, bytes, draw, floats};
 

@@ -24,10 +24,10 @@ use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
 use guard::guarded;
 use nibblesmith::internal::{Routines, missing_features};
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::space::{Space, Tiling};
-use nibblesmith_dsl::variant::{Isa, Tile, Variant};
+use nibblesmith_dsl::cpu::space::{Space, Tiling};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 #[test]
 fn the_built_in_numerics_and_the_edges_of_every_range() {

@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 use nibblesmith::formats::{self, Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
 use nibblesmith::internal::{BlockFormat, Routines, Words};
 use nibblesmith::{Kernel, Scheme, gguf};
-use nibblesmith_dsl::numerics::Numerics;
+use nibblesmith_dsl::cpu::variant::Tile;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::same_name;
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::variant::Tile;
 
 /// The formats that commands work on if nothing names another. Only these have menus here, since
 /// each adds seconds to this program's build.

@@ -4,8 +4,9 @@ use std::ptr;
 
 use anyhow::{Result, ensure};
 use nibblesmith::internal::conv;
+use nibblesmith_dsl::cpu::panel::PanelLayout;
 use nibblesmith_dsl::gpu::layout::Layout;
-use nibblesmith_dsl::panel::{PANEL, PanelLayout};
+use nibblesmith_dsl::ir::record::PANEL;
 use serde::Serialize;
 
 use crate::cli::{Activations, Selection, WrongUsage, distinct};
@@ -304,8 +305,8 @@ pub fn to_nanosecond(microseconds: f64) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use nibblesmith_dsl::signature::Mode;
-    use nibblesmith_dsl::variant::Isa;
+    use nibblesmith_dsl::cpu::variant::Isa;
+    use nibblesmith_dsl::ir::signature::Mode;
 
     use super::*;
 

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::description::Description;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::{Op, Signature};
 use nibblesmith_dsl::lock::Entry;
-use nibblesmith_dsl::numerics::Numerics;
 use nibblesmith_dsl::same_name;
-use nibblesmith_dsl::signature::{Op, Signature};
 
 use crate::cli::{Activations, Backend, Packing, Selection, WrongUsage, distinct};
 use crate::discover::Derived;

@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::gpu::{self, Element};
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::tensor;
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::tensor;
 
 use crate::commands::completions::Completions;
 use crate::commands::db::Db;

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use nibblesmith_dsl::conv::{Axis, Declaration, Filter, Geometry};
+use nibblesmith_dsl::ir::conv::{Axis, Declaration, Filter, Geometry};
 use serde::{Deserialize, Serialize};
 
 use crate::shape::{MAX_SIZE, Shape};

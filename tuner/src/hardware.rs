@@ -1,9 +1,9 @@
 //! What a command runs kernels on.
 
 use anyhow::{Result, bail};
+use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::gpu::Element;
 use nibblesmith_dsl::lock::Device;
-use nibblesmith_dsl::variant::Isa;
 
 use crate::cli::{Activations, Selection};
 use crate::gpu::Gpu;

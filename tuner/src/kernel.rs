@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use nibblesmith_dsl::signature::{Op, Signature};
-use nibblesmith_dsl::space::{Space, Tiling};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::space::{Space, Tiling};
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::signature::{Op, Signature};
 
 use crate::cli::Activations;
 use crate::scheme::{self, Origin};
@@ -40,7 +40,7 @@ impl Kernel {
     }
 
     #[cfg(test)]
-    pub fn of_format(name: &str, mode: nibblesmith_dsl::signature::Mode) -> Self {
+    pub fn of_format(name: &str, mode: nibblesmith_dsl::ir::signature::Mode) -> Self {
         let numerics = crate::builtin::format(name).unwrap().numerics();
         Self::new(name, Signature::new(numerics, mode).unwrap(), PathBuf::new())
     }

@@ -1,7 +1,7 @@
 //! The comment that ends an entry of a lock file: whose entry it is, and how it was timed.
 
+use nibblesmith_dsl::cpu::space::Tiling;
 use nibblesmith_dsl::lock::Entry;
-use nibblesmith_dsl::space::Tiling;
 
 use crate::case::BUSY_NOTE;
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ptr;
 
 use anyhow::{Result, ensure};
+use nibblesmith_dsl::cpu::variant::Tile;
 use nibblesmith_dsl::lock::Lock;
 use nibblesmith_dsl::stable_hash;
-use nibblesmith_dsl::variant::Tile;
 
 use crate::candidate::{Candidate, Code, Failure, FailureKind};
 use crate::case::Case;

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use nibblesmith_dsl::GENERATOR_VERSION;
+use nibblesmith_dsl::cpu::space::Space;
+use nibblesmith_dsl::cpu::variant as cpu;
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
-use nibblesmith_dsl::space::Space;
-use nibblesmith_dsl::variant as cpu;
 use serde::Serialize;
 
 use crate::archive::records::{Winner, printable};

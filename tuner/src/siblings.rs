@@ -3,9 +3,9 @@
 
 use std::cmp::Reverse;
 
+use nibblesmith_dsl::cpu::space::Space;
 use nibblesmith_dsl::description::Description;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
-use nibblesmith_dsl::space::Space;
 
 use crate::discover::Derived;
 use crate::{group, note, scheme};
@@ -77,8 +77,8 @@ impl<'a> Sibling<'a> {
 
 #[cfg(test)]
 mod tests {
-    use nibblesmith_dsl::signature::{Op, Signature};
-    use nibblesmith_dsl::space::Tiling;
+    use nibblesmith_dsl::cpu::space::Tiling;
+    use nibblesmith_dsl::ir::signature::{Op, Signature};
 
     use super::*;
 

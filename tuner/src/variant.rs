@@ -3,8 +3,8 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use nibblesmith_dsl::cpu::variant as cpu;
 use nibblesmith_dsl::gpu::{self, Config};
-use nibblesmith_dsl::variant as cpu;
 
 const OTHER_FAMILY: f64 = 4.0;
 

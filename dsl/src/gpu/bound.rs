@@ -1,12 +1,12 @@
 //! How far a GPU's result may be from exact arithmetic. `docs/gpu.md` states the same in words.
 
 use super::Element;
-use crate::conv::{Geometry, position, positions};
-use crate::matrix::Matrix;
-use crate::numerics::Map;
-use crate::record::{RecordLayout, Words};
-use crate::reference;
-use crate::signature::{Mode, Signature};
+use crate::ir::conv::{Geometry, position, positions};
+use crate::ir::matrix::Matrix;
+use crate::ir::numerics::Map;
+use crate::ir::record::{RecordLayout, Words};
+use crate::ir::reference;
+use crate::ir::signature::{Mode, Signature};
 
 /// One element of the result.
 #[derive(Clone, Copy, Debug, Default)]

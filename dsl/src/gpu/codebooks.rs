@@ -1,7 +1,7 @@
 //! Codebooks as one table of words, from which a shift and a mask take the entries of a quad.
 
 use super::layout::Layout;
-use crate::numerics::QUAD;
+use crate::ir::numerics::QUAD;
 
 /// Where one codebook lies in the table. Its rows follow one another, quad by quad.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -6,8 +6,8 @@ use super::layout::{Layout, MAX_RUN};
 use super::levels::Table;
 use super::variant::numbers;
 use super::{Element, Problem};
-use crate::numerics::FloatFormat;
-use crate::panel::PANEL;
+use crate::ir::numerics::FloatFormat;
+use crate::ir::record::PANEL;
 
 /// The rows of activations in one matrix instruction.
 pub const MMA_ROWS: usize = 8;

@@ -20,13 +20,12 @@
 
 use super::levels::Levels;
 use crate::gcd;
-use crate::matrix::Matrix;
-use crate::numerics::{
+use crate::ir::matrix::Matrix;
+use crate::ir::numerics::{
     Codebook, Decoding, Factor, Float, FloatFormat, Index, Map, Numerics, QUAD, Small,
 };
-use crate::panel::PANEL;
-use crate::record::{FactorParts, Part, RecordLayout};
-use crate::signature::{Mode, Signature};
+use crate::ir::record::{FactorParts, PANEL, Part, RecordLayout};
+use crate::ir::signature::{Mode, Signature};
 
 /// The weights of a row whose quads share a place in the four words of the vectors.
 pub const SLOT: usize = 4 * QUAD;

@@ -1,6 +1,6 @@
 //! From a stored code to its level.
 
-use crate::numerics::{Map, Numerics};
+use crate::ir::numerics::{Map, Numerics};
 
 /// Integer levels become signed bytes, which is what dot-product instructions take: the level is
 /// the byte plus `bias`.

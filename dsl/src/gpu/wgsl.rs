@@ -6,8 +6,8 @@ use super::Problem;
 use super::layout::{Layout, MAX_RUN, SLOT, VECTOR_BYTES};
 use super::levels::Table;
 use super::variant::numbers;
-use crate::numerics::QUAD;
-use crate::panel::PANEL;
+use crate::ir::numerics::QUAD;
+use crate::ir::record::PANEL;
 
 /// The body that reads weights, which every source has.
 pub const WEIGHTS_BODY: &str = "wgsl_weights";

@@ -2,10 +2,10 @@
 
 mod source;
 
-use nibblesmith_dsl::conv;
 use nibblesmith_dsl::gpu::cuda::Config;
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
-use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::ir::conv;
+use nibblesmith_dsl::ir::record::PANEL;
 
 use super::call::Call;
 use super::matmul::problem;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::conv::Geometry;
+use nibblesmith_dsl::ir::conv::Geometry;
 
 use super::matrix::Matrix;
 use super::stages::Stages;

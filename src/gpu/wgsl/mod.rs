@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
 use nibblesmith_dsl::gpu::wgsl::Config;
-use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::ir::record::PANEL;
 
 pub(super) use self::conv::depthwise;
 use self::matrix::Matrix;

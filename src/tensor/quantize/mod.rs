@@ -9,8 +9,8 @@
 mod parameters;
 mod sets;
 
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::tensor::Declaration;
+use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::tensor::Declaration;
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Located};

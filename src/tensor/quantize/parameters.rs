@@ -1,10 +1,10 @@
 //! What the formulas of a tensor scheme leave to choose, found by evaluating them.
 
-use nibblesmith_dsl::encoding::{Table, Values};
-use nibblesmith_dsl::formula::Kind;
-use nibblesmith_dsl::numerics::FloatFormat;
-use nibblesmith_dsl::tensor::{Expr, Form};
-use nibblesmith_dsl::types::Type;
+use nibblesmith_dsl::ir::encoding::{Table, Values};
+use nibblesmith_dsl::ir::formula::Kind;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
+use nibblesmith_dsl::ir::tensor::{Expr, Form};
+use nibblesmith_dsl::ir::types::Type;
 
 use crate::error::ensure;
 use crate::tensor::bound::Bound;

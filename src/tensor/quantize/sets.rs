@@ -3,9 +3,9 @@
 
 use std::iter::repeat_n;
 
-use nibblesmith_dsl::encoding::{Encoding, Table, Values};
-use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::panel::PANEL;
+use nibblesmith_dsl::ir::encoding::{Encoding, Table, Values};
+use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::record::PANEL;
 
 use super::parameters::{Parameters, Roles};
 use super::{LOCATING_BYTES, SEARCH};

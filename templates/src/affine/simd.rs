@@ -1,6 +1,6 @@
 //! The inner loops for the CPU.
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::render;
 use crate::engine::{context, indent};

@@ -3,8 +3,8 @@
 use nibblesmith_dsl::gpu::codebooks::{self, Shelf};
 use nibblesmith_dsl::gpu::layout::{self, Encoding, Layout, SLOT};
 use nibblesmith_dsl::gpu::levels::Table;
-use nibblesmith_dsl::numerics::{self, Gain, QUAD};
-use nibblesmith_dsl::signature::Mode;
+use nibblesmith_dsl::ir::numerics::{self, Gain, QUAD};
+use nibblesmith_dsl::ir::signature::Mode;
 
 use crate::engine::context;
 

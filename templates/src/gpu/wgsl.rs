@@ -5,7 +5,7 @@ use nibblesmith_dsl::gpu::codebooks;
 use nibblesmith_dsl::gpu::layout::{Layout, SLOT, VECTOR_BYTES};
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::{self, Matvec, Tile, Tiled};
-use nibblesmith_dsl::numerics::QUAD;
+use nibblesmith_dsl::ir::numerics::QUAD;
 
 use super::weights::{self, Weights};
 use crate::engine::{context, indent, render};

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
+use nibblesmith_dsl::ir::signature::Signature;
 
 use super::items::Items;
 use super::kernel::{preparing_set, tile_name};

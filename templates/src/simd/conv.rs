@@ -1,7 +1,7 @@
 //! The tiles of convolutions whose weights are plain numbers. They know no scheme, so the runtime
 //! compiles them once. They expect its `Job` in scope.
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::{only_on, operations, target_feature};
 use crate::engine::{context, indent, render};

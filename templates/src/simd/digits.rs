@@ -6,9 +6,9 @@
 //! way, as long as the end result fits. Bytes too large for that are split into two digits.
 //! Arm multiplies signed bytes, so there large ones get a smaller bias.
 
-use nibblesmith_dsl::numerics::{Map, Numerics};
-use nibblesmith_dsl::signature::{ACTIVATION_MAX, Mode};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::numerics::{Map, Numerics};
+use nibblesmith_dsl::ir::signature::{ACTIVATION_MAX, Mode};
 
 use super::operations;
 use crate::engine::context;

@@ -1,10 +1,11 @@
 //! Everything that the templates say about one kernel on one instruction set.
 
+use nibblesmith_dsl::cpu::panel::{FactorFields, LINE, PanelLayout};
+use nibblesmith_dsl::cpu::variant::{self, Isa};
 use nibblesmith_dsl::gcd;
-use nibblesmith_dsl::numerics::{Map, Numerics, QUAD};
-use nibblesmith_dsl::panel::{FactorFields, LINE, PANEL, PanelLayout};
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::variant::{self, Isa};
+use nibblesmith_dsl::ir::numerics::{Map, Numerics, QUAD};
+use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::levels::{self, Float};
 use super::packed::{self, Field, Packed, Piece, Smalls};

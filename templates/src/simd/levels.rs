@@ -1,8 +1,9 @@
 //! How `f32` tiles get from a code to its level.
 
-use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics, QUAD};
-use nibblesmith_dsl::panel::PanelLayout;
-use nibblesmith_dsl::{gcd, reference};
+use nibblesmith_dsl::cpu::panel::PanelLayout;
+use nibblesmith_dsl::gcd;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics, QUAD};
+use nibblesmith_dsl::ir::reference;
 
 use crate::engine::context;
 

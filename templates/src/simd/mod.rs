@@ -10,8 +10,8 @@ mod operations;
 mod packed;
 mod pairs;
 
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
+use nibblesmith_dsl::ir::signature::Signature;
 
 use crate::engine::{context, indent, render};
 pub use code::Code;

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 const PORTABLE: &str = include_str!("../../simd/isa/portable.rs");
 const AVX2: &str = include_str!("../../simd/isa/avx2.rs");

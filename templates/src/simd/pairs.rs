@@ -4,9 +4,9 @@
 //! No sum needs a proof here. `Signature::span` and `Signature::check_places` bound the true sums,
 //! and on the way to those, `i32` may wrap.
 
-use nibblesmith_dsl::numerics::{Factor, QUAD};
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::numerics::{Factor, QUAD};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::operations;
 use crate::engine::context;

@@ -6,7 +6,7 @@ use nibblesmith::affine::{Affine, Burn, Granularity, I4x2};
 use nibblesmith::conv::{Conv, Nhwc};
 use nibblesmith::gpu::{Dialect, Element, Fused, Plan, Scales, Target, Tensor};
 use nibblesmith::internal::gpu::{GpuKernel, convolution_of, forced, matmul_of, problem};
-use nibblesmith_dsl::matrix::Matrix;
+use nibblesmith_dsl::ir::matrix::Matrix;
 use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 use wgpu::naga::{self, AddressSpace, Expression, TypeInner};
 

@@ -129,7 +129,7 @@ fn conversions_of_16_bit_floats_are_exact() {
             let mut y = Host { bytes: vec![0x5a; expected.bytes.len()], ..expected.clone() };
             gpu.matmul(&weights, &x, &FuseCopied, &[source], &mut y).unwrap();
             for (got, expected) in y.values().into_iter().zip(expected.values()) {
-                let same = nibblesmith_dsl::reference::same(got, expected);
+                let same = nibblesmith_dsl::ir::reference::same(got, expected);
                 assert!(same, "from {from} to {to}: {got:e} is not {expected:e}");
             }
         }

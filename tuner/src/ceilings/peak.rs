@@ -4,7 +4,7 @@
 use std::arch::asm;
 
 use nibblesmith::internal::missing_features;
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::together;
 

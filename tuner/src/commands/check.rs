@@ -1,9 +1,9 @@
 //! `nibblesmith tune --check`. It reads files only, so any machine can check for every device.
 
 use anyhow::{Result, ensure};
+use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::gpu::Element;
 use nibblesmith_dsl::lock::{Entry, Lock};
-use nibblesmith_dsl::variant::Isa;
 use serde::Serialize;
 
 use crate::archive::records::printable;

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use nibblesmith::gpu::Backend;
 use nibblesmith::internal::{active_isa, device};
+use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::gpu::BACKENDS;
-use nibblesmith_dsl::variant::Isa;
 use serde::Serialize;
 
 use crate::cli::Devices;

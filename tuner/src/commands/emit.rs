@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
 use serde_json::json;
 
 use crate::case::Case;

@@ -7,7 +7,7 @@ pub mod kernels;
 pub mod omissions;
 
 use anyhow::{Result, ensure};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 use serde::Serialize;
 
 use self::folder::Folder;

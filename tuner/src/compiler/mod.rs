@@ -11,9 +11,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::cpu::variant::Tile;
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::stable_hash;
-use nibblesmith_dsl::variant::Tile;
 use rayon::prelude::*;
 
 use crate::candidate::{Code, Failure, FailureKind};

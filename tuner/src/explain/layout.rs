@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use nibblesmith::internal::Sizes;
-use nibblesmith_dsl::scheme::picture::{Field, fields};
+use nibblesmith_dsl::front::block::picture::{Field, fields};
 use serde::Serialize;
 use serde_json::{Value, json};
 

@@ -6,9 +6,10 @@ mod numerics;
 mod picture;
 
 use anyhow::{Error, Result};
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::panel::{PANEL, PanelLayout};
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::cpu::panel::PanelLayout;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use serde::Serialize;
 
 use self::error::Errors;

@@ -1,6 +1,6 @@
 //! Numerics in words.
 
-use nibblesmith_dsl::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, Small};
+use nibblesmith_dsl::ir::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, Small};
 
 /// More levels than this are given by their range.
 const MAX_LISTED: usize = 16;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::scheme::picture::Field;
+use nibblesmith_dsl::front::block::picture::Field;
 
 /// The longest pattern of bytes that is recognized as repeating.
 const MAX_PERIOD: usize = 16;

@@ -7,9 +7,9 @@ use anyhow::{Error, Result, bail, ensure};
 use nibblesmith::gpu::{Element, Matmul};
 use nibblesmith::internal::gpu::{GpuKernel, forced, pack_records, problem};
 use nibblesmith_dsl::gpu::bound::Expected;
+use nibblesmith_dsl::ir::record::RecordLayout;
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::record::RecordLayout;
-use nibblesmith_dsl::signature::Signature;
 
 use super::array::{self, Form};
 use super::device::Device;

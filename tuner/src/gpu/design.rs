@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use fastrand::Rng;
 use nibblesmith::gpu::Element;
 use nibblesmith_dsl::gpu::Variant;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::epilogues::Formula;
 use super::operations::OPERATIONS;

@@ -27,8 +27,8 @@ use nibblesmith::gpu::{Backend, Element, Matmul, Target};
 use nibblesmith::internal::gpu::{GpuKernel, description, matmul_of};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Problem, Variant};
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::{self, Lock};
-use nibblesmith_dsl::signature::Signature;
 use serde::Serialize;
 
 pub use cubins::Cubins;

@@ -3,10 +3,10 @@
 use anyhow::{Result, bail};
 use nibblesmith::gpu::{Backend, Element};
 use nibblesmith_dsl::gpu::bound::{self, Expected};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics};
-use nibblesmith_dsl::record::RecordLayout;
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics};
+use nibblesmith_dsl::ir::record::RecordLayout;
+use nibblesmith_dsl::ir::signature::Signature;
 
 use super::array::{self, Form};
 use crate::candidate::FailureKind;

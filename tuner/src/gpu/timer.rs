@@ -7,9 +7,9 @@ use anyhow::{Context, Error, Result, ensure};
 use nibblesmith::gpu::{Element, Fused, Matmul, Plan};
 use nibblesmith::internal::gpu::{forced, matmul_of, pack_records};
 use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::signature::Signature;
 
 use super::array::{Array, Form};
 use super::checks::at;

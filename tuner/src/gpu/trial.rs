@@ -7,7 +7,7 @@ use anyhow::Result;
 use nibblesmith::gpu::{Element, Plan, Target};
 use nibblesmith::internal::gpu::{GpuKernel, forced};
 use nibblesmith_dsl::gpu::Variant;
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::ir::signature::Signature;
 use serde::{Deserialize, Serialize};
 
 use super::array::Form;

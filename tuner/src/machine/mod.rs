@@ -10,7 +10,7 @@ use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use nibblesmith::internal::{active_isa, default_threads, missing_features};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 use sysinfo::System;
 
 pub use self::load::{LoadMeter, is_busy};

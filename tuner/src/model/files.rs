@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use nibblesmith_dsl::numerics::FloatFormat;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use nibblesmith_dsl::numerics::FloatFormat;
-use nibblesmith_dsl::types::Type;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
+use nibblesmith_dsl::ir::types::Type;
 use serde::{Deserialize, Serialize};
 
 use super::files::{Files, Stored};

@@ -257,8 +257,8 @@ impl Matmul {
 mod tests {
     use std::time::Duration;
 
-    use nibblesmith_dsl::signature::Mode;
-    use nibblesmith_dsl::variant::Isa;
+    use nibblesmith_dsl::cpu::variant::Isa;
+    use nibblesmith_dsl::ir::signature::Mode;
 
     use super::files::{Settings, Stored};
     use super::*;

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use nibblesmith::internal::{Quantizer, Sizes, Words};
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::scheme::Scheme;
+use nibblesmith_dsl::front::block::Scheme;
+use nibblesmith_dsl::ir::numerics::Numerics;
 
 use super::{Weights, reader};
 use crate::builtin::Format;

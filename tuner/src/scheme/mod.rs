@@ -13,11 +13,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::{Map, Numerics};
+use nibblesmith_dsl::front::block as front_end;
+use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::{Map, Numerics};
+use nibblesmith_dsl::ir::tensor::BLOCK;
 use nibblesmith_dsl::same_name;
-use nibblesmith_dsl::scheme::{self as front_end, is_tensor_scheme, parse_tensors};
-use nibblesmith_dsl::tensor::BLOCK;
 use serde::{Deserialize, Serialize};
 
 pub use self::blocks::Blocks;
@@ -248,7 +249,7 @@ impl Scheme {
 
 #[cfg(test)]
 mod tests {
-    use nibblesmith_dsl::record::RecordLayout;
+    use nibblesmith_dsl::ir::record::RecordLayout;
 
     use super::*;
 

@@ -1,11 +1,11 @@
 //! Runs the reader of a scheme that was not compiled into this program.
 
-use nibblesmith_dsl::numerics::QUAD;
-use nibblesmith_dsl::record::Words;
-use nibblesmith_dsl::scheme::reader::{
+use nibblesmith_dsl::front::block::reader::{
     Arithmetic, Calculation, CodeReader, CodebookReader, Expansion, Gather, LOAD_BYTES, Move,
     Number, Reader,
 };
+use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::record::Words;
 
 /// Does what the derive's `Scheme::read` does, into a whole record.
 pub fn read(reader: &Reader, block: &[u8], lane: usize, words: &mut [Words]) {

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith::internal::tensor::{self, Held, Value};
-use nibblesmith_dsl::formula::{Kind, Variable};
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::{FloatFormat, Numerics};
-use nibblesmith_dsl::tensor::{BLOCK, Case, DECODED, Declaration, Member};
-use nibblesmith_dsl::types::Type;
+use nibblesmith_dsl::ir::formula::{Kind, Variable};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Numerics};
+use nibblesmith_dsl::ir::tensor::{BLOCK, Case, DECODED, Declaration, Member};
+use nibblesmith_dsl::ir::types::Type;
 
 use super::{Settings, Weights, tables};
 use crate::cli::WrongUsage;

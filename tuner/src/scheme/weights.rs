@@ -1,9 +1,9 @@
 //! A matrix in any scheme, with the scheme's layout removed.
 
 use anyhow::Result;
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::record::{RecordLayout, Words};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::record::{RecordLayout, Words};
 use rayon::prelude::*;
 
 use crate::memory;

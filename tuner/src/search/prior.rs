@@ -3,9 +3,9 @@
 //! The unit is one vector instruction, and the work is four weights of a vector's rows. The counts
 //! are rough readings of the templates: they need only put the candidates in a sensible order.
 
-use nibblesmith_dsl::numerics::{Map, QUAD};
-use nibblesmith_dsl::signature::{Mode, Signature};
-use nibblesmith_dsl::variant::{Tile, Variant as CpuVariant};
+use nibblesmith_dsl::cpu::variant::{Tile, Variant as CpuVariant};
+use nibblesmith_dsl::ir::numerics::{Map, QUAD};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::hints::Hints;
 use crate::shape::Shape;

@@ -1,9 +1,9 @@
 //! Compares a candidate with the reference, bit for bit, where kernels tend to go wrong.
 
 use anyhow::{Result, bail};
-use nibblesmith_dsl::conv::{self, Integers};
-use nibblesmith_dsl::reference;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::conv::{self, Integers};
+use nibblesmith_dsl::ir::reference;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::loader::{Loader, Runner};
 use super::packed::{Input, Packed};

@@ -8,8 +8,8 @@ use anyhow::{Context as _, Error, Result, bail};
 use libloading::Library;
 use nibblesmith::Context;
 use nibblesmith::internal::{self, Panels, Routines, conv};
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::variant::{Tile, Variant};
+use nibblesmith_dsl::cpu::variant::{Tile, Variant};
+use nibblesmith_dsl::ir::signature::Signature;
 
 use super::packed::{Input, Packed};
 use crate::candidate::{Code, FailureKind};

@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use nibblesmith::internal::{Panels, active_isa, conv};
-use nibblesmith_dsl::conv::Geometry;
-use nibblesmith_dsl::matrix::Matrix;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::conv::Geometry;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::values::Records;
 use crate::convolution::Convolution;

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::protocol::{CheckSetup, Footprint, GpuSetup, Reply, Request, Sample, TimeSetup};
 use crate::candidate::{Candidate, Failure, FailureKind};

@@ -3,11 +3,10 @@
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use nibblesmith::internal::Words;
-use nibblesmith_dsl::matrix::{Matrix, PADDING};
-use nibblesmith_dsl::numerics::{FloatFormat, Map, Numerics, QUAD};
-use nibblesmith_dsl::panel::PANEL;
-use nibblesmith_dsl::record::RecordLayout;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics, QUAD};
+use nibblesmith_dsl::ir::record::{PANEL, RecordLayout};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::protocol::TimeSetup;
 use crate::scheme::same_numerics;

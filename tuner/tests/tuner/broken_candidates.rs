@@ -6,8 +6,8 @@ use std::path::Path;
 
 use nibblesmith::Scheme;
 use nibblesmith::formats::Q4_0;
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::variant::{Tile, Variant};
+use nibblesmith_dsl::cpu::variant::{Tile, Variant};
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_templates::library;
 
 use crate::gpus::with_emulator;

@@ -2,8 +2,8 @@
 
 use std::fs;
 
+use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::lock::FILE_NAME;
-use nibblesmith_dsl::variant::Isa;
 use serde_json::json;
 
 use crate::sandbox::{QUICK, Ran, Sandbox};

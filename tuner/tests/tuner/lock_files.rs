@@ -2,8 +2,8 @@
 
 use nibblesmith::Scheme;
 use nibblesmith::formats::Q4_0;
+use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::FILE_NAME;
-use nibblesmith_dsl::signature::Signature;
 use serde_json::{Value, json};
 
 use crate::sandbox::Sandbox;

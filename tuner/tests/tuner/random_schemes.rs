@@ -1,7 +1,7 @@
 //! Random declarations, derived in a user's crate, against their formulas as written.
 
 use fastrand::Rng;
-use nibblesmith_dsl::scheme::Scheme;
+use nibblesmith_dsl::front::block::Scheme;
 
 use crate::declarations::random_scheme;
 use crate::sandbox::Ran;

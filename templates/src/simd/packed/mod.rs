@@ -2,9 +2,9 @@
 
 mod planes;
 
-use nibblesmith_dsl::numerics::{FloatFormat, Gain, Map, Numerics};
-use nibblesmith_dsl::panel::{self, Coding, PanelLayout, Source};
-use nibblesmith_dsl::variant::Isa;
+use nibblesmith_dsl::cpu::panel::{self, Coding, PanelLayout, Source};
+use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Gain, Map, Numerics};
 
 use super::operations;
 use crate::engine::context;

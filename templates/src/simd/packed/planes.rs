@@ -2,7 +2,7 @@
 //!
 //! A *plane* has a byte for each row of the codebook: two bits of each code of one quad.
 
-use nibblesmith_dsl::panel::{self, Source};
+use nibblesmith_dsl::cpu::panel::{self, Source};
 
 use crate::engine::context;
 

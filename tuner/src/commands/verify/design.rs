@@ -2,7 +2,7 @@
 //! so each instruction set gets a few kernels that have all features, and they share out its tiles.
 
 use fastrand::Rng;
-use nibblesmith_dsl::variant::{Isa, Tile};
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
 
 use super::kernels::{self, Subject};
 use crate::cli::Activations;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use nibblesmith_dsl::numerics::{FloatFormat, Gain, Map, Numerics};
-use nibblesmith_dsl::signature::Signature;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Gain, Map, Numerics};
+use nibblesmith_dsl::ir::signature::Signature;
 
 /// Something that has code of its own in a kernel.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

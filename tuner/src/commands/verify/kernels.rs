@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Error, Result};
-use nibblesmith_dsl::numerics::Numerics;
-use nibblesmith_dsl::scheme::{is_tensor_scheme, parse_tensors};
-use nibblesmith_dsl::signature::Signature;
-use nibblesmith_dsl::tensor::{BLOCK, Case};
+use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors};
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::Signature;
+use nibblesmith_dsl::ir::tensor::{BLOCK, Case};
 
 use super::features::{self, Feature, Features};
 use crate::builtin;

@@ -9,13 +9,13 @@ use nibblesmith::gpu::{Backend, Convolution, Element, Fused, Target, Tensor};
 use nibblesmith::internal::Words;
 use nibblesmith::internal::gpu::{self, GpuKernel};
 use nibblesmith::{Epilogue, bf16, f16};
-use nibblesmith_dsl::conv::Geometry;
 use nibblesmith_dsl::gpu::bound::{self, Expected};
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
-use nibblesmith_dsl::matrix::{Matrix, PADDING};
-use nibblesmith_dsl::numerics::{FloatFormat, Numerics};
-use nibblesmith_dsl::record::RecordLayout;
-use nibblesmith_dsl::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::conv::Geometry;
+use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Numerics};
+use nibblesmith_dsl::ir::record::RecordLayout;
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::super::hosted::Result;
 use super::device::{Codes, Device, Fuse, Layer, Operation, Values};

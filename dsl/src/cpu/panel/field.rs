@@ -1,0 +1,98 @@
+//! The values of a panel's block other than its codes.
+
+use crate::ir::numerics::{FloatFormat, Small};
+use crate::ir::record::{PANEL, Part};
+
+/// Where the values of one part of the formula lie in a panel's block.
+#[derive(Clone, Copy, Debug)]
+pub struct Field {
+    /// Their words in a record.
+    pub part: Part,
+    /// How many a row has in a block.
+    pub count: usize,
+    /// The offset of the first, in bytes.
+    pub at: usize,
+    /// The width of one value: a power of two.
+    pub bits: usize,
+    /// What its bits mean.
+    pub coding: Coding,
+    /// How many consecutive values of a row a kernel loads at once.
+    pub bundle: usize,
+}
+
+/// How a word of a record is stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Coding {
+    /// As its low bits; the others are zero.
+    Unsigned,
+    /// As its low bits, in two's complement.
+    Signed,
+    /// As the number of steps from the least value.
+    Steps(Small),
+    /// It is an `f32`, stored in this format.
+    Narrowed(FloatFormat),
+}
+
+/// Where a [`Factor`](crate::ir::numerics::Factor) lies in a panel's block.
+#[derive(Clone, Copy, Debug)]
+pub struct FactorFields {
+    /// Its floats.
+    pub float: Field,
+    /// Its integers.
+    pub small: Option<Field>,
+}
+
+impl Field {
+    /// How many consecutive values of a row share a *cell*, the earliest in its lowest bits. The
+    /// cells of a panel's rows lie side by side.
+    pub fn per_cell(&self) -> usize {
+        self.bundle.max(8 / self.bits)
+    }
+
+    /// The size of a cell.
+    pub fn cell_bytes(&self) -> usize {
+        self.per_cell() * self.bits / 8
+    }
+
+    /// The cells of a row in a block.
+    pub fn cells(&self) -> usize {
+        self.count.div_ceil(self.per_cell())
+    }
+}
+
+/// Lays fields out one after another.
+pub(super) struct Fields {
+    pub block: usize,
+    pub end: usize,
+}
+
+impl Fields {
+    pub fn add(&mut self, part: Part, bits: usize, coding: Coding, bundle: usize) -> Field {
+        let (count, at) = (self.block / part.group, self.end);
+        let field = Field { part, count, at, bits, coding, bundle };
+        self.end += field.cells() * field.cell_bytes() * PANEL;
+        field
+    }
+
+    /// `given` stands in for a format that only the matrix knows.
+    pub fn float(&mut self, part: Part, format: FloatFormat, given: FloatFormat) -> Field {
+        match format {
+            FloatFormat::Given => self.add(part, 8 * given.bytes(), Coding::Narrowed(given), 1),
+            _ => self.add(part, 8 * format.bytes(), Coding::Unsigned, 1),
+        }
+    }
+
+    /// Kernels cut out a nibble with a shift and a mask. Other widths would save little more.
+    pub fn small(&mut self, part: Part, small: Small, bundle: usize) -> Field {
+        let in_pairs = self.block.is_multiple_of(2 * small.group);
+        let (bits, coding) = match small {
+            Small { min: ..0, .. } => (8, Coding::Signed),
+            Small { max: ..16, .. } if in_pairs => (4, Coding::Unsigned),
+            Small { min, max, step, .. } if in_pairs && (max - min) / step < 16 => {
+                (4, Coding::Steps(small))
+            }
+            _ => (8, Coding::Unsigned),
+        };
+        self.add(part, bits, coding, bundle)
+    }
+}

@@ -1,0 +1,162 @@
+//! An encoding as bytes, in which it travels from the derive to the quantizer.
+
+use super::{
+    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Shared, Slot, Table, Term,
+    Values,
+};
+use crate::ir::numerics::{Codebook, FloatFormat};
+
+impl Encoding {
+    /// What [`from_bytes`](Self::from_bytes) reads.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.put(&mut bytes);
+        bytes
+    }
+
+    /// `None` if the bytes end early.
+    pub fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
+        Self::take(&mut bytes)
+    }
+}
+
+trait Wire: Sized {
+    fn put(&self, bytes: &mut Vec<u8>);
+    fn take(bytes: &mut &[u8]) -> Option<Self>;
+}
+
+impl Wire for u32 {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.to_le_bytes());
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        let (word, rest) = bytes.split_first_chunk()?;
+        *bytes = rest;
+        Some(Self::from_le_bytes(*word))
+    }
+}
+
+impl Wire for u8 {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        bytes.push(*self);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        bytes.split_off_first().copied()
+    }
+}
+
+impl<T: Wire> Wire for Vec<T> {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        self.len().put(bytes);
+        self.iter().for_each(|item| item.put(bytes));
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        (0..usize::take(bytes)?).map(|_| T::take(bytes)).collect()
+    }
+}
+
+impl<A: Wire, B: Wire> Wire for (A, B) {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        self.0.put(bytes);
+        self.1.put(bytes);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        Some((A::take(bytes)?, B::take(bytes)?))
+    }
+}
+
+impl Wire for Values {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Table(table) => (0u32, table.clone()).put(bytes),
+            Self::Float(format) => (1u32, *format).put(bytes),
+            Self::Reciprocal(format) => (2u32, *format).put(bytes),
+            Self::Integer(min, max) => (3u32, (*min, *max)).put(bytes),
+        }
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        match u32::take(bytes)? {
+            0 => Wire::take(bytes).map(Self::Table),
+            1 => Wire::take(bytes).map(Self::Float),
+            2 => Wire::take(bytes).map(Self::Reciprocal),
+            _ => Wire::take(bytes).map(|(min, max)| Self::Integer(min, max)),
+        }
+    }
+}
+
+impl Wire for CodeWriter {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Stored => 0u32.put(bytes),
+            Self::Digits(digits) => (1u32, digits.clone()).put(bytes),
+            Self::Codebooks(all, levels) => (2u32, (all.clone(), levels.clone())).put(bytes),
+        }
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        match u32::take(bytes)? {
+            0 => Some(Self::Stored),
+            1 => Wire::take(bytes).map(Self::Digits),
+            _ => Wire::take(bytes).map(|(all, levels)| Self::Codebooks(all, levels)),
+        }
+    }
+}
+
+/// Types that travel as a `u32`, with the conversions to it and from it.
+macro_rules! words {
+    ($($ty:ty: $to:expr, $from:expr;)*) => {$(
+        impl Wire for $ty {
+            fn put(&self, bytes: &mut Vec<u8>) {
+                u32::put(&$to(*self), bytes);
+            }
+
+            fn take(bytes: &mut &[u8]) -> Option<Self> {
+                u32::take(bytes).map($from)
+            }
+        }
+    )*};
+}
+
+words! {
+    f32: f32::to_bits, f32::from_bits;
+    i32: i32::cast_unsigned, u32::cast_signed;
+    usize: |index| index as u32, |word| word as usize;
+    Option<usize>: |index: Self| index.map_or(0, |index| index as u32 + 1), |word| (word as usize).checked_sub(1);
+    FloatFormat: |format| format as u32, |word| [Self::F16, Self::Bf16, Self::F32][word as usize % 3];
+}
+
+/// Types that travel field by field.
+macro_rules! structs {
+    ($($ty:ident { $($field:ident),* })*) => {$(
+        impl Wire for $ty {
+            fn put(&self, bytes: &mut Vec<u8>) {
+                $(self.$field.put(bytes);)*
+            }
+
+            fn take(bytes: &mut &[u8]) -> Option<Self> {
+                Some(Self { $($field: Wire::take(bytes)?),* })
+            }
+        }
+    )*};
+}
+
+structs! {
+    Encoding {
+        block, block_bytes, header_bytes, blank, levels, codes, writer, values, parameters, scale,
+        zero, offset
+    }
+    CodebookWriter { codebook, indices }
+    Codebook { dimension, index_bits, width, entries }
+    Table { values, patterns }
+    Parameter { group, slots }
+    Slot { groups, values, moves }
+    Term { constant, parameters }
+    Move { word, left, right, mask }
+    Digits { patterns, shared }
+    Shared { digits, moves }
+}

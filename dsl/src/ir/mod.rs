@@ -1,0 +1,12 @@
+//! What a declaration lowers to. Every back end starts from these types.
+
+pub mod conv;
+pub mod encoding;
+pub mod formula;
+pub mod matrix;
+pub mod numerics;
+pub mod record;
+pub mod reference;
+pub mod signature;
+pub mod tensor;
+pub mod types;

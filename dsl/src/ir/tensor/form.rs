@@ -1,0 +1,312 @@
+//! Sorts the formula of a weight into `scale * gain * (level - zero) + offset`.
+
+use super::specialize::{Constants, Specializer};
+use super::{BLOCK, Declaration, Expr, Mistake, Origin, Read};
+use crate::gcd;
+use crate::ir::formula::form::{self, Parts, terms, total};
+use crate::ir::formula::{Kind, Op, Variable, refuse};
+use crate::ir::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small};
+use crate::ir::types::{Number, Type, power_of_two};
+
+/// The formulas of one case. All but `level` are the same throughout a group.
+#[derive(Clone, Debug)]
+pub struct Form {
+    /// What [`Kind::Read`] refers to.
+    pub reads: Vec<Read>,
+    /// The value of `g`.
+    pub group: Expr,
+    /// The read that differs from weight to weight.
+    pub code: usize,
+    /// A formula of the code, and of what is the same for the whole matrix.
+    pub level: Expr,
+    /// Subtracted from the level.
+    pub zero: Option<Expr>,
+    /// Multiplies that.
+    pub scale: Expr,
+    /// A factor of the scale that is the same for the whole matrix.
+    pub gain: Option<Expr>,
+    /// Added last.
+    pub offset: Option<Expr>,
+}
+
+impl Form {
+    /// With its numerics, for blocks of [`BLOCK`].
+    pub(super) fn new(
+        declaration: &Declaration,
+        settings: &[Option<i64>],
+    ) -> Result<(Self, Numerics), Mistake> {
+        let mut specializer = Specializer { declaration, settings, reads: Vec::new() };
+        let group = specializer.expr(&declaration.group)?;
+        let value = specializer.expr(&declaration.value)?;
+        let reads = specializer.reads;
+        check_group(declaration, &reads, &group, &value)?;
+        let code = find_code(declaration, &reads, &value)?;
+        let sorted = form::Form::of(&Case { declaration, reads: &reads, code }, &value)?;
+        let (offset, form::Form { mut scale, level, zero, .. }) = (sorted.total_offset(), sorted);
+        if scale.factors.is_empty() {
+            scale.factors.push((Op::Multiply, Expr::literal(Number::Float(1.0), &value.origin)));
+        }
+        let scale = scale.into_expr().expect("it has a factor");
+        let mut form = Self { reads, group, code, level, zero, scale, gain: None, offset };
+        form.check_level(&form.level)?;
+        let numerics = form.numerics(declaration)?;
+        Ok((form, numerics))
+    }
+
+    /// The type of the code, which has at most 8 bits.
+    pub fn code_type(&self) -> Type {
+        self.reads[self.code].ty.expect("a code is no element of `Floats`")
+    }
+
+    /// What a record's code differs from the stored one by: signed codes are made to rise.
+    pub fn flip(&self) -> u32 {
+        if let Type::Signed(width) = self.code_type() { 1 << (width - 1) } else { 0 }
+    }
+
+    /// The whole formula again, with its operations in the order of a decoder.
+    pub fn weight(&self) -> Expr {
+        let float = |expr: &Expr| expr.clone().into_float();
+        let with = |left: Expr, op, right: &Option<Expr>| {
+            right.iter().cloned().fold(left, |left, right| left.then(op, right))
+        };
+        let centred = with(float(&self.level), Op::Subtract, &self.zero);
+        let scale = with(float(&self.scale), Op::Multiply, &self.gain);
+        with(scale.then(Op::Multiply, centred), Op::Add, &self.offset)
+    }
+
+    /// The longest block that needs no padding, as far as the declaration tells.
+    pub(super) fn natural_block(&self) -> usize {
+        let divisor = match (self.group.kind, &self.group.operands[..]) {
+            (Kind::Binary(Op::Quotient), [_, divisor]) => divisor.as_integer(),
+            _ => None,
+        };
+        let block = divisor.map_or(BLOCK, |length| gcd(length.unsigned_abs() as usize, BLOCK));
+        if block < QUAD { BLOCK } else { block }
+    }
+
+    fn check_level(&self, part: &Expr) -> Result<(), Mistake> {
+        match part.kind {
+            Kind::Read(read) if read == self.code => Ok(()),
+            Kind::Read(read) if !part.is_uniform(&self.reads) && self.has_code(part) => {
+                self.reads[read].position().try_for_each(|index| self.check_level(index))
+            }
+            _ if !self.has_code(part) && !part.is_uniform(&self.reads) => refuse!(
+                part,
+                "this changes from group to group, but a scheme has one map from code to level; \
+                 write `scale * (level - zero) + offset`"
+            ),
+            _ => part.operands.iter().try_for_each(|operand| self.check_level(operand)),
+        }
+    }
+
+    fn has_code(&self, expr: &Expr) -> bool {
+        expr.has(&self.reads, &|kind| kind == Kind::Read(self.code))
+    }
+
+    fn numerics(&mut self, declaration: &Declaration) -> Result<Numerics, Mistake> {
+        if let (Kind::Binary(Op::Multiply), [a, b]) = (self.scale.kind, &self.scale.operands[..]) {
+            let splits = |stored: &Expr, gain: &Expr| {
+                matches!(stored.kind, Kind::Read(_))
+                    && !stored.is_uniform(&self.reads)
+                    && gain.is_uniform(&self.reads)
+            };
+            let split = [(a, b), (b, a)].into_iter().find(|(a, b)| splits(a, b));
+            if let Some((stored, gain)) = split {
+                (self.scale, self.gain) = (stored.clone(), Some(gain.clone()));
+            }
+        }
+        let is_e4m3 = |read: usize| self.reads[read].ty == Type::from_name("e4m3");
+        let format = match self.scale.kind {
+            Kind::Read(read) if is_e4m3(read) => FloatFormat::E4m3,
+            _ => FloatFormat::Given,
+        };
+        let map = self.map(declaration, format)?;
+
+        let given = Float { group: BLOCK, format: FloatFormat::Given };
+        let scale = Factor { float: Float { format, ..given }, small: None };
+        let mut numerics = Numerics::new(BLOCK, self.code_type().width(), map, scale);
+        numerics.repeats = true;
+        numerics.gain = if self.gain.is_some() { Gain::Given } else { Gain::One };
+        numerics.offset = self.offset.as_ref().map(|_| Factor { float: given, small: None });
+        if let Some(zero) = &self.zero {
+            numerics.zero = small(declaration, &self.reads, zero);
+            numerics.float_zero = numerics.zero.is_none().then_some(given);
+        }
+        Ok(numerics)
+    }
+
+    /// Levels that are integers times a power of two give that factor to the scale.
+    fn map(&mut self, declaration: &Declaration, scale: FloatFormat) -> Result<Map, Mistake> {
+        let (ty, mut levels) = (self.code_type(), Vec::new());
+        for code in 0..1 << ty.width() {
+            let value = ty.value((code ^ self.flip()).into());
+            match (Constants { declaration, code: Some((self.code, value)) }).value(&self.level)? {
+                Some(level) => levels.push(level.to_f32()),
+                None => return Ok(Map::Given),
+            }
+        }
+        let most = if self.zero.is_some() { 0 } else { 16 };
+        let mut scaled =
+            (0..=most).map(|power| (power, Map::of_integers(&levels, power_of_two(power))));
+        let Some((power, Some(map))) = scaled.find(|(_, map)| map.is_some()) else {
+            return Ok(Map::Floats(levels));
+        };
+        if power != 0 {
+            let times = |expr: &Expr, power: i32| {
+                let factor = Expr::literal(Number::Float(power_of_two(power) as f32), &expr.origin);
+                expr.clone().then(Op::Multiply, factor)
+            };
+            self.level = times(&self.level, power);
+            match &self.gain {
+                Some(gain) => self.gain = Some(times(gain, -power)),
+                None if scale == FloatFormat::Given => self.scale = times(&self.scale, -power),
+                None => {
+                    let one = Expr::literal(Number::Integer(1), &self.scale.origin);
+                    self.gain = Some(times(&one, -power));
+                }
+            }
+        }
+        Ok(map)
+    }
+}
+
+/// What sorting the formula of one case needs to know.
+struct Case<'a> {
+    declaration: &'a Declaration,
+    reads: &'a [Read],
+    code: usize,
+}
+
+impl Parts<Origin> for Case<'_> {
+    type Error = Mistake;
+
+    fn has_code(&self, expr: &Expr) -> bool {
+        expr.has(self.reads, &|kind| kind == Kind::Read(self.code))
+    }
+
+    /// Levels may be worked out when a matrix is packed.
+    fn is_fixed(&self, expr: &Expr) -> bool {
+        expr.is_uniform(self.reads)
+    }
+
+    /// The scale is one float, so its brackets decide how it rounds.
+    fn splits_factors(&self) -> bool {
+        false
+    }
+
+    fn level_and_zero(
+        &self,
+        sum: &Expr,
+        is_scaled: bool,
+    ) -> Result<Option<form::Form<Origin>>, Mistake> {
+        let (mut levels, shared): (Vec<_>, Vec<_>) =
+            terms(sum).into_iter().partition(|(_, term)| self.has_code(term));
+        let bare = |levels: &[_]| form::Form::bare(total(levels, false).expect("it has a code"));
+        if !is_scaled {
+            // In `step * q + bias`, `step` is the scale, which leaves the levels integers.
+            let offset = shared.into_iter().map(|term| self.factors(term)).collect();
+            return Ok((levels.len() > 1).then(|| form::Form { offset, ..bare(&levels) }));
+        }
+        let (constants, varying): (Vec<_>, Vec<_>) =
+            shared.iter().copied().partition(|(_, term)| term.is_constant());
+        // Constants join a zero that stays a byte, so that cases share their kernels.
+        let whole = total(&shared, true).filter(|_| !varying.is_empty());
+        let zero = whole.filter(|zero| small(self.declaration, self.reads, zero).is_some());
+        let zero = zero.or_else(|| {
+            levels.extend(constants);
+            total(&varying, true)
+        });
+        Ok(Some(form::Form { zero, ..bare(&levels) }))
+    }
+}
+
+/// The one read of `value` through which it depends on `k`.
+fn find_code(declaration: &Declaration, reads: &[Read], value: &Expr) -> Result<usize, Mistake> {
+    fn collect<'a>(reads: &'a [Read], expr: &'a Expr, found: &mut Vec<&'a Expr>) {
+        let is_column = |kind| kind == Kind::Variable(Variable::Column);
+        match expr.kind {
+            Kind::Read(read) => {
+                // A read whose position is itself a code looks a level up.
+                let mut inner = Vec::new();
+                reads[read].position().for_each(|part| collect(reads, part, &mut inner));
+                let is_code = inner.iter().any(|part| is_column(part.kind));
+                found.extend(if is_code { vec![expr] } else { inner });
+            }
+            kind if is_column(kind) => found.push(expr),
+            _ => expr.operands.iter().for_each(|operand| collect(reads, operand, found)),
+        }
+    }
+    let mut found = Vec::new();
+    collect(reads, value, &mut found);
+    if let Some(column) = found.iter().find(|part| !matches!(part.kind, Kind::Read(_))) {
+        refuse!(column, "`k` can only say where a code lies; use `g` for what a group shares");
+    }
+    let Some(&code @ &Expr { kind: Kind::Read(index), .. }) = found.first() else {
+        refuse!(value, "nothing here depends on `k`, so a weight has no code");
+    };
+    if let Some(other) = found.iter().find(|other| other.kind != code.kind) {
+        refuse!(
+            other,
+            "this changes with `k`, as does `{}`, but a weight has one code; index what a group \
+             shares by `g`, and join the parts of a code in one `#[unpack]` formula",
+            declaration.text(code)
+        );
+    }
+    if reads[index].ty.is_none_or(|ty| ty.width() > u8::BITS) {
+        refuse!(
+            code,
+            "the code of a weight has more than 8 bits here; cut it out with `#[unpack]`"
+        );
+    }
+    Ok(index)
+}
+
+/// The range of an integer that fits a byte.
+fn small(declaration: &Declaration, reads: &[Read], expr: &Expr) -> Option<Small> {
+    let (min, max) = range(declaration, reads, expr)?;
+    let (min, max) = (min.try_into().ok()?, max.try_into().ok()?);
+    Some(Small { group: BLOCK, min, max, step: 1 }).filter(Small::fits_byte)
+}
+
+fn range(declaration: &Declaration, reads: &[Read], expr: &Expr) -> Option<(i128, i128)> {
+    let of = |operand: usize| range(declaration, reads, &expr.operands[operand]);
+    let hull = |values: Vec<i128>| Some((*values.iter().min()?, *values.iter().max()?));
+    match expr.kind {
+        _ if expr.is_float => None,
+        Kind::Literal(value) => Some((value.integer(), value.integer())),
+        Kind::Read(read) => reads[read].ty?.range(),
+        Kind::Scalar(member) => declaration.members[member].ty?.range(),
+        Kind::Table(table) => {
+            hull(declaration.tables[table].entries.iter().map(|entry| entry.integer()).collect())
+        }
+        Kind::Negate => of(0).map(|(min, max)| (-max, -min)),
+        Kind::Binary(op @ (Op::Add | Op::Subtract | Op::Multiply)) => {
+            let ((a, b), (c, d)) = (of(0)?, of(1)?);
+            let corner = |(x, y): (i128, i128)| {
+                op.on_integers(x.try_into().ok()?, y.try_into().ok()?).map(i128::from)
+            };
+            hull([(a, c), (a, d), (b, c), (b, d)].into_iter().map(corner).collect::<Option<_>>()?)
+        }
+        _ => None,
+    }
+}
+
+/// Groups are found first: before `G` is known, and before a quantizer writes anything.
+fn check_group(
+    declaration: &Declaration,
+    reads: &[Read],
+    group: &Expr,
+    value: &Expr,
+) -> Result<(), Mistake> {
+    if group.uses(reads, Variable::Group) || group.uses(reads, Variable::Groups) {
+        refuse!(group, "`g` cannot depend on `g` or `G`");
+    }
+    for (index, member) in declaration.members.iter().enumerate() {
+        let is_of_member = |read: &Read| read.pieces.iter().any(|piece| piece.member == index);
+        let reads_it = |kind| matches!(kind, Kind::Read(read) if is_of_member(&reads[read]));
+        if group.has(reads, &reads_it) && (member.has_groups() || value.has(reads, &reads_it)) {
+            refuse!(group, "`g` cannot read a tensor that `value` reads, or whose shape has `G`");
+        }
+    }
+    Ok(())
+}
