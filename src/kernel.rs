@@ -1,28 +1,12 @@
 //! What `#[derive(Kernel)]` implements.
 
 use std::io::{Read, Seek};
-use std::sync::{Arc, Once, OnceLock};
 
-use nibblesmith_dsl::cpu::space::{Space, Tiling};
-use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
-use nibblesmith_dsl::gpu::Backend;
-use nibblesmith_dsl::ir::numerics::Numerics;
-use nibblesmith_dsl::ir::record::{PANEL, Words};
-use nibblesmith_dsl::ir::signature::Signature;
-use nibblesmith_dsl::lock::Lock;
-
-use crate::blocks::BlockFormat;
-use crate::driver::Routines;
-use crate::error::ensure;
-use crate::gguf::{self, Gguf};
-use crate::gpu::GpuKernel;
-use crate::memory::{self, prefetch};
-use crate::panels::Panels;
-use crate::records::{Records, Weights};
-use crate::{Error, ErrorKind, Format, Packed, Result, Scheme, choice, settings};
-
-/// Bounds the memory that a shape without weights can ask for.
-const MAX_EXPERTS: usize = 1 << 16;
+use crate::cpu::conv::PackedConv;
+use crate::model::gguf::{self, Gguf};
+use crate::spec::{KernelSpec, Weights, choice};
+use crate::values::conv::Conv;
+use crate::{Error, Format, Packed, Result};
 
 /// Matmul kernels for a scheme, or a list of them. Derive it.
 ///
@@ -144,211 +128,32 @@ pub trait Kernel {
     }
 }
 
-/// Checks the bytes of a block scheme.
-type Open = for<'a> fn(&'a Numerics, &'a [u8], [usize; 2]) -> Result<Records<'a>>;
+/// Convolution kernels for a scheme, or a list of them. `#[derive(Kernel)]` implements it in place
+/// of [`Kernel`](trait@crate::Kernel) when it has `op = conv`; the other keys are the same.
+pub trait ConvKernel {
+    /// What [`pack`](Self::pack) takes: `&[u8]` for block schemes, and a tensor scheme's struct.
+    type Weights<'a>: Weights<'a>;
 
-fn open<'a, S: Scheme + 'static>(
-    numerics: &'a Numerics,
-    bytes: &'a [u8],
-    shape: [usize; 2],
-) -> Result<Records<'a>> {
-    let blocks = BlockFormat::of::<S>().sizes.open(S::NAME, bytes, shape, S::read)?;
-    let matrix = blocks.matrix.clone();
-    let read = move |row, block, lane, words: &mut [Words]| {
-        // A panel's rows are more streams than the hardware's own prefetcher follows.
-        prefetch(blocks.stored(row + PANEL, block));
-        blocks.read(row, block, lane, words);
-    };
-    Ok(Records::new(numerics, matrix, read).in_rows(bytes))
-}
+    /// One for each block scheme, or for each numerics of a tensor scheme, and never none.
+    #[doc(hidden)]
+    fn specs() -> &'static [KernelSpec];
 
-/// What the derive knows of a kernel, as it writes it down.
-pub struct KernelSource {
-    /// The struct's name.
-    pub name: &'static str,
-    /// The deriving crate's package.
-    pub package: &'static str,
-    /// Whether that crate is being optimized.
-    pub optimized: bool,
-    /// The lists `m`, `n` and `k` of `#[tiling]`.
-    pub tiling: [&'static [usize]; 3],
-}
-
-/// What the derive generates for one signature. Schemes with equal numerics share it.
-pub struct KernelCode {
-    /// The text of the signature.
-    pub signature: &'static str,
-    /// Its part of the lock file.
-    pub lock: &'static str,
-    /// Each compiled tile's name and code.
-    pub tiles: &'static [(&'static str, Routines)],
-    /// The name and text of each rendered GPU template.
-    pub gpu_bodies: &'static [(&'static str, &'static str)],
-}
-
-impl KernelCode {
-    fn parse(&self) -> (Signature, Lock, Vec<(Tile, Routines)>) {
-        let written = "the derive writes what the runtime reads";
-        let tile = |&(name, routines): &(&str, _)| (name.parse().expect(written), routines);
-        let tiles = self.tiles.iter().map(tile).collect();
-        (self.signature.parse().expect(written), self.lock.parse().expect(written), tiles)
-    }
-}
-
-/// One scheme of a derived kernel.
-pub struct KernelSpec {
-    source: &'static KernelSource,
-    code: &'static KernelCode,
-    pub(crate) scheme: &'static str,
-    /// A tensor scheme has neither.
-    open: Option<Open>,
-    format: Option<BlockFormat>,
-    signature: Signature,
-    pub(crate) lock: Lock,
-    tiles: Vec<(Tile, Routines)>,
-    gpu: OnceLock<Arc<GpuKernel>>,
-}
-
-impl KernelSpec {
-    /// # Safety
-    /// Each tile's routines were generated for that tile and for the signature, as were the GPU
-    /// bodies, and the signature has the numerics of `S`.
-    pub unsafe fn new<S: Scheme + 'static>(
-        source: &'static KernelSource,
-        code: &'static KernelCode,
-    ) -> Self {
-        // SAFETY: the caller's promise is the same.
-        let spec = unsafe { Self::of_tensors(S::NAME, source, code) };
-        Self { open: Some(open::<S>), format: Some(BlockFormat::of::<S>()), ..spec }
-    }
-
-    /// For one numerics of the tensor scheme named `scheme`.
+    /// Repacks the weights of `conv`. The scheme sees them as a matrix with a row for each output
+    /// channel. They are not needed afterwards.
     ///
-    /// # Safety
-    /// Each tile's routines were generated for that tile and for the signature, as were the GPU
-    /// bodies.
-    pub unsafe fn of_tensors(
-        scheme: &'static str,
-        source: &'static KernelSource,
-        code: &'static KernelCode,
-    ) -> Self {
-        let ((signature, lock, tiles), gpu) = (code.parse(), OnceLock::new());
-        Self { source, code, scheme, open: None, format: None, signature, lock, tiles, gpu }
+    /// # Errors
+    /// If `conv` is invalid, if quantized activations could make a sum overflow 32 bits, and as
+    /// [`Kernel::pack`](crate::Kernel::pack) does.
+    fn pack(weights: Self::Weights<'_>, conv: Conv) -> Result<PackedConv> {
+        let filter = conv.filter()?;
+        let (spec, records) = weights.open(Self::specs(), filter.matrix())?;
+        PackedConv::new(spec, filter, &records)
     }
 
-    /// The name of the kernel's struct.
-    pub(crate) fn kernel(&self) -> &'static str {
-        self.source.name
-    }
-
-    /// Its numerics and mode.
-    pub fn signature(&self) -> &Signature {
-        &self.signature
-    }
-
-    /// The code of `tile`, if it was compiled.
-    pub fn routines(&self, tile: Tile) -> Option<Routines> {
-        self.tiles.iter().find(|(compiled, _)| *compiled == tile).map(|(_, routines)| *routines)
-    }
-
-    /// The variants that it may have on `isa`.
-    pub fn space(&self, isa: Isa) -> Space {
-        let [m, n, k] = self.source.tiling.map(Vec::from);
-        Space::new(&self.signature, isa, &Tiling { m, n, k })
-    }
-
-    pub(crate) fn can_run(&self, space: &Space, variant: Variant) -> bool {
-        space.allows(variant) && self.routines(variant.tile).is_some()
-    }
-
-    pub(crate) fn gpu(&self, backend: Backend) -> Result<Arc<GpuKernel>> {
-        let gpu_bodies = self.code.gpu_bodies;
-        let derive = || Arc::new(GpuKernel::derived(&self.signature, &self.lock, gpu_bodies));
-        let kernel = self.gpu.get_or_init(derive);
-        self.require(kernel.has_backend(backend), backend.name())?;
-        Ok(kernel.clone())
-    }
-
-    /// Checks the shape of a block scheme's matrix.
-    pub(crate) fn check_shape(&self, shape: [usize; 2]) -> Result<()> {
-        let scheme = self.scheme;
-        let tensors = || Error::new(format!("{scheme} is a tensor scheme; use `with_weights`"));
-        self.format.ok_or_else(tensors)?.bytes(shape).map(drop)
-    }
-
-    fn require(&self, present: bool, backend: &str) -> Result<()> {
-        let name = self.kernel();
-        ensure!(
-            present,
-            Unsupported,
-            "`{name}` has no {backend} kernels; add `{backend}` to the `backends` of its `#[kernel]`"
-        );
-        Ok(())
-    }
-
-    /// Checks that `bytes` is a matrix of this block scheme.
-    pub(crate) fn open<'a>(&'a self, bytes: &'a [u8], shape: [usize; 2]) -> Result<Records<'a>> {
-        let scheme = self.scheme;
-        let tensors =
-            || Error::new(format!("{scheme} is a tensor scheme; give its struct to `pack`"));
-        self.open.ok_or_else(tensors)?(self.signature.numerics(), bytes, shape)
-    }
-
-    /// The instruction set to pack for.
-    pub(crate) fn cpu(&self) -> Result<Isa> {
-        self.require(!self.tiles.is_empty(), "cpu")?;
-        settings::default_threads()?;
-        self.warn_if_unoptimized();
-        settings::active_isa()
-    }
-
-    fn pack(&'static self, records: &Records) -> Result<Packed> {
-        let isa = self.cpu()?;
-        let read = |first, rows, block, words: &mut [Words]| {
-            if block == 0 {
-                records.release_before(first);
-            }
-            records.read_rows(first, rows, block, words);
-        };
-        let panels = Panels::pack_rows(&self.signature, records.matrix.clone(), &read)?;
-        Packed::new(self, isa, panels)
-    }
-
-    fn pack_experts(&'static self, bytes: &[u8], [count, n, k]: [usize; 3]) -> Result<Vec<Packed>> {
-        ensure!(
-            (1..=MAX_EXPERTS).contains(&count),
-            TooLarge,
-            "a layer has 1 to {MAX_EXPERTS} experts, not {count}"
-        );
-        let too_many = || {
-            ErrorKind::TooLarge
-                .error(format!("{count} experts of {n} rows are too many to address"))
-        };
-        let all = self.open(bytes, [count.checked_mul(n).ok_or_else(too_many)?, k])?;
-        if !n.is_multiple_of(PANEL) {
-            let len = bytes.len() / count;
-            let one = |index: usize| self.pack(&self.open(&bytes[index * len..][..len], [n, k])?);
-            return memory::try_collect((0..count).map(one), "the experts");
-        }
-        // One is often too small for huge pages, and to keep every thread busy.
-        let (all, isa) = (self.pack(&all)?.panels, self.cpu()?);
-        let menu = Packed::new(self, isa, all.part(0..n))?.menu;
-        let one =
-            |index| Packed { panels: all.part(index * n..(index + 1) * n), menu: menu.clone() };
-        memory::collect((0..count).map(one), "the experts")
-    }
-
-    fn warn_if_unoptimized(&self) {
-        static WARNING: Once = Once::new();
-        if !self.source.optimized {
-            WARNING.call_once(|| {
-                eprintln!(
-                    "nibblesmith: the kernels of `{0}` were built without optimization, and run about 200 times \
-                     slower. Use --release, or set `opt-level = 3` under `[profile.dev.package.{0}]` and \
-                     `[profile.dev.package.nibblesmith]` in Cargo.toml.",
-                    self.source.package
-                );
-            });
-        }
+    /// Like [`pack`](Self::pack), for the scheme that a name, a GGUF type id or a GGUF tensor picks.
+    fn pack_as<'a>(format: impl Into<Format<'a>>, bytes: &[u8], conv: Conv) -> Result<PackedConv> {
+        let filter = conv.filter()?;
+        let pack = |spec| PackedConv::new(spec, filter, &spec.open(bytes, filter.matrix())?);
+        format.into().with(Self::specs(), pack)
     }
 }

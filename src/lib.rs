@@ -13,89 +13,73 @@
 // Lets the derives' `::nibblesmith` paths work in this crate too.
 extern crate self as nibblesmith;
 
-pub mod affine;
-mod blocks;
-mod choice;
-mod context;
-pub mod conv;
 mod cpu;
 #[cfg(feature = "cudarc")]
 pub mod cuda;
-mod driver;
-mod each;
-mod element;
-mod epilogue;
-mod error;
-mod experts;
-mod float;
-pub mod formats;
-pub mod gguf;
 pub mod gpu;
-#[cfg(target_os = "linux")]
-mod huge_pages;
 mod kernel;
-#[cfg_attr(target_os = "linux", path = "mapped/linux.rs")]
-#[cfg_attr(not(target_os = "linux"), path = "mapped/other.rs")]
-mod mapped;
-mod memory;
-mod packed;
-mod panels;
-mod placement;
-mod pool;
-mod quantize;
-mod records;
-mod row_terms;
-mod rows;
+mod model;
 mod scheme;
-mod settings;
-mod tensor;
-mod unpack;
+mod spec;
+mod sys;
+mod values;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
-mod winners;
 
-pub use choice::Format;
-pub use context::Context;
-pub use element::Element;
-pub use epilogue::{Epilogue, Operand};
-pub use error::{Error, ErrorKind, Result};
-pub use float::Float;
+#[doc = include_str!("../docs/conv.md")]
+pub mod conv {
+    pub use crate::cpu::conv::{Images, PackedConv};
+    pub use crate::kernel::ConvKernel;
+    pub use crate::values::conv::Shape::{Nchw, Nhwc};
+    pub use crate::values::conv::{Conv, Shape};
+}
+
+pub use cpu::context::Context;
+pub use cpu::packed::{Packed, Variant};
 pub use half::{bf16, f16};
 pub use kernel::Kernel;
+pub use model::gguf;
 pub use nibblesmith_macros::{Epilogue, Kernel, Scheme};
-pub use packed::{Packed, Variant};
-pub use pool::use_pool;
-pub use rows::{Rows, RowsMut};
 pub use scheme::Scheme;
-pub use settings::use_lock;
-pub use tensor::{Floats, TensorScheme, Tensors, e4m3, e5m2, e8m0};
+pub use scheme::formats;
+pub use scheme::tensor::{Floats, TensorScheme, Tensors, e4m3, e5m2, e8m0};
+pub use spec::choice::Format;
+pub use sys::error::{Error, ErrorKind, Result};
+pub use sys::pool::use_pool;
+pub use sys::settings::use_lock;
+pub use values::affine;
+pub use values::element::Element;
+pub use values::epilogue::{Epilogue, Operand};
+pub use values::float::Float;
+pub use values::rows::{Rows, RowsMut};
 
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::__ggml_schemes as ggml_schemes;
-    pub use crate::blocks::{BlockFormat, Blocks, Sizes};
-    pub use crate::context::{run, scratch_bytes};
-    pub use crate::cpu::{device, missing_features};
-    pub use crate::driver::Routines;
-    pub use crate::epilogue::runtime as epilogue;
-    pub use crate::kernel::{KernelCode, KernelSource, KernelSpec};
-    pub use crate::panels::Panels;
-    pub use crate::quantize::Quantizer;
-    pub use crate::records::{AnyScheme, Records, Weights};
+    pub use crate::cpu::context::{run, scratch_bytes};
+    pub use crate::cpu::panels::Panels;
+    pub use crate::cpu::winners::choose;
+    pub use crate::scheme::blocks::{BlockFormat, Blocks, Sizes};
     pub use crate::scheme::load_u32;
-    pub use crate::settings::{active_isa, default_threads, run_time_lock};
-    pub use crate::tensor::internal as tensor;
-    pub use crate::winners::choose;
+    pub use crate::scheme::quantize::Quantizer;
+    pub use crate::scheme::records::Records;
+    pub use crate::scheme::tensor::internal as tensor;
+    pub use crate::spec::Routines;
+    pub use crate::spec::{AnyScheme, Weights};
+    pub use crate::spec::{KernelCode, KernelSource, KernelSpec};
+    pub use crate::sys::detect::{device, missing_features};
+    pub use crate::sys::settings::{active_isa, default_threads, run_time_lock};
+    pub use crate::values::epilogue::runtime as epilogue;
     pub use nibblesmith_dsl::ir::record::Words;
     pub use nibblesmith_macros::{add_ggml, finish_kernel};
 
     /// The source of every built-in scheme, for `nibblesmith explain`.
     pub const DECLARATIONS: &[&str] = &[
-        include_str!("formats/floats.rs"),
-        include_str!("formats/ggml.rs"),
-        include_str!("formats/ggml_codebooks.rs"),
-        include_str!("formats/checkpoints.rs"),
+        include_str!("scheme/formats/floats.rs"),
+        include_str!("scheme/formats/ggml.rs"),
+        include_str!("scheme/formats/ggml_codebooks.rs"),
+        include_str!("scheme/formats/checkpoints.rs"),
     ];
 
     #[cfg(feature = "cudarc")]
@@ -109,7 +93,7 @@ pub mod internal {
     }
 
     pub mod conv {
-        pub use crate::conv::internal::*;
+        pub use crate::cpu::conv::internal::*;
     }
 
     pub mod gpu {

@@ -3,8 +3,8 @@
 use super::buffers::Argument;
 use super::{Context, Input, Output};
 use crate::Result;
-use crate::affine::{Affine, Burn, Storage};
 use crate::gpu::{Scales, Tensor};
+use crate::values::affine::{Affine, Burn, Storage};
 
 impl Context {
     /// Queues [`Affine::quantize`]. Without `scales`, it takes the only one that `affine` has.

@@ -5,8 +5,8 @@ use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop,
 };
 
-use crate::error::ensure;
 use crate::gpu::{Element, Tensor};
+use crate::sys::error::ensure;
 use crate::{Result, bf16, f16};
 
 /// Device memory to read: a reference to any `CudaSlice`, `CudaView` or `CudaViewMut`.

@@ -2,8 +2,8 @@
 
 use super::nvrtc::{Program, nvrtc_version};
 use crate::Result;
-use crate::error::ensure;
 use crate::gpu::Plan;
+use crate::sys::error::ensure;
 
 /// Of a multiprocessor.
 const REGISTERS: u32 = 1 << 16;

@@ -10,8 +10,8 @@ use super::buffers::{Argument, Located};
 use super::device::{self, failed};
 use super::launch::Module;
 use super::{Input, Output, compile};
-use crate::error::ensure;
 use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
+use crate::sys::error::ensure;
 use crate::{ErrorKind, Format, Kernel, Result};
 
 /// Compiled kernels and scratch memory for one stream.

@@ -6,8 +6,9 @@ use cudarc::driver::CudaSlice;
 
 use super::context::copy_shards;
 use super::{Context, Input, Output};
-use crate::conv::{Conv, ConvKernel, Shape};
 use crate::gpu::{Convolution, Fused, Tensor};
+use crate::kernel::ConvKernel;
+use crate::values::conv::{Conv, Shape};
 use crate::{Format, Result};
 
 /// A convolution's weights on a device, from [`Context::pack_conv`]. Any context of that device

@@ -6,8 +6,8 @@ use cudarc::driver::sys::{CUdevice_attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError};
 
 use super::driver::has_driver;
-use crate::error::ensure;
 use crate::gpu::Target;
+use crate::sys::error::ensure;
 use crate::{Error, ErrorKind, Result};
 
 /// The first with `cp.async`, and with `bf16` on tensor cores.

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use libloading::Library;
 
 use super::driver::driver_major;
-use crate::error::ensure;
+use crate::sys::error::ensure;
 use crate::{ErrorKind, Result};
 
 /// Its files, in the order of preference. Only a toolkit has the one without a version.

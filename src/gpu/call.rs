@@ -12,10 +12,10 @@ use super::kernel::ProgramKey;
 use super::tensor::Coding;
 use super::{Element, Fused, Matmul, Tensor};
 use crate::Result;
-use crate::affine::{Rounding, ZeroPoint};
-use crate::epilogue::runtime::Extent;
-use crate::error::ensure;
-use crate::rows::{Geometry, check_previous};
+use crate::sys::error::ensure;
+use crate::values::affine::{Rounding, ZeroPoint};
+use crate::values::epilogue::runtime::Extent;
+use crate::values::rows::{Geometry, check_previous};
 
 pub(super) struct Call {
     /// A convolution has no strides here.

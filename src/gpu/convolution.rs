@@ -18,11 +18,12 @@ use super::packer::{self, Read};
 use super::window::{self, MAX_TAPS};
 use super::winners::Winners;
 use super::{Backend, Element, Fused, GpuKernel, Matmul, Plan, Target, Tensor, cuda, wgsl};
-use crate::conv::{Conv, ConvKernel, Shape};
-use crate::error::ensure;
-use crate::kernel::KernelSpec;
-use crate::records::{Records, Weights};
-use crate::rows::Geometry;
+use crate::kernel::ConvKernel;
+use crate::scheme::records::Records;
+use crate::spec::{KernelSpec, Weights};
+use crate::sys::error::ensure;
+use crate::values::conv::{Conv, Shape};
+use crate::values::rows::Geometry;
 use crate::{Error, Format, Result};
 
 /// Packs the weights of one [convolution](crate::conv) for a GPU, and plans its calls.

@@ -2,7 +2,7 @@
 
 use super::{Element, Tensor};
 use crate::Result;
-use crate::epilogue::runtime::{Extent, check_length};
+use crate::values::epilogue::runtime::{Extent, check_length};
 
 /// An [epilogue](crate::Epilogue) and its operands, for a GPU kernel.
 ///

@@ -16,6 +16,7 @@ use nibblesmith_dsl::lock::Lock;
 use super::call::Reading;
 use super::epilogue::Splice;
 use super::plan::Program;
+use crate::spec::KernelSpec;
 use crate::{ErrorKind, Result};
 
 /// The GPU side of a kernel.
@@ -59,15 +60,19 @@ pub(super) enum ProgramKey {
     },
 }
 
-impl GpuKernel {
-    pub(crate) fn derived(
-        signature: &Signature,
-        lock: &Lock,
-        bodies: &'static [(&'static str, &'static str)],
-    ) -> Self {
-        Self::new(signature, lock.clone(), Bodies::Derived(bodies))
+impl KernelSpec {
+    /// Its GPU side, if it has `backend`.
+    pub(crate) fn gpu(&self, backend: Backend) -> Result<Arc<GpuKernel>> {
+        let bodies = Bodies::Derived(self.code.gpu_bodies);
+        let derive = || Arc::new(GpuKernel::new(self.signature(), self.lock.clone(), bodies)) as _;
+        let kernel = self.gpu.get_or_init(derive).clone().downcast::<GpuKernel>();
+        let kernel = kernel.expect("nothing else is stored there");
+        self.require(kernel.has_backend(backend), backend.name())?;
+        Ok(kernel)
     }
+}
 
+impl GpuKernel {
     /// A kernel that renders its templates as it needs them.
     ///
     /// # Safety

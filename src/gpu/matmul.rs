@@ -16,12 +16,12 @@ use super::winners::Winners;
 use super::{
     Backend, Binding, Element, Fused, GpuKernel, Plan, Resource, Target, Tensor, cuda, wgsl,
 };
-use crate::error::ensure;
-use crate::kernel::KernelSpec;
-use crate::records::{Records, Weights};
-use crate::row_terms::RowTerms;
-use crate::rows::{Geometry, checked_stride};
-use crate::{Error, Format, Kernel, Result, choice};
+use crate::cpu::row_terms::RowTerms;
+use crate::scheme::records::Records;
+use crate::spec::{KernelSpec, Weights, choice};
+use crate::sys::error::ensure;
+use crate::values::rows::{Geometry, checked_stride};
+use crate::{Error, Format, Kernel, Result};
 
 /// Kernels count rows, columns and strides in 32 bits, and round them up to tiles.
 const MAX_SIZE: usize = 1 << 30;

@@ -49,7 +49,7 @@ pub use target::Target;
 pub use tensor::Tensor;
 pub use variant::Variant;
 
-pub(crate) use kernel::GpuKernel;
+use kernel::GpuKernel;
 
 /// What generated code and the tuner use.
 pub(crate) mod internal {

@@ -7,8 +7,9 @@ use nibblesmith_dsl::gpu::layout::{Encoding, Layout, Piece, SLOT, VECTOR_BYTES};
 use nibblesmith_dsl::ir::numerics::{FloatFormat, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, Words};
 
-use crate::pool::Pool;
-use crate::{Result, f16, memory};
+use crate::sys::memory;
+use crate::sys::pool::Pool;
+use crate::{Result, f16};
 
 /// Writes records of one block into `words`. Its users say what the three numbers are.
 pub type Read<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);

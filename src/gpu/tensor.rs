@@ -4,10 +4,10 @@ use nibblesmith_dsl::gpu::ELEMENTS;
 
 use super::Element;
 use crate::Result;
-use crate::affine::internal::{Codec, Direction, Quantizer};
-use crate::affine::{Affine, Code, Convention};
-use crate::error::ensure;
-use crate::rows::Strides;
+use crate::sys::error::ensure;
+use crate::values::affine::internal::{Codec, Direction, Quantizer};
+use crate::values::affine::{Affine, Code, Convention};
+use crate::values::rows::Strides;
 
 /// Values in a device buffer. `B` is whatever stands for that buffer: plans never look at it.
 #[derive(Clone, Copy, Debug)]

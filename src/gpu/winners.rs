@@ -3,8 +3,9 @@
 use nibblesmith_dsl::gpu::{Problem, Target, Variant};
 
 use super::GpuKernel;
-use crate::winners::{ratio, related};
-use crate::{Result, settings};
+use crate::Result;
+use crate::spec::lookup::{ratio, related};
+use crate::sys::settings;
 
 /// A split of K suits only a matrix of about the size that it was tuned for.
 const FARTHEST: f32 = 2.0;

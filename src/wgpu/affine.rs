@@ -5,8 +5,8 @@ use wgpu::BufferSlice;
 use super::buffers::Argument;
 use super::{Context, Recorder};
 use crate::Result;
-use crate::affine::{Affine, Burn, Storage};
 use crate::gpu::{Scales, Tensor};
+use crate::values::affine::{Affine, Burn, Storage};
 
 impl Context {
     /// Records [`Affine::quantize`]. Without `scales`, it takes the only one that `affine` has.

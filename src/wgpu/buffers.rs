@@ -5,8 +5,8 @@ use std::num::NonZeroU64;
 use wgpu::{BufferBinding, BufferSlice, BufferUsages};
 
 use crate::Result;
-use crate::error::ensure;
 use crate::gpu::Binding;
+use crate::sys::error::ensure;
 
 /// A buffer in a call.
 #[derive(Clone, Copy)]

@@ -10,8 +10,8 @@ use super::buffers::{Argument, check_apart};
 use super::device::{self, allocate, checked};
 use super::parameters::{Parameters, Place};
 use super::pipelines::{Pipeline, Pipelines};
-use crate::error::ensure;
 use crate::gpu::{Backend, Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
+use crate::sys::error::ensure;
 use crate::{Format, Kernel, Result};
 
 /// Compiled kernels and scratch memory for one device.

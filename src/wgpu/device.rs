@@ -9,8 +9,8 @@ use wgpu::{
     Backend, Buffer, BufferDescriptor, BufferUsages, Device, DeviceType, ErrorFilter, Features,
 };
 
-use crate::error::ensure;
 use crate::gpu::{Dialect, Target};
+use crate::sys::error::ensure;
 use crate::{ErrorKind, Result};
 
 /// All that `device` is known to offer.

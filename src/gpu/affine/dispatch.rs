@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::program::{Specialization, THREADS};
 use crate::Result;
-use crate::affine::internal::{Axis, Direction, Tiling};
-use crate::error::ensure;
 use crate::gpu::{Backend, Binding, Dispatch, Resource};
+use crate::sys::error::ensure;
+use crate::values::affine::internal::{Axis, Direction, Tiling};
 
 /// Of a binding's offset.
 const ALIGNMENT: u64 = 256;

@@ -4,15 +4,14 @@ mod dispatch;
 mod operands;
 mod program;
 
+use super::{Backend, Element, Plan, Target, Tensor};
+use crate::Result;
+use crate::sys::error::ensure;
+use crate::values::affine::internal::{Direction, Quantizer, check_values};
+use crate::values::affine::{Affine, Burn, Precision, Storage};
 use dispatch::{Place, Work};
 pub use operands::Scales;
 use program::Specialization;
-
-use super::{Backend, Element, Plan, Target, Tensor};
-use crate::Result;
-use crate::affine::internal::{Direction, Quantizer, check_values};
-use crate::affine::{Affine, Burn, Precision, Storage};
-use crate::error::ensure;
 
 impl<Q: Storage> Affine<Q> {
     /// Plans [`quantize`](Self::quantize) on a GPU. The inputs are `x`, then the scales and the

@@ -1,8 +1,8 @@
 //! The device buffers of affine quantization.
 
-use crate::affine::Precision;
-use crate::error::ensure;
 use crate::gpu::{Element, Tensor};
+use crate::sys::error::ensure;
+use crate::values::affine::Precision;
 use crate::{Error, Result};
 
 pub(super) fn bits(element: Element) -> usize {

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use super::operands::{bits, is_signed};
-use crate::affine::internal::{Direction, Encoding};
-use crate::affine::{Precision, Rounding};
-use crate::gpu::Backend;
-use crate::gpu::Element;
 use crate::gpu::plan::Program;
+use crate::gpu::{Backend, Element};
+use crate::values::affine::internal::{Direction, Encoding};
+use crate::values::affine::{Precision, Rounding};
 
 nibblesmith_macros::affine_sources!();
 

@@ -9,9 +9,8 @@ use nibblesmith_dsl::ir::record::PANEL;
 
 use super::call::Call;
 use super::matmul::problem;
-use super::window;
-use super::{Binding, Dispatch, Matmul, Plan, Resource, Tensor};
-use crate::rows::Geometry;
+use super::{Binding, Dispatch, Matmul, Plan, Resource, Tensor, window};
+use crate::values::rows::Geometry;
 use crate::{ErrorKind, Result};
 
 /// More rows than fit this much scratch are multiplied in batches.

@@ -7,11 +7,11 @@ use nibblesmith_dsl::gpu;
 use nibblesmith_dsl::gpu::cuda::{Config, Operands, Tile};
 
 use crate::Result;
-use crate::epilogue::runtime::Extent;
 use crate::gpu::call::{Call, Language};
 use crate::gpu::kernel::ProgramKey;
 use crate::gpu::plan::Program;
 use crate::gpu::{Backend, Element, Matmul};
+use crate::values::epilogue::runtime::Extent;
 
 const CUDA: Language = Language {
     define: "auto",

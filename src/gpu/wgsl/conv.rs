@@ -8,10 +8,9 @@ use super::matrix::Matrix;
 use super::stages::Stages;
 use super::{DEPTHWISE_BINDINGS, batches, check_bindings, dispatch, outputs, source, words};
 use crate::Result;
-use crate::epilogue::runtime::Extent;
 use crate::gpu::call::Call;
-use crate::gpu::window;
-use crate::gpu::{Binding, Matmul, Plan, Resource};
+use crate::gpu::{Binding, Matmul, Plan, Resource, window};
+use crate::values::epilogue::runtime::Extent;
 
 /// With their slices of K, these fit a grid's z.
 const MAX_GROUPS: usize = 2047;

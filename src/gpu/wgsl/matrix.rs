@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::error::ensure;
 use crate::gpu::{Binding, Resource, Tensor};
+use crate::sys::error::ensure;
 
 /// Of a binding's offset.
 pub const ALIGNMENT: u64 = 256;

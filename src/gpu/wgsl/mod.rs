@@ -18,9 +18,9 @@ use self::stages::Stages;
 use super::call::Call;
 use super::{Binding, Dispatch, Matmul, Plan, Resource, Tensor};
 use crate::Result;
-use crate::epilogue::runtime::Extent;
-use crate::error::ensure;
-use crate::rows::Geometry;
+use crate::sys::error::ensure;
+use crate::values::epilogue::runtime::Extent;
+use crate::values::rows::Geometry;
 
 /// More rows than fit this much scratch are multiplied in batches.
 const SCRATCH_BYTES: u64 = 64 << 20;

@@ -12,11 +12,11 @@ use nibblesmith_dsl::gpu::wgsl::{
 use super::access::Access;
 use super::{DEPTHWISE_BINDINGS, PRODUCT_BINDINGS};
 use crate::Result;
-use crate::epilogue::runtime::Extent;
 use crate::gpu::call::{Call, Language};
 use crate::gpu::kernel::ProgramKey;
 use crate::gpu::plan::Program;
 use crate::gpu::{Backend, Element, Matmul};
+use crate::values::epilogue::runtime::Extent;
 
 const WGSL: Language = Language {
     define: "let",

@@ -8,9 +8,9 @@ use nibblesmith_dsl::gpu::wgsl::{Config, STRIDE, span, span_bytes};
 use super::matrix::ALIGNMENT;
 use super::{dispatch, grid, weights, words};
 use crate::Result;
-use crate::error::ensure;
 use crate::gpu::call::Call;
 use crate::gpu::{Binding, Dispatch, Matmul, Plan, Resource};
+use crate::sys::error::ensure;
 
 /// No binding is empty. This holds a span of any kind.
 const LEAST_SCRATCH: u64 = 128;

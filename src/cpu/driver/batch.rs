@@ -1,0 +1,137 @@
+//! Several products in one hand-off to the threads: all are prepared, then all are multiplied.
+
+use std::ops::Range;
+use std::ptr::fn_addr_eq;
+
+use nibblesmith_dsl::cpu::panel::LINE;
+
+use super::scratch::Sizes;
+use super::{Activations, Blocking, Finish, Plan};
+use crate::sys::pool::{Disjoint, Pool};
+
+/// The product of one matrix with some rows of the activations.
+pub(crate) struct Part<'a> {
+    plan: Plan<'a>,
+    pub(super) blocking: Blocking,
+    finish: Finish<'a>,
+    rows: Range<usize>,
+    /// The number that `finish` gets for the first row.
+    first_output: usize,
+    /// Where its prepared rows start in the scratch.
+    start: usize,
+    /// Its tasks in each stage. It has none in the first if an earlier part prepares for it.
+    tasks: [usize; 2],
+}
+
+impl<'a> Part<'a> {
+    /// Cut up for `m` rows, or `None` if there is nothing to write. It has no rows yet.
+    pub fn new(plan: Plan<'a>, m: usize, threads: usize, finish: Finish<'a>) -> Option<Self> {
+        let blocking = (m > 0 && plan.panels.n > 0).then(|| Blocking::new(&plan, m, threads))?;
+        Some(Self { plan, blocking, finish, rows: 0..0, first_output: 0, start: 0, tasks: [0; 2] })
+    }
+
+    pub fn most_rows(&self) -> usize {
+        self.blocking.pass_rows
+    }
+
+    /// Gives it `rows` of the activations, which are no more than [`most_rows`](Self::most_rows).
+    pub fn take(&mut self, rows: Range<usize>, first_output: usize) {
+        (self.rows, self.first_output) = (rows, first_output);
+    }
+
+    /// The scratch that its prepared rows take.
+    pub fn prepared_bytes(&self) -> usize {
+        self.bytes_of(self.rows.len()).next_multiple_of(LINE)
+    }
+
+    fn bytes_of(&self, rows: usize) -> usize {
+        rows.div_ceil(self.plan.variant.tile.m) * self.blocking.tile_bytes
+    }
+
+    fn task_rows(&self) -> usize {
+        self.blocking.prepare_tiles * self.plan.variant.tile.m
+    }
+}
+
+impl Plan<'_> {
+    /// Whether the two turn any rows into the same bytes.
+    pub fn prepares_like(&self, other: &Plan) -> bool {
+        let key = |plan: &Plan| (plan.variant.tile.m, plan.panels.k, plan.panels.places);
+        // One address is one function. Two addresses for equal code only cost the sharing.
+        fn_addr_eq(self.routines.prepare, other.routines.prepare)
+            && key(self) == key(other)
+            && self.panels.placement == other.panels.placement
+    }
+}
+
+/// Runs `parts`, whose modes take `x`.
+///
+/// # Panics
+/// Unless `sizes` cover each part and the prepared rows of all, and `scratch` has their total.
+pub(crate) fn run_batch(
+    (pool, scratch): (&Pool, &mut [u8]),
+    sizes: Sizes,
+    x: Activations,
+    parts: &mut [Option<Part>],
+) {
+    share_scratch(parts);
+    let parts = || parts.iter().flatten();
+    let count = |stage: usize| parts().map(|part| part.tasks[stage]).sum();
+    let locate = |stage: usize, mut index: usize| {
+        for part in parts() {
+            match index.checked_sub(part.tasks[stage]) {
+                Some(later) => index = later,
+                None => return (part, index),
+            }
+        }
+        unreachable!("the parts' tasks add up to the count")
+    };
+    let (prepared, threads) = sizes.divide(scratch);
+
+    let out = Disjoint::new(prepared);
+    let prepare = |thread: usize, index: usize| {
+        let (part, index) = locate(0, index);
+        let first = index * part.task_rows();
+        let end = part.rows.len().min(first + part.task_rows());
+        let bytes = part.start + part.bytes_of(first)..part.start + part.bytes_of(end);
+        // SAFETY: a thread runs one task at a time, and each tile belongs to one task.
+        let (own, out) = unsafe { (threads.of(thread), out.part(bytes)) };
+        let rows = part.rows.start + first..part.rows.start + end;
+        part.plan.prepare(&part.blocking, own.row, x, rows, out);
+    };
+    let preparing = parts().filter(|part| part.tasks[0] > 0);
+    let whole_tasks: f32 = preparing.map(|p| p.rows.len() as f32 / p.task_rows() as f32).sum();
+    if whole_tasks < 2.0 {
+        (0..count(0)).for_each(|index| prepare(0, index));
+    } else {
+        pool.for_each(count(0), &prepare);
+    }
+
+    let prepared = &*prepared;
+    pool.for_each(count(1), &|thread, index| {
+        let (part, index) = locate(1, index);
+        let (rows, columns) = part.blocking.task(index, part.rows.len());
+        let band = &prepared[part.start + part.bytes_of(rows.start)..];
+        let rows = part.first_output + rows.start..part.first_output + rows.end;
+        // SAFETY: a thread runs one task at a time.
+        let own = &mut unsafe { threads.of(thread) };
+        part.plan.multiply(&part.blocking, own, (x, band), [rows, columns], part.finish);
+    });
+}
+
+/// Gives each part its place in the scratch, and counts its tasks.
+fn share_scratch(parts: &mut [Option<Part>]) {
+    let mut free = 0;
+    for index in 0..parts.len() {
+        let (earlier, [Some(part), ..]) = parts.split_at_mut(index) else { continue };
+        let is_twin =
+            |other: &&Part| other.rows == part.rows && other.plan.prepares_like(&part.plan);
+        let rows = part.rows.len();
+        (part.start, part.tasks[0]) = match earlier.iter().flatten().find(is_twin) {
+            Some(twin) => (twin.start, 0),
+            None => (free, rows.div_ceil(part.task_rows())),
+        };
+        free += if part.tasks[0] > 0 { part.prepared_bytes() } else { 0 };
+        part.tasks[1] = part.blocking.tasks(rows);
+    }
+}

@@ -1,0 +1,175 @@
+//! The threaded driver: prepare activations, accumulate tiles into scratch, finish each row.
+
+mod accumulate;
+mod batch;
+mod blocking;
+mod finish;
+mod rescale;
+mod scratch;
+pub(crate) mod source;
+
+use std::ops::Range;
+
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
+
+use super::panels::Panels;
+use crate::Result;
+use crate::spec::Routines;
+use crate::sys::error::ensure;
+use crate::sys::pool::{Disjoint, Pool};
+pub(crate) use batch::{Part, run_batch};
+use blocking::Blocking;
+pub(crate) use finish::{Finisher, Output, Sums};
+pub(crate) use scratch::Sizes;
+use scratch::ThreadScratch;
+pub(crate) use source::{Activations, Strided};
+
+/// Turns a block of sums into output. No two blocks overlap.
+pub(crate) type Finish<'a> = &'a (dyn Fn(Sums) + Sync);
+
+/// Weights with the code that multiplies by them.
+#[derive(Clone, Copy)]
+pub(crate) struct Plan<'a> {
+    panels: &'a Panels,
+    variant: Variant,
+    routines: Routines,
+}
+
+impl<'a> Plan<'a> {
+    /// # Safety
+    /// `routines` were generated for the tile of `variant` and for the signature that `panels`
+    /// were packed with, and this processor has their instruction set.
+    pub unsafe fn new(panels: &'a Panels, variant: Variant, routines: Routines) -> Self {
+        Self { panels, variant, routines }
+    }
+
+    /// The rows of its weights.
+    pub fn n(&self) -> usize {
+        self.panels.n
+    }
+
+    /// This processor has it.
+    pub fn isa(&self) -> Isa {
+        self.variant.tile.isa
+    }
+
+    /// Checks that its mode takes `x`.
+    pub fn check_mode(&self, x: Activations) -> Result<()> {
+        check_mode(self.panels.row_terms.is_some(), matches!(x, Activations::Codes(..)))
+    }
+
+    /// The scratch for `m` rows from a source that needs `source_room` bytes. It never shrinks as
+    /// a shape grows.
+    pub fn scratch_bytes(&self, m: usize, threads: usize, source_room: usize) -> usize {
+        Sizes::new(self, m, source_room).total(threads)
+    }
+
+    /// Passes the product of `m` rows to `finish`, block by block.
+    ///
+    /// # Panics
+    /// If `scratch` is shorter than [`scratch_bytes`](Self::scratch_bytes).
+    pub fn run_stages(
+        &self,
+        pool: &Pool,
+        scratch: &mut [u8],
+        m: usize,
+        x: Activations,
+        finish: Finish,
+    ) -> Result<()> {
+        self.check_mode(x)?;
+        let Some(part) = Part::new(*self, m, pool.threads(), finish) else { return Ok(()) };
+        let (sizes, passes) = (Sizes::new(self, m, x.room()), chunks(0..m, part.most_rows()));
+        if !part.blocking.bands_have_one_task() {
+            let mut parts = [Some(part)];
+            for pass in passes {
+                parts.iter_mut().flatten().for_each(|part| part.take(pass.clone(), pass.start));
+                run_batch((pool, scratch), sizes, x, &mut parts);
+            }
+            return Ok(());
+        }
+        // Prepared just before its use, in a place that is used again, a band stays in cache.
+        let (blocking, (prepared, threads)) = (&part.blocking, sizes.divide(scratch));
+        let bytes_of = |rows: usize| rows.div_ceil(self.variant.tile.m) * blocking.tile_bytes;
+        let places = Disjoint::new(prepared);
+        for pass in passes {
+            let tasks = blocking.tasks(pass.len());
+            pool.for_each(tasks, &|thread, index| {
+                let (rows, columns) = blocking.task(index, pass.len());
+                let rows = pass.start + rows.start..pass.start + rows.end;
+                let place = if tasks <= pool.threads() { index } else { thread };
+                let start = place * bytes_of(blocking.band_rows);
+                // SAFETY: a thread runs one task at a time, and no two that run at once have the
+                // same place.
+                let (own, band) = unsafe {
+                    (&mut threads.of(thread), places.part(start..start + bytes_of(rows.len())))
+                };
+                self.prepare(blocking, own.row, x, rows.clone(), band);
+                self.multiply(blocking, own, (x, band), [rows, columns], finish);
+            });
+        }
+        Ok(())
+    }
+
+    /// Lays `rows` out tile by tile. The last row is repeated to fill its tile.
+    fn prepare(
+        &self,
+        blocking: &Blocking,
+        room: &mut [u8],
+        source: Activations,
+        rows: Range<usize>,
+        out: &mut [u8],
+    ) {
+        if blocking.blocks == 0 {
+            return;
+        }
+        let height = self.variant.tile.m;
+        let tiles = out.chunks_exact_mut(blocking.tile_bytes);
+        for (first, out) in rows.clone().step_by(height).zip(tiles) {
+            for lane in 0..height {
+                let x = source.placed(self.panels, (first + lane).min(rows.end - 1), room);
+                let out = out[lane * self.routines.prepared_bytes..].as_mut_ptr();
+                // SAFETY: `x` is a whole row, of the type that `check_mode` found the mode to take,
+                // and `out` has a tile's room; see `new` for the rest.
+                unsafe { (self.routines.prepare)(x.as_ptr(), blocking.blocks, out, height) };
+            }
+        }
+    }
+
+    /// Accumulates and finishes `rows`, which `band` holds prepared, a window at a time.
+    fn multiply(
+        &self,
+        blocking: &Blocking,
+        scratch: &mut ThreadScratch,
+        (x, band): (Activations, &[u8]),
+        [rows, columns]: [Range<usize>; 2],
+        finish: Finish,
+    ) {
+        for columns in chunks(columns, blocking.window) {
+            let values = self.accumulate(blocking, scratch, band, rows.len(), columns.clone());
+            let mut sums = Sums { rows: rows.clone(), columns, stride: blocking.window, values };
+            if let (Activations::Codes(_, codec), Some(terms)) = (x, &self.panels.row_terms) {
+                // SAFETY: the processor has the tile's instruction set; see `new`.
+                unsafe { rescale::rescale(self.variant.tile.isa, &mut sums, terms, codec) };
+            }
+            finish(sums);
+        }
+    }
+}
+
+/// Checks that a kernel gets codes if, and only if, its mode is `quantized`.
+pub(crate) fn check_mode(is_quantized: bool, has_codes: bool) -> Result<()> {
+    ensure!(
+        has_codes || !is_quantized,
+        "this kernel has `activations = quantized`, but x is floats; pass codes from \
+         `Affine::view` to `Context::matmul` or to a convolution"
+    );
+    ensure!(
+        !has_codes || is_quantized,
+        "x is codes, which only a kernel with `activations = quantized` takes"
+    );
+    Ok(())
+}
+
+pub(crate) fn chunks(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(len).map(move |start| start..start + len.min(range.end - start))
+}

@@ -1,0 +1,79 @@
+//! One matrix of any scheme, as packers read it.
+
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::record::{PANEL, Words};
+
+use crate::sys::mapped::Mapped;
+
+/// A matrix that has passed every check, and the reader of its records.
+pub struct Records<'a> {
+    /// What it adds to its numerics.
+    pub matrix: Matrix,
+    numerics: &'a Numerics,
+    reader: Box<dyn Read + 'a>,
+    /// Those of its tensors that lie in mapped files. They leave the resident set with it.
+    mapped: Vec<Mapped<'a>>,
+    /// The length of a row, if there is one tensor and it holds row after row.
+    row_bytes: Option<usize>,
+}
+
+/// How much of a long matrix is packed between two releases.
+const RELEASE_BYTES: usize = 16 << 20;
+
+pub(crate) trait Read: Send + Sync {
+    fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]);
+
+    fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
+        (0..rows).for_each(|lane| self.read(first + lane, block, lane, words));
+    }
+}
+
+impl<F: Fn(usize, usize, usize, &mut [Words]) + Send + Sync> Read for F {
+    #[inline(always)]
+    fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]) {
+        self(row, block, lane, words);
+    }
+}
+
+impl<'a> Records<'a> {
+    pub(crate) fn new(numerics: &'a Numerics, matrix: Matrix, reader: impl Read + 'a) -> Self {
+        Self { matrix, numerics, reader: Box::new(reader), mapped: Vec::new(), row_bytes: None }
+    }
+
+    /// Says that it reads `bytes`, which hold row after row.
+    pub(crate) fn in_rows(self, bytes: &'a [u8]) -> Self {
+        let row_bytes = bytes.len().checked_div(self.matrix.n);
+        Self { mapped: Vec::from_iter(Mapped::new(bytes)), row_bytes, ..self }
+    }
+
+    /// Says that it reads `tensors`, in any order.
+    pub(crate) fn in_tensors(self, tensors: impl Iterator<Item = &'a [u8]>) -> Self {
+        Self { mapped: tensors.filter_map(Mapped::new).collect(), ..self }
+    }
+
+    /// Now and then releases the mapped rows before the panel that starts at row `first`.
+    pub(crate) fn release_before(&self, first: usize) {
+        let ([mapped], Some(row_bytes)) = (&self.mapped[..], self.row_bytes) else { return };
+        let run = RELEASE_BYTES.div_ceil(row_bytes).next_multiple_of(PANEL);
+        if first.is_multiple_of(run) {
+            // Other threads may still be in the last run, and bring some of it back.
+            mapped.release(first.saturating_sub(2 * run) * row_bytes..first * row_bytes);
+        }
+    }
+
+    /// The numerics of its records.
+    pub fn numerics(&self) -> &'a Numerics {
+        self.numerics
+    }
+
+    /// Writes the record of one block of places into a lane.
+    pub fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]) {
+        self.reader.read(row, block, lane, words);
+    }
+
+    /// The same for the first `rows` of the panel that starts at row `first`, which is faster.
+    pub fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
+        self.reader.read_rows(first, rows, block, words);
+    }
+}

@@ -1,0 +1,216 @@
+//! From tensors to records.
+//!
+//! What a group shares is worked out beforehand, so that every error is found before packing
+//! starts. Codes are read as they are needed, from where their row and their column say.
+
+use nibblesmith_dsl::ir::formula::Kind;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics, QUAD};
+use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
+use nibblesmith_dsl::ir::tensor::{BLOCK, Case, DECODED, Declaration, Expr};
+
+use super::bound::Bound;
+use super::codes::Codes;
+use super::evaluate::Evaluator;
+use super::groups::{Groups, LIST_BYTES, Placing};
+use super::stored::Stored;
+use super::value::Value;
+use crate::scheme::records::{Read, Records};
+use crate::sys::memory;
+use crate::{Error, ErrorKind, Result};
+
+/// The longest record: a word for each plain float, and its scale.
+const MAX_WORDS: usize = BLOCK + 1;
+
+/// The name of a kernel, and whether it has code for some numerics.
+type Compiled<'c> = (&'c str, &'c dyn Fn(&Numerics) -> bool);
+
+/// Checks an `[n, k]` matrix, with one of `values` for each member of the scheme.
+pub fn open<'a>(
+    declaration: &'a Declaration,
+    values: &[Value<'a>],
+    shape: [usize; 2],
+) -> Result<Records<'a>> {
+    open_for(declaration, values, shape, ("", &|_| true))
+}
+
+pub(crate) fn open_for<'a>(
+    declaration: &'a Declaration,
+    values: &[Value<'a>],
+    shape: [usize; 2],
+    compiled: Compiled,
+) -> Result<Records<'a>> {
+    let records = Bound::new(declaration, values, shape).and_then(|mut bound| {
+        let groups = bound.check()?;
+        records(&bound, choose(&bound, &groups, compiled)?, &groups)
+    });
+    records.map_err(|error| error.about(&declaration.name))
+}
+
+/// As [`TensorScheme::dequantize`](super::TensorScheme::dequantize).
+pub fn dequantize(
+    declaration: &Declaration,
+    values: &[Value],
+    [n, k]: [usize; 2],
+) -> Result<Vec<f32>> {
+    let records = open(declaration, values, [n, k])?;
+    let (matrix, numerics) = (&records.matrix, records.numerics());
+    let layout = RecordLayout::new(&numerics.bound_to(matrix));
+    let (mut words, mut decoded) = (layout.storage(), [0.0; BLOCK]);
+    let mut weights = memory::zeroed(n * k, "the decoded weights")?;
+    for (panel, rows) in weights.chunks_mut((PANEL * k).max(1)).enumerate() {
+        for block in 0..matrix.places(numerics) / numerics.block {
+            records.read_rows(panel * PANEL, rows.len() / k, block, &mut words);
+            for (lane, row) in rows.chunks_exact_mut(k).enumerate() {
+                layout.record(&words, lane).decode(&mut decoded);
+                for (place, &weight) in (block * numerics.block..).zip(&decoded[..numerics.block]) {
+                    matrix.column(place).into_iter().for_each(|column| row[column] = weight);
+                }
+            }
+        }
+    }
+    Ok(weights)
+}
+
+/// The first block that the scheme lists which packs nearly as small as any.
+fn choose<'d>(bound: &Bound<'d, '_>, groups: &Groups, (kernel, has): Compiled) -> Result<&'d Case> {
+    let bits = |case: &Case| {
+        let (places, repeat) =
+            if case.block == DECODED { (bound.k, 1) } else { groups.measure(case.block) };
+        let shared = if case.block == DECODED { 0 } else { places.div_ceil(case.block * repeat) };
+        places * case.numerics.code_bits as usize + 32 * shared
+    };
+    let cases: Vec<&Case> =
+        bound.cases.iter().copied().filter(|case| has(&case.numerics)).collect();
+    let least = cases.iter().map(|case| bits(case)).min().unwrap_or(0);
+    cases.into_iter().find(|case| bits(case) <= least + least / 20).ok_or_else(|| {
+        let labels = bound.declaration.labels(bound.cases[0]).into_iter();
+        let labels = labels
+            .filter(|label| label.0 != "block")
+            .map(|(key, value)| format!("{key} = {value}"));
+        let labels = labels.collect::<Vec<_>>().join(", ");
+        ErrorKind::Unsupported
+            .error(format!("the `#[only]` of `{kernel}` leaves out the case `{labels}`"))
+    })
+}
+
+fn records<'a>(bound: &Bound<'a, 'a>, case: &'a Case, groups: &Groups) -> Result<Records<'a>> {
+    let (numerics, form) = (&case.numerics, bound.form);
+    let mut matrix = Matrix::new([bound.n, bound.k]);
+    if numerics.map == Map::Given {
+        let unused = vec![0.0; 1 << numerics.code_bits];
+        matrix.levels = if groups.cells.is_empty() { unused } else { bound.levels()? };
+    }
+    if groups.cells.is_empty() {
+        return Ok(Records::new(numerics, matrix, |_, _, _, words: &mut [Words]| {
+            words.fill([0; PANEL])
+        }));
+    }
+    if case.block == DECODED {
+        return Ok(Records::new(numerics, matrix, decoded(bound)?));
+    }
+    if let Some(gain) = &form.gain {
+        matrix.gain = Evaluator::once(bound).floats(gain)?[0];
+    }
+    // Groups are padded to whole blocks, so a row may have many more places than columns.
+    memory::require(groups.measure(case.block).0, LIST_BYTES, "the order of columns")?;
+    let Placing { columns, cells, repeat } = groups.place(case.block);
+    let codes = Codes::new(bound, &columns, harmless_code(&numerics.bound_to(&matrix)))?;
+    let shared = shared_words(bound, numerics, &groups.representatives(), &mut matrix)?;
+    let is_in_order = columns.iter().zip(0..bound.k as u32).all(|(&column, place)| column == place);
+    (matrix.columns, matrix.repeat) = ((!is_in_order).then_some(columns), repeat);
+    Ok(Records::new(numerics, matrix, Reader { leading: case.block / QUAD, codes, shared, cells }))
+}
+
+/// The code for padding: that of the finite level nearest to 0.
+fn harmless_code(numerics: &Numerics) -> u32 {
+    (0..1 << numerics.code_bits)
+        .min_by_key(|&code| numerics.level(code).abs().to_bits())
+        .unwrap_or(0)
+}
+
+/// The words of each cell, and where each goes in a record. Sets the formats of `matrix`.
+fn shared_words(
+    bound: &Bound,
+    numerics: &Numerics,
+    cells: &[u32],
+    matrix: &mut Matrix,
+) -> Result<Vec<(usize, Stored)>> {
+    let (layout, form, mut shared) = (RecordLayout::new(numerics), bound.form, Vec::new());
+    if let Some((part, zero)) = layout.zero.zip(form.zero.as_ref()) {
+        shared.push((part.first, Stored::integers(bound, cells, zero)?));
+    }
+    let floats = [
+        Some((layout.scale.float, &form.scale)),
+        layout.float_zero.zip(form.zero.as_ref()),
+        layout.offset.map(|parts| parts.float).zip(form.offset.as_ref()),
+    ];
+    for ((float, declared), format) in
+        floats.into_iter().zip(numerics.floats()).zip(&mut matrix.formats)
+    {
+        let Some(((part, expr), declared)) = float.zip(declared) else { continue };
+        let stored = match (declared.format, expr.kind) {
+            (FloatFormat::E4m3, Kind::Read(read)) => byte_scales(bound, cells, read, expr)?,
+            _ => {
+                let stored = Stored::floats(bound, cells, expr)?;
+                *format = stored.narrowest_format();
+                stored
+            }
+        };
+        shared.push((part.first, stored));
+    }
+    Ok(shared)
+}
+
+/// Kernels read these bytes as they are, and know no NaN among them.
+fn byte_scales(bound: &Bound, cells: &[u32], read: usize, expr: &Expr) -> Result<Stored> {
+    let stored = Stored::bits(bound, cells, read)?;
+    let Some((n, cell)) = stored.position(|bits| bits & 0x7f == 0x7f) else { return Ok(stored) };
+    let (k, text) = (cells[cell], bound.declaration.text(expr));
+    Err(Error::new(format!("the scale `{text}` is NaN at n = {n}, k = {k}")))
+}
+
+/// The weights themselves, as plain floats.
+fn decoded<'a>(bound: &Bound) -> Result<impl Read + use<'a>> {
+    let (k, columns) = (bound.k, (0..bound.k as u32).collect::<Vec<_>>());
+    let weights = Stored::floats(bound, &columns, &bound.form.weight())?;
+    Ok(move |row: usize, block: usize, lane: usize, words: &mut [Words]| {
+        for (word, column) in words[..BLOCK].iter_mut().zip(block * BLOCK..) {
+            word[lane] = if column < k { weights.get::<1>(row, column)[0] } else { 0 };
+        }
+        words[BLOCK][lane] = 1.0_f32.to_bits();
+    })
+}
+
+struct Reader<'a> {
+    /// The words of a record that hold its codes.
+    leading: usize,
+    codes: Codes<'a>,
+    shared: Vec<(usize, Stored)>,
+    /// The cell of each block.
+    cells: Vec<usize>,
+}
+
+impl Reader<'_> {
+    fn lanes<const LANES: usize>(&self, first: usize, block: usize, words: &mut [[u32; LANES]]) {
+        self.codes.read(first, block, &mut words[..self.leading]);
+        for (word, stored) in &self.shared {
+            words[*word] = stored.get(first, self.cells[block]);
+        }
+    }
+}
+
+impl Read for Reader<'_> {
+    fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]) {
+        let mut record = [[0]; MAX_WORDS];
+        self.lanes(row, block, &mut record);
+        words.iter_mut().zip(record).for_each(|(words, [word])| words[lane] = word);
+    }
+
+    fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
+        self.lanes(first, block, words);
+        if rows < PANEL {
+            words.iter_mut().for_each(|words| words[rows..].fill(0));
+        }
+    }
+}

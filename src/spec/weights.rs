@@ -1,0 +1,71 @@
+//! What a kernel packs, for both kinds of scheme.
+
+use nibblesmith_dsl::ir::numerics::Numerics;
+
+use super::{KernelSpec, choice};
+use crate::scheme::records::Records;
+use crate::scheme::tensor;
+use crate::scheme::tensor::internal::Value;
+use crate::{Result, Scheme, TensorScheme};
+
+/// A scheme of either kind. A kernel names it, so that a wrong `weights` gets this advice.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a scheme",
+    note = "add `#[derive(Scheme)]` to `{Self}`"
+)]
+pub trait AnyScheme {
+    /// Something to name.
+    const IS_SCHEME: () = ();
+
+    /// A hash of its name and numerics, which a kernel compares with those that it was given.
+    const IDENTITY: u64;
+}
+
+#[diagnostic::do_not_recommend]
+impl<S: Scheme> AnyScheme for S {
+    const IDENTITY: u64 = <S as Scheme>::IDENTITY;
+}
+
+/// What a kernel packs: the bytes of blocks, or the struct of a tensor scheme.
+pub trait Weights<'a> {
+    /// Checks an `[n, k]` matrix, and picks the one of a kernel's `specs` that multiplies by it.
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)>;
+}
+
+impl<'a> Weights<'a> for &'a [u8] {
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)> {
+        let spec = choice::only(specs, "pack_as")?;
+        Ok((spec, spec.open(self, shape)?))
+    }
+}
+
+impl<'a, S: TensorScheme<'a>> Weights<'a> for S {
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)> {
+        // As text, since a level may be NaN.
+        let find = |numerics: &Numerics| {
+            let wanted = numerics.to_string();
+            specs.iter().find(|spec| spec.signature().numerics().to_string() == wanted)
+        };
+        let (kernel, has) = (specs[0].kernel(), |numerics: &Numerics| find(numerics).is_some());
+        let values = self.values();
+        let tensors = values.iter().filter_map(|value| match *value {
+            Value::Tensor(_, bytes) => Some(bytes),
+            _ => None,
+        });
+        let records = tensor::open_for(S::declaration(), &values, shape, (kernel, &has))?;
+        let records = records.in_tensors(tensors);
+        Ok((find(records.numerics()).expect("only what is compiled is chosen"), records))
+    }
+}
