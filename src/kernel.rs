@@ -50,7 +50,7 @@ pub trait Kernel {
     #[doc(hidden)]
     fn specs() -> &'static [KernelSpec];
 
-    /// That of a kernel with one scheme. Panics for any other.
+    /// The spec of a kernel with one scheme. Panics for any other.
     #[doc(hidden)]
     fn spec() -> &'static KernelSpec {
         choice::only(Self::specs(), "specs").unwrap()

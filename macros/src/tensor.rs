@@ -84,11 +84,11 @@ fn items(input: &DeriveInput, declaration: &Declaration) -> TokenStream {
         }
 
         fn values(&self) -> ::std::vec::Vec<__tensor::Value<#lifetime>> {
-            ::std::vec![#(__tensor::Field::value(&self.#fields)),*]
+            ::std::vec![#(__tensor::FieldType::value(&self.#fields)),*]
         }
 
         fn from_values(values: &[__tensor::Value<#lifetime>]) -> Self {
-            Self { #(#fields: __tensor::Field::from_value(values[#indices])),* }
+            Self { #(#fields: __tensor::FieldType::from_value(values[#indices])),* }
         }
     }
 }

@@ -90,7 +90,7 @@ impl Sizes {
 }
 
 impl BlockFormat {
-    /// That of `S`.
+    /// The format of the scheme `S`.
     pub const fn of<S: Scheme + ?Sized>() -> Self {
         let sizes =
             Sizes { block: S::BLOCK, block_bytes: S::BLOCK_BYTES, header_bytes: S::HEADER_BYTES };

@@ -8,11 +8,11 @@ use crate::sys::mapped::Mapped;
 
 /// A matrix that has passed every check, and the reader of its records.
 pub struct Records<'a> {
-    /// What it adds to its numerics.
+    /// The shape, and all else that is known only at run time.
     pub matrix: Matrix,
     numerics: &'a Numerics,
     reader: Box<dyn Read + 'a>,
-    /// Those of its tensors that lie in mapped files. They leave the resident set with it.
+    /// The tensors that lie in mapped files. They leave the resident set with it.
     mapped: Vec<Mapped<'a>>,
     /// The length of a row, if there is one tensor and it holds row after row.
     row_bytes: Option<usize>,

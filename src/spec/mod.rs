@@ -95,7 +95,7 @@ pub struct KernelSpec {
     source: &'static KernelSource,
     pub(crate) code: &'static KernelCode,
     pub(crate) scheme: &'static str,
-    /// A tensor scheme has neither.
+    /// A tensor scheme has neither `open` nor `format`.
     open: Option<Open>,
     format: Option<BlockFormat>,
     signature: Signature,

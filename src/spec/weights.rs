@@ -14,7 +14,7 @@ use crate::{Result, Scheme, TensorScheme};
     note = "add `#[derive(Scheme)]` to `{Self}`"
 )]
 pub trait AnyScheme {
-    /// Something to name.
+    /// A kernel names this constant, which compiles only for a scheme.
     const IS_SCHEME: () = ();
 
     /// A hash of its name and numerics, which a kernel compares with those that it was given.

@@ -5,7 +5,7 @@ use nibblesmith_dsl::cpu::variant::Isa;
 /// The widest vectors that a set has, of those that this processor has too: tests emulate the others.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Vectors {
-    /// Those of the compiler's target.
+    /// Only the vectors that the compiler's target always has.
     Plain,
     #[cfg(target_arch = "x86_64")]
     Avx2,

@@ -21,7 +21,7 @@ pub struct Rows<'a, T = f32> {
 pub struct RowsMut<'a, T = f32> {
     pub(crate) data: &'a mut [T],
     pub(crate) strides: Option<Strides>,
-    /// Floats have none.
+    /// What the codes stand for. Floats have no coding.
     pub(crate) coding: Option<Coding<'a>>,
 }
 
@@ -77,7 +77,7 @@ impl<'a, T: Element> Rows<'a, T> {
         Ok((m, checked_stride(("x", len), strides, ("m", m), ("k", k))?))
     }
 
-    /// Those that were given, or that the shape of codes implies.
+    /// The strides that were given, or that the shape of codes implies.
     fn strides_of(&self, k: usize) -> Result<Option<Strides>> {
         let Some((_, [rows, width])) = self.coding else { return Ok(self.strides) };
         ensure!(width == k, "the shape of x ends in {width}, but k = {k}");

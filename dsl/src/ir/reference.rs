@@ -148,7 +148,7 @@ pub(crate) fn quantize(group: &[f32]) -> impl Iterator<Item = (f32, i32)> {
     quantize_to(ACTIVATION_MAX, group)
 }
 
-/// Likewise, with codes up to `limit`.
+/// Quantizes a group of activations to codes of at most `limit` in magnitude.
 pub(crate) fn quantize_to(limit: i32, group: &[f32]) -> impl Iterator<Item = (f32, i32)> {
     let limit = limit as f32;
     let peak = group.iter().fold(0.0, |peak, x| x.abs().max(peak));

@@ -141,7 +141,7 @@ impl Signature {
         &self.numerics
     }
 
-    /// With [bound](Numerics::bound_to) numerics.
+    /// This signature, with numerics that are [bound](Numerics::bound_to) to `matrix`.
     pub fn bound_to(&self, matrix: &Matrix) -> Self {
         Self { numerics: self.numerics.bound_to(matrix), mode: self.mode }
     }

@@ -9,7 +9,7 @@ use super::kernels::{Job, Kernel, Kernels, Parameters, STEP, fence};
 use crate::Result;
 use crate::sys::pool::{Disjoint, Pool};
 use crate::sys::settings::active_isa;
-use crate::values::affine::internal::{Axis, Direction, Run, Table, Tiling};
+use crate::values::affine::internal::{Axis, Direction, Segment, Table, Tiling};
 
 /// The elements of a task: several microseconds of work.
 const TASK: usize = 1 << 16;
@@ -92,7 +92,7 @@ fn spread<T: Kernels>(
     scales: &mut [T],
     zeros: &mut [T],
 ) {
-    tiling.runs(elements.start, elements.len(), |Run { offset, len, parameter, shared }| {
+    tiling.runs(elements.start, elements.len(), |Segment { offset, len, parameter, shared }| {
         for (to, from) in [(&mut *scales, table.scales), (&mut *zeros, table.zeros)] {
             if shared {
                 let vectors = to[offset..][..len.next_multiple_of(VECTOR)].as_chunks_mut().0;

@@ -12,7 +12,7 @@ use crate::sys::memory;
 use crate::sys::plain::{Plain, bytes_mut};
 use crate::sys::pool::Pool;
 use crate::values::affine::Precision;
-use crate::values::affine::internal::{Run, Tiling};
+use crate::values::affine::internal::{Segment, Tiling};
 
 /// The values that are converted to `f32` at a time.
 const CHUNK: usize = 2048;
@@ -43,7 +43,7 @@ pub(super) fn ranges(
         for first in elements.clone().step_by(CHUNK) {
             let values = &mut values[..CHUNK.min(elements.end - first)];
             widen(real, &x[byte_len(first, real.bits())..], values);
-            tiling.runs(first, values.len(), |Run { offset, len, parameter, shared }| {
+            tiling.runs(first, values.len(), |Segment { offset, len, parameter, shared }| {
                 let (values, at) = (&values[offset..][..len], parameter - blocks.start);
                 if shared {
                     [lows[at], highs[at]] = extend([lows[at], highs[at]], values);

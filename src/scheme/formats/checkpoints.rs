@@ -214,7 +214,7 @@ impl Bnb4<'_> {
         1.0,
     ];
 
-    /// That of FP4.
+    /// The `quant_map` of FP4.
     pub const FP4: &'static [f32] = &[
         0.0,
         0.0052083335,

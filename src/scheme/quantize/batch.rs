@@ -7,7 +7,7 @@ use nibblesmith_dsl::ir::encoding::Values;
 use super::choice::Choice;
 use super::codebooks::Scratch;
 use super::fit::{Bounds, Fit, Gauge, LastRound, Search};
-use super::grid::{Line, Run};
+use super::grid::{Group, Line};
 use super::lanes::{
     Floats, LANES, Lanes, Words, each, for_lanes, greater, lesser, ratio, select, sign,
 };
@@ -92,7 +92,7 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    /// Of all blocks so far, unless it decodes.
+    /// The estimated loss of all blocks so far. It is empty if the batch decodes them instead.
     pub fn estimate(&self) -> Estimate {
         self.tally.total()
     }
@@ -179,9 +179,9 @@ impl<'a> Batch<'a> {
     }
 
     #[inline(always)]
-    fn run(&self, first: usize, length: usize) -> Run<'_> {
+    fn run(&self, first: usize, length: usize) -> Group<'_> {
         let range = first..first + length;
-        Run {
+        Group {
             weights: &self.weights[range.clone()],
             importance: self.importance.get(range),
             scratch: &self.scratch,

@@ -6,7 +6,7 @@
 use nibblesmith_dsl::ir::encoding::Values;
 
 use super::choice::Choice;
-use super::grid::{Line, Moments, Run};
+use super::grid::{Group, Line, Moments};
 use super::lanes::{Floats, each, for_lanes, greater, lesser, ratio, select};
 use super::plan::{Plan, Shift};
 
@@ -35,7 +35,7 @@ pub(super) struct LastRound {
 pub(super) struct Search {
     trials: Vec<Trial>,
     /// How many lines are measured and corrected: the trials', and then the best so far again.
-    /// With none, the first trial's stands as it is.
+    /// How often the best fit is refined. With 0, the first trial's fit stands.
     rounds: usize,
     /// Whether the last round's sums give the loss. With few levels, a run's bounds do not.
     keeps_last_round: bool,
@@ -83,7 +83,7 @@ impl Gauge {
         }
     }
 
-    /// That of `line`, but never 0.
+    /// The scale of `line`, but never 0.
     #[inline(always)]
     fn scale(&self, line: &Line) -> Floats {
         let size = each!(l => greater(line.scale[l].abs(), self.negligible[l]));
@@ -92,7 +92,7 @@ impl Gauge {
 
     /// The moments under `line`, and what a miss of 1 adds to the error.
     #[inline(always)]
-    pub fn measure(&self, plan: &Plan, run: Run, line: &Line) -> (Moments, Floats) {
+    pub fn measure(&self, plan: &Plan, run: Group, line: &Line) -> (Moments, Floats) {
         let scale = self.scale(line);
         let inverse = each!(l => 1.0 / scale[l]);
         let offset = (plan.shift != Shift::None).then_some(&line.offset);
@@ -146,7 +146,7 @@ impl Search {
     pub fn fit(
         &self,
         plan: &Plan,
-        run: Run,
+        run: Group,
         first_cell: usize,
         bounds: &Bounds,
         last: &mut Option<LastRound>,

@@ -37,7 +37,7 @@ pub(super) struct Grid {
 
 /// Some consecutive weights of each block.
 #[derive(Clone, Copy)]
-pub(super) struct Run<'a> {
+pub(super) struct Group<'a> {
     pub weights: &'a [Floats],
     pub importance: Option<&'a [Floats]>,
     pub scratch: &'a RefCell<Scratch>,
@@ -125,7 +125,7 @@ impl Grid {
 
     /// `inverse` is one over the scale.
     #[inline(always)]
-    pub fn moments(&self, run: Run, inverse: &Floats, offset: Option<&Floats>) -> Moments {
+    pub fn moments(&self, run: Group, inverse: &Floats, offset: Option<&Floats>) -> Moments {
         if let Some(codebooks) = &self.codebooks {
             return self.sum_rows(codebooks, run, inverse, offset.unwrap_or(&Floats::splat(0.0)));
         }
@@ -141,7 +141,7 @@ impl Grid {
     fn sum_rows(
         &self,
         codebooks: &CodebookSearch,
-        run: Run,
+        run: Group,
         inverse: &Floats,
         offset: &Floats,
     ) -> Moments {
@@ -166,7 +166,7 @@ impl Grid {
     fn search_span(
         &self,
         codebooks: &CodebookSearch,
-        run: Run,
+        run: Group,
         first: usize,
         [inverse, offset]: [&Floats; 2],
         scratch: &mut Scratch,
@@ -181,7 +181,7 @@ impl Grid {
     #[inline(never)]
     fn sum<const LINEAR: bool, const OFFSET: bool>(
         &self,
-        run: Run,
+        run: Group,
         inverse: &Floats,
         offset: &Floats,
     ) -> Moments {
@@ -227,7 +227,7 @@ impl Grid {
     #[inline(always)]
     pub fn codes<T>(
         &self,
-        run: Run,
+        run: Group,
         line: &Line,
         words: &mut [Words],
         state: T,
@@ -249,7 +249,7 @@ impl Grid {
     fn pick_rows<T>(
         &self,
         codebooks: &CodebookSearch,
-        run: Run,
+        run: Group,
         line: &Line,
         mut words: &mut [Words],
         mut state: T,

@@ -185,7 +185,7 @@ fn absorb_fixed_terms(encoding: &mut Encoding) -> f32 {
     bias
 }
 
-/// Those that the scale does not have too.
+/// The parameters of `term` that are not also factors of the scale.
 fn own_parameters(encoding: &Encoding, term: &Term) -> impl Iterator<Item = usize> {
     term.parameters
         .iter()

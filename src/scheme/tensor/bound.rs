@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 pub(super) struct Bound<'d, 'a> {
     pub declaration: &'d Declaration,
-    /// Those that the values allow. They differ only in their block.
+    /// The cases that the values allow. They differ only in their block.
     pub cases: Vec<&'d Case>,
     pub form: &'d Form,
     /// A tensor has the type that it is read as.

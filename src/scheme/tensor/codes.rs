@@ -14,25 +14,25 @@ use crate::sys::memory::prefetch;
 /// How many places ahead to prefetch, in tensors whose rows are columns of the matrix.
 const AHEAD: usize = 64;
 
-/// In [`Run::places`], padding.
+/// In [`CodeBits::places`], padding.
 const NOWHERE: usize = usize::MAX;
 
 pub(super) struct Codes<'a> {
     /// The codes of each four places before any stored bit has been flipped into them.
     blank: Vec<u32>,
-    runs: Vec<Run<'a>>,
+    runs: Vec<CodeBits<'a>>,
     /// In place of runs: the bits of each column, and the column in each place.
     stored: Option<(Stored, Vec<u32>)>,
 }
 
 /// Some bits of each code, which start at bit `rows[row] + places[place]`.
-struct Run<'a> {
+struct CodeBits<'a> {
     bytes: &'a [u8],
     /// Its last value repeats until the panel is whole.
     rows: Vec<usize>,
-    /// With [`AHEAD`] more.
+    /// The bit offset of each place, and [`AHEAD`] more entries for prefetching.
     places: Vec<usize>,
-    /// That of each panel.
+    /// The spacing of each panel's rows.
     spacings: Vec<Spacing>,
     width: u32,
     to: u32,
@@ -55,7 +55,7 @@ impl<'a> Codes<'a> {
         let byte = |column| if column == PADDING { padding } else { form.flip() } as u8;
         let blank =
             places.as_chunks().0.iter().map(|quad| u32::from_le_bytes(quad.map(byte))).collect();
-        let run = |located| Run::new(bound, located, places).ok_or(Stop::Mixed);
+        let run = |located| CodeBits::new(bound, located, places).ok_or(Stop::Mixed);
         let located = Evaluator::splitting(bound, &columns).locate(form.code);
         match located.and_then(|located| located.into_iter().map(run).collect()) {
             Ok(runs) => Ok(Self { blank, runs, stored: None }),
@@ -95,7 +95,7 @@ impl<'a> Codes<'a> {
     }
 }
 
-impl<'a> Run<'a> {
+impl<'a> CodeBits<'a> {
     fn new(bound: &Bound<'_, 'a>, located: Located, places: &[u32]) -> Option<Self> {
         let Located { member, at: Grid::Split(at), width, to } = located else { return None };
         let bits = |values, length| {

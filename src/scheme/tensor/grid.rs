@@ -75,7 +75,7 @@ impl Grid {
 }
 
 impl Split {
-    /// With 0 as the least of `rows`. `None` if a value overflows.
+    /// Shifts both parts so that the least of `rows` is 0. `None` if a value overflows.
     pub fn new(rows: Vec<i64>, columns: Vec<i64>) -> Option<Self> {
         let (least, greatest) = ends(&rows);
         let rows = if least == greatest { vec![0] } else { map(&rows, Op::Subtract, least)? };

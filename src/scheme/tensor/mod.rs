@@ -148,7 +148,7 @@ pub mod internal {
     pub use super::quantize::quantize;
     pub use super::reader::{dequantize, open};
     pub use super::tensors::{Held, load};
-    pub use super::value::{Field, Value};
+    pub use super::value::{FieldType, Value};
 }
 
 #[cfg(doctest)]

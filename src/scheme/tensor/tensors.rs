@@ -24,7 +24,7 @@ pub struct Tensors<'a, S> {
 /// One field. A tensor is aligned for its type.
 #[derive(Clone)]
 pub struct Held<'a> {
-    /// With no bytes, if they are owned.
+    /// A tensor whose bytes are owned has an empty slice here.
     value: Value<'a>,
     /// The bytes, and how many of them count.
     owned: Option<(Vec<u64>, usize)>,

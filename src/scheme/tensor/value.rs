@@ -21,7 +21,7 @@ pub enum Value<'a> {
 }
 
 /// The types that a field may have.
-pub trait Field<'a> {
+pub trait FieldType<'a> {
     /// Its value.
     fn value(&self) -> Value<'a>;
 
@@ -63,7 +63,7 @@ elements!(
 
 macro_rules! integers {
     ($($type:ty),*) => {$(
-        impl<'a> Field<'a> for $type {
+        impl<'a> FieldType<'a> for $type {
             fn value(&self) -> Value<'a> {
                 Value::Integer((*self as i128).min(i64::MAX.into()) as i64)
             }
@@ -78,7 +78,7 @@ macro_rules! integers {
 
 integers!(u8, u16, u32, u64, usize, i8, i16, i32, i64);
 
-impl<'a> Field<'a> for f32 {
+impl<'a> FieldType<'a> for f32 {
     fn value(&self) -> Value<'a> {
         Value::Float(*self)
     }
@@ -89,7 +89,7 @@ impl<'a> Field<'a> for f32 {
     }
 }
 
-impl<'a, T: Element> Field<'a> for &'a [T] {
+impl<'a, T: Element> FieldType<'a> for &'a [T] {
     fn value(&self) -> Value<'a> {
         Value::Tensor(T::TYPE, bytes(self))
     }
@@ -102,7 +102,7 @@ impl<'a, T: Element> Field<'a> for &'a [T] {
     }
 }
 
-impl<'a> Field<'a> for Floats<'a> {
+impl<'a> FieldType<'a> for Floats<'a> {
     fn value(&self) -> Value<'a> {
         match self {
             Self::F16(values) => values.value(),
@@ -113,16 +113,18 @@ impl<'a> Field<'a> for Floats<'a> {
 
     fn from_value(value: Value<'a>) -> Self {
         match value {
-            Value::Tensor(Type::Float(FloatFormat::F16), _) => Self::F16(Field::from_value(value)),
-            Value::Tensor(Type::Float(FloatFormat::Bf16), _) => {
-                Self::Bf16(Field::from_value(value))
+            Value::Tensor(Type::Float(FloatFormat::F16), _) => {
+                Self::F16(FieldType::from_value(value))
             }
-            _ => Self::F32(Field::from_value(value)),
+            Value::Tensor(Type::Float(FloatFormat::Bf16), _) => {
+                Self::Bf16(FieldType::from_value(value))
+            }
+            _ => Self::F32(FieldType::from_value(value)),
         }
     }
 }
 
-impl<'a, T: Field<'a>> Field<'a> for Option<T> {
+impl<'a, T: FieldType<'a>> FieldType<'a> for Option<T> {
     fn value(&self) -> Value<'a> {
         self.as_ref().map_or(Value::Absent, T::value)
     }

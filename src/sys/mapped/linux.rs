@@ -89,7 +89,7 @@ unsafe fn advise(pages: Range<usize>, advice: libc::c_int) {
     };
 }
 
-/// Those that hold `wanted`, if all are of files.
+/// The mappings that hold the addresses `wanted`, if all of them map files.
 fn file_mappings(wanted: Range<usize>) -> Option<Vec<(Range<usize>, bool)>> {
     let mut found = Vec::new();
     for line in BufReader::new(File::open("/proc/self/maps").ok()?).split(b'\n') {

@@ -22,7 +22,7 @@ static SHARED: OnceLock<Arc<Pool>> = OnceLock::new();
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// What [`use_pool`] takes.
-type Run = dyn Fn(usize, &(dyn Fn() + Sync)) + Send + Sync;
+type UserPool = dyn Fn(usize, &(dyn Fn() + Sync)) + Send + Sync;
 
 /// Runs all work on a pool of yours, such as rayon's, in place of the shared threads, which are then
 /// never started. That includes packing and quantizing, and every context but those of
@@ -67,7 +67,7 @@ pub(crate) struct Pool {
 
 enum Runner {
     Own(Workers),
-    Users(Box<Run>),
+    Users(Box<UserPool>),
 }
 
 impl Pool {

@@ -51,7 +51,7 @@ struct Shared {
 #[derive(Default)]
 struct Bed {
     is_asleep: bool,
-    /// What the worker gets back when it runs.
+    /// The affinity that the worker gets back when it runs.
     affinity: Option<Affinity>,
 }
 

@@ -4,7 +4,7 @@ use super::quantizer::{Direction, Quantizer};
 use super::storage::Encoding;
 use crate::Result;
 
-/// What bytes stand for.
+/// The scale and the zero point of a tensor of byte-sized codes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Codec {
     pub scale: f32,

@@ -12,12 +12,12 @@ use crate::{Error, ErrorKind, Result};
 pub enum Granularity {
     /// All of them.
     Tensor,
-    /// Those with the same index along an axis.
+    /// The elements with the same index along an axis.
     Channel {
         /// The axis that has a parameter for each index.
         axis: isize,
     },
-    /// Those whose indices differ only along the last axis.
+    /// The elements whose indices differ only along the last axis.
     Token,
     /// Consecutive ones along an axis: PyTorch's channel groups and ONNX's blocks.
     Group {
@@ -26,7 +26,7 @@ pub enum Granularity {
         /// The elements of a group.
         size: usize,
     },
-    /// Those in a block, which has this size along each axis.
+    /// The elements in a block, which has this size along each axis.
     Block(Vec<usize>),
 }
 
@@ -136,7 +136,7 @@ impl Tiling {
 
     /// Visits the runs of the `count` elements from `first` on.
     #[inline]
-    pub fn runs(&self, first: usize, count: usize, mut visit: impl FnMut(Run)) {
+    pub fn runs(&self, first: usize, count: usize, mut visit: impl FnMut(Segment)) {
         let Axis { len: row_len, block, .. } = self.axes[0];
         let (mut row, mut column, mut offset) = (first / row_len, first % row_len, 0);
         while offset < count {
@@ -145,7 +145,7 @@ impl Tiling {
             let mut len = if block == 1 { row_len } else { block - column % block };
             while offset < end {
                 len = len.min(end - offset);
-                visit(Run { offset, len, parameter, shared: block > 1 });
+                visit(Segment { offset, len, parameter, shared: block > 1 });
                 (offset, parameter, len) = (offset + len, parameter + 1, block);
             }
             (row, column) = (row + 1, 0);
@@ -154,7 +154,7 @@ impl Tiling {
 }
 
 /// Consecutive elements that share a parameter, or else have consecutive ones.
-pub(crate) struct Run {
+pub(crate) struct Segment {
     /// From the first element asked for.
     pub offset: usize,
     pub len: usize,

@@ -25,7 +25,7 @@ pub use view::{Code, View};
 /// What products and GPU plans use.
 pub(crate) mod internal {
     pub(crate) use super::codec::{Codec, check};
-    pub(crate) use super::granularity::{Axis, Run, Tiling};
+    pub(crate) use super::granularity::{Axis, Segment, Tiling};
     pub(crate) use super::quantizer::{Direction, Float, Quantizer, Table, check_values};
     pub(crate) use super::storage::Encoding;
 }

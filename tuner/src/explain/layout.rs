@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use nibblesmith::internal::Sizes;
-use nibblesmith_dsl::front::block::picture::{Field, fields};
+use nibblesmith_dsl::front::block::picture::{FieldBits, fields};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -37,8 +37,8 @@ impl Layout {
         }
     }
 
-    fn of_blocks(Sizes { block, block_bytes, header_bytes }: Sizes, fields: &[Field]) -> Self {
-        let field = |Field { name, ty, length, offset, bits }: &Field| json!({ "name": name, "type": ty, "length": length, "offset": offset, "bits": bits });
+    fn of_blocks(Sizes { block, block_bytes, header_bytes }: Sizes, fields: &[FieldBits]) -> Self {
+        let field = |FieldBits { name, ty, length, offset, bits }: &FieldBits| json!({ "name": name, "type": ty, "length": length, "offset": offset, "bits": bits });
         let mut summary =
             format!("{block} weight{} in {block_bytes} bytes", if block == 1 { "" } else { "s" });
         if header_bytes > 0 {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::front::block::picture::Field;
+use nibblesmith_dsl::front::block::picture::FieldBits;
 
 /// The longest pattern of bytes that is recognized as repeating.
 const MAX_PERIOD: usize = 16;
@@ -19,7 +19,7 @@ struct Row {
     cells: Vec<(Owner, usize)>,
 }
 
-pub fn draw(fields: &[Field]) -> Vec<String> {
+pub fn draw(fields: &[FieldBits]) -> Vec<String> {
     let rows = rows(fields);
     let label = |&((field, index, place), width): &(Owner, usize)| {
         let (name, last) = (name(&fields[field], index), place + width - 1);
@@ -54,15 +54,15 @@ pub fn draw(fields: &[Field]) -> Vec<String> {
     lines
 }
 
-fn name(field: &Field, index: usize) -> String {
+fn name(field: &FieldBits, index: usize) -> String {
     field.length.map_or_else(|| field.name.clone(), |_| format!("{}[{index}]", field.name))
 }
 
-fn rows(fields: &[Field]) -> Vec<Row> {
+fn rows(fields: &[FieldBits]) -> Vec<Row> {
     let stored = || fields.iter().enumerate().filter(|(_, field)| field.offset.is_some());
     let mut owners = vec![(0, 0, 0); stored().flat_map(|(_, it)| &it.bits).map(Vec::len).sum()];
     // Unpacked fields come last, and so take over the bits that they read.
-    for (field, Field { bits, .. }) in fields.iter().enumerate() {
+    for (field, FieldBits { bits, .. }) in fields.iter().enumerate() {
         for (index, bits) in bits.iter().enumerate() {
             for (place, at) in bits.iter().enumerate().filter_map(|(at, bit)| Some((at, (*bit)?))) {
                 owners[at] = (field, index, place);
@@ -75,7 +75,7 @@ fn rows(fields: &[Field]) -> Vec<Row> {
         Vec::from_iter(runs.rev().map(|run| (run[0], run.len())))
     };
     let (mut rows, mut start) = (Vec::new(), 0);
-    for (field, Field { bits, .. }) in stored() {
+    for (field, FieldBits { bits, .. }) in stored() {
         for (index, bits) in bits.iter().enumerate() {
             let (end, stored) = (start + bits.len() / 8, (field, index));
             let step = if runs(start..end).len() == 1 { end - start } else { 1 };

@@ -8,7 +8,7 @@ use crate::front::formula::scope::{Bit, Element};
 use crate::front::formula::tables;
 
 /// A field of the struct, or one that `#[unpack]` makes.
-pub struct Field {
+pub struct FieldBits {
     /// Its name.
     pub name: String,
     /// The type of one value.
@@ -22,7 +22,7 @@ pub struct Field {
 }
 
 /// The struct's fields, those of the row's header as if they followed it, then the unpacked ones.
-pub fn fields(input: &DeriveInput) -> syn::Result<Vec<Field>> {
+pub fn fields(input: &DeriveInput) -> syn::Result<Vec<FieldBits>> {
     let (attributes, mut scope) = (Attributes::parse(input)?, layout::scope(input)?);
     layout::add_header(&mut scope, &attributes.header)?;
     for table in &attributes.tables {
@@ -32,7 +32,7 @@ pub fn fields(input: &DeriveInput) -> syn::Result<Vec<Field>> {
     attributes.unpacked.iter().try_for_each(|field| bitmap::declare(&mut scope, field))?;
     let place = |bit| if let Bit::Stored { at, .. } = bit { Some(at) } else { None };
     let places = |element| scope.bits(element).into_iter().map(place).collect();
-    let fields = scope.fields.iter().enumerate().map(|(field, declared)| Field {
+    let fields = scope.fields.iter().enumerate().map(|(field, declared)| FieldBits {
         name: declared.name.clone(),
         ty: declared.ty.to_string(),
         length: declared.length,

@@ -5,11 +5,11 @@ use quote::ToTokens;
 use syn::ext::IdentExt;
 use syn::{BinOp, Error, Ident, Lit, Result, UnOp};
 
-use super::fields::Field;
+use super::fields::DeclaredOperand;
 use super::function::NAMES;
 use super::{Epilogue, Expr, Extent, Identity, Operand, Operator};
 
-pub(super) fn check(formula: &syn::Expr, fields: &[Field]) -> Result<Epilogue> {
+pub(super) fn check(formula: &syn::Expr, fields: &[DeclaredOperand]) -> Result<Epilogue> {
     let mut checker = Checker { fields, extents: vec![None; fields.len()], errors: Vec::new() };
     let value = checker.expr(formula, None);
     let Checker { extents, mut errors, .. } = checker;
@@ -18,7 +18,9 @@ pub(super) fn check(formula: &syn::Expr, fields: &[Field]) -> Result<Epilogue> {
     let has_faults = !errors.is_empty();
     let is_mentioned = |name: &Ident| has_faults && mentions(formula.to_token_stream(), name);
     let mut operands = Vec::new();
-    for (&Field { ref name, optional, any_type, .. }, extent) in fields.iter().zip(extents) {
+    for (&DeclaredOperand { ref name, optional, any_type, .. }, extent) in
+        fields.iter().zip(extents)
+    {
         match extent {
             Some(extent) => {
                 operands.push(Operand { name: name.clone(), extent, optional, any_type });
@@ -38,7 +40,7 @@ pub(super) fn check(formula: &syn::Expr, fields: &[Field]) -> Result<Epilogue> {
 }
 
 struct Checker<'a> {
-    fields: &'a [Field],
+    fields: &'a [DeclaredOperand],
     /// How each field has been indexed so far.
     extents: Vec<Option<Extent>>,
     errors: Vec<Error>,
@@ -130,7 +132,7 @@ impl Checker<'_> {
         let Some(index) = self.fields.iter().position(|field| field.name.unraw() == name) else {
             return Err(self.unknown_name(base));
         };
-        let Field { is_slice, optional, .. } = self.fields[index];
+        let DeclaredOperand { is_slice, optional, .. } = self.fields[index];
         if !is_slice && extent != Some(Extent::Scalar) {
             return refuse(&format!("`{name}` is one number, and takes no index"));
         }

@@ -4,14 +4,14 @@ use syn::ext::IdentExt;
 use syn::{Data, DeriveInput, Error, Fields, GenericArgument, Ident, PathArguments, Result, Type};
 
 /// A field, before the formula has said how it is indexed.
-pub(super) struct Field {
+pub(super) struct DeclaredOperand {
     pub name: Ident,
     pub is_slice: bool,
     pub any_type: bool,
     pub optional: bool,
 }
 
-pub(super) fn parse(input: &DeriveInput) -> Result<Vec<Field>> {
+pub(super) fn parse(input: &DeriveInput) -> Result<Vec<DeclaredOperand>> {
     let Data::Struct(data) = &input.data else {
         return Err(Error::new_spanned(&input.ident, "an epilogue must be a struct"));
     };
@@ -25,7 +25,7 @@ pub(super) fn parse(input: &DeriveInput) -> Result<Vec<Field>> {
     super::report(errors).map(|()| fields)
 }
 
-fn field(field: &syn::Field) -> Result<Field> {
+fn field(field: &syn::Field) -> Result<DeclaredOperand> {
     let name = field.ident.clone().expect("tuple structs have been refused");
     if ["acc", "y", "m", "n"].iter().any(|reserved| name.unraw() == reserved) {
         let message = format!("`{name}` has a meaning of its own in a formula; rename this field");
@@ -43,7 +43,7 @@ fn field(field: &syn::Field) -> Result<Field> {
                        quantized and 16-bit values too, or be an `Option` of one of these";
         return Err(Error::new_spanned(&field.ty, message));
     }
-    Ok(Field { name, is_slice, any_type, optional: inside_option.is_some() })
+    Ok(DeclaredOperand { name, is_slice, any_type, optional: inside_option.is_some() })
 }
 
 fn option_argument(ty: &Type) -> Option<&Type> {

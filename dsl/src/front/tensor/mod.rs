@@ -78,7 +78,7 @@ struct Attributes {
     blocks: Vec<usize>,
     /// Holds the tables.
     scope: Scope,
-    unpacked: Vec<Field>,
+    unpacked: Vec<UnpackEntry>,
 }
 
 impl Attributes {
@@ -134,14 +134,14 @@ fn blocks(written: &syn::Expr) -> syn::Result<Vec<usize>> {
 }
 
 /// `name: type = formula`, where the type may be `u(width)` or `i(width)`.
-struct Field {
+struct UnpackEntry {
     name: Ident,
     ty: Type,
     width: Option<syn::Expr>,
     formula: syn::Expr,
 }
 
-impl Parse for Field {
+impl Parse for UnpackEntry {
     fn parse(input: ParseStream) -> syn::Result<Self> {
         let name: Ident = input.parse()?;
         if input.parse::<Token![:]>().is_err() {
@@ -163,7 +163,7 @@ impl Parse for Field {
     }
 }
 
-impl Field {
+impl UnpackEntry {
     fn resolve(&self, names: &Names) -> syn::Result<Unpacked> {
         let integer = |syntax| names.resolve(Place::Unpack, syntax, Need::Integer);
         let width = self.width.as_ref().map(integer).transpose()?;

@@ -84,12 +84,12 @@ impl Geometry {
         [self.batch].into_iter().chain(channels(false)).chain(spatial).chain(channels(true))
     }
 
-    /// Those of the input.
+    /// The strides of the input.
     pub fn input_strides(&self) -> Strides {
         self.strides(self.input, self.filter.inputs())
     }
 
-    /// Those of the output, and of an epilogue's `t[m][n]`.
+    /// The strides of the output, and of an epilogue's `t[m][n]`.
     pub fn output_strides(&self) -> Strides {
         self.strides(self.output, self.filter.outputs)
     }

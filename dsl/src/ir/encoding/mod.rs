@@ -62,7 +62,7 @@ pub struct Table {
 /// What a slot can hold.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Values {
-    /// Those listed.
+    /// The listed values.
     Table(Table),
     /// Any finite float of this format.
     Float(FloatFormat),

@@ -11,9 +11,9 @@ pub use operator::{Op, WORD_BITS, count_ones};
 /// A formula, or a part of one. `O` says where it was written, which comparisons ignore.
 #[derive(Clone, Debug)]
 pub struct Expr<O> {
-    /// What it does.
+    /// The operation, or the name.
     pub kind: Kind,
-    /// What it does that to.
+    /// The operands of the operation, or the indices of the name.
     pub operands: Vec<Self>,
     /// Whether its value is a float.
     pub is_float: bool,

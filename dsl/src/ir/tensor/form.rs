@@ -30,7 +30,7 @@ pub struct Form {
 }
 
 impl Form {
-    /// With its numerics, for blocks of [`BLOCK`].
+    /// The form of one case, and its numerics for blocks of [`BLOCK`].
     pub(super) fn new(
         declaration: &Declaration,
         settings: &[Option<i64>],

@@ -18,7 +18,7 @@ const GAINS: [f32; 2] = [1e-30, 1e30];
 
 /// The reads that the quantizer chooses besides the code.
 pub(super) struct Roles {
-    /// Those of the scale, the zero and the offset.
+    /// The reads of the scale, the zero and the offset.
     pub shared: [Option<usize>; 3],
 }
 
@@ -32,7 +32,7 @@ pub(super) struct Parameters {
 
 pub(super) struct Parameter {
     pub values: Values,
-    /// What a stored pattern differs by from that of `values`.
+    /// The bits to invert in a pattern of `values` before it is stored.
     pub flip: u32,
 }
 
@@ -225,7 +225,7 @@ fn ends(table: &Table) -> [f32; 2] {
     [table.values.first(), table.values.last()].map(|end| end.copied().unwrap_or(0.0))
 }
 
-/// Unless that leaves nothing.
+/// Drops the values outside the range, unless that would drop all.
 fn keep_within(table: &mut Table, [least, most]: [f32; 2]) {
     let entries = table.values.iter().copied().zip(table.patterns.iter().copied());
     let kept = Table::new(entries.filter(|(value, _)| (least..=most).contains(value)));
