@@ -165,9 +165,9 @@ fn check_scheme(text: &str) -> bool {
 #[test]
 fn block_schemes() {
     let sources = [
-        include_str!("../src/formats/ggml.rs"),
-        include_str!("../src/formats/ggml_codebooks.rs"),
-        include_str!("../src/formats/floats.rs"),
+        include_str!("../src/scheme/formats/ggml.rs"),
+        include_str!("../src/scheme/formats/ggml_codebooks.rs"),
+        include_str!("../src/scheme/formats/floats.rs"),
         include_str!("../docs/schemes.md"),
         include_str!("schemes.rs"),
     ];
@@ -177,7 +177,7 @@ fn block_schemes() {
 #[test]
 fn tensor_schemes() {
     fuzz(
-        &declarations("Scheme", &[include_str!("../src/formats/checkpoints.rs")]),
+        &declarations("Scheme", &[include_str!("../src/scheme/formats/checkpoints.rs")]),
         1000,
         check_scheme,
     );

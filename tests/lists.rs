@@ -80,7 +80,7 @@ fn assert_says(error: Error, parts: &[&str]) {
 #[test]
 fn ggml_lists_every_built_in_format() {
     for format in FORMATS {
-        assert!(Linear::supports(format.name), "add {} to src/formats/list.rs", format.name);
+        assert!(Linear::supports(format.name), "add {} to src/scheme/formats/list.rs", format.name);
     }
     assert_eq!(Linear::specs().len(), FORMATS.len() + 1);
 }

@@ -75,7 +75,7 @@ fn sets() -> impl Iterator<Item = Isa> {
 
 /// A crate that exports each set's routines under its name, with the runtime's `Job`.
 fn library() -> String {
-    let (_, job) = include_str!("../../src/conv/tiles.rs").split_once("#[repr(C)]").unwrap();
+    let (_, job) = include_str!("../../src/cpu/conv/tiles.rs").split_once("#[repr(C)]").unwrap();
     let (job, _) = job.split_once("\n}").unwrap();
     let exports = sets().map(|isa| {
         format!(

@@ -44,7 +44,7 @@ impl Tensors {
     pub fn new(declaration: Arc<Declaration>, settings: &Settings) -> Result<Self> {
         let members = &declaration.members;
         let names_group =
-            |member: &usize| declaration.group.has(&[], &|kind| kind == Kind::Element(*member));
+            |member: &usize| declaration.group.has(&[], &|kind| kind == Kind::Field(*member));
         let listed = (0..members.len()).find(names_group);
         let settable = members
             .iter()
