@@ -418,6 +418,18 @@ fn scalar_fma(a: f32, b: f32, c: f32) -> f32 {
         use core::arch::wasm32::{f32x4_extract_lane, f32x4_relaxed_madd, f32x4_splat};
         f32x4_extract_lane::<0>(f32x4_relaxed_madd(f32x4_splat(a), f32x4_splat(b), f32x4_splat(c)))
     };
-    #[cfg(not(target_feature = "relaxed-simd"))]
+    // MinGW's `fmaf` rounds wrongly. A sum in `f64` that is rounded to odd can be rounded again.
+    #[cfg(all(windows, target_env = "gnu"))]
+    {
+        let (product, c) = (f64::from(a) * f64::from(b), f64::from(c));
+        let sum = product + c;
+        let error = (product - (sum - (sum - product))) + (c - (sum - product));
+        if error.abs() > 0.0 {
+            let toward_zero = sum.to_bits() - u64::from((error < 0.0) != (sum < 0.0));
+            return f64::from_bits(toward_zero | 1) as f32;
+        }
+        return sum as f32;
+    }
+    #[cfg(not(any(target_feature = "relaxed-simd", all(windows, target_env = "gnu"))))]
     if cfg!(target_arch = "wasm32") { a * b + c } else { a.mul_add(b, c) }
 }
