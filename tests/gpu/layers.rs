@@ -182,7 +182,7 @@ fn floats(values: &[f32]) -> Values {
 
 /// Where sums are exact, each convention gives the codes that it gives on the CPU.
 fn check_ties(device: &mut impl Device) {
-    let scales = [0.25, -0.25, 0.5, f32::NAN, -1e9, 0.3, 1.5, -1.5, 1e9];
+    let scales = [0.25, -0.25, 0.5, 0.0, -1e9, 0.3, 1.5, -1.5, 1e9];
     let weights = Int8 { codes: &[1; 9], scales: &scales };
     let (matmul, shards) =
         Matmul::with_weights::<Linear>(&device.target(), weights, [9, 1]).unwrap();
@@ -201,6 +201,10 @@ fn check_ties(device: &mut impl Device) {
             assert_eq!(y.numbers(), expected.map(f32::from), "{convention:?}");
         }
     }
+    // NaN becomes the zero point. No scale may be NaN, so it comes from an `x` of floats.
+    let mut y = values(vec![0; 9], Codes { zero_point: -3, ..unit });
+    device.run(&layer, &[floats(&[f32::NAN])], &(), &mut y).unwrap();
+    assert_eq!(y.numbers(), [-3.0; 9]);
 }
 
 fn check_seeded(device: &mut impl Device, usual: std::ops::Range<u64>) {
