@@ -424,3 +424,19 @@ fn a_scale_may_multiply_a_sum_that_has_another_scale() {
         Nested { codes: &[0, 1, 2, 3, 4], rows: &[2.0], steps: &[0.5, 3.0], mins: &[-1.0, 1.0] };
     assert_eq!(weights.dequantize([1, 5]).unwrap(), [-2.0, -1.0, 0.0, 1.0, 26.0]);
 }
+
+#[test]
+fn a_scale_that_depends_on_the_position_itself_is_not_quantized_to() {
+    #[derive(Scheme)]
+    #[scheme(g = k / 4, value = scales[n][g] * (1 + g % 2) * codes[n][k])]
+    struct Alternating<'a> {
+        #[shape(N, K)]
+        codes: &'a [i8],
+        #[shape(N, G)]
+        scales: &'a [f32],
+    }
+
+    let error = Alternating { codes: &[], scales: &[] }.quantize(&[1.0; 8], [1, 8]).err().unwrap();
+    assert_eq!(error.kind(), nibblesmith::ErrorKind::Unsupported);
+    assert!(error.to_string().contains("scale depends on `g` itself"), "{error}");
+}

@@ -264,7 +264,7 @@ constexpr int UNABSORBED_BIAS = -8;
 #define HAS_RUNS 1
 #define BYTE_TABLE 0
 #define FLOAT_TABLE 0
-#define BOOKS 0
+#define CODEBOOKS 0
 #define PLAIN 0
 // What multiplies every scale of this matrix.
 #define GAIN(p) 1
@@ -366,7 +366,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
     if (n >= p.n) return;
 
     const uint4* stream = weights + (u64)panel * p.panel_vectors;
-#if BOOKS
+#if CODEBOOKS
     Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4 };
 #else
     Words words;
@@ -651,7 +651,7 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
 // A lane's chunk of a row.
 struct Fetched {
     u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
-#if BOOKS
+#if CODEBOOKS
     DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
 #else
     Words words[4];
@@ -663,7 +663,7 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
     u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         const uint4* record = streams[panel] + chunk * CHUNK_VECTORS;
-#if !BOOKS
+#if !CODEBOOKS
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;
             uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
@@ -903,7 +903,7 @@ DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, fl
     UNROLL for (int pair = 0; pair < 4; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
-#if BOOKS
+#if CODEBOOKS
             UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
 #else
             UNROLL for (int vector = 0; vector < BITS; vector++) {

@@ -13,30 +13,30 @@ const PARTS: usize = 4;
 /// The loop for a job.
 pub fn kernel(job: &Job<Float>, direction: Direction) -> Kernel<Float> {
     match (direction, job) {
-        (Direction::Quantize, Job { real: Precision::F32, encoding: Encoding::U8 | Encoding::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<1>,
-        (Direction::Quantize, Job { real: Precision::F16, encoding: Encoding::U8 | Encoding::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<2>,
-        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Encoding::U8 | Encoding::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<3>,
-        (Direction::Quantize, Job { real: Precision::F32, encoding: Encoding::U4 | Encoding::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<4>,
-        (Direction::Quantize, Job { real: Precision::F16, encoding: Encoding::U4 | Encoding::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<5>,
-        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Encoding::U4 | Encoding::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<6>,
-        (Direction::Quantize, Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => quantize::<7>,
-        (Direction::Quantize, Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => quantize::<8>,
-        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => quantize::<9>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::U8, arithmetic: Precision::F32, .. }) => dequantize::<10>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::U8, arithmetic: Precision::F32, .. }) => dequantize::<11>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::U8, arithmetic: Precision::F32, .. }) => dequantize::<12>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::I8, arithmetic: Precision::F32, .. }) => dequantize::<13>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::I8, arithmetic: Precision::F32, .. }) => dequantize::<14>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::I8, arithmetic: Precision::F32, .. }) => dequantize::<15>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::U4, arithmetic: Precision::F32, .. }) => dequantize::<16>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::U4, arithmetic: Precision::F32, .. }) => dequantize::<17>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::U4, arithmetic: Precision::F32, .. }) => dequantize::<18>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::I4, arithmetic: Precision::F32, .. }) => dequantize::<19>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::I4, arithmetic: Precision::F32, .. }) => dequantize::<20>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::I4, arithmetic: Precision::F32, .. }) => dequantize::<21>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<22>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<23>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<24>,
+        (Direction::Quantize, Job { real: Precision::F32, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<1>,
+        (Direction::Quantize, Job { real: Precision::F16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<2>,
+        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<3>,
+        (Direction::Quantize, Job { real: Precision::F32, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<4>,
+        (Direction::Quantize, Job { real: Precision::F16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<5>,
+        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<6>,
+        (Direction::Quantize, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => quantize::<7>,
+        (Direction::Quantize, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => quantize::<8>,
+        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => quantize::<9>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, .. }) => dequantize::<10>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, .. }) => dequantize::<11>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, .. }) => dequantize::<12>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, .. }) => dequantize::<13>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, .. }) => dequantize::<14>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, .. }) => dequantize::<15>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, .. }) => dequantize::<16>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, .. }) => dequantize::<17>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, .. }) => dequantize::<18>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, .. }) => dequantize::<19>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, .. }) => dequantize::<20>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, .. }) => dequantize::<21>,
+        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<22>,
+        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<23>,
+        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<24>,
         (Direction::Quantize, _) => quantize::<0>,
         (Direction::Dequantize, _) => dequantize::<0>,
     }
@@ -46,30 +46,30 @@ pub fn kernel(job: &Job<Float>, direction: Direction) -> Kernel<Float> {
 #[inline(always)]
 fn fix<const FIXED: usize>(job: Job<Float>) -> Job<Float> {
     match FIXED {
-        1 => Job { real: Precision::F32, encoding: Encoding::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        2 => Job { real: Precision::F16, encoding: Encoding::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        3 => Job { real: Precision::Bf16, encoding: Encoding::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        4 => Job { real: Precision::F32, encoding: Encoding::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        5 => Job { real: Precision::F16, encoding: Encoding::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        6 => Job { real: Precision::Bf16, encoding: Encoding::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        7 => Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
-        8 => Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
-        9 => Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
-        10 => Job { real: Precision::F32, encoding: Encoding::U8, arithmetic: Precision::F32, ..job },
-        11 => Job { real: Precision::F16, encoding: Encoding::U8, arithmetic: Precision::F32, ..job },
-        12 => Job { real: Precision::Bf16, encoding: Encoding::U8, arithmetic: Precision::F32, ..job },
-        13 => Job { real: Precision::F32, encoding: Encoding::I8, arithmetic: Precision::F32, ..job },
-        14 => Job { real: Precision::F16, encoding: Encoding::I8, arithmetic: Precision::F32, ..job },
-        15 => Job { real: Precision::Bf16, encoding: Encoding::I8, arithmetic: Precision::F32, ..job },
-        16 => Job { real: Precision::F32, encoding: Encoding::U4, arithmetic: Precision::F32, ..job },
-        17 => Job { real: Precision::F16, encoding: Encoding::U4, arithmetic: Precision::F32, ..job },
-        18 => Job { real: Precision::Bf16, encoding: Encoding::U4, arithmetic: Precision::F32, ..job },
-        19 => Job { real: Precision::F32, encoding: Encoding::I4, arithmetic: Precision::F32, ..job },
-        20 => Job { real: Precision::F16, encoding: Encoding::I4, arithmetic: Precision::F32, ..job },
-        21 => Job { real: Precision::Bf16, encoding: Encoding::I4, arithmetic: Precision::F32, ..job },
-        22 => Job { real: Precision::F32, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
-        23 => Job { real: Precision::F16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
-        24 => Job { real: Precision::Bf16, encoding: Encoding::E4M3, arithmetic: Precision::F32, ..job },
+        1 => Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        2 => Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        3 => Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        4 => Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        5 => Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        6 => Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        7 => Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        8 => Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        9 => Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        10 => Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, ..job },
+        11 => Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, ..job },
+        12 => Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, ..job },
+        13 => Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, ..job },
+        14 => Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, ..job },
+        15 => Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, ..job },
+        16 => Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, ..job },
+        17 => Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, ..job },
+        18 => Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, ..job },
+        19 => Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, ..job },
+        20 => Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, ..job },
+        21 => Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, ..job },
+        22 => Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        23 => Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        24 => Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
         _ => job,
     }
 }
@@ -77,7 +77,7 @@ fn fix<const FIXED: usize>(job: Job<Float>) -> Job<Float> {
 /// Quantizes whole steps.
 ///
 /// # Safety
-/// That of `Kernel`.
+/// The contract of the type `Kernel` holds.
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<Float>, x: *const u8, q: *mut u8, steps: usize) {
     let (job, mut current) = (fix::<FIXED>(*job), 0);
@@ -136,7 +136,7 @@ unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<
             for part in 0..PARTS {
                 // FP8 has a -0, which a sum with the zero point 0 would lose.
                 v[part] = match job.encoding {
-                    Encoding::E4M3 | Encoding::E5M2 => subtract(v[part], subtract(splat(0.0), zeros[part])),
+                    Type::Mini { .. } => subtract(v[part], subtract(splat(0.0), zeros[part])),
                     _ => add(v[part], zeros[part]),
                 };
             }
@@ -164,34 +164,35 @@ unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<
         // SAFETY: the caller vouches for the room, and for its alignment if it streams.
         unsafe {
             match job.encoding {
-                Encoding::U2 | Encoding::I2 => {
+                Type::U2 | Type::I2 => {
                     let codes = pack_2(to_8_bits(v, zeros, &job));
                     write::<_, 8>(q, step, codes, job.streams);
                 }
-                Encoding::U4 | Encoding::I4 => {
+                Type::U4 | Type::I4 => {
                     let codes = pack_4(to_8_bits(v, zeros, &job));
                     write::<_, 16>(q, step, codes, job.streams);
                 }
-                Encoding::U8 | Encoding::I8 => {
+                Type::U8 | Type::I8 => {
                     let codes = to_8_bits(v, zeros, &job);
                     write::<_, 32>(q, step, codes, job.streams);
                 }
-                Encoding::U16 | Encoding::I16 => {
+                Type::U16 | Type::I16 => {
                     let codes = to_16_bits(v, zeros, &job);
                     write::<_, 64>(q, step, codes, job.streams);
                 }
-                Encoding::U32 | Encoding::I32 => {
+                Type::U32 | Type::I32 => {
                     let codes = to_32_bits(v, zeros, &job);
                     write::<_, 128>(q, step, codes, job.streams);
                 }
-                Encoding::E4M3 => {
+                Type::E4M3 => {
                     let codes = to_fp8::<3, 7>(v, &job);
                     write::<_, 32>(q, step, codes, job.streams);
                 }
-                Encoding::E5M2 => {
+                Type::E5M2 => {
                     let codes = to_fp8::<2, 15>(v, &job);
                     write::<_, 32>(q, step, codes, job.streams);
                 }
+                _ => unreachable!("no `Storage` has another type"),
             }
         }
     }
@@ -200,7 +201,7 @@ unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<
 /// Dequantizes whole steps.
 ///
 /// # Safety
-/// That of `Kernel`.
+/// The contract of the type `Kernel` holds.
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn dequantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<Float>, q: *const u8, y: *mut u8, steps: usize) {
     let (job, mut current) = (fix::<FIXED>(*job), 0);
@@ -209,18 +210,19 @@ unsafe fn dequantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameter
         // SAFETY: the caller vouches for the length.
         let mut v = unsafe {
             match job.encoding {
-                Encoding::U2 => unpack_u2(read_ahead::<_, 8>(q, step)),
-                Encoding::I2 => unpack_i2(read_ahead::<_, 8>(q, step)),
-                Encoding::U4 => unpack_u4(read_ahead::<_, 16>(q, step)),
-                Encoding::I4 => unpack_i4(read_ahead::<_, 16>(q, step)),
-                Encoding::U8 => unpack_u8(read_ahead::<_, 32>(q, step)),
-                Encoding::I8 => unpack_i8(read_ahead::<_, 32>(q, step)),
-                Encoding::U16 => unpack_u16(read_ahead::<_, 64>(q, step)),
-                Encoding::I16 => unpack_i16(read_ahead::<_, 64>(q, step)),
-                Encoding::U32 => unpack_u32(read_ahead::<_, 128>(q, step)),
-                Encoding::I32 => unpack_i32(read_ahead::<_, 128>(q, step)),
-                Encoding::E4M3 => unpack_e4m3(read_ahead::<_, 32>(q, step)),
-                Encoding::E5M2 => unpack_e5m2(read_ahead::<_, 32>(q, step)),
+                Type::U2 => unpack_u2(read_ahead::<_, 8>(q, step)),
+                Type::I2 => unpack_i2(read_ahead::<_, 8>(q, step)),
+                Type::U4 => unpack_u4(read_ahead::<_, 16>(q, step)),
+                Type::I4 => unpack_i4(read_ahead::<_, 16>(q, step)),
+                Type::U8 => unpack_u8(read_ahead::<_, 32>(q, step)),
+                Type::I8 => unpack_i8(read_ahead::<_, 32>(q, step)),
+                Type::U16 => unpack_u16(read_ahead::<_, 64>(q, step)),
+                Type::I16 => unpack_i16(read_ahead::<_, 64>(q, step)),
+                Type::U32 => unpack_u32(read_ahead::<_, 128>(q, step)),
+                Type::I32 => unpack_i32(read_ahead::<_, 128>(q, step)),
+                Type::E4M3 => unpack_e4m3(read_ahead::<_, 32>(q, step)),
+                Type::E5M2 => unpack_e5m2(read_ahead::<_, 32>(q, step)),
+                _ => unreachable!("no `Storage` has another type"),
             }
         };
         let (mut scales, mut zeros) = ([splat(0.0); PARTS], [splat(0.0); PARTS]);

@@ -31,8 +31,8 @@ impl Number {
     }
 }
 
-/// The type of a field, or of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// The type of a stored number: a scheme's field, a tensor's element, an affine code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Type {
     /// An integer of this many bits.
     Unsigned(u32),
@@ -56,10 +56,26 @@ const FLOATS: [Type; 9] = [
     Type::Mini { exponent: 2, mantissa: 1 },
     Type::Mini { exponent: 2, mantissa: 3 },
     Type::Mini { exponent: 3, mantissa: 2 },
-    Type::Mini { exponent: 4, mantissa: 3 },
-    Type::Mini { exponent: 5, mantissa: 2 },
+    Type::E4M3,
+    Type::E5M2,
     Type::Mini { exponent: 8, mantissa: 0 },
 ];
+
+#[allow(missing_docs, reason = "each is the type of that name")]
+impl Type {
+    pub const U2: Self = Self::Unsigned(2);
+    pub const I2: Self = Self::Signed(2);
+    pub const U4: Self = Self::Unsigned(4);
+    pub const I4: Self = Self::Signed(4);
+    pub const U8: Self = Self::Unsigned(8);
+    pub const I8: Self = Self::Signed(8);
+    pub const U16: Self = Self::Unsigned(16);
+    pub const I16: Self = Self::Signed(16);
+    pub const U32: Self = Self::Unsigned(32);
+    pub const I32: Self = Self::Signed(32);
+    pub const E4M3: Self = Self::Mini { exponent: 4, mantissa: 3 };
+    pub const E5M2: Self = Self::Mini { exponent: 5, mantissa: 2 };
+}
 
 impl Type {
     /// The type that a declaration spells so.
@@ -69,6 +85,7 @@ impl Type {
     }
 
     /// Its size in bits.
+    #[inline]
     pub fn width(self) -> u32 {
         match self {
             Self::Unsigned(width) | Self::Signed(width) => width,

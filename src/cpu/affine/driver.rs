@@ -31,7 +31,7 @@ pub(super) fn run<T: Kernels>(
     from: &[u8],
     to: &mut [u8],
 ) -> Result<()> {
-    let (mut from_bits, mut to_bits) = (job.real.bits(), job.encoding.bits());
+    let (mut from_bits, mut to_bits) = (job.real.bits(), job.encoding.width() as usize);
     if direction == Direction::Dequantize {
         (from_bits, to_bits) = (to_bits, from_bits);
     }

@@ -17,7 +17,7 @@ pub(crate) struct Encoder {
     /// The scale or its reciprocal, and the zero point. The kernel is never told of a second block.
     factor: f32,
     zero: f32,
-    /// Those of the shortcut, which plain ones lack.
+    /// The vectors of the shortcut. With plain vectors there is no shortcut.
     #[cfg(target_arch = "x86_64")]
     shortcut: Vectors,
 }
@@ -25,7 +25,7 @@ pub(crate) struct Encoder {
 impl Encoder {
     /// `quantizer` stores bytes, and this processor has `isa`.
     pub fn new(quantizer: &Quantizer, name: &str, isa: Isa) -> Result<Self> {
-        assert_eq!(quantizer.format.encoding.bits(), 8);
+        assert_eq!(quantizer.format.encoding.width(), 8);
         check(quantizer, name, Direction::Quantize)?;
         let (Codec { scale, zero_point, .. }, job) =
             (Codec::unchecked(quantizer), quantizer.job(Precision::F32));
@@ -97,7 +97,7 @@ impl Encoder {
     #[inline(always)]
     fn integers(&self) -> (i16, [i8; 3]) {
         let Job { adds_first, limits: [low, high], encoding, .. } = self.job;
-        let shift = if encoding == crate::values::affine::internal::Encoding::I8 { 128 } else { 0 };
+        let shift = if encoding == nibblesmith_dsl::ir::types::Type::I8 { 128 } else { 0 };
         let later = shift as i16 + if adds_first { 0 } else { self.zero as i16 };
         (later, [(low + shift) as i8, (high + shift) as i8, shift as i8])
     }

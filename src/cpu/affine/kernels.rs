@@ -1,13 +1,14 @@
 //! The generated inner loops, and what they are told.
 
 use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::types::Type;
 
-use crate::values::affine::internal::{Direction, Encoding, Float};
+use crate::values::affine::internal::{Direction, Float};
 use crate::values::affine::{Precision, Rounding};
 
 nibblesmith_macros::affine_kernels!();
 
-/// The elements of one round of an inner loop.
+/// The elements of one iteration of an inner loop.
 pub(super) const STEP: usize = 32;
 
 /// Converts `steps` steps from the first pointer to the second.
@@ -23,7 +24,7 @@ pub(super) type Kernel<T> = unsafe fn(&Job<T>, Parameters<T>, *const u8, *mut u8
 #[derive(Clone, Copy)]
 pub(crate) struct Job<T> {
     pub real: Precision,
-    pub encoding: Encoding,
+    pub encoding: Type,
     pub arithmetic: Precision,
     pub divides: bool,
     /// Whether the zero point is added before rounding.

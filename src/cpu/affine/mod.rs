@@ -96,7 +96,7 @@ impl Quantizer {
             Direction::Dequantize => (to.len(), from.len()),
         };
         check_values(real_bytes / (real.bits() / 8), &tiling, shape)?;
-        let (name, bits) = (self.format.name, self.format.encoding.bits());
+        let (name, bits) = (self.format.name, self.format.encoding.width() as usize);
         let [found, needed] =
             [code_bytes, byte_len(tiling.elements, bits)].map(|bytes| bytes / bits.div_ceil(8));
         ensure!(

@@ -53,7 +53,7 @@ impl Work<'_> {
 
     fn dispatch(&self, elements: Range<usize>) -> Result<Dispatch> {
         let kernel = &self.kernel;
-        let (mut from_bits, mut to_bits) = (kernel.real.bits(), kernel.encoding.bits());
+        let (mut from_bits, mut to_bits) = (kernel.real.bits(), kernel.encoding.width() as usize);
         if kernel.direction == Direction::Dequantize {
             (from_bits, to_bits) = (to_bits, from_bits);
         }

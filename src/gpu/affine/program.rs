@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
+use nibblesmith_dsl::ir::types::Type;
+
 use super::operands::{bits, is_signed};
 use crate::gpu::plan::Program;
 use crate::gpu::{Backend, Element};
-use crate::values::affine::internal::{Direction, Encoding};
+use crate::values::affine::internal::Direction;
 use crate::values::affine::{Precision, Rounding};
 
 nibblesmith_macros::affine_sources!();
@@ -19,7 +21,7 @@ pub(super) struct Specialization {
     pub backend: Backend,
     pub direction: Direction,
     pub real: Precision,
-    pub encoding: Encoding,
+    pub encoding: Type,
     pub arithmetic: Precision,
     pub divides: bool,
     pub adds_first: bool,
@@ -40,7 +42,7 @@ impl Specialization {
     pub fn group(&self) -> usize {
         match (self.backend, self.direction) {
             (Backend::Cuda, _) => (128 / self.real.bits()).max(4),
-            (_, Direction::Quantize) => 32 / self.encoding.bits(),
+            (_, Direction::Quantize) => 32 / self.encoding.width() as usize,
             (_, Direction::Dequantize) => 32 / self.real.bits(),
         }
     }
@@ -55,7 +57,7 @@ impl Specialization {
 
     fn write(&self) -> Arc<Program> {
         let Self { backend, direction, real, encoding, .. } = self;
-        let label = format!("affine_{backend}_{direction:?}_{real}_{encoding:?}").to_lowercase();
+        let label = format!("affine_{backend}_{direction:?}_{real}_{encoding}").to_lowercase();
         Program::new(&label, if *backend == Backend::Cuda { self.cuda() } else { self.wgsl() })
     }
 
@@ -108,12 +110,11 @@ impl Specialization {
             ("SCALE_BITS", scales.bits()),
             ("SCALE_MANTISSA", mantissa_bits(scales)),
             ("ZERO_BITS", self.zeros.map_or(32, bits)),
-            ("CODE_BITS", self.encoding.bits()),
+            ("CODE_BITS", self.encoding.width() as usize),
             (
                 "FP8_MANTISSA",
                 match self.encoding {
-                    Encoding::E4M3 => 3,
-                    Encoding::E5M2 => 2,
+                    Type::Mini { mantissa, .. } => mantissa as usize,
                     _ => 0,
                 },
             ),
@@ -122,10 +123,9 @@ impl Specialization {
     }
 
     fn flags(&self) -> [(&'static str, bool); 7] {
-        use Encoding::{U2, U4, U8, U16, U32};
         [
             ("QUANTIZE", self.direction == Direction::Quantize),
-            ("CODE_SIGNED", !matches!(self.encoding, U2 | U4 | U8 | U16 | U32)),
+            ("CODE_SIGNED", !matches!(self.encoding, Type::Unsigned(_))),
             ("ZERO_SIGNED", self.zeros.is_some_and(is_signed)),
             ("DIVIDES", self.divides),
             ("ADDS_FIRST", self.adds_first),

@@ -1,7 +1,8 @@
 //! An [`Affine`](super::Affine) per tensor, checked and reduced to what a product needs of it.
 
+use nibblesmith_dsl::ir::types::Type;
+
 use super::quantizer::{Direction, Quantizer};
-use super::storage::Encoding;
 use crate::Result;
 
 /// The scale and the zero point of a tensor of byte-sized codes.
@@ -27,7 +28,7 @@ impl Codec {
         Self {
             scale: quantizer.scales.first().map_or(1.0, |scale| *scale as f32),
             zero_point: zero_point.map_or(0, |zero| *zero as i32),
-            signed: quantizer.format.encoding == Encoding::I8,
+            signed: quantizer.format.encoding == Type::I8,
         }
     }
 

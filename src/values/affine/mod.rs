@@ -27,7 +27,6 @@ pub(crate) mod internal {
     pub(crate) use super::codec::{Codec, check};
     pub(crate) use super::granularity::{Axis, Segment, Tiling};
     pub(crate) use super::quantizer::{Direction, Float, Quantizer, Table, check_values};
-    pub(crate) use super::storage::Encoding;
 }
 
 /// The map `value = (code - zero_point) * scale` between real tensors and codes stored as `Q`.

@@ -1,6 +1,7 @@
 //! The types of real values and of codes.
 
 use half::{bf16, f16};
+use nibblesmith_dsl::ir::types::Type;
 
 use super::Precision;
 use crate::sys::plain::Plain;
@@ -25,42 +26,10 @@ pub trait Describe: 'static {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Format {
     pub name: &'static str,
-    pub encoding: Encoding,
+    /// The bits of a code in memory. Codes of fewer than 8 bits are packed, the first lowest.
+    pub encoding: Type,
     /// The least and the greatest code.
     pub limits: [i64; 2],
-}
-
-/// The bits of a code in memory. Those of fewer than 8 are packed, the first lowest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Encoding {
-    U2,
-    I2,
-    U4,
-    I4,
-    U8,
-    I8,
-    U16,
-    I16,
-    U32,
-    I32,
-    E4M3,
-    E5M2,
-}
-
-impl Encoding {
-    pub fn bits(self) -> usize {
-        match self {
-            Self::U2 | Self::I2 => 2,
-            Self::U4 | Self::I4 => 4,
-            Self::U8 | Self::I8 | Self::E4M3 | Self::E5M2 => 8,
-            Self::U16 | Self::I16 => 16,
-            Self::U32 | Self::I32 => 32,
-        }
-    }
-
-    pub fn is_float(self) -> bool {
-        matches!(self, Self::E4M3 | Self::E5M2)
-    }
 }
 
 macro_rules! reals {
@@ -87,7 +56,7 @@ macro_rules! storages {
 
         impl Describe for $type {
             const FORMAT: Format =
-                Format { name: stringify!($type), encoding: Encoding::$encoding, limits: $limits };
+                Format { name: stringify!($type), encoding: Type::$encoding, limits: $limits };
         }
     )*};
 }

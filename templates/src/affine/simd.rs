@@ -13,7 +13,7 @@ const X86_PACKING: &str = include_str!("../../affine/isa/x86_packing.rs");
 const PLAIN_MEMORY: &str = include_str!("../../affine/isa/plain_memory.rs");
 const X86_MEMORY: &str = include_str!("../../affine/isa/x86_memory.rs");
 
-/// The elements of one round of a loop.
+/// The elements of one iteration of a loop.
 const STEP: usize = 32;
 const PREFETCH_BYTES: usize = 2048;
 
@@ -107,7 +107,7 @@ pub fn source(isa: Isa, float: &'static str) -> String {
 fn copies() -> Vec<LoopCopy> {
     const EVEN: &str = ", rounding: Some(Rounding::TiesToEven)";
     // The first of the encodings stands for all.
-    let menu: [(_, &[_], _); _] = [
+    let common: [(_, &[_], _); _] = [
         ("Quantize", &["U8", "I8"], EVEN),
         ("Quantize", &["U4", "I4"], EVEN),
         ("Quantize", &["E4M3"], ""),
@@ -118,11 +118,11 @@ fn copies() -> Vec<LoopCopy> {
         ("Dequantize", &["E4M3"], ""),
     ];
     let mut copies = Vec::new();
-    for (variant, encodings, rounding) in menu {
+    for (variant, encodings, rounding) in common {
         for real in ["F32", "F16", "Bf16"] {
             let [pattern, fields] = [encodings, &encodings[..1]].map(|encodings| {
-                let encodings = encodings.join(" | Encoding::");
-                format!("real: Precision::{real}, encoding: Encoding::{encodings}, arithmetic: Precision::F32{rounding}")
+                let encodings = encodings.join(" | Type::");
+                format!("real: Precision::{real}, encoding: Type::{encodings}, arithmetic: Precision::F32{rounding}")
             });
             copies.push(LoopCopy { variant, function: variant.to_lowercase(), pattern, fields });
         }
@@ -135,11 +135,11 @@ fn choice(variant: &str, bits: usize) -> Choice {
 }
 
 fn integer(bits: usize) -> Storage {
-    let pattern = format!("Encoding::U{bits} | Encoding::I{bits}");
+    let pattern = format!("Type::U{bits} | Type::I{bits}");
     Storage { pattern, bits, bytes: STEP * bits / 8, float: false, mantissa_bits: 0, bias: 0 }
 }
 
 fn fp8((variant, mantissa_bits): (&str, usize)) -> Storage {
-    let (pattern, bias) = (format!("Encoding::{variant}"), (1 << (6 - mantissa_bits)) - 1);
+    let (pattern, bias) = (format!("Type::{variant}"), (1 << (6 - mantissa_bits)) - 1);
     Storage { pattern, float: true, mantissa_bits, bias, ..integer(8) }
 }

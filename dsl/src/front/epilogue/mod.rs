@@ -6,6 +6,7 @@ mod function;
 
 use syn::{DeriveInput, Error, Ident, Result};
 
+use super::formula::attributes::check_size;
 pub use function::Function;
 
 /// An epilogue whose formula uses `acc` and every field, each in one way.
@@ -108,6 +109,9 @@ fn formula(input: &DeriveInput) -> Result<syn::Expr> {
     };
     if let Some(second) = attributes.next() {
         return Err(Error::new_spanned(second, "an epilogue has one formula; merge the two"));
+    }
+    if let syn::Meta::List(_) = attribute.meta {
+        check_size(attribute, "work a part of it out beforehand, and pass it as a field")?;
     }
     attribute
         .parse_args()

@@ -99,7 +99,7 @@ pub struct Small {
 }
 
 /// The float formats that packed weights hold.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FloatFormat {
     /// IEEE half precision.
     F16,

@@ -115,7 +115,7 @@ impl Form {
                 (self.scale, self.gain) = (stored.clone(), Some(gain.clone()));
             }
         }
-        let is_e4m3 = |read: usize| self.reads[read].ty == Type::from_name("e4m3");
+        let is_e4m3 = |read: usize| self.reads[read].ty == Some(Type::E4M3);
         let format = match self.scale.kind {
             Kind::Read(read) if is_e4m3(read) => FloatFormat::E4m3,
             _ => FloatFormat::Given,

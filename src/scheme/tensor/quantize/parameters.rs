@@ -16,6 +16,8 @@ use crate::{Error, ErrorKind, Result};
 /// and every weight finite.
 const GAINS: [f32; 2] = [1e-30, 1e30];
 
+const ROLES: [&str; 3] = ["scale", "zero", "offset"];
+
 /// The reads that the quantizer chooses besides the code.
 pub(super) struct Roles {
     /// The reads of the scale, the zero and the offset.
@@ -46,6 +48,15 @@ impl Roles {
         let (form, mut shared) = (bound.form, [None; 3]);
         let name = |read: usize| &bound.declaration.texts[form.reads[read].origin.0];
         for (role, formula) in shared_formulas(form).into_iter().enumerate() {
+            // The quantizer tabulates the formula at the first weight, and trusts it at all others.
+            if let Some(position) = formula.and_then(|formula| bare_position(form, formula)) {
+                return Err(ErrorKind::Unsupported.error(format!(
+                    "it can be read but not written: a group's {} depends on `{}` itself, and not \
+                     only on what is stored there",
+                    ROLES[role],
+                    bound.declaration.text(position)
+                )));
+            }
             let mut stored = Vec::new();
             formula.into_iter().for_each(|formula| innermost_reads(form, formula, &mut stored));
             // What is the same everywhere is a setting, unless there is nothing else to choose.
@@ -58,7 +69,7 @@ impl Roles {
                 return Err(ErrorKind::Unsupported.error(format!(
                     "it can be read but not written: a group's {} is made of both `{}` and `{}`, \
                      and the quantizer chooses only one",
-                    ["scale", "zero", "offset"][role],
+                    ROLES[role],
                     name(read),
                     name(other)
                 )));
@@ -95,6 +106,21 @@ impl Roles {
 
     fn chosen(&self, bound: &Bound) -> impl Iterator<Item = usize> + use<> {
         self.shared.into_iter().flatten().chain([bound.form.code])
+    }
+}
+
+/// A mention of `n` or `g` in `expr` that does not say where a chosen value lies.
+fn bare_position<'f>(form: &'f Form, expr: &'f Expr) -> Option<&'f Expr> {
+    let look_up = |read: usize| {
+        let mut indices = form.reads[read].position();
+        let looks_up = indices.any(|index| index.find(&|part| as_read(part).is_some()).is_some());
+        looks_up
+            .then(|| form.reads[read].position().find_map(|index| bare_position(form, index)))?
+    };
+    match expr.kind {
+        Kind::Variable(_) => Some(expr).filter(|variable| !variable.is_uniform(&[])),
+        Kind::Read(read) => look_up(read),
+        _ => expr.operands.iter().find_map(|operand| bare_position(form, operand)),
     }
 }
 
