@@ -168,10 +168,48 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
         f32x4_extract_lane::<0>(f32x4_relaxed_madd(f32x4_splat(a), f32x4_splat(b), f32x4_splat(c)))
     };
     #[cfg(not(target_feature = "relaxed-simd"))]
-    if cfg!(target_arch = "wasm32") { a * b + c } else { a.mul_add(b, c) }
+    if cfg!(target_arch = "wasm32") {
+        a * b + c
+    } else if cfg!(all(windows, target_env = "gnu")) {
+        // MinGW's `fmaf` rounds wrongly.
+        fma_in_doubles(a, b, c)
+    } else {
+        a.mul_add(b, c)
+    }
+}
+
+/// The product is exact in `f64`, and a sum that is rounded to odd there can be rounded again.
+#[cfg(not(target_feature = "relaxed-simd"))]
+fn fma_in_doubles(a: f32, b: f32, c: f32) -> f32 {
+    let (product, c) = (f64::from(a) * f64::from(b), f64::from(c));
+    let sum = product + c;
+    let error = (product - (sum - (sum - product))) + (c - (sum - product));
+    if error.abs() > 0.0 {
+        let toward_zero = sum.to_bits() - u64::from((error < 0.0) != (sum < 0.0));
+        return f64::from_bits(toward_zero | 1) as f32;
+    }
+    sum as f32
 }
 
 /// Whether two results are the same: equal bits, or both NaN, whose bits no CPU promises.
 pub fn same(a: f32, b: f32) -> bool {
     a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_fma_in_doubles_rounds_once() {
+        // The last two multiply to a tie, which a tiny addend must break.
+        let (least, tie) = (f32::from_bits(1), 1.0 + 2f32.powi(-12));
+        let values = [0.0, least, 1e-30, 1e-20, 0.1, 3.0, f32::MAX, f32::INFINITY, tie, 4.0 * tie];
+        let all = || values.into_iter().flat_map(|value| [value, -value]);
+        for (a, b) in all().flat_map(|a| all().map(move |b| (a, b))) {
+            for c in all() {
+                assert!(same(fma_in_doubles(a, b, c), a.mul_add(b, c)), "{a:e} * {b:e} + {c:e}");
+            }
+        }
+    }
 }
