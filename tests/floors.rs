@@ -18,12 +18,14 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 fn code(file: &Path) -> String {
     let text = fs::read_to_string(file).unwrap();
     let lines = text.split("#[cfg(test)]\nmod tests").next().unwrap().lines();
-    Vec::from_iter(lines.filter(|line| !line.trim_start().starts_with("//"))).join("\n")
+    let lines = lines.filter(|line| !line.trim_start().starts_with("//"));
+    Vec::from_iter(lines).join("\n").replace("$crate", "")
 }
 
 /// The names at the crate's root that `code` uses, in a module that lies `depth` below the root.
 fn root_names(code: &str, depth: usize) -> Vec<&str> {
-    let paths = ["crate::".to_owned(), "super::".repeat(depth)];
+    // An indented `super` may belong to a module within the file, and `$crate` to a macro's caller.
+    let paths = ["crate::".to_owned(), format!("\nuse {}", "super::".repeat(depth))];
     let rests = paths.into_iter().flat_map(|path| Vec::from_iter(code.split(&path).skip(1)));
     let entries = rests.flat_map(|rest| match rest.strip_prefix('{') {
         Some(list) => Vec::from_iter(list.split(';').next().unwrap().split(',')),
@@ -47,6 +49,7 @@ fn visit(path: &Path, depth: usize, look: &mut dyn FnMut(&Path, usize)) {
 fn imports_run_only_downward() {
     let mut upward = Vec::new();
     for (folder, floors) in FLOORS {
+        let is_library = folder == "src";
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
         let root = code(&folder.join("lib.rs"));
         let level = |name: &str| words(floors).position(|floor| floor == name);
@@ -64,7 +67,8 @@ fn imports_run_only_downward() {
             let own = level(floor).unwrap_or_else(|| panic!("{entry:?} is on no floor"));
             visit(&entry, 1, &mut |file, depth| {
                 for name in root_names(&code(file), depth) {
-                    let is_facade = root.contains(&format!("pub mod {name} {{"));
+                    // These two modules of the library's root gather names from every floor.
+                    let is_facade = ["conv", "internal"].contains(&name) && is_library;
                     if is_facade || level(name).or_else(|| exported(name)) > Some(own) {
                         upward.push(format!("{} uses {name}", file.display()));
                     }
