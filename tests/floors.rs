@@ -4,9 +4,10 @@ use std::fs;
 use std::path::Path;
 
 /// Each crate's folders and files, from the lowest up. `docs/architecture.md` has the same map.
-const FLOORS: [(&str, &str); 2] = [
+const FLOORS: [(&str, &str); 3] = [
     ("dsl/src", "ir cpu lock description gpu front"),
     ("src", "sys values scheme model spec cpu kernel gpu cuda wgpu"),
+    ("tuner/src", "base scheme problem source target search db tune show cli"),
 ];
 
 fn words(text: &str) -> impl Iterator<Item = &str> {

@@ -10,7 +10,7 @@
 //! - `NIBBLESMITH_ISA=avx2`: compares with an AVX2 build of ggml alone, as `results/ggml-avx2.md`.
 //! - `ROUNDS`, the least for a case (3), and `WEIGHT_MIB` (four times the last-level cache).
 
-#[path = "../../tuner/src/ceilings/bandwidth.rs"]
+#[path = "../../tuner/src/target/roofline/bandwidth.rs"]
 mod bandwidth;
 mod compiled;
 mod defaults;
@@ -20,7 +20,7 @@ mod formats;
 mod ik_llama;
 mod layer;
 #[cfg(target_arch = "x86_64")]
-#[path = "../../tuner/src/ceilings/peak.rs"]
+#[path = "../../tuner/src/target/roofline/peak.rs"]
 mod peak;
 mod plot;
 mod records;
@@ -31,7 +31,7 @@ mod subject;
 mod targets;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod tile_loop;
-#[path = "../../tuner/src/ceilings/together.rs"]
+#[path = "../../tuner/src/target/roofline/together.rs"]
 mod together;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod trace;

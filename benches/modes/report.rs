@@ -1,10 +1,10 @@
 //! The page and the plot.
 
 #[allow(dead_code, unused_imports, reason = "the tuner uses the rest")]
-#[path = "../../tuner/src/plots/axis.rs"]
+#[path = "../../tuner/src/show/plots/axis.rs"]
 mod axis;
 #[allow(dead_code, reason = "the tuner uses the rest")]
-#[path = "../../tuner/src/plots/canvas.rs"]
+#[path = "../../tuner/src/show/plots/canvas.rs"]
 mod canvas;
 
 use std::fmt::Write;

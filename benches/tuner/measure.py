@@ -96,7 +96,7 @@ class Program(Child):
 
 
 class Timer(Child):
-    """The process in which the tuner takes its samples; see tuner/src/worker/protocol.rs."""
+    """The process in which the tuner takes its samples; see tuner/src/target/worker/protocol.rs."""
 
     def __init__(self, tuner: Tuner, winner: Any) -> None:
         super().__init__(tuner.program, "worker")

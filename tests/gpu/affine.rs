@@ -1,8 +1,8 @@
 //! Affine quantization: the golden cases, and the seeded ones of `nibblesmith verify`.
 
-#[path = "../../tuner/src/gpu/affine/cases.rs"]
+#[path = "../../tuner/src/target/gpu/affine/cases.rs"]
 mod cases;
-#[path = "../../tuner/src/gpu/affine/device.rs"]
+#[path = "../../tuner/src/target/gpu/affine/device.rs"]
 mod device;
 
 use device::{Call, Device, Layout, Numbers};

@@ -1,8 +1,8 @@
 //! Convolutions and quantized tensors: the golden cases, and the seeded ones of `nibblesmith verify`.
 
-#[path = "../../tuner/src/gpu/layers/cases.rs"]
+#[path = "../../tuner/src/target/gpu/layers/cases.rs"]
 mod cases;
-#[path = "../../tuner/src/gpu/layers/device.rs"]
+#[path = "../../tuner/src/target/gpu/layers/device.rs"]
 pub mod device;
 
 use device::{Codes, Device, Fuse, Layer, Operation, Values, arguments};

@@ -19,7 +19,7 @@ mod device;
 mod formats;
 #[path = "../golden/affine_cases.rs"]
 mod golden_affine;
-#[path = "../../tuner/src/gpu/hosted.rs"]
+#[path = "../../tuner/src/target/gpu/hosted.rs"]
 mod hosted;
 #[path = "../common/inputs.rs"]
 mod inputs;

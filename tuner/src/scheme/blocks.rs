@@ -5,8 +5,8 @@ use nibblesmith::internal::{Quantizer, Sizes, Words};
 use nibblesmith_dsl::front::block::Scheme;
 use nibblesmith_dsl::ir::numerics::Numerics;
 
+use super::builtin::Format;
 use super::{Weights, reader};
-use crate::builtin::Format;
 
 type ReadBlock<'a> = &'a (dyn Fn(&[u8], usize, &mut [Words]) + Sync);
 

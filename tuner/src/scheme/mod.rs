@@ -1,6 +1,7 @@
 //! Schemes at run time: built in, or declared in a source file.
 
 mod blocks;
+pub mod builtin;
 mod items;
 mod reader;
 pub mod source;
@@ -25,8 +26,7 @@ pub use self::blocks::Blocks;
 use self::source::{Declaration, located};
 pub use self::tensors::Tensors;
 pub use self::weights::Weights;
-use crate::builtin;
-use crate::cli::WrongUsage;
+use crate::base::usage::WrongUsage;
 
 /// The row length at which a scheme is described.
 pub const USUAL_K: usize = 4096;

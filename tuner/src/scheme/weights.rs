@@ -6,7 +6,7 @@ use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::record::{RecordLayout, Words};
 use rayon::prelude::*;
 
-use crate::memory;
+use crate::base::memory;
 
 pub struct Weights {
     pub numerics: Numerics,

@@ -2,7 +2,7 @@
 //! in which variants with like names have like times.
 
 use super::hints::Hints;
-use crate::variant::{Traits, Variant};
+use crate::problem::variant::{Traits, Variant};
 
 /// Standard deviations of a first guess and of a measurement.
 const DOUBT: f64 = 0.1;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::shape::Shape;
-use crate::variant::Variant;
+use crate::problem::shape::Shape;
+use crate::problem::variant::Variant;
 
 /// Each variant's likely ratio to the baseline.
 pub type Hints = BTreeMap<Variant, f64>;

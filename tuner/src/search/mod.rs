@@ -6,12 +6,10 @@
 
 mod guide;
 pub mod hints;
-pub mod incumbent;
 pub mod prior;
 mod race;
 #[cfg(test)]
 mod replay;
-pub mod schedule;
 #[cfg(test)]
 mod simulation;
 
@@ -23,8 +21,8 @@ use clap::ValueEnum;
 
 use self::hints::Hints;
 use self::race::Race;
-use crate::statistics::Summary;
-use crate::variant::Variant;
+use crate::base::statistics::Summary;
+use crate::problem::variant::Variant;
 
 /// The fewest samples that a reported time rests on.
 const MIN_SAMPLES: usize = 5;

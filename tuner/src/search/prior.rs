@@ -8,8 +8,8 @@ use nibblesmith_dsl::ir::numerics::{Map, QUAD};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::hints::Hints;
-use crate::shape::Shape;
-use crate::variant::Variant;
+use crate::problem::shape::Shape;
+use crate::problem::variant::Variant;
 
 pub const USUAL_L1_BYTES: u64 = 32 << 10;
 /// Loads have ports of their own.

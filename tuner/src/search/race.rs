@@ -7,9 +7,9 @@ use anyhow::Result;
 
 use super::guide::Guide;
 use super::{Knowledge, MAX_ROUNDS, MIN_SAMPLES, Measurement, Outcome, Phase, Stopwatch, Strategy};
-use crate::cli::distinct;
-use crate::statistics::{Summary, lower_median, median, median_upper_bound};
-use crate::variant::Variant;
+use crate::base::lists::distinct;
+use crate::base::statistics::{Summary, lower_median, median, median_upper_bound};
+use crate::problem::variant::Variant;
 
 /// Challengers between two samples of the baseline.
 const HEAT: usize = 4;

@@ -5,8 +5,8 @@ use plotters::prelude::*;
 
 use super::hints::{Precedent, Setting, gather};
 use super::*;
-use crate::builtin;
-use crate::cli::Activations;
+use crate::problem::selection::Activations;
+use crate::scheme::builtin;
 
 /// A line is a problem, and then each variant's time as a multiple of the default's, which is first.
 const SPACES: &str = include_str!("../../tests/spaces.txt");

@@ -1,6 +1,6 @@
 //! A temporary folder to run the command in.
 
-#[path = "../../src/compiler/cache.rs"]
+#[path = "../../src/target/compiler/cache.rs"]
 mod cache;
 
 use std::ffi::OsString;

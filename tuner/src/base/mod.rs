@@ -1,0 +1,8 @@
+//! What every floor uses: the console, the machine, and small helpers.
+
+pub mod console;
+pub mod lists;
+pub mod machine;
+pub mod memory;
+pub mod statistics;
+pub mod usage;

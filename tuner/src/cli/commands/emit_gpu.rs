@@ -1,0 +1,167 @@
+//! `nibblesmith emit` for a GPU: programs, and how to launch them.
+
+use anyhow::Result;
+use nibblesmith::gpu::{Dispatch, Element, Fused, Plan, Resource, Target, Tensor};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::base::console;
+use crate::cli::flags::Emit;
+use crate::db::lock_file;
+use crate::problem::kernel::Kernel;
+use crate::problem::shape::Shape;
+use crate::problem::size::{default_shapes, fitting_shapes};
+use crate::source::catalog::{Catalog, Modes};
+use crate::source::project::Project;
+use crate::target::gpu::{self, Gpu};
+
+/// PTX for it runs on every device that the kernels support.
+const OLDEST_ARCHITECTURE: u32 = 80;
+
+/// One product.
+#[derive(Serialize)]
+struct Launch {
+    program: String,
+    variant: String,
+    #[serde(flatten)]
+    shape: Shape,
+    weight_bytes: usize,
+    scratch_bytes: u64,
+    dispatches: Vec<Step>,
+}
+
+#[derive(Serialize)]
+struct Step {
+    entry: &'static str,
+    grid: [u32; 3],
+    threads: u32,
+    shared_bytes: u32,
+    bindings: Vec<Range>,
+    parameters: Vec<u32>,
+}
+
+#[derive(Serialize)]
+struct Range {
+    buffer: String,
+    offset: u64,
+    bytes: u64,
+    writable: bool,
+}
+
+/// A program, and the launches of it that were asked for.
+type Program = (Plan, Vec<Launch>);
+
+pub fn run(arguments: &Emit) -> Result<()> {
+    let Emit { selection, out, ptx, arch, json } = arguments;
+    let backend = selection.backend.gpu().expect("the back end is a GPU's");
+    let target = match selection.device {
+        Some(index) => Gpu::find(backend, index)?.target,
+        None => gpu::any_device(backend),
+    };
+    let project = Project::locate()?;
+    let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
+    let mut programs = Vec::new();
+    for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
+        if kernel.is_conv {
+            let name = kernel.title();
+            console::note(format_args!(
+                "note: {name} convolves, and only matmuls are emitted for a GPU"
+            ));
+            continue;
+        }
+        let shapes = (!selection.shapes.is_empty()).then_some(&shapes[..]);
+        for element in selection.elements_or(&[Element::F32]) {
+            plan(kernel, &target, element, shapes, &mut programs)?;
+        }
+    }
+    let extension = match backend {
+        _ if *ptx => "ptx",
+        nibblesmith::gpu::Backend::Cuda => "cu",
+        _ => backend.name(),
+    };
+    for (plan, launches) in programs {
+        let compiled = ptx
+            .then(|| nibblesmith::cuda::ptx(&plan, arch.unwrap_or(OLDEST_ARCHITECTURE)))
+            .transpose()?;
+        let (name, text) = (plan.name(), compiled.as_deref().unwrap_or(plan.source()));
+        if *json {
+            let name = format!("{name}.{extension}");
+            console::print_json(&json!({ "name": name, "source": text, "launches": launches }))?;
+            continue;
+        }
+        let launches = launches.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+        let Some(folder) = out else {
+            console::print(format_args!("// {name}.{extension}"))?;
+            launches.iter().try_for_each(|launch| console::print(format_args!("// {launch}")))?;
+            console::print(text.trim_end())?;
+            continue;
+        };
+        console::write_file(&folder.join(format!("{name}.{extension}")), text)?;
+        if !launches.is_empty() {
+            console::write_file(
+                &folder.join(format!("{name}.jsonl")),
+                &(launches.join("\n") + "\n"),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds what would run at `shapes`. Without them, that for the usual ones, and dequantizing.
+fn plan(
+    kernel: &Kernel,
+    target: &Target,
+    element: Element,
+    shapes: Option<&[Shape]>,
+    programs: &mut Vec<Program>,
+) -> Result<()> {
+    let mut add = |plan: Plan, launch: Option<Launch>| match programs
+        .iter_mut()
+        .find(|(known, _)| known.name() == plan.name())
+    {
+        Some((_, launches)) => launches.extend(launch),
+        None => programs.push((plan, launch.into_iter().collect())),
+    };
+    let rendered = gpu::kernel(&kernel.signature, lock_file::read(&kernel.lock_path)?);
+    let tensor = |rows: usize, width: usize| Tensor::new((), element, rows * width);
+    for &shape @ Shape { m, n, k } in shapes.unwrap_or(&default_shapes(kernel)) {
+        let matmul = gpu::matrix((&rendered, &kernel.signature), target, shape)?;
+        let plan = matmul.plan(&tensor(m, k), &Fused::none(), &tensor(m, n))?;
+        let launch = shapes.map(|_| Launch {
+            program: plan.name().into(),
+            variant: matmul.variant(m, element).to_string(),
+            shape,
+            weight_bytes: matmul.size_in_bytes(),
+            scratch_bytes: plan.scratch_bytes,
+            dispatches: plan.dispatches.iter().map(step).collect(),
+        });
+        add(plan, launch);
+        if shapes.is_none() {
+            add(matmul.plan_dequantize(&tensor(n, k))?, None);
+        }
+    }
+    Ok(())
+}
+
+fn step(dispatch: &Dispatch) -> Step {
+    let &Dispatch { entry, grid, threads, shared_bytes, .. } = dispatch;
+    let bindings = dispatch.bindings.iter().map(|binding| Range {
+        buffer: match binding.resource {
+            Resource::Input(_) => "x".into(),
+            Resource::Output(_) => "y".into(),
+            Resource::Weights(shard) => format!("weights{shard}"),
+            other => format!("{other:?}").to_lowercase(),
+        },
+        offset: binding.offset,
+        bytes: binding.bytes,
+        writable: binding.writable,
+    });
+    Step {
+        entry,
+        grid,
+        threads,
+        shared_bytes,
+        bindings: bindings.collect(),
+        parameters: dispatch.parameters.clone(),
+    }
+}

@@ -1,0 +1,187 @@
+//! `nibblesmith verify` on the CPU, and what the GPUs' shares with it.
+
+mod design;
+mod features;
+pub mod folder;
+pub mod kernels;
+pub mod omissions;
+
+use anyhow::{Result, ensure};
+use nibblesmith_dsl::cpu::variant::Isa;
+use serde::Serialize;
+
+use self::folder::Folder;
+use self::kernels::Subject;
+use crate::base::lists::distinct;
+use crate::base::memory::require_memory;
+use crate::base::{console, machine};
+use crate::cli::flags::Verify;
+use crate::problem::kernel::Kernel;
+use crate::problem::selection::{Activations, Selection};
+use crate::problem::shape::Shape;
+use crate::problem::size::Size;
+use crate::problem::variant::Variant;
+use crate::scheme::builtin;
+use crate::source::catalog::{Catalog, Modes};
+use crate::source::project::Project;
+use crate::target::compiler::Compiler;
+use crate::target::hardware::{Hardware, Set};
+use crate::tune::pool::{self, Pool};
+
+/// One thread, an even split and an uneven one.
+const DEFAULT_THREADS: [usize; 3] = [1, 2, 3];
+
+#[derive(Serialize)]
+struct Line<'a> {
+    scheme: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kernel: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    op: Option<&'static str>,
+    activations: &'static str,
+    isa: String,
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+}
+
+pub fn run(arguments: &Verify) -> Result<()> {
+    let Verify { selection, running, .. } = arguments;
+    let isas = if selection.isas.is_empty() {
+        Isa::native().collect()
+    } else {
+        machine::isas(&selection.isas)?
+    };
+    let threads = if running.threads.is_empty() { &DEFAULT_THREADS[..] } else { &running.threads };
+    let project = Project::locate()?;
+    let catalog = Catalog::load(&project, selection)?;
+    let is_bare = catalog.is_open() && !selection.has_sizes();
+    let (subjects, kernels);
+    let mut pools = if is_bare {
+        subjects = kernels::all()?;
+        covering_pools(&subjects, selection, &isas)?
+    } else {
+        (subjects, kernels) = (Vec::new(), catalog.selected(Modes::All)?);
+        whole_pools(&kernels, selection, &isas)?
+    };
+    let runs = |pool: &Pool| matches!(pool.set, Set::Cpu(isa) if machine::obstacle(isa).is_none());
+    pools.sort_by_key(|pool| !runs(pool));
+    let runnable = pools.partition_point(runs);
+    let folder = Folder::open(&project)?;
+    let mut store = folder.store(running.db.as_deref(), &Hardware::Cpu)?;
+    pool::fill(&mut pools[..runnable], folder.compiler()?.as_ref())?;
+    pool::check(&mut pools[..runnable], &distinct(threads.iter().copied()), &mut store)?;
+
+    if running.json {
+        pools.iter().try_for_each(|pool| console::print_json(&line(pool)))?;
+    } else if is_bare {
+        print_by_set(&pools[..runnable], &isas)?;
+    } else {
+        let header = ["kernel", "mode", "set", "passed", "failed", "skipped"];
+        console::print_table(&header, &Vec::from_iter(pools[..runnable].iter().map(row)))?;
+    }
+    for isa in isas {
+        if let Some(obstacle) = machine::obstacle(isa) {
+            console::note(format_args!("skipped {isa}: {obstacle}"));
+        }
+    }
+    if is_bare {
+        omissions::note(&subjects, &Vec::from_iter(pools[..runnable].iter().map(|it| it.kernel)));
+        console::note(
+            "left out: epilogues, x and y in 16-bit floats, affine quantization, the quantizer \
+             and reading files, which `cargo test` checks",
+        );
+    }
+    let failures: Vec<String> = pools.iter().flat_map(Pool::failures).collect();
+    ensure!(failures.is_empty(), "some variants failed:\n{}", failures.join("\n"));
+    Ok(())
+}
+
+/// The covering design, or without a compiler, all that this program carries.
+fn covering_pools<'a>(
+    subjects: &'a [Subject],
+    selection: &Selection,
+    isas: &[Isa],
+) -> Result<Vec<Pool<'a>>> {
+    let mut asked = Vec::from_iter(subjects.iter().filter(|subject| subject.is_asked(selection)));
+    if Compiler::exists() {
+        let best = isas.iter().copied().filter(|isa| machine::obstacle(*isa).is_none()).max();
+        return Ok(isas
+            .iter()
+            .flat_map(|&isa| design::pools(&asked, isa, Some(isa) == best))
+            .collect());
+    }
+    asked.retain(|it| {
+        it.family == kernels::Family::Format && builtin::has_menu(&it.kernel.signature)
+    });
+    ensure!(
+        !asked.is_empty(),
+        "no such kernel is compiled into this program, and rustc was not found"
+    );
+    let of_set = |isa| {
+        let kernels = asked.iter().map(|subject| &subject.kernel);
+        kernels.map(move |kernel| design::pool(kernel, isa, &kernel.space(isa).menu()))
+    };
+    Ok(isas.iter().copied().flat_map(of_set).collect())
+}
+
+/// Every variant of each kernel, also at the sizes of the flags.
+fn whole_pools<'a>(
+    kernels: &'a [Kernel],
+    selection: &Selection,
+    isas: &[Isa],
+) -> Result<Vec<Pool<'a>>> {
+    let asked = Size::asked(kernels, selection)?;
+    for size in asked.iter().flatten() {
+        let Shape { m, n, k } = size.shape();
+        let inputs = size.conv().map_or(m * k, |conv| conv.0.input_len());
+        require_memory(
+            &size.to_string(),
+            inputs.saturating_mul(8).saturating_add(8 * m * n + 2 * n * k) as u64,
+        )?;
+    }
+    let mut pools = Vec::new();
+    for (kernel, sizes) in kernels.iter().zip(asked) {
+        for &isa in isas {
+            let variants = kernel.space(isa).variants().into_iter().map(Variant::Cpu);
+            pools.push(Pool { sizes: sizes.clone(), ..Pool::new(kernel, Set::Cpu(isa), variants) });
+        }
+    }
+    Ok(pools)
+}
+
+fn line<'a>(pool: &Pool<'a>) -> Line<'a> {
+    let Set::Cpu(isa) = pool.set else { unreachable!("a GPU has a command of its own") };
+    let failed = pool.failures().count();
+    Line {
+        scheme: &pool.kernel.scheme,
+        kernel: pool.kernel.struct_names(),
+        op: pool.kernel.is_conv.then_some("conv"),
+        activations: pool.kernel.activations().name(),
+        isa: pool.set.name(),
+        passed: pool.candidates.len() - failed,
+        failed,
+        skipped: pool.kernel.space(isa).variants().len() - pool.candidates.len(),
+    }
+}
+
+fn row(pool: &Pool) -> Vec<String> {
+    let Line { activations, isa, passed, failed, skipped, .. } = line(pool);
+    let names = [pool.kernel.title(), activations.into(), isa];
+    names.into_iter().chain([passed, failed, skipped].map(|count| count.to_string())).collect()
+}
+
+/// A row for each kernel would be hundreds.
+fn print_by_set(pools: &[Pool], isas: &[Isa]) -> Result<()> {
+    let mut rows = Vec::new();
+    for (isa, mode) in isas.iter().flat_map(|isa| Activations::ALL.map(|mode| (*isa, mode))) {
+        let is_own = |pool: &&Pool| pool.set == Set::Cpu(isa) && pool.kernel.activations() == mode;
+        let lines = Vec::from_iter(pools.iter().filter(is_own).map(line));
+        let sum = |count: fn(&Line) -> usize| lines.iter().map(count).sum::<usize>().to_string();
+        if !lines.is_empty() {
+            let counts = [sum(|_| 1), sum(|line| line.passed), sum(|line| line.failed)];
+            rows.push([&[isa.name().into(), mode.name().into()], &counts[..]].concat());
+        }
+    }
+    console::print_table(&["set", "mode", "kernels", "passed", "failed"], &rows)
+}

@@ -1,0 +1,8 @@
+//! What is kept: the database of measurements, and the lock file.
+
+pub mod archive;
+pub mod draft;
+pub mod lock_file;
+pub mod relock;
+pub mod siblings;
+pub mod store;

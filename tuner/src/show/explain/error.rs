@@ -1,0 +1,142 @@
+//! How far a model's weights move when they are quantized.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use crate::base::console;
+use crate::scheme::Scheme;
+use crate::source::checkpoint::{Checkpoint, Layer, names};
+
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    weights: u64,
+    squares: f64,
+    squared_errors: f64,
+    max_error: f64,
+}
+
+#[derive(Serialize)]
+pub struct Error {
+    weights: u64,
+    rmse: f64,
+    /// Over the root mean square of the weights.
+    relative_rmse: f64,
+    max_error: f64,
+}
+
+#[derive(Serialize)]
+pub struct Errors {
+    #[serde(flatten)]
+    pub total: Error,
+    tensors: Vec<Tensor>,
+}
+
+#[derive(Serialize)]
+struct Tensor {
+    name: String,
+    #[serde(flatten)]
+    error: Error,
+    #[serde(skip)]
+    sums: Sums,
+}
+
+impl Errors {
+    /// Over every weight of the matmuls that can be read, and that the scheme fits.
+    pub fn measure(checkpoint: &Checkpoint, scheme: &Scheme) -> Result<Self> {
+        let mut obstacles = BTreeMap::new();
+        let mut obstacle = |layer: &Layer| {
+            let unknown = || layer.scheme().err().map(|error| format!("{error:#}"));
+            let unknown = obstacles.entry(layer.format()).or_insert_with(unknown).clone();
+            layer.doubt().map(String::from).or(unknown)
+        };
+        let (mut layers, unread): (Vec<_>, Vec<_>) =
+            checkpoint.layers().partition(|layer| obstacle(layer).is_none());
+        if let Some(first) = unread.first() {
+            let (count, name, cause) =
+                (unread.len(), first.name(), obstacle(first).unwrap_or_default());
+            let reason = format!("{count} tensors cannot be read, such as {name:?}: {cause}");
+            ensure!(!layers.is_empty(), "{}: {reason}", checkpoint.path.display());
+            console::note(format_args!("note: {reason}"));
+        }
+        let block = scheme.granule();
+        checkpoint.note_misfits(&layers, &scheme.origin.label(), block)?;
+        layers.retain(|layer| layer.shape[1].is_multiple_of(block));
+        if layers.iter().any(|layer| !layer.is_float()) {
+            console::note("note: weights that are quantized already count as they decode");
+        }
+        let bar = console::progress("quantizing", layers.len() as u64);
+        let mut tensors = Vec::new();
+        for layer in layers {
+            let sums = Sums::of(layer, scheme)
+                .with_context(|| format!("cannot quantize the tensor {:?}", layer.name()))?;
+            tensors.push(Tensor { name: layer.name().into(), error: sums.error(), sums });
+            bar.inc(1);
+        }
+        let total = tensors.iter().map(|tensor| tensor.sums).fold(Sums::default(), Sums::plus);
+        Ok(Self { total: total.error(), tensors })
+    }
+
+    /// A row for each kind of tensor, and one for all.
+    pub fn print(&self) -> Result<()> {
+        let names = Vec::from_iter(self.tensors.iter().map(|tensor| &*tensor.name));
+        let mut rows = Vec::from_iter(names::kinds(&names).into_iter().map(|(kind, places)| {
+            let sums = places.into_iter().map(|at| self.tensors[at].sums);
+            sums.fold(Sums::default(), Sums::plus).error().row(kind)
+        }));
+        rows.push(self.total.row("all".into()));
+        console::print_table(&["tensors", "weights", "RMSE", "% of RMS", "greatest error"], &rows)
+    }
+}
+
+impl Sums {
+    fn of(layer: &Layer, scheme: &Scheme) -> Result<Self> {
+        let mut sums = Self::default();
+        for index in 0..layer.held {
+            let values = layer.values(index)?;
+            for (&value, rounded) in
+                values.iter().zip(scheme.quantize(&values, layer.shape)?.values()?)
+            {
+                let (value, error) = (f64::from(value), f64::from(rounded) - f64::from(value));
+                sums = sums.plus(Self {
+                    weights: 1,
+                    squares: value * value,
+                    squared_errors: error * error,
+                    max_error: error.abs(),
+                });
+            }
+        }
+        Ok(sums)
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            weights: self.weights + other.weights,
+            squares: self.squares + other.squares,
+            squared_errors: self.squared_errors + other.squared_errors,
+            max_error: self.max_error.max(other.max_error),
+        }
+    }
+
+    fn error(self) -> Error {
+        Error {
+            weights: self.weights,
+            rmse: (self.squared_errors / self.weights as f64).sqrt(),
+            relative_rmse: (self.squared_errors / self.squares.max(f64::MIN_POSITIVE)).sqrt(),
+            max_error: self.max_error,
+        }
+    }
+}
+
+impl Error {
+    fn row(&self, name: String) -> Vec<String> {
+        vec![
+            name,
+            self.weights.to_string(),
+            format!("{:.3e}", self.rmse),
+            format!("{:.2}", 100.0 * self.relative_rmse),
+            format!("{:.3e}", self.max_error),
+        ]
+    }
+}

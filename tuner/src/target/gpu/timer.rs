@@ -1,0 +1,198 @@
+//! Times variants with the device's own clock, in a worker.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, ensure};
+use nibblesmith::gpu::{Element, Fused, Matmul, Plan};
+use nibblesmith::internal::gpu::{forced, matmul_of, pack_records};
+use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::signature::Signature;
+use nibblesmith_dsl::lock::Lock;
+
+use super::array::{Array, Form};
+use super::checks::at;
+use super::device::{Device, Repeats};
+use super::product::Product;
+use crate::base::statistics::median;
+use crate::problem::shape::Shape;
+use crate::target::worker::values::{self, Records};
+use crate::target::worker::{Footprint, Sample, TimeSetup, copies_to_fill};
+
+/// The least that a sample lasts, and about what one recorded batch of calls does.
+const SHORTEST_US: f64 = 1e3;
+/// Work this long hides the host's delay, and is too slow for a cache to matter.
+const LONG_US: f64 = 1e4;
+/// Beyond this, recording takes longer than it saves.
+const MAX_CALLS: f64 = 256.0;
+
+pub struct Timer<D: Device> {
+    signature: Signature,
+    matrix: Matrix,
+    records: Records,
+    matmul: Matmul,
+    // Before the weights, so that recordings are dropped before what they refer to.
+    problem: Option<Problem<D>>,
+    copies: Vec<D::Weights>,
+}
+
+/// One M and one element type.
+struct Problem<D: Device> {
+    batches: HashMap<Variant, Batch<D>>,
+    product: Product,
+    x: Array<D::Buffer>,
+    y: Array<D::Buffer>,
+}
+
+/// Consecutive calls of one variant, each on the next copy of the weights.
+struct Batch<D: Device> {
+    plan: Plan,
+    calls: usize,
+    recording: Option<D::Recording>,
+    /// How long it took the last time.
+    microseconds: f64,
+}
+
+impl<D: Device> Timer<D> {
+    pub fn new(device: &mut D, setup: &TimeSetup) -> Result<Self> {
+        let signature: Signature = setup.signature.parse().map_err(Error::msg)?;
+        let (matrix, records) = values::weights_to_time(&signature, setup)?;
+        let kernel = super::kernel(&signature, Lock::default());
+        let matmul = matmul_of(kernel, device.target(), &matrix)?;
+        let shards = pack_records(&matmul, &records)?;
+        let count = copies_to_fill(setup.weight_mib, matmul.size_in_bytes() as u64);
+        let copies =
+            (0..count).map(|_| device.upload_weights(&matmul, &shards)).collect::<Result<_>>()?;
+        Ok(Self { signature, matrix, records, matmul, problem: None, copies })
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        Footprint {
+            packed_bytes: self.matmul.size_in_bytes(),
+            copies: self.copies.len(),
+            repeat: self.matrix.repeat,
+        }
+    }
+
+    pub fn sample(
+        &mut self,
+        device: &mut D,
+        variant: Variant,
+        m: usize,
+        length: Duration,
+    ) -> Result<Sample> {
+        let (start, [n, k]) = (Instant::now(), self.matmul.shape());
+        let shape = Shape { m, n, k };
+        self.problem
+            .take_if(|problem| (problem.x.form.rows, problem.x.form.element) != (m, variant.input));
+        let mut problem = match self.problem.take() {
+            Some(problem) => problem,
+            None => self.pose(device, shape, variant.input)?,
+        };
+        let mut batch = match problem.batches.remove(&variant) {
+            Some(batch) => batch,
+            None => self.batch(device, &mut problem, variant).map_err(at(shape))?,
+        };
+        let preparing = start.elapsed();
+
+        let wanted = (length.as_secs_f64() * 1e6).max(SHORTEST_US);
+        let timed = (wanted / batch.microseconds).ceil().min(MAX_CALLS) as usize;
+        self.time(device, &mut problem, &mut batch, timed)?;
+        let microseconds = batch.microseconds / batch.calls as f64;
+        problem.batches.insert(variant, batch);
+        self.problem = Some(problem);
+        Ok(Sample { microseconds, preparing })
+    }
+
+    fn pose(&self, device: &mut D, shape: Shape, element: Element) -> Result<Problem<D>> {
+        let product =
+            Product::sampled_of(&self.signature, &self.matrix, &self.records, shape.m, element);
+        let x = device.array(Form::dense(element, shape.m, shape.k), &product.x)?;
+        let y = device.poisoned(Form::dense(element, shape.m, shape.n))?;
+        Ok(Problem { batches: HashMap::new(), product, x, y })
+    }
+
+    /// Checks the variant on the very problem that it is timed on, and warms it up.
+    fn batch(
+        &self,
+        device: &mut D,
+        problem: &mut Problem<D>,
+        variant: Variant,
+    ) -> Result<Batch<D>> {
+        let (x, mut y) = (&problem.x, device.poisoned(problem.y.form)?);
+        let plan = forced(&self.matmul, variant).plan(
+            &x.form.tensor(()),
+            &Fused::none(),
+            &y.form.tensor(()),
+        )?;
+        // SAFETY: the plan was just made for this matrix.
+        unsafe { device.run(&plan, &self.copies[0], x, &mut y) }?;
+        problem.product.compare(y.form, &device.download(&y.buffer)?)?;
+
+        let mut one = Batch { plan, calls: 1, recording: None, microseconds: LONG_US };
+        self.time(device, problem, &mut one, 1)?;
+        let calls = calls_in_a_batch(one.microseconds, self.copies.len());
+        if calls == 1 {
+            return Ok(one);
+        }
+        let mut batch = Batch { calls, recording: None, microseconds: LONG_US, plan: one.plan };
+        self.time(device, problem, &mut batch, 1)?;
+        Ok(batch)
+    }
+
+    fn time(
+        &self,
+        device: &mut D,
+        problem: &mut Problem<D>,
+        batch: &mut Batch<D>,
+        timed: usize,
+    ) -> Result<()> {
+        let repeats = Repeats { untimed: usize::from(batch.microseconds < LONG_US), timed };
+        let total = device.time(&mut batch.recording, repeats, |device| {
+            // SAFETY: the plan was made for this matrix, of which these are copies.
+            let call = |w| unsafe { device.run(&batch.plan, w, &problem.x, &mut problem.y) };
+            self.copies.iter().cycle().take(batch.calls).try_for_each(call)
+        })?;
+        ensure!(
+            total > 0.0,
+            "the device's clock did not advance over {} calls",
+            timed * batch.calls
+        );
+        batch.microseconds = total / timed as f64;
+        Ok(())
+    }
+}
+
+/// Whole turns through the copies, so that a repeated batch meets each after all the others.
+fn calls_in_a_batch(call_us: f64, copies: usize) -> usize {
+    let filling = |microseconds: f64| (microseconds / call_us).ceil();
+    let turns = (filling(SHORTEST_US).min(MAX_CALLS) as usize).next_multiple_of(copies);
+    turns.min(filling(LONG_US) as usize)
+}
+
+/// GB/s read and written by copying `bytes` from one buffer of the device to another.
+pub fn copy_bandwidth(device: &mut impl Device, bytes: usize) -> Result<f64> {
+    const REPEATS: Repeats = Repeats { untimed: 1, timed: 8 };
+    let mut noise = vec![0; 1 << 16];
+    fastrand::Rng::with_seed(0).fill(&mut noise);
+    let contents = noise.repeat(bytes.div_ceil(noise.len()));
+    let mut upload = || device.upload(&contents).context("cannot measure the copy bandwidth");
+    let (from, mut to) = (upload()?, upload()?);
+    let times: Vec<f64> =
+        (0..7).map(|_| device.time_copy(&from, &mut to, REPEATS)).collect::<Result<_>>()?;
+    Ok((2 * contents.len() * REPEATS.timed) as f64 / median(&times) / 1e3)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_takes_whole_turns_unless_its_calls_are_slow() {
+        assert_eq!(calls_in_a_batch(10.0, 7), 105);
+        assert_eq!(calls_in_a_batch(300.0, 24), 24);
+        assert_eq!(calls_in_a_batch(2.0, 2048), 2048);
+        assert_eq!(calls_in_a_batch(50_000.0, 2048), 1);
+    }
+}

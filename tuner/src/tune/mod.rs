@@ -1,0 +1,11 @@
+//! One run of `tune` or `bench`: which case is timed when, and with which candidates.
+
+pub mod budget;
+pub mod ceilings;
+pub mod incumbent;
+pub mod model;
+pub mod pool;
+pub mod recall;
+pub mod schedule;
+pub mod session;
+pub mod supply;
