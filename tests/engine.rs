@@ -145,7 +145,7 @@ fn chosen_experts_equal_plain_calls_in_both_projections() {
 
 #[test]
 #[ignore = "slow without optimization"]
-fn rows_that_exceed_the_scratch_take_several_passes() {
+fn when_optimized_rows_that_exceed_the_scratch_take_several_passes() {
     let (rng, shape) = (&mut Rng::with_seed(4), [3, 32768]);
     let matrices = [matrix::<Q8_0, Exact>(shape, rng), matrix::<Q4K, Linear>(shape, rng)];
     check_each(matrices.each_ref(), 150, 2, rng);

@@ -1,14 +1,12 @@
 //! Mutated declarations and lock files are refused or understood, and never cause a panic.
 //! `NIBBLESMITH_TEST_SEEDS=0..1000000` tries more. `gguf.rs` does the same to model files.
 
-#[path = "common/seeds.rs"]
-mod seeds;
-
 use std::panic::{UnwindSafe, catch_unwind};
 
 use fastrand::Rng;
 use nibblesmith::internal::tensor::{self, Declaration, Held, Member, Type, Value};
 use nibblesmith::internal::{Quantizer, choose};
+use nibblesmith_check::seeds;
 use nibblesmith_dsl::cpu::panel::PanelLayout;
 use nibblesmith_dsl::cpu::space::{Space, Tiling};
 use nibblesmith_dsl::cpu::variant::Isa;
@@ -20,7 +18,6 @@ use nibblesmith_dsl::gpu;
 use nibblesmith_dsl::ir::numerics::{FloatFormat, Numerics};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use nibblesmith_dsl::lock::Lock;
-use seeds::seeds;
 use syn::DeriveInput;
 
 const NUMBERS: &str = "0 1 2 3 4 5 7 8 12 16 17 31 32 33 63 64 127 128 255 256 4096 65536 0.0 0.5 1e38 \

@@ -385,7 +385,7 @@ fn packed_weights_are_at_most_a_twentieth_larger_than_the_file() {
 
 #[test]
 #[ignore = "takes 1.2 GB, and minutes without --release"]
-fn indices_past_two_to_the_31_reach_the_last_row() {
+fn when_optimized_indices_past_two_to_the_31_reach_the_last_row() {
     let [n, k] = [65537, 32768];
     let mut bytes = vec![0; n * k / 32 * 18];
     bytes[(n - 1) * k / 32 * 18..]

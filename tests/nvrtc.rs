@@ -2,8 +2,6 @@
 
 #[path = "common/formats.rs"]
 mod formats;
-#[path = "common/skip.rs"]
-mod skip;
 
 use std::collections::BTreeSet;
 
@@ -44,7 +42,7 @@ fn defaults_for_sm_90_do_not_spill() {
 
 #[test]
 fn affine_kernels_do_not_spill() {
-    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
     fn plans<Q: Storage>(
         real: Element,
         arithmetic: Precision,
@@ -84,7 +82,7 @@ fn affine_kernels_do_not_spill() {
 /// What a matrix can add to its numerics, each on one kernel; with `NIBBLESMITH_TEST_ALL=1`, on all.
 #[test]
 fn run_time_groups_levels_and_columns_do_not_spill() {
-    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
     let matrix = Matrix {
         columns: Some((0..K as u32).rev().collect()),
         repeat: 4,
@@ -113,7 +111,7 @@ fn convolutions_of_codes_do_not_spill() {
     #[kernel(op = conv, weights = Int8, activations = quantized, backends = cuda)]
     struct Convolve;
 
-    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
     let affine = Affine::<u8>::per_tensor(0.5, 3);
     let codes = |len| Tensor::new((), Element::U8, len).quantized(&affine).unwrap();
     // Depthwise, each size of tile on tensor cores, and one pixel.
@@ -134,7 +132,7 @@ fn convolutions_of_codes_do_not_spill() {
 /// one's own wait is over.
 #[test]
 fn in_ptx_every_kernel_waits_before_it_admits_the_next() {
-    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
     let numerics = "block=32 bits=4 map=linear:-8 scale=f16/32";
     let matmul = matmul(&format!("{numerics} activations=i8/32"), &Target::cuda());
     for m in [1, 8] {
@@ -152,7 +150,7 @@ fn in_ptx_every_kernel_waits_before_it_admits_the_next() {
 /// Every format and mode meets the largest tile on one architecture, and a smaller one on the
 /// other. `NIBBLESMITH_TEST_ALL=1` crosses them all, and with every element type.
 fn check_defaults(architecture: u32, target: Target) {
-    let Ok(_) = nvrtc_version().map_err(skip::skip) else { return };
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
     let all = std::env::var_os("NIBBLESMITH_TEST_ALL").is_some();
     let distinct: BTreeSet<_> =
         formats::FORMATS.iter().map(|format| (format.numerics, format.block)).collect();

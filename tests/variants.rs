@@ -1,27 +1,27 @@
 //! Every tile that a derived kernel compiles equals the reference, under every way in which
 //! the driver cuts a product up.
 
-mod common;
-
-use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
 use nibblesmith::internal::{KernelSpec, active_isa, missing_features};
 use nibblesmith::{Kernel, formats};
+use nibblesmith_check::cpu::Problem;
+use nibblesmith_check::inputs::Fill;
+use nibblesmith_check::report_skip;
 use nibblesmith_dsl::cpu::variant::{Isa, Variant};
 
-macro_rules! menus {
+macro_rules! default_tiles {
     ($($test:ident: $scheme:ident, $mode:ident;)*) => {$(
         #[test]
         fn $test() {
             #[derive(Kernel)]
             #[kernel(weights = formats::$scheme, activations = $mode)]
             struct Tested;
-            check_menus(Tested::spec());
+            check_default_tiles(Tested::spec());
         }
     )*};
 }
 
-menus! {
+default_tiles! {
     q4_0_i8: Q4_0, i8;
     q8_0_i8: Q8_0, i8;
     q4_k_i8: Q4K, i8;
@@ -34,7 +34,7 @@ menus! {
     iq4_nl_f32: Iq4Nl, f32;
 }
 
-fn check_menus(spec: &KernelSpec) {
+fn check_default_tiles(spec: &KernelSpec) {
     let (mut rng, block) = (Rng::with_seed(1), spec.signature().numerics().block);
     for isa in Isa::native() {
         if !missing_features(isa).is_empty() {
@@ -48,7 +48,7 @@ fn check_menus(spec: &KernelSpec) {
                 let problem = Problem::new(spec.signature(), [m, n, 3 * block], fill, &mut rng);
                 // SAFETY: the kernel's own routines, for a set that was detected.
                 unsafe {
-                    problem.check(
+                    problem.assert(
                         Variant { tile, depth: 2 * block },
                         &spec.routines(tile).unwrap(),
                         2,
@@ -69,7 +69,9 @@ fn check_default(shape: [usize; 3], thread_counts: &[usize]) {
     let variant = Linear::spec().space(active_isa().unwrap()).default_for(shape[0]);
     for &threads in thread_counts {
         // SAFETY: the kernel's own routines, for the active set.
-        unsafe { problem.check(variant, &Linear::spec().routines(variant.tile).unwrap(), threads) };
+        unsafe {
+            problem.assert(variant, &Linear::spec().routines(variant.tile).unwrap(), threads)
+        };
     }
 }
 
@@ -86,7 +88,7 @@ fn tall_and_narrow_products_stay_within_their_scratch() {
 }
 
 #[test]
-fn wide_windows_and_several_slabs() {
+fn wide_n_blocks_and_several_k_blocks() {
     check_default([41, 150, 4096 + 32], &[1, 2]);
 }
 
@@ -103,7 +105,7 @@ fn a_depth_that_is_no_multiple_of_the_block_cuts_none() {
     for tile in spec.space(active_isa().unwrap()).menu() {
         for depth in [1, 24, 48, 95] {
             // SAFETY: the kernel's own routines, for the active set.
-            unsafe { problem.check(Variant { tile, depth }, &spec.routines(tile).unwrap(), 1) };
+            unsafe { problem.assert(Variant { tile, depth }, &spec.routines(tile).unwrap(), 1) };
         }
     }
 }

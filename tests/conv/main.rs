@@ -5,8 +5,6 @@ mod errors;
 mod guard;
 mod limits;
 mod random;
-#[path = "../common/seeds.rs"]
-mod seeds;
 
 use std::collections::BTreeSet;
 
@@ -36,7 +34,7 @@ struct FourBit;
 
 /// Calls `check` for each family and seed, between guard pages.
 fn for_each(seeds: u64, block: usize, mut check: impl FnMut(Drawn, &mut Rng)) {
-    for seed in seeds::seeds(0..seeds) {
+    for seed in nibblesmith_check::seeds(0..seeds) {
         let mut rng = Rng::with_seed(seed);
         for family in Family::ALL {
             let drawn = draw(family, block, &mut rng);

@@ -26,12 +26,13 @@ impl Target {
         let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cross");
         let (folder, root) = (shared.join(name), Path::new(ROOT));
         let (program, dsl) = (root.join("tests/cross/program.rs"), root.join("dsl"));
+        let check = root.join("check");
         // Users' code is optimized. The sample is too large for that, unless it is asked for.
         let level = if env::var_os("NIBBLESMITH_TEST_OPTIMIZE").is_some() { 3 } else { 0 };
         let manifest = format!(
             "[package]\nname = '{name}'\nedition = '2024'\n\
              [[bin]]\nname = '{name}'\npath = {program:?}\n\
-             [dependencies]\nfastrand = {{ version = '2', default-features = false }}\n\
+             [dependencies]\nfastrand = '2'\nnibblesmith-check.path = {check:?}\n\
              nibblesmith.path = {root:?}\nnibblesmith-dsl.path = {dsl:?}\nsample.path = 'sample'\n\
              [profile.dev]\ndebug = false\nincremental = false\n\
              [profile.dev.package.{name}]\nopt-level = 2\n\

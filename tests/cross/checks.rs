@@ -10,8 +10,9 @@ use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
 use nibblesmith_dsl::ir::reference;
 use nibblesmith_dsl::stable_hash;
 
-use crate::common::inputs::{Inputs, random_matrix};
-use crate::common::{Fill, Problem};
+use nibblesmith_check::cpu::Problem;
+use nibblesmith_check::inputs::{Fill, Inputs};
+use nibblesmith_check::weights::random_matrix;
 
 #[derive(Kernel)]
 #[kernel(weights = Q4K, activations = i8)]
@@ -40,7 +41,7 @@ struct Gate<'a> {
 pub fn derived() -> String {
     let rng = &mut Rng::with_seed(0);
     for spec in [Bytes::spec(), Pairs::spec(), Floats::spec(), &Convolution::specs()[0]] {
-        check_menus(spec, rng);
+        check_default_tiles(spec, rng);
     }
     let results = [
         product::<Q4K, Bytes>(rng),
@@ -68,18 +69,19 @@ pub unsafe fn compare(signature: &str, tiles: &[(Tile, Routines)], rng: &mut Rng
     let blocks = if numerics.repeats { 5 } else { 3 };
     for fill in Fill::ALL {
         let matrix = random_matrix(numerics, [rng.usize(12..40), blocks], rng);
-        let problem = Problem::of(Inputs::of(&signature, rng.usize(4..8), matrix, fill, rng));
+        let problem =
+            Problem::matmul(&Inputs::of(&signature, rng.usize(4..8), matrix, fill, rng)).unwrap();
         for (tile, routines) in tiles.clone() {
             let variant = Variant { tile: *tile, depth: rng.usize(1..=blocks) * numerics.block };
             let threads = if cfg!(target_family = "wasm") { 1 } else { rng.usize(1..3) };
             // SAFETY: the caller's promise, and the set was detected.
-            unsafe { problem.check(variant, routines, threads) };
+            unsafe { problem.assert(variant, routines, threads) };
         }
     }
     tiles.count()
 }
 
-fn check_menus(spec: &KernelSpec, rng: &mut Rng) {
+fn check_default_tiles(spec: &KernelSpec, rng: &mut Rng) {
     let sets = Isa::native().filter(|isa| missing_features(*isa).is_empty());
     let tiles = sets.flat_map(|isa| spec.space(isa).menu());
     let tiles: Vec<_> = tiles.map(|tile| (tile, spec.routines(tile).unwrap())).collect();

@@ -4,18 +4,9 @@
 
 mod build;
 mod checks;
-#[allow(dead_code, reason = "other tests use the rest")]
-#[path = "../common/mod.rs"]
-mod common;
 #[path = "../common/formats.rs"]
 mod formats;
 mod sample;
-#[path = "../common/seeds.rs"]
-mod seeds;
-#[path = "../common/signatures.rs"]
-mod signatures;
-#[path = "../common/skip.rs"]
-mod skip;
 
 use std::process::Command;
 use std::sync::{LazyLock, OnceLock};
@@ -94,7 +85,9 @@ fn has(programs: &[&str], target: Option<&Target>) -> bool {
     let program =
         programs.iter().find(|name| Command::new(name).arg("--version").output().is_err());
     let missing = program.copied().or(target.filter(|it| !it.is_installed()).map(|it| it.triple));
-    missing.inspect(|name| skip::skip(format_args!("{name} is not installed"))).is_none()
+    missing
+        .inspect(|name| nibblesmith_check::skip(format_args!("{name} is not installed")))
+        .is_none()
 }
 
 fn node(flags: &[&str]) -> Command {

@@ -1,9 +1,6 @@
 //! The program that is built for other machines. The crate `sample` is generated.
 
 mod checks;
-#[allow(dead_code, reason = "other tests use the rest")]
-#[path = "../common/mod.rs"]
-mod common;
 
 fn main() {
     #[cfg(target_family = "wasm")]

@@ -9,7 +9,8 @@ use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use nibblesmith_templates::Code;
 
-use crate::{formats, signatures};
+use crate::formats;
+use nibblesmith_check::signatures;
 
 pub struct Sample(Vec<(Signature, Vec<Tile>)>);
 
@@ -18,7 +19,7 @@ impl Sample {
 
     /// Each signature gets two tiles of each of `sets`. `NIBBLESMITH_TEST_SEEDS` changes the choice.
     pub fn of(sets: &[Isa]) -> Self {
-        let seeds = crate::seeds::seeds(0..10);
+        let seeds = nibblesmith_check::seeds(0..10);
         let rng = &mut Rng::with_seed(seeds.start);
         let mut all =
             [signatures::edges(), signatures::edges_of_pairs(), signatures::small_floats()]

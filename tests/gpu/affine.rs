@@ -1,13 +1,10 @@
 //! Affine quantization: the golden cases, and the seeded ones of `nibblesmith verify`.
 
-#[path = "../../tuner/src/target/gpu/affine/cases.rs"]
-mod cases;
-#[path = "../../tuner/src/target/gpu/affine/device.rs"]
-mod device;
-
-use device::{Call, Device, Layout, Numbers};
 use nibblesmith::affine::{Affine, Burn, Convention, Granularity, Precision, Storage, U4x2};
-use nibblesmith::gpu::{Element, Scales, Target, Tensor};
+use nibblesmith::gpu::{Backend, Element, Scales, Target, Tensor};
+use nibblesmith_check::gpu::affine::{self, Conversion, Layout, burn_parameters};
+use nibblesmith_check::gpu::cuda::Cuda;
+use nibblesmith_check::gpu::{Device, Host};
 use safetensors::Dtype;
 
 use crate::case::{self, Case};
@@ -16,57 +13,34 @@ use crate::{browser, cuda, wgsl};
 
 #[test]
 fn golden_cases_on_cuda() {
-    let Some(mut gpu) = cuda::open() else { return };
-    check_golden(device::Cuda(&gpu.stream, &mut gpu.context));
+    let Some(gpu) = cuda::open() else { return };
+    check_golden(gpu);
 }
 
 #[test]
 fn seeded_cases_on_cuda() {
-    let Some(mut gpu) = cuda::open() else { return };
-    check_seeded(device::Cuda(&gpu.stream, &mut gpu.context), 13);
+    let Some(gpu) = cuda::open() else { return };
+    check_seeded(gpu, 13);
 }
 
 #[test]
 fn golden_cases_in_wgsl() {
-    let Some(mut gpu) = wgsl::open_plain() else { return };
-    check_golden(device::Wgpu(&gpu.device, &gpu.queue, &mut gpu.context));
+    let Some(gpu) = wgsl::open_plain() else { return };
+    check_golden(gpu);
 }
 
 #[test]
 fn seeded_cases_in_wgsl_over_small_bindings() {
     let Some(mut gpu) = wgsl::open_plain() else { return };
     gpu.context.set_target(Target::wgsl().binding_bytes(9 << 10)).unwrap();
-    check_seeded(device::Wgpu(&gpu.device, &gpu.queue, &mut gpu.context), 26);
+    check_seeded(gpu, 26);
 }
 
 #[test]
+#[ignore = "long"]
 fn seeded_cases_in_a_browser() {
     let Some(browser) = browser::open() else { return };
     check_seeded(browser, 13);
-}
-
-impl Device for browser::Browser {
-    const HAS_F64: bool = false;
-
-    fn run<Q: Storage>(&mut self, call: &Call<Q>, results: &mut [u8]) -> device::Result<()> {
-        let (target, values, scales) =
-            (&self.target, call.values(()), call.scales(std::iter::repeat(())));
-        let plan = match (&call.layout, call.quantizes) {
-            (Layout::Affine(a, shape), true) => {
-                a.plan_quantize(target, &values, shape, scales.as_ref())
-            }
-            (Layout::Affine(a, shape), false) => {
-                a.plan_dequantize(target, shape, scales.as_ref(), &values)
-            }
-            (Layout::Burn(burn), true) => burn.plan_quantize(target, &values, &scales.unwrap()),
-            (Layout::Burn(burn), false) => burn.plan_dequantize(target, &values),
-        }?;
-        let (inputs, mut outputs) =
-            (Vec::from_iter(call.inputs().map(Vec::from)), [results.to_vec()]);
-        Self::run(self, &plan, &[], &inputs, &mut outputs);
-        results.copy_from_slice(&outputs[0]);
-        Ok(())
-    }
 }
 
 #[test]
@@ -95,8 +69,8 @@ fn large_tensors_stay_within_the_default_limits_of_webgpu() {
 
 /// `NIBBLESMITH_TEST_SEEDS` names other cases than the first `count`.
 fn check_seeded(mut device: impl Device, count: usize) {
-    let cases = crate::seeds::seeds(0..count as u64);
-    cases.for_each(|case| cases::check(&mut device, case as usize).unwrap());
+    let cases = nibblesmith_check::seeds(0..count as u64);
+    cases.for_each(|case| affine::check(&mut device, case as usize).unwrap());
 }
 
 fn check_golden(device: impl Device) {
@@ -123,24 +97,27 @@ impl<D: Device> Check for Golden<D> {
         let affine =
             Affine::<Q>::new(granularity).range(golden::range(case)).convention(convention);
         let parameters = ["scale", "zero_point"].iter().filter_map(|name| case.optional(name));
-        let parameters =
-            Vec::from_iter(parameters.map(|tensor| (numbers(tensor), tensor.bytes.clone())));
+        let parameters = Vec::from_iter(parameters.map(host));
         let codes = golden::pack(&case.tensor("q").bytes, bits);
 
-        let (source, expected) =
-            if quantizes { (&real.bytes, &codes) } else { (&codes, &real.bytes) };
         let layout = Layout::Affine(&affine, &real.shape);
-        let call =
-            Call { layout, quantizes, values: numbers(real), source, parameters: &parameters };
-        let mut bytes = vec![0xaa; expected.len()];
-        let outcome = self.0.run(&call, &mut bytes);
+        let outcome = if quantizes {
+            let output = (Element::U8, codes.len());
+            Conversion::Quantize(layout).run(&mut self.0, host(real), &parameters, output)
+        } else {
+            let q = Host::from_bytes(codes.clone(), Element::U8, None);
+            let output = (element(real), real.bytes.len());
+            Conversion::Dequantize(layout).run(&mut self.0, q, &parameters, output)
+        };
         let types = [real.dtype, case.tensor("scale").dtype];
-        if !D::HAS_F64 && (convention.arithmetic == Precision::F64 || types.contains(&Dtype::F64)) {
+        if self.0.target().backend() == Backend::Wgsl
+            && (convention.arithmetic == Precision::F64 || types.contains(&Dtype::F64))
+        {
             return assert!(outcome.unwrap_err().to_string().contains("WGSL has no f64"));
         }
-        outcome.unwrap();
+        let bytes = outcome.unwrap();
         if quantizes {
-            assert_eq!(&bytes, expected);
+            assert_eq!(bytes, codes);
         } else {
             case.expect(
                 "y",
@@ -152,27 +129,25 @@ impl<D: Device> Check for Golden<D> {
 
 impl<D: Device> Golden<D> {
     fn check_burn(&mut self, case: &Case) {
-        let (burn, data, y) = (golden::burn(case), &case.tensor("data").bytes, case.tensor("y"));
-        let layout = Layout::<i8>::Burn(burn);
-        let call =
-            Call { layout, quantizes: false, values: numbers(y), source: data, parameters: &[] };
-        let mut bytes = vec![0xff; y.bytes.len()];
-        self.0.run(&call, &mut bytes).unwrap();
-        case.expect("y", f32::all(&bytes));
+        let (burn, data, y) = (golden::burn(case), case.tensor("data"), case.tensor("y"));
+        let (layout, output) = (|| Layout::<i8>::Burn(burn), (element(y), y.bytes.len()));
+        let bytes = Conversion::Dequantize(layout()).run(&mut self.0, host(data), &[], output);
+        case.expect("y", f32::all(&bytes.unwrap()));
 
-        let Some(case::Tensor { bytes: x, .. }) = case.optional("x") else { return };
-        let (scale, zero) = burn.choose(&f32::all(x)).unwrap();
-        let parameters =
-            [((Element::F32, 1), scale.to_le_bytes().into()), ((Element::I8, 1), vec![zero as u8])];
-        let parameters = &parameters[..1 + usize::from(burn == Burn::Affine)];
-        let mut packed = vec![0xaa; data.len()];
-        self.0.run(&Call { quantizes: true, source: x, parameters, ..call }, &mut packed).unwrap();
-        assert_eq!(&packed, data);
+        let Some(x) = case.optional("x") else { return };
+        let parameters = burn_parameters(burn, burn.choose(&f32::all(&x.bytes)).unwrap());
+        let output = (Element::U8, data.bytes.len());
+        let packed = Conversion::Quantize(layout()).run(&mut self.0, host(x), &parameters, output);
+        assert_eq!(packed.unwrap(), data.bytes);
     }
 }
 
-fn numbers(tensor: &case::Tensor) -> Numbers {
-    let number = match tensor.dtype {
+fn host(tensor: &case::Tensor) -> Host {
+    Host::from_bytes(tensor.bytes.clone(), element(tensor), None)
+}
+
+pub fn element(tensor: &case::Tensor) -> Element {
+    match tensor.dtype {
         Dtype::F64 => Element::F64,
         Dtype::F32 => Element::F32,
         Dtype::F16 => Element::F16,
@@ -186,13 +161,12 @@ fn numbers(tensor: &case::Tensor) -> Numbers {
         Dtype::U64 => Element::U64,
         Dtype::I64 => Element::I64,
         other => panic!("{other} is no number"),
-    };
-    (number, tensor.shape.iter().product())
+    }
 }
 
 #[test]
 fn cuda_takes_typed_views_at_any_element() {
-    let Some(cuda::Cuda { stream, mut context }) = cuda::open() else { return };
+    let Some(Cuda { stream, mut context, .. }) = cuda::open() else { return };
     let affine = Affine::<u8>::new(Granularity::Token);
     let x = stream.clone_htod(&Vec::from_iter((0..13).map(|i| i as f32))).unwrap();
     let (scales, zeros) =

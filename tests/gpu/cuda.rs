@@ -4,24 +4,18 @@
 mod emulator;
 
 use std::process::Command;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use fastrand::Rng;
 use nibblesmith::Result;
-use nibblesmith::cuda::cudarc::driver::{CudaSlice, CudaStream, sys};
+use nibblesmith::cuda::cudarc::driver::sys;
 use nibblesmith::cuda::{self, Context, Input, Output};
-use nibblesmith::gpu::{Element, Fused, Target, Tensor};
-use nibblesmith::internal::cuda::upload;
+use nibblesmith::gpu::{Element, Fused, Tensor};
+use nibblesmith_check::gpu::cuda::Cuda;
+use nibblesmith_check::inputs::{Fill, Inputs};
+use nibblesmith_check::skip;
 
-use crate::device::{Device, Fuse, Host, Weights};
-use crate::inputs::{Fill, Inputs};
-use crate::skip::skip;
-use crate::suite::{Case, Floats, Q4_0_NUMERICS, signature};
-
-pub struct Cuda {
-    pub stream: Arc<CudaStream>,
-    pub context: Context,
-}
+use crate::suite::{Floats, Q4_0_NUMERICS, check, prepare, signature};
 
 /// `None` after reporting a skip.
 pub fn open() -> Option<Cuda> {
@@ -42,58 +36,7 @@ pub fn open() -> Option<Cuda> {
     });
     LIBRARIES.clone().map_err(skip).ok()?;
     let stream = cuda::open(0).map_err(skip).ok()?.new_stream().unwrap();
-    Some(Cuda { context: Context::new(stream.clone()).map_err(skip).ok()?, stream })
-}
-
-impl Cuda {
-    fn copy(&self, host: &Host) -> CudaSlice<u8> {
-        self.stream
-            .clone_htod(if host.bytes.is_empty() { &[0; 4][..] } else { &host.bytes[..] })
-            .unwrap()
-    }
-
-    fn copy_back(&self, buffer: &CudaSlice<u8>, host: &mut Host) {
-        let len = host.bytes.len();
-        host.bytes = self.stream.clone_dtoh(buffer).unwrap()[..len].to_vec();
-    }
-}
-
-impl Device for Cuda {
-    const KEEPS_NAN: bool = true;
-
-    fn target(&self) -> Target {
-        self.context.target().clone()
-    }
-
-    fn matmul(
-        &mut self,
-        weights: &Weights,
-        x: &Host,
-        epilogue: &impl Fuse,
-        operands: &[Host],
-        y: &mut Host,
-    ) -> Result<()> {
-        let w = upload(&self.context, weights.matmul.clone(), &weights.shards)?;
-        let (x_buffer, mut y_buffer) = (self.copy(x), self.copy(y));
-        let buffers: Vec<_> = operands.iter().map(|operand| self.copy(operand)).collect();
-        let tensors: Vec<_> = operands
-            .iter()
-            .zip(&buffers)
-            .map(|(host, buffer)| host.tensor(Input::from(buffer)))
-            .collect();
-        let (x, output) = (x.tensor(Input::from(&x_buffer)), y.tensor(Output::from(&mut y_buffer)));
-        self.context.matmul_with(&w, x, epilogue.fuse(&tensors), output)?;
-        self.copy_back(&y_buffer, y);
-        Ok(())
-    }
-
-    fn dequantize(&mut self, weights: &Weights, y: &mut Host) -> Result<()> {
-        let (w, mut buffer) =
-            (upload(&self.context, weights.matmul.clone(), &weights.shards)?, self.copy(y));
-        self.context.dequantize(&w, y.tensor(Output::from(&mut buffer)))?;
-        self.copy_back(&buffer, y);
-        Ok(())
-    }
+    Cuda::new(stream).map_err(skip).ok()
 }
 
 suite!(open);
@@ -113,9 +56,9 @@ fn the_least_and_the_greatest_tile_of_each_kernel() {
             Fill::Random,
             &mut Rng::with_seed(1),
         );
-        let mut case = Case::new(&device, inputs, Element::F16);
-        case.force(format!("cuda-f16_{variant}").parse().unwrap());
-        case.check(&mut device, Element::F32);
+        let mut case = prepare(&device, inputs, Element::F16);
+        case.packed.force(format!("cuda-f16_{variant}").parse().unwrap());
+        check(&mut device, &case, Element::F32);
     }
 }
 
@@ -124,9 +67,9 @@ fn padding_stays_finite_beside_a_level_that_is_not() {
     let Some(mut device) = open() else { return };
     let numerics = signature("block=4 bits=1 map=floats:inf,0.5 scale=f16/4", "f32");
     let inputs = Inputs::new(&numerics, [2, 64, 4], Fill::Random, &mut Rng::with_seed(1));
-    let case = Case::new(&device, inputs, Element::F32);
-    assert!(case.expected.iter().any(|expected| expected.value.is_finite()));
-    case.check(&mut device, Element::F32);
+    let case = prepare(&device, inputs, Element::F32);
+    assert!(case.reference.sums.iter().any(|expected| expected.value.is_finite()));
+    check(&mut device, &case, Element::F32);
 }
 
 #[test]
@@ -136,11 +79,11 @@ fn more_rows_than_one_batch() {
     for variant in ["matvec_m4_p1_w2", "mma_m64_p1_w4_s2_k1"] {
         let numerics = signature(Q4_0_NUMERICS, "f32");
         let inputs = Inputs::new(&numerics, [m, 1, k], Fill::Random, &mut Rng::with_seed(1));
-        let mut case = Case::new(&device, inputs, Element::F32);
-        case.force(format!("cuda-f32_{variant}").parse().unwrap());
+        let mut case = prepare(&device, inputs, Element::F32);
+        case.packed.force(format!("cuda-f32_{variant}").parse().unwrap());
         let [x, y] = [m * k, m].map(|len| Tensor::new((), Element::F32, len));
-        assert_eq!(case.weights.matmul.plan(&x, &Fused::none(), &y).unwrap().dispatches.len(), 4);
-        case.check(&mut device, Element::F32);
+        assert_eq!(case.packed.matmul.plan(&x, &Fused::none(), &y).unwrap().dispatches.len(), 4);
+        check(&mut device, &case, Element::F32);
     }
 }
 
@@ -151,7 +94,7 @@ fn twos(count: usize) -> Vec<u8> {
 
 #[test]
 fn slices_and_views_convert_into_tensors() {
-    let Some(Cuda { stream, mut context }) = open() else { return };
+    let Some(Cuda { stream, mut context, .. }) = open() else { return };
     let w = context.pack::<Floats>(&twos(3), [3, 32]).unwrap();
     let x = stream.clone_htod(&Vec::from_iter((0..65).map(|i| i as f32))).unwrap();
     let mut y = stream.alloc_zeros::<f32>(8).unwrap();
@@ -171,7 +114,7 @@ fn a_list_packs_as_the_chosen_scheme() {
     #[kernel(weights = [Q4_0, Iq4Nl], backends = cuda)]
     struct Listed;
 
-    let Some(Cuda { stream, mut context }) = open() else { return };
+    let Some(Cuda { stream, mut context, .. }) = open() else { return };
     assert!(context.pack::<Listed>(&twos(1), [1, 32]).unwrap_err().to_string().contains("pack_as"));
     let (x, mut y) =
         (stream.clone_htod(&[1f32; 32]).unwrap(), stream.alloc_zeros::<f32>(1).unwrap());
@@ -190,7 +133,7 @@ fn a_convolution_packs_and_runs_on_slices() {
     #[kernel(op = conv, weights = nibblesmith::formats::Q4_0, backends = cuda)]
     struct Blur;
 
-    let Some(Cuda { stream, mut context }) = open() else { return };
+    let Some(Cuda { stream, mut context, .. }) = open() else { return };
     let conv = Conv::new([1, 16, 2]).padding([1]);
     let (x, mut y) =
         (stream.clone_htod(&[1f32; 32]).unwrap(), stream.alloc_zeros::<f32>(3).unwrap());
@@ -205,7 +148,7 @@ fn a_convolution_packs_and_runs_on_slices() {
 
 #[test]
 fn short_and_misaligned_buffers_are_refused() {
-    let Some(Cuda { stream, mut context }) = open() else { return };
+    let Some(Cuda { stream, mut context, .. }) = open() else { return };
     let w = context.pack::<Floats>(&twos(3), [3, 32]).unwrap();
     let (x, mut y) =
         (stream.alloc_zeros::<u8>(130).unwrap(), stream.alloc_zeros::<f32>(3).unwrap());
@@ -222,7 +165,7 @@ fn short_and_misaligned_buffers_are_refused() {
 
 #[test]
 fn ptx_takes_the_place_of_the_source() {
-    let Some(Cuda { stream, mut context }) = open() else { return };
+    let Some(Cuda { stream, mut context, .. }) = open() else { return };
     let w = context.pack::<Floats>(&twos(1), [1, 32]).unwrap();
     let plan = |output| {
         let (x, y) = (Tensor::new((), Element::F32, 32), Tensor::new((), output, 1));
@@ -252,7 +195,7 @@ fn a_capture_that_departs_from_the_example_is_refused() {
     };
     use sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL as MODE;
 
-    let Some(Cuda { stream, mut context }) = open() else { return };
+    let Some(Cuda { stream, mut context, .. }) = open() else { return };
     let default = stream.context().default_stream().begin_capture(MODE);
     assert_eq!(default.unwrap_err().0, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 

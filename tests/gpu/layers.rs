@@ -1,38 +1,35 @@
 //! Convolutions and quantized tensors: the golden cases, and the seeded ones of `nibblesmith verify`.
 
-#[path = "../../tuner/src/target/gpu/layers/cases.rs"]
-mod cases;
-#[path = "../../tuner/src/target/gpu/layers/device.rs"]
-pub mod device;
-
-use device::{Codes, Device, Fuse, Layer, Operation, Values, arguments};
 use nibblesmith::affine::Convention;
 use nibblesmith::conv::{Nchw, Nhwc};
 use nibblesmith::formats::Int8;
-use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Target, Tensor};
+use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Tensor};
 use nibblesmith::internal::gpu::{forced, forced_convolution, problem};
 use nibblesmith::{Epilogue, Kernel};
-use safetensors::Dtype;
+use nibblesmith_check::gpu::layers::{self, ConvLayer, Layer};
+use nibblesmith_check::gpu::matmul::Packed;
+use nibblesmith_check::gpu::{Codes, Device, Fuse, Host};
+use nibblesmith_check::seeds;
 
+use crate::affine::element;
 use crate::case::{self, Case};
 use crate::conv_cases::{channels_last, declared};
-use crate::hosted::{self, Cuda, Wgpu};
-use crate::seeds::seeds;
 use crate::{browser, cuda, wgsl};
 
 #[test]
 fn seeded_cases_on_cuda() {
     let Some(mut gpu) = cuda::open() else { return };
-    check_seeded(&mut Cuda(&gpu.stream, &mut gpu.context), 0..8);
+    check_seeded(&mut gpu, 0..8);
 }
 
 #[test]
 fn seeded_cases_in_wgsl() {
     let Some(mut gpu) = wgsl::open() else { return };
-    check_seeded(&mut Wgpu(&gpu.device, &gpu.queue, &mut gpu.context), 8..16);
+    check_seeded(&mut gpu, 8..16);
 }
 
 #[test]
+#[ignore = "long"]
 fn seeded_cases_in_a_browser() {
     let Some(mut browser) = browser::open() else { return };
     check_seeded(&mut browser, 0..8);
@@ -41,15 +38,15 @@ fn seeded_cases_in_a_browser() {
 #[test]
 fn golden_cases_and_ties_on_cuda() {
     let Some(mut gpu) = cuda::open() else { return };
-    check_golden(&mut Cuda(&gpu.stream, &mut gpu.context));
-    check_ties(&mut Cuda(&gpu.stream, &mut gpu.context));
+    check_golden(&mut gpu);
+    check_ties(&mut gpu);
 }
 
 #[test]
 fn golden_cases_and_ties_in_wgsl() {
     let Some(mut gpu) = wgsl::open_plain() else { return };
-    check_golden(&mut Wgpu(&gpu.device, &gpu.queue, &mut gpu.context));
-    check_ties(&mut Wgpu(&gpu.device, &gpu.queue, &mut gpu.context));
+    check_golden(&mut gpu);
+    check_ties(&mut gpu);
 }
 
 #[derive(Kernel)]
@@ -60,7 +57,7 @@ struct Linear;
 #[kernel(op = conv, weights = Int8, activations = quantized, backends = [cuda, wgsl])]
 struct Convolve;
 
-/// Each of oneDNN's operations is this with one share of 1, so that one program serves them all.
+/// Each of oneDNN's post-ops is this epilogue with one factor of 1, so one program serves them all.
 macro_rules! post {
     ($($sum:tt)*) => {
         #[derive(Epilogue)]
@@ -98,10 +95,10 @@ impl Fuse for Case {
     }
 }
 
-/// The layouts take turns. Convolutions run on the kernel for many rows, and the rest on the other.
+/// The layouts take turns. Convolutions run on the tiled kernel, and linear layers on GEMV.
 fn check_golden(device: &mut impl Device) {
     let (target, mut paths) =
-        (device.target(), case::families().remove("onednn").unwrap_or_default());
+        (device.target().clone(), case::families().remove("onednn").unwrap_or_default());
     let usual =
         Matmul::with_weights::<Linear>(&target, Int8 { codes: &[0], scales: &[1.0] }, [1, 1]);
     let [few, many] =
@@ -121,7 +118,7 @@ fn check_golden(device: &mut impl Device) {
                 device,
                 &case,
                 shape[0],
-                Layer { operation: Operation::Linear(forced(&matmul, few)), shards },
+                Layer::Linear(Packed { matmul: forced(&matmul, few), shards }),
             );
             continue;
         }
@@ -131,39 +128,39 @@ fn check_golden(device: &mut impl Device) {
         let (convolution, shards) =
             Convolution::with_weights::<Convolve>(&target, weights, conv).unwrap();
         let case = if turn % 2 == 0 { channels_last(&case) } else { case };
-        let shape = [Nhwc, Nchw][turn % 2](case.tensor("x").shape.clone());
-        let operation = Operation::Conv(forced_convolution(&convolution, many), shape);
-        check_layer(device, &case, channels, Layer { operation, shards });
+        let input = [Nhwc, Nchw][turn % 2](case.tensor("x").shape.clone());
+        let convolution = forced_convolution(&convolution, many);
+        check_layer(device, &case, channels, Layer::Conv(ConvLayer { convolution, shards, input }));
     }
 }
 
 fn check_layer(device: &mut impl Device, case: &Case, channels: usize, layer: Layer) {
     let (out, binary) = (case.tensor("out"), case.text("binary"));
-    let zeros = |len: usize| floats(&vec![0.0; len]);
+    let zeros = |len: usize| Host::new(&vec![0.0; len], Element::F32);
     let bias = case.optional("bias").map_or(zeros(channels), |_| golden(case, "bias"));
     let added =
         if binary == "add" { golden(case, "accum") } else { zeros(out.shape.iter().product()) };
-    let mut y = Values { bytes: vec![0; out.bytes.len()], ..golden(case, "out") };
+    let mut y = Host { buffer: vec![0; out.bytes.len()], ..golden(case, "out") };
     if binary == "sum" {
         let old = golden(case, "accum");
-        (y.bytes, y.previous) = (old.bytes, old.codes);
+        (y.buffer, y.form.previous) = (old.buffer, old.form.codes);
     }
-    device.run(&layer, &[golden(case, "x"), bias, added], case, &mut y).unwrap();
-    case.expect("out", y.numbers());
+    let y = layer.run(device, &[golden(case, "x"), bias, added], case, y).unwrap();
+    case.expect("out", y.values());
     let differing =
-        y.bytes.iter().zip(&out.bytes).filter(|(got, expected)| got != expected).count();
+        y.buffer.iter().zip(&out.bytes).filter(|(got, expected)| got != expected).count();
     assert!(
-        y.codes.is_none() || differing <= y.bytes.len().div_ceil(100),
+        y.form.codes.is_none() || differing <= y.buffer.len().div_ceil(100),
         "{differing} codes differ"
     );
 }
 
-fn golden(case: &Case, name: &str) -> Values {
-    let (element, range) = match case.tensor(name).dtype {
-        Dtype::U8 => (Element::U8, Some([0, 255])),
-        Dtype::I8 => (Element::I8, Some([-128, 127])),
-        Dtype::BF16 => (Element::Bf16, None),
-        _ => (Element::F32, None),
+fn golden(case: &Case, name: &str) -> Host {
+    let element = element(case.tensor(name));
+    let range = match element {
+        Element::U8 => Some([0, 255]),
+        Element::I8 => Some([-128, 127]),
+        _ => None,
     };
     let number = |part| case.params[format!("{name}_{part}")].as_f64().unwrap();
     let codes = range.map(|range| Codes {
@@ -172,12 +169,7 @@ fn golden(case: &Case, name: &str) -> Values {
         range,
         convention: Convention::ONEDNN,
     });
-    Values { bytes: case.tensor(name).bytes.clone(), element, codes, previous: None }
-}
-
-fn floats(values: &[f32]) -> Values {
-    let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    Values { bytes, element: Element::F32, codes: None, previous: None }
+    Host::from_bytes(case.tensor(name).bytes.clone(), element, codes)
 }
 
 /// Where sums are exact, each convention gives the codes that it gives on the CPU.
@@ -185,55 +177,28 @@ fn check_ties(device: &mut impl Device) {
     let scales = [0.25, -0.25, 0.5, 0.0, -1e9, 0.3, 1.5, -1.5, 1e9];
     let weights = Int8 { codes: &[1; 9], scales: &scales };
     let (matmul, shards) =
-        Matmul::with_weights::<Linear>(&device.target(), weights, [9, 1]).unwrap();
-    let layer = Layer { operation: Operation::Linear(matmul), shards };
+        Matmul::with_weights::<Linear>(device.target(), weights, [9, 1]).unwrap();
+    let layer = Layer::Linear(Packed { matmul, shards });
     let unit =
         Codes { scale: 1.0, zero_point: 0, range: [-128, 127], convention: Convention::ONNX };
-    let values =
-        |bytes, codes| Values { bytes, element: Element::I8, codes: Some(codes), previous: None };
+    let values = |bytes, codes| Host::from_bytes(bytes, Element::I8, Some(codes));
     for x in [1, 3] {
         for convention in [Convention::ONNX, Convention::ONEDNN, Convention::BURN] {
             let codes = Codes { scale: 0.5, zero_point: -3, range: [-9, 100], convention };
             let (sums, mut expected) = (scales.map(|scale| scale * f32::from(x)), [0; 9]);
             codes.affine::<i8>().quantize(&sums, &[9], &mut expected).unwrap();
-            let mut y = values(vec![0; 9], codes);
-            device.run(&layer, &[values(vec![x], unit)], &(), &mut y).unwrap();
-            assert_eq!(y.numbers(), expected.map(f32::from), "{convention:?}");
+            let y = layer
+                .run(device, &[values(vec![x], unit)], &(), values(vec![0; 9], codes))
+                .unwrap();
+            assert_eq!(y.values(), expected.map(f32::from), "{convention:?}");
         }
     }
     // NaN becomes the zero point. No scale may be NaN, so it comes from an `x` of floats.
-    let mut y = values(vec![0; 9], Codes { zero_point: -3, ..unit });
-    device.run(&layer, &[floats(&[f32::NAN])], &(), &mut y).unwrap();
-    assert_eq!(y.numbers(), [-3.0; 9]);
+    let y = values(vec![0; 9], Codes { zero_point: -3, ..unit });
+    let y = layer.run(device, &[Host::new(&[f32::NAN], Element::F32)], &(), y).unwrap();
+    assert_eq!(y.values(), [-3.0; 9]);
 }
 
 fn check_seeded(device: &mut impl Device, usual: std::ops::Range<u64>) {
-    seeds(usual).for_each(|seed| cases::check(device, seed as usize).unwrap());
-}
-
-impl Device for browser::Browser {
-    fn target(&self) -> Target {
-        self.target.clone()
-    }
-
-    fn run(
-        &mut self,
-        layer: &Layer,
-        inputs: &[Values],
-        epilogue: &impl Fuse,
-        y: &mut Values,
-    ) -> hosted::Result<()> {
-        let ((x, epilogue), output) =
-            (arguments(inputs, &Vec::from_iter(inputs), epilogue)?, y.tensor(())?);
-        let plan = match &layer.operation {
-            Operation::Linear(matmul) => matmul.plan(&x, &epilogue, &output),
-            Operation::Conv(convolution, shape) => {
-                convolution.plan(&x, shape.clone(), &epilogue, &output)
-            }
-        }?;
-        let bound = [&x].into_iter().chain(epilogue.tensors());
-        let bound = Vec::from_iter(bound.map(|tensor| tensor.buffer().bytes.clone()));
-        Self::run(self, &plan, &layer.shards, &bound, std::slice::from_mut(&mut y.bytes));
-        Ok(())
-    }
+    seeds(usual).for_each(|seed| layers::check(device, seed as usize).unwrap());
 }

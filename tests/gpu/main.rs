@@ -14,20 +14,11 @@ mod conv_cases;
 mod cuda;
 #[path = "../../examples/cuda_graph.rs"]
 mod cuda_graph;
-mod device;
 #[path = "../common/formats.rs"]
 mod formats;
 #[path = "../golden/affine_cases.rs"]
 mod golden_affine;
-#[path = "../../tuner/src/target/gpu/hosted.rs"]
-mod hosted;
-#[path = "../common/inputs.rs"]
-mod inputs;
 mod layers;
 #[path = "../../examples/own_device.rs"]
 mod own_device;
-#[path = "../common/seeds.rs"]
-mod seeds;
-#[path = "../common/skip.rs"]
-mod skip;
 mod wgsl;

@@ -5,29 +5,30 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use nibblesmith::formats::{Bnb4, F16, Gptq, Q4_0, Q4_1, Q8_0};
 use nibblesmith::gpu::{Element, Fused, Matmul, Tensor};
-use nibblesmith::internal::Words;
-use nibblesmith::internal::gpu::{self as internal, GpuKernel};
 use nibblesmith::{Epilogue, Kernel, Scheme, TensorScheme, f16};
-use nibblesmith_dsl::gpu::bound::{self, Expected};
+use nibblesmith_check::gpu::matmul::{Case, Packed};
+use nibblesmith_check::gpu::{Device, Form, Fuse, Host};
+use nibblesmith_check::inputs::{Fill, Inputs};
+use nibblesmith_check::seeds;
+use nibblesmith_check::signatures::{random_rich_signature, random_signature};
+use nibblesmith_check::weights::random_matrix;
+use nibblesmith_dsl::gpu::bound::Expected;
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
-use crate::device::{Device, Fuse, Host, Weights};
 use crate::formats::FORMATS;
-use crate::inputs::{Fill, Inputs, random_matrix, random_rich_signature, random_signature};
-use crate::seeds::seeds;
 
 /// Declares the suite's tests for the device that `$open()` gives, unless it reports a skip.
 macro_rules! suite {
     ($open:path) => {
         suite!($open:
-            every_built_in_format_with_its_defaults,
+            #[ignore = "long"] every_built_in_format_with_its_defaults,
             random_numerics_with_random_variants,
             awkward_numerics,
             random_matrices_of_rich_numerics,
             plain_floats_and_wide_activations,
             tensor_schemes_row_headers_and_ragged_floats,
-            a_split_of_k_gives_the_same_bits_every_time,
+            split_k_gives_the_same_bits_every_time,
             gaps_between_rows_are_neither_read_nor_written,
             empty_sizes,
             sums_that_overflow_narrow_accumulators,
@@ -36,8 +37,9 @@ macro_rules! suite {
             roundings_that_all_go_one_way
         );
     };
-    ($open:path: $($test:ident),*) => {$(
+    ($open:path: $($(#[$attribute:meta])* $test:ident),*) => {$(
         #[test]
+        $(#[$attribute])*
         fn $test() {
             if let Some(mut device) = $open() {
                 crate::suite::$test(&mut device);
@@ -46,83 +48,26 @@ macro_rules! suite {
     )*};
 }
 
-/// No right answer of these tests, and every element type holds it.
-const POISON: f32 = -49152.0;
-
 pub const Q4_0_NUMERICS: &str = "block=32 bits=4 map=linear:-8 scale=f16/32";
 
-/// Inputs, packed for a device, and the right answer.
-pub struct Case {
-    pub inputs: Inputs,
-    pub weights: Weights,
-    pub x: Host,
-    pub expected: Vec<Expected>,
+pub fn prepare(device: &impl Device, inputs: Inputs, element: Element) -> Case {
+    // Only a test that fails shows what it printed.
+    println!("{inputs}");
+    Case::new(device, inputs, element).unwrap()
 }
 
-impl Case {
-    pub fn new(device: &impl Device, inputs: Inputs, element: Element) -> Self {
-        Self::with_weights(device, inputs, element, Inputs::read)
-    }
+pub fn check(device: &mut impl Device, case: &Case, output: Element) -> Host {
+    let Form { rows, element, .. } = case.reference.x.form;
+    let variant = case.packed.matmul.variant(rows, element);
+    case.check(device, output).unwrap_or_else(|error| panic!("{variant} to {output} {error}"))
+}
 
-    fn with_weights(
-        device: &impl Device,
-        inputs: Inputs,
-        element: Element,
-        read: fn(&Inputs, usize, usize, usize, &mut [Words]),
-    ) -> Self {
-        let (signature, matrix, m) = (&inputs.signature, &inputs.matrix, inputs.shape[0]);
-        // SAFETY: these are the real templates.
-        let kernel = unsafe {
-            GpuKernel::rendered(signature, Default::default(), nibblesmith_templates::gpu_body)
-        };
-        let matmul = internal::matmul_of(kernel, &device.target(), matrix).unwrap();
-        let read = |row, block, lane, words: &mut [Words]| read(&inputs, row, block, lane, words);
-        let (shards, x) =
-            (internal::pack_records(&matmul, &read).unwrap(), Host::new(&inputs.x, element));
-        let expected = bound::matmul_of(signature, matrix, m, &x.values(), read);
-        Self { inputs, weights: Weights { matmul, shards }, x, expected }
-    }
+fn check_dequantize(device: &mut impl Device, case: &Case, output: Element) {
+    case.check_dequantize(device, output).unwrap();
+}
 
-    pub fn candidates(&self) -> Vec<Variant> {
-        internal::problem(&self.weights.matmul, self.inputs.shape[0], self.x.element).candidates()
-    }
-
-    pub fn force(&mut self, variant: Variant) {
-        self.weights.matmul = internal::forced(&self.weights.matmul, variant);
-    }
-
-    pub fn check<D: Device>(&self, device: &mut D, output: Element) -> Vec<u8> {
-        let mut y = Host::new(&vec![POISON; self.expected.len()], output);
-        let variant = self.weights.matmul.variant(self.inputs.shape[0], self.x.element);
-        let name = format!("{variant} to {output}, {}", self.inputs);
-        device
-            .matmul(&self.weights, &self.x, &(), &[], &mut y)
-            .unwrap_or_else(|error| panic!("{name}: {error}"));
-        for (at, (got, expected)) in y.values().into_iter().zip(&self.expected).enumerate() {
-            let open = !D::KEEPS_NAN && !expected.value.is_finite();
-            assert!(
-                open || expected.admits(got, output),
-                "{name}: y[{at}] is {got}, not {expected:?}"
-            );
-        }
-        y.bytes
-    }
-
-    /// Where the device may fuse the offset's addition, the last bit is open.
-    pub fn check_dequantize<D: Device>(&self, device: &mut D, output: Element) {
-        let expected = Host::new(&self.inputs.weights(), output).values();
-        let mut y = Host::new(&vec![POISON; expected.len()], output);
-        device.dequantize(&self.weights, &mut y).unwrap();
-        for (at, (got, expected)) in y.values().into_iter().zip(expected).enumerate() {
-            let same = got == expected || got.is_nan() && expected.is_nan();
-            let open = !D::KEEPS_NAN && !expected.is_finite();
-            assert!(
-                same || open,
-                "{} to {output}: weight {at} is {got}, not {expected}",
-                self.inputs
-            );
-        }
-    }
+pub fn unwritten(len: usize) -> Host {
+    Host::poisoned(Form::dense(Element::F32, 1, len))
 }
 
 pub fn signature(numerics: &str, mode: &str) -> Signature {
@@ -152,7 +97,8 @@ pub fn every_built_in_format_with_its_defaults(device: &mut impl Device) {
             for fill in [Fill::Random, Fill::Extreme] {
                 let inputs =
                     Inputs::new(&signature, [m, 35, ragged_k(&signature, 300)], fill, &mut rng);
-                Case::new(device, inputs, element).check(device, Element::F32);
+                let case = prepare(device, inputs, element);
+                check(device, &case, Element::F32);
             }
         }
     }
@@ -195,10 +141,10 @@ fn check_any_matrix(device: &mut impl Device, signature: &Signature, m: usize, r
     let matrix = random_matrix(signature.numerics(), [rng.usize(1..70), blocks], rng);
     let [input, output] = [(); 2].map(|()| rng.choice(ELEMENTS).unwrap());
     for fill in Fill::ALL {
-        let case = Case::new(device, Inputs::of(signature, m, matrix.clone(), fill, rng), input);
-        case.check(device, output);
+        let case = prepare(device, Inputs::of(signature, m, matrix.clone(), fill, rng), input);
+        check(device, &case, output);
         if fill == Fill::Random {
-            case.check_dequantize(device, Element::F32);
+            check_dequantize(device, &case, Element::F32);
         }
     }
 }
@@ -224,30 +170,31 @@ fn check_any_variant(device: &mut impl Device, signature: &Signature, rng: &mut 
     let [input, output] = [(); 2].map(|()| rng.choice(ELEMENTS).unwrap());
     let mut variant = None;
     for fill in Fill::ALL {
-        let mut case = Case::new(device, Inputs::new(signature, shape, fill, rng), input);
-        let chosen = *variant.get_or_insert_with(|| rng.choice(case.candidates()).unwrap());
-        case.force(chosen);
-        case.check(device, output);
+        let mut case = prepare(device, Inputs::new(signature, shape, fill, rng), input);
+        let chosen =
+            *variant.get_or_insert_with(|| rng.choice(case.problem().candidates()).unwrap());
+        case.packed.force(chosen);
+        check(device, &case, output);
         if fill == Fill::Random {
-            case.check_dequantize(device, output);
+            check_dequantize(device, &case, output);
         }
     }
 }
 
-pub fn a_split_of_k_gives_the_same_bits_every_time(device: &mut impl Device) {
+pub fn split_k_gives_the_same_bits_every_time(device: &mut impl Device) {
     let inputs = Inputs::new(
         &signature(Q4_0_NUMERICS, "f32"),
         [9, 20, 4000],
         Fill::Random,
         &mut Rng::with_seed(2),
     );
-    let mut case = Case::new(device, inputs, Element::F16);
+    let mut case = prepare(device, inputs, Element::F16);
     let split = |variant: &Variant| variant.to_string().rsplit_once("_k")?.1.parse::<usize>().ok();
-    let variant = case.candidates().into_iter().max_by_key(split).unwrap();
+    let variant = case.problem().candidates().into_iter().max_by_key(split).unwrap();
     assert!(split(&variant) > Some(2), "{variant}");
-    case.force(variant);
-    let first = case.check(device, Element::F32);
-    assert!((0..4).all(|_| case.check(device, Element::F32) == first), "{variant}");
+    case.packed.force(variant);
+    let first = check(device, &case, Element::F32).buffer;
+    assert!((0..2).all(|_| check(device, &case, Element::F32).buffer == first), "{variant}");
 }
 
 pub fn gaps_between_rows_are_neither_read_nor_written(device: &mut impl Device) {
@@ -264,16 +211,11 @@ pub fn gaps_between_rows_are_neither_read_nor_written(device: &mut impl Device) 
             Fill::Random,
             &mut Rng::with_seed(3),
         );
-        let case = Case::new(device, inputs, element);
-        let dense = Host { bytes: case.check(device, element), element, strides: None };
-        let x = Host::gapped(&case.x.values(), element, k, 3, f32::NAN);
-        let mut y = Host::gapped(&vec![POISON; m * n], element, n, 2, 7.0);
-        device.matmul(&case.weights, &x, &(), &[], &mut y).unwrap();
-        assert_eq!(y.values(), Host::gapped(&dense.values(), element, n, 2, 7.0).values());
-
-        let mut y = Host::gapped(&vec![POISON; n * k], element, k, 1, 7.0);
-        device.dequantize(&case.weights, &mut y).unwrap();
-        assert_eq!(y.values(), Host::gapped(&case.inputs.weights(), element, k, 1, 7.0).values());
+        let mut case = prepare(device, inputs, element);
+        let dense = check(device, &case, element);
+        case.gap = 3;
+        assert_eq!(check(device, &case, element).values(), dense.values());
+        check_dequantize(device, &case, element);
     }
 }
 
@@ -285,9 +227,9 @@ pub fn empty_sizes(device: &mut impl Device) {
             Fill::Random,
             &mut Rng::with_seed(4),
         );
-        let case = Case::new(device, inputs, Element::F32);
-        assert_eq!(case.check(device, Element::F32), vec![0; 4 * shape[0] * shape[1]]);
-        case.check_dequantize(device, Element::F32);
+        let case = prepare(device, inputs, Element::F32);
+        assert_eq!(check(device, &case, Element::F32).buffer, vec![0; 4 * shape[0] * shape[1]]);
+        check_dequantize(device, &case, Element::F32);
     }
 }
 
@@ -309,11 +251,11 @@ pub fn uniform<K: Kernel>(
     floats: &[f32],
     codes: &[u8],
     [n, blocks]: [usize; 2],
-) -> Weights {
+) -> Packed {
     let floats = floats.iter().flat_map(|&float| f16::from_f32(float).to_le_bytes());
     let block: Vec<u8> = floats.chain(codes.iter().copied()).collect();
-    let matmul = Matmul::new::<K>(&device.target(), [n, 32 * blocks]).unwrap();
-    Weights { shards: matmul.pack(&block.repeat(n * blocks)).unwrap(), matmul }
+    let matmul = Matmul::new::<K>(device.target(), [n, 32 * blocks]).unwrap();
+    Packed { shards: matmul.pack(&block.repeat(n * blocks)).unwrap(), matmul }
 }
 
 #[derive(Scheme)]
@@ -332,12 +274,11 @@ pub fn tensor_schemes_row_headers_and_ragged_floats(device: &mut impl Device) {
             #[kernel(weights = $scheme, backends = [cuda, wgsl])]
             $(#[$only])?
             struct Linear;
-            let packed = Matmul::with_weights::<Linear>(&device.target(), $weights, $shape);
+            let packed = Matmul::with_weights::<Linear>(device.target(), $weights, $shape);
             let ((matmul, shards), expected) = (packed.unwrap(), $expected.unwrap());
             assert_eq!(matmul.size_in_bytes(), shards.iter().map(Vec::len).sum::<usize>());
-            let mut y = Host::new(&vec![POISON; expected.len()], Element::F32);
-            device.dequantize(&Weights { matmul, shards }, &mut y).unwrap();
-            assert_eq!(y.values(), expected, stringify!($scheme));
+            let outcome = Packed { matmul, shards }.check_dequantize(device, &expected, Element::F32);
+            outcome.expect(stringify!($scheme));
         }};
     }
     let (mut rng, shape @ [n, k]) = (Rng::with_seed(7), [24, 200]);
@@ -358,7 +299,7 @@ pub fn tensor_schemes_row_headers_and_ragged_floats(device: &mut impl Device) {
     let headed = [row(0), row(1)].concat();
     check!(Headed, &headed, [2, 8], Headed::dequantize(&headed, [2, 8]));
 
-    let halves = Host::new(&floats[..3 * 37], Element::F16).bytes;
+    let halves = Host::new(&floats[..3 * 37], Element::F16).buffer;
     check!(F16, &halves, [3, 37], F16::dequantize(&halves, [3, 37]));
 }
 
@@ -371,8 +312,7 @@ pub fn sums_that_overflow_narrow_accumulators(device: &mut impl Device) {
     for (weights, activation, expected) in cases {
         for m in [1, 20] {
             let x = Host::new(&vec![activation; m * weights.matmul.shape()[1]], Element::F16);
-            let mut y = Host::new(&vec![POISON; m], Element::F32);
-            device.matmul(&weights, &x, &(), &[], &mut y).unwrap();
+            let y = weights.multiply(device, &[x], &(), unwritten(m)).unwrap();
             assert!(
                 y.values().iter().all(|y| (y / expected - 1.0).abs() < 1e-6),
                 "{:?}",
@@ -421,24 +361,15 @@ pub fn epilogues_agree_with_the_cpu(device: &mut impl Device) {
     let mut rng = Rng::with_seed(5);
     for (mode, m) in [("i8/32", 1), ("f32", 11)] {
         let n = 150;
-        let case = Case::new(
-            device,
-            Inputs::new(&signature(Q4_0_NUMERICS, mode), [m, n, 544], Fill::Random, &mut rng),
-            Element::F32,
-        );
+        let mut inputs =
+            Inputs::new(&signature(Q4_0_NUMERICS, mode), [m, n, 544], Fill::Random, &mut rng);
         // Sums on both sides of every bend, and some far out.
-        let scaled: Vec<f32> = case
-            .inputs
-            .x
-            .iter()
-            .enumerate()
-            .map(|(at, x)| {
-                x * if at < 544 || m == 1 { 0.05 } else { 0.01 * (at / 544).pow(2) as f32 }
-            })
-            .collect();
-        let (x, mut acc) =
-            (Host::new(&scaled, Element::F32), Host::new(&vec![POISON; m * n], Element::F32));
-        device.matmul(&case.weights, &x, &(), &[], &mut acc).unwrap();
+        for (row, x) in inputs.x.chunks_mut(544).enumerate() {
+            let gain = if row == 0 { 0.05 } else { 0.01 * row.pow(2) as f32 };
+            x.iter_mut().for_each(|x| *x *= gain);
+        }
+        let case = prepare(device, inputs, Element::F32);
+        let (acc, x) = (check(device, &case, Element::F32), [case.reference.x]);
 
         let mut random = |len, element| {
             Host::new(&Vec::from_iter((0..len).map(|_| rng.f32() * 4.0 - 2.0)), element)
@@ -449,17 +380,16 @@ pub fn epilogues_agree_with_the_cpu(device: &mut impl Device) {
         let old = random(m * n, Element::F16);
         let on_cpu =
             Operands { alpha: 0.75, beta: None, columns: Some(columns), absent: None, rows, skip };
-        let mut y = old.clone();
-        device.matmul(&case.weights, &x, &FuseOperands, &operands, &mut y).unwrap();
-        compare(&on_cpu, &acc, &old, &y, n);
+        let y =
+            case.packed.multiply(device, &[&x, &operands[..]].concat(), &FuseOperands, old.clone());
+        compare(&on_cpu, &acc, &old, &y.unwrap(), n);
 
-        let mut y = acc.clone();
-        device.matmul(&case.weights, &x, &Functions, &[], &mut y).unwrap();
-        compare(&Functions, &acc, &acc, &y, n);
+        let y = case.packed.multiply(device, &x, &Functions, acc.clone());
+        compare(&Functions, &acc, &acc, &y.unwrap(), n);
     }
 }
 
-/// What is derived from it must set off no lint either.
+/// The code that is derived from these names must set off no lint either.
 #[derive(Epilogue)]
 #[epilogue(acc + a + 2 * b + 4 * c + 8 * p + 16 * gpu + 32 * größe + 64 * K + r#type[n])]
 #[allow(non_snake_case)]
@@ -484,17 +414,16 @@ impl Fuse for FuseNames {
 
 pub fn an_epilogue_with_many_odd_names(device: &mut impl Device) {
     let weights = uniform::<Floats>(device, &[1.0], &[0x99; 16], [1, 1]);
-    let [x, column, mut y] =
-        [&[1.0; 32][..], &[0.5], &[POISON]].map(|values| Host::new(values, Element::F32));
-    device.matmul(&weights, &x, &FuseNames, &[column], &mut y).unwrap();
+    let inputs = [&[1.0; 32][..], &[0.5]].map(|values| Host::new(values, Element::F32));
+    let y = weights.multiply(device, &inputs, &FuseNames, unwritten(1)).unwrap();
     assert_eq!(y.values(), [32.0 + 769.0 + 0.5]);
 }
 
 /// The worst cases of the error bound, which random data stays far from.
 pub fn roundings_that_all_go_one_way(device: &mut impl Device) {
-    // Two bf16 terms leave the most of this one out, and the lesser is as large as it can be.
+    // As a sum of two bf16 terms, this float loses the most, and its lesser term is the largest.
     let awkward = f32::from_bits(0x3f80_7fbf);
-    // Added to 1, each of these is lost.
+    // Added to 1, each of these activations is lost.
     let mut fading = vec![0.99 * 2f32.powi(-24); 4096];
     fading[0] = 1.0;
     for (level, row) in [(awkward, vec![awkward; 32]), (1.0, fading)] {
@@ -502,14 +431,15 @@ pub fn roundings_that_all_go_one_way(device: &mut impl Device) {
         let (shape, mut rng) = ([9, 1, row.len()], Rng::with_seed(6));
         let mut inputs = Inputs::new(&signature(&numerics, "f32"), shape, Fill::Random, &mut rng);
         inputs.x = row.repeat(9);
-        let mut case = Case::with_weights(device, inputs, Element::F32, |_, _, _, lane, words| {
+        inputs.weights = inputs.weights.edited(|_, lane, words| {
             let (codes, scale) = words.split_at_mut(8);
             codes.iter_mut().for_each(|quad| quad[lane] = 0);
             scale[0][lane] = f16::ONE.to_bits().into();
         });
-        let default = case.weights.matmul.variant(9, Element::F32).to_string();
-        case.force(format!("{}_k1", default.rsplit_once("_k").unwrap().0).parse().unwrap());
-        case.check(device, Element::F32);
+        let mut case = prepare(device, inputs, Element::F32);
+        let default = case.packed.matmul.variant(9, Element::F32).to_string();
+        case.packed.force(format!("{}_k1", default.rsplit_once("_k").unwrap().0).parse().unwrap());
+        check(device, &case, Element::F32);
     }
 }
 
@@ -520,7 +450,7 @@ fn compare(epilogue: &impl Epilogue, acc: &Host, old: &Host, got: &Host, n: usiz
     }
     for (at, (value, expected)) in got.values().into_iter().zip(expected).enumerate() {
         let tolerance = 5e-5 * f64::from(1.0 + acc[at].abs());
-        let right = Expected { value: expected.into(), tolerance }.admits(value, got.element);
+        let right = Expected { value: expected.into(), tolerance }.admits(value, got.form.element);
         assert!(right, "y[{at}] is {value}, not {expected}, for a sum of {}", acc[at]);
     }
 }

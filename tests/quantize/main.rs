@@ -3,16 +3,12 @@
 
 mod built_in;
 mod codebooks;
-#[path = "../common/declarations.rs"]
-mod declarations;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;
 mod random;
 mod refusals;
 mod rows;
-#[path = "../common/seeds.rs"]
-mod seeds;
 mod tensors;
 mod user;
 

@@ -2,10 +2,10 @@
 
 use fastrand::Rng;
 
-use crate::declarations::random_scheme;
-use crate::seeds::seeds;
 use crate::user::Parsed;
 use crate::{bell, error};
+use nibblesmith_check::declarations::random_scheme;
+use nibblesmith_check::seeds;
 
 #[test]
 fn random_schemes_beat_stretching_their_levels_over_the_block() {

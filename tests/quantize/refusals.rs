@@ -6,9 +6,9 @@ use nibblesmith::{Error, Scheme, f16};
 use nibblesmith_dsl::cpu::variant::Isa;
 
 use crate::formats::{FORMATS, format};
-use crate::seeds::seeds;
 use crate::user::{FIELDS, Parsed};
 use crate::{bell, error, saturate, weighted_error};
+use nibblesmith_check::seeds;
 
 /// The scale is a `uint16_t` in C, where it holds the bits of an `f16`.
 #[derive(Scheme, Clone, Copy)]

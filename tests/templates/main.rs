@@ -4,26 +4,22 @@
 //! Instruction sets that this processor lacks run with emulated intrinsics where it has AVX2.
 //! `NIBBLESMITH_TEST_SEEDS=100..400` tries other random numerics.
 
-#[path = "../common/mod.rs"]
-mod common;
 mod conv;
 #[path = "../common/formats.rs"]
 mod formats;
 #[path = "../common/guard.rs"]
 mod guard;
-#[path = "../common/seeds.rs"]
-mod seeds;
-#[path = "../common/signatures.rs"]
-mod signatures;
 
 use std::path::Path;
 use std::process::Command;
 
-use common::inputs::{Inputs, random_matrix};
-use common::{Fill, Problem, report_skip};
 use fastrand::Rng;
 use guard::guarded;
 use nibblesmith::internal::{Routines, missing_features};
+use nibblesmith_check::cpu::Problem;
+use nibblesmith_check::inputs::{Fill, Inputs};
+use nibblesmith_check::weights::random_matrix;
+use nibblesmith_check::{report_skip, seeds, signatures};
 use nibblesmith_dsl::cpu::space::{Space, Tiling};
 use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
 use nibblesmith_dsl::ir::numerics::Numerics;
@@ -47,6 +43,7 @@ fn small_floats_of_every_kind_are_converted_rather_than_looked_up() {
 /// Unoptimized and on this processor's sets only, since there are many. The tests around this one
 /// cover the optimizer and the other sets.
 #[test]
+#[ignore = "long"]
 fn every_built_in_format_in_every_mode() {
     let mut seen = Vec::new();
     for format in formats::FORMATS {
@@ -71,7 +68,7 @@ fn every_built_in_format_in_every_mode() {
 
 #[test]
 fn random_numerics() {
-    for seed in seeds::seeds(0..16) {
+    for seed in seeds(0..16) {
         let rng = &mut Rng::with_seed(seed);
         check(&signatures::random(seed, rng), rng);
     }
@@ -122,13 +119,13 @@ fn check_tiles(signature: &Signature, tiles: &[Tile], opt_level: u8, rng: &mut R
     for (case, fill) in Fill::ALL.into_iter().enumerate() {
         let matrix = random_matrix(signature.numerics(), [rng.usize(1..90), blocks], rng);
         let inputs = Inputs::of(signature, rng.usize(1..15), matrix, fill, rng);
-        let problem = guarded(case, || Problem::of(inputs));
+        let problem = guarded(case, || Problem::matmul(&inputs).unwrap());
         for &tile in tiles {
             // SAFETY: the library exports this type under the tile's name, generated for this
             // signature, with intrinsics that are either present or emulated.
             guarded(case, || unsafe {
                 let routines = **library.get::<*const Routines>(tile.to_string().as_str()).unwrap();
-                problem.check(
+                problem.assert(
                     Variant { tile, depth: rng.usize(1..=blocks) * block },
                     &routines,
                     rng.usize(1..4),

@@ -23,3 +23,5 @@ mod show;
 mod cli;
 
 pub use cli::run;
+// For tests, which put broken code into the cache.
+pub use target::compiler::cache::write as write_cache_entry;

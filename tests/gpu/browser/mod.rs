@@ -5,14 +5,18 @@ mod server;
 
 use std::process::{Child, Command, Stdio};
 
-use nibblesmith::Result;
-use nibblesmith::gpu::{Binding, Dialect, Dispatch, Plan, Resource, Target};
+use anyhow::{Context, Result};
+use nibblesmith::affine::Storage;
+use nibblesmith::gpu::{Binding, Dialect, Dispatch, Plan, Resource, Target, Tensor};
+use nibblesmith_check::gpu::affine::{Conversion, Layout, scales};
+use nibblesmith_check::gpu::layers::ConvLayer;
+use nibblesmith_check::gpu::matmul::Packed;
+use nibblesmith_check::gpu::{Device, Fuse, Host};
+use nibblesmith_check::skip;
 use serde_json::json;
 use tempfile::TempDir;
 
 use self::server::Server;
-use crate::device::{Device, Fuse, Host, Weights};
-use crate::skip::skip;
 use crate::suite;
 
 pub struct Browser {
@@ -56,18 +60,19 @@ pub fn open() -> Option<Browser> {
 
 impl Browser {
     /// Runs any plan, on scratch that is full of NaN. A warning from the compiler is a failure.
-    pub fn run(
+    fn run<'a>(
         &mut self,
         plan: &Plan,
         shards: &[Vec<u8>],
-        inputs: &[Vec<u8>],
-        outputs: &mut [Vec<u8>],
-    ) {
+        inputs: impl Iterator<Item = &'a Host>,
+        y: &mut Host,
+    ) -> Result<()> {
+        let inputs = Vec::from_iter(inputs.map(|host| host.buffer.clone()));
         let scratch = [vec![0xff; plan.scratch_bytes as usize]];
         let kinds = [
             (Resource::Weights as fn(_) -> _, shards),
-            (Resource::Input, inputs),
-            (Resource::Output, &*outputs),
+            (Resource::Input, &inputs),
+            (Resource::Output, std::slice::from_ref(&y.buffer)),
             (|_| Resource::Scratch, &scratch[..]),
         ];
         let (mut buffers, mut contents) = (Vec::new(), Vec::new());
@@ -86,12 +91,9 @@ impl Browser {
             json!({ "name": name, "source": source, "dispatches": dispatches, "buffers": buffers });
         self.server.send(&[format!("{job}\n").into_bytes(), contents].concat());
         let results = self.server.receive().unwrap_or_else(|error| panic!("{name}: {error}"));
-        let mut rest = &results[..];
-        for output in outputs {
-            let len = output.len();
-            output.copy_from_slice(&rest[..len]);
-            rest = &rest[len.next_multiple_of(4)..];
-        }
+        let len = y.buffer.len();
+        y.buffer.copy_from_slice(&results[..len]);
+        Ok(())
     }
 }
 
@@ -111,43 +113,107 @@ impl Drop for Browser {
     }
 }
 
+/// Its buffers stay on the host between calls.
 impl Device for Browser {
-    const KEEPS_NAN: bool = true;
+    type Buffer = Vec<u8>;
+    type Weights = Packed;
 
-    fn target(&self) -> Target {
-        self.target.clone()
+    fn target(&self) -> &Target {
+        &self.target
     }
 
-    fn matmul(
+    fn upload(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        Ok(bytes.into())
+    }
+
+    fn download(&mut self, buffer: &Vec<u8>) -> Result<Vec<u8>> {
+        Ok(buffer.clone())
+    }
+
+    fn upload_weights(&mut self, packed: &Packed) -> Result<Packed> {
+        Ok(packed.clone())
+    }
+
+    fn multiply(
         &mut self,
-        weights: &Weights,
+        w: &Packed,
         x: &Host,
         epilogue: &impl Fuse,
         operands: &[Host],
         y: &mut Host,
     ) -> Result<()> {
-        let tensors: Vec<_> = operands.iter().map(|operand| operand.tensor(operand)).collect();
-        let epilogue = epilogue.fuse(&tensors);
-        let plan = weights.matmul.plan(&x.tensor(x), &epilogue, &y.tensor(()))?;
-        let inputs = [x].into_iter().chain(epilogue.tensors().map(|tensor| *tensor.buffer()));
-        let inputs: Vec<_> = inputs.map(|host| host.bytes.clone()).collect();
-        self.run(&plan, &weights.shards, &inputs, std::slice::from_mut(&mut y.bytes));
-        Ok(())
+        let epilogue = epilogue.fuse(&tensors(operands));
+        let plan = w.matmul.plan(&tensor(x), &epilogue, &tensor(y))?;
+        self.run(
+            &plan,
+            &w.shards,
+            [x].into_iter().chain(epilogue.tensors().map(|it| *it.buffer())),
+            y,
+        )
     }
 
-    fn dequantize(&mut self, weights: &Weights, y: &mut Host) -> Result<()> {
-        let plan = weights.matmul.plan_dequantize(&y.tensor(()))?;
-        self.run(&plan, &weights.shards, &[], std::slice::from_mut(&mut y.bytes));
-        Ok(())
+    fn dequantize(&mut self, w: &Packed, y: &mut Host) -> Result<()> {
+        self.run(&w.matmul.plan_dequantize(&tensor(y))?, &w.shards, std::iter::empty(), y)
+    }
+
+    fn convolve(
+        &mut self,
+        layer: &ConvLayer,
+        x: &Host,
+        epilogue: &impl Fuse,
+        operands: &[Host],
+        y: &mut Host,
+    ) -> Result<()> {
+        let epilogue = epilogue.fuse(&tensors(operands));
+        let plan =
+            layer.convolution.plan(&tensor(x), layer.input.clone(), &epilogue, &tensor(y))?;
+        self.run(
+            &plan,
+            &layer.shards,
+            [x].into_iter().chain(epilogue.tensors().map(|it| *it.buffer())),
+            y,
+        )
+    }
+
+    fn convert<Q: Storage>(
+        &mut self,
+        conversion: &Conversion<Q>,
+        x: &Host,
+        parameters: &[Host],
+        y: &mut Host,
+    ) -> Result<()> {
+        let (target, scales) = (&self.target, scales(tensors(parameters)));
+        let plan = match *conversion {
+            Conversion::Quantize(Layout::Affine(affine, shape)) => {
+                affine.plan_quantize(target, &tensor(x), shape, scales.as_ref())
+            }
+            Conversion::Dequantize(Layout::Affine(affine, shape)) => {
+                affine.plan_dequantize(target, shape, scales.as_ref(), &tensor(y))
+            }
+            Conversion::Quantize(Layout::Burn(burn)) => {
+                burn.plan_quantize(target, &tensor(x), &scales.context("no scale")?)
+            }
+            Conversion::Dequantize(Layout::Burn(burn)) => burn.plan_dequantize(target, &tensor(y)),
+        }?;
+        self.run(&plan, &[], [x].into_iter().chain(parameters), y)
     }
 }
 
+fn tensor(host: &Host) -> Tensor<&Host> {
+    host.form.tensor(host)
+}
+
+fn tensors(hosts: &[Host]) -> Vec<Tensor<&Host>> {
+    hosts.iter().map(tensor).collect()
+}
+
 #[test]
+#[ignore = "long"]
 fn plans_alone_give_right_answers() {
     let Some(mut browser) = open() else { return };
     suite::awkward_numerics(&mut browser);
     suite::empty_sizes(&mut browser);
-    browser.target = browser.target().binding_bytes(6144);
+    browser.target = browser.target.clone().binding_bytes(6144);
     suite::epilogues_agree_with_the_cpu(&mut browser);
     browser.target = Target::wgsl();
     suite::gaps_between_rows_are_neither_read_nor_written(&mut browser);

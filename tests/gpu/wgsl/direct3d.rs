@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use nibblesmith::affine::{Affine, Burn, Granularity, I4x2};
 use nibblesmith::conv::{Conv, Nhwc};
 use nibblesmith::gpu::{Dialect, Element, Fused, Plan, Scales, Target, Tensor};
-use nibblesmith::internal::gpu::{GpuKernel, convolution_of, forced, matmul_of, problem};
+use nibblesmith::internal::gpu::{convolution_of, forced, matmul_of, problem};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 use wgpu::naga::{self, AddressSpace, Expression, TypeInner};
@@ -76,9 +76,8 @@ fn stored_pointers(block: &naga::Block) -> Vec<naga::Handle<Expression>> {
 
 /// Both families of tiles, whole and split, dequantizing, and both kinds of convolution.
 fn products(signature: &str, target: &Target, element: Element) -> Vec<Plan> {
-    let (signature, render) = (signature.parse().unwrap(), nibblesmith_templates::gpu_body);
-    // SAFETY: these are the real templates.
-    let kernel = unsafe { GpuKernel::rendered(&signature, Default::default(), render) };
+    let signature = signature.parse().unwrap();
+    let kernel = nibblesmith_check::gpu::kernel(&signature, Default::default());
     let matrix = |shape| Matrix { levels: vec![0.5; 16], ..Matrix::new(shape) };
     let (tensor, none) = (|len| Tensor::new((), element, len), &Fused::none());
 

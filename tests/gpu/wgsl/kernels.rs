@@ -7,22 +7,23 @@ use nibblesmith::gpu::Element::{Bf16, F16, F32};
 use nibblesmith::gpu::{Fused, Target, Tensor};
 use nibblesmith::internal::gpu::description;
 use nibblesmith::{Epilogue, bf16, f16};
+use nibblesmith_check::gpu::{Device, Fuse, Host};
+use nibblesmith_check::inputs::{Fill, Inputs};
+use nibblesmith_check::signatures::random_signature;
+use nibblesmith_check::skip;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Backend, Problem};
 
 use super::{adapter, open, open_plain};
-use crate::device::{Device, Fuse, Host};
-use crate::inputs::{Fill, Inputs, random_signature};
-use crate::skip::skip;
-use crate::suite::{Case, Floats, Q4_0_NUMERICS, signature, uniform};
+use crate::suite::{Floats, Q4_0_NUMERICS, check, prepare, signature, uniform};
 
 fn check_variant(device: &mut impl Device, numerics: &str, mode: &str, variant: &str) {
     let mut rng = Rng::with_seed(1);
     let shape = if variant.starts_with("matvec") { [9, 35, 2208] } else { [131, 133, 416] };
     let inputs = Inputs::new(&signature(numerics, mode), shape, Fill::Random, &mut rng);
-    let mut case = Case::new(device, inputs, F16);
-    case.force(format!("wgsl-f16_{variant}").parse().unwrap());
-    case.check(device, F32);
+    let mut case = prepare(device, inputs, F16);
+    case.packed.force(format!("wgsl-f16_{variant}").parse().unwrap());
+    check(device, &case, F32);
 }
 
 #[test]
@@ -48,7 +49,7 @@ fn a_second_subgroup_size() {
     if std::env::var(WIDTH).is_ok_and(|width| width == "128") {
         let mut gpu = open().unwrap();
         assert!(
-            info.subgroup_max_size == 4 && description(&gpu.target()).features.subgroups.is_some()
+            info.subgroup_max_size == 4 && description(gpu.target()).features.subgroups.is_some()
         );
         return check_variant(&mut gpu, Q4_0_NUMERICS, "i8/32", "matvec_m2_p1_v2_t128_k1");
     }
@@ -68,9 +69,9 @@ fn padding_stays_finite_beside_a_level_that_is_not() {
     for m in [1, 9] {
         let mut rng = Rng::with_seed(1);
         let inputs = Inputs::new(&numerics, [m, 64, 4], Fill::Random, &mut rng);
-        let case = Case::new(&gpu, inputs, F32);
-        assert!(case.expected.iter().any(|expected| expected.value.is_finite()));
-        case.check(&mut gpu, F32);
+        let case = prepare(&gpu, inputs, F32);
+        assert!(case.reference.sums.iter().any(|expected| expected.value.is_finite()));
+        check(&mut gpu, &case, F32);
     }
 }
 
@@ -89,12 +90,12 @@ fn activations_beside_a_tie_get_the_codes_of_the_cpu() {
         group[0] = peak;
     }
     // One wrong code is over ten times the bound.
-    let mut case = Case::new(&gpu, inputs, F32);
-    case.force("wgsl-f32_matvec_m1_p1_v2_t64_k1".parse().unwrap());
-    case.check(&mut gpu, F32);
+    let mut case = prepare(&gpu, inputs, F32);
+    case.packed.force("wgsl-f32_matvec_m1_p1_v2_t64_k1".parse().unwrap());
+    check(&mut gpu, &case, F32);
 }
 
-/// Only selects, since arithmetic may flush subnormals.
+/// This epilogue only selects, since arithmetic may flush subnormals.
 #[derive(Epilogue)]
 #[epilogue(min(values[n], exp(acc + 100)))]
 struct Copied<'a> {
@@ -126,8 +127,8 @@ fn conversions_of_16_bit_floats_are_exact() {
         for (from, to) in [(F32, F16), (F32, Bf16), (F16, F32), (Bf16, F32)] {
             let source = Host::new(&values, from);
             let expected = Host::new(&source.values(), to);
-            let mut y = Host { bytes: vec![0x5a; expected.bytes.len()], ..expected.clone() };
-            gpu.matmul(&weights, &x, &FuseCopied, &[source], &mut y).unwrap();
+            let y = Host { buffer: vec![0x5a; expected.buffer.len()], ..expected };
+            let y = weights.multiply(&mut gpu, &[x.clone(), source], &FuseCopied, y).unwrap();
             for (got, expected) in y.values().into_iter().zip(expected.values()) {
                 let same = nibblesmith_dsl::ir::reference::same(got, expected);
                 assert!(same, "from {from} to {to}: {got:e} is not {expected:e}");
@@ -137,7 +138,7 @@ fn conversions_of_16_bit_floats_are_exact() {
 }
 
 #[test]
-fn every_default_is_legal_and_on_the_menu_and_every_candidate_reads_back() {
+fn every_default_is_legal_and_compiled_and_every_candidate_reads_back() {
     let target = Target::wgsl();
     for seed in 0..64 {
         let layout = Layout::new(&random_signature(seed as u32 % 8 + 1, &mut Rng::with_seed(seed)));

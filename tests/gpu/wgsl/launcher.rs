@@ -3,25 +3,26 @@
 use nibblesmith::gpu::{Element, Target, Tensor};
 use nibblesmith::wgpu::{Context, Packed};
 use nibblesmith::{Epilogue, Result};
+use nibblesmith_check::gpu::wgsl::Wgsl;
+use nibblesmith_check::gpu::{Device, Host};
 use wgpu::{Buffer, BufferSlice, BufferUsages, Features, Limits};
 
-use super::{Wgpu, adapter, open, open_with};
-use crate::device::Host;
+use super::{adapter, open, open_with};
 use crate::suite::Floats;
 
 /// Three rows of 32 weights, all 2.
-fn twos(gpu: &Wgpu) -> Packed {
+fn twos(gpu: &Wgsl) -> Packed {
     let block = [&[0x00, 0x3c][..], &[0xaa; 16]].concat();
     gpu.context.pack::<Floats>(&block.repeat(3), [3, 32]).unwrap()
 }
 
-fn floats(gpu: &Wgpu, values: &[f32]) -> Buffer {
-    gpu.copy(&Host::new(values, Element::F32).bytes)
+fn floats(gpu: &Wgsl, values: &[f32]) -> Buffer {
+    gpu.upload(&Host::new(values, Element::F32).buffer).unwrap()
 }
 
-fn multiply(gpu: &mut Wgpu, w: &Packed, x: BufferSlice, y: BufferSlice) -> Result<()> {
+fn multiply(gpu: &mut Wgsl, w: &Packed, x: BufferSlice, y: BufferSlice) -> Result<()> {
     let (x, y) = (Tensor::new(x, Element::F32, 32), Tensor::new(y, Element::F32, 3));
-    let mut commands = gpu.encoder();
+    let mut commands = gpu.device.create_command_encoder(&Default::default());
     let result = gpu.context.matmul(&mut commands, w, x, y);
     // Even after an error, the engine's encoder is still good.
     gpu.queue.submit([commands.finish()]);
@@ -40,7 +41,10 @@ fn calls_in_one_pass_keep_their_own_parameters_and_offsets() {
     const CALLS: usize = 1100;
     let Some(mut gpu) = open() else { return };
     let (w, x) = (twos(&gpu), floats(&gpu, &[[1.0; 64], [2.0; 64]].concat()));
-    let (y, mut commands) = (floats(&gpu, &vec![-1.0; 64 * CALLS]), gpu.encoder());
+    let (y, mut commands) = (
+        floats(&gpu, &vec![-1.0; 64 * CALLS]),
+        gpu.device.create_command_encoder(&Default::default()),
+    );
     let mut expected = vec![-1.0; 64 * CALLS];
     let mut pass = commands.begin_compute_pass(&Default::default());
     for call in 0..CALLS {
@@ -50,7 +54,8 @@ fn calls_in_one_pass_keep_their_own_parameters_and_offsets() {
         expected[64 * call..][..3].fill((64 * (1 + call % 2) * call) as f32);
     }
     drop(pass);
-    assert!(gpu.finish(commands, &y, 256 * CALLS) == Host::new(&expected, Element::F32).bytes);
+    gpu.queue.submit([commands.finish()]);
+    assert!(gpu.download(&y).unwrap() == Host::new(&expected, Element::F32).buffer);
 }
 
 #[test]
@@ -89,7 +94,11 @@ fn what_the_device_lacks_is_named() {
     let mut gpu = open_with(Features::empty(), Limits::defaults()).unwrap();
     assert!(gpu.context.set_target(Target::cuda()).is_err());
     gpu.context.set_target(Target::wgsl().f16(true)).unwrap();
-    let (w, y, mut commands) = (twos(&gpu), floats(&gpu, &[0.0; 48]), gpu.encoder());
+    let (w, y, mut commands) = (
+        twos(&gpu),
+        floats(&gpu, &[0.0; 48]),
+        gpu.device.create_command_encoder(&Default::default()),
+    );
     let y = Tensor::new(y.slice(..), Element::F16, 96);
     let error = gpu.context.dequantize(&mut commands, &w, y).unwrap_err().to_string();
     assert!(error.starts_with("compiling") && error.contains("enable f16"), "{error}");

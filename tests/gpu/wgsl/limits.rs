@@ -3,17 +3,19 @@
 use fastrand::Rng;
 use nibblesmith::Epilogue;
 use nibblesmith::gpu::{Element, Fused, Matmul, Plan, Resource, Target, Tensor};
+use nibblesmith_check::gpu::matmul::Packed;
+use nibblesmith_check::gpu::wgsl::Wgsl;
+use nibblesmith_check::gpu::{Device, Host};
 use nibblesmith_dsl::gpu::ELEMENTS;
 use wgpu::{Features, Limits};
 
-use super::{Wgpu, open, open_with};
-use crate::device::{Device, Host, Weights};
-use crate::suite::Floats;
+use super::{open, open_with};
+use crate::suite::{Floats, unwritten};
 
 const OUTPUT_LAYER: [usize; 2] = [128256, 4096];
 
 /// wgpu itself refuses more than a panel of these tests, or than two rows of their `x`.
-fn open_small() -> Option<Wgpu> {
+fn open_small() -> Option<Wgsl> {
     let limits = Limits { max_storage_buffer_binding_size: 6144, ..Limits::defaults() };
     open_with(Features::SUBGROUP | Features::SHADER_F16, limits)
 }
@@ -24,9 +26,9 @@ fn tensor(len: usize) -> Tensor<()> {
     Tensor::new((), Element::F32, len)
 }
 
-/// Checks WebGPU's default limits, and that the windows of `y` leave none of its bytes out.
+/// Checks WebGPU's default limits, and that the bound ranges of `y` leave none of its bytes out.
 fn check_limits(plan: &Plan, y_bytes: u64) {
-    let mut windows = Vec::new();
+    let mut ranges = Vec::new();
     for dispatch in &plan.dispatches {
         assert!(dispatch.grid.iter().all(|size| (1..=65535).contains(size)), "{dispatch:?}");
         assert!(dispatch.threads <= 256 && dispatch.bindings.len() <= 8);
@@ -34,13 +36,13 @@ fn check_limits(plan: &Plan, y_bytes: u64) {
             assert!((4..=128 << 20).contains(&binding.bytes), "{binding:?}");
             assert!(binding.offset % 256 == 0 && binding.bytes % 4 == 0, "{binding:?}");
             if binding.resource == Resource::Output(0) {
-                windows.push((binding.offset, binding.offset + binding.bytes));
+                ranges.push((binding.offset, binding.offset + binding.bytes));
             }
         }
     }
-    windows.sort();
+    ranges.sort();
     let extend = |end: u64, (start, next): (u64, u64)| (start <= end).then_some(end.max(next));
-    assert_eq!(windows.into_iter().try_fold(0, extend), Some(y_bytes));
+    assert_eq!(ranges.into_iter().try_fold(0, extend), Some(y_bytes));
     assert!(plan.scratch_bytes <= 256 << 20);
 }
 
@@ -114,25 +116,25 @@ fn what_cannot_be_cut_to_fit_is_refused() {
 }
 
 /// Multiplies by three panels that repeat, so that neither packing nor checking takes long.
-fn check_repeating(gpu: &mut Wgpu, [n, k]: [usize; 2]) {
+fn check_repeating(gpu: &mut Wgsl, [n, k]: [usize; 2]) {
     const ROWS: usize = 48;
     let mut rng = Rng::with_seed(1);
     let block = |_| [0x00, 0x3c].into_iter().chain([(); 16].map(|()| rng.u8(..)));
     let blocks: Vec<u8> = (0..ROWS * k / 32).flat_map(block).collect();
     // Small integers, whose sums are exact in any order.
     let x = Host::new(&Vec::from_iter((0..k).map(|_| f32::from(rng.i8(-9..9)))), Element::F32);
-    let matmul = Matmul::new::<Floats>(&gpu.target(), [ROWS, k]).unwrap();
-    let few = Weights { shards: matmul.pack(&blocks).unwrap(), matmul };
-    let mut expected = Host::new(&[0.5; ROWS], Element::F32);
-    gpu.matmul(&few, &x, &(), &[], &mut expected).unwrap();
+    let matmul = Matmul::new::<Floats>(gpu.target(), [ROWS, k]).unwrap();
+    let few = Packed { shards: matmul.pack(&blocks).unwrap(), matmul };
+    let expected = few
+        .multiply(gpu, std::slice::from_ref(&x), &(), Host::new(&[0.5; ROWS], Element::F32))
+        .unwrap();
 
     let (matmul, panel) =
-        (Matmul::new::<Floats>(&gpu.target(), [n, k]).unwrap(), few.shards[0].len() / 3);
+        (Matmul::new::<Floats>(gpu.target(), [n, k]).unwrap(), few.shards[0].len() / 3);
     let packed = few.shards[0].repeat(n / ROWS);
     let shards = packed.chunks((128 << 20) / panel * panel).map(Vec::from).collect();
-    let mut y = Host { bytes: vec![0xff; 4 * n], ..expected.clone() };
-    gpu.matmul(&Weights { matmul, shards }, &x, &(), &[], &mut y).unwrap();
-    assert!(y.bytes == expected.bytes.repeat(n / ROWS));
+    let y = Packed { matmul, shards }.multiply(gpu, &[x], &(), unwritten(n)).unwrap();
+    assert!(y.buffer == expected.buffer.repeat(n / ROWS));
 }
 
 #[test]
@@ -142,7 +144,7 @@ fn a_grid_folds_into_two_dimensions() {
 }
 
 #[test]
-#[ignore = "takes over a gigabyte"]
+#[ignore = "takes over a gigabyte, so even `.ci/long` skips it"]
 fn an_output_layer_runs_within_the_default_limits() {
     let Some(mut gpu) = open() else { return };
     check_repeating(&mut gpu, OUTPUT_LAYER);

@@ -1,8 +1,8 @@
 //! A variant with code to run, and the ways in which it can fail.
 
 use std::ffi::OsString;
-use std::fmt::{self, Display};
 
+pub use nibblesmith_check::{Failure, FailureKind};
 use serde::{Deserialize, Serialize};
 
 use crate::problem::variant::Variant;
@@ -26,50 +26,3 @@ pub enum Code {
     /// A worker makes them for its GPU, from the variant's name.
     Gpu,
 }
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Failure {
-    pub kind: FailureKind,
-    pub detail: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum FailureKind {
-    Compile,
-    Load,
-    Wrong,
-    Crash,
-    Hang,
-}
-
-impl FailureKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Compile => "compile",
-            Self::Load => "load",
-            Self::Wrong => "wrong",
-            Self::Crash => "crash",
-            Self::Hang => "hang",
-        }
-    }
-
-    pub fn because(self, detail: impl Display) -> Failure {
-        Failure { kind: self, detail: detail.to_string() }
-    }
-}
-
-/// One line. The database has the whole detail.
-impl Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let what = match self.kind {
-            FailureKind::Compile => "did not compile",
-            FailureKind::Load => "did not load",
-            FailureKind::Wrong => "gave a wrong answer",
-            FailureKind::Crash => "crashed",
-            FailureKind::Hang => "hung",
-        };
-        write!(f, "{what}: {}", self.detail.lines().next().unwrap_or_default())
-    }
-}
-
-impl std::error::Error for Failure {}

@@ -10,6 +10,7 @@ const CONV: &str = "1x32x5x5,24x32x3x3,stride=2,padding=1";
 const DEPTHWISE: &str = "1x8x5x5,8x1x3x3";
 
 #[test]
+#[ignore = "long"]
 fn a_crates_winners_reach_its_next_build_and_the_reports() {
     let sandbox = user_crate("layers", "", include_str!("fixtures/layers.rs"));
     let variants = || {

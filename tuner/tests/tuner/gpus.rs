@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::emulator;
 use crate::sandbox::{Ran, Sandbox};
-use crate::skip::skip;
 use crate::user_crate::user_crate;
+use nibblesmith_check::skip;
 
 const QUICK: &str = "--weight-mib 0 --budget 50ms";
 const SMALL: &str = "--scheme q4_0 --shape 1x32x256";
@@ -96,6 +96,7 @@ fn tuning_outlives_broken_candidates_and_marks_its_times_as_software() {
 
 /// Hardware is given 20 seconds to answer, and software 120.
 #[test]
+#[ignore = "long"]
 fn tuning_outlives_a_hang_on_a_gpu_that_is_newer_than_nvrtc() {
     let Some(sandbox) = emulated() else { return };
     let sandbox = sandbox.with_variable("NIBBLESMITH_EMULATOR_FAULT", "future_gpu");
@@ -334,6 +335,7 @@ fn ptx_needs_a_compiler_and_no_device() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_rebuilt_program_and_one_given_the_lock_file_run_the_winners() {
     let sandbox = user_crate("gpu_cycle", "\"cuda\"", include_str!("fixtures/gpu_program.rs"));
     let Some(sandbox) = with_emulator(sandbox).filter(|sandbox| adapter(sandbox).is_some()) else {

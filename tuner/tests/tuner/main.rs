@@ -7,8 +7,6 @@ mod command_line;
 mod convolutions;
 mod database;
 mod db;
-#[path = "../../../tests/common/declarations.rs"]
-mod declarations;
 #[path = "../../../tests/cuda/emulator/mod.rs"]
 mod emulator;
 mod explain;
@@ -23,10 +21,6 @@ mod safetensors;
 mod sandbox;
 mod schemes;
 mod searching;
-#[path = "../../../tests/common/seeds.rs"]
-mod seeds;
-#[path = "../../../tests/common/skip.rs"]
-mod skip;
 mod user_crate;
 mod verify;
 mod workspace;

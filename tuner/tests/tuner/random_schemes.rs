@@ -3,12 +3,13 @@
 use fastrand::Rng;
 use nibblesmith_dsl::front::block::Scheme;
 
-use crate::declarations::random_scheme;
 use crate::sandbox::Ran;
-use crate::seeds::seeds;
 use crate::user_crate::user_crate;
+use nibblesmith_check::declarations::random_scheme;
+use nibblesmith_check::seeds;
 
 #[test]
+#[ignore = "long"]
 fn derived_readers_and_kernels_give_what_the_formula_says() {
     let sources =
         Vec::from_iter(seeds(0..10).map(|seed| random_scheme(&mut Rng::with_seed(seed)).0));

@@ -1,8 +1,5 @@
 //! A temporary folder to run the command in.
 
-#[path = "../../src/target/compiler/cache.rs"]
-mod cache;
-
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -108,7 +105,7 @@ impl Sandbox {
 
 /// Puts `code` into the tuner's cache, with the checksum that makes it pass for compiled code.
 pub fn plant(entry: &Path, code: &str) {
-    cache::write(entry, code.as_bytes()).unwrap();
+    nibblesmith_tuner::write_cache_entry(entry, code.as_bytes()).unwrap();
 }
 
 impl From<Output> for Ran {

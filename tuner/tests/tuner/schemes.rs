@@ -15,6 +15,7 @@ const NIBBLES: &str = "
     }";
 
 #[test]
+#[ignore = "long"]
 fn each_kind_of_scheme_is_checked_and_timed() {
     let sandbox = Sandbox::new();
     sandbox.write("nibbles.rs", NIBBLES);

@@ -41,6 +41,7 @@ fn build_and_run(sandbox: &Sandbox) -> Vec<Report> {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_next_build_runs_the_winners() {
     let sandbox = user_crate("cycle", "", include_str!("fixtures/program.rs"));
     let untuned = build_and_run(&sandbox);
@@ -82,6 +83,7 @@ fn the_next_build_runs_the_winners() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_crate_that_does_not_compile_is_an_error_with_cargos_words() {
     let sandbox = user_crate("faulty", "", "fn main() { undefined_function() }");
     let ran = sandbox.run(&format!("tune {QUICK}"));

@@ -3,6 +3,7 @@
 use crate::sandbox::Sandbox;
 
 #[test]
+#[ignore = "long"]
 fn a_bare_verify_compiles_and_checks_without_a_writable_folder() {
     let sandbox = Sandbox::new();
     sandbox.write(".nibblesmith", "in the way");

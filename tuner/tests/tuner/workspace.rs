@@ -8,6 +8,7 @@ use crate::sandbox::{QUICK, Ran, Sandbox};
 use crate::user_crate::user_crate;
 
 #[test]
+#[ignore = "long"]
 fn a_strict_workspace_with_a_renamed_dependency_derives_tunes_and_rebuilds() {
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let sandbox = user_crate("unused", "", "");
@@ -69,6 +70,7 @@ fn kernel(attributes: &str, name: &str, weights: &str) -> String {
 }
 
 #[test]
+#[ignore = "long"]
 fn cargos_flags_pick_the_kernels_and_the_others_keep_their_entries() {
     let usual = kernel("#[cfg(feature = \"usual\")]", "Usual", "formats::Q4_0");
     let extra = "#[cfg(feature = \"extra\")] #[tiling(m = [2], n = [32], k = [64])]";

@@ -12,6 +12,7 @@ pub fn read(entry: &Path) -> Option<Vec<u8>> {
     (expected == checksum(&code)).then_some(code)
 }
 
+/// Writes a cache entry, with the checksum that reading it checks.
 pub fn write(entry: &Path, code: &[u8]) -> io::Result<()> {
     let checksum_path = checksum_path(entry);
     checksum_path.parent().map_or(Ok(()), fs::create_dir_all)?;

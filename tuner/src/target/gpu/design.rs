@@ -5,22 +5,23 @@ use std::collections::{BTreeMap, HashSet};
 
 use fastrand::Rng;
 use nibblesmith::gpu::Element;
+use nibblesmith_check::gpu::epilogues::Formula;
 use nibblesmith_dsl::gpu::Variant;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
-use super::epilogues::Formula;
-use super::operations::OPERATIONS;
-use super::trial::KernelTrial;
+use super::trial::{KernelTrial, SEEDS_IN_A_TRIAL};
 use super::{Check, Gpu, Trial};
 use crate::problem::shape::Shape;
 use crate::problem::variant::gpu_tile;
 
-/// Between them, these have every tile among their candidates.
+/// Between them, these values of M have every tile among their candidates.
 const ROWS: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 512];
-/// Enough for the deepest pipeline to come round, and for K to be split.
+/// A K that is enough for the deepest pipeline to wrap around, and for split-K.
 const DEPTH: usize = 2304;
-/// A narrow matrix has K split, and a wide one has not.
+/// Values of N. A narrow matrix gets split-K, and a wide one does not.
 const WIDTHS: [usize; 2] = [1024, 1 << 16];
+/// The seeded cases of affine quantization, and of layers.
+const SEEDS: usize = 32;
 
 pub struct Design<'a> {
     pub gpu: &'a Gpu,
@@ -39,7 +40,7 @@ impl Design<'_> {
     pub fn trials(&self) -> Vec<Entry> {
         let mut random = Rng::with_seed(0);
         let kernels = 0..self.kernels.len();
-        let operations = (0..OPERATIONS.len()).filter(|_| !self.is_deep);
+        let seeds = (0..SEEDS).step_by(SEEDS_IN_A_TRIAL).filter(|_| !self.is_deep);
         let mut kinds: [Vec<Entry>; 7] = [
             kernels.clone().flat_map(|kernel| self.defaults(kernel)).collect(),
             kernels.flat_map(|kernel| self.dequantizing(kernel)).collect(),
@@ -47,7 +48,9 @@ impl Design<'_> {
             self.groups().iter().flat_map(|group| self.epilogues(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.chains(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.large(group)).collect(),
-            operations.map(|index| (None, Trial::Operation(index))).collect(),
+            seeds
+                .flat_map(|seed| [(None, Trial::Affine(seed)), (None, Trial::Layers(seed))])
+                .collect(),
         ];
         kinds[..3].iter_mut().for_each(|kind| random.shuffle(kind));
         let longest = kinds.iter().map(Vec::len).max().unwrap_or(0);
@@ -82,7 +85,7 @@ impl Design<'_> {
         entries
     }
 
-    /// Each tile that is a default, split and whole. The types take turns until all have had one.
+    /// Each tile that is a default, with and without split-K. The types take turns until all have had one.
     fn defaults(&self, kernel: usize) -> Vec<Entry> {
         let (mut entries, mut tiles, mut types) = (Vec::new(), HashSet::new(), HashSet::new());
         for (turn, m) in ROWS.into_iter().enumerate() {
@@ -116,7 +119,7 @@ impl Design<'_> {
             .collect()
     }
 
-    /// Each tile, with its least and its greatest split, in one kernel and type that allow it.
+    /// Each tile, with its least and its greatest split-K, in one kernel and type that allow it.
     fn tiles(&self, group: &[usize], random: &mut Rng) -> Vec<Entry> {
         type Users = BTreeMap<(usize, Element), BTreeMap<Variant, Shape>>;
         let mut tiles: BTreeMap<String, Users> = BTreeMap::new();

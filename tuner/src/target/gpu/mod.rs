@@ -1,18 +1,9 @@
 //! The GPU back ends. A command only describes the device; workers run kernels on it.
 
 mod adapters;
-mod affine;
-mod array;
-mod checks;
 mod cubins;
 mod cuda;
 pub mod design;
-mod device;
-mod epilogues;
-mod hosted;
-mod layers;
-mod operations;
-mod product;
 pub mod queue;
 mod station;
 mod timer;
@@ -25,17 +16,19 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use nibblesmith::gpu::{Backend, Element, Matmul, Target};
 use nibblesmith::internal::gpu::{GpuKernel, description, matmul_of};
+use nibblesmith_check::weights::ordered_matrix;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Problem, Variant};
 use nibblesmith_dsl::ir::signature::Signature;
-use nibblesmith_dsl::lock::{self, Lock};
+use nibblesmith_dsl::lock;
 use serde::Serialize;
 
 pub use cubins::Cubins;
+pub use nibblesmith_check::gpu::kernel;
+pub use nibblesmith_check::gpu::variants::Check;
 pub use station::{Station, open};
-pub use trial::{Check, KernelTrial, Trial};
+pub use trial::{KernelTrial, Trial};
 
-use super::worker::values;
 use crate::problem::shape::Shape;
 
 /// What weights must fill to be out of a cache of unknown size.
@@ -145,19 +138,13 @@ impl Gpu {
     }
 }
 
-/// A kernel that can run any variant, and otherwise chooses as a program built with `lock` does.
-pub fn kernel(signature: &Signature, lock: Lock) -> Arc<GpuKernel> {
-    // SAFETY: it is the generator's own function.
-    unsafe { GpuKernel::rendered(signature, lock, nibblesmith_templates::gpu_body) }
-}
-
 /// For weights in order, whose blocks share nothing.
 pub fn matrix(
     (kernel, signature): (&Arc<GpuKernel>, &Signature),
     target: &Target,
     Shape { n, k, .. }: Shape,
 ) -> Result<Matmul> {
-    Ok(matmul_of(kernel.clone(), target, &values::matrix(signature.numerics(), [n, k], 1))?)
+    Ok(matmul_of(kernel.clone(), target, &ordered_matrix(signature.numerics(), [n, k], 1))?)
 }
 
 /// What every device of a back end can do.

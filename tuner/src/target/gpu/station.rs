@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Error, Result, ensure};
 use nibblesmith::gpu::Backend;
+use nibblesmith_check::gpu::variants::Checker;
+use nibblesmith_check::gpu::{Device, affine, layers};
 
-use super::checks::Checker;
-use super::cuda::Cuda;
-use super::device::Device;
-use super::operations::OPERATIONS;
-use super::timer::{self, Timer};
-use super::trial::Trial;
-use super::wgsl::Wgsl;
+use super::timer::{self, Timed, Timer};
+use super::trial::{SEEDS_IN_A_TRIAL, Trial};
+use super::{cuda, wgsl};
 use crate::target::candidate::{Failure, FailureKind};
 use crate::target::worker::{Footprint, GpuSetup, Sample, TimeSetup};
 
@@ -23,7 +21,7 @@ pub trait Station {
     fn copy_bandwidth(&mut self, bytes: usize) -> Result<f64>;
 }
 
-struct Opened<D: Device> {
+struct Opened<D: Timed> {
     checker: Option<Checker>,
     timer: Option<Timer<D>>,
     device: D,
@@ -32,48 +30,48 @@ struct Opened<D: Device> {
 pub fn open(setup: GpuSetup) -> Result<Box<dyn Station>> {
     match setup.backend {
         Backend::Cuda => {
-            opened(Cuda::open(setup.index, setup.cubins.context("CUDA needs a cache")?)?)
+            opened(cuda::open_with(setup.index, setup.cubins.context("CUDA needs a cache")?)?)
         }
-        _ => opened(Wgsl::open(setup.index)?),
+        _ => opened(wgsl::open(setup.index)?),
     }
 }
 
-fn opened<D: Device + 'static>(mut device: D) -> Result<Box<dyn Station>> {
+fn opened<D: Timed + 'static>(mut device: D) -> Result<Box<dyn Station>> {
     // A device that is already lost must not pass for a faulty candidate.
-    echo(&mut device)?;
+    echo(device.device())?;
     Ok(Box::new(Opened { checker: None, timer: None, device }))
 }
 
 /// Fails if the device no longer works.
 fn echo(device: &mut impl Device) -> Result<()> {
     let buffer = device.upload(b"echo")?;
-    let answer = device.download(&buffer).map_err(|error| match error.downcast::<Failure>() {
-        Ok(failure) => Error::msg(failure.detail),
-        Err(error) => error,
-    })?;
+    let answer = device.download(&buffer).map_err(|error| Error::msg(detail(error)))?;
     ensure!(answer == b"echo", "the device does not keep what it is sent");
     Ok(())
 }
 
-impl<D: Device> Station for Opened<D> {
+/// An error's text, without the kind of failure.
+fn detail(error: Error) -> String {
+    error.downcast::<Failure>().map_or_else(|error| format!("{error:#}"), |failure| failure.detail)
+}
+
+impl<D: Timed> Station for Opened<D> {
     fn check(&mut self, trial: &Trial) -> Result<()> {
-        match trial {
+        let (device, seeds) = (self.device.device(), |first| first..first + SEEDS_IN_A_TRIAL);
+        let seeded = match trial {
             Trial::Kernel(trial) => {
                 self.checker.take_if(|checker| checker.signature != trial.signature);
                 let checker = self.checker.get_or_insert_with(|| Checker::new(&trial.signature));
-                checker.check(&mut self.device, trial)
+                return checker.check(device, trial.check, trial.subject());
             }
-            Trial::Operation(index) => {
-                (OPERATIONS[*index].check)(self.device.launcher()).map_err(|error| {
-                    let kind = if echo(&mut self.device).is_ok() {
-                        FailureKind::Wrong
-                    } else {
-                        FailureKind::Crash
-                    };
-                    kind.because(format!("{error:#}")).into()
-                })
-            }
-        }
+            &Trial::Affine(first) => seeds(first).try_for_each(|seed| affine::check(device, seed)),
+            &Trial::Layers(first) => seeds(first).try_for_each(|seed| layers::check(device, seed)),
+        };
+        // Any error of a seeded case counts as its failure.
+        seeded.map_err(|error| {
+            let kind = if echo(device).is_ok() { FailureKind::Wrong } else { FailureKind::Crash };
+            kind.because(detail(error)).into()
+        })
     }
 
     fn set_up_timing(&mut self, setup: &TimeSetup) -> Result<Footprint> {

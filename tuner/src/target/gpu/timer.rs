@@ -5,19 +5,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, ensure};
 use nibblesmith::gpu::{Element, Fused, Matmul, Plan};
-use nibblesmith::internal::gpu::{forced, matmul_of, pack_records};
+use nibblesmith::internal::gpu::forced;
+use nibblesmith_check::gpu::matmul::{Packed, Reference, at};
+use nibblesmith_check::gpu::{Array, Device, Form, Host};
+use nibblesmith_check::weights::Weights;
 use nibblesmith_dsl::gpu::Variant;
-use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
 
-use super::array::{Array, Form};
-use super::checks::at;
-use super::device::{Device, Repeats};
-use super::product::Product;
 use crate::base::statistics::median;
-use crate::problem::shape::Shape;
-use crate::target::worker::values::{self, Records};
 use crate::target::worker::{Footprint, Sample, TimeSetup, copies_to_fill};
 
 /// The least that a sample lasts, and about what one recorded batch of calls does.
@@ -27,26 +23,72 @@ const LONG_US: f64 = 1e4;
 /// Beyond this, recording takes longer than it saves.
 const MAX_CALLS: f64 = 256.0;
 
-pub struct Timer<D: Device> {
-    signature: Signature,
-    matrix: Matrix,
-    records: Records,
+type Buffer<D> = <<D as Timed>::Device as Device>::Buffer;
+type Resident<D> = <<D as Timed>::Device as Device>::Weights;
+
+/// A device, and the clock that times it.
+pub trait Timed {
+    type Device: Device;
+    /// What lets [`time`](Self::time) repeat work without the host.
+    type Recording;
+
+    fn device(&mut self) -> &mut Self::Device;
+
+    /// Queues a product with the variant of `plan`.
+    ///
+    /// # Safety
+    /// The plan has no epilogue, and is for the kernel and the shape of `w`.
+    unsafe fn run(
+        &mut self,
+        plan: &Plan,
+        w: &Resident<Self>,
+        x: &Array<Buffer<Self>>,
+        y: &mut Array<Buffer<Self>>,
+    ) -> Result<()>;
+
+    /// The device's microseconds for `repeats` times what `work` queues, which has run before.
+    /// A `recording` is only ever used for the same work.
+    fn time(
+        &mut self,
+        recording: &mut Option<Self::Recording>,
+        repeats: Repeats,
+        work: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<f64>;
+
+    /// The device's microseconds for copying a whole buffer, `repeats` times.
+    fn time_copy(
+        &mut self,
+        from: &Buffer<Self>,
+        to: &mut Buffer<Self>,
+        repeats: Repeats,
+    ) -> Result<f64>;
+}
+
+#[derive(Clone, Copy)]
+pub struct Repeats {
+    /// These keep the device busy while the host queues the others.
+    pub untimed: usize,
+    pub timed: usize,
+}
+
+pub struct Timer<D: Timed> {
+    weights: Weights,
     matmul: Matmul,
     // Before the weights, so that recordings are dropped before what they refer to.
     problem: Option<Problem<D>>,
-    copies: Vec<D::Weights>,
+    copies: Vec<Resident<D>>,
 }
 
 /// One M and one element type.
-struct Problem<D: Device> {
+struct Problem<D: Timed> {
     batches: HashMap<Variant, Batch<D>>,
-    product: Product,
-    x: Array<D::Buffer>,
-    y: Array<D::Buffer>,
+    reference: Reference,
+    x: Array<Buffer<D>>,
+    y: Array<Buffer<D>>,
 }
 
 /// Consecutive calls of one variant, each on the next copy of the weights.
-struct Batch<D: Device> {
+struct Batch<D: Timed> {
     plan: Plan,
     calls: usize,
     recording: Option<D::Recording>,
@@ -54,24 +96,22 @@ struct Batch<D: Device> {
     microseconds: f64,
 }
 
-impl<D: Device> Timer<D> {
+impl<D: Timed> Timer<D> {
     pub fn new(device: &mut D, setup: &TimeSetup) -> Result<Self> {
         let signature: Signature = setup.signature.parse().map_err(Error::msg)?;
-        let (matrix, records) = values::weights_to_time(&signature, setup)?;
+        let (weights, device) = (setup.weights(&signature)?, device.device());
         let kernel = super::kernel(&signature, Lock::default());
-        let matmul = matmul_of(kernel, device.target(), &matrix)?;
-        let shards = pack_records(&matmul, &records)?;
-        let count = copies_to_fill(setup.weight_mib, matmul.size_in_bytes() as u64);
-        let copies =
-            (0..count).map(|_| device.upload_weights(&matmul, &shards)).collect::<Result<_>>()?;
-        Ok(Self { signature, matrix, records, matmul, problem: None, copies })
+        let packed = Packed::new(&kernel, device.target(), &weights)?;
+        let count = copies_to_fill(setup.weight_mib, packed.matmul.size_in_bytes() as u64);
+        let copies = (0..count).map(|_| device.upload_weights(&packed)).collect::<Result<_>>()?;
+        Ok(Self { weights, matmul: packed.matmul, problem: None, copies })
     }
 
     pub fn footprint(&self) -> Footprint {
         Footprint {
             packed_bytes: self.matmul.size_in_bytes(),
             copies: self.copies.len(),
-            repeat: self.matrix.repeat,
+            repeat: self.weights.matrix.repeat,
         }
     }
 
@@ -83,16 +123,15 @@ impl<D: Device> Timer<D> {
         length: Duration,
     ) -> Result<Sample> {
         let (start, [n, k]) = (Instant::now(), self.matmul.shape());
-        let shape = Shape { m, n, k };
         self.problem
             .take_if(|problem| (problem.x.form.rows, problem.x.form.element) != (m, variant.input));
         let mut problem = match self.problem.take() {
             Some(problem) => problem,
-            None => self.pose(device, shape, variant.input)?,
+            None => self.pose(device.device(), [m, n], variant.input)?,
         };
         let mut batch = match problem.batches.remove(&variant) {
             Some(batch) => batch,
-            None => self.batch(device, &mut problem, variant).map_err(at(shape))?,
+            None => self.batch(device, &mut problem, variant).map_err(at([m, n, k]))?,
         };
         let preparing = start.elapsed();
 
@@ -105,12 +144,11 @@ impl<D: Device> Timer<D> {
         Ok(Sample { microseconds, preparing })
     }
 
-    fn pose(&self, device: &mut D, shape: Shape, element: Element) -> Result<Problem<D>> {
-        let product =
-            Product::sampled_of(&self.signature, &self.matrix, &self.records, shape.m, element);
-        let x = device.array(Form::dense(element, shape.m, shape.k), &product.x)?;
-        let y = device.poisoned(Form::dense(element, shape.m, shape.n))?;
-        Ok(Problem { batches: HashMap::new(), product, x, y })
+    fn pose(&self, device: &D::Device, [m, n]: [usize; 2], element: Element) -> Result<Problem<D>> {
+        let reference = Reference::sampled(&self.weights, m, element);
+        let x = device.copy(&reference.x.clone().guarded())?;
+        let y = device.copy(&Host::poisoned(Form::dense(element, m, n)))?;
+        Ok(Problem { batches: HashMap::new(), reference, x, y })
     }
 
     /// Checks the variant on the very problem that it is timed on, and warms it up.
@@ -120,7 +158,8 @@ impl<D: Device> Timer<D> {
         problem: &mut Problem<D>,
         variant: Variant,
     ) -> Result<Batch<D>> {
-        let (x, mut y) = (&problem.x, device.poisoned(problem.y.form)?);
+        let (x, mut y) =
+            (&problem.x, device.device().copy(&Host::poisoned(problem.y.form).guarded())?);
         let plan = forced(&self.matmul, variant).plan(
             &x.form.tensor(()),
             &Fused::none(),
@@ -128,7 +167,7 @@ impl<D: Device> Timer<D> {
         )?;
         // SAFETY: the plan was just made for this matrix.
         unsafe { device.run(&plan, &self.copies[0], x, &mut y) }?;
-        problem.product.compare(y.form, &device.download(&y.buffer)?)?;
+        problem.reference.compare(&device.device().fetch(&y)?)?;
 
         let mut one = Batch { plan, calls: 1, recording: None, microseconds: LONG_US };
         self.time(device, problem, &mut one, 1)?;
@@ -172,12 +211,13 @@ fn calls_in_a_batch(call_us: f64, copies: usize) -> usize {
 }
 
 /// GB/s read and written by copying `bytes` from one buffer of the device to another.
-pub fn copy_bandwidth(device: &mut impl Device, bytes: usize) -> Result<f64> {
+pub fn copy_bandwidth(device: &mut impl Timed, bytes: usize) -> Result<f64> {
     const REPEATS: Repeats = Repeats { untimed: 1, timed: 8 };
     let mut noise = vec![0; 1 << 16];
     fastrand::Rng::with_seed(0).fill(&mut noise);
     let contents = noise.repeat(bytes.div_ceil(noise.len()));
-    let mut upload = || device.upload(&contents).context("cannot measure the copy bandwidth");
+    let mut upload =
+        || device.device().upload(&contents).context("cannot measure the copy bandwidth");
     let (from, mut to) = (upload()?, upload()?);
     let times: Vec<f64> =
         (0..7).map(|_| device.time_copy(&from, &mut to, REPEATS)).collect::<Result<_>>()?;

@@ -7,11 +7,11 @@ use std::ffi::OsStr;
 use anyhow::{Context as _, Error, Result, bail};
 use libloading::Library;
 use nibblesmith::Context;
-use nibblesmith::internal::{self, Panels, Routines, conv};
+use nibblesmith::internal::Routines;
+use nibblesmith_check::cpu::Runner;
 use nibblesmith_dsl::cpu::variant::{Tile, Variant};
 use nibblesmith_dsl::ir::signature::Signature;
 
-use super::packed::{Input, Packed};
 use crate::base::machine;
 use crate::scheme::builtin;
 use crate::target::candidate::{Code, FailureKind};
@@ -21,13 +21,6 @@ pub struct Loader {
     signature: Signature,
     routines: HashMap<Tile, Routines>,
     context: Context,
-}
-
-/// A candidate that this CPU can run, on a chosen number of threads.
-pub struct Runner<'a> {
-    pub variant: Variant,
-    routines: Routines,
-    context: &'a mut Context,
 }
 
 impl Loader {
@@ -60,32 +53,10 @@ impl Loader {
         if self.context.threads() != threads {
             self.context = Context::with_threads(threads)?;
         }
-        Ok(Runner { variant, routines, context: &mut self.context })
-    }
-}
-
-impl Runner<'_> {
-    pub fn run(&mut self, weights: &Packed, x: &Input, y: &mut [f32]) -> Result<()> {
-        let (weights, geometry) = match weights {
-            Packed::Matmul(panels) => return self.matmul(panels, &x.floats, y),
-            Packed::Conv(conv) => &**conv,
-        };
-        let Self { context, variant, routines } = self;
-        // SAFETY: as for a matmul.
-        Ok(unsafe {
-            match &x.codes {
-                Some(codes) => conv::run(context, weights, geometry, *variant, routines, codes, y),
-                None => conv::run(context, weights, geometry, *variant, routines, &x.floats, y),
-            }
-        }?)
-    }
-
-    /// `weights` were packed for the loader's signature.
-    pub fn matmul(&mut self, weights: &Panels, x: &[f32], y: &mut [f32]) -> Result<()> {
-        // SAFETY: the routines were generated for this tile and for the loader's signature, with
-        // which the weights were packed, and `Loader::runner` checked that the CPU has the set.
-        // A faulty generator can harm only this process, which exists to take that risk.
-        Ok(unsafe { internal::run(self.context, weights, self.variant, &self.routines, x, y) }?)
+        // SAFETY: the CPU has the set. The routines were generated for this tile and for the
+        // loader's signature, with which a worker packs all its weights. A faulty generator can
+        // harm only this process, which exists to take that risk.
+        Ok(unsafe { Runner::new(&mut self.context, variant, routines) })
     }
 }
 

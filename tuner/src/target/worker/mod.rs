@@ -3,11 +3,10 @@
 mod checker;
 mod child;
 mod loader;
-mod packed;
 mod process;
 mod protocol;
 mod timer;
-pub mod values;
+mod weights;
 
 pub use child::serve;
 pub use process::Worker;

@@ -4,12 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fastrand::Rng;
+use nibblesmith_check::cpu::{Input, Packed};
 use rayon::iter::ParallelIterator;
 
 use super::loader::Loader;
-use super::packed::{Input, Packed};
 use super::protocol::{Footprint, TimeSetup};
-use super::values;
 use crate::problem::convolution::Convolution;
 use crate::target::candidate::Code;
 
@@ -36,9 +35,9 @@ impl Timer {
     pub fn new(setup: &TimeSetup) -> Result<Self> {
         let TimeSetup { n, k, conv, .. } = *setup;
         let loader = Loader::new(&setup.signature)?;
-        let (matrix, records) = values::weights_to_time(loader.signature(), setup)?;
-        let repeat = matrix.repeat;
-        let weights = Packed::new(loader.signature(), conv, matrix, &records)?;
+        let unpacked = setup.weights(loader.signature())?;
+        let repeat = unpacked.matrix.repeat;
+        let weights = Packed::new(&unpacked, conv.map(|conv| conv.0))?;
         let count = copies_to_fill(setup.weight_mib, weights.bytes() as u64);
         // On all cores, because faulting in the pages is most of a short run's set-up.
         let copies = rayon::iter::repeat_n(weights, count as usize).collect();

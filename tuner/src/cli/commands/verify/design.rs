@@ -81,7 +81,7 @@ mod tests {
 
     use super::*;
     use crate::base::machine;
-    use crate::target::worker::values;
+    use nibblesmith_check::weights::ordered_matrix;
 
     static ALL: LazyLock<Vec<Subject>> = LazyLock::new(|| kernels::all().unwrap());
 
@@ -166,7 +166,7 @@ mod tests {
             for Subject { kernel, .. } in ALL.iter().filter(|subject| subject.kernel.is_conv) {
                 let (signature, mode) = (&kernel.signature, kernel.activations().name());
                 for Convolution(geometry) in convolutions() {
-                    let matrix = values::matrix(signature.numerics(), geometry.filter.matrix(), 1);
+                    let matrix = ordered_matrix(signature.numerics(), geometry.filter.matrix(), 1);
                     let packed =
                         Weights::pack(signature, isa, geometry.filter, matrix, |_, _, _, _| ());
                     methods.insert((mode, packed.unwrap().fixed_method().unwrap_or("matmul")));

@@ -1,24 +1,56 @@
-//! Seeded layers. A case is one program, which runs on several geometries.
+//! The harness of convolutions and of quantized tensors, and its seeded cases. A case is one
+//! program, which runs on several geometries.
 
 use std::sync::Arc;
 
+use anyhow::{Error, Result};
 use fastrand::Rng;
+use nibblesmith::Epilogue;
 use nibblesmith::affine::Convention;
 use nibblesmith::conv::{Conv, Nchw, Nhwc, Shape};
 use nibblesmith::gpu::{Backend, Convolution, Element, Fused, Target, Tensor};
-use nibblesmith::internal::Words;
 use nibblesmith::internal::gpu::{self, GpuKernel};
-use nibblesmith::{Epilogue, bf16, f16};
 use nibblesmith_dsl::gpu::bound::{self, Expected};
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
 use nibblesmith_dsl::ir::conv::Geometry;
-use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
-use nibblesmith_dsl::ir::numerics::{FloatFormat, Numerics};
-use nibblesmith_dsl::ir::record::RecordLayout;
+use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
-use super::device::{Codes, Device, Fuse, Layer, Operation, Values};
-use crate::target::gpu::hosted::Result;
+use super::matmul::Packed;
+use super::{Codes, Device, Fuse, Host, kernel, wrong};
+use crate::weights::{GIVEN_FORMATS, Weights, shuffled_columns};
+use crate::within;
+
+#[allow(clippy::large_enum_variant, reason = "there is one at a time")]
+pub enum Layer {
+    Linear(Packed),
+    Conv(ConvLayer),
+}
+
+/// A convolution's packed weights on the host, and the shape of its `x`.
+pub struct ConvLayer {
+    pub convolution: Convolution,
+    pub shards: Vec<Vec<u8>>,
+    pub input: Shape<Vec<usize>>,
+}
+
+impl Layer {
+    /// From the host to the host. `inputs` are `x`, then the operands of `epilogue`.
+    pub fn run(
+        &self,
+        device: &mut impl Device,
+        inputs: &[Host],
+        epilogue: &impl Fuse,
+        y: Host,
+    ) -> Result<Host> {
+        match self {
+            Self::Linear(packed) => packed.multiply(device, inputs, epilogue, y),
+            Self::Conv(layer) => device.with_copies(inputs, y, |device, inputs, y| {
+                device.convolve(layer, &inputs[0], epilogue, &inputs[1..], y)
+            }),
+        }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -29,7 +61,7 @@ enum Kind {
 
 const BYTES: &str = "block=32 bits=8 map=linear:-128 scale=given/32 repeats activations=quantized";
 
-/// With the rows that the variant is chosen for.
+/// Each kind of case: its operation, its signature, and the M that its variant is chosen for.
 const KINDS: [(Kind, &str, usize); 8] = [
     (Kind::Conv, BYTES, 16),
     (Kind::Depthwise, BYTES, 1),
@@ -60,7 +92,7 @@ const KINDS: [(Kind, &str, usize); 8] = [
 
 const GEOMETRIES: usize = 10;
 
-/// It has every kind of operand.
+/// An epilogue with every kind of operand.
 #[derive(Epilogue)]
 #[epilogue(acc * alpha + bias[n] - rows[m] + 2 * skip[m][n] + 0.5 * y[m][n])]
 struct Everything<'a> {
@@ -84,29 +116,31 @@ struct Case {
     signature: Signature,
     kernel: Arc<GpuKernel>,
     variant: Variant,
-    /// Of `x`, of the operand by element, and of `y`.
+    /// The types of `x`, of the operand `skip`, and of `y`.
     elements: [Element; 3],
     /// What all matrices of the case share.
-    form: Matrix,
+    shared: Matrix,
 }
 
 /// What a layer must give, before its epilogue.
 struct Sums {
     values: Vec<Expected>,
-    /// The `m` and `n` of each.
+    /// The `m` and `n` of each sum.
     places: Vec<[usize; 2]>,
     shape: [usize; 2],
 }
 
+/// Runs the case with this seed.
 pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
     let mut rng = Rng::with_seed(seed as u64);
-    let case = Case::new(&device.target(), seed, &mut rng)?;
+    let case = Case::new(device.target(), seed, &mut rng)?;
     for _ in 0..GEOMETRIES {
         let (conv, shape) = random_conv(case.kind, &mut rng);
-        case.check(device, &conv, shape.clone(), &mut rng).map_err(|error| {
-            let Case { signature, variant, elements, .. } = &case;
-            format!("layer {seed} ({signature}, {variant}, {elements:?}), {conv:?} on {shape:?}: {error}")
-        })?;
+        let Case { signature, variant, elements, .. } = &case;
+        let place = format!(
+            "in layer {seed} ({signature}, {variant}, {elements:?}), {conv:?} on {shape:?}"
+        );
+        case.check(device, &conv, shape, &mut rng).map_err(within(place))?;
     }
     Ok(())
 }
@@ -114,25 +148,21 @@ pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
 impl Case {
     fn new(target: &Target, seed: usize, rng: &mut Rng) -> Result<Self> {
         let (kind, signature, m) = KINDS[seed % KINDS.len()];
-        let signature: Signature = signature.parse()?;
-        // SAFETY: it is the generator's own function.
-        let kernel = unsafe {
-            GpuKernel::rendered(&signature, Default::default(), nibblesmith_templates::gpu_body)
-        };
+        let signature: Signature = signature.parse().map_err(Error::msg)?;
+        let kernel = kernel(&signature, Default::default());
         let (codes, quantized) = ([Element::U8, Element::I8], signature.mode() == Mode::Quantized);
         let any = [&codes[..], &codes, &ELEMENTS].concat();
         let x = if quantized { &codes[..] } else { &ELEMENTS };
         let elements = [x, &any, &any].map(|types| types[rng.usize(..types.len())]);
-        let formats = [FloatFormat::F16, FloatFormat::Bf16, FloatFormat::F32];
-        let form = Matrix {
+        let shared = Matrix {
             repeat: rng.usize(1..5),
-            formats: [(); 3].map(|()| formats[rng.usize(..3)]),
+            formats: [(); 3].map(|()| GIVEN_FORMATS[rng.usize(..3)]),
             levels: (0..16).map(|_| rng.f32() - 0.5).collect(),
             ..Matrix::new([64, 1024])
         };
-        let usual = gpu::matmul_of(kernel.clone(), target, &form)?;
+        let usual = gpu::matmul_of(kernel.clone(), target, &shared)?;
         let variant = gpu::problem(&usual, m, elements[0]).default();
-        Ok(Self { kind, signature, kernel, variant, elements, form })
+        Ok(Self { kind, signature, kernel, variant, elements, shared })
     }
 
     fn check(
@@ -143,36 +173,33 @@ impl Case {
         rng: &mut Rng,
     ) -> Result<()> {
         let x = random_values(shape.elements(), self.elements[0], rng);
-        let (layer, sums) = self.layer(&device.target(), conv, shape, &x, rng)?;
+        let (layer, sums) = self.layer(device.target(), conv, shape, &x, rng)?;
         let ([m, n], [_, skip, output]) = (sums.shape, self.elements);
         let operands = [(n, Element::F32), (m, Element::F16), (m * n, skip)];
         let operands = operands.map(|(len, element)| random_values(len, element, rng));
         let old = random_values(m * n, output, rng);
-        let mut y = Values {
-            codes: random_values(0, output, rng).codes,
-            previous: old.codes,
-            ..old.clone()
-        };
+        let (mut y, codes) = (old.clone(), random_values(0, output, rng).form.codes);
+        (y.form.codes, y.form.previous) = (codes, old.form.codes);
 
         // The sums are to be as large as the operands.
         let total: f64 = sums.values.iter().map(|sum| sum.value.abs()).sum();
         let alpha = if total > 0.0 { (sums.values.len() as f64 / total) as f32 } else { 1.0 };
         let ([bias, rows, skip], old) = (operands.each_ref().map(reals), reals(&old));
-        device.run(&layer, &[&[x], &operands[..]].concat(), &Alpha(alpha), &mut y)?;
+        let y = layer.run(device, &[&[x], &operands[..]].concat(), &Alpha(alpha), y)?;
 
-        for (at, got) in y.numbers().into_iter().enumerate() {
+        for (at, got) in y.values().into_iter().enumerate() {
             let (sum, [row, column], alpha) = (sums.values[at], sums.places[at], f64::from(alpha));
             let rest = bias[column] - rows[row] + 2.0 * skip[at] + 0.5 * old[at];
             let tolerance = alpha * sum.tolerance + 1e-5;
             let expected = Expected { value: alpha * sum.value + f64::from(rest), tolerance };
-            let is_right = match y.codes {
+            let is_right = match codes {
                 Some(Codes { scale, zero_point, range, .. }) => {
                     expected.admits_code(got as i32, scale, zero_point, range)
                 }
                 None => expected.admits(got, output),
             };
             if !is_right {
-                return Err(format!("y[{at}] is {got} for {expected:?} in {:?}", y.codes).into());
+                return Err(wrong(format!("y[{at}] is {got} for {expected:?} in {codes:?}")));
             }
         }
         Ok(())
@@ -184,49 +211,39 @@ impl Case {
         target: &Target,
         conv: &Conv,
         shape: Shape<Vec<usize>>,
-        x: &Values,
+        x: &Host,
         rng: &mut Rng,
     ) -> Result<(Layer, Sums)> {
         let geometry = gpu::geometry(conv, &shape)?;
-        let (numerics, seed) = (self.signature.numerics(), rng.u64(..));
-        let matrix = random_matrix(numerics, &self.form, geometry.filter.matrix(), rng);
-        let layout = RecordLayout::new(numerics);
-        let read = |row: usize, block: usize, lane: usize, words: &mut [Words]| {
-            let synthesize = |block: usize, words: &mut [Words]| {
-                let mut rng = Rng::with_seed(seed ^ (row << 20 | block) as u64);
-                layout.synthesize(words, lane, |max| rng.u32(..=max));
-            };
-            synthesize(block, words);
-            if numerics.repeats {
-                let codes = words[..numerics.block / 4].to_vec();
-                let has_row_scales = self.signature.mode() == Mode::Quantized;
-                synthesize(if has_row_scales { 0 } else { block - block % matrix.repeat }, words);
-                words[..codes.len()].copy_from_slice(&codes);
-            }
-        };
-        let (operation, shards) = if self.kind == Kind::Linear {
-            let matmul = gpu::matmul_of(self.kernel.clone(), target, &matrix)?;
-            (
-                Operation::Linear(gpu::forced(&matmul, self.variant)),
-                gpu::pack_records(&matmul, &read)?,
-            )
+        let (block, seed) = (self.signature.numerics().block, rng.u64(..));
+        let [n, k] = geometry.filter.matrix();
+        let columns = shuffled_columns(k, block, rng);
+        let columns = (k.is_multiple_of(block) || rng.bool()).then_some(columns);
+        let matrix = Matrix { n, k, columns, gain: 0.5 + rng.f32(), ..self.shared.clone() };
+        let weights @ Weights { matrix, records, .. } =
+            &Weights::seeded(&self.signature, matrix, false, seed);
+        let layer = if self.kind == Kind::Linear {
+            let mut packed = Packed::new(&self.kernel, target, weights)?;
+            packed.force(self.variant);
+            Layer::Linear(packed)
         } else {
             let pack = |target: &Target| {
-                gpu::convolution_of(self.kernel.clone(), target, conv, &matrix, &read)
+                gpu::convolution_of(self.kernel.clone(), target, conv, matrix, records)
             };
             let (convolution, shards) = match pack(target)? {
                 (roomy, _) if rng.bool() => pack(&cramped(target, &geometry, &roomy, rng))?,
                 packed => packed,
             };
-            (Operation::Conv(gpu::forced_convolution(&convolution, self.variant), shape), shards)
+            let convolution = gpu::forced_convolution(&convolution, self.variant);
+            Layer::Conv(ConvLayer { convolution, shards, input: shape })
         };
-        let values = bound::conv(&self.signature, &geometry, &matrix, &reals(x), read);
+        let values = bound::conv(&self.signature, &geometry, matrix, &reals(x), records);
         let shape = [geometry.product()[0], geometry.filter.outputs];
-        Ok((Layer { operation, shards }, Sums { values, places: places(&geometry), shape }))
+        Ok((layer, Sums { values, places: places(&geometry), shape }))
     }
 }
 
-/// With so little scratch that there are several passes, and bindings that hold about one image.
+/// A target with so little scratch that there are several passes, and bindings that hold about one image.
 fn cramped(target: &Target, geometry: &Geometry, packed: &Convolution, rng: &mut Rng) -> Target {
     let image = geometry.input_strides().image.max(geometry.output_strides().image);
     let least = packed.size_in_bytes().max(4 * image + 256).max(4 * geometry.product()[2] + 1024);
@@ -242,15 +259,6 @@ fn places(geometry: &Geometry) -> Vec<[usize; 2]> {
         [at / strides.image * pixels + at / strides.pixel % pixels, at / strides.channel % channels]
     };
     (0..geometry.output_len()).map(place).collect()
-}
-
-/// Its columns are in order, or shuffled among their padding.
-fn random_matrix(numerics: &Numerics, form: &Matrix, [n, k]: [usize; 2], rng: &mut Rng) -> Matrix {
-    let mut columns = Vec::from_iter(0..k as u32);
-    columns.resize((k + 1).next_multiple_of(numerics.block), PADDING);
-    rng.shuffle(&mut columns);
-    let columns = (k.is_multiple_of(numerics.block) || rng.bool()).then_some(columns);
-    Matrix { n, k, columns, gain: 0.5 + rng.f32(), ..form.clone() }
 }
 
 /// A convolution, and an input that fits it.
@@ -292,8 +300,8 @@ fn random_conv(kind: Kind, rng: &mut Rng) -> (Conv, Shape<Vec<usize>>) {
     }
 }
 
-/// Of about the size of 1.
-fn random_values(len: usize, element: Element, rng: &mut Rng) -> Values {
+/// Floats, or codes that stand for values, of about the size of 1.
+fn random_values(len: usize, element: Element, rng: &mut Rng) -> Host {
     let is_code = element.bytes() == 1;
     let least = if element == Element::I8 { -128 } else { 0 };
     let codes = is_code.then(|| Codes {
@@ -302,21 +310,14 @@ fn random_values(len: usize, element: Element, rng: &mut Rng) -> Values {
         range: [[least, least + 255], [least + 5, least + 200]][rng.usize(..2)],
         convention: [Convention::ONNX, Convention::TORCH, Convention::BURN][rng.usize(..3)],
     });
-    let mut bytes = Vec::new();
-    for _ in 0..len {
-        let value = rng.f32() * 2.0 - 1.0;
-        match element {
-            Element::F32 => bytes.extend(value.to_le_bytes()),
-            Element::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-            Element::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
-            _ => bytes.push(rng.u8(..)),
-        }
+    if is_code {
+        return Host::from_bytes((0..len).map(|_| rng.u8(..)).collect(), element, codes);
     }
-    Values { bytes, element, codes, previous: None }
+    Host::new(&Vec::from_iter((0..len).map(|_| rng.f32() * 2.0 - 1.0)), element)
 }
 
 /// What `values` stand for.
-fn reals(values: &Values) -> Vec<f32> {
-    let (scale, zero) = values.codes.map_or((1.0, 0), |codes| (codes.scale, codes.zero_point));
-    values.numbers().into_iter().map(|number| (number - zero as f32) * scale).collect()
+fn reals(values: &Host) -> Vec<f32> {
+    let (scale, zero) = values.form.codes.map_or((1.0, 0), |codes| (codes.scale, codes.zero_point));
+    values.values().into_iter().map(|number| (number - zero as f32) * scale).collect()
 }

@@ -1,13 +1,15 @@
-//! Seeded cases of affine quantization, whose results on a GPU must have the CPU's bits.
+//! The harness of affine quantization, and its seeded cases. A GPU must give the CPU's bits.
 
+use anyhow::Result;
 use fastrand::Rng;
 use nibblesmith::affine::*;
-use nibblesmith::gpu::Element;
+use nibblesmith::gpu::{Backend, Element, Scales, Tensor};
 use nibblesmith::{bf16, f16};
 
-use super::device::{Call, Device, Layout, Numbers, Result};
+use super::{Device, Host, wrong};
+use crate::within;
 
-/// What the output holds beforehand, and must still hold after the last result.
+/// What an output holds beforehand. Poison would pass for a NaN, or for a saturated code.
 const UNWRITTEN: u8 = 0xa5;
 
 const PRECISIONS: [Precision; 4] =
@@ -28,6 +30,47 @@ const TILINGS: [[&[usize]; 2]; 11] = [
     [&[], &[]],
 ];
 
+pub enum Conversion<'a, Q> {
+    Quantize(Layout<'a, Q>),
+    Dequantize(Layout<'a, Q>),
+}
+
+pub enum Layout<'a, Q> {
+    /// With the shape of the tensor.
+    Affine(&'a Affine<Q>, &'a [usize]),
+    Burn(Burn),
+}
+
+impl<Q: Storage> Conversion<'_, Q> {
+    /// From the host to the host, into `bytes` bytes of `element`s. Packed codes count as `U8`.
+    pub fn run(
+        &self,
+        device: &mut impl Device,
+        x: Host,
+        parameters: &[Host],
+        (element, bytes): (Element, usize),
+    ) -> Result<Vec<u8>> {
+        let y = Host::from_bytes(vec![UNWRITTEN; bytes], element, None);
+        let y = device.with_copies(&[&[x], parameters].concat(), y, |device, inputs, y| {
+            device.convert(self, &inputs[0], &inputs[1..], y)
+        });
+        Ok(y?.buffer)
+    }
+}
+
+/// Of no tensors, of the scales, or of the scales and the zero points.
+pub fn scales<B>(parameters: Vec<Tensor<B>>) -> Option<Scales<B>> {
+    let mut tensors = parameters.into_iter();
+    let scales = Scales::new(tensors.next()?);
+    Some(tensors.fold(scales, Scales::with_zero_points))
+}
+
+/// The parameters that quantizing to `burn` takes.
+pub fn burn_parameters(burn: Burn, (scale, zero): (f32, i8)) -> Vec<Host> {
+    let zero = (burn == Burn::Affine).then(|| host(&[zero], Element::I8));
+    [host(&[scale], Element::F32)].into_iter().chain(zero).collect()
+}
+
 /// Runs the case with this seed. Any 13 in a row have every storage, and Burn's layouts.
 pub fn check(device: &mut impl Device, case: usize) -> Result<()> {
     let (rng, tiling) = (&mut Rng::with_seed(case as u64), TILINGS[case % TILINGS.len()]);
@@ -46,11 +89,11 @@ pub fn check(device: &mut impl Device, case: usize) -> Result<()> {
         11 => check_tiling::<E5M2>(device, [-57344, 57344], tiling, rng),
         _ => [0, 1, 2, 3, 4, 1024, 5003].iter().try_for_each(|len| check_burn(device, *len, rng)),
     };
-    outcome.map_err(|error| format!("affine case {case}: {error}").into())
+    outcome.map_err(within(format!("in affine case {case}")))
 }
 
 /// `limits` are the least and the greatest code.
-pub fn check_tiling<Q: Storage<Element: Bytes>>(
+fn check_tiling<Q: Storage<Element: Bytes>>(
     device: &mut impl Device,
     limits: [i64; 2],
     tiling: [&[usize]; 2],
@@ -65,8 +108,8 @@ pub fn check_tiling<Q: Storage<Element: Bytes>>(
     }
 }
 
-fn precisions<D: Device>(_: &D) -> &'static [Precision] {
-    &PRECISIONS[..3 + usize::from(D::HAS_F64)]
+fn precisions(device: &impl Device) -> &'static [Precision] {
+    &PRECISIONS[..3 + usize::from(device.target().backend() == Backend::Cuda)]
 }
 
 struct Case<'a, Q> {
@@ -74,7 +117,7 @@ struct Case<'a, Q> {
     limits: [i64; 2],
     shape: &'a [usize],
     block: &'a [usize],
-    parameters: Vec<(Numbers, Vec<u8>)>,
+    parameters: Vec<Host>,
 }
 
 impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
@@ -91,7 +134,7 @@ impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
         convention.arithmetic = pick(rng, &[precisions, &[Precision::F32; 3]].concat());
         convention.integers_in_fp8 = rng.u8(..3) == 0;
         let granularity = Granularity::Block(block.into());
-        let count = granularity.parameter_shape(shape)?.iter().product();
+        let count: usize = granularity.parameter_shape(shape)?.iter().product();
         let low = rng.i64(least..greatest);
         let range =
             if rng.u8(..3) == 0 { low..=rng.i64(low + 1..=greatest) } else { least..=greatest };
@@ -115,7 +158,7 @@ impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
         };
         let affine = Affine::new(granularity).convention(convention).range(range);
         let mut affine = affine.allow_negative_scales().with_scales(&scales);
-        let mut parameters = vec![((number(precision), count), scale_bytes)];
+        let mut parameters = vec![Host::from_bytes(scale_bytes, number(precision), None)];
 
         if rng.u8(..5) > 0 {
             use Element::*;
@@ -128,7 +171,7 @@ impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
                 (0..count).map(|_| rng.i64(possible.clone()) >> pick(rng, &[0, 0, 8, 63])),
             );
             let bytes = zeros.iter().flat_map(|zero| zero.to_le_bytes().into_iter().take(size));
-            parameters.push(((number, count), bytes.collect()));
+            parameters.push(Host::from_bytes(bytes.collect(), number, None));
             affine = affine.with_zero_points(&zeros);
         }
         if count == 1 && rng.bool() {
@@ -153,19 +196,19 @@ impl<'a, Q: Storage<Element: Bytes>> Case<'a, Q> {
         let mut q = vec![Default::default(); codes];
         affine.quantize(&x, shape, &mut q)?;
 
-        let noise = Vec::from_iter((0..codes).map(|_| Bytes::from_bits(rng.u64(..))));
+        let noise: Vec<Q::Element> =
+            Vec::from_iter((0..codes).map(|_| Bytes::from_bits(rng.u64(..))));
         let mut y = x.clone();
         affine.dequantize(&noise, shape, &mut y)?;
 
-        let (values, layout) = ((number(R::PRECISION), len), Layout::Affine(affine, shape));
-        let call = Call { layout, quantizes: true, values, source: &bytes(&x), parameters };
-        let outcome = compare(device, &call, &q).and_then(|()| {
-            compare(device, &Call { quantizes: false, source: &bytes(&noise), ..call }, &y)
-        });
-        let types = Vec::from_iter(parameters.iter().map(|((number, _), _)| number));
-        outcome.map_err(|error| {
-            format!("{error}; {affine:?}, {values:?}, {shape:?}, parameters {types:?}").into()
-        })
+        let (real, layout) = (number(R::PRECISION), || Layout::Affine(affine, shape));
+        let (x, noise) = (host(&x, real), host(&noise, Element::U8));
+        let types = Vec::from_iter(parameters.iter().map(|host| host.form.element));
+        compare(device, Conversion::Quantize(layout()), x, parameters, (&q, Element::U8))
+            .and_then(|()| {
+                compare(device, Conversion::Dequantize(layout()), noise, parameters, (&y, real))
+            })
+            .map_err(within(format!("for {affine:?}, {real}, {shape:?} and parameters {types:?}")))
     }
 }
 
@@ -177,26 +220,21 @@ fn check_burn(device: &mut impl Device, len: usize, rng: &mut Rng) -> Result<()>
         burn.quantize(&x, (scale, zero), &mut packed)?;
         burn.dequantize(&packed, &mut y)?;
 
-        let parameters = [((Element::F32, 1), bytes(&[scale])), ((Element::I8, 1), bytes(&[zero]))];
-        let parameters = &parameters[..1 + usize::from(burn == Burn::Affine)];
-        let (layout, values) = (Layout::<i8>::Burn(burn), (Element::F32, len));
-        let call = Call { layout, quantizes: true, values, source: &bytes(&x), parameters };
-        compare(device, &call, &packed)
+        let (parameters, layout) =
+            (burn_parameters(burn, (scale, zero)), || Layout::<i8>::Burn(burn));
+        let (x, q) = (host(&x, Element::F32), host(&packed, Element::U8));
+        compare(device, Conversion::Quantize(layout()), x, &parameters, (&packed, Element::U8))
             .and_then(|()| {
-                compare(
-                    device,
-                    &Call { quantizes: false, source: &packed, parameters: &[], ..call },
-                    &y,
-                )
+                compare(device, Conversion::Dequantize(layout()), q, &[], (&y, Element::F32))
             })
-            .map_err(|error| format!("{error}; Burn::{burn:?}, {len} elements"))?;
+            .map_err(within(format!("for Burn::{burn:?} and {len} elements")))?;
     }
     Ok(())
 }
 
-/// Mostly on or beside a tie, at any magnitude that `span` codes reach.
-fn value(scale: f64, span: i64, rng: &mut Rng) -> f64 {
-    let reach = span >> rng.u32(..=span.ilog2()) | 1;
+/// Mostly on or beside a tie, at any magnitude that so many codes reach.
+fn value(scale: f64, codes: i64, rng: &mut Rng) -> f64 {
+    let reach = codes >> rng.u32(..=codes.ilog2()) | 1;
     let tie = rng.i64(-2 * reach..=2 * reach) as f64 / 2.0 * scale;
     match rng.u8(..10) {
         0 => pick(rng, &[f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -0.0]),
@@ -211,22 +249,20 @@ fn value(scale: f64, span: i64, rng: &mut Rng) -> f64 {
 
 fn compare<Q: Storage, T: Bytes>(
     device: &mut impl Device,
-    call: &Call<Q>,
-    expected: &[T],
+    conversion: Conversion<Q>,
+    x: Host,
+    parameters: &[Host],
+    (expected, element): (&[T], Element),
 ) -> Result<()> {
-    let mut results = vec![UNWRITTEN; size_of_val(expected) + 16];
-    device.run(call, &mut results)?;
-    let (results, beyond) = results.split_at(size_of_val(expected));
-    let verb = if call.quantizes { "quantize" } else { "dequantize" };
+    let results = conversion.run(device, x, parameters, (element, size_of_val(expected)))?;
+    let verb =
+        if matches!(conversion, Conversion::Quantize(_)) { "quantize" } else { "dequantize" };
     for (at, (got, expected)) in results.chunks(size_of::<T>()).zip(expected).enumerate() {
         let got = T::from_bits(got.iter().rfold(0, |bits, byte| bits << 8 | u64::from(*byte)));
         let (got, expected): (f64, f64) = (got.into(), (*expected).into());
         if got.to_bits() != expected.to_bits() && !(got.is_nan() && expected.is_nan()) {
-            return Err(format!("{verb} gives {got:?} at {at}, and the CPU {expected:?}").into());
+            return Err(wrong(format!("{verb} gives {got:?} at {at}, and the CPU {expected:?}")));
         }
-    }
-    if beyond != [UNWRITTEN; 16] {
-        return Err(format!("{verb} writes past the end").into());
     }
     Ok(())
 }
@@ -251,11 +287,16 @@ fn stored<T: Bytes>(values: &[f64]) -> (Vec<f64>, Vec<u8>) {
     (stored.iter().copied().map(T::into).collect(), bytes(&stored))
 }
 
+fn host<T: Bytes>(values: &[T], element: Element) -> Host {
+    Host::from_bytes(bytes(values), element, None)
+}
+
 fn bytes<T: Bytes>(values: &[T]) -> Vec<u8> {
     values.iter().flat_map(|value| value.bytes()).collect()
 }
 
-pub trait Bytes: Copy + Into<f64> {
+/// A number as it is stored.
+trait Bytes: Copy + Into<f64> {
     fn nearest(value: f64) -> Self;
     /// From the lowest bits.
     fn from_bits(bits: u64) -> Self;

@@ -1,0 +1,209 @@
+//! The harness of matmuls and of dequantizing.
+
+use std::sync::Arc;
+
+use anyhow::{Error, Result};
+use nibblesmith::gpu::{Element, Matmul, Target};
+use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, pack_records, problem};
+use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::gpu::bound::{self, Expected};
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::reference::same;
+
+use super::{Device, Form, Fuse, Host, kernel, wrong};
+use crate::inputs::Inputs;
+use crate::weights::Weights;
+use crate::within;
+
+/// Weights that are packed for a device, but still on the host.
+#[derive(Clone)]
+pub struct Packed {
+    pub matmul: Matmul,
+    pub shards: Vec<Vec<u8>>,
+}
+
+/// Activations, and what their product with some weights must be.
+pub struct Reference {
+    pub x: Host,
+    rows: Vec<usize>,
+    columns: Vec<usize>,
+    /// The sums in those rows and columns.
+    pub sums: Vec<Expected>,
+}
+
+/// One matmul, ready for a device, and its right answer.
+pub struct Case {
+    pub weights: Weights,
+    pub packed: Packed,
+    pub reference: Reference,
+    /// Unused elements between the rows of `x` and of `y`.
+    pub gap: usize,
+}
+
+impl Packed {
+    pub fn new(kernel: &Arc<GpuKernel>, target: &Target, weights: &Weights) -> Result<Self> {
+        let matmul = matmul_of(kernel.clone(), target, &weights.matrix)?;
+        Ok(Self { shards: pack_records(&matmul, &weights.records)?, matmul })
+    }
+
+    pub fn force(&mut self, variant: Variant) {
+        self.matmul = forced(&self.matmul, variant);
+    }
+
+    /// From the host to the host. `inputs` are `x`, then the operands of `epilogue`.
+    pub fn multiply(
+        &self,
+        device: &mut impl Device,
+        inputs: &[Host],
+        epilogue: &impl Fuse,
+        y: Host,
+    ) -> Result<Host> {
+        let w = device.upload_weights(self)?;
+        device.with_copies(inputs, y, |device, inputs, y| {
+            device.multiply(&w, &inputs[0], epilogue, &inputs[1..], y)
+        })
+    }
+
+    /// The weights must dequantize to exactly `expected`, with and without gaps between the rows.
+    pub fn check_dequantize(
+        &self,
+        device: &mut impl Device,
+        expected: &[f32],
+        output: Element,
+    ) -> Result<()> {
+        let (w, [n, k]) = (device.upload_weights(self)?, self.matmul.shape());
+        let expected = Host::new(expected, output).values();
+        for gap in [0, 3] {
+            let y = Host::poisoned(Form::dense(output, n, k).with_gap(gap));
+            let y = device.with_copies(&[], y, |device, _, y| device.dequantize(&w, y))?;
+            y.require_written()?;
+            for (at, (got, &expected)) in y.values().into_iter().zip(&expected).enumerate() {
+                if got != expected && !same(got, expected) {
+                    let (row, column) = (at / k, at % k);
+                    return Err(wrong(format!(
+                        "y[{row}][{column}] is {got:e} and not {expected:e}"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Reference {
+    /// For the whole output.
+    pub fn new(inputs: &Inputs, element: Element) -> Self {
+        let [m, n, k] = inputs.shape();
+        Self::of(&inputs.weights, Host::of(Form::dense(element, m, k), &inputs.x), [m, n])
+    }
+
+    /// With `m` rows of random activations, for a sample of the output that has its corners.
+    pub fn sampled(weights: &Weights, m: usize, element: Element) -> Self {
+        const MOST: [usize; 2] = [12, 64];
+        let form = Form::dense(element, m, weights.matrix.k);
+        // Small, so that sums stay within `f16`.
+        let x = Vec::from_iter(Host::random(form, 0).values().into_iter().map(|x| x / 16.0));
+        Self::of(weights, Host::of(form, &x), MOST)
+    }
+
+    /// For at most so many rows and columns.
+    fn of(Weights { signature, matrix, records }: &Weights, x: Host, most: [usize; 2]) -> Self {
+        let (rows, columns) = (sample(x.form.rows, most[0]), sample(matrix.n, most[1]));
+        let places = rows.iter().flat_map(|&row| (0..matrix.k).map(move |column| [row, column]));
+        let chosen = Vec::from_iter(places.map(|place| x.value(place)));
+        let matrix = &Matrix { n: columns.len(), ..matrix.clone() };
+        let sums =
+            bound::matmul_of(signature, matrix, rows.len(), &chosen, |at, block, lane, words| {
+                records(columns[at], block, lane, words);
+            });
+        Self { x, rows, columns, sums }
+    }
+
+    /// All of `y` must be written, and within the error bound.
+    pub fn compare(&self, y: &Host) -> Result<()> {
+        self.compare_with(y, |sum, _| sum)
+    }
+
+    /// `epilogue` turns the sum in a row and a column into the output.
+    pub fn compare_with(
+        &self,
+        y: &Host,
+        epilogue: impl Fn(Expected, [usize; 2]) -> Expected,
+    ) -> Result<()> {
+        y.require_written()?;
+        let places =
+            self.rows.iter().flat_map(|&row| self.columns.iter().map(move |&column| [row, column]));
+        let cells = places.zip(&self.sums).map(|(at, sum)| (at, y.value(at), epilogue(*sum, at)));
+        let mut faults = cells.filter(|(_, got, expected)| !expected.admits(*got, y.form.element));
+        let Some(([row, column], got, Expected { value, tolerance })) = faults.next() else {
+            return Ok(());
+        };
+        Err(wrong(format!(
+            "y[{row}][{column}] is {got:e} and not within {tolerance:.1e} of {:e}; {} more are wrong",
+            value as f32,
+            faults.count()
+        )))
+    }
+}
+
+impl Case {
+    /// With an `x` of this type.
+    pub fn new(device: &impl Device, inputs: Inputs, element: Element) -> Result<Self> {
+        let kernel = kernel(&inputs.weights.signature, Default::default());
+        Self::of(&kernel, device.target(), Reference::new(&inputs, element), inputs.weights)
+    }
+
+    pub fn of(
+        kernel: &Arc<GpuKernel>,
+        target: &Target,
+        reference: Reference,
+        weights: Weights,
+    ) -> Result<Self> {
+        Ok(Self { packed: Packed::new(kernel, target, &weights)?, weights, reference, gap: 0 })
+    }
+
+    pub fn problem(&self) -> nibblesmith_dsl::gpu::Problem<'_> {
+        let Form { rows, element, .. } = self.reference.x.form;
+        problem(&self.packed.matmul, rows, element)
+    }
+
+    /// The result must be right, and have the same bits a second time.
+    ///
+    /// The first call has poison after `x` and `y`. The second has buffers of their exact sizes,
+    /// since an emulator sees any access beyond those.
+    pub fn check<D: Device>(&self, device: &mut D, output: Element) -> Result<Host> {
+        let (dense, n) = (&self.reference.x, self.weights.matrix.n);
+        let x = Host::of(dense.form.with_gap(self.gap), &dense.values());
+        let y = Host::poisoned(Form::dense(output, x.form.rows, n).with_gap(self.gap));
+        let w = device.upload_weights(&self.packed)?;
+        let mut multiply = |x: &Host, y: &Host| {
+            let (x, mut y) = (device.copy(x)?, device.copy(y)?);
+            device.multiply(&w, &x, &(), &[], &mut y)?;
+            device.fetch(&y)
+        };
+        let first = multiply(&x.clone().guarded(), &y.clone().guarded())?;
+        self.reference.compare(&first)?;
+        if multiply(&x, &y)?.buffer != first.buffer {
+            return Err(wrong("a second run gives other bits"));
+        }
+        Ok(first)
+    }
+
+    pub fn check_dequantize(&self, device: &mut impl Device, output: Element) -> Result<()> {
+        self.packed.check_dequantize(device, &self.weights.decoded(), output)
+    }
+}
+
+/// Adds the shape of a matmul to an error.
+pub fn at([m, n, k]: [usize; 3]) -> impl FnOnce(Error) -> Error {
+    within(format!("at {m}x{n}x{k}"))
+}
+
+/// All of `0..len`, or its two ends and others up to `most`.
+fn sample(len: usize, most: usize) -> Vec<usize> {
+    if len <= most {
+        return (0..len).collect();
+    }
+    let mut rng = fastrand::Rng::with_seed(0);
+    [0, len - 1].into_iter().chain((2..most).map(|_| rng.usize(..len))).collect()
+}
