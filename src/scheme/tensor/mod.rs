@@ -145,7 +145,7 @@ pub mod internal {
     pub use nibblesmith_dsl::ir::tensor::{Declaration, Dimension, Expr, Member, Origin, Unpacked};
     pub use nibblesmith_dsl::ir::types::{Number, Type};
 
-    pub use super::quantize::quantize;
+    pub use super::quantize::{quantize, saturate};
     pub use super::reader::{dequantize, open};
     pub use super::tensors::{Held, load};
     pub use super::value::{FieldType, Value};

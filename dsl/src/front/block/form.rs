@@ -2,8 +2,8 @@
 
 use super::series::Series;
 use super::specialize::Context;
-use crate::front::formula::expr::{Expr, Origin};
-use crate::ir::formula::form::{self, Parts, terms, total};
+use crate::front::formula::expr::{Expr, Kind, Op, Origin};
+use crate::ir::formula::form::{self, Parts, Term, terms, total};
 
 pub(super) type Form = form::Form<Origin>;
 pub(super) type Product = form::Product<Origin>;
@@ -19,9 +19,11 @@ impl Parts<Origin> for Context<'_> {
         expr.is_constant()
     }
 
-    /// Each factor may have a group length of its own, and integers are stored apart from floats.
-    fn splits_factors(&self) -> bool {
-        true
+    /// Every one, since each may have a group length of its own, and integers are stored apart.
+    fn factors(&self, (is_negated, term): Term<Origin>) -> Product {
+        let mut product = Product { is_negated, factors: Vec::new() };
+        append(&mut product, Op::Multiply, term);
+        product
     }
 
     /// The zero is a float, or an integer whose range fits a byte.
@@ -42,5 +44,21 @@ impl Parts<Origin> for Context<'_> {
             _ => form.offset.extend(shared.into_iter().map(|term| self.factors(term))),
         }
         Ok(Some(form))
+    }
+}
+
+fn append(product: &mut Product, op: Op, expr: &Expr) {
+    match (expr.kind, &expr.operands[..]) {
+        (Kind::Negate, [inner]) => {
+            product.is_negated ^= true;
+            append(product, op, inner);
+        }
+        (Kind::Binary(inner @ (Op::Multiply | Op::FloatDivide)), [left, right])
+            if op == Op::Multiply =>
+        {
+            append(product, op, left);
+            append(product, inner, right);
+        }
+        _ => product.factors.push((op, expr.clone())),
     }
 }

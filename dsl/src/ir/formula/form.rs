@@ -38,8 +38,8 @@ pub trait Parts<O: Clone> {
     /// Whether `expr`, which has no code, may be a part of the map from code to level.
     fn is_fixed(&self, expr: &Expr<O>) -> bool;
 
-    /// Whether a product without a code falls into its factors, or stays one.
-    fn splits_factors(&self) -> bool;
+    /// The factors of a term.
+    fn factors(&self, term: Term<O>) -> Product<O>;
 
     /// The form of `sum` as a level less a zero, or `None` to read it as a product and an offset.
     /// `is_scaled` tells whether something further out multiplies it.
@@ -56,32 +56,9 @@ pub trait Parts<O: Clone> {
         }
         self.has_code(expr) || self.is_fixed(expr)
     }
-
-    /// The factors of a term.
-    fn factors(&self, (is_negated, term): Term<O>) -> Product<O> {
-        let mut product = Product { is_negated, factors: Vec::new() };
-        product.append(Op::Multiply, term, &|part| self.splits_factors() || self.has_code(part));
-        product
-    }
 }
 
 impl<O: Clone> Product<O> {
-    fn append(&mut self, op: Op, expr: &Expr<O>, splits: &impl Fn(&Expr<O>) -> bool) {
-        match (expr.kind, &expr.operands[..]) {
-            (Kind::Negate, [inner]) if splits(expr) => {
-                self.is_negated ^= true;
-                self.append(op, inner, splits);
-            }
-            (Kind::Binary(inner @ (Op::Multiply | Op::FloatDivide)), [left, right])
-                if op == Op::Multiply && splits(expr) =>
-            {
-                self.append(op, left, splits);
-                self.append(inner, right, splits);
-            }
-            _ => self.factors.push((op, expr.clone())),
-        }
-    }
-
     /// Multiplies the factors out from left to right. `None` if there are none.
     pub fn into_expr(self) -> Option<Expr<O>> {
         let mut factors = self.factors.into_iter();

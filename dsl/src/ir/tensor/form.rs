@@ -3,7 +3,7 @@
 use super::specialize::{Constants, Specializer};
 use super::{BLOCK, Declaration, Expr, Mistake, Origin, Read};
 use crate::gcd;
-use crate::ir::formula::form::{self, Parts, terms, total};
+use crate::ir::formula::form::{self, Parts, Product, Term, terms, total};
 use crate::ir::formula::{Kind, Op, Variable, refuse};
 use crate::ir::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small};
 use crate::ir::types::{Number, Type, power_of_two};
@@ -41,6 +41,8 @@ impl Form {
         let reads = specializer.reads;
         check_group(declaration, &reads, &group, &value)?;
         let code = find_code(declaration, &reads, &value)?;
+        // A minus before the whole sum is no scale.
+        let value = total(&terms(&value), false).expect("a sum has a term");
         let sorted = form::Form::of(&Case { declaration, reads: &reads, code }, &value)?;
         let (offset, form::Form { mut scale, level, zero, .. }) = (sorted.total_offset(), sorted);
         if scale.factors.is_empty() {
@@ -177,6 +179,29 @@ struct Case<'a> {
     code: usize,
 }
 
+impl Case<'_> {
+    /// The factor of `product` that has the code, and the others, grouped as they were written.
+    fn without_code(&self, product: &Expr) -> (Expr, Option<Expr>) {
+        let one = || Expr::literal(Number::Float(1.0), &product.origin);
+        match (product.kind, &product.operands[..]) {
+            (Kind::Binary(Op::Multiply), [a, b]) if self.has_code(a) != self.has_code(b) => {
+                let (coded, other) = if self.has_code(a) { (a, b) } else { (b, a) };
+                let (coded, rest) = self.without_code(coded);
+                (coded, Some(rest.map_or(other.clone(), |it| it.then(Op::Multiply, other.clone()))))
+            }
+            (Kind::Binary(Op::FloatDivide), [a, b]) if self.has_code(a) && !self.has_code(b) => {
+                let (coded, rest) = self.without_code(a);
+                (coded, Some(rest.unwrap_or_else(one).then(Op::FloatDivide, b.clone())))
+            }
+            (Kind::Negate, [a]) if self.has_code(a) => {
+                let (coded, rest) = self.without_code(a);
+                (coded, Some(rest.unwrap_or_else(one).negated_if(true)))
+            }
+            _ => (product.clone(), None),
+        }
+    }
+}
+
 impl Parts<Origin> for Case<'_> {
     type Error = Mistake;
 
@@ -189,9 +214,12 @@ impl Parts<Origin> for Case<'_> {
         expr.is_uniform(self.reads)
     }
 
-    /// The scale is one float, so its brackets decide how it rounds.
-    fn splits_factors(&self) -> bool {
-        false
+    /// The factor with the code, and one for all others: a scale is one float, whose brackets
+    /// decide how it rounds and what its gain is.
+    fn factors(&self, (is_negated, term): Term<Origin>) -> Product<Origin> {
+        let (coded, others) = self.without_code(&term.clone().negated_if(is_negated));
+        let factors = others.into_iter().chain([coded]).map(|factor| (Op::Multiply, factor));
+        Product { is_negated: false, factors: factors.collect() }
     }
 
     fn level_and_zero(
@@ -309,4 +337,33 @@ fn check_group(
         }
     }
     Ok(())
+}
+
+#[cfg(all(test, feature = "parse"))]
+mod tests {
+    /// Lock files know a kernel by its numerics, so those of a formula may not drift.
+    #[test]
+    fn formulas_keep_their_numerics() {
+        let fields = "struct Pinned<'a> { c: f32, #[shape(N, K)] q: &'a [i8], \
+                      #[shape(N)] s: Floats<'a>, #[shape(N)] z: &'a [u8] }";
+        for (value, numerics) in [
+            ("s[n] * (q[n][k] / c)", "linear:-128 scale=given/32 gain=given"),
+            ("s[n] * (q[n][k] / 127.0)", "linear:-128 scale=given/32 gain=given"),
+            ("-(q[n][k] - z[n]) * s[n]", "linear:-128 zero=0..255/32 scale=given/32 gain=given"),
+            ("s[n] * -(q[n][k] - z[n])", "linear:-128 zero=0..255/32 scale=given/32 gain=given"),
+            ("-(q[n][k] - z[n])", "linear:-128 scale=given/32 offset=given/32"),
+            ("q[n][k] * c + s[n]", "linear:-128 scale=given/32 offset=given/32"),
+            ("s[n] - c * q[n][k]", "linear:-128 scale=given/32 offset=given/32"),
+            ("s[n] * (q[n][k] * c + 1)", "given scale=given/32"),
+            (
+                "c * (s[n] * (q[n][k] - z[n] - 1))",
+                "linear:-129 zero=0..255/32 scale=given/32 gain=given",
+            ),
+        ] {
+            let input = syn::parse_str(&format!("#[scheme(value = {value})] {fields}")).unwrap();
+            let declaration = crate::front::tensor::parse_tensors(&input).unwrap();
+            let text = declaration.cases[0].numerics.to_string();
+            assert_eq!(text, format!("block=32 bits=8 map={numerics} repeats"), "{value}");
+        }
+    }
 }

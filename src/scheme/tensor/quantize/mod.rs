@@ -44,7 +44,7 @@ pub fn quantize(
 ) -> Result<Vec<Held<'static>>> {
     let name = &declaration.name;
     let (held, estimate) = Bound::new(declaration, settings, shape)
-        .and_then(|bound| run(bound, weights, importance))
+        .and_then(|bound| run(bound, weights, importance, Beyond::Refuse))
         .map_err(|error| error.about(name))?;
     if !estimate.is_harmless() {
         let (values, mut loss) = (Vec::from_iter(held.iter().map(Held::value)), Loss::default());
@@ -54,10 +54,31 @@ pub fn quantize(
     Ok(held)
 }
 
+/// Like [`quantize`], but it takes all finite weights, however much is lost.
+pub fn saturate(
+    declaration: &Declaration,
+    settings: &[Value],
+    weights: &[f32],
+    shape: [usize; 2],
+    importance: Option<&[f32]>,
+) -> Result<Vec<Held<'static>>> {
+    let held = Bound::new(declaration, settings, shape)
+        .and_then(|bound| run(bound, weights, importance, Beyond::Saturate));
+    held.map(|(held, _)| held).map_err(|error| error.about(&declaration.name))
+}
+
+/// What happens to a weight that lies far beyond the scheme's range.
+#[derive(PartialEq)]
+enum Beyond {
+    Refuse,
+    Saturate,
+}
+
 fn run(
     mut bound: Bound,
     weights: &[f32],
     importance: Option<&[f32]>,
+    beyond: Beyond,
 ) -> Result<(Vec<Held<'static>>, Estimate)> {
     let (n, k, form, given) = (bound.n, bound.k, bound.form, weights.len());
     ensure!(given == n * k, "a {n} x {k} matrix has {} values, but {given} were given", n * k);
@@ -80,7 +101,7 @@ fn run(
     if !weights.is_empty() {
         let parameters = Parameters::new(&mut bound, &roles, peak)?;
         let range = parameters.range("the scheme")?;
-        if peak > range.limit() {
+        if beyond == Beyond::Refuse && peak > range.limit() {
             range.check("the scheme", weights, k, 0)?;
         }
         let sets = Sets::new(&bound, &groups, &roles)?;
