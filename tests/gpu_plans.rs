@@ -1,4 +1,4 @@
-//! Plans, with no device and no GPU crate.
+//! Plans, with no device.
 
 #[path = "common/formats.rs"]
 mod formats;
@@ -40,7 +40,7 @@ fn plan(target: &Target, [m, n, k]: [usize; 3]) -> Result<Plan> {
     Matmul::new::<Linear>(target, [n, k])?.plan(&tensor(m * k), &Fused::none(), &tensor(m * n))
 }
 
-/// Of 3 x 3 taps, which keeps an image's size.
+/// A convolution of 3 x 3 taps, which keeps an image's size.
 fn convolution(target: &Target, [outputs, inputs, groups]: [usize; 3]) -> Result<Convolution> {
     let weights = Int8 { codes: &vec![0; outputs * inputs * 9], scales: &[1.0] };
     let conv = Conv::new([outputs, inputs, 3, 3]).padding([1, 1]).groups(groups);
@@ -306,6 +306,68 @@ fn every_default_is_legal_and_every_name_reads_back() {
                 assert_eq!(variant.to_string().parse::<Variant>(), Ok(variant));
             }
         }
+    }
+}
+
+#[test]
+fn a_target_runs_only_the_families_that_its_compute_capability_allows() {
+    use nibblesmith::internal::gpu::{description, problem};
+
+    assert_eq!(Target::cuda().get_compute_capability(), Some(80));
+    assert_eq!(Target::cuda().compute_capability(90).get_compute_capability(), Some(90));
+    assert_eq!(Target::wgsl().compute_capability(90).get_compute_capability(), None);
+
+    let turing = Target::cuda().compute_capability(75);
+    let message = "compute capability 7.5, and these kernels need 8.0";
+    assert_refused(plan(&turing, [1, 16, 32]), message);
+    assert_refused(convolution(&turing, [4, 1, 4]), message);
+    let affine = Affine::<u8>::per_tensor(0.5, 3);
+    assert_refused(affine.plan_quantize(&turing, &tensor(4), &[4], None), message);
+
+    let targets = [Target::cuda().compute_capability(120), Target::wgsl(), turing];
+    for own in &targets[..2] {
+        let matmul = Matmul::new::<Linear>(own, [64, 64]).unwrap();
+        for variant in problem(&matmul, 4, Element::F16).candidates() {
+            for target in &targets {
+                let runs = variant.config.family().runs_on(description(target));
+                assert_eq!(runs, target == own, "{variant} on {target:?}");
+            }
+        }
+    }
+}
+
+/// A struct and its words come from one table, whose alignments must be the language's own.
+#[test]
+fn wgsl_lays_parameters_out_as_plans_do() {
+    let (target, bias) = (&Target::wgsl(), Bias::on_gpu(0.125, codes(4)));
+    let convolve = |sizes| {
+        convolution(target, sizes).unwrap().plan(
+            &codes(100),
+            Nchw([1, 4, 5, 5]),
+            &bias,
+            &codes(100),
+        )
+    };
+    let matmul =
+        Matmul::new::<Linear>(target, [4, 64]).unwrap().plan(&tensor(64), &bias, &tensor(4));
+    let affine = Affine::<u8>::per_tensor(0.5, 3).plan_quantize(target, &tensor(7), &[7], None);
+    let scale = ("scalar0", 0.125f32.to_bits());
+    for (plan, (name, value)) in [
+        (matmul, scale),
+        (convolve([4, 4, 1]), scale),
+        (convolve([4, 1, 4]), scale),
+        (affine, ("axes", 7)),
+    ] {
+        let plan = plan.unwrap();
+        let module = wgpu::naga::front::wgsl::parse_str(plan.source()).unwrap();
+        let found = module.types.iter().find(|(_, it)| it.name.as_deref() == Some("Parameters"));
+        let wgpu::naga::TypeInner::Struct { members, span } = &found.unwrap().1.inner else {
+            panic!("`Parameters` is no struct");
+        };
+        let member = members.iter().find(|member| member.name.as_deref() == Some(name)).unwrap();
+        let words = &plan.dispatches.last().unwrap().parameters;
+        assert_eq!(words[member.offset as usize / 4], value, "{}", plan.name());
+        assert_eq!(4 * words.len(), span.next_multiple_of(16) as usize, "{}", plan.name());
     }
 }
 

@@ -22,6 +22,24 @@
 #define HAS_SCALES 1
 #define HAS_ZEROS 1
 
+struct Axis {
+    unsigned long long length;
+    unsigned long long block;
+    unsigned long long stride;
+};
+
+struct Parameters {
+    unsigned long long count;
+    // The values themselves, or else what to add to an index to find them in their buffers.
+    unsigned long long scale;
+    unsigned long long zero;
+    // The least and the greatest code.
+    long long low;
+    long long high;
+    // The innermost axis first.
+    Axis axes[1];
+};
+
 // NVRTC has no standard headers.
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -116,7 +134,7 @@ DEVICE void mma_i8_k32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Only a first half.
+// With only the first half of k.
 DEVICE void mma_i8_k16(int (&c)[4], u32 a0, u32 a1, u32 b0) {
     asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
         : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
@@ -171,14 +189,23 @@ DEVICE void await_earlier_kernels() {
 DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 
 // NVRTC does not reliably unroll a loop whose bounds depend on an outer one, so all are constants.
+// It also sinks loads to save registers, unless they cross the end of a loop. Read the SASS after
+// changing a kernel.
 #define UNROLL _Pragma("unroll")
+
+// Defining LEAST_BLOCKS, the blocks on a multiprocessor, overrides the compiler's trade of registers for blocks.
+#ifdef LEAST_BLOCKS
+#define BOUNDS(threads) __launch_bounds__(threads, LEAST_BLOCKS)
+#else
+#define BOUNDS(threads) __launch_bounds__(threads)
+#endif
 
 enum Element { F32, F16, BF16, U8, I8 };
 
-// Copying one is a single load or store.
+// Copying a vector is a single load or store.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
 
-// For F16 and BF16.
+// From and to the bits of an F16 or a BF16.
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
 
@@ -234,7 +261,7 @@ DEVICE Float round_away(Float v) {
     return add(v, -even) == half ? add(v, half) : even;
 }
 
-// A float is known by the bits of its mantissa.
+// The width of its mantissa names a float type.
 template <int MANTISSA> DEVICE Float decode(u64 bits) {
     if (MANTISSA == 52) return __longlong_as_double(bits);
     if (MANTISSA == 23) return __uint_as_float(bits);
@@ -245,7 +272,7 @@ template <int MANTISSA> DEVICE Float decode(u64 bits) {
     return multiply(f16_to_float((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7), 256);
 }
 
-// An FP8 must be within its range.
+// A value that becomes an FP8 must be within its range.
 template <int MANTISSA> DEVICE u64 encode(Float value) {
     if (MANTISSA == 52) return __double_as_longlong(value);
     float v = value;
@@ -263,16 +290,6 @@ template <int MANTISSA> DEVICE u64 encode(Float value) {
 DEVICE Float rounded(Float v) { return decode<ARITHMETIC_MANTISSA>(encode<ARITHMETIC_MANTISSA>(v)); }
 
 // Affine quantize or dequantize. A thread takes GROUP elements, which are whole bytes.
-
-struct Parameters {
-    u64 count;
-    // The values themselves, or else what to add to an index to find them in their buffers.
-    u64 scale, zero;
-    // The least and the greatest code.
-    long long low, high;
-    // The innermost first.
-    struct { u64 length, block, stride; } axes[RANK > 0 ? RANK : 1];
-};
 
 // The type that holds fields of so many bits.
 template <int BITS> struct Unit { typedef u8 Type; };

@@ -1,21 +1,40 @@
-#define ROWS 16
 #define PANELS 1
 #define WARPS 8
 #define STAGES 2
-#define PREPARED_BYTES 4608
 #define SHARED_BYTES 56320
 #define OPERAND F16
 #define X_TERMS 1
 #define LEVEL_TERMS 1
+#define ROWS 16
+#define PREPARED_ROW_BYTES 576
 #define INPUT F16
 #define OUTPUT F16
 #define ACTIVATION load<INPUT>(x, at)
 #define TENSOR_PARAMETERS
 #define TENSOR_ARGUMENTS
-#define SCALARS
 #define EPILOGUE \
     auto acc = sum; \
     return acc;
+
+struct Parameters {
+    // The rows of this batch.
+    unsigned m;
+    unsigned n;
+    unsigned k;
+    // Where the batch starts among all rows.
+    unsigned first_row;
+    unsigned x_stride;
+    unsigned y_stride;
+    // The chunks of a row, and those that one block takes.
+    unsigned chunks;
+    unsigned slice_chunks;
+    // The size of a panel. A vector is 16 bytes.
+    unsigned panel_vectors;
+    // Split-K keeps the slices' sums, and `counts` counts of finished slices, at these vectors of scratch.
+    unsigned sums_at;
+    unsigned counts_at;
+    unsigned counts;
+};
 
 // NVRTC has no standard headers.
 typedef unsigned char u8;
@@ -111,7 +130,7 @@ DEVICE void mma_i8_k32(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Only a first half.
+// With only the first half of k.
 DEVICE void mma_i8_k16(int (&c)[4], u32 a0, u32 a1, u32 b0) {
     asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
         : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
@@ -166,14 +185,23 @@ DEVICE void await_earlier_kernels() {
 DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 
 // NVRTC does not reliably unroll a loop whose bounds depend on an outer one, so all are constants.
+// It also sinks loads to save registers, unless they cross the end of a loop. Read the SASS after
+// changing a kernel.
 #define UNROLL _Pragma("unroll")
+
+// Defining LEAST_BLOCKS, the blocks on a multiprocessor, overrides the compiler's trade of registers for blocks.
+#ifdef LEAST_BLOCKS
+#define BOUNDS(threads) __launch_bounds__(threads, LEAST_BLOCKS)
+#else
+#define BOUNDS(threads) __launch_bounds__(threads)
+#endif
 
 enum Element { F32, F16, BF16, U8, I8 };
 
-// Copying one is a single load or store.
+// Copying a vector is a single load or store.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
 
-// For F16 and BF16.
+// From and to the bits of an F16 or a BF16.
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
 
@@ -208,67 +236,29 @@ template <Element E> DEVICE void store_quad(void* buffer, u64 at, const Vector<f
     }
 }
 
-#if CONV
-
-// A convolution. Along each axis, tap t of output o meets the input (o * step + origin + t * reach)
-// / divisor, if that is whole and its numerator is below the limit. What is negative wraps.
-struct Window {
-    u32 outputs[4], taps[4], tap_bits[4]; // depth, height, width, and nothing
-    u32 step[4], origin[4], reach[4], divisor[4], limit[4], x_strides[4];
-    u32 x_image, x_channel, y_image, y_pixel, y_channel;
-    u32 pixels; // of one output image
-    u32 group_inputs, group_outputs;
-};
-
-constexpr u32 OUTSIDE = ~0u;
-
-// The inputs of one output pixel. Rows count those of all images.
-struct Patch {
-    u64 image;
-    u32 corner[3];
-
-    DEVICE Patch(u32 row, const Window& w) {
-        UNROLL for (int axis = 2; axis >= 0; axis--) {
-            corner[axis] = row % w.outputs[axis] * w.step[axis] + w.origin[axis];
-            row /= w.outputs[axis];
-        }
-        image = (u64)row * w.x_image;
-    }
-
-    // How far along an axis a tap's input lies in the image, or OUTSIDE.
-    DEVICE u32 offset(int axis, u32 tap, const Window& w) const {
-        u32 input = corner[axis] + tap * w.reach[axis];
-        if (input >= w.limit[axis]) return OUTSIDE;
-        if (w.divisor[axis] == 1) return input * w.x_strides[axis];
-        return input % w.divisor[axis] == 0 ? input / w.divisor[axis] * w.x_strides[axis] : OUTSIDE;
-    }
-};
-
-#endif
-#if !DEPTHWISE
-
 // block=256 bits=4 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32 activations=f32
 //
 // A panel is 16 rows, as a stream of chunks: the fields as u32[word][row], then the codes as
-// u32[vector][row][4]. A slot is 16 weights of a row, and word t of the vectors has its quad t.
+// u32[vector][row][4]. A segment is 16 weights of a row, and word t of the vectors has its quad t.
 constexpr int BITS = 4;
 constexpr int CHUNK = 256;
 constexpr int VECTORS = 8;
 constexpr int FIELD_VECTORS = 5 * 4;
 constexpr int CHUNK_VECTORS = FIELD_VECTORS + VECTORS * 16;
-// Weights in which only the code changes.
-constexpr int RUN = 32;
+// The weights of one unscaled dot product, in which only the code changes.
+constexpr int DOT_LENGTH = 32;
 // Activations that share a scale, if they are quantized.
 constexpr int GROUP = 32;
 // A level is its byte plus BIAS. A dot product lacks UNABSORBED_BIAS of that.
 constexpr int BIAS = 0;
 constexpr int UNABSORBED_BIAS = 0;
 #define INTEGER 0
-#define HAS_RUNS 1
+#define HAS_SCALE_SUMS 1
+#define PLAIN 0
 #define BYTE_TABLE 0
 #define FLOAT_TABLE 0
-#define CODEBOOKS 0
-#define PLAIN 0
+// Whether the fields hold indices that the codes are decoded from. A chunk then has no vectors.
+#define INDEXED 0
 // What multiplies every scale of this matrix.
 #define GAIN(p) 1
 
@@ -286,8 +276,8 @@ constexpr int UNABSORBED_BIAS = 0;
 typedef u32 Words[VECTORS];
 
 // A code in each byte, with stray bits above it.
-DEVICE u32 raw_codes(const Words& words, int slot) {
-    switch (slot) {
+DEVICE u32 raw_codes(const Words& words, int segment) {
+    switch (segment) {
         case 0: return words[0];
         case 1: return (words[0] >> 4u);
         case 2: return words[1];
@@ -307,19 +297,19 @@ DEVICE u32 raw_codes(const Words& words, int slot) {
     }
 }
 
-DEVICE u32 codes(const Words& words, int slot) { return raw_codes(words, slot) & 0x0f0f0f0fu; }
+DEVICE u32 codes(const Words& words, int segment) { return raw_codes(words, segment) & 0x0f0f0f0fu; }
 
 template <class Convert> DEVICE void load_table(Convert) {}
 
-DEVICE u32 bytes(const Words& words, int slot) { return codes(words, slot); }
+DEVICE u32 bytes(const Words& words, int segment) { return codes(words, segment); }
 
 // The levels of a quad, less LACKING.
-template <int LACKING> DEVICE Vector<float, 4> levels(const Words& words, int slot) {
+template <int LACKING> DEVICE Vector<float, 4> levels(const Words& words, int segment) {
     Vector<float, 4> found;
     // Under the exponent of 2^23 a byte counts as itself, which is faster than a conversion.
     constexpr u32 LIFT = BYTE_TABLE || BITS == 8 ? 128 : 0;
     constexpr float BASE = 8388608.0f + LIFT - (BIAS - LACKING);
-    u32 quad = bytes(words, slot) ^ LIFT * 0x01010101u;
+    u32 quad = bytes(words, segment) ^ LIFT * 0x01010101u;
     UNROLL for (int i = 0; i < 4; i++) found.at[i] = __uint_as_float(pick_bytes(quad, 0x4b000000u, 0x7440 + i)) - BASE;
     return found;
 }
@@ -361,7 +351,7 @@ template <class Row> DEVICE float weight(float level, const Row& row, u32 start,
     return __fadd_rn(scaled, offset_float(row, start, i) * offset_small(row, start, i));
 }
 
-// What multiplies a run's dot product, and what multiplies the sum of its activations.
+// What multiplies a dot product, and what multiplies the sum of its activations.
 struct Factors { float scale, offset; };
 
 template <class Row> DEVICE Factors factors(const Row& row, u32 start, u32 i, float gain) {
@@ -369,95 +359,21 @@ template <class Row> DEVICE Factors factors(const Row& row, u32 start, u32 i, fl
     return found;
 }
 
-// A run of activations: the scale of their codes, and the sum of their values.
-struct alignas(8) Run { float scale, sum; };
+// For the activations of one dot product: the scale of their codes, and the sum of their values.
+struct alignas(8) ScaleSum { float scale, sum; };
 
-DEVICE float fold(float acc, float dot, Factors w, Run x) {
+DEVICE float fold(float acc, float dot, Factors w, ScaleSum x) {
     acc = fmaf(w.offset, x.sum, acc);
     return fmaf(w.scale, dot, acc);
 }
 
-#endif
-#if DEQUANTIZE
-
-struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; SCALARS };
-
-// Four threads take a chunk of a row, each one quad of every slot.
-extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, COLUMNS_PARAMETER Parameters p) {
-    load_table([](u32 bits) { return bits; });
-    await_earlier_kernels();
-    u64 record = blockIdx.x * 4ull + threadIdx.x / 64;
-    u32 panel = record / p.chunks, chunk = record % p.chunks, row = threadIdx.x / 4 % 16, t = threadIdx.x % 4;
-    u32 n = panel * 16 + row, start = chunk * CHUNK;
-    if (n >= p.n) return;
-
-    const uint4* stream = weights + (u64)panel * p.panel_vectors;
-#if CODEBOOKS
-    Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4 };
-#else
-    Words words;
-    UNROLL for (int vector = 0; vector < VECTORS; vector++) {
-        u32 at = chunk * CHUNK_VECTORS + FIELD_VECTORS + vector * 16 + row;
-        words[vector] = at < p.panel_vectors ? ((const u32*)(stream + at))[t] : 0;
-    }
-#endif
-    StoredFields fields = { stream + chunk * CHUNK_VECTORS, row };
-    UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
-        u32 i = slot * 16 + t * 4;
-        if (start + i >= p.k) return;
-        Vector<float, 4> quad = levels<0>(words, slot);
-        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i, GAIN(p));
-#if GATHER
-        UNROLL for (int j = 0; j < 4; j++) {
-            u32 column = columns[start + i + j];
-            if (column != PADDING) store<OUTPUT>(y, (u64)n * p.y_stride + column, quad.at[j]);
-        }
-#else
-        store_quad<OUTPUT>(y, (u64)n * p.y_stride + start + i, quad);
-#endif
-    }
-}
-
-#else
-
-struct Parameters {
-    u32 m, n, k;        // m counts this batch of rows
-    u32 first_row;      // of the batch
-    u32 x_stride, y_stride;
-    u32 chunks;         // of a row
-    u32 slice_chunks;   // that one block takes
-    u32 panel_vectors;
-    u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
-#if CONV
-    u32 first_group;    // of the launch, whose grid has one for each z
-    u32 group_vectors, group_scratch;
-    Window window;
-#endif
-    SCALARS
-};
-
 DEVICE float activation(const void* x, u64 at, const Parameters& p) { return ACTIVATION; }
 
 // Where output n of row m lies: in an operand by column, in y, and in an operand by element.
-#if CONV
-DEVICE u64 column_at(u64 n, const Parameters& p) { return (p.first_group + blockIdx.z) * p.window.group_outputs + n; }
-DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) {
-    const Window& w = p.window;
-    return (u64)((u32)m / w.pixels) * w.y_image + (u32)m % w.pixels * w.y_pixel + column_at(n, p) * w.y_channel;
-}
-DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return output_at(m, n, p); }
-
-// Each group is a product with weights and scratch of its own.
-#define ENTER_WEIGHTS weights += (u64)(p.first_group + blockIdx.z) * p.group_vectors
-#define ENTER_SCRATCH scratch += (u64)blockIdx.z * p.group_scratch
-#else
-DEVICE u64 column_at(u64 n, const Parameters& p) { return n; }
-DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride + n; }
-DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
-
-#define ENTER_WEIGHTS
-#define ENTER_SCRATCH
-#endif
+// Each operation defines these.
+DEVICE u64 column_at(u64 n, const Parameters& p);
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p);
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p);
 
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
@@ -486,62 +402,16 @@ DEVICE float requantize(float value, float scale, float before, float after, flo
 
 DEVICE float epilogue(float sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
 
-#if DEPTHWISE
+// A matmul has one matrix of weights, and writes rows of y.
+#define ENTER_WEIGHTS
+#define ENTER_SCRATCH
 
-// A thread for each output, in the order of y. The weights are f32[tap][channel].
-extern "C" __global__ void __launch_bounds__(256) depthwise(const float* __restrict__ weights, const void* x, void* y, TENSOR_PARAMETERS Parameters p) {
-    await_earlier_kernels();
-    admit_next_kernel();
-    const Window& w = p.window;
-    u32 thread = blockIdx.x * 256 + threadIdx.x;
-    if (thread >= p.m * p.n) return;
-    u32 row = p.first_row + (w.y_channel == 1 ? thread / p.n : thread % p.m), n = w.y_channel == 1 ? thread % p.n : thread / p.m;
+DEVICE u64 column_at(u64 n, const Parameters& p) { return n; }
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride + n; }
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
+DEVICE bool columns_are_adjacent(const Parameters& p) { return true; }
 
-    Patch patch(row, w);
-    u64 channel = patch.image + n / w.group_outputs * w.x_channel;
-    float sum = 0;
-    for (u32 depth = 0; depth < w.taps[0]; depth++) {
-        for (u32 height = 0; height < w.taps[1]; height++) {
-            u32 plane = patch.offset(0, depth, w), line = patch.offset(1, height, w);
-            if (plane == OUTSIDE || line == OUTSIDE) continue;
-            const float* taps = weights + (u64)(depth * w.taps[1] + height) * w.taps[2] * p.n + n;
-            for (u32 width = 0; width < w.taps[2]; width++) {
-                u32 pixel = patch.offset(2, width, w);
-                if (pixel != OUTSIDE) sum = fmaf(taps[(u64)width * p.n], activation(x, channel + plane + line + pixel, p), sum);
-            }
-        }
-    }
-    store<OUTPUT>(y, output_at(row, n, p), epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
-}
-
-#else
-
-// One row of the activations, by places. `at` gives value `j` of the quad at place `k`.
-#if CONV
-// The table has a place's channel, and below that its tap along each axis.
-struct Source {
-    const void* x;
-    const u32* columns;
-    Patch patch;
-    const Parameters& p;
-
-    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), patch(row, p.window), p(p) {}
-
-    DEVICE float at(u32 k, int j) const {
-        const Window& w = p.window;
-        u32 place = columns[k + j], offset = 0;
-        if (place == PADDING) return 0;
-        UNROLL for (int axis = 2; axis >= 0; axis--) {
-            u32 along = patch.offset(axis, place & (1u << w.tap_bits[axis]) - 1, w);
-            if (along == OUTSIDE) return 0;
-            offset += along;
-            place >>= w.tap_bits[axis];
-        }
-        u32 channel = (p.first_group + blockIdx.z) * w.group_inputs + place;
-        return activation(x, patch.image + offset + channel * w.x_channel, p);
-    }
-};
-#else
+// The activations of a product are the rows of x. `at` gives value `j` of the quad at place `k`.
 struct Source {
     const void* x;
     const u32* columns;
@@ -559,103 +429,32 @@ struct Source {
 #endif
     }
 };
-#endif
 
-// Defining LEAST_BLOCKS, for a multiprocessor, overrides the compiler's trade of registers for blocks.
-#ifdef LEAST_BLOCKS
-#define BOUNDS(threads) __launch_bounds__(threads, LEAST_BLOCKS)
-#else
-#define BOUNDS(threads) __launch_bounds__(threads)
-#endif
+// Tensor cores take 16 rows of levels as their A, and 8 rows of activations as their B. Levels
+// stay unscaled, so they are exact, and scales are applied to the f32 sums.
+//
+// `Levels` is a lane's share of two segments: `words[0]` is its upper row, `words[1]` the lower.
+// `multiply_fragments` takes both segments, or if DOT_LENGTH is below 32, the one that is named.
 
-// `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
-// whole tiles and chunks. Scratch has a `Prepared` for each chunk of each INTERLEAVED rows.
-constexpr int INTERLEAVED = STAGES == 0 ? 1 : 8;
+constexpr int INTERLEAVED = 8;
 
+// A chunk of 8 rows of activations, in the order of the matrix instructions' B.
 struct alignas(16) Prepared {
-#if STAGES == 0 && INTEGER
-    Vector<u32, 4> quads[CHUNK / 16];
-#elif STAGES == 0
-    Vector<float, 4> quads[CHUNK / 4];
-#elif INTEGER
-    Vector<u32, 2> fragments[CHUNK / 32][32]; // two slots for each lane of a matrix instruction
+#if INTEGER
+    Vector<u32, 2> fragments[CHUNK / 32][32]; // two segments for each lane
 #else
     Vector<u32, 4> fragments[X_TERMS][CHUNK / 32][32];
 #endif
-#if HAS_RUNS
-    Run runs[CHUNK / RUN][INTERLEAVED];
+#if HAS_SCALE_SUMS
+    ScaleSum scale_sums[CHUNK / DOT_LENGTH][INTERLEAVED];
 #endif
 };
-static_assert(sizeof(Prepared) == PREPARED_BYTES, "plans size the scratch");
 
+// Stores the quad at value `i` of a row's chunk.
 #if INTEGER
-// The scale of the group that holds activation `k`: NaN if any of its values is not finite.
-DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
-    // Neighbouring lanes that are sure to be in the same group share the work.
-    constexpr int LANES = (GROUP & -GROUP) < 128 ? (GROUP & -GROUP) / 4 : 32;
-    u32 peak = 0;
-    auto include = [&](float value) { peak = max(peak, __float_as_uint(value) & 0x7fffffffu); };
-    if (GROUP == 4 * LANES) {
-        UNROLL for (int i = 0; i < 4; i++) include(quad.at[i]);
-    } else {
-        u32 first = k - k % GROUP, end = min(first + GROUP, length);
-        for (u32 at = first + k % (4 * LANES); at < end; at += 4 * LANES) {
-            UNROLL for (int i = 0; i < 4; i++) include(x.at(at, i));
-        }
-    }
-    UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
-    return peak < 0x7f800000u ? __fdiv_rn(__uint_as_float(peak), 127) : __uint_as_float(0x7fc00000u);
-}
-#endif
-
-// A thread for each quad.
-extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
-    // `multiply` reads weights before it waits, so it may start only when they are written.
-    // Defining CONSTANT_WEIGHTS promises that no kernel writes them, and lets it start sooner.
-#ifdef CONSTANT_WEIGHTS
-    admit_next_kernel();
-    await_earlier_kernels();
+DEVICE void store_prepared(Prepared& out, u32 row, u32 i, u32 codes) { out.fragments[i / 32][row % 8 * 4 + i / 4 % 4].at[i / 16 % 2] = codes; }
 #else
-    await_earlier_kernels();
-    admit_next_kernel();
-#endif
-    ENTER_SCRATCH;
-    u32 thread = blockIdx.x * 256 + threadIdx.x;
-    for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
-    u64 record = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
-    if (record >= (u64)(p.m + ROWS - 1) / ROWS * ROWS * p.chunks) return;
-
-    u32 row = (u32)record / p.chunks, chunk = (u32)record % p.chunks, i = threadIdx.x * 4 % CHUNK;
-    u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
-    Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
-    Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
-    Vector<float, 4> quad;
-    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
-
-    Run run = { 1, 0 };
-#if INTEGER
-    run.scale = group_scale(source, length, k, quad);
-    u32 codes = 0;
-    UNROLL for (int j = 0; j < 4; j++) {
-        // Dividing, because the reciprocal of a tiny scale is infinite.
-        quad.at[j] = run.scale > 0 ? rintf(fminf(fmaxf(__fdiv_rn(quad.at[j], run.scale), -127), 127)) : 0;
-        codes |= (__float2int_rn(quad.at[j]) & 0xffu) << 8 * j;
-    }
-#endif
-#if HAS_RUNS
-    float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
-    UNROLL for (int step = 1; step < RUN / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
-    run.sum = run.scale * sum;
-    if (i % RUN == 0) out.runs[i / RUN][row % INTERLEAVED] = run;
-#endif
-
-#if STAGES == 0 && INTEGER
-    out.quads[i / 16].at[i / 4 % 4] = codes;
-#elif STAGES == 0
-    out.quads[i / 4] = quad;
-#elif INTEGER
-    out.fragments[i / 32][row % 8 * 4 + i / 4 % 4].at[i / 16 % 2] = codes;
-#else
+DEVICE void store_prepared(Prepared& out, u32 row, u32 i, Vector<float, 4>& quad) {
     UNROLL for (int term = 0; term < X_TERMS; term++) {
         // Weights come out of a word as bytes 0 and 2, then 1 and 3.
         Vector<u16, 4> halves;
@@ -666,129 +465,8 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
         }
         ((Vector<u16, 4>*)&out.fragments[term][i / 32][row % 8 * 4 + i / 4 % 4])[i / 16 % 2] = halves;
     }
-#endif
-}
-
-#if STAGES == 0
-
-// A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
-// chunk at a time, a row to a lane.
-
-// A lane's chunk of a row.
-struct Fetched {
-    u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
-#if CODEBOOKS
-    DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
-#else
-    Words words[4];
-    DEVICE const Words& quads(int t, u32) const { return words[t]; }
-#endif
-};
-
-DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
-    u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        const uint4* record = streams[panel] + chunk * CHUNK_VECTORS;
-#if !CODEBOOKS
-        UNROLL for (int vector = 0; vector < VECTORS; vector++) {
-            bool exists = first + vector * 16 < p.panel_vectors;
-            uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
-            u32 words[4] = { loaded.x, loaded.y, loaded.z, loaded.w };
-            UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
-        }
-#endif
-        UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ record, row }[word];
-    }
-}
-
-#if INTEGER
-typedef int Dot;
-typedef Vector<u32, 4> Slot;
-
-DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) { return dot_bytes(bytes(words, slot), x.at[t], dot); }
-#else
-typedef float Dot;
-struct Slot { Vector<float, 4> at[4]; };
-
-DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) {
-    Vector<float, 4> quad = levels<UNABSORBED_BIAS>(words, slot);
-    UNROLL for (int i = 0; i < 4; i++) dot = fmaf(quad.at[i], x.at[t].at[i], dot);
-    return dot;
 }
 #endif
-
-DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, const Parameters& p) {
-    Dot dots[PANELS][ROWS] = {};
-    UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
-        UNROLL for (int m = 0; m < ROWS; m++) {
-            const Prepared& prepared = x[m * p.chunks + chunk];
-            Slot activations = ((const Slot*)prepared.quads)[slot];
-            UNROLL for (int at = 0; at < 4 * PANELS; at++) {
-                int t = at / PANELS, panel = at % PANELS, i = slot * 16 + t * 4;
-                Dot& dot = dots[panel][m];
-                dot = add_quad(dot, fetched[panel].quads(t, chunk * CHUNK), slot, activations, t);
-                if ((i + 4) % RUN != 0) continue;
-#if HAS_RUNS
-                Run run = prepared.runs[i / RUN][0];
-#else
-                Run run = {};
-#endif
-                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, GAIN(p)), run);
-                dot = 0;
-            }
-        }
-    }
-}
-
-extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
-    ENTER_WEIGHTS;
-    ENTER_SCRATCH;
-    u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
-    const uint4* streams[PANELS];
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        // A panel past the end repeats the last.
-        streams[panel] = weights + (u64)min(first_panel + panel, (p.n - 1) / 16) * p.panel_vectors;
-    }
-    // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
-    u32 chunk = threadIdx.x / 16;
-    Fetched fetched[PANELS];
-    if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
-    load_table([](u32 bits) { return bits; });
-    await_earlier_kernels();
-    admit_next_kernel();
-
-    float acc[PANELS][ROWS] = {};
-    while (chunk < p.chunks) {
-        multiply_chunk(acc, fetched, (const Prepared*)scratch + first_m * p.chunks, chunk, p);
-        chunk += 2 * WARPS;
-        if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
-    }
-
-    __shared__ float sums[WARPS][ROWS][PANELS * 16];
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        UNROLL for (int m = 0; m < ROWS; m++) {
-            float both = acc[panel][m] + __shfl_xor_sync(~0u, acc[panel][m], 16);
-            if (threadIdx.x % 32 < 16) sums[threadIdx.x / 32][m][panel * 16 + threadIdx.x % 16] = both;
-        }
-    }
-    __syncthreads();
-    UNROLL for (int first = 0; first < ROWS * PANELS * 16; first += 32 * WARPS) {
-        u32 at = first + threadIdx.x, m = at / (PANELS * 16), column = at % (PANELS * 16), n = first_panel * 16 + column;
-        if (m >= ROWS || first_m + m >= p.m || n >= p.n) return;
-        float sum = 0;
-        UNROLL for (int warp = 0; warp < WARPS; warp++) sum += sums[warp][m][column];
-        u64 row = p.first_row + first_m + m;
-        store<OUTPUT>(y, output_at(row, n, p), epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
-    }
-}
-
-#else
-
-// Tensor cores take 16 rows of levels as their A, and 8 rows of activations as their B. Levels
-// stay unscaled, so they are exact, and scales are applied to the f32 sums.
-//
-// `Levels` is a lane's share of two slots: `words[0]` is its upper row, `words[1]` the lower.
-// `dot_run` multiplies both slots, or if runs are shorter than 32, the one slot that is named.
 
 #if INTEGER
 
@@ -804,9 +482,9 @@ DEVICE Levels unpack(const Words (&words)[2], int pair) {
 
 DEVICE Activations fetch(const Prepared& x, int pair) { return { x.fragments[pair][threadIdx.x % 32] }; }
 
-DEVICE void dot_run(Dot (&dot)[4], const Levels& w, const Activations& x, int slot) {
-    if (RUN == 32) mma_i8_k32(dot, w.a, x.b.at[0], x.b.at[1]);
-    else mma_i8_k16(dot, w.a[2 * slot], w.a[2 * slot + 1], x.b.at[slot]);
+DEVICE void multiply_fragments(Dot (&dot)[4], const Levels& w, const Activations& x, int segment) {
+    if (DOT_LENGTH == 32) mma_i8_k32(dot, w.a, x.b.at[0], x.b.at[1]);
+    else mma_i8_k16(dot, w.a[2 * segment], w.a[2 * segment + 1], x.b.at[segment]);
 }
 
 DEVICE u32 table_entry(u32 bits) { return bits; }
@@ -825,24 +503,24 @@ DEVICE u32 table_entry(u32 bits) {
 }
 
 // One term of levels 0 and 2 of a quad, or with a shift of 8, of levels 1 and 3.
-DEVICE u32 level_pair(const Words& words, int slot, int shift, int term) {
+DEVICE u32 level_pair(const Words& words, int segment, int shift, int term) {
 #if PLAIN
-    if (WEIGHT == OPERAND) return words[2 * slot + shift / 8];
-    Vector<float, 4> quad = levels<0>(words, slot);
+    if (WEIGHT == OPERAND) return words[2 * segment + shift / 8];
+    Vector<float, 4> quad = levels<0>(words, segment);
     auto terms = [&](int i) { return table_entry(__float_as_uint(quad.at[shift / 8 + i])); };
     return pick_bytes(terms(0), terms(2), term == 0 ? 0x5410 : 0x7632);
 #elif FLOAT_TABLE
-    u32 quad = codes(words, slot) >> shift;
+    u32 quad = codes(words, segment) >> shift;
     return pick_bytes(table[quad & 0xff], table[quad >> 16 & 0xff], term == 0 ? 0x5410 : 0x7632);
 #else
     // Under the exponent of 1024 in f16, or of 128 in bf16, a small integer counts as itself.
     constexpr u32 BASE = OPERAND == F16 ? 0x6400 : 0x4300, BOTH = 0x10001;
     auto subtract = [](u32 a, u32 b) { return OPERAND == F16 ? subtract_f16x2(a, b) : subtract_bf16x2(a, b); };
     if (!BYTE_TABLE && BITS < 8) {
-        u32 lifted = mask_and_flip(raw_codes(words, slot) >> shift, ((1u << BITS) - 1) * BOTH, BASE * BOTH);
+        u32 lifted = mask_and_flip(raw_codes(words, segment) >> shift, ((1u << BITS) - 1) * BOTH, BASE * BOTH);
         return subtract(lifted, ((int)BASE + UNABSORBED_BIAS - BIAS) * BOTH);
     }
-    u32 pair = bytes(words, slot) >> shift;
+    u32 pair = bytes(words, segment) >> shift;
     if (OPERAND == F16) return subtract(mask_and_flip(pair, 0xff * BOTH, (BASE + 128) * BOTH), (BASE + 128) * BOTH);
     // bf16 has room for seven bits. The sign turns the 128 that is subtracted into 256.
     return subtract(mask_and_flip(pair, 0x7f * BOTH, BASE * BOTH), mask_and_flip(pair, 0x80 * BOTH, BASE * BOTH));
@@ -863,13 +541,13 @@ DEVICE Activations fetch(const Prepared& x, int pair) {
     return activations;
 }
 
-DEVICE void dot_run(Dot (&dot)[4], const Levels& w, const Activations& x, int first_slot) {
+DEVICE void multiply_fragments(Dot (&dot)[4], const Levels& w, const Activations& x, int first_segment) {
     auto add = [&](int level_term, int x_term) {
-        UNROLL for (int step = 0; step < (RUN + 15) / 16; step++) {
-            int slot = first_slot + step;
-            const u32* b = x.b[x_term].at + 2 * slot;
-            if (OPERAND == F16) mma_f16(dot, w.a[level_term][slot], b[0], b[1]);
-            else mma_bf16(dot, w.a[level_term][slot], b[0], b[1]);
+        UNROLL for (int step = 0; step < (DOT_LENGTH + 15) / 16; step++) {
+            int segment = first_segment + step;
+            const u32* b = x.b[x_term].at + 2 * segment;
+            if (OPERAND == F16) mma_f16(dot, w.a[level_term][segment], b[0], b[1]);
+            else mma_bf16(dot, w.a[level_term][segment], b[0], b[1]);
         }
     };
     // The product of the two lesser terms is too small to matter.
@@ -929,43 +607,43 @@ DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, fl
     UNROLL for (int pair = 0; pair < 4; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
-#if CODEBOOKS
+#if INDEXED
             UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
 #else
             UNROLL for (int vector = 0; vector < BITS; vector++) {
-                // Each vector is loaded for the first slots that need it.
+                // Each vector is loaded for the first segments that need it.
                 const uint4* rows = &weights[panel][FIELD_VECTORS + (part * BITS + vector) * 16];
                 if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
             }
 #endif
             levels[panel] = unpack(words[panel], pair);
         }
-        UNROLL for (int run = 0; run < 32 / RUN; run++) {
-            u32 in_pair = run * RUN, i = part * 128 + pair * 32 + in_pair;
+        UNROLL for (int step = 0; step < 32 / DOT_LENGTH; step++) {
+            u32 in_pair = step * DOT_LENGTH, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
             UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, gain);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
                 Activations x = fetch(stage.x[tile], part * 4 + pair);
-                // A run that is shorter than a slot belongs to some of the lanes.
-                if (RUN < 16 && 4 * t / RUN != in_pair % 16 / RUN) x = Activations();
-#if HAS_RUNS
-                Vector<Run, 2> runs = ((const Vector<Run, 2>*)stage.x[tile].runs[i / RUN])[t];
+                // A dot product that is shorter than a segment belongs to some of the lanes.
+                if (DOT_LENGTH < 16 && 4 * t / DOT_LENGTH != in_pair % 16 / DOT_LENGTH) x = Activations();
+#if HAS_SCALE_SUMS
+                Vector<ScaleSum, 2> scale_sums = ((const Vector<ScaleSum, 2>*)stage.x[tile].scale_sums[i / DOT_LENGTH])[t];
 #else
-                Vector<Run, 2> runs = {};
+                Vector<ScaleSum, 2> scale_sums = {};
 #endif
                 UNROLL for (int panel = 0; panel < PANELS; panel++) {
                     Dot dot[4] = {};
-                    dot_run(dot, levels[panel], x, in_pair / 16);
+                    multiply_fragments(dot, levels[panel], x, in_pair / 16);
                     float* sums = acc[panel][tile].at;
-                    UNROLL for (int j = 0; j < 4; j++) sums[j] = fold(sums[j], dot[j], w[panel][j / 2], runs.at[j % 2]);
+                    UNROLL for (int j = 0; j < 4; j++) sums[j] = fold(sums[j], dot[j], w[panel][j / 2], scale_sums.at[j % 2]);
                 }
             }
         }
     }
 }
 
-// Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
-// so that the result does not depend on which one that is. Only it returns true.
+// Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
+// so that the result does not depend on which one that is. Only the last returns true.
 DEVICE bool join_slices(Sums& acc, uint4* scratch, u32 rows, const Parameters& p) {
     auto place = [&](u32 slice, int cell) {
         return (float4*)(scratch + p.sums_at) + (((u64)blockIdx.x * gridDim.y + slice) * PANELS * TILES + cell) * THREADS + threadIdx.x;
@@ -1014,12 +692,10 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
         UNROLL for (int j = 0; j < 4; j++) {
             if (n + j < p.n) quad.at[j] = epilogue(quad.at[j], row, n + j, y, TENSOR_ARGUMENTS p);
         }
-#if CONV
-        if (p.window.y_channel != 1) {
+        if (!columns_are_adjacent(p)) {
             UNROLL for (int j = 0; j < 4; j++) if (n + j < p.n) store<OUTPUT>(y, output_at(row, n + j, p), quad.at[j]);
             continue;
         }
-#endif
         if (n + 4 <= p.n) {
             store_quad<OUTPUT>(y, output_at(row, n, p), quad);
         } else {
@@ -1062,7 +738,7 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
             copy_activations(stages[vacant], x, chunk + STAGES - 1, p);
         }
         commit_copies();
-        // With more code in a row, ptxas loads so far ahead that it spills.
+        // With more straight-line code, ptxas loads so far ahead that it spills.
         _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part, GAIN(p));
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;
@@ -1070,6 +746,80 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
     if (gridDim.y == 1 || join_slices(acc, scratch, p.m - first_m, p)) finish(acc, first_m, first_n, y, TENSOR_ARGUMENTS p);
 }
 
+// `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
+// whole tiles and chunks. A launch of its own costs latency, but takes strides, types, padding and
+// quantizing out of the inner loop.
+//
+// Scratch has a `Prepared` for each chunk of each INTERLEAVED rows. The kernel family defines
+// those two, and `store_prepared`.
+static_assert(sizeof(Prepared) == INTERLEAVED * PREPARED_ROW_BYTES, "plans size the scratch");
+
+#if INTEGER
+// The scale of the group that holds activation `k`: NaN if any of its values is not finite.
+DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
+    // Neighbouring lanes that are sure to be in the same group share the work.
+    constexpr int LANES = (GROUP & -GROUP) < 128 ? (GROUP & -GROUP) / 4 : 32;
+    u32 peak = 0;
+    auto include = [&](float value) { peak = max(peak, __float_as_uint(value) & 0x7fffffffu); };
+    if (GROUP == 4 * LANES) {
+        UNROLL for (int i = 0; i < 4; i++) include(quad.at[i]);
+    } else {
+        u32 first = k - k % GROUP, end = min(first + GROUP, length);
+        for (u32 at = first + k % (4 * LANES); at < end; at += 4 * LANES) {
+            UNROLL for (int i = 0; i < 4; i++) include(x.at(at, i));
+        }
+    }
+    UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
+    return peak < 0x7f800000u ? __fdiv_rn(__uint_as_float(peak), 127) : __uint_as_float(0x7fc00000u);
+}
 #endif
+
+// A thread for each quad.
+extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
+    // `multiply` reads weights before it waits, so it may start only when they are written.
+    // Defining CONSTANT_WEIGHTS promises that no kernel writes them, and lets it start sooner.
+    // Only these first loads overlap the kernel ahead: prefetching more weights into L2 made an H200
+    // slower at every distance from 4 to 40 MiB.
+#ifdef CONSTANT_WEIGHTS
+    admit_next_kernel();
+    await_earlier_kernels();
+#else
+    await_earlier_kernels();
+    admit_next_kernel();
 #endif
+    ENTER_SCRATCH;
+    u32 thread = blockIdx.x * 256 + threadIdx.x;
+    for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+    u64 row_chunk = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
+    if (row_chunk >= (u64)(p.m + ROWS - 1) / ROWS * ROWS * p.chunks) return;
+
+    u32 row = (u32)row_chunk / p.chunks, chunk = (u32)row_chunk % p.chunks, i = threadIdx.x * 4 % CHUNK;
+    u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
+    Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
+    Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+    Vector<float, 4> quad;
+    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
+
+    ScaleSum found = { 1, 0 };
+#if INTEGER
+    found.scale = group_scale(source, length, k, quad);
+    u32 codes = 0;
+    UNROLL for (int j = 0; j < 4; j++) {
+        // Dividing, because the reciprocal of a tiny scale is infinite.
+        quad.at[j] = found.scale > 0 ? rintf(fminf(fmaxf(__fdiv_rn(quad.at[j], found.scale), -127), 127)) : 0;
+        codes |= (__float2int_rn(quad.at[j]) & 0xffu) << 8 * j;
+    }
 #endif
+#if HAS_SCALE_SUMS
+    float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
+    UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    found.sum = found.scale * sum;
+    if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
+#endif
+
+#if INTEGER
+    store_prepared(out, row, i, codes);
+#else
+    store_prepared(out, row, i, quad);
+#endif
+}

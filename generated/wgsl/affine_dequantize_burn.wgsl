@@ -27,6 +27,20 @@ const TIES_AWAY = false;
 fn scale_word(at: u32) -> u32 { return scales[at]; }
 fn zero_word(at: u32) -> u32 { return zeros[at]; }
 
+struct Parameters {
+    // The elements of this dispatch. The first is at the start of both bindings.
+    first: u32,
+    count: u32,
+    // The values themselves, or else what to add to an index to find them in their bindings.
+    scale: u32,
+    zero: u32,
+    // The least and the greatest code.
+    low: u32,
+    high: u32,
+    // Each axis's length, block and stride, the innermost first.
+    axes: array<vec4u, 1>,
+}
+
 // IEEE division in integers. WGSL's own may be off by 2.5 units, and may flush subnormals.
 
 const SIGN_BIT = 0x80000000u;
@@ -118,7 +132,7 @@ fn multiply(a: u32, b: u32) -> u32 {
     return join_bits(sign_bit, digits, x.exponent + y.exponent + 18);
 }
 
-// `b` is finite.
+// The sum of `a` and a finite `b`.
 fn add(a: u32, b: u32) -> u32 {
     if !is_finite(a) { return a; }
     let swapped = (a & ~SIGN_BIT) < (b & ~SIGN_BIT);
@@ -168,7 +182,7 @@ fn widen(code: u32, bits: u32, mantissa: u32) -> u32 {
     return join_bits(sign_bit, fraction | (min(biased, 1u) << mantissa), exponent);
 }
 
-// The opposite, to nearest and ties to even. An E4M3 must not overflow.
+// The inverse of `widen`, rounding to nearest and ties to even. An E4M3 must not overflow.
 fn narrow(v: u32, bits: u32, mantissa: u32) -> u32 {
     if bits == 32u { return v; }
     let ones = (1u << (bits - 1u)) - 1u;
@@ -179,20 +193,6 @@ fn narrow(v: u32, bits: u32, mantissa: u32) -> u32 {
 }
 
 // Affine quantize or dequantize. An invocation writes one word.
-
-struct Parameters {
-    // The elements of this dispatch. The first is at the start of both bindings.
-    first: u32,
-    count: u32,
-    // The values themselves, or else what to add to an index to find them in their bindings.
-    scale: u32,
-    zero: u32,
-    // The least and the greatest code.
-    low: u32,
-    high: u32,
-    // Each axis's length, block and stride, the innermost first.
-    @align(16) axes: array<vec4<u32>, max(RANK, 1u)>,
-}
 
 const SOURCE_BITS = select(CODE_BITS, REAL_BITS, QUANTIZE);
 const RESULT_BITS = select(REAL_BITS, CODE_BITS, QUANTIZE);

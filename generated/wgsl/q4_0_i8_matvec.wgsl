@@ -3,7 +3,6 @@ enable subgroups;
 requires packed_4x8_integer_dot_product;
 
 fn dot_bytes(a: u32, b: u32) -> i32 { return dot4I8Packed(a, b); }
-
 const LANES = 4u;
 fn add_lanes(value: f32) -> f32 {
     let pair = value + subgroupShuffleXor(value, 1u);
@@ -18,6 +17,38 @@ const TABLES = 0u;
 fn column_of(place: u32) -> u32 { return place; }
 fn is_padding(place: u32) -> bool { return false; }
 
+// The parameters of `prepare`.
+struct Batch {
+    m: u32,
+    k: u32,
+    // Where the first value of x lies in its binding.
+    x_at: u32,
+    x_stride: u32,
+    // The length of a prepared row.
+    row_fragments: u32,
+    x_zero: f32,
+}
+
+struct Parameters {
+    // The sizes of this batch and shard.
+    m: u32,
+    n: u32,
+    k: u32,
+    // The rows of all shards.
+    whole_n: u32,
+    y_stride: u32,
+    // The length of a prepared row.
+    row_fragments: u32,
+    // The size of a panel. A vector is 16 bytes.
+    panel_vectors: u32,
+    // Split-K: the weights of a row in each slice, and the number of slices.
+    slice_k: u32,
+    slices: u32,
+    // Where the first value of y, and of each of the epilogue's tensors, lies in its binding.
+    y_at: u32,
+    tensor_at0: u32,
+}
+
 @group(0) @binding(3) var<storage, read_write> y: array<f16>;
 fn load_y(at: u32) -> f32 { return f32(y[at]); }
 fn store_y(at: u32, value: f32) {
@@ -27,32 +58,21 @@ fn store_y(at: u32, value: f32) {
 @group(0) @binding(4) var<storage, read> tensor0_values: array<f32>;
 fn load_tensor0(at: u32) -> f32 { return f32(tensor0_values[at]); }
 
-struct Parameters {
-    m: u32, n: u32, k: u32, // of this batch and shard
-    whole_n: u32,
-    y_stride: u32,
-    row_spans: u32,
-    panel_vectors: u32,
-    slice_k: u32, slices: u32,
-    y_at: u32, // like each tensor's: the first value's place in the binding
-    tensor0_at: u32,
-}
-
 @group(0) @binding(5) var<uniform> p: Parameters;
 
 fn epilogue(sum: f32, m: u32, n: u32) -> f32 {
     let acc = sum;
-    let operand0 = load_tensor0(p.tensor0_at + n); /* bias */
+    let operand0 = load_tensor0(p.tensor_at0 + n); /* bias */
     return op_silu((acc + operand0));
 }
 
-// A call, because a constant expression must be finite.
+// A function, because a constant expression must be finite.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
-// By its bits, because a compiler may assume that no float is NaN.
+// Tests the bits, because a compiler may assume that no float is NaN.
 fn is_nan(value: f32) -> bool { return (bitcast<u32>(value) & 0x7fffffffu) > 0x7f800000u; }
 
-// These take and give 16 bits. WGSL's own conversions may flush subnormals, round either way and
+// Conversions from and to 16 bits. WGSL's own conversions may flush subnormals, round either way and
 // give anything on overflow.
 fn widen_bf16(bits: u32) -> f32 { return bitcast<f32>(bits << 16u); }
 
@@ -82,7 +102,7 @@ fn workgroup_number(id: vec3u, grid: vec3u) -> u32 { return id.y * grid.x + id.x
 // block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32
 //
 // A panel is 16 rows, as a stream of chunks: the fields as u32[word][row], then the codes as
-// vec4u[vector][row]. A slot is 16 weights of a row, and word t of the vectors has its quad t.
+// vec4u[vector][row]. A segment is 16 weights of a row, and word t of the vectors has its quad t.
 const BITS = 4u;
 const CHUNK = 128u;
 const FIELD_VECTORS = 2u * 4u;
@@ -91,33 +111,33 @@ const CHUNK_VECTORS = FIELD_VECTORS + 4u * 16u;
 @group(0) @binding(0) var<storage, read> weights: array<vec4u>;
 
 // One chunk of one row.
-struct Place {
+struct RowChunk {
     row: u32, // its first field word
     codes: u32, // its first vector
     last: u32, // the panel's last vector
     start: u32, // its first weight
 }
 
-fn locate(n: u32, k: u32) -> Place {
+fn locate(n: u32, k: u32) -> RowChunk {
     let panel = n / 16u * p.panel_vectors;
     let chunk = panel + k / CHUNK * CHUNK_VECTORS;
-    return Place(chunk * 4u + n % 16u, chunk + FIELD_VECTORS + n % 16u, panel + p.panel_vectors - 1u, k / CHUNK * CHUNK);
+    return RowChunk(chunk * 4u + n % 16u, chunk + FIELD_VECTORS + n % 16u, panel + p.panel_vectors - 1u, k / CHUNK * CHUNK);
 }
 
-fn load_vector(at: Place, vector: u32) -> vec4u {
+fn load_vector(at: RowChunk, vector: u32) -> vec4u {
     let index = at.codes + vector * 16u;
     // Past the end of a row the scale is zero, so any codes will do.
     return weights[min(index, at.last)];
 }
 
-// A slot's codes, one in each byte. They start at bit `shift` of `low`, and may end in `high`.
-fn slot_codes(low: vec4u, high: vec4u, shift: u32) -> vec4u {
+// A segment's codes, one in each byte. They start at bit `shift` of `low`, and may end in `high`.
+fn segment_codes(low: vec4u, high: vec4u, shift: u32) -> vec4u {
     return (low >> vec4u(shift)) & vec4u(0x0f0f0f0fu);
 }
 
-fn load_slot(at: Place, slot: u32) -> vec4u {
-    let bit = slot * BITS;
-    return slot_codes(load_vector(at, bit / 8u), load_vector(at, (bit + BITS - 1u) / 8u), bit % 8u);
+fn load_segment(at: RowChunk, segment: u32) -> vec4u {
+    let bit = segment * BITS;
+    return segment_codes(load_vector(at, bit / 8u), load_vector(at, (bit + BITS - 1u) / 8u), bit % 8u);
 }
 
 fn load_table(thread: u32) {}
@@ -146,7 +166,7 @@ fn scale_float(row: u32, start: u32, i: u32) -> f32 {
 const HAS_OFFSET = false;
 struct Factors { scale: f32, zero: f32, offset: f32 }
 
-fn factors(at: Place, i: u32) -> Factors {
+fn factors(at: RowChunk, i: u32) -> Factors {
     let row = at.row;
     let start = at.start;
     return Factors(
@@ -157,8 +177,6 @@ fn factors(at: Place, i: u32) -> Factors {
 }
 
 // The activations of a product are the rows of x.
-struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32, x_zero: f32 }
-
 @group(0) @binding(2u + TABLES) var<uniform> batch: Batch;
 
 fn load_quad(m: u32, k: u32) -> vec4f {
@@ -180,7 +198,7 @@ fn load_place(row: u32, place: u32) -> f32 {
 fn output_at(m: u32, n: u32) -> u32 { return m * p.y_stride + n; }
 fn element_at(m: u32, n: u32) -> u32 { return m * p.whole_n + n; }
 
-// There is one group.
+// A matmul has only one group.
 fn enter_group(z: u32, slices: u32) -> u32 { return z; }
 fn current_group() -> u32 { return 0u; }
 fn first_weight_row() -> u32 { return 0u; }
@@ -307,21 +325,21 @@ fn divide(a: f32, b: f32) -> f32 {
     return bitcast<f32>(divide_bits(bitcast<u32>(a), bitcast<u32>(b)));
 }
 
-// `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
-// `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
+// `prepare` turns a batch of rows of x into fragments, with zeros up to a multiple of 128 values.
+// `multiply` takes them through one shard of the weights. With split-K it leaves a sum for each
 // slice, and `finish` adds these in order.
-@group(0) @binding(1) var<storage, read_write> prepared: array<Span>;
+@group(0) @binding(1) var<storage, read_write> prepared: array<Fragment>;
 @group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
 
 // A workgroup of `prepare` takes 256 values of one row.
-struct Part { m: u32, first: u32 }
+struct RowPart { m: u32, first: u32 }
 
-fn part_to_prepare(number: u32) -> Part {
+fn part_to_prepare(number: u32) -> RowPart {
     let parts = (batch.k + 255u) / 256u;
-    return Part(number / parts, number % parts * 256u);
+    return RowPart(number / parts, number % parts * 256u);
 }
 
-// What a workgroup of `multiply` takes. Neighbours share weights.
+// What a workgroup of `multiply` takes. Neighbouring workgroups share weights.
 struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
 
 fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
@@ -332,10 +350,10 @@ fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
     return Tile(number % down * TILE_M, number / down * TILE_N, slice, first_k, min(first_k + p.slice_k, p.k));
 }
 
-// Where a row's spans start. Rows past the end repeat the last.
-fn spans_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_spans; }
+// Where a row's fragments start. Rows past the end repeat the last.
+fn fragments_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_fragments; }
 
-// The row of the weights for a column. Those past the end repeat the last.
+// The row of the weights for a column of y. Columns past the end repeat the last.
 fn weight_row(n: u32) -> u32 { return first_weight_row() + min(n, p.n - 1u); }
 
 fn write_output(m: u32, n: u32, sum: f32) {
@@ -367,28 +385,29 @@ fn finish(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u
     write_output(at / p.n, at % p.n, sum);
 }
 
-// Kernels multiply a span of activations by a span of weights at a time.
-const SPAN = 32u;
+// Kernels multiply a fragment of activations by a fragment of weights at a time.
+const FRAGMENT = 32u;
 // Activations that share a scale.
 const GROUP = 32u;
 
-// Signed bytes, and a pair for each run of 32: for activations their scale and their sum, for
-// weights what multiplies these. An odd count of vectors keeps lanes on different banks.
-struct Span { low: vec4u, high: vec4u, runs: array<vec4f, 1> }
+// Signed bytes, and a pair for each dot product of 32:
+// for activations their scale and their sum, for weights what multiplies these.
+// An odd count of vectors keeps lanes on different banks.
+struct Fragment { low: vec4u, high: vec4u, scale_sums: array<vec4f, 1> }
 
 fn bytes(codes: vec4u) -> vec4u { return codes; }
 
-fn weight_run(w: Factors) -> vec2f {
+fn weight_factors(w: Factors) -> vec2f {
     // A level is its byte plus -8.
     return vec2f(w.scale, w.scale * (f32(-8) - w.zero));
 }
 
-fn decode(low: vec4u, high: vec4u, at: Place, i: u32) -> Span {
-    let run0 = weight_run(factors(at, i + 0u));
-    return Span(bytes(low), bytes(high), array(vec4f(run0, 0.0, 0.0)));
+fn decode(low: vec4u, high: vec4u, at: RowChunk, i: u32) -> Fragment {
+    let pair0 = weight_factors(factors(at, i + 0u));
+    return Fragment(bytes(low), bytes(high), array(vec4f(pair0, 0.0, 0.0)));
 }
 
-fn accumulate(acc: f32, x: Span, w: Span) -> f32 {
+fn accumulate(acc: f32, x: Fragment, w: Fragment) -> f32 {
     var sum = acc;
     var whole: i32;
     whole = dot_bytes(x.low.x, w.low.x);
@@ -399,12 +418,12 @@ fn accumulate(acc: f32, x: Span, w: Span) -> f32 {
     whole += dot_bytes(x.high.y, w.high.y);
     whole += dot_bytes(x.high.z, w.high.z);
     whole += dot_bytes(x.high.w, w.high.w);
-    sum = fma(f32(whole) * x.runs[0].x, w.runs[0].x, sum);
-    sum = fma(x.runs[0].y, w.runs[0].y, sum);
+    sum = fma(f32(whole) * x.scale_sums[0].x, w.scale_sums[0].x, sum);
+    sum = fma(x.scale_sums[0].y, w.scale_sums[0].y, sum);
     return sum;
 }
 
-// The greatest magnitude, as bits, of each group that overlaps a part.
+// The greatest magnitude, as bits, of each group that overlaps the workgroup's part of the row.
 var<workgroup> peaks: array<atomic<u32>, 64>;
 var<workgroup> quad_codes: array<u32, 64>;
 var<workgroup> quad_scales: array<f32, 64>;
@@ -423,11 +442,11 @@ fn quantize(quad: vec4f, scale: f32) -> vec4i {
     return vec4i(round(clamp(ratios, vec4f(-127.0), vec4f(127.0))));
 }
 
-fn slot_of_codes(quad: u32) -> vec4u {
+fn segment_of_codes(quad: u32) -> vec4u {
     return vec4u(quad_codes[quad], quad_codes[quad + 1u], quad_codes[quad + 2u], quad_codes[quad + 3u]);
 }
 
-fn activation_run(first: u32) -> vec2f {
+fn scale_and_sum(first: u32) -> vec2f {
     var sum = 0;
     sum += dot_bytes(quad_codes[first + 0u], 0x01010101u);
     sum += dot_bytes(quad_codes[first + 1u], 0x01010101u);
@@ -470,24 +489,24 @@ fn prepare(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3
     quad_scales[thread] = select(from_bits(0x7fc00000u), scale, finite);
     workgroupBarrier();
 
-    let span = part.first / SPAN + thread;
-    if thread < 8u && span < batch.row_spans {
+    let in_row = part.first / FRAGMENT + thread;
+    if thread < 8u && in_row < batch.row_fragments {
         let first = thread * 8u;
-        let run0 = activation_run(first + 0u);
-        prepared[part.m * batch.row_spans + span] = Span(slot_of_codes(first), slot_of_codes(first + 4u), array(vec4f(run0, 0.0, 0.0)));
+        let pair0 = scale_and_sum(first + 0u);
+        prepared[part.m * batch.row_fragments + in_row] = Fragment(segment_of_codes(first), segment_of_codes(first + 4u), array(vec4f(pair0, 0.0, 0.0)));
     }
 }
 
-// Sixteen neighbouring threads take a piece of a panel, a row each, so that they load 256 bytes in
-// a row. The workgroup's WAYS such teams take the pieces in turn, and add their sums at the end.
+// GEMV. A team of sixteen neighbouring threads takes K_STEP weights of a panel, a row each, so that
+// it loads 256 adjacent bytes. The workgroup's teams take turns along K, and add their sums at the end.
 const TILE_M = 1u;
 const TILE_N = 1u * 16u;
 const THREADS = 256u;
-const PIECE = 128u;
-const WAYS = THREADS / 16u;
+const K_STEP = 128u;
+const TEAMS = THREADS / 16u;
 const OUTPUTS = TILE_M * TILE_N;
 
-var<workgroup> way_sums: array<f32, WAYS * OUTPUTS>;
+var<workgroup> team_sums: array<f32, TEAMS * OUTPUTS>;
 
 @compute @workgroup_size(THREADS)
 fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
@@ -497,45 +516,45 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
     }
     load_table(thread);
     var acc0_0 = 0.0;
-    for (var piece = tile.first_k / PIECE + thread / 16u; piece * PIECE < tile.end_k; piece += WAYS) {
-        let in_chunk = piece % (CHUNK / PIECE);
-        let at0 = locate(weight_row(tile.n + 0u + thread % 16u), piece * PIECE);
+    for (var k_step = tile.first_k / K_STEP + thread / 16u; k_step * K_STEP < tile.end_k; k_step += TEAMS) {
+        let in_chunk = k_step % (CHUNK / K_STEP);
+        let at0 = locate(weight_row(tile.n + 0u + thread % 16u), k_step * K_STEP);
         let vector0_0 = load_vector(at0, in_chunk * 4u + 0u);
         let vector0_1 = load_vector(at0, in_chunk * 4u + 1u);
         let vector0_2 = load_vector(at0, in_chunk * 4u + 2u);
         let vector0_3 = load_vector(at0, in_chunk * 4u + 3u);
-        let row0 = spans_of(tile.m + 0u) + piece * (PIECE / SPAN);
-        let codes0_0 = slot_codes(vector0_0, vector0_0, 0u);
-        let codes0_1 = slot_codes(vector0_0, vector0_0, 4u);
-        let codes0_2 = slot_codes(vector0_1, vector0_1, 0u);
-        let codes0_3 = slot_codes(vector0_1, vector0_1, 4u);
-        let codes0_4 = slot_codes(vector0_2, vector0_2, 0u);
-        let codes0_5 = slot_codes(vector0_2, vector0_2, 4u);
-        let codes0_6 = slot_codes(vector0_3, vector0_3, 0u);
-        let codes0_7 = slot_codes(vector0_3, vector0_3, 4u);
-        let w0_0 = decode(codes0_0, codes0_1, at0, in_chunk * PIECE + 0u);
+        let row0 = fragments_of(tile.m + 0u) + k_step * (K_STEP / FRAGMENT);
+        let codes0_0 = segment_codes(vector0_0, vector0_0, 0u);
+        let codes0_1 = segment_codes(vector0_0, vector0_0, 4u);
+        let codes0_2 = segment_codes(vector0_1, vector0_1, 0u);
+        let codes0_3 = segment_codes(vector0_1, vector0_1, 4u);
+        let codes0_4 = segment_codes(vector0_2, vector0_2, 0u);
+        let codes0_5 = segment_codes(vector0_2, vector0_2, 4u);
+        let codes0_6 = segment_codes(vector0_3, vector0_3, 0u);
+        let codes0_7 = segment_codes(vector0_3, vector0_3, 4u);
+        let w0_0 = decode(codes0_0, codes0_1, at0, in_chunk * K_STEP + 0u);
         let x0_0 = prepared[row0 + 0u];
         acc0_0 = accumulate(acc0_0, x0_0, w0_0);
-        let w0_1 = decode(codes0_2, codes0_3, at0, in_chunk * PIECE + 32u);
+        let w0_1 = decode(codes0_2, codes0_3, at0, in_chunk * K_STEP + 32u);
         let x0_1 = prepared[row0 + 1u];
         acc0_0 = accumulate(acc0_0, x0_1, w0_1);
-        let w0_2 = decode(codes0_4, codes0_5, at0, in_chunk * PIECE + 64u);
+        let w0_2 = decode(codes0_4, codes0_5, at0, in_chunk * K_STEP + 64u);
         let x0_2 = prepared[row0 + 2u];
         acc0_0 = accumulate(acc0_0, x0_2, w0_2);
-        let w0_3 = decode(codes0_6, codes0_7, at0, in_chunk * PIECE + 96u);
+        let w0_3 = decode(codes0_6, codes0_7, at0, in_chunk * K_STEP + 96u);
         let x0_3 = prepared[row0 + 3u];
         acc0_0 = accumulate(acc0_0, x0_3, w0_3);
     }
 
     let own = thread / 16u * OUTPUTS + thread % 16u;
-    way_sums[own + 0u] = acc0_0;
+    team_sums[own + 0u] = acc0_0;
     workgroupBarrier();
     // LANES threads share each output.
     for (var first = 0u; first < OUTPUTS; first += THREADS / LANES) {
         let output = first + thread / LANES;
         var sum = 0.0;
-        for (var way = thread % LANES; way < WAYS && output < OUTPUTS; way += LANES) {
-            sum += way_sums[way * OUTPUTS + output];
+        for (var team = thread % LANES; team < TEAMS && output < OUTPUTS; team += LANES) {
+            sum += team_sums[team * OUTPUTS + output];
         }
         sum = add_lanes(sum);
         if output < OUTPUTS && thread % LANES == 0u {

@@ -6,21 +6,42 @@ const TABLES = 0u;
 fn column_of(place: u32) -> u32 { return place; }
 fn is_padding(place: u32) -> bool { return false; }
 
+// The parameters of `prepare`.
+struct Batch {
+    m: u32,
+    k: u32,
+    // Where the first value of x lies in its binding.
+    x_at: u32,
+    x_stride: u32,
+    // The length of a prepared row.
+    row_fragments: u32,
+    x_zero: f32,
+}
+
+struct Parameters {
+    // The sizes of this batch and shard.
+    m: u32,
+    n: u32,
+    k: u32,
+    // The rows of all shards.
+    whole_n: u32,
+    y_stride: u32,
+    // The length of a prepared row.
+    row_fragments: u32,
+    // The size of a panel. A vector is 16 bytes.
+    panel_vectors: u32,
+    // Split-K: the weights of a row in each slice, and the number of slices.
+    slice_k: u32,
+    slices: u32,
+    // Where the first value of y, and of each of the epilogue's tensors, lies in its binding.
+    y_at: u32,
+}
+
 @group(0) @binding(3) var<storage, read_write> y: array<atomic<u32>>;
 fn load_y(at: u32) -> f32 { return widen_f16((atomicLoad(&y[at / 2u]) >> (at % 2u * 16u)) & 0xffffu); }
 fn store_y(at: u32, value: f32) {
     atomicAnd(&y[at / 2u], 0xffff0000u >> (at % 2u * 16u));
     atomicOr(&y[at / 2u], narrow_f16(value) << (at % 2u * 16u));
-}
-
-struct Parameters {
-    m: u32, n: u32, k: u32, // of this batch and shard
-    whole_n: u32,
-    y_stride: u32,
-    row_spans: u32,
-    panel_vectors: u32,
-    slice_k: u32, slices: u32,
-    y_at: u32, // like each tensor's: the first value's place in the binding
 }
 
 @group(0) @binding(4) var<uniform> p: Parameters;
@@ -30,13 +51,13 @@ fn epilogue(sum: f32, m: u32, n: u32) -> f32 {
     return acc;
 }
 
-// A call, because a constant expression must be finite.
+// A function, because a constant expression must be finite.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
-// By its bits, because a compiler may assume that no float is NaN.
+// Tests the bits, because a compiler may assume that no float is NaN.
 fn is_nan(value: f32) -> bool { return (bitcast<u32>(value) & 0x7fffffffu) > 0x7f800000u; }
 
-// These take and give 16 bits. WGSL's own conversions may flush subnormals, round either way and
+// Conversions from and to 16 bits. WGSL's own conversions may flush subnormals, round either way and
 // give anything on overflow.
 fn widen_bf16(bits: u32) -> f32 { return bitcast<f32>(bits << 16u); }
 
@@ -66,7 +87,7 @@ fn workgroup_number(id: vec3u, grid: vec3u) -> u32 { return id.y * grid.x + id.x
 // block=256 bits=4 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32 activations=f32
 //
 // A panel is 16 rows, as a stream of chunks: the fields as u32[word][row], then the codes as
-// vec4u[vector][row]. A slot is 16 weights of a row, and word t of the vectors has its quad t.
+// vec4u[vector][row]. A segment is 16 weights of a row, and word t of the vectors has its quad t.
 const BITS = 4u;
 const CHUNK = 256u;
 const FIELD_VECTORS = 5u * 4u;
@@ -75,33 +96,33 @@ const CHUNK_VECTORS = FIELD_VECTORS + 8u * 16u;
 @group(0) @binding(0) var<storage, read> weights: array<vec4u>;
 
 // One chunk of one row.
-struct Place {
+struct RowChunk {
     row: u32, // its first field word
     codes: u32, // its first vector
     last: u32, // the panel's last vector
     start: u32, // its first weight
 }
 
-fn locate(n: u32, k: u32) -> Place {
+fn locate(n: u32, k: u32) -> RowChunk {
     let panel = n / 16u * p.panel_vectors;
     let chunk = panel + k / CHUNK * CHUNK_VECTORS;
-    return Place(chunk * 4u + n % 16u, chunk + FIELD_VECTORS + n % 16u, panel + p.panel_vectors - 1u, k / CHUNK * CHUNK);
+    return RowChunk(chunk * 4u + n % 16u, chunk + FIELD_VECTORS + n % 16u, panel + p.panel_vectors - 1u, k / CHUNK * CHUNK);
 }
 
-fn load_vector(at: Place, vector: u32) -> vec4u {
+fn load_vector(at: RowChunk, vector: u32) -> vec4u {
     let index = at.codes + vector * 16u;
     // Past the end of a row the scale is zero, so any codes will do.
     return weights[min(index, at.last)];
 }
 
-// A slot's codes, one in each byte. They start at bit `shift` of `low`, and may end in `high`.
-fn slot_codes(low: vec4u, high: vec4u, shift: u32) -> vec4u {
+// A segment's codes, one in each byte. They start at bit `shift` of `low`, and may end in `high`.
+fn segment_codes(low: vec4u, high: vec4u, shift: u32) -> vec4u {
     return (low >> vec4u(shift)) & vec4u(0x0f0f0f0fu);
 }
 
-fn load_slot(at: Place, slot: u32) -> vec4u {
-    let bit = slot * BITS;
-    return slot_codes(load_vector(at, bit / 8u), load_vector(at, (bit + BITS - 1u) / 8u), bit % 8u);
+fn load_segment(at: RowChunk, segment: u32) -> vec4u {
+    let bit = segment * BITS;
+    return segment_codes(load_vector(at, bit / 8u), load_vector(at, (bit + BITS - 1u) / 8u), bit % 8u);
 }
 
 fn load_table(thread: u32) {}
@@ -145,7 +166,7 @@ fn offset_small(row: u32, start: u32, i: u32) -> f32 {
 const HAS_OFFSET = true;
 struct Factors { scale: f32, zero: f32, offset: f32 }
 
-fn factors(at: Place, i: u32) -> Factors {
+fn factors(at: RowChunk, i: u32) -> Factors {
     let row = at.row;
     let start = at.start;
     return Factors(
@@ -156,8 +177,6 @@ fn factors(at: Place, i: u32) -> Factors {
 }
 
 // The activations of a product are the rows of x.
-struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32, x_zero: f32 }
-
 @group(0) @binding(2u + TABLES) var<uniform> batch: Batch;
 
 fn load_quad(m: u32, k: u32) -> vec4f {
@@ -179,7 +198,7 @@ fn load_place(row: u32, place: u32) -> f32 {
 fn output_at(m: u32, n: u32) -> u32 { return m * p.y_stride + n; }
 fn element_at(m: u32, n: u32) -> u32 { return m * p.whole_n + n; }
 
-// There is one group.
+// A matmul has only one group.
 fn enter_group(z: u32, slices: u32) -> u32 { return z; }
 fn current_group() -> u32 { return 0u; }
 fn first_weight_row() -> u32 { return 0u; }
@@ -241,21 +260,21 @@ fn requantize(value: f32, scale: f32, before: f32, after: f32, ties_away: f32, l
     return clamp(select(round(ratio), trunc(ratio) + sign(ratio), away) + after, low, high);
 }
 
-// `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
-// `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
+// `prepare` turns a batch of rows of x into fragments, with zeros up to a multiple of 128 values.
+// `multiply` takes them through one shard of the weights. With split-K it leaves a sum for each
 // slice, and `finish` adds these in order.
-@group(0) @binding(1) var<storage, read_write> prepared: array<Span>;
+@group(0) @binding(1) var<storage, read_write> prepared: array<Fragment>;
 @group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
 
 // A workgroup of `prepare` takes 256 values of one row.
-struct Part { m: u32, first: u32 }
+struct RowPart { m: u32, first: u32 }
 
-fn part_to_prepare(number: u32) -> Part {
+fn part_to_prepare(number: u32) -> RowPart {
     let parts = (batch.k + 255u) / 256u;
-    return Part(number / parts, number % parts * 256u);
+    return RowPart(number / parts, number % parts * 256u);
 }
 
-// What a workgroup of `multiply` takes. Neighbours share weights.
+// What a workgroup of `multiply` takes. Neighbouring workgroups share weights.
 struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
 
 fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
@@ -266,10 +285,10 @@ fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
     return Tile(number % down * TILE_M, number / down * TILE_N, slice, first_k, min(first_k + p.slice_k, p.k));
 }
 
-// Where a row's spans start. Rows past the end repeat the last.
-fn spans_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_spans; }
+// Where a row's fragments start. Rows past the end repeat the last.
+fn fragments_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_fragments; }
 
-// The row of the weights for a column. Those past the end repeat the last.
+// The row of the weights for a column of y. Columns past the end repeat the last.
 fn weight_row(n: u32) -> u32 { return first_weight_row() + min(n, p.n - 1u); }
 
 fn write_output(m: u32, n: u32, sum: f32) {
@@ -301,52 +320,52 @@ fn finish(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u
     write_output(at / p.n, at % p.n, sum);
 }
 
-// Kernels multiply a span of activations by a span of weights at a time.
-const SPAN = 4u;
-alias Span = vec4f;
+// Kernels multiply a fragment of activations by a fragment of weights at a time.
+const FRAGMENT = 4u;
+alias Fragment = vec4f;
 
-fn decode(quad: u32, w: Factors) -> Span {
+fn decode(quad: u32, w: Factors) -> Fragment {
     return w.scale * (levels(quad)) + w.offset;
 }
 
-fn accumulate(acc: f32, x: Span, w: Span) -> f32 {
+fn accumulate(acc: f32, x: Fragment, w: Fragment) -> f32 {
     return fma(x.w, w.w, fma(x.z, w.z, fma(x.y, w.y, fma(x.x, w.x, acc))));
 }
 
-// A thread for each span.
+// A thread for each fragment.
 @compute @workgroup_size(64)
 fn prepare(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
     let part = part_to_prepare(workgroup_number(id, grid));
     let k = part.first + thread * 4u;
-    if part.m < batch.m && k < batch.row_spans * SPAN {
-        prepared[part.m * batch.row_spans + k / SPAN] = load_quad(part.m, k);
+    if part.m < batch.m && k < batch.row_fragments * FRAGMENT {
+        prepared[part.m * batch.row_fragments + k / FRAGMENT] = load_quad(part.m, k);
     }
 }
 
 // A workgroup stages DEPTH values of TILE_M rows of activations and of TILE_N decoded rows of
 // weights. Thread (down, across) keeps the sums of rows down + i * DOWN and columns
-// across + j * ACROSS, so that neighbours read one span of x and consecutive spans of weights.
+// across + j * ACROSS, so that neighbours read one fragment of x and consecutive fragments of weights.
 const TILE_M = 16u;
 const TILE_N = 64u;
 const DEPTH = 32u;
 const DOWN = TILE_M / 2u;
 const ACROSS = TILE_N / 4u;
-const SPANS = DEPTH / SPAN;
+const FRAGMENTS = DEPTH / FRAGMENT;
 
-var<workgroup> staged_x: array<Span, TILE_M * SPANS>; // [row][span]
-var<workgroup> staged_w: array<Span, SPANS * TILE_N>; // [span][column]
+var<workgroup> staged_x: array<Fragment, TILE_M * FRAGMENTS>; // [row][fragment]
+var<workgroup> staged_w: array<Fragment, FRAGMENTS * TILE_N>; // [fragment][column]
 
-fn fetch_x(tile: Tile, k: u32, item: u32) -> Span {
-    return prepared[spans_of(tile.m + item / SPANS) + k / SPAN + item % SPANS];
+fn fetch_x(tile: Tile, k: u32, item: u32) -> Fragment {
+    return prepared[fragments_of(tile.m + item / FRAGMENTS) + k / FRAGMENT + item % FRAGMENTS];
 }
 
-// A slot.
-alias Fetched = array<Span, 4>;
+// The four quads of a segment.
+alias Fetched = array<Fragment, 4>;
 
 fn fetch_w(tile: Tile, k: u32, item: u32) -> Fetched {
     let at = locate(weight_row(tile.n + item % TILE_N), k);
     let i = k % CHUNK + item / TILE_N * 16u;
-    let codes = load_slot(at, i / 16u);
+    let codes = load_segment(at, i / 16u);
     return Fetched(
         decode(codes[0], factors(at, i + 0u)),
         decode(codes[1], factors(at, i + 0u)),
@@ -355,12 +374,12 @@ fn fetch_w(tile: Tile, k: u32, item: u32) -> Fetched {
     );
 }
 
-fn stage_w(item: u32, spans: Fetched) {
+fn stage_w(item: u32, fragments: Fetched) {
     let first = item / TILE_N * 4u * TILE_N + item % TILE_N;
-    staged_w[first + 0u * TILE_N] = spans[0];
-    staged_w[first + 1u * TILE_N] = spans[1];
-    staged_w[first + 2u * TILE_N] = spans[2];
-    staged_w[first + 3u * TILE_N] = spans[3];
+    staged_w[first + 0u * TILE_N] = fragments[0];
+    staged_w[first + 1u * TILE_N] = fragments[1];
+    staged_w[first + 2u * TILE_N] = fragments[2];
+    staged_w[first + 3u * TILE_N] = fragments[3];
 }
 
 @compute @workgroup_size(DOWN * ACROSS)
@@ -376,7 +395,7 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
     var acc1_0 = 0.0; var acc1_1 = 0.0; var acc1_2 = 0.0; var acc1_3 = 0.0;
     for (var k = tile.first_k; k < tile.end_k; k += DEPTH) {
         // Loads come before the barrier, to overlap with threads that still multiply.
-        var fetched_x0: Span;
+        var fetched_x0: Fragment;
         { fetched_x0 = fetch_x(tile, k, thread + 0u); }
         var fetched_w0: Fetched;
         { fetched_w0 = fetch_w(tile, k, thread + 0u); }
@@ -389,12 +408,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[0u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[0u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[0u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 0u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 0u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 0u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 0u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);
@@ -405,12 +424,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[1u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[1u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[1u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 1u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 1u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 1u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 1u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);
@@ -421,12 +440,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[2u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[2u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[2u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 2u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 2u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 2u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 2u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);
@@ -437,12 +456,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[3u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[3u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[3u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 3u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 3u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 3u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 3u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);
@@ -453,12 +472,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[4u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[4u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[4u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 4u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 4u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 4u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 4u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);
@@ -469,12 +488,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[5u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[5u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[5u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 5u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 5u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 5u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 5u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);
@@ -485,12 +504,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[6u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[6u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[6u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 6u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 6u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 6u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 6u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);
@@ -501,12 +520,12 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
             let w1 = staged_w[7u * TILE_N + 1u * ACROSS + across];
             let w2 = staged_w[7u * TILE_N + 2u * ACROSS + across];
             let w3 = staged_w[7u * TILE_N + 3u * ACROSS + across];
-            let x0 = staged_x[(0u * DOWN + down) * SPANS + 7u];
+            let x0 = staged_x[(0u * DOWN + down) * FRAGMENTS + 7u];
             acc0_0 = accumulate(acc0_0, x0, w0);
             acc0_1 = accumulate(acc0_1, x0, w1);
             acc0_2 = accumulate(acc0_2, x0, w2);
             acc0_3 = accumulate(acc0_3, x0, w3);
-            let x1 = staged_x[(1u * DOWN + down) * SPANS + 7u];
+            let x1 = staged_x[(1u * DOWN + down) * FRAGMENTS + 7u];
             acc1_0 = accumulate(acc1_0, x1, w0);
             acc1_1 = accumulate(acc1_1, x1, w1);
             acc1_2 = accumulate(acc1_2, x1, w2);

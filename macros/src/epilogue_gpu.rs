@@ -85,7 +85,7 @@ fn print(expr: &Expr) -> String {
     }
 }
 
-/// As a call, because WGSL refuses constant expressions that overflow.
+/// Prints a float as a call, because WGSL refuses constant expressions that overflow.
 fn literal(value: f32) -> String {
     format!("from_bits({:#010x}u)", value.to_bits())
 }

@@ -69,7 +69,7 @@ fn compiled_tiles(
 fn gpu_bodies(signature: &Signature, backends: &[gpu::Backend], lock: &Lock) -> Vec<TokenStream> {
     let layout = Layout::new(signature);
     let mut names: BTreeSet<_> =
-        backends.iter().flat_map(|backend| backend.menu(&layout)).collect();
+        backends.iter().flat_map(|backend| backend.default_bodies(&layout)).collect();
     let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant.parse().ok());
     let configs = winners.map(|variant: gpu::Variant| variant.config);
     names.extend(

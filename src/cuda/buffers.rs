@@ -11,7 +11,7 @@ use crate::{Result, bf16, f16};
 
 /// Device memory to read: a reference to any `CudaSlice`, `CudaView` or `CudaViewMut`.
 ///
-/// One of numbers converts straight into a [`Tensor`] of their type. For another, write
+/// A buffer of numbers converts straight into a [`Tensor`] of their type. For another type, write
 /// `Tensor::new(Input::from(&bytes), Element::F16, len)`.
 #[derive(Clone, Copy)]
 pub struct Input<'a>(pub(super) &'a dyn Readable);
@@ -45,7 +45,7 @@ macro_rules! numeric {
 numeric!(f64 => F64, f32 => F32, f16 => F16, bf16 => Bf16, bool => U8, u8 => U8, i8 => I8);
 numeric!(u16 => U16, i16 => I16, u32 => U32, i32 => I32, u64 => U64, i64 => I64);
 
-// Not for all that have `DevicePtr`: that is a safe trait, and could give any address.
+// Not for every type that has `DevicePtr`: that is a safe trait, and could give any address.
 macro_rules! readable {
     ($($type:ty),*) => {$(
         impl<T> Readable for $type {
@@ -104,10 +104,10 @@ writable!(CudaSlice<T>, CudaViewMut<'_, T>);
 
 /// A buffer in a call, with what the kernels assume of it.
 pub struct Argument<'a, B> {
-    /// For errors.
+    /// What errors call the buffer.
     pub name: &'a str,
     pub buffer: B,
-    /// Of its address.
+    /// What the buffer's address must be a multiple of.
     pub alignment: u64,
 }
 

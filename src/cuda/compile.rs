@@ -5,7 +5,7 @@ use crate::Result;
 use crate::gpu::Plan;
 use crate::sys::error::ensure;
 
-/// Of a multiprocessor.
+/// The registers of a multiprocessor.
 const REGISTERS: u32 = 1 << 16;
 
 /// Machine code.
@@ -18,23 +18,23 @@ pub struct Compiled {
 
 /// The plan's source as PTX for a compute capability, such as 80, and all later ones. It needs
 /// NVRTC but no GPU; [`Context::use_ptx`](super::Context::use_ptx) then needs no NVRTC.
-pub fn ptx(plan: &Plan, architecture: u32) -> Result<String> {
-    compile(plan, &[format!("-arch=compute_{architecture}")])?.ptx()
+pub fn ptx(plan: &Plan, capability: u32) -> Result<String> {
+    compile(plan, &[format!("-arch=compute_{capability}")])?.ptx()
 }
 
 /// The plan's source for exactly one compute capability.
 ///
 /// Left to itself, ptxas sometimes spills a few registers to fit one more block on a
 /// multiprocessor. It is then told to aim at fewer.
-pub fn cubin(plan: &Plan, architecture: u32) -> Result<Compiled> {
-    let mut compiled = assemble(plan, architecture, None)?;
+pub fn cubin(plan: &Plan, capability: u32) -> Result<Compiled> {
+    let mut compiled = assemble(plan, capability, None)?;
     let multiply = plan.dispatches.iter().find(|dispatch| dispatch.entry == "multiply");
     let (Some(dispatch), Some(registers)) = (multiply, spilling_registers(&compiled.log)) else {
         return Ok(compiled);
     };
     let fitting = REGISTERS / (dispatch.threads * registers.next_multiple_of(8)).max(1);
     for blocks in (1..fitting).rev() {
-        compiled = assemble(plan, architecture, Some(blocks))?;
+        compiled = assemble(plan, capability, Some(blocks))?;
         if spilling_registers(&compiled.log).is_none() {
             break;
         }
@@ -51,8 +51,8 @@ fn spilling_registers(log: &str) -> Option<u32> {
     usage.1.split(' ').next()?.parse().ok()
 }
 
-fn assemble(plan: &Plan, architecture: u32, least_blocks: Option<u32>) -> Result<Compiled> {
-    let mut options = vec![format!("-arch=sm_{architecture}"), "--ptxas-options=-v".into()];
+fn assemble(plan: &Plan, capability: u32, least_blocks: Option<u32>) -> Result<Compiled> {
+    let mut options = vec![format!("-arch=sm_{capability}"), "--ptxas-options=-v".into()];
     // A context's weights are copied from the host, and no kernel ever writes them.
     options.push("-DCONSTANT_WEIGHTS".into());
     options.extend(least_blocks.map(|blocks| format!("-DLEAST_BLOCKS={blocks}")));
@@ -62,12 +62,12 @@ fn assemble(plan: &Plan, architecture: u32, least_blocks: Option<u32>) -> Result
 
 /// Machine code, which a driver that is a minor version older than NVRTC takes although it refuses
 /// PTX. For a device that is newer than NVRTC, PTX for the driver to compile.
-pub fn for_device(plan: &Plan, architecture: u32) -> Result<Vec<u8>> {
+pub fn for_device(plan: &Plan, capability: u32) -> Result<Vec<u8>> {
     nvrtc_version()?;
-    match cubin(plan, architecture) {
+    match cubin(plan, capability) {
         Ok(compiled) => Ok(compiled.cubin),
         // The driver reads text up to a NUL.
-        Err(error) if architecture > 90 => {
+        Err(error) if capability > 90 => {
             ptx(plan, 90).map(|text| (text + "\0").into_bytes()).map_err(|_| error)
         }
         Err(error) => Err(error),

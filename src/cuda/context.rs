@@ -17,10 +17,9 @@ use crate::{ErrorKind, Format, Kernel, Result};
 /// Compiled kernels and scratch memory for one stream.
 pub struct Context {
     stream: Arc<CudaStream>,
-    architecture: u32,
     target: Target,
     modules: HashMap<String, Loaded>,
-    /// The last is in use. A captured graph may still refer to the smaller ones before it.
+    /// The last buffer is in use. A captured graph may still refer to the smaller ones before it.
     scratch: Vec<CudaSlice<u8>>,
 }
 
@@ -40,8 +39,8 @@ impl Context {
     /// # Errors
     /// If the device is older than compute capability 8.0.
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
-        let (architecture, target) = device::describe(stream.context())?;
-        Ok(Self { stream, architecture, target, modules: HashMap::new(), scratch: Vec::new() })
+        let target = device::describe(stream.context())?;
+        Ok(Self { stream, target, modules: HashMap::new(), scratch: Vec::new() })
     }
 
     /// The device, for plans of your own.
@@ -121,7 +120,7 @@ impl Context {
     /// If code of that name is loaded already, or the driver refuses this.
     ///
     /// # Safety
-    /// It is what [`ptx`](super::ptx), or `nibblesmith emit`, made under that name.
+    /// `ptx` is what [`ptx`](super::ptx), or `nibblesmith emit`, made under that name.
     pub unsafe fn use_ptx(&mut self, name: &str, ptx: &str) -> Result<()> {
         ensure!(!ptx.contains('\0'), "the PTX for {name} is not text");
         ensure!(!self.modules.contains_key(name), "{name} is loaded already");
@@ -136,7 +135,7 @@ impl Context {
                 .context()
                 .load_module(code)
                 .map_err(failed(&format!("loading {name}")))?;
-            let overlaps = waits && self.architecture >= 90;
+            let overlaps = waits && self.target.0.has_capability(90);
             self.modules.insert(name.into(), Loaded { module: Module::new(module), overlaps });
         }
         Ok(())
@@ -154,7 +153,8 @@ impl Context {
             return Ok(());
         }
         if !self.modules.contains_key(plan.name()) {
-            let code = compile::for_device(plan, self.architecture)?;
+            let capability = self.target.get_compute_capability().expect("the target is CUDA's");
+            let code = compile::for_device(plan, capability)?;
             self.load(plan.name(), Ptx::from_binary(code), true)?;
         }
         self.reserve(plan.scratch_bytes)?;
@@ -171,7 +171,7 @@ impl Context {
             .iter_mut()
             .map(|output| Located::output(output, stream))
             .collect::<Result<Vec<_>>>()?;
-        // Only this stream ever touches it.
+        // Only this stream ever touches the scratch.
         let scratch = self.scratch.last().map(|scratch| own("scratch", scratch)).transpose()?;
         let address = |binding: &Binding| {
             let located = match binding.resource {
@@ -186,7 +186,7 @@ impl Context {
             ensure!(needed <= *bytes, "{name} needs {needed} bytes, but its buffer has {bytes}");
             Ok(address + binding.offset)
         };
-        // All are checked before anything is written.
+        // All bindings are checked before anything is written.
         let addresses =
             plan.dispatches.iter().map(|dispatch| dispatch.bindings.iter().map(address).collect());
         let addresses = addresses.collect::<Result<Vec<Vec<_>>>>()?;
@@ -225,7 +225,7 @@ impl Context {
 }
 
 impl Packed {
-    /// Its shape, its size and its variants.
+    /// The matrix's shape, size and variants.
     pub fn as_matmul(&self) -> &Matmul {
         &self.matmul
     }
@@ -275,7 +275,7 @@ pub unsafe fn run(
 /// Takes machine code that was compiled ahead, perhaps on another thread.
 ///
 /// # Safety
-/// It is what [`for_device`](compile::for_device) made of `plan` for this device.
+/// `cubin` is what [`for_device`](compile::for_device) made of `plan` for this device.
 pub unsafe fn load_cubin(context: &mut Context, plan: &Plan, cubin: Vec<u8>) -> Result<()> {
     context.load(plan.name(), Ptx::from_binary(cubin), true)
 }

@@ -10,9 +10,6 @@ use crate::gpu::Target;
 use crate::sys::error::ensure;
 use crate::{Error, ErrorKind, Result};
 
-/// The first with `cp.async`, and with `bf16` on tensor cores.
-const OLDEST: u32 = 80;
-
 /// Like `CudaContext::new`, but a missing driver is an error rather than a panic.
 pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     ensure!(
@@ -29,8 +26,8 @@ pub fn open(ordinal: usize) -> Result<Arc<CudaContext>> {
     CudaContext::new(ordinal).map_err(failed("opening the device"))
 }
 
-/// The compute capability, such as 90, and what plans need to know.
-pub(super) fn describe(context: &CudaContext) -> Result<(u32, Target)> {
+/// What plans need to know of the device.
+pub(super) fn describe(context: &CudaContext) -> Result<Target> {
     use CUdevice_attribute::{
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as SHARED_BYTES,
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as PROCESSORS,
@@ -38,18 +35,14 @@ pub(super) fn describe(context: &CudaContext) -> Result<(u32, Target)> {
     let asking = || failed("asking about the device");
     let name = context.name().map_err(asking())?;
     let (major, minor) = context.compute_capability().map_err(asking())?;
-    let architecture = (10 * major + minor) as u32;
-    ensure!(
-        architecture >= OLDEST,
-        Unsupported,
-        "{name} has compute capability {major}.{minor}, and these kernels need 8.0 or later"
-    );
+    let capability = (10 * major + minor) as u32;
     let size = |attribute| context.attribute(attribute).map(|size| size as usize).map_err(asking());
     // An emulator's winners must not pass to a real device of the capability that it claims.
     let design =
-        if name.contains("emulator") { "software".into() } else { format!("sm_{architecture}") };
-    let target = Target::cuda().named(&design, &name);
-    Ok((architecture, target.processors(size(PROCESSORS)?).shared_bytes(size(SHARED_BYTES)?)))
+        if name.contains("emulator") { "software".into() } else { format!("sm_{capability}") };
+    let target = Target::cuda().named(&design, &name).compute_capability(capability);
+    target.checked()?;
+    Ok(target.processors(size(PROCESSORS)?).shared_bytes(size(SHARED_BYTES)?))
 }
 
 /// Turns the driver's code into a message about `action`.

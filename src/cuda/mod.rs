@@ -38,7 +38,7 @@ pub use buffers::{Input, Output};
 pub use compile::ptx;
 pub use context::{Context, Packed};
 pub use conv::PackedConv;
-/// The version that this module's arguments come from.
+/// The version of the crate that this module's arguments come from.
 pub use cudarc;
 pub use device::open;
 

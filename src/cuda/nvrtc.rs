@@ -11,7 +11,7 @@ use super::driver::driver_major;
 use crate::sys::error::ensure;
 use crate::{ErrorKind, Result};
 
-/// Its files, in the order of preference. Only a toolkit has the one without a version.
+/// The library's files, in the order of preference. Only a toolkit has the one without a version.
 const NAMES: &[&str] = if cfg!(windows) {
     &["nvrtc64_140_0.dll", "nvrtc64_130_0.dll", "nvrtc64_120_0.dll", "nvrtc64_112_0.dll"]
 } else {
@@ -28,7 +28,7 @@ struct Getter {
     bytes: unsafe extern "C" fn(Handle, *mut u8) -> c_int,
 }
 
-/// Its functions return 0 on success.
+/// A loaded NVRTC. Its functions return 0 on success.
 struct Nvrtc {
     version: [c_int; 2],
     create: unsafe extern "C" fn(*mut Handle, Text, Text, c_int, Texts, Texts) -> c_int,
@@ -40,7 +40,7 @@ struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// The first whose code the driver runs, or else the first of all, which still gives PTX.
+    /// The first NVRTC whose code the driver runs, or else the first of all, which still gives PTX.
     fn find() -> Result<&'static Self> {
         static FOUND: LazyLock<Option<Nvrtc>> = LazyLock::new(|| {
             let all = || NAMES.iter().copied().filter_map(Nvrtc::load);
@@ -82,7 +82,7 @@ impl Nvrtc {
     }
 }
 
-/// Such as `12.9`.
+/// NVRTC's version, such as `12.9`.
 ///
 /// # Errors
 /// If there is no NVRTC, or none whose code the driver runs.
@@ -167,7 +167,7 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
-        // SAFETY: nothing else destroys it.
+        // SAFETY: nothing else destroys the program.
         unsafe { (self.nvrtc.destroy)(&mut self.handle) };
     }
 }

@@ -1,65 +1,76 @@
-//! The arguments of a product or a convolution, checked, as both back ends take them.
+//! One call of an operation on a matrix, checked, as both back ends take it.
 
-use std::fmt::{self, Display};
+use std::mem::{Discriminant, discriminant};
 
 use nibblesmith_dsl::gpu::Config;
 use nibblesmith_dsl::gpu::wgsl::Features;
 use nibblesmith_dsl::ir::conv;
 use nibblesmith_dsl::ir::signature::Mode;
 
+use super::chooser::Chooser;
 use super::epilogue::{Splice, Value};
-use super::kernel::ProgramKey;
+use super::matrix::DeviceMatrix;
+use super::parameters::Named;
 use super::tensor::Coding;
-use super::{Element, Fused, Matmul, Tensor};
+use super::{Element, Fused, Plan, Tensor, cuda, wgsl};
 use crate::Result;
 use crate::sys::error::ensure;
 use crate::values::affine::{Rounding, ZeroPoint};
 use crate::values::epilogue::runtime::Extent;
 use crate::values::rows::{Geometry, check_previous};
 
-pub(super) struct Call {
-    /// A convolution has no strides here.
-    pub geometry: Geometry,
-    pub conv: Option<conv::Geometry>,
+/// What is done with a matrix, and on which sizes. Each back end has a module for each case.
+#[derive(Clone, Copy)]
+#[allow(clippy::large_enum_variant, reason = "a call has one, on the stack")]
+pub(super) enum Operation {
+    Matmul(Geometry),
+    Convolution(conv::Geometry),
+}
+
+pub(super) struct Call<'a> {
+    pub matrix: &'a DeviceMatrix,
+    pub operation: Operation,
+    /// The rows of the output, as an epilogue counts them.
+    pub m: usize,
     pub x: Tensor<()>,
     pub y: Tensor<()>,
     pub splice: Splice,
     /// The epilogue's tensors that are present.
     pub tensors: Vec<Tensor<()>>,
     /// The last parameters of a launch. Which there are follows from the types.
-    pub scalars: Vec<Scalar>,
+    pub scalars: Vec<Named<f32>>,
 }
 
-/// A float among the parameters. It is written as its name there.
-pub(super) struct Scalar {
-    name: &'static str,
-    operand: Option<usize>,
-    value: f32,
+/// All of a call that shows in its source.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct CallKey {
+    operation: Discriminant<Operation>,
+    /// The element types of `x` and `y`.
+    types: [Element; 2],
+    splice: Splice,
+    features: Features,
+    gathers: bool,
 }
 
-/// Where the activations of a row come from.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Reading {
-    InOrder,
-    Gathered,
-    Patches,
-}
-
-impl Call {
-    /// The output has `n` columns. The lengths of `x` and `y` have been checked.
+impl<'a> Call<'a> {
+    /// The lengths of `x` and `y` have been checked.
     pub fn new<B, C>(
-        matmul: &Matmul,
-        (geometry, conv, n): (Geometry, Option<conv::Geometry>, usize),
+        matrix: &'a DeviceMatrix,
+        operation: Operation,
         x: &Tensor<B>,
         epilogue: &Fused<B>,
         y: &Tensor<C>,
     ) -> Result<Self> {
+        let [m, n] = match operation {
+            Operation::Matmul(geometry) => [geometry.m, matrix.n],
+            Operation::Convolution(geometry) => [geometry.product()[0], geometry.filter.outputs],
+        };
         x.check_input("x")?;
         y.check_output("y")?;
-        epilogue.check(geometry.m, n)?;
+        epilogue.check(m, n)?;
         let splice = epilogue.splice();
         check_previous(y.previous.is_some(), splice.reads_output())?;
-        let mode = matmul.kernel.layout.signature.mode();
+        let mode = matrix.kernel.layout.signature.mode();
         ensure!(
             x.coding.is_none() || mode == Mode::Quantized,
             "x is quantized, which needs a kernel with `activations = quantized`, not `{}`",
@@ -68,7 +79,7 @@ impl Call {
 
         let mut scalars = Vec::new();
         let mut add = |operand, named: &[(&'static str, f32)]| {
-            scalars.extend(named.iter().map(|&(name, value)| Scalar { name, operand, value }));
+            scalars.extend(named.iter().map(|&(name, value)| Named { name, operand, value }));
         };
         for (index, value) in epilogue.values().iter().enumerate() {
             match value {
@@ -92,35 +103,41 @@ impl Call {
             add(None, &Vec::from_iter(REQUANTIZING.into_iter().zip(values)));
             add(None, &[("old_scale", old.scale), ("old_zero", old.zero_point as f32)]);
         }
-        add(None, matmul.gain.map(|gain| ("gain", gain)).as_slice());
+        add(None, matrix.gain.map(|gain| ("gain", gain)).as_slice());
 
         let tensors = epilogue.tensors().map(Tensor::without_buffer).collect();
         let (x, y) = (x.without_buffer(), y.without_buffer());
-        Ok(Self { geometry, conv, x, y, splice, tensors, scalars })
+        Ok(Self { matrix, operation, m, x, y, splice, tensors, scalars })
     }
 
-    /// The bits of the scalars.
-    pub fn scalar_words(&self) -> impl Iterator<Item = u32> {
-        self.scalars.iter().map(|scalar| scalar.value.to_bits())
-    }
-
-    pub fn reading(&self, matmul: &Matmul) -> Reading {
-        if self.conv.is_some() { Reading::Patches } else { matmul.reading() }
-    }
-
-    /// That of its program, with the split of `config` left out. A depthwise one has no `config`.
-    pub fn key(&self, matmul: &Matmul, config: Option<Config>, features: Features) -> ProgramKey {
-        ProgramKey::Product {
-            backend: matmul.target.backend,
-            config,
-            types: [self.x.element, self.y.element],
-            splice: self.splice.clone(),
-            features,
-            reading: self.reading(matmul),
+    /// Plans the call as products, with the variant that `chooser` picks.
+    pub fn product(&self, chooser: &Chooser) -> Result<Plan> {
+        let problem = self.matrix.problem(self.m, self.x.element);
+        let variant = chooser.choose(&problem).0;
+        ensure!(problem.allows(variant), Unsupported, "{variant} is beyond this device's limits");
+        match variant.config {
+            Config::Cuda(config) => cuda::product(self, config, variant.input),
+            Config::Wgsl(config) => wgsl::product(self, config),
         }
     }
 
-    /// The function `epilogue`, over `sum`, `m`, `n` and the parameters `p`.
+    /// `features` are those that the source uses.
+    pub fn key(&self, features: Features) -> CallKey {
+        CallKey {
+            operation: discriminant(&self.operation),
+            types: [self.x.element, self.y.element],
+            splice: self.splice.clone(),
+            features,
+            gathers: self.matrix.columns.is_some(),
+        }
+    }
+
+    /// The end of its program's name, for a kernel that is named `kernel`.
+    pub fn label(&self, kernel: impl std::fmt::Display) -> String {
+        format!("-{}_{kernel}_{}", self.x.element, self.y.element)
+    }
+
+    /// The statements of the function `epilogue`, over `sum`, `m`, `n` and the parameters `p`.
     pub fn statements(&self, language: &Language) -> Vec<String> {
         let Language { define, load, old_output } = language;
         let decoded = |code: String, element, scale: &str, zero: &str| match element {
@@ -163,16 +180,10 @@ const REQUANTIZING: [&str; 6] =
 
 /// What an epilogue spells differently in CUDA and in WGSL.
 pub(super) struct Language {
-    /// It starts the definition of a value.
+    /// The keyword that starts the definition of a value.
     pub define: &'static str,
     /// Loads from the tensor of the operand with this index.
     pub load: fn(usize, Element, Extent) -> String,
+    /// Loads what `y` holds before the call.
     pub old_output: &'static str,
-}
-
-impl Display for Scalar {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name)?;
-        self.operand.map_or(Ok(()), |index| write!(f, "{index}"))
-    }
 }

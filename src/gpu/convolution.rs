@@ -12,25 +12,25 @@ use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::signature::Mode;
 
-use super::call::Call;
-use super::matmul::{self, check_sizes, matmul_of};
-use super::packer::{self, Read};
+use super::call::{Call, Operation};
+use super::chooser::Chooser;
+use super::matrix::{DeviceMatrix, check_sizes};
+use super::packer::{Read, by_panel};
 use super::window::{self, MAX_TAPS};
-use super::winners::Winners;
-use super::{Backend, Element, Fused, GpuKernel, Matmul, Plan, Target, Tensor, cuda, wgsl};
+use super::{Backend, Element, Fused, GpuKernel, Plan, Target, Tensor, cuda, wgsl};
 use crate::kernel::ConvKernel;
 use crate::scheme::records::Records;
 use crate::spec::{KernelSpec, Weights};
 use crate::sys::error::ensure;
 use crate::values::conv::{Conv, Shape};
-use crate::values::rows::Geometry;
 use crate::{Error, Format, Result};
 
 /// Packs the weights of one [convolution](crate::conv) for a GPU, and plans its calls.
 #[derive(Clone)]
 pub struct Convolution {
-    /// Of one group. Its table has channels and taps in place of columns.
-    matmul: Matmul,
+    /// A matrix for each group. Their table has channels and taps in place of columns.
+    matrix: DeviceMatrix,
+    chooser: Chooser,
     filter: Filter,
 }
 
@@ -77,7 +77,7 @@ impl Convolution {
     /// The device memory that the packed weights take.
     pub fn size_in_bytes(&self) -> usize {
         let [n, k] = self.filter.matrix();
-        if self.filter.is_depthwise() { 4 * n * k } else { self.matmul.size_in_bytes() }
+        if self.filter.is_depthwise() { 4 * n * k } else { self.matrix.size_in_bytes() }
     }
 
     /// Plans `y = epilogue(conv(x))`, where `x` has `shape`, and `y` its
@@ -105,13 +105,11 @@ impl Convolution {
             Vec::from_iter(conv.output_shape())
         );
         window::check(&conv)?;
-        let geometry = Geometry { m: conv.product()[0], x_stride: 0, y_stride: 0 };
-        let call =
-            Call::new(&self.matmul, (geometry, Some(conv), self.filter.outputs), x, epilogue, y)?;
-        match self.matmul.target.backend {
-            _ if !self.filter.is_depthwise() => self.matmul.plan_call(&call),
-            Backend::Cuda => cuda::depthwise(&self.matmul, &conv, &call),
-            _ => wgsl::depthwise(&self.matmul, &conv, &call),
+        let call = Call::new(&self.matrix, Operation::Convolution(conv), x, epilogue, y)?;
+        match self.matrix.target.backend {
+            _ if !self.filter.is_depthwise() => call.product(&self.chooser),
+            Backend::Cuda => cuda::depthwise(&call, &conv),
+            _ => wgsl::depthwise(&call, &conv),
         }
     }
 
@@ -121,17 +119,18 @@ impl Convolution {
     /// If the shape does not fit the convolution.
     pub fn variant(&self, shape: Shape<impl AsRef<[usize]>>, x: Element) -> Result<super::Variant> {
         let m = shape.geometry(self.filter)?.product()[0];
-        Ok(match self.filter.is_depthwise() {
-            true => super::Variant { inner: None, tuned: false },
-            false => self.matmul.variant(m, x),
-        })
+        if self.filter.is_depthwise() {
+            return Ok(super::Variant { inner: None, tuned: false });
+        }
+        let (variant, tuned) = self.chooser.choose(&self.matrix.problem(m, x));
+        Ok(super::Variant { inner: Some(variant), tuned })
     }
 }
 
 impl fmt::Debug for Convolution {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut fields = f.debug_struct("Convolution");
-        fields.field("product", &self.matmul).field("filter", &self.filter).finish()
+        fields.field("group", &self.matrix).field("filter", &self.filter).finish()
     }
 }
 
@@ -154,68 +153,46 @@ pub fn convolution_of(
         "an output has {k} weights, but GPU kernels take at most {MAX_TAPS}"
     );
 
-    let mut matmul = matmul_of(kernel, target, &Matrix { n, ..matrix.clone() })?;
-    let signature = &matmul.kernel.layout.signature;
+    let group = DeviceMatrix::new(kernel, target, &Matrix { n, ..matrix.clone() })?;
+    let signature = &group.kernel.layout.signature;
     if signature.mode() == Mode::Quantized {
-        // As for a matmul, it takes only the weights that the CPU does.
+        // As for a matmul, the GPU takes only the weights that the CPU does.
         Integers::new(signature.numerics(), matrix, read).map_err(Error::new)?;
     }
-    let fingerprint = conv::fingerprint(signature);
-    matmul.winners = Winners::of(&matmul.kernel, &matmul.target, &fingerprint, [n, k])?;
+    let chooser = Chooser::new(&group, &conv::fingerprint(signature))?;
     let taps = window::table(&filter);
     let entry = |place| matrix.column(place).map_or(PADDING, |column| taps[column]);
-    (matmul.groups, matmul.columns) =
-        (filter.groups, Some((0..matmul.places).map(entry).collect()));
+    let columns = (0..group.places).map(entry).collect();
+    let packed = group.stacked(filter.groups, columns);
 
-    let panels = (filter.groups * n.div_ceil(PANEL)) as u128 * matmul.panel_bytes as u128;
+    let panels = (filter.groups * n.div_ceil(PANEL)) as u128 * packed.panel_bytes as u128;
     let bytes = match filter.is_depthwise() {
         true => 4 * outputs as u128 * k as u128,
-        false => (matmul.header.len() as u128 + panels).max(4 * matmul.places as u128),
+        false => (packed.header.len() as u128 + panels).max(4 * packed.places as u128),
     };
-    let limit = matmul.target.binding_bytes;
+    let limit = packed.target.binding_bytes;
     ensure!(
         bytes <= limit as u128,
         TooLarge,
         "the weights of this convolution take {bytes} bytes, but the device binds at most {limit}"
     );
     let shards = match filter.is_depthwise() {
-        true => vec![decoded(&matmul, matrix, read)],
-        false => vec![
-            panels_of_groups(&matmul, read)?,
-            packer::table(matmul.columns.as_deref().unwrap_or_default()),
-        ],
+        true => vec![decoded(&packed.kernel, matrix, read)],
+        false => packed.pack(&by_panel(read))?,
     };
-    Ok((Convolution { matmul, filter }, shards))
+    Ok((Convolution { matrix: packed, chooser, filter }, shards))
 }
 
-/// Each group starts a panel.
-fn panels_of_groups(matmul: &Matmul, read: Read) -> Result<Vec<u8>> {
-    let Matmul { kernel, header, n, places, panel_bytes, groups, .. } = matmul;
-    let padded = n.next_multiple_of(PANEL);
-    packer::pack(
-        &kernel.layout,
-        header,
-        0..groups * padded,
-        *places,
-        *panel_bytes,
-        &|first, _, block, words| {
-            for (lane, row) in (first % padded..*n).take(PANEL).enumerate() {
-                read(first / padded * n + row, block, lane, words);
-            }
-        },
-    )
-}
-
-/// `f32[tap][channel]`. A row is too short to be smaller in any other form.
-fn decoded(matmul: &Matmul, matrix: &Matrix, read: Read) -> Vec<u8> {
-    let weights = conv::decode(matmul.kernel.layout.numerics(), matrix, read);
+/// The weights of a depthwise convolution, as `f32[tap][channel]`. A row is too short to be smaller in any other form.
+fn decoded(kernel: &GpuKernel, matrix: &Matrix, read: Read) -> Vec<u8> {
+    let weights = conv::decode(kernel.layout.numerics(), matrix, read);
     let by_tap = (0..matrix.k).flat_map(|tap| weights.iter().skip(tap).step_by(matrix.k));
     by_tap.flat_map(|weight| weight.to_le_bytes()).collect()
 }
 
 /// The same convolution, always with `variant`. Planning fails if that is not legal.
 pub fn forced_convolution(convolution: &Convolution, variant: Variant) -> Convolution {
-    Convolution { matmul: matmul::forced(&convolution.matmul, variant), ..*convolution }
+    Convolution { chooser: Chooser::Forced(variant), ..convolution.clone() }
 }
 
 /// The checked sizes of `conv` on an input of `shape`.

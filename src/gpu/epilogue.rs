@@ -25,10 +25,10 @@ pub struct Fused<B> {
     values: Vec<Value<B>>,
 }
 
-/// What the derive writes down.
+/// An epilogue's formula, as its derive writes it down.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Formula {
-    /// Both CUDA and WGSL, over `acc`, `old_output`, `operand0`, `has_operand0` and so on, and the
+    /// An expression that is both CUDA and WGSL, over `acc`, `old_output`, `operand0`, `has_operand0` and so on, and the
     /// functions `from_bits`, `or_else`, `op_relu` and so on.
     pub expression: &'static str,
     /// The name and the indices of each field.
@@ -38,11 +38,11 @@ pub struct Formula {
 /// An argument of `on_gpu`.
 #[derive(Clone, Debug)]
 pub enum Value<B> {
-    /// `None`.
+    /// An optional operand that is `None`.
     Absent,
-    /// It travels among the parameters.
+    /// A scalar, which travels among the parameters.
     Scalar(f32),
-    /// It is bound as an input.
+    /// A tensor, which is bound as an input.
     Tensor(Tensor<B>),
 }
 
@@ -50,7 +50,7 @@ pub enum Value<B> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Splice {
     pub formula: &'static Formula,
-    /// `None` for an absent operand.
+    /// Each operand's element type, or `None` if it is absent.
     pub elements: Vec<Option<Element>>,
 }
 

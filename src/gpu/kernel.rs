@@ -7,14 +7,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::Features;
-use nibblesmith_dsl::gpu::{Backend, Config, Element};
+use nibblesmith_dsl::gpu::{Backend, Body, Config, Element};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::{FloatFormat, Map};
 use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
 
-use super::call::Reading;
-use super::epilogue::Splice;
+use super::call::CallKey;
 use super::plan::Program;
 use crate::spec::KernelSpec;
 use crate::{ErrorKind, Result};
@@ -27,7 +26,7 @@ pub struct GpuKernel {
     bodies: Bodies,
     /// This kernel with the layout of some matrices, for each [`Form`] that has been met.
     forms: Mutex<Vec<(Form, Arc<Self>)>>,
-    /// Writing a source out takes longer than a small kernel runs.
+    /// The sources so far. Writing one out takes longer than a small kernel runs.
     programs: Mutex<HashMap<ProgramKey, Arc<Program>>>,
 }
 
@@ -43,25 +42,19 @@ enum Bodies {
 /// All that a source depends on, besides the kernel.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum ProgramKey {
-    /// `types` are those of `x` and `y`. Without `config` it is a depthwise convolution.
-    Product {
-        backend: Backend,
-        config: Option<Config>,
-        types: [Element; 2],
-        splice: Splice,
-        features: Features,
-        reading: Reading,
-    },
+    /// The split-K of the configuration is 1, since no source depends on it.
+    Product(Config, CallKey),
+    Depthwise(Backend, CallKey),
     Dequantize {
         backend: Backend,
         output: Element,
         features: Features,
-        reading: Reading,
+        gathers: bool,
     },
 }
 
 impl KernelSpec {
-    /// Its GPU side, if it has `backend`.
+    /// The kernel's GPU side, if it has `backend`.
     pub(crate) fn gpu(&self, backend: Backend) -> Result<Arc<GpuKernel>> {
         let bodies = Bodies::Derived(self.code.gpu_bodies);
         let derive = || Arc::new(GpuKernel::new(self.signature(), self.lock.clone(), bodies)) as _;
@@ -124,14 +117,29 @@ impl GpuKernel {
     }
 
     pub(crate) fn has_backend(&self, backend: Backend) -> bool {
-        backend.menu(&self.layout).first().is_some_and(|name| self.has_body(name))
+        self.has_body(&Body::Weights.name(backend))
     }
 
     pub(super) fn has_body(&self, name: &str) -> bool {
         matches!(self.bodies, Bodies::Rendered(_)) || self.body(name).is_ok()
     }
 
-    pub(super) fn body(&self, name: &str) -> Result<Cow<'static, str>> {
+    /// A program of `head`, and then the bodies of these names. `label` ends the program's name.
+    pub(super) fn join(
+        &self,
+        backend: Backend,
+        label: &str,
+        head: &str,
+        bodies: impl IntoIterator<Item = String>,
+    ) -> Result<Arc<Program>> {
+        let mut text = head.trim_start().to_owned();
+        for name in bodies {
+            text.extend(["\n", &self.body(&name)?]);
+        }
+        Ok(Program::new(&format!("{}_{backend}{label}", self.fingerprint), text))
+    }
+
+    fn body(&self, name: &str) -> Result<Cow<'static, str>> {
         let body = match self.bodies {
             Bodies::Derived(bodies) => {
                 bodies.iter().find(|body| body.0 == name).map(|body| body.1.into())

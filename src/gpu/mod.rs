@@ -24,19 +24,21 @@
 
 mod affine;
 mod call;
+mod chooser;
 mod convolution;
 mod cuda;
 mod epilogue;
 mod kernel;
 mod matmul;
+mod matrix;
 mod packer;
+mod parameters;
 mod plan;
 mod target;
 mod tensor;
 mod variant;
-pub(crate) mod wgsl;
+mod wgsl;
 mod window;
-mod winners;
 
 pub use affine::Scales;
 pub use convolution::Convolution;

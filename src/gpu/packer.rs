@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use nibblesmith_dsl::gpu::layout::{Encoding, Layout, Piece, SLOT, VECTOR_BYTES};
+use nibblesmith_dsl::gpu::layout::{BitRange, FieldEncoding, Layout, SEGMENT, VECTOR_BYTES};
 use nibblesmith_dsl::ir::numerics::{FloatFormat, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, Words};
 
@@ -11,8 +11,16 @@ use crate::sys::memory;
 use crate::sys::pool::Pool;
 use crate::{Result, f16};
 
-/// Writes records of one block into `words`. Its users say what the three numbers are.
+/// Writes records of one block into `words`. It is either `read(row, block, lane, words)` for one
+/// row, or `read(first_row, rows, block, words)` for the first lanes.
 pub type Read<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
+
+/// Turns a [`Read`] of one row into one of several.
+pub fn by_panel(read: Read<'_>) -> impl Fn(usize, usize, usize, &mut [Words]) + Sync {
+    move |first, rows, block, words| {
+        (0..rows).for_each(|lane| read(first + lane, block, lane, words))
+    }
+}
 
 /// Packs `rows`, which start a panel and have `k` places each, into `header` and panels of
 /// `panel_bytes`. `read(first_row, rows, block, words)` fills the first lanes.
@@ -39,7 +47,7 @@ pub fn pack(
             read(first, lanes, block, &mut words);
             if layout.plain().is_some() {
                 write_floats(layout, block, &words, &mut panel);
-            } else if layout.codebooks().is_empty() {
+            } else if layout.decoding().is_stored() {
                 write_codes(layout, block, &words, &mut panel);
             }
             write_fields(layout, block, &words, &mut panel);
@@ -60,7 +68,8 @@ fn write_codes(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8])
     for (quad, codes) in words[..length / QUAD].iter().enumerate() {
         let k = block * length + quad * QUAD;
         let vectors = k / layout.chunk * layout.chunk_bytes() + layout.field_bytes();
-        for Piece { vector, stored_bit, code_bit, width } in layout.pieces(k % layout.chunk / SLOT)
+        for BitRange { vector, stored_bit, code_bit, width } in
+            layout.bit_ranges(k % layout.chunk / SEGMENT)
         {
             let mask = ((1 << width) - 1) * 0x0101_0101;
             let rows =
@@ -73,12 +82,12 @@ fn write_codes(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8])
     }
 }
 
-/// Without fields, a panel is nothing but the vectors of its slots.
+/// Without fields, a panel is nothing but the vectors of its segments.
 fn write_floats(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]) {
     let (length, bits) = (layout.numerics().block, layout.numerics().code_bits as usize);
     for (k, floats) in (block * length..).zip(&words[..length]) {
         let (vector, shift) = if bits == 32 { (k % QUAD, 0) } else { (k % 2, k % QUAD / 2 * 16) };
-        let rows = &mut panel[(k / SLOT * bits / 8 + vector) * PANEL * VECTOR_BYTES..];
+        let rows = &mut panel[(k / SEGMENT * bits / 8 + vector) * PANEL * VECTOR_BYTES..];
         for (row, float) in rows.as_chunks_mut::<VECTOR_BYTES>().0.iter_mut().zip(floats) {
             merge(&mut row.as_chunks_mut().0[k / QUAD % 4], float << shift);
         }
@@ -106,15 +115,15 @@ fn write_fields(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]
     }
 }
 
-fn encode(encoding: Encoding, value: u32) -> u32 {
+fn encode(encoding: FieldEncoding, value: u32) -> u32 {
     match encoding {
-        Encoding::Narrowed(FloatFormat::F16) => {
+        FieldEncoding::Narrowed(FloatFormat::F16) => {
             f16::from_f32(f32::from_bits(value)).to_bits().into()
         }
-        Encoding::Narrowed(FloatFormat::Bf16) => value >> 16,
-        Encoding::Narrowed(_) | Encoding::Float(_) => value,
-        Encoding::Steps { least, step: 1 } => value.wrapping_sub(least as u32),
-        Encoding::Steps { least, step } => value.wrapping_sub(least as u32) / step as u32,
+        FieldEncoding::Narrowed(FloatFormat::Bf16) => value >> 16,
+        FieldEncoding::Narrowed(_) | FieldEncoding::Float(_) => value,
+        FieldEncoding::Steps { least, step: 1 } => value.wrapping_sub(least as u32),
+        FieldEncoding::Steps { least, step } => value.wrapping_sub(least as u32) / step as u32,
     }
 }
 

@@ -10,7 +10,8 @@ use nibblesmith_dsl::stable_hash;
 #[non_exhaustive]
 pub struct Plan {
     pub(crate) program: Arc<Program>,
-    /// To be run in order, each after the end of the one before. None if there is nothing to do.
+    /// The launches, to be run in order, each after the end of the one before. Empty if there
+    /// is nothing to do.
     pub dispatches: Vec<Dispatch>,
     /// The size of [`Resource::Scratch`], whose contents matter neither before nor after.
     pub scratch_bytes: u64,
@@ -56,7 +57,8 @@ pub struct Binding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Resource {
-    /// For a product or a convolution, `x` and then the epilogue's tensors, of which absent ones are not counted.
+    /// For a product or a convolution, `x` and then the epilogue's tensors, of which absent ones
+    /// are not counted.
     Input(usize),
     /// For a product or a convolution, `y`.
     Output(usize),
@@ -78,7 +80,7 @@ impl Plan {
         &self.program.text
     }
 
-    /// A name for the source, fit for a file or as the key of a cache. It ends in a hash of it.
+    /// A name for the source, fit for a file or as the key of a cache. It ends in a hash of the source.
     pub fn name(&self) -> &str {
         &self.program.name
     }

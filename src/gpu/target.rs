@@ -1,6 +1,10 @@
+use nibblesmith_dsl::gpu::cuda::OLDEST_CAPABILITY;
 use nibblesmith_dsl::gpu::wgsl::{DEFAULT_SHARED_BYTES, Dialect, Features};
 use nibblesmith_dsl::gpu::{self, Backend};
 use nibblesmith_dsl::lock::Device;
+
+use crate::Result;
+use crate::sys::error::ensure;
 
 /// The device that plans are made for.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +17,7 @@ impl Target {
         Self(gpu::Target {
             backend: Backend::Cuda,
             device: Device { microarchitecture: String::new(), name: String::new() },
+            compute_capability: Some(OLDEST_CAPABILITY),
             processors: 108,
             shared_bytes: 99 << 10,
             binding_bytes: usize::MAX,
@@ -26,6 +31,7 @@ impl Target {
     pub fn wgsl() -> Self {
         Self(gpu::Target {
             backend: Backend::Wgsl,
+            compute_capability: None,
             processors: 32,
             shared_bytes: DEFAULT_SHARED_BYTES,
             binding_bytes: 128 << 20,
@@ -45,6 +51,13 @@ impl Target {
         };
         self.0.device =
             Device { microarchitecture: words(microarchitecture, "-"), name: words(name, " ") };
+        self
+    }
+
+    /// Sets the compute capability of a CUDA device, such as 90 for 9.0. Plans use only the
+    /// kernels that it can run. The default is 80, and planning for less is an error.
+    pub fn compute_capability(mut self, capability: u32) -> Self {
+        self.0.compute_capability = self.0.compute_capability.and(Some(capability));
         self
     }
 
@@ -71,7 +84,7 @@ impl Target {
         self.in_wgsl(|target| target.bindings = count)
     }
 
-    /// Lets WGSL use subgroups, spelt for this compiler.
+    /// Lets WGSL use subgroups, spelt for the compiler of `dialect`.
     pub fn subgroups(self, dialect: Option<Dialect>) -> Self {
         self.in_wgsl(|target| target.features.subgroups = dialect)
     }
@@ -93,9 +106,30 @@ impl Target {
         self
     }
 
-    /// Its language.
+    /// The language of its kernels.
     pub fn backend(&self) -> Backend {
         self.0.backend
+    }
+
+    /// The [compute capability](Self::compute_capability), which only a CUDA target has.
+    pub fn get_compute_capability(&self) -> Option<u32> {
+        self.0.compute_capability
+    }
+
+    /// All that the target knows, unless it is too old for every kernel.
+    pub(crate) fn checked(&self) -> Result<&gpu::Target> {
+        if let Some(capability) = self.0.compute_capability {
+            let name = Some(&self.0.device.name[..]).filter(|name| !name.is_empty());
+            ensure!(
+                capability >= OLDEST_CAPABILITY,
+                Unsupported,
+                "{} has compute capability {}.{}, and these kernels need 8.0 or later",
+                name.unwrap_or("the target"),
+                capability / 10,
+                capability % 10
+            );
+        }
+        Ok(&self.0)
     }
 }
 

@@ -85,7 +85,7 @@ impl<B> Tensor<B> {
         Ok(codec)
     }
 
-    /// Checks that a product can write it.
+    /// Checks that a product can write the tensor.
     pub(super) fn check_output(&self, name: impl Display) -> Result<()> {
         if let Some(Coding { codec: Codec { scale, .. }, encodes, .. }) = self.coding {
             ensure!(
@@ -105,20 +105,20 @@ impl<B> Tensor<B> {
         Ok(())
     }
 
-    /// Checks that a product can read it.
+    /// Checks that a product can read the tensor.
     pub(super) fn check_input(&self, name: impl Display) -> Result<()> {
         ensure!(self.previous.is_none(), "{name} has a previous `Affine`; only y may");
         self.check_element(name)
     }
 
-    /// Checks that it has no `Affine`.
+    /// Checks that the tensor has no `Affine`.
     pub(super) fn check_uncoded(&self, name: impl Display) -> Result<()> {
         let is_coded = self.coding.is_some() || self.previous.is_some();
         ensure!(!is_coded, "{name} cannot have an `Affine` here");
         Ok(())
     }
 
-    /// Checks that it has no stride.
+    /// Checks that the tensor has no stride.
     pub(super) fn check_dense(&self, name: impl Display) -> Result<()> {
         ensure!(self.strides.is_none(), "{name} has a stride; only x and y of a product may");
         Ok(())

@@ -7,7 +7,7 @@ use nibblesmith_dsl::gpu;
 /// The code that a call runs. It prints as the lock file and the tuner name it, or as `depthwise`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variant {
-    /// A depthwise convolution has none.
+    /// `None` for a depthwise convolution, which has nothing to tune.
     pub(super) inner: Option<gpu::Variant>,
     pub(super) tuned: bool,
 }

@@ -11,7 +11,7 @@ use crate::sys::error::ensure;
 /// A buffer in a call.
 #[derive(Clone, Copy)]
 pub struct Argument<'a> {
-    /// For errors.
+    /// What errors call the buffer.
     pub name: &'a str,
     pub buffer: BufferSlice<'a>,
 }

@@ -8,7 +8,7 @@ use wgpu::{
 use super::Recorder;
 use super::buffers::{Argument, check_apart};
 use super::device::{self, allocate, checked};
-use super::parameters::{Parameters, Place};
+use super::parameters::{Parameters, Uniform};
 use super::pipelines::{Pipeline, Pipelines};
 use crate::gpu::{Backend, Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
 use crate::sys::error::ensure;
@@ -19,11 +19,11 @@ pub struct Context {
     device: Device,
     queue: Queue,
     target: Target,
-    /// Of the offsets of storage bindings.
+    /// What the offset of a storage binding must be a multiple of.
     alignment: u32,
     pipelines: Pipelines,
     parameters: Parameters,
-    /// Calls share it, since a queue runs them one after another.
+    /// Calls share the scratch, since a queue runs them one after another.
     scratch: Option<Buffer>,
 }
 
@@ -56,10 +56,10 @@ impl Context {
     }
 
     /// Packs for `target` from now on: usually [`target`](Self::target), with something changed.
-    /// What the device lacks of it is an error in the call that needs it.
+    /// Whatever `target` claims and the device lacks is an error in the call that needs it.
     ///
     /// # Errors
-    /// If it is not a WGSL target.
+    /// If `target` is not a WGSL target.
     pub fn set_target(&mut self, target: Target) -> Result<()> {
         let backend = target.backend();
         ensure!(backend == Backend::Wgsl, "wgpu runs wgsl, but this target is for {backend}");
@@ -151,7 +151,7 @@ impl Context {
             };
             argument.expect("a plan binds what it was made from").bind(binding, alignment)
         };
-        // All are checked before anything is recorded.
+        // All bindings are checked before anything is recorded.
         let mut steps = Vec::with_capacity(plan.dispatches.len());
         for dispatch in &plan.dispatches {
             let buffers = dispatch.bindings.iter().map(bind).collect::<Result<Vec<_>>>()?;
@@ -181,7 +181,7 @@ impl Context {
 }
 
 impl Packed {
-    /// Its shape, its size and its variants.
+    /// The matrix's shape, size and variants.
     pub fn as_matmul(&self) -> &Matmul {
         &self.matmul
     }
@@ -220,7 +220,7 @@ fn bind_group(
     device: &Device,
     pipeline: &Pipeline,
     storage: Vec<BufferBinding>,
-    Place { buffer, offset, size }: &Place,
+    Uniform { buffer, offset, size }: &Uniform,
 ) -> Result<BindGroup> {
     let uniform = BufferBinding { buffer, offset: *offset, size: Some(*size) };
     let entry =

@@ -77,7 +77,7 @@ impl Context {
 }
 
 impl PackedConv {
-    /// Its size and its variants.
+    /// The convolution's size and variants.
     pub fn as_convolution(&self) -> &Convolution {
         &self.convolution
     }

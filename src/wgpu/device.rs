@@ -41,7 +41,7 @@ pub fn describe(device: &Device) -> Result<Target> {
         .binding_bytes(binding_bytes.try_into().unwrap_or(usize::MAX))
         .bindings(limits.max_storage_buffers_per_shader_stage as usize)
         .subgroups(subgroups.then_some(if in_browser { Dialect::Browser } else { Dialect::Wgpu }))
-        // Only the instance knows whether a browser has it.
+        // Only the instance knows whether a browser has packed dot products.
         .packed_dot(!in_browser)
         .f16(features.contains(Features::SHADER_F16)))
 }

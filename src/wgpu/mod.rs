@@ -38,7 +38,7 @@ mod parameters;
 mod pipelines;
 mod recorder;
 
-/// The version that this module's arguments come from.
+/// The version of the crate that this module's arguments come from.
 pub use ::wgpu;
 pub use context::{Context, Packed};
 pub use conv::PackedConv;

@@ -24,18 +24,18 @@ pub struct Parameters {
     offsets: HashMap<Vec<u32>, u64>,
 }
 
-pub struct Place {
+pub struct Uniform {
     pub buffer: Buffer,
     pub offset: u64,
     pub size: NonZeroU64,
 }
 
 impl Parameters {
-    pub fn place(&mut self, device: &Device, queue: &Queue, words: &[u32]) -> Result<Place> {
+    pub fn place(&mut self, device: &Device, queue: &Queue, words: &[u32]) -> Result<Uniform> {
         let size = (4 * words.len() as u64).max(1).next_multiple_of(16);
         let place = |page: &Buffer, offset| {
             let size = NonZeroU64::new(size).expect("it was rounded up from 1 or more");
-            Ok(Place { buffer: page.clone(), offset, size })
+            Ok(Uniform { buffer: page.clone(), offset, size })
         };
         let page = match (&self.page, self.offsets.get(words)) {
             (Some(page), Some(&offset)) => return place(page, offset),

@@ -29,7 +29,7 @@ pub struct Pipeline {
 }
 
 impl Pipelines {
-    /// That of one of the plan's dispatches. Only the first call compiles it.
+    /// The pipeline of one of the plan's dispatches. Only the first call compiles it.
     pub fn get(&mut self, device: &Device, plan: &Plan, dispatch: &Dispatch) -> Result<Pipeline> {
         if !self.0.contains_key(plan.name()) {
             let shader = parse(device, plan)?;

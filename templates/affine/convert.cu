@@ -1,15 +1,5 @@
 // Affine quantize or dequantize. A thread takes GROUP elements, which are whole bytes.
 
-struct Parameters {
-    u64 count;
-    // The values themselves, or else what to add to an index to find them in their buffers.
-    u64 scale, zero;
-    // The least and the greatest code.
-    long long low, high;
-    // The innermost first.
-    struct { u64 length, block, stride; } axes[RANK > 0 ? RANK : 1];
-};
-
 // The type that holds fields of so many bits.
 template <int BITS> struct Unit { typedef u8 Type; };
 template <> struct Unit<16> { typedef u16 Type; };

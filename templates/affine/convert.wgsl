@@ -1,19 +1,5 @@
 // Affine quantize or dequantize. An invocation writes one word.
 
-struct Parameters {
-    // The elements of this dispatch. The first is at the start of both bindings.
-    first: u32,
-    count: u32,
-    // The values themselves, or else what to add to an index to find them in their bindings.
-    scale: u32,
-    zero: u32,
-    // The least and the greatest code.
-    low: u32,
-    high: u32,
-    // Each axis's length, block and stride, the innermost first.
-    @align(16) axes: array<vec4<u32>, max(RANK, 1u)>,
-}
-
 const SOURCE_BITS = select(CODE_BITS, REAL_BITS, QUANTIZE);
 const RESULT_BITS = select(REAL_BITS, CODE_BITS, QUANTIZE);
 const PER_WORD = 32u / RESULT_BITS;

@@ -19,7 +19,7 @@ DEVICE Float round_away(Float v) {
     return add(v, -even) == half ? add(v, half) : even;
 }
 
-// A float is known by the bits of its mantissa.
+// The width of its mantissa names a float type.
 template <int MANTISSA> DEVICE Float decode(u64 bits) {
     if (MANTISSA == 52) return __longlong_as_double(bits);
     if (MANTISSA == 23) return __uint_as_float(bits);
@@ -30,7 +30,7 @@ template <int MANTISSA> DEVICE Float decode(u64 bits) {
     return multiply(f16_to_float((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7), 256);
 }
 
-// An FP8 must be within its range.
+// A value that becomes an FP8 must be within its range.
 template <int MANTISSA> DEVICE u64 encode(Float value) {
     if (MANTISSA == 52) return __double_as_longlong(value);
     float v = value;

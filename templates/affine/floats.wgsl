@@ -24,7 +24,7 @@ fn multiply(a: u32, b: u32) -> u32 {
     return join_bits(sign_bit, digits, x.exponent + y.exponent + 18);
 }
 
-// `b` is finite.
+// The sum of `a` and a finite `b`.
 fn add(a: u32, b: u32) -> u32 {
     if !is_finite(a) { return a; }
     let swapped = (a & ~SIGN_BIT) < (b & ~SIGN_BIT);
@@ -74,7 +74,7 @@ fn widen(code: u32, bits: u32, mantissa: u32) -> u32 {
     return join_bits(sign_bit, fraction | (min(biased, 1u) << mantissa), exponent);
 }
 
-// The opposite, to nearest and ties to even. An E4M3 must not overflow.
+// The inverse of `widen`, rounding to nearest and ties to even. An E4M3 must not overflow.
 fn narrow(v: u32, bits: u32, mantissa: u32) -> u32 {
     if bits == 32u { return v; }
     let ones = (1u << (bits - 1u)) - 1u;

@@ -1,16 +1,14 @@
-struct Parameters { u32 n, k, y_stride, chunks, panel_vectors; SCALARS };
-
-// Four threads take a chunk of a row, each one quad of every slot.
+// Four threads take a chunk of a row, each one quad of every segment.
 extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, COLUMNS_PARAMETER Parameters p) {
     load_table([](u32 bits) { return bits; });
     await_earlier_kernels();
-    u64 record = blockIdx.x * 4ull + threadIdx.x / 64;
-    u32 panel = record / p.chunks, chunk = record % p.chunks, row = threadIdx.x / 4 % 16, t = threadIdx.x % 4;
+    u64 panel_chunk = blockIdx.x * 4ull + threadIdx.x / 64;
+    u32 panel = panel_chunk / p.chunks, chunk = panel_chunk % p.chunks, row = threadIdx.x / 4 % 16, t = threadIdx.x % 4;
     u32 n = panel * 16 + row, start = chunk * CHUNK;
     if (n >= p.n) return;
 
     const uint4* stream = weights + (u64)panel * p.panel_vectors;
-#if CODEBOOKS
+#if INDEXED
     Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4 };
 #else
     Words words;
@@ -20,10 +18,10 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
     }
 #endif
     StoredFields fields = { stream + chunk * CHUNK_VECTORS, row };
-    UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
-        u32 i = slot * 16 + t * 4;
+    UNROLL for (int segment = 0; segment < CHUNK / 16; segment++) {
+        u32 i = segment * 16 + t * 4;
         if (start + i >= p.k) return;
-        Vector<float, 4> quad = levels<0>(words, slot);
+        Vector<float, 4> quad = levels<0>(words, segment);
         UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i, GAIN(p));
 #if GATHER
         UNROLL for (int j = 0; j < 4; j++) {

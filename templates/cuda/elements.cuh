@@ -1,12 +1,21 @@
 // NVRTC does not reliably unroll a loop whose bounds depend on an outer one, so all are constants.
+// It also sinks loads to save registers, unless they cross the end of a loop. Read the SASS after
+// changing a kernel.
 #define UNROLL _Pragma("unroll")
+
+// Defining LEAST_BLOCKS, the blocks on a multiprocessor, overrides the compiler's trade of registers for blocks.
+#ifdef LEAST_BLOCKS
+#define BOUNDS(threads) __launch_bounds__(threads, LEAST_BLOCKS)
+#else
+#define BOUNDS(threads) __launch_bounds__(threads)
+#endif
 
 enum Element { F32, F16, BF16, U8, I8 };
 
-// Copying one is a single load or store.
+// Copying a vector is a single load or store.
 template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[COUNT]; };
 
-// For F16 and BF16.
+// From and to the bits of an F16 or a BF16.
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
 

@@ -1,41 +1,10 @@
-struct Parameters {
-    u32 m, n, k;        // m counts this batch of rows
-    u32 first_row;      // of the batch
-    u32 x_stride, y_stride;
-    u32 chunks;         // of a row
-    u32 slice_chunks;   // that one block takes
-    u32 panel_vectors;
-    u32 sums_at, counts_at, counts; // where a split of K keeps its state, in vectors of scratch
-#if CONV
-    u32 first_group;    // of the launch, whose grid has one for each z
-    u32 group_vectors, group_scratch;
-    Window window;
-#endif
-    SCALARS
-};
-
 DEVICE float activation(const void* x, u64 at, const Parameters& p) { return ACTIVATION; }
 
 // Where output n of row m lies: in an operand by column, in y, and in an operand by element.
-#if CONV
-DEVICE u64 column_at(u64 n, const Parameters& p) { return (p.first_group + blockIdx.z) * p.window.group_outputs + n; }
-DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) {
-    const Window& w = p.window;
-    return (u64)((u32)m / w.pixels) * w.y_image + (u32)m % w.pixels * w.y_pixel + column_at(n, p) * w.y_channel;
-}
-DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return output_at(m, n, p); }
-
-// Each group is a product with weights and scratch of its own.
-#define ENTER_WEIGHTS weights += (u64)(p.first_group + blockIdx.z) * p.group_vectors
-#define ENTER_SCRATCH scratch += (u64)blockIdx.z * p.group_scratch
-#else
-DEVICE u64 column_at(u64 n, const Parameters& p) { return n; }
-DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride + n; }
-DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
-
-#define ENTER_WEIGHTS
-#define ENTER_SCRATCH
-#endif
+// Each operation defines these.
+DEVICE u64 column_at(u64 n, const Parameters& p);
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p);
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p);
 
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }

@@ -47,43 +47,43 @@ DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, fl
     UNROLL for (int pair = 0; pair < 4; pair++) {
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
-#if CODEBOOKS
+#if INDEXED
             UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
 #else
             UNROLL for (int vector = 0; vector < BITS; vector++) {
-                // Each vector is loaded for the first slots that need it.
+                // Each vector is loaded for the first segments that need it.
                 const uint4* rows = &weights[panel][FIELD_VECTORS + (part * BITS + vector) * 16];
                 if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
             }
 #endif
             levels[panel] = unpack(words[panel], pair);
         }
-        UNROLL for (int run = 0; run < 32 / RUN; run++) {
-            u32 in_pair = run * RUN, i = part * 128 + pair * 32 + in_pair;
+        UNROLL for (int step = 0; step < 32 / DOT_LENGTH; step++) {
+            u32 in_pair = step * DOT_LENGTH, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
             UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, gain);
             UNROLL for (int tile = 0; tile < TILES; tile++) {
                 Activations x = fetch(stage.x[tile], part * 4 + pair);
-                // A run that is shorter than a slot belongs to some of the lanes.
-                if (RUN < 16 && 4 * t / RUN != in_pair % 16 / RUN) x = Activations();
-#if HAS_RUNS
-                Vector<Run, 2> runs = ((const Vector<Run, 2>*)stage.x[tile].runs[i / RUN])[t];
+                // A dot product that is shorter than a segment belongs to some of the lanes.
+                if (DOT_LENGTH < 16 && 4 * t / DOT_LENGTH != in_pair % 16 / DOT_LENGTH) x = Activations();
+#if HAS_SCALE_SUMS
+                Vector<ScaleSum, 2> scale_sums = ((const Vector<ScaleSum, 2>*)stage.x[tile].scale_sums[i / DOT_LENGTH])[t];
 #else
-                Vector<Run, 2> runs = {};
+                Vector<ScaleSum, 2> scale_sums = {};
 #endif
                 UNROLL for (int panel = 0; panel < PANELS; panel++) {
                     Dot dot[4] = {};
-                    dot_run(dot, levels[panel], x, in_pair / 16);
+                    multiply_fragments(dot, levels[panel], x, in_pair / 16);
                     float* sums = acc[panel][tile].at;
-                    UNROLL for (int j = 0; j < 4; j++) sums[j] = fold(sums[j], dot[j], w[panel][j / 2], runs.at[j % 2]);
+                    UNROLL for (int j = 0; j < 4; j++) sums[j] = fold(sums[j], dot[j], w[panel][j / 2], scale_sums.at[j % 2]);
                 }
             }
         }
     }
 }
 
-// Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
-// so that the result does not depend on which one that is. Only it returns true.
+// Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
+// so that the result does not depend on which one that is. Only the last returns true.
 DEVICE bool join_slices(Sums& acc, uint4* scratch, u32 rows, const Parameters& p) {
     auto place = [&](u32 slice, int cell) {
         return (float4*)(scratch + p.sums_at) + (((u64)blockIdx.x * gridDim.y + slice) * PANELS * TILES + cell) * THREADS + threadIdx.x;
@@ -132,12 +132,10 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
         UNROLL for (int j = 0; j < 4; j++) {
             if (n + j < p.n) quad.at[j] = epilogue(quad.at[j], row, n + j, y, TENSOR_ARGUMENTS p);
         }
-#if CONV
-        if (p.window.y_channel != 1) {
+        if (!columns_are_adjacent(p)) {
             UNROLL for (int j = 0; j < 4; j++) if (n + j < p.n) store<OUTPUT>(y, output_at(row, n + j, p), quad.at[j]);
             continue;
         }
-#endif
         if (n + 4 <= p.n) {
             store_quad<OUTPUT>(y, output_at(row, n, p), quad);
         } else {
@@ -180,7 +178,7 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
             copy_activations(stages[vacant], x, chunk + STAGES - 1, p);
         }
         commit_copies();
-        // With more code in a row, ptxas loads so far ahead that it spills.
+        // With more straight-line code, ptxas loads so far ahead that it spills.
         _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part, GAIN(p));
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;

@@ -1,16 +1,6 @@
-// A convolution. Along each axis, tap t of output o meets the input (o * step + origin + t * reach)
-// / divisor, if that is whole and its numerator is below the limit. What is negative wraps.
-struct Window {
-    u32 outputs[4], taps[4], tap_bits[4]; // depth, height, width, and nothing
-    u32 step[4], origin[4], reach[4], divisor[4], limit[4], x_strides[4];
-    u32 x_image, x_channel, y_image, y_pixel, y_channel;
-    u32 pixels; // of one output image
-    u32 group_inputs, group_outputs;
-};
-
 constexpr u32 OUTSIDE = ~0u;
 
-// The inputs of one output pixel. Rows count those of all images.
+// The inputs of one output pixel. Rows count the output pixels of all images.
 struct Patch {
     u64 image;
     u32 corner[3];
@@ -31,3 +21,11 @@ struct Patch {
         return input % w.divisor[axis] == 0 ? input / w.divisor[axis] * w.x_strides[axis] : OUTSIDE;
     }
 };
+
+DEVICE u64 column_at(u64 n, const Parameters& p) { return (p.groups.first + blockIdx.z) * p.window.group_outputs + n; }
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) {
+    const Window& w = p.window;
+    return (u64)((u32)m / w.pixels) * w.y_image + (u32)m % w.pixels * w.y_pixel + column_at(n, p) * w.y_channel;
+}
+DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return output_at(m, n, p); }
+DEVICE bool columns_are_adjacent(const Parameters& p) { return p.window.y_channel == 1; }

@@ -51,16 +51,8 @@ static ENGINE: LazyLock<Tera> = LazyLock::new(|| {
         "f32/block",
         "f32/multiply",
     ];
-    let gpu = [
-        ("cuda/weights", include_str!("../cuda/weights.cuh.tera")),
-        ("wgsl/weights", include_str!("../wgsl/weights.wgsl.tera")),
-        ("wgsl/float_spans", include_str!("../wgsl/float_spans.wgsl.tera")),
-        ("wgsl/integer_spans", include_str!("../wgsl/integer_spans.wgsl.tera")),
-        ("wgsl/matvec", include_str!("../wgsl/matvec.wgsl.tera")),
-        ("wgsl/tiled", include_str!("../wgsl/tiled.wgsl.tera")),
-    ];
     let mut tera = Tera::new();
-    let all = templates.into_iter().chain(gpu);
+    let all = templates.into_iter().chain(crate::gpu::TEMPLATES.iter().copied());
     tera.add_raw_templates(all.map(|(name, text)| (name, join_tag_lines(text))))
         .unwrap_or_else(|error| panic!("a template does not parse: {error}"));
     tera

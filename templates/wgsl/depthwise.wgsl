@@ -11,7 +11,7 @@ fn depthwise(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: ve
     let row = select(output % p.m, output / p.n, channels_last);
     let n = select(output / p.m, output % p.n, channels_last);
 
-    let inputs = patch_of(p.window, row);
+    let inputs = patch_of(p.window, p.range.x_at, row);
     let channel = n / p.window.group_outputs * p.window.x_channel;
     var sum = 0.0;
     var weight = n;

@@ -16,7 +16,7 @@ fn dequantize(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: v
     for (var row = first + thread / 32u; row < min(first + 16u, p.rows); row += 4u) {
         let at = locate(p.first_row + row, k);
         let w = factors(at, k % CHUNK);
-        let quad = levels(load_slot(at, k % CHUNK / 16u)[thread % 4u]);
+        let quad = levels(load_segment(at, k % CHUNK / 16u)[thread % 4u]);
         var values = rounded(vec4f(w.scale)) * rounded(quad - w.zero);
         if HAS_OFFSET {
             values = rounded(values) + rounded(vec4f(w.offset));

@@ -1,10 +1,10 @@
-// A call, because a constant expression must be finite.
+// A function, because a constant expression must be finite.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
-// By its bits, because a compiler may assume that no float is NaN.
+// Tests the bits, because a compiler may assume that no float is NaN.
 fn is_nan(value: f32) -> bool { return (bitcast<u32>(value) & 0x7fffffffu) > 0x7f800000u; }
 
-// These take and give 16 bits. WGSL's own conversions may flush subnormals, round either way and
+// Conversions from and to 16 bits. WGSL's own conversions may flush subnormals, round either way and
 // give anything on overflow.
 fn widen_bf16(bits: u32) -> f32 { return bitcast<f32>(bits << 16u); }
 

@@ -1,18 +1,18 @@
-// `prepare` turns a batch of rows of x into spans, with zeros up to a multiple of 128 values.
-// `multiply` takes them through one shard of the weights. If it splits K, it leaves a sum for each
+// `prepare` turns a batch of rows of x into fragments, with zeros up to a multiple of 128 values.
+// `multiply` takes them through one shard of the weights. With split-K it leaves a sum for each
 // slice, and `finish` adds these in order.
-@group(0) @binding(1) var<storage, read_write> prepared: array<Span>;
+@group(0) @binding(1) var<storage, read_write> prepared: array<Fragment>;
 @group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
 
 // A workgroup of `prepare` takes 256 values of one row.
-struct Part { m: u32, first: u32 }
+struct RowPart { m: u32, first: u32 }
 
-fn part_to_prepare(number: u32) -> Part {
+fn part_to_prepare(number: u32) -> RowPart {
     let parts = (batch.k + 255u) / 256u;
-    return Part(number / parts, number % parts * 256u);
+    return RowPart(number / parts, number % parts * 256u);
 }
 
-// What a workgroup of `multiply` takes. Neighbours share weights.
+// What a workgroup of `multiply` takes. Neighbouring workgroups share weights.
 struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
 
 fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
@@ -23,10 +23,10 @@ fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
     return Tile(number % down * TILE_M, number / down * TILE_N, slice, first_k, min(first_k + p.slice_k, p.k));
 }
 
-// Where a row's spans start. Rows past the end repeat the last.
-fn spans_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_spans; }
+// Where a row's fragments start. Rows past the end repeat the last.
+fn fragments_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_fragments; }
 
-// The row of the weights for a column. Those past the end repeat the last.
+// The row of the weights for a column of y. Columns past the end repeat the last.
 fn weight_row(n: u32) -> u32 { return first_weight_row() + min(n, p.n - 1u); }
 
 fn write_output(m: u32, n: u32, sum: f32) {

@@ -1,6 +1,4 @@
 // The activations of a product are the rows of x.
-struct Batch { m: u32, k: u32, x_at: u32, x_stride: u32, row_spans: u32, x_zero: f32 }
-
 @group(0) @binding(2u + TABLES) var<uniform> batch: Batch;
 
 fn load_quad(m: u32, k: u32) -> vec4f {
@@ -22,7 +20,7 @@ fn load_place(row: u32, place: u32) -> f32 {
 fn output_at(m: u32, n: u32) -> u32 { return m * p.y_stride + n; }
 fn element_at(m: u32, n: u32) -> u32 { return m * p.whole_n + n; }
 
-// There is one group.
+// A matmul has only one group.
 fn enter_group(z: u32, slices: u32) -> u32 { return z; }
 fn current_group() -> u32 { return 0u; }
 fn first_weight_row() -> u32 { return 0u; }

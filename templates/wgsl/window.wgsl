@@ -1,24 +1,12 @@
-// A convolution. Along each axis, tap t of output o meets the input (o * step + origin + t * reach)
-// / divisor, if that is whole and its numerator is below the limit. What is negative wraps.
-struct Window {
-    outputs: vec4u, taps: vec4u, tap_bits: vec4u, // depth, height, width, and nothing
-    step: vec4u, origin: vec4u, reach: vec4u, divisor: vec4u, limit: vec4u, x_strides: vec4u,
-    x_image: u32, x_channel: u32, y_image: u32, y_pixel: u32, y_channel: u32,
-    pixels: u32, // of one output image
-    group_inputs: u32, group_outputs: u32,
-    // What this dispatch takes. Rows count the output pixels of the images that are bound.
-    first_row: u32, rows: u32, first_group: u32, x_at: u32,
-}
-
 const OUTSIDE = 0xffffffffu;
 
 // The inputs of one output pixel.
 struct Patch { image: u32, corner: vec3u }
 
-fn patch_of(w: Window, row: u32) -> Patch {
+fn patch_of(w: Window, x_at: u32, row: u32) -> Patch {
     let pixel = row % w.pixels;
     let position = vec3u(pixel / w.outputs.z / w.outputs.y, pixel / w.outputs.z % w.outputs.y, pixel % w.outputs.z);
-    return Patch(w.x_at + row / w.pixels * w.x_image, position * w.step.xyz + w.origin.xyz);
+    return Patch(x_at + row / w.pixels * w.x_image, position * w.step.xyz + w.origin.xyz);
 }
 
 // Where a tap's input lies in x, in channel 0, or OUTSIDE.

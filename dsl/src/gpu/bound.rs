@@ -114,7 +114,7 @@ pub fn matmul_of(
     matmul(&signature.bound_to(matrix), [m, matrix.n, places], &matrix.placed(places, m, x), read)
 }
 
-/// A convolution's sums, which lie as `geometry` says, like `x`. It is a product for each group.
+/// A convolution's sums, which lie as `geometry` says, like `x`. Each group is a product.
 pub fn conv(
     signature: &Signature,
     geometry: &Geometry,

@@ -7,34 +7,35 @@
 //! codes    [vector][row][4]  u32    16 bytes of a row are one load
 //! ```
 //!
-//! A *slot* is 16 consecutive weights. Word `t` of the vectors holds quad `t` of every slot, a
-//! code in each byte, the slots one after another from the lowest bit of the first vector up.
-//! So a thread that loads whole vectors has a row to itself, and one that takes word `t` has just
-//! what a matrix instruction wants of it.
+//! A *segment* is 16 consecutive weights. Word `t` of the vectors holds quad `t` of every segment, a
+//! code in each byte, the segments one after another from the lowest bit of the first vector up.
+//! So a thread that loads whole vectors has a row to itself, as in a GEMV, and one that takes
+//! word `t`, as `ldmatrix` deals them out, has just what a matrix instruction wants of it.
 //!
-//! A plain float has more bits than a byte. Word `t` of a slot's vectors still has quad `t`: a
-//! weight in each of four, or weights 0 and 2, then 1 and 3. Codebook indices are fields, and leave
-//! no vectors.
+//! A plain float has more bits than a byte. Word `t` of a segment's vectors still has quad `t`: a
+//! weight in each of four, or weights 0 and 2, then 1 and 3. Indices, such as those into a
+//! codebook, are fields, and leave no vectors.
+//!
+//! Scales multiply the `f32` sums rather than the weights. That keeps levels exact in 16 bits, and
+//! makes every scheme the same to the inner loop.
 //!
 //! A row's last chunk stores only the vectors that it needs. Whatever is absent reads as zero.
 
 use super::levels::Levels;
 use crate::gcd;
 use crate::ir::matrix::Matrix;
-use crate::ir::numerics::{
-    Codebook, Decoding, Factor, Float, FloatFormat, Index, Map, Numerics, QUAD, Small,
-};
+use crate::ir::numerics::{Factor, Float, FloatFormat, Index, Map, Numerics, QUAD, Small};
 use crate::ir::record::{FactorParts, PANEL, Part, RecordLayout};
 use crate::ir::signature::{Mode, Signature};
 
 /// The weights of a row whose quads share a place in the four words of the vectors.
-pub const SLOT: usize = 4 * QUAD;
+pub const SEGMENT: usize = 4 * QUAD;
 
 /// The bytes of one row's vector.
 pub const VECTOR_BYTES: usize = 16;
 
-/// The longest [`Layout::run`].
-pub const MAX_RUN: usize = 2 * SLOT;
+/// The longest [`Layout::dot_length`].
+pub const MAX_DOT_LENGTH: usize = 2 * SEGMENT;
 
 /// The layout of one kernel's weights.
 #[derive(Clone, Debug, PartialEq)]
@@ -47,24 +48,26 @@ pub struct Layout {
     pub levels: Levels,
     /// Weights in a chunk of a row.
     pub chunk: usize,
-    /// Weights that share everything but the code, activations' scale included: 4, 8, 16 or 32.
-    pub run: usize,
-    /// The widest first, so that no value straddles two words.
-    pub fields: Vec<Field>,
-    /// The indices into each of the [`codebooks`](Self::codebooks). They follow the fields, and may straddle.
-    pub indices: Vec<Field>,
+    /// The weights of one unscaled dot product: 4, 8, 16 or 32. They share everything but the code,
+    /// the activations' scale included.
+    pub dot_length: usize,
+    /// The scales, zero points and offsets. The widest is first, so that no value straddles two words.
+    pub fields: Vec<PackedField>,
+    /// The indices of the [`decoding`](Self::decoding). They follow the fields, and may straddle
+    /// two words.
+    pub indices: Vec<PackedField>,
     /// The words of a row's fields in a chunk.
     pub field_words: usize,
 }
 
 /// One part of the formula. A chunk has a value for each group that overlaps it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Field {
+pub struct PackedField {
     /// `scale_float`, `scale_small`, `zero`, `offset_float`, `offset_small` or `index`.
     pub name: &'static str,
-    /// What its bits mean.
-    pub encoding: Encoding,
-    /// Its words in a record.
+    /// What the stored bits mean.
+    pub encoding: FieldEncoding,
+    /// Where a record has the values.
     pub part: Part,
     /// Weights that share a value: those of the part, or of all the blocks that repeat it.
     pub group: usize,
@@ -76,32 +79,32 @@ pub struct Field {
     pub count: usize,
 }
 
-/// How a [`Field`] holds its values.
+/// How a [`PackedField`] holds its values.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Encoding {
+pub enum FieldEncoding {
     /// As bit patterns.
     Float(FloatFormat),
     /// As a record's `f32` in this format, which holds it exactly.
     Narrowed(FloatFormat),
     /// As the number of steps from the least value.
     Steps {
-        /// The value of 0.
+        /// The value that a stored 0 stands for.
         least: i32,
-        /// What each more adds.
+        /// The difference between neighbouring values.
         step: i32,
     },
 }
 
-/// Some bits of a slot's codes, the same in each byte of a word.
+/// Some bits of a segment's codes, the same in each byte of a word.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Piece {
-    /// The vector that holds them.
+pub struct BitRange {
+    /// The vector that holds the bits.
     pub vector: usize,
     /// Their lowest bit in its bytes.
     pub stored_bit: usize,
     /// Their lowest bit in the code.
     pub code_bit: usize,
-    /// How many.
+    /// The number of bits.
     pub width: usize,
 }
 
@@ -112,7 +115,7 @@ impl Layout {
         Self::with_levels(signature, &Matrix::new([0, 0]), Levels::new(signature.numerics()))
     }
 
-    /// The layout of `matrix`. It has the same chunk and run.
+    /// The layout of `matrix`. It has the same chunk and dot length.
     pub fn of(signature: &Signature, matrix: &Matrix) -> Self {
         Self::with_levels(signature, matrix, Levels::new(&signature.numerics().bound_to(matrix)))
     }
@@ -122,7 +125,7 @@ impl Layout {
         let [short, long] =
             [128, 256].map(|chunk| Self::with_chunk(signature, matrix, levels.clone(), chunk));
         let saves = match signature.numerics() {
-            // The group is not known yet. Beside narrow codes, a long one's word must be rare.
+            // The group is not known yet. Beside narrow codes, a long group's field word must be rare.
             Numerics { repeats: true, code_bits, .. } => *code_bits < 4,
             _ => long.field_words < 2 * short.field_words,
         };
@@ -135,16 +138,18 @@ impl Layout {
         let field = |name, encoding, width, part: Part| {
             let group = part.group * if numerics.repeats { matrix.repeat } else { 1 };
             let count = (group - gcd(group, chunk) + chunk).div_ceil(group);
-            Field { name, encoding, part, group, first_bit: 0, width, count }
+            PackedField { name, encoding, part, group, first_bit: 0, width, count }
         };
         let small = |name, (Small { min, max, step, .. }, part): (Small, Part)| {
             let bits = u32::BITS - (max.abs_diff(min) / step as u32).leading_zeros();
-            let encoding = Encoding::Steps { least: min, step };
+            let encoding = FieldEncoding::Steps { least: min, step };
             field(name, encoding, bits.next_power_of_two() as usize, part)
         };
         let float = |name, float: Float, given: FloatFormat, part| match float.format {
-            FloatFormat::Given => field(name, Encoding::Narrowed(given), 8 * given.bytes(), part),
-            format => field(name, Encoding::Float(format), 8 * format.bytes(), part),
+            FloatFormat::Given => {
+                field(name, FieldEncoding::Narrowed(given), 8 * given.bytes(), part)
+            }
+            format => field(name, FieldEncoding::Float(format), 8 * format.bytes(), part),
         };
         let factor = |names: [&'static str; 2], factor: Factor, given, parts: FactorParts| {
             let small = factor.small.zip(parts.small).map(|pair| small(names[1], pair));
@@ -168,17 +173,17 @@ impl Layout {
         let indices =
             numerics.decoding.indices().into_iter().zip(&record.indices).filter(|_| finite);
         let index = |(index, part): (Index, &Part)| {
-            field("index", Encoding::Steps { least: 0, step: 1 }, index.bits as usize, *part)
+            field("index", FieldEncoding::Steps { least: 0, step: 1 }, index.bits as usize, *part)
         };
         let (mut indices, mut bits) = (Vec::from_iter(indices.map(index)), 0);
         for field in fields.iter_mut().chain(&mut indices) {
             field.first_bit = bits;
             bits += field.count * field.width;
         }
-        let group = if let Mode::I8 { group } = signature.mode() { group } else { MAX_RUN };
+        let group = if let Mode::I8 { group } = signature.mode() { group } else { MAX_DOT_LENGTH };
         Self {
             signature: signature.clone(),
-            run: [numerics.finest_group(), group].into_iter().fold(MAX_RUN, gcd),
+            dot_length: [numerics.finest_group(), group].into_iter().fold(MAX_DOT_LENGTH, gcd),
             field_words: bits.div_ceil(32),
             levels,
             record,
@@ -197,25 +202,17 @@ impl Layout {
             ("FIELD_WORDS".into(), self.field_words),
             ("FIELD_GROUP".into(), self.fields[0].group),
         ];
-        for Field { name, encoding, first_bit, width, .. } in &self.fields {
+        for PackedField { name, encoding, first_bit, width, .. } in &self.fields {
             let mut define = |what, value| {
                 constants.push((format!("{}_{what}", name.to_uppercase()), value));
             };
             define("BIT", *first_bit);
             define("WIDTH", *width);
-            if let Encoding::Narrowed(format) = encoding {
+            if let FieldEncoding::Narrowed(format) = encoding {
                 define("EXPONENT_BITS", if *format == FloatFormat::F16 { 5 } else { 8 });
             }
         }
         constants
-    }
-
-    /// The codebooks whose indices are stored in place of codes.
-    pub fn codebooks(&self) -> &[Codebook] {
-        match &self.numerics().decoding {
-            Decoding::Stored => &[],
-            Decoding::Codebooks(codebooks) => &codebooks[..self.indices.len()],
-        }
     }
 
     /// The format of weights that are plain floats.
@@ -235,8 +232,8 @@ impl Layout {
 
     /// The vectors that hold the codes of a chunk's first `weights`.
     pub fn vectors(&self, weights: usize) -> usize {
-        let bits = if self.indices.is_empty() { self.numerics().code_bits } else { 0 };
-        (weights.div_ceil(SLOT) * bits as usize).div_ceil(8)
+        let bits = if self.decoding().is_stored() { self.numerics().code_bits } else { 0 };
+        (weights.div_ceil(SEGMENT) * bits as usize).div_ceil(8)
     }
 
     /// Where a chunk's codes start.
@@ -258,20 +255,20 @@ impl Layout {
         (k / self.chunk) as u64 * self.chunk_bytes() as u64 + last as u64
     }
 
-    /// The one or two pieces of a slot's codes, the lowest first, if they have at most 8 bits.
-    pub fn pieces(&self, slot: usize) -> impl Iterator<Item = Piece> + use<> {
+    /// The one or two ranges of a segment's codes, the lowest first, if they have at most 8 bits.
+    pub fn bit_ranges(&self, segment: usize) -> impl Iterator<Item = BitRange> + use<> {
         let bits = self.numerics().code_bits as usize;
-        let (vector, stored_bit) = (slot * bits / 8, slot * bits % 8);
+        let (vector, stored_bit) = (segment * bits / 8, segment * bits % 8);
         let width = bits.min(8 - stored_bit);
         let rest =
-            Piece { vector: vector + 1, stored_bit: 0, code_bit: width, width: bits - width };
-        [Piece { vector, stored_bit, code_bit: 0, width }, rest]
+            BitRange { vector: vector + 1, stored_bit: 0, code_bit: width, width: bits - width };
+        [BitRange { vector, stored_bit, code_bit: 0, width }, rest]
             .into_iter()
-            .filter(|piece| piece.width > 0)
+            .filter(|range| range.width > 0)
     }
 
     /// Where a chunk keeps the value of `field` for weight `k` of a row, in the row's bit string.
-    pub fn field_bit(&self, field: &Field, k: usize) -> usize {
+    pub fn field_bit(&self, field: &PackedField, k: usize) -> usize {
         let (group, start) = (field.group, k - k % self.chunk);
         field.first_bit + (k / group - start / group) * field.width
     }
@@ -292,10 +289,12 @@ mod tests {
         for bits in 1..=8 {
             let layout = layout(&format!("block=32 bits={bits} map=linear:0 scale=f16/32"));
             let mut stored = Vec::new();
-            for slot in 0..layout.chunk / SLOT {
+            for segment in 0..layout.chunk / SEGMENT {
                 let mut code = Vec::new();
-                for Piece { vector, stored_bit, code_bit, width } in layout.pieces(slot) {
-                    assert!(stored_bit + width <= 8 && vector < layout.vectors(slot * SLOT + 1));
+                for BitRange { vector, stored_bit, code_bit, width } in layout.bit_ranges(segment) {
+                    assert!(
+                        stored_bit + width <= 8 && vector < layout.vectors(segment * SEGMENT + 1)
+                    );
                     stored.extend((0..width).map(|bit| 8 * vector + stored_bit + bit));
                     code.extend(code_bit..code_bit + width);
                 }

@@ -8,27 +8,27 @@ use crate::ir::numerics::{Map, Numerics};
 pub struct Levels {
     /// A stored code is the scheme's code with these bits inverted.
     pub flip: u8,
-    /// What the bytes lack.
+    /// What is added to a byte to give its level.
     pub bias: i32,
-    /// Indexed by stored codes.
+    /// What each stored code stands for.
     pub table: Table,
 }
 
 /// What a stored code stands for.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Table {
-    /// It is the signed byte, or the plain float, itself.
+    /// The code is the signed byte, or the plain float, itself.
     None,
-    /// A signed byte.
+    /// A signed byte for each code.
     Bytes(Vec<i8>),
-    /// The level. The first is finite if any is, because padding is stored as code 0.
+    /// The level of each code. The first is finite if any is, because padding is stored as code 0.
     Floats(Vec<f32>),
     /// Floats that only a matrix knows.
     Given,
 }
 
 impl Levels {
-    /// The form for `numerics`.
+    /// The levels of `numerics`.
     pub fn new(numerics: &Numerics) -> Self {
         match &numerics.map {
             Map::Linear(lowest) => {

@@ -3,9 +3,12 @@
 //! Their kernels all compute, for each run of weights in which only the code changes,
 //! `acc += scale * (dot(level, x) - zero * sum(x)) + offset * sum(x)`.
 
+mod body;
 pub mod bound;
 pub mod codebooks;
 pub mod cuda;
+mod decoding;
+mod family;
 pub mod layout;
 pub mod levels;
 mod variant;
@@ -14,6 +17,8 @@ pub mod wgsl;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+pub use body::Body;
+pub use family::Family;
 pub use variant::{Config, Problem, Variant};
 
 use crate::lock::Device;
@@ -53,10 +58,12 @@ pub enum Element {
 /// What plans need to know of a device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
-    /// Its language.
+    /// The language of its kernels.
     pub backend: Backend,
     /// Its key in lock files.
     pub device: Device,
+    /// CUDA's compute capability, such as 90 for 9.0. Other back ends have none.
+    pub compute_capability: Option<u32>,
     /// Multiprocessors, which decide how far K is split.
     pub processors: usize,
     /// The most shared, or workgroup, memory that a block can have.
@@ -67,8 +74,15 @@ pub struct Target {
     pub bindings: usize,
     /// The scratch that a pass of a convolution gathers patches into, unless one tile needs more.
     pub patch_bytes: u64,
-    /// What it adds to core WGSL.
+    /// What the device adds to core WGSL.
     pub features: wgsl::Features,
+}
+
+impl Target {
+    /// Whether it is an NVIDIA GPU of compute capability `least` or later.
+    pub fn has_capability(&self, least: u32) -> bool {
+        self.compute_capability.is_some_and(|own| own >= least)
+    }
 }
 
 impl Backend {

@@ -4,30 +4,30 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use super::layout::Layout;
-use super::{Backend, Element, Target, cuda, wgsl};
+use super::{Backend, Element, Family, Target, cuda, wgsl};
 
 /// A configuration for one type of activations. Written `cuda-f16_mma_m16_p2_w4_s4_k2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Variant {
     /// The type of `x`. Codes count as `f16`, which holds them less their zero point.
     pub input: Element,
-    /// The rest.
+    /// The kernel family, its tile and its split-K.
     pub config: Config,
 }
 
 /// A back end's tunable values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Config {
-    /// CUDA's.
+    /// For a CUDA kernel.
     Cuda(cuda::Config),
-    /// WGSL's.
+    /// For a WGSL kernel.
     Wgsl(wgsl::Config),
 }
 
 /// What a variant is chosen for.
 #[derive(Clone, Copy)]
 pub struct Problem<'a> {
-    /// The kernel.
+    /// The layout of the weights.
     pub layout: &'a Layout,
     /// The device.
     pub target: &'a Target,
@@ -46,24 +46,28 @@ impl Config {
         }
     }
 
-    /// The rendered template that it needs. Configurations that differ only in constants, which a
-    /// plan writes in front of it, share one.
-    pub fn body(self) -> String {
+    /// The tile, as its family describes it.
+    pub fn family(&self) -> &dyn Family {
         match self {
-            Self::Cuda(_) => "cuda".into(),
-            Self::Wgsl(config) => config.tile.body(),
+            Self::Cuda(config) => config.tile.family(),
+            Self::Wgsl(config) => config.tile.family(),
         }
     }
-}
 
-impl Backend {
-    /// The bodies that defaults and dequantizing need. A derive renders these, and those of the
-    /// lock file's winners.
-    #[doc(hidden)]
-    pub fn menu(self, layout: &Layout) -> Vec<String> {
+    /// The most blocks that share the K of one tile.
+    pub fn split(self) -> usize {
         match self {
-            Self::Cuda => vec!["cuda".into()],
-            Self::Wgsl => wgsl::menu(layout),
+            Self::Cuda(config) => config.split,
+            Self::Wgsl(config) => config.split,
+        }
+    }
+
+    /// The name of its own [body](super::Body). Configurations share one if they differ only in
+    /// constants, which a plan writes in front of it.
+    pub fn body(self) -> String {
+        match self {
+            Self::Cuda(config) => config.tile.body().into(),
+            Self::Wgsl(config) => config.tile.body(),
         }
     }
 }
@@ -71,12 +75,11 @@ impl Backend {
 impl Problem<'_> {
     /// Whether `variant` gives the right answer within the device's limits.
     pub fn allows(&self, variant: Variant) -> bool {
+        let family = variant.config.family();
         variant.input == self.input
             && variant.config.backend() == self.target.backend
-            && match variant.config {
-                Config::Cuda(config) => config.is_legal(self),
-                Config::Wgsl(config) => config.is_legal(self),
-            }
+            && (1..=family.max_split()).contains(&variant.config.split())
+            && family.fits(self)
     }
 
     /// What runs if nothing was tuned.
@@ -130,12 +133,4 @@ impl FromStr for Variant {
             format!("`{text}` is no GPU variant; one looks like `cuda-f16_mma_m16_p2_w4_s4_k2`")
         })
     }
-}
-
-/// Reads `m16_p2` as `[16, 2]`, given `['m', 'p']`.
-pub(super) fn numbers<const N: usize>(text: &str, letters: [char; N]) -> Option<[usize; N]> {
-    let mut words = text.split('_');
-    let numbers = letters.map(|letter| words.next()?.strip_prefix(letter)?.parse().ok());
-    let numbers: Vec<usize> = numbers.into_iter().collect::<Option<_>>()?;
-    numbers.try_into().ok().filter(|_| words.next().is_none())
 }

@@ -2,22 +2,24 @@
 
 use std::ops::Range;
 
+use super::parameters::{cuda, wgsl};
 use super::program::{Specialization, THREADS};
 use crate::Result;
+use crate::gpu::parameters::Table;
 use crate::gpu::{Backend, Binding, Dispatch, Resource};
 use crate::sys::error::ensure;
 use crate::values::affine::internal::{Axis, Direction, Tiling};
 
-/// Of a binding's offset.
+/// What a binding's offset is a multiple of.
 const ALIGNMENT: u64 = 256;
-/// So many elements of any type are a multiple of that, and fill whole workgroups.
+/// So many elements of any type are a multiple of that alignment, and fill whole workgroups.
 const ALIGNED_ELEMENTS: usize = 1024;
 const WEBGPU_WORKGROUPS: usize = 65535;
 
 /// Where the scales, or the zero points, are.
 #[derive(Clone, Copy)]
 pub(super) enum Place {
-    /// There is one, with these bits.
+    /// There is only one value, with these bits.
     Word(u64),
     /// In an input, from this index on.
     Buffer { input: usize, bits: usize, first: usize },
@@ -27,7 +29,7 @@ pub(super) struct Work<'a> {
     pub kernel: Specialization,
     pub tiling: &'a Tiling,
     pub range: [i64; 2],
-    /// Of the scales, and of the zero points.
+    /// Where the scales are, and where the zero points are.
     pub places: [Place; 2],
     pub binding_bytes: usize,
 }
@@ -79,7 +81,7 @@ impl Work<'_> {
             }
         });
         if elements.is_empty() {
-            // A binding cannot be empty, and this one is never read.
+            // A binding cannot be empty, and the input is never read.
             bindings[0] = bindings[2];
         }
         let largest = bindings.iter().map(|binding| binding.bytes).max().unwrap_or(0);
@@ -107,19 +109,29 @@ impl Work<'_> {
         Binding { offset, bytes: end - offset, ..binding }
     }
 
-    /// The struct `Parameters` of either source.
     fn parameters(&self, elements: &Range<usize>, scale: u64, zero: u64) -> Vec<u32> {
-        let [low, high] = self.range.map(i64::cast_unsigned);
-        let (first, count) = (elements.start as u64, elements.len() as u64);
+        let (backend, [low, high]) = (self.kernel.backend, self.range);
         let axes = self.tiling.axes.iter().take(self.kernel.rank.max(1));
-        let axes = axes.map(|&Axis { len, block, stride }| [len, block, stride].map(|n| n as u64));
-        if self.kernel.backend == Backend::Cuda {
-            let fields = [count, scale, zero, low, high].into_iter().chain(axes.flatten());
-            fields.flat_map(|field| [field as u32, (field >> 32) as u32]).collect()
-        } else {
-            let axes = axes.flat_map(|[len, block, stride]| [len, block, stride, 0]);
-            let fields = [first, count, scale, zero, low, high, 0, 0].into_iter().chain(axes);
-            fields.map(|field| field as u32).collect()
+        if backend == Backend::Cuda {
+            let axis = |axis: &Axis| cuda::Axis {
+                length: axis.len as u64,
+                block: axis.block as u64,
+                stride: axis.stride as u64,
+            };
+            let (count, axes) = (elements.len() as u64, axes.map(axis).collect());
+            return cuda::Parameters { count, scale, zero, low, high, axes }.words(backend);
         }
+        let parameters = wgsl::Parameters {
+            first: elements.start as u32,
+            count: elements.len() as u32,
+            scale: scale as u32,
+            zero: zero as u32,
+            low: low as u32,
+            high: high as u32,
+            axes: axes
+                .map(|axis| [axis.len, axis.block, axis.stride, 0].map(|size| size as u32))
+                .collect(),
+        };
+        parameters.words(backend)
     }
 }

@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod operands;
+mod parameters;
 mod program;
 
 use super::{Backend, Element, Plan, Target, Tensor};
@@ -31,7 +32,7 @@ impl<Q: Storage> Affine<Q> {
         plan(self.quantizer(), target, (Direction::Quantize, x.without_buffer()), shape, scales, 0)
     }
 
-    /// The same for [`dequantize`](Self::dequantize): the first input is the codes, and the output
+    /// Plans [`dequantize`](Self::dequantize) in the same way: the first input is the codes, and the output
     /// is `y`.
     pub fn plan_dequantize<B, C>(
         &self,
@@ -158,7 +159,7 @@ fn plan(
         huge: backend == Backend::Cuda && tiling.elements > i32::MAX as usize,
         trailer_words,
     };
-    let binding_bytes = target.0.binding_bytes;
+    let binding_bytes = target.checked()?.binding_bytes;
     let work = Work { kernel, tiling: &tiling, range: job.limits, places, binding_bytes };
     Ok(Plan { dispatches: work.dispatches()?, program: kernel.program(), scratch_bytes: 0 })
 }

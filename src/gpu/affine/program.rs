@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use nibblesmith_dsl::ir::types::Type;
 
 use super::operands::{bits, is_signed};
+use super::parameters::definitions;
 use crate::gpu::plan::Program;
 use crate::gpu::{Backend, Element};
 use crate::values::affine::internal::Direction;
@@ -71,7 +72,7 @@ impl Specialization {
         let flags = self.flags().map(|(name, flag)| (name, flag.into()));
         let constants = self.numbers().into_iter().chain(flags).chain(own);
         let lines = constants.map(|(name, value)| format!("#define {name} {value}\n"));
-        lines.collect::<String>() + CUDA
+        lines.collect::<String>() + "\n" + &definitions(self.backend, self.rank) + CUDA
     }
 
     fn wgsl(&self) -> String {
@@ -95,7 +96,7 @@ impl Specialization {
             let word = if bound { format!("{name}s[at]") } else { format!("p.{name}") };
             format!("fn {name}_word(at: u32) -> u32 {{ return {word}; }}")
         }));
-        lines.join("\n") + "\n" + WGSL
+        lines.join("\n") + "\n\n" + &definitions(self.backend, self.rank) + WGSL
     }
 
     fn numbers(&self) -> [(&'static str, usize); 12] {

@@ -11,7 +11,7 @@ pub enum Access {
     Direct(Element),
     /// As halves of words. Writing one is atomic, since the other may be another thread's.
     Halves(Element),
-    /// Likewise as quarters, whose values are their codes.
+    /// As quarters of words, also written atomically. The value of a byte is its code.
     Bytes(Element),
 }
 

@@ -1,67 +1,117 @@
-//! Plans for convolutions. A dispatch binds whole images.
+//! A convolution: a product for each group, or the depthwise kernel. A dispatch binds whole images.
 
 use std::ops::Range;
 
+use nibblesmith_dsl::gpu::Body;
+use nibblesmith_dsl::gpu::wgsl::Config;
 use nibblesmith_dsl::ir::conv::Geometry;
 
-use super::matrix::Matrix;
-use super::stages::Stages;
-use super::{DEPTHWISE_BINDINGS, batches, check_bindings, dispatch, outputs, source, words};
+use super::product::{self, Addressing, Batch, ConvRange, Outputs, Parameters};
+use super::view::View;
+use super::{batches, check_bindings, dispatch, outputs, source};
 use crate::Result;
 use crate::gpu::call::Call;
-use crate::gpu::{Binding, Matmul, Plan, Resource, window};
+use crate::gpu::kernel::ProgramKey;
+use crate::gpu::parameters::definitions;
+use crate::gpu::window::Window;
+use crate::gpu::{Backend, Binding, Plan, Resource};
 use crate::values::epilogue::runtime::Extent;
 
-/// With their slices of K, these fit a grid's z.
+/// The groups of one dispatch. With their slices of K, they fit a grid's z.
 const MAX_GROUPS: usize = 2047;
+
+/// The buffers of `depthwise`, besides the epilogue's: the weights, `x` and `y`.
+const DEPTHWISE_BINDINGS: usize = 3;
 
 /// As many images as can be bound at once.
 struct Images {
-    /// Their output pixels.
+    /// The output pixels of these images.
     rows: usize,
     /// Each binding comes with the place of its first value.
     x: (Binding, usize),
     outputs: Vec<(Binding, usize)>,
 }
 
-pub fn passes(stages: &mut Stages, geometry: &Geometry) -> Result<()> {
-    let (matmul, most) = (stages.matmul, stages.rows_within(stages.matmul.target.patch_bytes / 2));
-    // Each group is to have rows enough for a tile.
-    let batch_groups = matmul.groups.min(MAX_GROUPS).min(most.div_ceil(64));
-    for images in images(matmul, geometry, stages.call)? {
-        for rows in batches(0..images.rows, stages.whole_tiles(most / batch_groups, images.rows)) {
-            for groups in batches(0..matmul.groups, batch_groups) {
-                let mut window = window::words(geometry);
-                window.extend(words([rows.start, rows.len(), groups.start, images.x.1]));
-                let patches = groups.len() * rows.len();
-                let sizes = words([patches, matmul.places, stages.row_spans]);
-                stages.prepare(patches, images.x.0, [&window[..], &sizes].concat());
-                let outputs = images.outputs.iter().copied();
-                stages.multiply([rows.len(), groups.len()], (0, &(0..matmul.n)), outputs, window);
+/// The members that a convolution adds to the parameters of `prepare` and of `multiply`.
+fn parameters(geometry: &Geometry, range: ConvRange) -> (Batch, Parameters<'static>) {
+    let (window, range) = (Some(Window::new(geometry)), Some(range));
+    let batch = Batch { window: window.clone(), range: range.clone(), ..Default::default() };
+    (batch, Parameters { window, range, ..Default::default() })
+}
+
+pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry) -> Result<Plan> {
+    let (matrix, (batch, own)) = (call.matrix, &parameters(geometry, ConvRange::default()));
+    let addressing = Addressing { bodies: &[Body::Window, Body::Patches], batch, parameters: own };
+    product::plan(call, config, &addressing, |launches| {
+        let most = launches.rows_within(matrix.target.patch_bytes / 2);
+        // Each group is to have rows enough for a tile.
+        let batch_groups = matrix.groups.min(MAX_GROUPS).min(most.div_ceil(64));
+        for images in images(call, geometry)? {
+            for rows in
+                batches(0..images.rows, launches.whole_tiles(most / batch_groups, images.rows))
+            {
+                for groups in batches(0..matrix.groups, batch_groups) {
+                    let range = ConvRange {
+                        first_row: rows.start as u32,
+                        rows: rows.len() as u32,
+                        first_group: groups.start as u32,
+                        x_at: images.x.1 as u32,
+                    };
+                    let (batch, own) = parameters(geometry, range);
+                    launches.prepare(groups.len() * rows.len(), images.x.0, batch);
+                    let outputs = images.outputs.iter().copied();
+                    launches.multiply(
+                        [rows.len(), groups.len()],
+                        (0, &(0..matrix.n)),
+                        outputs,
+                        &own,
+                    );
+                }
             }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
-pub(in crate::gpu) fn depthwise(matmul: &Matmul, geometry: &Geometry, call: &Call) -> Result<Plan> {
-    check_bindings(matmul, DEPTHWISE_BINDINGS, call)?;
-    let [n, k] = geometry.filter.matrix();
-    let weights = Binding::read(Resource::Weights(0), 4 * n as u64 * k as u64);
-    let convolve = |Images { rows, x, outputs }| {
-        let (outputs, places): (Vec<_>, Vec<_>) = outputs.into_iter().unzip();
-        let mut parameters = window::words(geometry);
-        // It has no use for what a product has between `n` and `y_at`.
-        parameters.extend(words([0, rows, 0, x.1, rows, n, 0, 0, 0, 0, 0, 0, 0]));
-        parameters.extend(places.into_iter().map(|at| at as u32).chain(call.scalar_words()));
-        let (workgroups, bindings) = ((rows * n).div_ceil(128), [vec![weights, x.0], outputs]);
-        dispatch("depthwise", workgroups as u64, 128, bindings.concat(), parameters)
+pub(in crate::gpu) fn depthwise(call: &Call, geometry: &Geometry) -> Result<Plan> {
+    check_bindings(call, DEPTHWISE_BINDINGS)?;
+    let (matrix, features, [n, k]) =
+        (call.matrix, source::storage_features(call), geometry.filter.matrix());
+    // The epilogue and the window are a product's, and so read a product's struct.
+    let sizes = |rows: usize, x_at: usize| {
+        let range = ConvRange { rows: rows as u32, x_at: x_at as u32, ..Default::default() };
+        Parameters { m: rows as u32, n: n as u32, ..parameters(geometry, range).1 }
     };
-    let dispatches = images(matmul, geometry, call)?.into_iter().map(convolve).collect();
-    Ok(Plan { program: source::depthwise(matmul, call)?, dispatches, scratch_bytes: 0 })
+    let key = ProgramKey::Depthwise(Backend::Wgsl, call.key(features));
+    let program = matrix.kernel.program(&key, || {
+        let head = [
+            source::directives(features),
+            source::activations(call, 1, "p", features),
+            definitions(Backend::Wgsl, &[&Outputs::unbound(call).complete(call, sizes(0, 0))]),
+            source::outputs(call, DEPTHWISE_BINDINGS, features),
+        ];
+        let bodies = [Body::Window, Body::Epilogue, Body::Depthwise];
+        source::program(matrix, &call.label("depthwise"), &head, &bodies, None)
+    })?;
+
+    let weights = Binding::read(Resource::Weights(0), 4 * n as u64 * k as u64);
+    let convolve = |Images { rows, x: (x, x_at), outputs }| {
+        let outputs = Outputs::new(call, outputs.into_iter());
+        let (workgroups, bindings) =
+            ((rows * n).div_ceil(128), [&[weights, x][..], &outputs.bindings].concat());
+        dispatch(
+            "depthwise",
+            workgroups as u64,
+            128,
+            bindings,
+            &outputs.complete(call, sizes(rows, x_at)),
+        )
+    };
+    let dispatches = images(call, geometry)?.into_iter().map(convolve).collect();
+    Ok(Plan { program, dispatches, scratch_bytes: 0 })
 }
 
-fn images(matmul: &Matmul, geometry: &Geometry, call: &Call) -> Result<Vec<Images>> {
+fn images(call: &Call, geometry: &Geometry) -> Result<Vec<Images>> {
     let (inputs, image) = (geometry.input_strides().image, geometry.output_strides().image);
     let (pixels, channels) = (image / geometry.filter.outputs, geometry.filter.outputs);
     // The values that an image has of a tensor.
@@ -72,20 +122,20 @@ fn images(matmul: &Matmul, geometry: &Geometry, call: &Call) -> Result<Vec<Image
     };
     let strides = |extent| [if extent == Extent::PerColumn { 0 } else { width(extent) }, 1];
     let widths = [image].into_iter().chain(call.splice.tensors().map(|tensor| width(tensor.2)));
-    let outputs = outputs(call, [image, 1], strides).into_iter().map(Matrix::of_images);
+    let outputs = outputs(call, [image, 1], strides).into_iter().map(View::of_images);
     let outputs: Vec<_> = outputs.zip(widths).collect();
-    let x = Matrix::new("x", Resource::Input(0), &call.x, [inputs, 1]).of_images();
+    let x = View::new("x", Resource::Input(0), &call.x, [inputs, 1]).of_images();
 
-    let (limit, mut batch) = (matmul.target.binding_bytes as u64, usize::MAX);
-    for (matrix, width) in outputs.iter().chain(&[(x, inputs)]) {
-        batch = batch.min(matrix.rows_within(limit, *width)?);
+    let (limit, mut batch) = (call.matrix.target.binding_bytes as u64, usize::MAX);
+    for (view, width) in outputs.iter().chain(&[(x, inputs)]) {
+        batch = batch.min(view.rows_within(limit, *width)?);
     }
     let bind = |images: Range<usize>| {
-        let window = |(matrix, width): &(Matrix, usize)| matrix.window(&images, &(0..*width));
+        let bound = |(view, width): &(View, usize)| view.bind(&images, &(0..*width));
         // Nothing empty can be bound. If the input is all padding, nothing is read either.
         let nothing = (Binding::read(Resource::Weights(0), 4), 0);
-        let x = if inputs == 0 { nothing } else { window(&(x, inputs)) };
-        Images { rows: images.len() * pixels, x, outputs: outputs.iter().map(window).collect() }
+        let x = if inputs == 0 { nothing } else { bound(&(x, inputs)) };
+        Images { rows: images.len() * pixels, x, outputs: outputs.iter().map(bound).collect() }
     };
     Ok(batches(0..geometry.batch, batch).map(bind).collect())
 }

@@ -1,4 +1,5 @@
-//! The GPU sources. Each takes its types and convention as constants, which a plan puts first.
+//! The GPU sources. Each takes its types and convention as constants, which a plan puts first
+//! with the struct `Parameters`.
 
 macro_rules! files {
     ($($name:literal),*) => {

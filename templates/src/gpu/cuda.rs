@@ -1,52 +1,52 @@
 //! CUDA. Only the reading of weights is a template: the kernels take the rest as constants, so
-//! that one text serves every variant.
+//! that one text serves every tile of a family.
 
-use nibblesmith_dsl::gpu::codebooks;
-use nibblesmith_dsl::gpu::cuda::{has_runs, unabsorbed_bias};
+use nibblesmith_dsl::gpu::cuda::{Gemv, Mma, has_scale_sums, unabsorbed_bias};
 use nibblesmith_dsl::gpu::layout::Layout;
+use nibblesmith_dsl::gpu::{Backend, Body};
 
+use super::decoding;
 use super::weights::{self, Weights};
 use crate::engine::{context, indent, render};
 
-macro_rules! file {
-    ($name:literal) => {
-        include_str!(concat!("../../cuda/", $name))
+macro_rules! files {
+    ($($name:literal),*) => {
+        [$(include_str!(concat!("../../cuda/", $name))),*].join("\n")
     };
 }
 
 context! {
-    struct Format { weights: Weights, unabsorbed_bias: i32, has_runs: bool, codebook_table: Vec<String> }
+    struct WeightsBody { weights: Weights, decoding: String, unabsorbed_bias: i32, has_scale_sums: bool }
 }
 
-pub(super) fn body(layout: &Layout) -> String {
-    let format = Format {
+pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
+    match body {
+        Body::Elements => files!("ptx.cuh", "elements.cuh"),
+        Body::Weights => weights_body(layout),
+        Body::Dequantize => files!("dequantize.cu"),
+        Body::Epilogue => files!("epilogue.cuh"),
+        Body::Rows => files!("rows.cuh"),
+        Body::Window => files!("window.cuh"),
+        Body::Patches => files!("patches.cuh"),
+        Body::Depthwise => files!("depthwise.cu"),
+        Body::Product => files!("prepare.cu"),
+    }
+}
+
+pub(super) fn family_body(name: &str) -> Option<String> {
+    match name {
+        Gemv::BODY => Some(files!("gemv.cu")),
+        Mma::BODY => Some(files!("mma_fragments.cuh", "mma.cu")),
+        _ => None,
+    }
+}
+
+fn weights_body(layout: &Layout) -> String {
+    let body = WeightsBody {
         weights: weights::describe(layout),
+        decoding: decoding::source(layout, Backend::Cuda),
         unabsorbed_bias: unabsorbed_bias(layout),
-        has_runs: has_runs(layout),
-        codebook_table: weights::lines(&codebooks::table(layout).0),
+        has_scale_sums: has_scale_sums(layout),
     };
-    [
-        file!("ptx.cuh"),
-        file!("elements.cuh"),
-        "#if CONV\n",
-        file!("window.cuh"),
-        "#endif\n#if !DEPTHWISE\n",
-        &indent(&render("cuda/weights", &format)),
-        "#endif\n#if DEQUANTIZE\n",
-        file!("dequantize.cu"),
-        "#else\n",
-        file!("epilogue.cuh"),
-        "#if DEPTHWISE\n",
-        file!("depthwise.cu"),
-        "#else\n",
-        file!("activations.cuh"),
-        file!("prepare.cu"),
-        "#if STAGES == 0\n",
-        file!("matvec.cu"),
-        "#else\n",
-        file!("fragments.cuh"),
-        file!("mma.cu"),
-        "#endif\n#endif\n#endif\n",
-    ]
-    .join("\n")
+    indent(&render("cuda/weights.cuh", &body))
 }

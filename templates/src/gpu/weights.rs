@@ -1,9 +1,8 @@
 //! How to read a chunk, as expressions that are both CUDA and WGSL.
 
-use nibblesmith_dsl::gpu::codebooks::{self, Shelf};
-use nibblesmith_dsl::gpu::layout::{self, Encoding, Layout, SLOT};
+use nibblesmith_dsl::gpu::layout::{FieldEncoding, Layout, PackedField};
 use nibblesmith_dsl::gpu::levels::Table;
-use nibblesmith_dsl::ir::numerics::{self, Gain, QUAD};
+use nibblesmith_dsl::ir::numerics::Gain;
 use nibblesmith_dsl::ir::signature::Mode;
 
 use crate::engine::context;
@@ -13,22 +12,21 @@ context! {
         signature: String,
         bits: u32,
         chunk: usize,
-        run: usize,
+        dot_length: usize,
         vectors: usize,
         /// Whether a plan defines where the fields lie.
         repeats: bool,
         field_words: usize,
         integer: bool,
-        /// Activations that share a scale, or else a run.
+        /// Activations that share a scale, or else those of a dot product.
         group: usize,
         /// The format of weights that are plain floats.
         plain: Option<&'static str>,
         /// The bits of a word that hold four codes.
         code_mask: String,
-        /// For each slot, four codes from the array `words`, with stray bits above each.
-        slots: Vec<String>,
-        fields: Vec<Field>,
-        codebooks: Vec<Codebook>,
+        fields: Vec<FieldReader>,
+        /// Whether the fields hold indices in place of codes.
+        indexed: bool,
         /// Products of the fields' functions, each of which takes `(row, start, i)`, and of `gain`.
         scale: String,
         offset: Option<String>,
@@ -37,11 +35,11 @@ context! {
         bias: i32,
         /// The table of signed bytes, four to a word, in lines. Empty if there is none.
         byte_table: Vec<String>,
-        /// The bit patterns of the table of floats, likewise.
+        /// The bit patterns of the table of floats, in lines. Empty if there is none.
         float_table: Vec<String>,
     }
 
-    struct Field {
+    struct FieldReader {
         name: &'static str,
         /// `f16`, `bf16`, `f32`, `e4m3`, `given` or `integer`.
         format: &'static str,
@@ -51,19 +49,6 @@ context! {
         width: String,
         /// The bit of the value for weight `i` of the chunk that begins at weight `start`.
         bit: String,
-    }
-
-    struct Codebook {
-        index: Field,
-        /// The quads of a row, and which of them weight `i` is in.
-        quads: usize,
-        quad: String,
-        /// Its first word in the table, the quads in a word, and the bits between them.
-        first: usize,
-        per_word: usize,
-        pitch: usize,
-        mask: String,
-        code_bit: u32,
     }
 }
 
@@ -89,37 +74,24 @@ pub(super) fn describe(layout: &Layout) -> Weights {
         }
         Table::Given => (Vec::new(), vec!["GIVEN_LEVELS".into()]),
     };
-    let slots = if layout.plain().is_none() { layout.chunk / SLOT } else { 0 };
-    let codebooks = layout.codebooks().iter().zip(&layout.indices).zip(codebooks::table(layout).1);
-    let describe_codebook = |((codebook, index), shelf): ((&numerics::Codebook, _), _)| {
-        let (Shelf { first, pitch, code_bit }, length) = (shelf, codebook.dimension);
-        let weight = if layout.chunk.is_multiple_of(length) { "i" } else { "(start + i)" };
-        Codebook {
-            index: describe_field(layout, index),
-            quads: length / QUAD,
-            quad: format!("{weight} % {length}u / 4u"),
-            first,
-            per_word: 8 / pitch,
-            pitch,
-            mask: low_bits(codebook.width as usize),
-            code_bit,
-        }
-    };
     Weights {
         signature: title(layout),
         bits: numerics.code_bits,
         chunk: layout.chunk,
-        run: layout.run,
+        dot_length: layout.dot_length,
         vectors: layout.vectors(layout.chunk),
         repeats: numerics.repeats,
         field_words: layout.field_words,
         integer: layout.is_integer(),
-        group: if let Mode::I8 { group } = layout.signature.mode() { group } else { layout.run },
+        group: if let Mode::I8 { group } = layout.signature.mode() {
+            group
+        } else {
+            layout.dot_length
+        },
         plain: layout.plain().map(|format| format.name()),
         code_mask: low_bits(numerics.code_bits.min(8) as usize),
-        slots: (0..slots).map(|slot| slot_codes(layout, slot)).collect(),
         fields: layout.fields.iter().map(|field| describe_field(layout, field)).collect(),
-        codebooks: codebooks.map(describe_codebook).collect(),
+        indexed: !layout.decoding().is_stored(),
         scale: product(&[value("scale_float"), gain, value("scale_small")])
             .unwrap_or("1.0f".into()),
         offset: product(&[value("offset_float"), value("offset_small")]),
@@ -131,28 +103,15 @@ pub(super) fn describe(layout: &Layout) -> Weights {
     }
 }
 
-/// The signature, without the entries of its codebooks.
+/// The signature, without the tables of its decoding.
 fn title(layout: &Layout) -> String {
     let numerics = layout.numerics().wide();
-    let codebooks = if layout.codebooks().is_empty() { "" } else { ", from codebooks" };
-    format!("{numerics} activations={}{codebooks}", layout.signature.mode())
+    let source = if layout.decoding().is_stored() { "" } else { ", decoded from indices" };
+    format!("{numerics} activations={}{source}", layout.signature.mode())
 }
 
-fn slot_codes(layout: &Layout, slot: usize) -> String {
-    let mut pieces = layout.pieces(slot);
-    let low = pieces.next().expect("a code has bits");
-    let shifted = match low.stored_bit {
-        0 => format!("words[{}]", low.vector),
-        bit => format!("(words[{}] >> {bit}u)", low.vector),
-    };
-    pieces.next().map_or(shifted.clone(), |high| {
-        let mask = low_bits(low.width);
-        format!("({shifted} & {mask}) | ((words[{}] << {}u) & ~{mask})", high.vector, high.code_bit)
-    })
-}
-
-fn describe_field(layout: &Layout, field: &layout::Field) -> Field {
-    let layout::Field { name, first_bit, width, group, .. } = *field;
+pub(super) fn describe_field(layout: &Layout, field: &PackedField) -> FieldReader {
+    let PackedField { name, first_bit, width, group, .. } = *field;
     let (bit, width) = if layout.numerics().repeats {
         let name = name.to_uppercase();
         (format!("{name}_BIT + group_of(start, i) * {name}_WIDTH"), format!("{name}_WIDTH"))
@@ -163,11 +122,11 @@ fn describe_field(layout: &Layout, field: &layout::Field) -> Field {
         (bit, format!("{width}u"))
     };
     let (format, least, step) = match field.encoding {
-        Encoding::Float(format) => (format.name(), 0, 1),
-        Encoding::Narrowed(_) => ("given", 0, 1),
-        Encoding::Steps { least, step } => ("integer", least, step),
+        FieldEncoding::Float(format) => (format.name(), 0, 1),
+        FieldEncoding::Narrowed(_) => ("given", 0, 1),
+        FieldEncoding::Steps { least, step } => ("integer", least, step),
     };
-    Field { name, format, least, step, width, bit }
+    FieldReader { name, format, least, step, width, bit }
 }
 
 fn word_of(bytes: &[i8]) -> u32 {
@@ -175,7 +134,7 @@ fn word_of(bytes: &[i8]) -> u32 {
 }
 
 /// The lowest `count` bits of every byte.
-fn low_bits(count: usize) -> String {
+pub(super) fn low_bits(count: usize) -> String {
     literal(((1 << count) - 1) * 0x0101_0101)
 }
 

@@ -6,15 +6,15 @@ use crate::Result;
 use crate::gpu::{Binding, Resource, Tensor};
 use crate::sys::error::ensure;
 
-/// Of a binding's offset.
+/// What a binding's offset is a multiple of.
 pub const ALIGNMENT: u64 = 256;
 
-/// Of a binding's size.
+/// What a binding's size is a multiple of.
 const WORD: u64 = 4;
 
 /// A tensor with a value for each row and column. A stride of zero repeats values.
 #[derive(Clone, Copy)]
-pub struct Matrix {
+pub struct View {
     name: &'static str,
     /// What errors call a row.
     unit: &'static str,
@@ -24,7 +24,7 @@ pub struct Matrix {
     strides: [u64; 2],
 }
 
-impl Matrix {
+impl View {
     pub fn new(
         name: &'static str,
         resource: Resource,
@@ -36,12 +36,12 @@ impl Matrix {
         Self { name, unit: "a row", resource, element_bytes, bytes, strides }
     }
 
-    /// The same, where a row stands for an image.
+    /// The same view, in which a row stands for an image.
     pub fn of_images(self) -> Self {
         Self { unit: "an image", ..self }
     }
 
-    /// The most rows of `columns` values whose window has at most `limit` bytes, wherever it lies.
+    /// The most rows of `columns` values whose binding has at most `limit` bytes, wherever it lies.
     pub fn rows_within(&self, limit: u64, columns: usize) -> Result<usize> {
         let [down, across] = self.strides.map(|stride| stride * self.element_bytes);
         if self.bytes <= limit - limit % WORD || columns == 0 {
@@ -59,7 +59,7 @@ impl Matrix {
     }
 
     /// The binding that holds these rows and columns, and the index of their first value in it.
-    pub fn window(&self, rows: &Range<usize>, columns: &Range<usize>) -> (Binding, usize) {
+    pub fn bind(&self, rows: &Range<usize>, columns: &Range<usize>) -> (Binding, usize) {
         let byte = |row: usize, column: usize| {
             (row as u64 * self.strides[0] + column as u64 * self.strides[1]) * self.element_bytes
         };

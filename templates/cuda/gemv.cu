@@ -1,10 +1,31 @@
-// A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
+// GEMV. A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
 // chunk at a time, a row to a lane.
 
-// A lane's chunk of a row.
+constexpr int INTERLEAVED = 1;
+
+// A chunk of one row of activations, in order.
+struct alignas(16) Prepared {
+#if INTEGER
+    Vector<u32, 4> quads[CHUNK / 16];
+#else
+    Vector<float, 4> quads[CHUNK / 4];
+#endif
+#if HAS_SCALE_SUMS
+    ScaleSum scale_sums[CHUNK / DOT_LENGTH][INTERLEAVED];
+#endif
+};
+
+// Stores the quad at value `i` of the chunk.
+#if INTEGER
+DEVICE void store_prepared(Prepared& out, u32 row, u32 i, u32 codes) { out.quads[i / 16].at[i / 4 % 4] = codes; }
+#else
+DEVICE void store_prepared(Prepared& out, u32 row, u32 i, Vector<float, 4>& quad) { out.quads[i / 4] = quad; }
+#endif
+
+// A lane's chunk of a row of weights.
 struct Fetched {
     u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
-#if CODEBOOKS
+#if INDEXED
     DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
 #else
     Words words[4];
@@ -15,30 +36,30 @@ struct Fetched {
 DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
     u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        const uint4* record = streams[panel] + chunk * CHUNK_VECTORS;
-#if !CODEBOOKS
+        const uint4* stored = streams[panel] + chunk * CHUNK_VECTORS;
+#if !INDEXED
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;
-            uint4 loaded = exists ? load_once(record + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
+            uint4 loaded = exists ? load_once(stored + FIELD_VECTORS + row + vector * 16) : make_uint4(0, 0, 0, 0);
             u32 words[4] = { loaded.x, loaded.y, loaded.z, loaded.w };
             UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
         }
 #endif
-        UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ record, row }[word];
+        UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ stored, row }[word];
     }
 }
 
 #if INTEGER
 typedef int Dot;
-typedef Vector<u32, 4> Slot;
+typedef Vector<u32, 4> Segment;
 
-DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) { return dot_bytes(bytes(words, slot), x.at[t], dot); }
+DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) { return dot_bytes(bytes(words, segment), x.at[t], dot); }
 #else
 typedef float Dot;
-struct Slot { Vector<float, 4> at[4]; };
+struct Segment { Vector<float, 4> at[4]; };
 
-DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t) {
-    Vector<float, 4> quad = levels<UNABSORBED_BIAS>(words, slot);
+DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) {
+    Vector<float, 4> quad = levels<UNABSORBED_BIAS>(words, segment);
     UNROLL for (int i = 0; i < 4; i++) dot = fmaf(quad.at[i], x.at[t].at[i], dot);
     return dot;
 }
@@ -46,21 +67,21 @@ DEVICE Dot add_quad(Dot dot, const Words& words, int slot, const Slot& x, int t)
 
 DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, const Parameters& p) {
     Dot dots[PANELS][ROWS] = {};
-    UNROLL for (int slot = 0; slot < CHUNK / 16; slot++) {
+    UNROLL for (int segment = 0; segment < CHUNK / 16; segment++) {
         UNROLL for (int m = 0; m < ROWS; m++) {
             const Prepared& prepared = x[m * p.chunks + chunk];
-            Slot activations = ((const Slot*)prepared.quads)[slot];
+            Segment activations = ((const Segment*)prepared.quads)[segment];
             UNROLL for (int at = 0; at < 4 * PANELS; at++) {
-                int t = at / PANELS, panel = at % PANELS, i = slot * 16 + t * 4;
+                int t = at / PANELS, panel = at % PANELS, i = segment * 16 + t * 4;
                 Dot& dot = dots[panel][m];
-                dot = add_quad(dot, fetched[panel].quads(t, chunk * CHUNK), slot, activations, t);
-                if ((i + 4) % RUN != 0) continue;
-#if HAS_RUNS
-                Run run = prepared.runs[i / RUN][0];
+                dot = add_quad(dot, fetched[panel].quads(t, chunk * CHUNK), segment, activations, t);
+                if ((i + 4) % DOT_LENGTH != 0) continue;
+#if HAS_SCALE_SUMS
+                ScaleSum scale_sum = prepared.scale_sums[i / DOT_LENGTH][0];
 #else
-                Run run = {};
+                ScaleSum scale_sum = {};
 #endif
-                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, GAIN(p)), run);
+                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, GAIN(p)), scale_sum);
                 dot = 0;
             }
         }

@@ -1,6 +1,9 @@
-// One row of the activations, by places. `at` gives value `j` of the quad at place `k`.
-#if CONV
-// The table has a place's channel, and below that its tap along each axis.
+// Each group of a convolution is a product with weights and scratch of its own.
+#define ENTER_WEIGHTS weights += (u64)(p.groups.first + blockIdx.z) * p.groups.weight_vectors
+#define ENTER_SCRATCH scratch += (u64)blockIdx.z * p.groups.scratch_vectors
+
+// The activations of a product are patches of images. `at` gives value `j` of the quad at place `k`.
+// The table `columns` has a place's channel, and below that its tap along each axis.
 struct Source {
     const void* x;
     const u32* columns;
@@ -19,26 +22,7 @@ struct Source {
             offset += along;
             place >>= w.tap_bits[axis];
         }
-        u32 channel = (p.first_group + blockIdx.z) * w.group_inputs + place;
+        u32 channel = (p.groups.first + blockIdx.z) * w.group_inputs + place;
         return activation(x, patch.image + offset + channel * w.x_channel, p);
     }
 };
-#else
-struct Source {
-    const void* x;
-    const u32* columns;
-    u64 first;
-    const Parameters& p;
-
-    DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride), p(p) {}
-
-    DEVICE float at(u32 k, int j) const {
-#if GATHER
-        u32 column = columns[k + j];
-        return column == PADDING ? 0 : activation(x, first + column, p);
-#else
-        return activation(x, first + k + j, p);
-#endif
-    }
-};
-#endif

@@ -1,0 +1,59 @@
+//! Which variant of a product runs: a winner from a lock file, or the default.
+
+use nibblesmith_dsl::gpu::{Problem, Variant};
+
+use super::matrix::DeviceMatrix;
+use crate::Result;
+use crate::spec::lookup::{ratio, related};
+use crate::sys::settings;
+
+/// A split-K suits only a matrix of about the size that it was tuned for.
+const FARTHEST: f32 = 2.0;
+
+/// Picks the variant for each call on one matrix.
+#[derive(Clone)]
+pub(super) enum Chooser {
+    /// The M and the variant of the lock entries that can apply, the most fitting first.
+    Winners(Vec<(usize, Variant)>),
+    /// The tuner's candidate, for every call.
+    Forced(Variant),
+}
+
+impl Chooser {
+    /// Finds `fingerprint` in the lock file that was read at run time, and then in that of the build.
+    pub fn new(matrix: &DeviceMatrix, fingerprint: &str) -> Result<Self> {
+        let &DeviceMatrix { ref kernel, ref target, n, k, .. } = matrix;
+        let chosen = settings::run_time_lock()?;
+        let locks: Vec<_> = chosen.as_deref().into_iter().chain([&kernel.lock]).collect();
+        let usable = |variant: Variant| kernel.has_body(&variant.config.body());
+        let mut found: Vec<_> = related(&locks, &target.device, fingerprint)
+            .filter_map(|(rank, entry)| {
+                let [m, tuned_n, tuned_k] = entry.shape;
+                let distance = ratio(n, tuned_n) * ratio(k, tuned_k);
+                let variant = entry.variant.parse().ok().filter(|variant| usable(*variant))?;
+                (distance <= FARTHEST).then_some((rank, distance, m, variant))
+            })
+            .collect();
+        found.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        Ok(Self::Winners(found.into_iter().map(|(_, _, m, variant)| (m, variant)).collect()))
+    }
+
+    /// The variant that runs, and whether it was chosen rather than the default.
+    pub fn choose(&self, problem: &Problem) -> (Variant, bool) {
+        let chosen = match self {
+            Self::Winners(winners) => nearest(winners, problem),
+            Self::Forced(variant) => Some(*variant),
+        };
+        (chosen.unwrap_or_else(|| problem.default()), chosen.is_some())
+    }
+}
+
+/// The first winner with the very same M, or else whose M rounds up to the same power of two.
+fn nearest(winners: &[(usize, Variant)], problem: &Problem) -> Option<Variant> {
+    let (m, regime) = (problem.shape[0], |m: usize| m.min(256).next_power_of_two());
+    let find = |matches: &dyn Fn(usize) -> bool| {
+        winners.iter().find(|(tuned, variant)| matches(*tuned) && problem.allows(*variant))
+    };
+    let winner = find(&|tuned| tuned == m).or_else(|| find(&|tuned| regime(tuned) == regime(m)));
+    winner.map(|(_, variant)| *variant)
+}

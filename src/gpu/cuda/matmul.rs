@@ -1,0 +1,19 @@
+//! A matmul, whose activations are the rows of `x`.
+
+use nibblesmith_dsl::gpu::Body;
+
+use super::product::{Addressing, Parameters};
+use crate::gpu::call::Call;
+use crate::values::rows::Geometry;
+
+/// More rows than fit this much scratch are multiplied in batches.
+const SCRATCH_BYTES: u64 = 64 << 20;
+
+pub(super) fn addressing<'a>(call: &'a Call, geometry: &Geometry) -> Addressing<'a> {
+    let [x_stride, y_stride] = [geometry.x_stride, geometry.y_stride].map(|stride| stride as u32);
+    Addressing {
+        bodies: &[Body::Rows],
+        scratch_bytes: SCRATCH_BYTES,
+        parameters: Parameters { x_stride, y_stride, scalars: &call.scalars, ..Default::default() },
+    }
+}

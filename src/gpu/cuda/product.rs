@@ -1,0 +1,175 @@
+//! A product as two launches for each batch of rows: `prepare`, and a family's `multiply`.
+
+use std::sync::Arc;
+
+use nibblesmith_dsl::gpu::cuda::Config;
+use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
+use nibblesmith_dsl::gpu::{self, Body};
+
+use super::source::Macros;
+use super::{THREADS, outputs, panels, word, x};
+use crate::Result;
+use crate::gpu::call::Call;
+use crate::gpu::kernel::ProgramKey;
+use crate::gpu::parameters::{Named, Table, parameters};
+use crate::gpu::plan::Program;
+use crate::gpu::window::Window;
+use crate::gpu::{Backend, Binding, Dispatch, Plan, Resource};
+
+/// CUDA's limit on a grid's z, which counts groups.
+const MAX_GROUPS: u64 = 65535;
+
+parameters! {
+    struct Parameters<'a> {
+        /// The rows of this batch.
+        m: u32,
+        n: u32,
+        k: u32,
+        /// Where the batch starts among all rows.
+        first_row: u32,
+        x_stride: u32,
+        y_stride: u32,
+        /// The chunks of a row, and those that one block takes.
+        chunks: u32,
+        slice_chunks: u32,
+        /// The size of a panel. A vector is 16 bytes.
+        panel_vectors: u32,
+        /// Split-K keeps the slices' sums, and `counts` counts of finished slices, at these vectors of scratch.
+        sums_at: u32,
+        counts_at: u32,
+        counts: u32,
+        groups: Option<Groups>,
+        window: Option<Window>,
+        scalars: &'a [Named<f32>],
+    }
+
+    /// The groups of one launch, whose grid has one for each z.
+    struct Groups {
+        first: u32,
+        /// The sizes of each group's weights and scratch.
+        weight_vectors: u32,
+        scratch_vectors: u32,
+    }
+}
+
+/// What an operation tells the kernel families.
+pub(super) struct Addressing<'a> {
+    /// The bodies that find its activations and its outputs.
+    pub bodies: &'static [Body],
+    /// The scratch that one batch may take, unless a single tile needs more.
+    pub scratch_bytes: u64,
+    /// The operation's own parameters. The others are zero.
+    pub parameters: Parameters<'a>,
+}
+
+/// What a family tells of its kernel `multiply`.
+pub(super) struct Multiply<'a> {
+    pub config: Config,
+    /// The size of one row's prepared activations for a chunk.
+    pub prepared_row_bytes: usize,
+    /// The dynamic shared memory of a block.
+    pub shared_bytes: usize,
+    /// Gives the constants that only this family's body reads.
+    pub macros: &'a dyn Fn() -> Macros,
+}
+
+pub(super) fn prepare_and_multiply(
+    call: &Call,
+    addressing: &Addressing,
+    multiply: &Multiply,
+) -> Result<Plan> {
+    let (matrix, m, config) = (call.matrix, call.m, multiply.config);
+    let (layout, tile, n) = (&matrix.kernel.layout, config.tile.family(), matrix.n);
+    let program = program(call, addressing, multiply)?;
+    let mut plan = Plan { program, dispatches: Vec::new(), scratch_bytes: 0 };
+    if n == 0 {
+        return Ok(plan);
+    }
+    let ([tile_rows, tile_columns], chunks) = (tile.shape(), matrix.places.div_ceil(layout.chunk));
+    let (slice_chunks, slices) = config.slices(chunks);
+    let row_bytes = chunks as u64 * multiply.prepared_row_bytes as u64;
+    let tile_bytes = (tile_rows * tile_columns * size_of::<f32>()) as u64;
+    let sums_bytes =
+        if slices > 1 { tile.count(1, n) as u64 * slices as u64 * tile_bytes } else { 0 };
+    let batch_tiles = (addressing.scratch_bytes
+        / (row_bytes * tile_rows as u64 + sums_bytes).max(1 << 10))
+    .max(1);
+    let batch_groups = batch_tiles.min(MAX_GROUPS).min(matrix.groups as u64) as usize;
+    let batch = batch_tiles as usize / batch_groups * tile_rows;
+    let vectors = |bytes| word(bytes / VECTOR_BYTES as u64);
+
+    let starts = (0..m).step_by(batch).flat_map(|first_row| {
+        (0..matrix.groups).step_by(batch_groups).map(move |first_group| (first_row, first_group))
+    });
+    for (first_row, first_group) in starts {
+        let (rows, groups) =
+            (batch.min(m - first_row), batch_groups.min(matrix.groups - first_group));
+        let (padded_rows, tiles) =
+            (rows.next_multiple_of(tile_rows) as u64, tile.count(rows, n) as u64);
+        // A group's scratch: prepared activations, each slice's sums, and for each tile a
+        // count of finished slices.
+        let sums_at = (padded_rows * row_bytes).next_multiple_of(256);
+        let counts_at = sums_at + padded_rows / tile_rows as u64 * sums_bytes;
+        let counts = if slices > 1 { tiles } else { 0 };
+        let group_bytes = (counts_at + 4 * counts).max(1).next_multiple_of(VECTOR_BYTES as u64);
+        let scratch = Binding::write(Resource::Scratch, groups as u64 * group_bytes);
+        plan.scratch_bytes = plan.scratch_bytes.max(scratch.bytes);
+
+        let mut parameters = Parameters {
+            m: rows as u32,
+            n: n as u32,
+            k: matrix.places as u32,
+            first_row: first_row as u32,
+            chunks: chunks as u32,
+            slice_chunks: slice_chunks as u32,
+            panel_vectors: vectors(matrix.panel_bytes as u64)?,
+            sums_at: vectors(sums_at)?,
+            counts_at: vectors(counts_at)?,
+            counts: word(counts)?,
+            ..addressing.parameters.clone()
+        };
+        if let Some(groups) = &mut parameters.groups {
+            *groups = Groups {
+                first: first_group as u32,
+                weight_vectors: vectors((matrix.bytes_of(n) / matrix.groups) as u64)?,
+                scratch_vectors: vectors(group_bytes)?,
+            };
+        }
+        let parameters = parameters.words(Backend::Cuda);
+
+        let quads = padded_rows * (chunks * layout.chunk / 4) as u64;
+        plan.dispatches.push(Dispatch {
+            entry: "prepare",
+            grid: [word(quads.div_ceil(THREADS).max(1))?, 1, groups as u32],
+            threads: THREADS as u32,
+            shared_bytes: 0,
+            bindings: [x(call), scratch].into_iter().chain(matrix.table()).collect(),
+            parameters: parameters.clone(),
+        });
+        plan.dispatches.push(Dispatch {
+            entry: "multiply",
+            grid: [word(tiles)?, slices as u32, groups as u32],
+            threads: tile.threads() as u32,
+            shared_bytes: multiply.shared_bytes as u32,
+            bindings: [panels(matrix), scratch].into_iter().chain(outputs(call)).collect(),
+            parameters,
+        });
+    }
+    Ok(plan)
+}
+
+fn program(call: &Call, addressing: &Addressing, multiply: &Multiply) -> Result<Arc<Program>> {
+    let (matrix, tile) = (call.matrix, multiply.config.tile);
+    let config = gpu::Config::Cuda(Config { tile, split: 1 });
+    matrix.kernel.program(&ProgramKey::Product(config, call.key(matrix.target.features)), || {
+        let macros = (multiply.macros)()
+            .define("ROWS", tile.family().shape()[0])
+            .define("PREPARED_ROW_BYTES", multiply.prepared_row_bytes)
+            .matrix(matrix)
+            .call(call);
+        let shared = [Body::Weights, Body::Epilogue].iter().chain(addressing.bodies);
+        let own = [config.body(), Body::Product.name(Backend::Cuda)];
+        let bodies = shared.map(|body| body.name(Backend::Cuda)).chain(own);
+        macros.program(matrix, &call.label(tile), &addressing.parameters, bodies)
+    })
+}

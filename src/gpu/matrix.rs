@@ -1,0 +1,169 @@
+//! A packed matrix on a device. It says where the weights lie, and knows no operation on them.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use nibblesmith_dsl::gpu::{self, Problem};
+use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::ir::numerics::Gain;
+use nibblesmith_dsl::ir::record::PANEL;
+
+use super::packer::{self, Read};
+use super::{Backend, Binding, Element, GpuKernel, Resource, Target};
+use crate::sys::error::ensure;
+use crate::{Error, Result};
+
+/// Kernels count rows, columns and strides in 32 bits, and round them up to tiles.
+const MAX_SIZE: usize = 1 << 30;
+
+/// The shards of one matrix of one kernel, without their bytes.
+#[derive(Clone)]
+pub(super) struct DeviceMatrix {
+    pub kernel: Arc<GpuKernel>,
+    pub target: gpu::Target,
+    pub n: usize,
+    pub k: usize,
+    /// What kernels count in place of `k`: whole blocks, padding included.
+    pub places: usize,
+    /// The column in each place, unless that is the place itself. It is the last shard.
+    pub columns: Option<Arc<[u32]>>,
+    /// The factor of every scale, if the matrix gives it. It is the last parameter of a launch.
+    pub gain: Option<f32>,
+    /// The number of matrices of `n` by `k`. If there are several, one shard has them all, one
+    /// after another.
+    pub groups: usize,
+    /// What each shard of panels starts with.
+    pub header: Arc<[u8]>,
+    pub panel_bytes: usize,
+    /// Rows in every shard but the last: whole panels.
+    shard_rows: usize,
+}
+
+impl DeviceMatrix {
+    pub fn new(kernel: Arc<GpuKernel>, target: &Target, matrix: &Matrix) -> Result<Self> {
+        let (target, &Matrix { n, k, .. }) = (target.checked()?.clone(), matrix);
+        check_sizes([("n", n), ("k", k)])?;
+        matrix.validate(kernel.layout.numerics()).map_err(Error::new)?;
+        let places = if k == 0 { 0 } else { matrix.places(kernel.layout.numerics()) };
+        check_sizes([("k with its padding", places)])?;
+        let kernel = kernel.for_matrix(matrix);
+        let gathers =
+            places != k || matrix.columns.iter().flatten().zip(0..).any(|(&at, to)| at != to);
+        let column = |place| matrix.column(place).map_or(PADDING, |column| column as u32);
+        let columns = gathers.then(|| (0..places).map(column).collect());
+        let gain = (kernel.layout.numerics().gain == Gain::Given).then_some(matrix.gain);
+        let header =
+            if target.backend == Backend::Wgsl { kernel.layout.shard_header() } else { vec![] };
+
+        let panel_bytes = kernel.layout.panel_bytes(places);
+        let least =
+            (header.len() as u64 + panel_bytes).max(if gathers { 4 * places as u64 } else { 0 });
+        ensure!(
+            least <= target.binding_bytes as u64,
+            TooLarge,
+            "{PANEL} rows of k = {k} take {least} bytes, but the device binds at most {}",
+            target.binding_bytes
+        );
+        let panel_bytes = panel_bytes as usize;
+        ensure!(
+            n.div_ceil(PANEL).checked_mul(panel_bytes).is_some(),
+            TooLarge,
+            "{n} x {k} weights are too many to address"
+        );
+        let shard_panels = (target.binding_bytes - header.len()) / panel_bytes.max(1);
+        let shard_rows = shard_panels.clamp(1, MAX_SIZE / PANEL) * PANEL;
+        let header = header.into();
+        Ok(Self {
+            kernel,
+            target,
+            n,
+            k,
+            places,
+            columns,
+            gain,
+            groups: 1,
+            header,
+            panel_bytes,
+            shard_rows,
+        })
+    }
+
+    /// Stacks `groups` matrices of this shape in one shard, with `columns` as their table.
+    pub fn stacked(self, groups: usize, columns: Arc<[u32]>) -> Self {
+        Self { groups, columns: Some(columns), shard_rows: MAX_SIZE, ..self }
+    }
+
+    /// The shards. `read(first_row, rows, block, words)` fills the first lanes of a record, and
+    /// counts the rows of all groups.
+    pub fn pack(&self, read: Read) -> Result<Vec<Vec<u8>>> {
+        // Each group starts a panel.
+        let padded = self.n.next_multiple_of(PANEL);
+        let read_panel = |first: usize, _, block, words: &mut [_]| {
+            let (group, row) = (first / padded, first % padded);
+            read(group * self.n + row, PANEL.min(self.n - row), block, words);
+        };
+        let pack = |rows: Range<usize>| {
+            let rows = rows.start..(self.groups - 1) * padded + rows.end;
+            packer::pack(
+                &self.kernel.layout,
+                &self.header,
+                rows,
+                self.places,
+                self.panel_bytes,
+                &read_panel,
+            )
+        };
+        let table = self.columns.iter().map(|columns| Ok(packer::table(columns)));
+        self.shards().map(pack).chain(table).collect()
+    }
+
+    /// The size of all shards.
+    pub fn size_in_bytes(&self) -> usize {
+        let table = self.columns.as_ref().map_or(0, |columns| 4 * columns.len());
+        self.bytes_of(self.n) + self.shards().count() * self.header.len() + table
+    }
+
+    /// What a variant for `m` rows of `input` is chosen for.
+    pub fn problem(&self, m: usize, input: Element) -> Problem<'_> {
+        let shape = [m.min(MAX_SIZE), self.n, self.places];
+        let input = if matches!(input, Element::U8 | Element::I8) { Element::F16 } else { input };
+        Problem { layout: &self.kernel.layout, target: &self.target, input, shape }
+    }
+
+    /// The size of the panels of that many rows, of each group.
+    pub fn bytes_of(&self, rows: usize) -> usize {
+        self.groups * rows.div_ceil(PANEL) * self.panel_bytes
+    }
+
+    /// The table of columns, if there is one.
+    pub fn table(&self) -> Option<Binding> {
+        let shard = Resource::Weights(self.n.div_ceil(self.shard_rows));
+        self.columns.as_ref().map(|columns| Binding::read(shard, 4 * columns.len() as u64))
+    }
+
+    /// The rows of each shard of panels.
+    pub fn shards(&self) -> impl Iterator<Item = Range<usize>> {
+        let starts = (0..self.n).step_by(self.shard_rows);
+        starts.map(|first| first..self.n.min(first + self.shard_rows))
+    }
+}
+
+impl fmt::Debug for DeviceMatrix {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = f.debug_struct("Matrix");
+        fields.field("kernel", &self.kernel.fingerprint).field("backend", &self.target.backend);
+        fields.field("shape", &[self.n, self.k]).finish()
+    }
+}
+
+pub(super) fn check_sizes<const N: usize>(sizes: [(&str, usize); N]) -> Result<()> {
+    for (name, size) in sizes {
+        ensure!(
+            size <= MAX_SIZE,
+            TooLarge,
+            "{name} is {size}, but GPU kernels take at most {MAX_SIZE}"
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,281 @@
+//! The dispatches that take some rows through a product: `prepare`, a family's `multiply`, and
+//! after a split-K `finish`.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
+use nibblesmith_dsl::gpu::wgsl::{
+    Config, Features, K_MULTIPLE, Tile, fragment_bytes, fragment_length,
+};
+use nibblesmith_dsl::gpu::{self, Body};
+
+use super::view::ALIGNMENT;
+use super::{check_bindings, dispatch, gemv, grid, source, weights};
+use crate::Result;
+use crate::gpu::call::Call;
+use crate::gpu::kernel::ProgramKey;
+use crate::gpu::parameters::{Named, definitions, parameters};
+use crate::gpu::plan::Program;
+use crate::gpu::window::Window;
+use crate::gpu::{Backend, Binding, Dispatch, Plan, Resource};
+use crate::sys::error::ensure;
+
+/// The buffers of `multiply`, besides the epilogue's: the weights, two parts of scratch, and `y`.
+const BINDINGS: usize = 4;
+
+/// No binding is empty. This holds a fragment of any kind.
+const LEAST_SCRATCH: u64 = 128;
+
+parameters! {
+    /// The parameters of `prepare`.
+    struct Batch {
+        window: Option<Window>,
+        range: Option<ConvRange>,
+        m: u32,
+        k: u32,
+        /// Where the first value of x lies in its binding.
+        x_at: Option<u32>,
+        x_stride: Option<u32>,
+        /// The length of a prepared row.
+        row_fragments: u32,
+        x_zero: f32,
+    }
+
+    struct Parameters<'a> {
+        window: Option<Window>,
+        range: Option<ConvRange>,
+        /// The sizes of this batch and shard.
+        m: u32,
+        n: u32,
+        k: u32,
+        /// The rows of all shards.
+        whole_n: u32,
+        y_stride: u32,
+        /// The length of a prepared row.
+        row_fragments: u32,
+        /// The size of a panel. A vector is 16 bytes.
+        panel_vectors: u32,
+        /// Split-K: the weights of a row in each slice, and the number of slices.
+        slice_k: u32,
+        slices: u32,
+        /// Where the first value of y, and of each of the epilogue's tensors, lies in its binding.
+        y_at: u32,
+        tensors_at: &'a [Named<u32>],
+        scalars: &'a [Named<f32>],
+    }
+
+    /// What one dispatch takes of a convolution. Rows count the output pixels of the bound images.
+    struct ConvRange {
+        first_row: u32,
+        rows: u32,
+        first_group: u32,
+        /// Where the first value of x lies in its binding.
+        x_at: u32,
+    }
+}
+
+/// The bindings of `y` and of the epilogue's tensors, and where their first values lie in them.
+pub(super) struct Outputs {
+    pub bindings: Vec<Binding>,
+    y_at: u32,
+    tensors_at: Vec<Named<u32>>,
+}
+
+impl Outputs {
+    /// From each binding with the place of its first value, `y` first.
+    pub fn new(call: &Call, bound: impl Iterator<Item = (Binding, usize)>) -> Self {
+        let (bindings, places): (_, Vec<_>) = bound.unzip();
+        let named = |((index, ..), &at): ((usize, _, _, _), &usize)| Named {
+            name: "tensor_at",
+            operand: Some(index),
+            value: at as u32,
+        };
+        let tensors_at = call.splice.tensors().zip(&places[1..]).map(named).collect();
+        Self { bindings, y_at: places[0] as u32, tensors_at }
+    }
+
+    /// For a source, which needs only their names.
+    pub fn unbound(call: &Call) -> Self {
+        let nowhere = (Binding::read(Resource::Scratch, 0), 0);
+        Self::new(call, std::iter::repeat_n(nowhere, 1 + call.tensors.len()))
+    }
+
+    /// `parameters`, with all that the epilogue reads.
+    pub fn complete<'a>(&'a self, call: &'a Call, parameters: Parameters<'a>) -> Parameters<'a> {
+        Parameters {
+            y_at: self.y_at,
+            tensors_at: &self.tensors_at,
+            scalars: &call.scalars,
+            ..parameters
+        }
+    }
+}
+
+/// What an operation adds to the source of a product.
+pub(super) struct Addressing<'a> {
+    /// The bodies that find its activations and its outputs.
+    pub bodies: &'static [Body],
+    /// These two have the optional members that all its dispatches have.
+    pub batch: &'a Batch,
+    pub parameters: &'a Parameters<'a>,
+}
+
+/// A plan whose dispatches `launch` adds, unless the output is empty.
+pub(super) fn plan(
+    call: &Call,
+    config: Config,
+    addressing: &Addressing,
+    launch: impl FnOnce(&mut Launches) -> Result<()>,
+) -> Result<Plan> {
+    check_bindings(call, BINDINGS)?;
+    let program = program(call, config.tile, addressing)?;
+    let plan = Plan { program, dispatches: Vec::new(), scratch_bytes: 0 };
+    if call.matrix.n == 0 || call.m == 0 {
+        return Ok(plan);
+    }
+    let mut launches = Launches::new(call, config, plan)?;
+    launch(&mut launches)?;
+    Ok(launches.plan)
+}
+
+fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Program>> {
+    let (matrix, offered) = (call.matrix, call.matrix.target.features);
+    let (subgroups, prelude) = match tile {
+        Tile::Gemv(_) => gemv::prelude(offered),
+        Tile::Tiled(_) => (None, ""),
+    };
+    let packed_dot = offered.packed_dot && matrix.kernel.layout.is_integer();
+    let features = Features { subgroups, packed_dot, ..source::storage_features(call) };
+    let config = gpu::Config::Wgsl(Config { tile, split: 1 });
+    matrix.kernel.program(&ProgramKey::Product(config, call.key(features)), || {
+        let outputs = Outputs::unbound(call);
+        let parameters = outputs.complete(call, addressing.parameters.clone());
+        let head = [
+            source::directives(features),
+            [source::dot_bytes(matrix, features), prelude].concat(),
+            source::activations(call, 0, "batch", features),
+            source::matrix_constants(matrix),
+            definitions(Backend::Wgsl, &[addressing.batch, &parameters]),
+            source::outputs(call, BINDINGS, features),
+        ];
+        let bodies =
+            [&[Body::Weights], addressing.bodies, &[Body::Epilogue, Body::Product]].concat();
+        source::program(matrix, &call.label(tile), &head, &bodies, Some(tile))
+    })
+}
+
+/// A plan in the making.
+pub(super) struct Launches<'a> {
+    call: &'a Call<'a>,
+    plan: Plan,
+    /// The rows of the largest shard.
+    pub widest: usize,
+    row_fragments: usize,
+    config: Config,
+    /// The scratch of one row: its prepared activations, and the sums of its slices.
+    row_bytes: [u64; 2],
+}
+
+impl<'a> Launches<'a> {
+    fn new(call: &'a Call, config: Config, plan: Plan) -> Result<Self> {
+        let matrix = call.matrix;
+        let (layout, k, limit) = (&matrix.kernel.layout, matrix.k, matrix.target.binding_bytes);
+        let widest = matrix.shards().next().map_or(0, |shard| shard.len());
+        let (row_fragments, slices) = (
+            matrix.places.next_multiple_of(K_MULTIPLE) / fragment_length(layout),
+            config.slices(matrix.places).1,
+        );
+        let sums_bytes = if slices > 1 { 4 * slices as u64 * widest as u64 } else { 0 };
+        let row_bytes = [row_fragments as u64 * fragment_bytes(layout) as u64, sums_bytes];
+        let most = row_bytes[0].max(sums_bytes);
+        ensure!(
+            most <= limit as u64,
+            TooLarge,
+            "a row of k = {k} needs {most} bytes of scratch, but the device binds at most {limit}"
+        );
+        Ok(Self { call, plan, widest, row_fragments, config, row_bytes })
+    }
+
+    /// The rows, at least one, for which each part of scratch has at most `bytes` and can be bound.
+    pub fn rows_within(&self, bytes: u64) -> usize {
+        let [prepared, sums] = self.row_bytes;
+        (bytes.min(self.call.matrix.target.binding_bytes as u64) / prepared.max(sums).max(1)).max(1)
+            as usize
+    }
+
+    /// `batch`, cut to whole tiles if it has any and is not all `m` rows.
+    pub fn whole_tiles(&self, batch: usize, m: usize) -> usize {
+        let [tile_rows, _] = self.config.tile.family().shape();
+        if tile_rows < batch && batch < m { batch - batch % tile_rows } else { batch }
+    }
+
+    fn scratch(&mut self, rows: usize) -> [Binding; 2] {
+        let part = |bytes: u64| {
+            Binding::write(Resource::Scratch, (rows as u64 * bytes).max(LEAST_SCRATCH))
+        };
+        let [prepared, sums] = self.row_bytes.map(part);
+        let offset = prepared.bytes.next_multiple_of(ALIGNMENT);
+        self.plan.scratch_bytes = self.plan.scratch_bytes.max(offset + sums.bytes);
+        [prepared, Binding { offset, ..sums }]
+    }
+
+    /// Prepares `rows` rows of `x`. `batch` has the operation's own parameters.
+    pub fn prepare(&mut self, rows: usize, x: Binding, batch: Batch) {
+        let parameters = &Batch {
+            m: rows as u32,
+            k: self.call.matrix.places as u32,
+            row_fragments: self.row_fragments as u32,
+            x_zero: self.call.x.coding.map_or(0, |coding| coding.codec.zero_point) as f32,
+            ..batch
+        };
+        let bindings =
+            [x, self.scratch(rows)[0]].into_iter().chain(self.call.matrix.table()).collect();
+        let parts = rows as u64 * self.call.matrix.places.div_ceil(256) as u64;
+        self.plan.dispatches.push(dispatch("prepare", parts, 64, bindings, parameters));
+    }
+
+    /// Takes `m` prepared rows of each of `groups` through a shard. `outputs` are the bindings of
+    /// `y` and the epilogue's tensors, with their first values. `own` has the operation's parameters.
+    pub fn multiply(
+        &mut self,
+        [m, groups]: [usize; 2],
+        (index, shard): (usize, &Range<usize>),
+        outputs: impl Iterator<Item = (Binding, usize)>,
+        own: &Parameters,
+    ) {
+        let (call, config, n) = (self.call, self.config, shard.len());
+        let (matrix, tile, outputs) =
+            (call.matrix, config.tile.family(), Outputs::new(call, outputs));
+        let (slice_k, slices) = config.slices(matrix.places);
+        // Sizes are at most 2^30, and a panel lies within a binding.
+        let sizes = Parameters {
+            m: m as u32,
+            n: n as u32,
+            k: matrix.places as u32,
+            whole_n: matrix.n as u32,
+            row_fragments: self.row_fragments as u32,
+            panel_vectors: (matrix.panel_bytes / VECTOR_BYTES) as u32,
+            slice_k: slice_k as u32,
+            slices: slices as u32,
+            ..own.clone()
+        };
+        let parameters = &outputs.complete(call, sizes);
+        let bindings =
+            [&[weights(matrix, index, shard)][..], &self.scratch(groups * m), &outputs.bindings]
+                .concat();
+        let tiles = tile.count(m, n) as u64;
+        let mut multiply = dispatch("multiply", tiles, tile.threads(), bindings, parameters);
+        multiply.grid[2] = (groups * slices) as u32;
+        let finish = (slices != 1).then(|| {
+            let [x, y, _] = grid((m as u64 * n as u64).div_ceil(128));
+            Dispatch {
+                entry: "finish",
+                grid: [x, y, groups as u32],
+                threads: 128,
+                ..multiply.clone()
+            }
+        });
+        self.plan.dispatches.extend((slices > 0).then_some(multiply).into_iter().chain(finish));
+    }
+}
