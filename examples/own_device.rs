@@ -25,7 +25,7 @@ pub(crate) fn main() -> Result<()> {
     let y = buffer(&vec![0.0; m * n], Usage::STORAGE | Usage::COPY_SRC);
     let readable = buffer(&vec![0.0; m * n], Usage::MAP_READ | Usage::COPY_DST);
 
-    // Once.
+    // Once, when the model is loaded.
     let mut gpu = nibblesmith::wgpu::Context::new(&device, &queue)?;
     let w = gpu.pack::<Linear>(&Q4_0::quantize(&vec![0.5; n * k], [n, k])?, [n, k])?;
 

@@ -25,7 +25,7 @@ struct FloatConv;
 #[kernel(op = conv, weights = Int8, activations = quantized)]
 struct Int8Conv;
 
-/// With a floor of 0 it ends in ReLU.
+/// With a floor of 0, this epilogue ends in ReLU.
 #[derive(Epilogue)]
 #[epilogue(max(acc + bias[n] + skip[m][n], floor))]
 struct Residual<'a> {
@@ -172,7 +172,7 @@ fn tensor(model: &SafeTensors, name: &str) -> Result<(Vec<f32>, Vec<usize>)> {
     Ok((values.collect(), view.shape().into()))
 }
 
-/// The middle square of each, normalized as in training.
+/// The middle square of each photograph, normalized as in training.
 fn read_photographs(paths: &[String]) -> Result<Tensor<f32>> {
     const MEAN: [f32; 3] = [0.485, 0.456, 0.406];
     const DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
@@ -202,7 +202,7 @@ impl<T: Copy + Default + PartialOrd> Tensor<T> {
         Self { shape, values: vec![T::default(); shape.elements()] }
     }
 
-    /// Over 3 x 3 pixels with stride 2, of square images that a ReLU has left at zero or above.
+    /// Pools 3 x 3 pixels with stride 2, of square images that a ReLU has left at zero or above.
     fn max_pool(&self) -> Self {
         let [batch, size, channels] = [0, 1, 3].map(|axis| self.shape.sizes()[axis]);
         let half = size / 2;

@@ -37,7 +37,7 @@ fn allocations(call: impl FnOnce()) -> usize {
     ALLOCATIONS.with(|count| count.load(Relaxed)) - before
 }
 
-/// Bands, slabs and passes are cut evenly, so each is longest just before one more is needed.
+/// M blocks, K blocks and passes are cut evenly, so each is longest just before one more is needed.
 #[test]
 fn a_smaller_shape_with_longer_parts_allocates_nothing() {
     for (larger, smaller) in [([260, 16, 32], [250, 16, 32]), ([30, 16, 544], [30, 16, 512])] {

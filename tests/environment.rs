@@ -47,7 +47,7 @@ fn a_bad_value_makes_packing_fail_and_is_named() {
     check(&[("NIBBLESMITH_LOCK", "absent.lock")], "refused: NIBBLESMITH_LOCK: absent.lock");
 }
 
-/// Running it would be undefined behaviour.
+/// Running such an instruction set would be undefined behaviour.
 #[test]
 fn an_instruction_set_that_the_processor_lacks_is_refused() {
     for isa in nibblesmith_dsl::cpu::variant::Isa::ALL {

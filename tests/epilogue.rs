@@ -238,7 +238,7 @@ fn exact_gelu_tanh(x: f64) -> f64 {
     x * exact_sigmoid(2.0 * std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)))
 }
 
-/// Every binade, and densely where the functions bend.
+/// Arguments in every binade, and dense ones where the functions bend.
 fn sample() -> impl Iterator<Item = f32> {
     let everywhere = (0..u32::MAX).step_by(100_003).map(f32::from_bits);
     let dense = (-50_000..50_000).flat_map(|i| [i as f32 / 7919.0, i as f32 / 467.0]);

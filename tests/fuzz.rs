@@ -122,7 +122,7 @@ fn check_numerics(numerics: &Numerics) {
     }
 }
 
-/// Its formulas are interpreted at run time, so they must be run too.
+/// A tensor scheme's formulas are interpreted at run time, so they must be run too.
 fn run_tensor_scheme(declaration: &Declaration) {
     let setting = |member: &Member| match member.ty.unwrap_or(Type::Float(FloatFormat::F16)) {
         _ if member.is_optional => Value::Absent,

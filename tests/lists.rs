@@ -25,7 +25,7 @@ struct FloatLevels {
     qs: [u8; 4],
 }
 
-/// The numerics of ggml's, in another layout.
+/// A scheme with the numerics of one of ggml's formats, in another layout.
 #[derive(Scheme, Clone, Copy)]
 #[scheme(block = 32, value = d * qs[i])]
 #[repr(C)]
@@ -88,7 +88,7 @@ fn ggml_lists_every_built_in_format() {
 #[test]
 fn a_name_or_a_type_id_picks_the_scheme_that_reads_the_bytes() {
     let (mut rng, [n, k]) = (Rng::with_seed(1), [17, 512]);
-    // `i8` loses nothing of these.
+    // `i8` mode loses nothing of these activations.
     let x: Vec<f32> =
         (0..k).map(|i| if i % 4 == 0 { 127.0 } else { rng.i8(-127..).into() }).collect();
     for format in every_format() {
@@ -211,7 +211,7 @@ fn a_tensor_picks_by_its_type_and_is_named_in_errors() {
     assert_says(Few::pack_as(tensor, &bytes, [2, 32]).unwrap_err(), &["\"head\"", "36", "18"]);
 }
 
-/// Random bytes, so with every kind of float for a scale.
+/// Blocks of random bytes, whose scales are therefore every kind of float.
 #[test]
 fn rows_read_back_as_dequantize_gives_them() {
     let (mut rng, [n, k]) = (Rng::with_seed(2), [35, 512]);

@@ -46,7 +46,7 @@ macro_rules! kernels {
     ($($name:ident($($keys:tt)*);)*) => {$(
         #[derive(Kernel)]
         #[kernel($($keys)*)]
-        /// Public, though some of the schemes are not.
+        /// The kernel is public, though some of the schemes are not.
         pub struct $name;
     )*};
 }
@@ -194,7 +194,7 @@ fn check_types<X: Float + Into<f32>, Y: Float + Into<f32>>(to_x: fn(f32) -> X, t
     }
 
     let mut rng = Rng::with_seed(8);
-    // The last has so many activations that runs of the output are longer than a tile.
+    // The last case has so many activations that runs of the output are longer than a tile.
     for ([m, n, k], threads) in [([1, 5, 32], 2), ([7, 70, 96], 3), ([60, 130, 4096], 1)] {
         let mut context = Context::with_threads(threads).unwrap();
         let w = Q4_0I8::pack(&random_blocks::<Q4_0>([n, k], &mut rng), [n, k]).unwrap();

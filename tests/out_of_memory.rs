@@ -12,13 +12,13 @@ use nibblesmith::formats::{F32, Grouped, Int8, Q4_0};
 use nibblesmith::gguf::Gguf;
 use nibblesmith::{Context, Kernel, Result, Scheme, TensorScheme};
 
-/// Less than this is bookkeeping, and is neither counted nor refused.
+/// A smaller allocation is bookkeeping, and is neither counted nor refused.
 const LARGE: usize = 16 << 10;
 
 thread_local! {
     /// The bytes that this thread may still take, if it has a limit.
     static LEFT: Cell<Option<usize>> = const { Cell::new(None) };
-    /// How many more the first request that was refused would have needed.
+    /// How many more bytes the first request that was refused would have needed.
     static LACKING: Cell<Option<usize>> = const { Cell::new(None) };
 }
 

@@ -22,7 +22,7 @@ struct NBitsLinear;
 #[kernel(weights = Bnb4)]
 struct BnbLinear;
 
-/// One either side of a panel, a block and a word.
+/// Sizes that are one off, either way, from a panel, a block and a word.
 const SHAPES: [[usize; 2]; 7] =
     [[1, 1], [2, 33], [15, 31], [16, 64], [17, 96], [33, 75], [40, 200]];
 

@@ -2,14 +2,14 @@
 
 use nibblesmith::Context;
 
-/// A head is a whole number of these.
+/// The floats in a vector. A head's channels fill whole vectors.
 pub const LANES: usize = 16;
 type Lanes = [f32; LANES];
 
 #[derive(Clone, Copy)]
 pub struct Heads {
     pub queries: usize,
-    /// Each is shared by several queries.
+    /// Each head of keys and values is shared by several heads of queries.
     pub keys: usize,
     pub width: usize,
 }

@@ -56,7 +56,7 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// It may be only part of a character.
+    /// A token's bytes may be only part of a character.
     pub fn decode(&self, token: usize) -> &[u8] {
         &self.pieces[token]
     }

@@ -160,7 +160,7 @@ struct Case<'a> {
     zeros: Vec<i64>,
     /// Whether all values are ordinary, for which kernels have shortcuts.
     tame: bool,
-    /// Of each element.
+    /// The index of each element's scale and zero point.
     parameters: Vec<usize>,
 }
 

@@ -6,10 +6,10 @@ use nibblesmith::{bf16, f16};
 /// What the tests know of a storage.
 #[derive(Clone, Copy)]
 pub struct Kind {
-    /// In memory.
+    /// The bits that a code takes in memory.
     pub bits: usize,
     pub limits: [i64; 2],
-    /// Of an FP8.
+    /// `None` unless the codes are FP8.
     pub mantissa_bits: Option<i32>,
 }
 

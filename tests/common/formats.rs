@@ -7,7 +7,7 @@ use nibblesmith::{Result, Scheme, formats};
 type Weighted = fn(&[f32], [usize; 2], &[f32]) -> Result<Vec<u8>>;
 
 pub struct Format {
-    /// As ggml spells it.
+    /// The format's name, as ggml spells it.
     pub name: &'static str,
     pub block: usize,
     pub block_bytes: usize,

@@ -31,7 +31,7 @@ mod linux {
 
     use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE};
 
-    /// Addresses only, of which none is used twice.
+    /// The arena reserves only addresses, and uses none of them twice.
     const ARENA_BYTES: usize = 1 << 38;
 
     thread_local!(pub static IS_AT_END: Cell<Option<bool>> = const { Cell::new(None) });
@@ -77,14 +77,14 @@ mod linux {
     }
 
     fn page() -> usize {
-        // SAFETY: it has no conditions.
+        // SAFETY: `sysconf` has no conditions.
         unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
     }
 
     /// Maps pages that cannot be touched.
     ///
     /// # Safety
-    /// Nothing that they replace is in use.
+    /// No memory that these pages replace is in use.
     unsafe fn forbid(at: usize, len: usize, flags: libc::c_int) -> usize {
         let flags = flags | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
         // SAFETY: the caller's promise.

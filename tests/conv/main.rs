@@ -85,7 +85,7 @@ fn quantized_activations_give_the_reference_from_any_scratch() {
         assert_same(&y, &expected, &drawn);
     });
     assert!(methods.is_superset(&[Some("direct"), Some("depthwise")].into()), "{methods:?}");
-    // Sets with products of bytes never take a matmul's tiles.
+    // Instruction sets with products of bytes never take a matmul's tiles.
     assert!(
         methods.contains(&None) || internal::active_isa().unwrap().has_byte_dot(),
         "{methods:?}"
@@ -133,7 +133,7 @@ fn float_activations_of_each_type_give_the_reference() {
         let w = Int8Floats::pack(int8(&weights), drawn.conv.clone()).unwrap();
         let real = |(at, level): (usize, &i8)| weights.scales[at / k] * f32::from(*level);
         let decoded: Vec<f32> = weights.levels.iter().enumerate().map(real).collect();
-        // All three types hold these exactly.
+        // All three types of float hold these values exactly.
         let x = bytes(drawn.geometry.input_len(), rng);
         let x: Vec<f32> = x.iter().map(|byte| f32::from(*byte as i8) / 16.0).collect();
         let expected = reference::floats(&drawn.geometry, &x, &decoded);

@@ -51,7 +51,7 @@ impl Target {
                 fs::write(folder.join(file), text).unwrap();
             }
         }
-        // These versions are already downloaded.
+        // The versions in this lock file are already downloaded.
         fs::copy(root.join("Cargo.lock"), folder.join("Cargo.lock")).unwrap();
         let mut cargo = rust("cargo");
         cargo

@@ -85,7 +85,8 @@ fn check_default_tiles(spec: &KernelSpec, rng: &mut Rng) {
     let sets = Isa::native().filter(|isa| missing_features(*isa).is_empty());
     let tiles = sets.flat_map(|isa| spec.space(isa).menu());
     let tiles: Vec<_> = tiles.map(|tile| (tile, spec.routines(tile).unwrap())).collect();
-    // SAFETY: these are the kernel's own routines. Other sets' leave the caller's numbers alone.
+    // SAFETY: these are the kernel's own routines. The fork keeps the caller's random numbers
+    // the same however many instruction sets there are.
     unsafe { compare(&spec.signature().to_string(), &tiles, &mut rng.fork()) };
 }
 
@@ -106,7 +107,7 @@ fn product<S: Scheme, K: for<'a> Kernel<Weights<'a> = &'a [u8]>>(rng: &mut Rng) 
     [1, 2, 3, 27].map(multiply).concat()
 }
 
-/// One for each method: shallow, deep, Winograd's, depthwise.
+/// One convolution for each method: shallow, deep, Winograd's, depthwise.
 fn convolutions(rng: &mut Rng) -> Vec<f32> {
     let convolve = |(channels, side, groups): (usize, usize, usize)| {
         let filter = [32, channels / groups, side, side];

@@ -19,7 +19,7 @@ pub fn check(case: &Case) {
     case.expect("y", (format.dequantize)(&case.tensor("data").bytes, shape).unwrap());
 }
 
-/// Each table as the numerics of a format that uses it have it.
+/// Compares each of ggml's tables with its copy in the numerics of a format that uses it.
 fn check_tables(case: &Case) {
     let numerics = |text: &str| text.parse::<Numerics>().unwrap();
     let of = |name| numerics(FORMATS.iter().find(|format| format.name == name).unwrap().numerics);

@@ -9,7 +9,7 @@ use crate::case::Case;
 
 /// A kind of layer. Its output, and so the epilogue's `accum`, is laid out like the case's `out`.
 pub trait Layer {
-    /// `x` has the case's tensor of that name.
+    /// `x` holds the case's tensor `x`.
     fn run<X: Code, Y: Element>(
         &self,
         case: &Case,

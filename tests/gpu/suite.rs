@@ -266,7 +266,7 @@ struct Headed {
     qs: [u8; 4],
 }
 
-/// Through the public packer, against each scheme's own decoder.
+/// Dequantizes what the public packer packed, against each scheme's own decoder.
 pub fn tensor_schemes_row_headers_and_ragged_floats(device: &mut impl Device) {
     macro_rules! check {
         ($scheme:ident $(#[$only:meta])?, $weights:expr, $shape:expr, $expected:expr) => {{

@@ -88,7 +88,7 @@ fn modes_that_take_floats_keep_their_bounds() {
 #[test]
 fn quantized_activations_cost_three_roundings() {
     let (mut rng, k) = (Rng::with_seed(2), 4096);
-    // Of one sign, so that the sums do not fit an `f32`.
+    // The values have one sign, so that the sums do not fit an `f32`.
     let codes: Vec<i8> = (0..N * k).map(|_| rng.i8(0..)).collect();
     let (scales, x) = (uniform(N, &mut rng), Vec::from_iter((0..k).map(|_| rng.u8(..))));
     let w = quantized::Linear::pack(Int8 { codes: &codes, scales: &scales }, [N, k]).unwrap();

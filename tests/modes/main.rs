@@ -7,7 +7,7 @@ mod quantized;
 
 use fastrand::Rng;
 
-/// Evenly from -1 to 1.
+/// Values that are spread evenly from -1 to 1.
 fn uniform(len: usize, rng: &mut Rng) -> Vec<f32> {
     (0..len).map(|_| rng.f32() * 2.0 - 1.0).collect()
 }

@@ -15,7 +15,7 @@ mod user;
 use fastrand::Rng;
 use nibblesmith::Scheme;
 
-/// About normal, with a deviation of 1.
+/// Values that are about normally distributed, with a deviation of 1.
 fn bell(count: usize, seed: u64) -> Vec<f32> {
     let mut rng = Rng::with_seed(seed);
     (0..count).map(|_| (0..12).map(|_| rng.f32()).sum::<f32>() - 6.0).collect()

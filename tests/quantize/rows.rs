@@ -5,7 +5,7 @@ use nibblesmith::{Scheme, bf16, f16};
 
 use crate::{bell, error, hard_blocks, hard_importance, saturate};
 
-/// From ik_llama.cpp.
+/// A format of ik_llama.cpp's.
 #[derive(Scheme, Clone, Copy)]
 #[scheme(block = 256, value = d * (2 * sc[i / 32] - 127) * (NL[q[i]] + 4 * up[i / 32]))]
 #[row(d: f32)]

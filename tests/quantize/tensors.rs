@@ -54,7 +54,7 @@ struct Planes<'a> {
     minimum: Floats<'a>,
 }
 
-/// As PyTorch has it.
+/// A scheme as PyTorch stores it.
 #[derive(Scheme, Default)]
 #[scheme(value = (codes[n][k] - zero_points[n]) * scales[n])]
 struct WideZeros<'a> {
@@ -74,7 +74,7 @@ struct OneScale<'a> {
     codes: &'a [i8],
 }
 
-/// Each with the error that it may have on normal weights, over their deviation.
+/// Each scheme, with the error that it may have on normal weights, over their deviation.
 fn schemes() -> Vec<(&'static str, RoundTrip, f64)> {
     let (group, some, bf16, f32) = (32, Some(&[][..]), Floats::Bf16(&[]), Floats::F32(&[]));
     vec![
@@ -226,7 +226,7 @@ fn a_setting_that_loses_the_weights_is_an_error() {
         outcome(0.5, &[1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, -129.0, 1e9, 1.0], None).unwrap_err(),
         "OneScale: the weight in row 1, column 2 is -129.0; the scheme holds weights from -64.0 to 63.5"
     );
-    // The second is large enough to be fitted to a sample.
+    // The second tensor is large enough to be fitted to a sample.
     for count in [5, 35_000] {
         let message = outcome(1.0, &vec![0.25; count], None).unwrap_err();
         assert!(message.starts_with("OneScale cannot hold these weights"), "{message}");

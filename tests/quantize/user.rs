@@ -22,7 +22,7 @@ impl Parsed {
         Quantizer::new("S", &self.0.encoding().to_bytes(), None)
     }
 
-    /// However much is lost.
+    /// Quantizes and decodes, however much is lost.
     pub fn round_trip(
         &self,
         values: &[f32],
@@ -44,7 +44,7 @@ impl Parsed {
     }
 }
 
-/// Every case may use these, in a block of 32.
+/// Every case may use these fields, in a block of 32.
 pub const FIELDS: &str = "
     #[table(NF: [f32; 8] = [-1, -0.54, -0.23, 0, 0.17, 0.36, 0.6, 1], STEPS: [i8; 4] = [3, 4, 5, 7])]
     #[table(FIVE: [[i8; 3]; 128] = |x, t| x / pow(5, t) % 5 - 2)]

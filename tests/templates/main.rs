@@ -55,10 +55,10 @@ fn every_built_in_format_in_every_mode() {
         let integer = (!format.is_plain()).then_some(Mode::I8 { group: format.block });
         for mode in integer.into_iter().chain([Mode::F32]) {
             let signature = Signature::new(numerics.clone(), mode).unwrap();
-            let menu = |isa| Space::new(&signature, isa, &Tiling::default()).menu();
+            let defaults = |isa| Space::new(&signature, isa, &Tiling::default()).menu();
             // The tile for one row, and the one for the most.
-            let ends = |menu: Vec<Tile>| [menu[0], menu[menu.len() - 1]];
-            let mut tiles: Vec<Tile> = sets.clone().map(menu).flat_map(ends).collect();
+            let ends = |tiles: Vec<Tile>| [tiles[0], tiles[tiles.len() - 1]];
+            let mut tiles: Vec<Tile> = sets.clone().map(defaults).flat_map(ends).collect();
             tiles.dedup();
             check_tiles(&signature, &tiles, 0, &mut Rng::with_seed(seen.len() as u64));
         }
@@ -158,7 +158,7 @@ fn load(name: &str, original: &str, opt_level: u8, folder: &Path) -> libloading:
         let Some((before, module)) = source.split_once(&head) else { continue };
         let intrinsics = format!(
             "use emulated::*; #[allow(warnings)] mod emulated {{ {} }}",
-            // Inlined, they would take most of the time that these tests need.
+            // Inlined, the emulated intrinsics would take most of the time that these tests need.
             include_str!("emulated.rs").replace("pub fn", "#[inline(never)] pub fn")
         );
         let features = |isa: Isa| format!("\"{}\"", isa.features().join(","));

@@ -10,7 +10,7 @@ use nibblesmith_dsl::ir::matrix::Matrix;
 use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 use wgpu::naga::{self, AddressSpace, Expression, TypeInner};
 
-/// Between them, they take every branch of the templates that depends on the weights.
+/// Between them, these signatures take every branch of the templates that depends on the weights.
 const SIGNATURES: [&str; 7] = [
     "block=256 bits=5 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32 activations=i8/256",
     "block=32 bits=3 map=integers:-31,-18,-10,-3,3,10,18,31 scale=f16/32 activations=i8/96",
@@ -74,7 +74,7 @@ fn stored_pointers(block: &naga::Block) -> Vec<naga::Handle<Expression>> {
     block.iter().flat_map(of_statement).collect()
 }
 
-/// Both families of tiles, whole and split, dequantizing, and both kinds of convolution.
+/// Both families of tiles, with and without split-K, dequantizing, and both kinds of convolution.
 fn products(signature: &str, target: &Target, element: Element) -> Vec<Plan> {
     let signature = signature.parse().unwrap();
     let kernel = nibblesmith_check::gpu::kernel(&signature, Default::default());

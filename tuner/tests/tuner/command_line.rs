@@ -33,7 +33,7 @@ fn bench_prints_an_object_for_each_case_and_writes_no_lock() {
 }
 
 #[test]
-fn without_rustc_the_built_in_set_is_tuned_on_its_menus() {
+fn without_rustc_the_built_in_set_is_tuned_on_its_default_tiles() {
     let sandbox = Sandbox::without_rustc();
     let ran = sandbox
         .run(&format!("tune --shape 1x32x256 --shape 8x32x256 --plots out {QUICK}"))

@@ -5,7 +5,7 @@ use nibblesmith_dsl::lock::FILE_NAME;
 use crate::sandbox::{QUICK, Ran, Sandbox};
 use crate::user_crate::user_crate;
 
-/// That of the program.
+/// The convolution that `fixtures/layers.rs` runs.
 const CONV: &str = "1x32x5x5,24x32x3x3,stride=2,padding=1";
 const DEPTHWISE: &str = "1x8x5x5,8x1x3x3";
 

@@ -363,7 +363,7 @@ fn a_rebuilt_program_and_one_given_the_lock_file_run_the_winners() {
     };
     assert_eq!(run(None), winners);
 
-    // A default may have won, so the rest uses variants that are none.
+    // A default may have won, so the rest uses variants that are not defaults.
     let tuned = sandbox.read(FILE_NAME);
     let with =
         |[cuda, wgsl]: [&str; 2]| tuned.replace(&winners[0], cuda).replace(&winners[1], wgsl);

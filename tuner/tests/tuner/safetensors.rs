@@ -22,7 +22,7 @@ pub fn file(tensors: &[Tensor]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat()
 }
 
-/// Each is a `bf16`.
+/// Values that `bf16` holds exactly.
 pub fn values(count: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(count as u64);
     (0..count).map(|_| bf16::from_f32(random.f32() - 0.5).to_f32()).collect()

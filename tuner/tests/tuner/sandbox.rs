@@ -65,7 +65,7 @@ impl Sandbox {
         let mut command = Command::new(program);
         command.args(arguments.split(' ')).current_dir(self.folder.path());
         command.env_remove("NIBBLESMITH_LOCK").env_remove("NIBBLESMITH_ISA");
-        // Tests share the machine, so they would find it now busy and now quiet.
+        // Tests share the machine, so the tuner would find it now busy and now quiet.
         command.env("NIBBLESMITH_TEST_BUSY", "0");
         // Or else a short budget would time few cases, and not always the same.
         command.env("NIBBLESMITH_TEST_NO_DEADLINE", "1");

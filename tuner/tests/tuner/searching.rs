@@ -10,7 +10,7 @@ use nibblesmith_dsl::lock::{FILE_NAME, Lock};
 
 use crate::sandbox::{DATABASE, QUICK, Ran, Sandbox};
 
-/// Without `rustc`, it has the default and four other candidates.
+/// Without `rustc`, this problem has the default and four other candidates.
 fn tune(flags: &str) -> String {
     format!("tune --json --scheme q4_0 --shape 8x32x64 {QUICK} --strategy exhaustive{flags}")
 }
@@ -268,7 +268,7 @@ fn check_in(sandbox: &Sandbox, variant: &str, note: &str) -> String {
     lock.to_string()
 }
 
-/// On the menu, but no candidate for eight rows.
+/// A variant of a default tile, which is no candidate for eight rows.
 const PRUNED: &str = "portable_1x16_direct_k32";
 
 #[test]

@@ -23,7 +23,7 @@ pub fn user_crate(name: &str, features: &str, main: &str) -> Sandbox {
          [profile.dev]\ndebug = false\n[workspace]\n"
     );
     sandbox.write("Cargo.toml", manifest);
-    // These versions are already downloaded.
+    // The versions in this lock file are already downloaded.
     sandbox.write("Cargo.lock", std::fs::read(repository.join("Cargo.lock")).unwrap());
     sandbox.write("src/three_bit.rs", include_str!("fixtures/three_bit.rs"));
     sandbox.write("src/main.rs", main);
@@ -72,14 +72,14 @@ fn the_next_build_runs_the_winners() {
     let tuned = build_and_run(&sandbox);
     assert!(tuned.iter().all(|report| report.tuned), "{tuned:?}");
 
-    let off_menu = "portable_1x64_direct_k64";
-    sandbox.write(FILE_NAME, sandbox.read(FILE_NAME).replace(&tuned[0].variant, off_menu));
+    let no_default = "portable_1x64_direct_k64";
+    sandbox.write(FILE_NAME, sandbox.read(FILE_NAME).replace(&tuned[0].variant, no_default));
     let expected =
-        Report { variant: off_menu.into(), tuned: true, result: untuned[0].result.clone() };
+        Report { variant: no_default.into(), tuned: true, result: untuned[0].result.clone() };
     assert_eq!(build_and_run(&sandbox)[0], expected);
     let timed =
         sandbox.run(&format!("bench --json --scheme linear --shape 2x48x128 {QUICK}")).json();
-    assert_eq!(timed[0]["variant"], off_menu);
+    assert_eq!(timed[0]["variant"], no_default);
 }
 
 #[test]

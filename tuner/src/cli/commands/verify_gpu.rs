@@ -22,7 +22,7 @@ use crate::target::gpu::{self, Gpu, GpuLabel, Trial};
 use crate::target::hardware::Hardware;
 use crate::tune::pool;
 
-/// Each costs a new worker, or a wait. After this many, more would tell nothing new.
+/// Each crash costs a new worker, or a wait. After this many, more would tell nothing new.
 const MOST_CRASHES: usize = 32;
 
 /// The counts of one kernel's checks, or of an operation's.
@@ -104,7 +104,7 @@ pub fn run(arguments: &Verify) -> Result<()> {
     Ok(())
 }
 
-/// At once, since a run may be cut short.
+/// Prints and stores a failure at once, since a run may be cut short.
 fn report(
     gpu: &Gpu,
     kernel: Option<&Kernel>,

@@ -13,7 +13,7 @@ use crate::problem::variant::Variant;
 use crate::target::hardware::Set;
 use crate::tune::pool::Pool;
 
-/// Between them, they run every method that a mode has on a set, in both layouts and all ranks.
+/// These geometries run every method of each mode and set, in both layouts and all ranks.
 const CONVOLUTIONS: [&str; 7] = [
     // Without a byte dot product, quantized activations take Winograd's method here.
     "1x19x7x9,21x19x3x3,padding=1",
@@ -148,7 +148,7 @@ mod tests {
                 pools.iter().any(|pool| pool.kernel.scheme.split(':').next() == Some(name))
             };
             assert_eq!(crate::scheme::built_in_names().iter().all(has), is_best);
-            // Compiling takes the time.
+            // Compiling tiles takes most of the time of `verify`.
             let tiles: usize = pools.iter().map(|pool| tiles_of(pool).len()).sum();
             assert!(tiles <= if is_best { 240 } else { 140 }, "{tiles} tiles on {isa}");
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use nibblesmith_dsl::ir::numerics::{FloatFormat, Gain, Map, Numerics};
 use nibblesmith_dsl::ir::signature::Signature;
 
-/// Something that has code of its own in a kernel.
+/// A property of some numerics for which kernels have code of their own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Feature {
     pub name: String,
@@ -21,7 +21,7 @@ impl Feature {
     }
 }
 
-/// Those that a matmul's signature shows.
+/// The features that a matmul's signature shows.
 pub fn of(signature: &Signature) -> Features {
     let own = arithmetic(signature).into_iter().map(|name| Feature::in_mode(name, signature));
     let shared = unpacking(signature.numerics()).into_iter();
@@ -93,7 +93,7 @@ fn unpacking(numerics: &Numerics) -> Vec<String> {
 }
 
 /// The indices of a few `candidates` that have every feature that any has, starting with `chosen`.
-/// Each step takes the first of those that add the most.
+/// Each step takes the first candidate that adds the most features.
 pub fn cover(candidates: &[&Features], mut chosen: Vec<usize>) -> Vec<usize> {
     let mut missing: BTreeSet<&Feature> = candidates.iter().copied().flatten().collect();
     loop {

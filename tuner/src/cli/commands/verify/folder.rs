@@ -13,7 +13,7 @@ use crate::target::hardware::Hardware;
 
 pub enum Folder<'a> {
     Project(&'a Project),
-    /// In place of a project's that cannot be written.
+    /// In place of a project's folder that cannot be written.
     Temporary(TempDir),
 }
 
@@ -39,7 +39,7 @@ impl<'a> Folder<'a> {
         }
     }
 
-    /// The database of `--db`, or else its own.
+    /// The database of `--db`, or else the one in this folder.
     pub fn store(&self, asked: Option<&Path>, hardware: &Hardware) -> Result<Store> {
         match self {
             Self::Project(project) => Store::for_project(project, asked, "verify", hardware),

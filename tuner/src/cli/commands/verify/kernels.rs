@@ -46,7 +46,7 @@ const CONVOLVING: [&str; 2] = ["q4_0", "int8"];
 pub enum Family {
     /// A built-in block format.
     Format,
-    /// One of those with its codebooks packed wide.
+    /// A built-in block format with its codebooks packed wide.
     Wide,
     Tensors,
     Unusual,
@@ -118,7 +118,7 @@ impl Subject {
         Self { kernel, family, features, is_usual: false }
     }
 
-    /// With a feature that its signature does not show.
+    /// Adds a feature that the signature does not show.
     fn with(mut self, name: &str) -> Self {
         self.features.insert(Feature::in_mode(name, &self.kernel.signature));
         self
@@ -129,7 +129,7 @@ impl Subject {
         Self { kernel, features: Features::new(), is_usual: false, ..*self }.with("convolutions")
     }
 
-    /// Whether `--activations` and `--packing` leave it in.
+    /// Whether `--activations` and `--packing` leave this kernel in.
     pub fn is_asked(&self, selection: &Selection) -> bool {
         let has_packing = match selection.packing {
             Some(Packing::Wide) => self.kernel.signature.numerics().decoding.is_stored(),
@@ -140,7 +140,7 @@ impl Subject {
     }
 }
 
-/// Those that `is_required` picks, and enough others to have every feature that any has.
+/// The subjects that `is_required` picks, and enough others to have every feature that any has.
 pub fn covering<'a>(
     subjects: &[&'a Subject],
     is_required: impl Fn(&Subject) -> bool,
@@ -150,7 +150,7 @@ pub fn covering<'a>(
     features::cover(&candidates, required).into_iter().map(|index| subjects[index]).collect()
 }
 
-/// The matmuls of a GPU. Its convolutions are among the operations.
+/// The matmuls of a GPU. Its convolutions are checked as seeded layers.
 pub fn for_gpu<'a>(subjects: impl Iterator<Item = &'a Subject>) -> Vec<&'a Subject> {
     let matmuls = Vec::from_iter(subjects.filter(|subject| !subject.kernel.is_conv));
     covering(&matmuls, |Subject { kernel, family, .. }| {

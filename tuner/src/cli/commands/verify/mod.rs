@@ -1,4 +1,4 @@
-//! `nibblesmith verify` on the CPU, and what the GPUs' shares with it.
+//! `nibblesmith verify` on the CPU, and the parts that `verify` on a GPU also uses.
 
 mod design;
 mod features;
@@ -28,7 +28,7 @@ use crate::target::compiler::Compiler;
 use crate::target::hardware::{Hardware, Set};
 use crate::tune::pool::{self, Pool};
 
-/// One thread, an even split and an uneven one.
+/// Counts of threads: one, an even split of the work, and an uneven one.
 const DEFAULT_THREADS: [usize; 3] = [1, 2, 3];
 
 #[derive(Serialize)]
