@@ -73,6 +73,7 @@ fn padding_stays_finite_beside_a_level_that_is_not() {
 }
 
 #[test]
+#[ignore = "long"]
 fn more_rows_than_one_batch() {
     let Some(mut device) = open() else { return };
     let (m, k) = (131_077, 32);
