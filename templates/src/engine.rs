@@ -5,58 +5,31 @@ use std::sync::LazyLock;
 use serde::Serialize;
 use tera::{Context, Tera};
 
-macro_rules! templates {
-    ($($name:literal),* $(,)?) => {
-        [$(($name, include_str!(concat!("../simd/", $name, ".rs.tera")))),*]
-    };
+static GPU: LazyLock<Engine> = LazyLock::new(|| Engine::new(crate::gpu::TEMPLATES));
+
+/// Parsed templates. Each back end has its own, so that a derive parses only those that it needs.
+pub(crate) struct Engine(Tera);
+
+impl Engine {
+    /// From the name and the text of each template.
+    pub fn new(templates: &[(&str, &str)]) -> Self {
+        let mut tera = Tera::new();
+        tera.add_raw_templates(templates.iter().map(|(name, text)| (*name, join_tag_lines(text))))
+            .unwrap_or_else(|error| panic!("a template does not parse: {error}"));
+        Self(tera)
+    }
+
+    /// The result is not indented.
+    pub fn render(&self, name: &str, variables: &Context) -> String {
+        (self.0.render(name, variables))
+            .unwrap_or_else(|error| panic!("the template `{name}` does not render: {error}"))
+    }
 }
 
-static ENGINE: LazyLock<Tera> = LazyLock::new(|| {
-    let templates = templates![
-        "conv",
-        "library",
-        "routines",
-        "module",
-        "packed",
-        "digits",
-        "stream",
-        "tile",
-        "prefetch",
-        "i8/prepare",
-        "i8/expand",
-        "i8/block",
-        "i8/run",
-        "i8/products",
-        "i8/arm/codes",
-        "i8/arm/by_lane",
-        "i8/arm/in_chains",
-        "i8/arm/row_pairs",
-        "transpose_rows",
-        "i8/fold",
-        "group_scale",
-        "i16/prepare",
-        "i16/expand",
-        "i16/block",
-        "i16/fold",
-        "quantized/prepare",
-        "quantized/expand",
-        "quantized/cancel",
-        "quantized/block",
-        "quantized/by_lane",
-        "quantized/unbias",
-        "quantized/multiply",
-        "f32/prepare",
-        "f32/decode",
-        "f32/expand",
-        "f32/block",
-        "f32/multiply",
-    ];
-    let mut tera = Tera::new();
-    let all = templates.into_iter().chain(crate::gpu::TEMPLATES.iter().copied());
-    tera.add_raw_templates(all.map(|(name, text)| (name, join_tag_lines(text))))
-        .unwrap_or_else(|error| panic!("a template does not parse: {error}"));
-    tera
-});
+/// The fields of a [`context!`] struct, as the variables of a template.
+pub(crate) fn variables(context: &impl Serialize) -> Context {
+    Context::from_serialize(context).expect("a context is a map with names for keys")
+}
 
 /// Declares a struct that templates can read. It saves users' builds serde's derive.
 macro_rules! context {
@@ -76,11 +49,9 @@ macro_rules! context {
 }
 pub(crate) use context;
 
-/// Renders a template. The result is not indented.
+/// Renders a GPU template. The result is not indented.
 pub(crate) fn render(name: &str, context: &impl Serialize) -> String {
-    Context::from_serialize(context)
-        .and_then(|context| ENGINE.render(name, &context))
-        .unwrap_or_else(|error| panic!("the template `{name}` does not render: {error}"))
+    GPU.render(name, &variables(context))
 }
 
 /// A line that holds only a tag, a comment or an attribute that may be empty leaves no line.

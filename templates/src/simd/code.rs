@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use nibblesmith_dsl::cpu::variant::{Isa, Tile};
 use nibblesmith_dsl::ir::signature::Signature;
 
-use super::items::Items;
+use super::items::{Module, Selection};
 use super::kernel::{preparing_set, tile_name};
-use super::{only_on, source};
-use crate::engine::{context, render};
+use super::only_on;
+use super::templates::TEMPLATES;
+use crate::engine::{context, variables};
 
 context! {
     /// The module of each routine.
@@ -33,46 +34,38 @@ impl Code {
     pub fn add(&mut self, signature: &Signature, tiles: &[Tile]) -> Vec<String> {
         let mut routines = BTreeMap::new();
         for isa in BTreeSet::from_iter(tiles.iter().map(|tile| tile.isa)) {
-            let (module, source) =
-                (format!("{isa}_{}", self.kernels), source(signature, isa, tiles));
-            let (items, mut kept) = (Items::new(&source), BTreeSet::new());
-            let mut home = |isa: Isa, names: &[&str]| {
-                let needed = items.needed_by(names);
-                let homes = self.homes.entry(items.substance(&needed)).or_default();
-                let home = homes.iter().find(|(other, _)| can_serve(*other, isa)).cloned();
-                let home = home.unwrap_or_else(|| (isa, module.clone()));
-                if home.1 == module {
-                    homes.push(home.clone());
-                    kept.extend(needed);
+            let module = Module::new(signature, isa, tiles);
+            let (module_name, mut kept) = (format!("{isa}_{}", self.kernels), Selection::new());
+            let mut home = |isa: Isa, routine: &Selection| {
+                let homes = self.homes.entry(module.substance(routine)).or_default();
+                if let Some((_, home)) = homes.iter().find(|(other, _)| can_serve(*other, isa)) {
+                    return home.clone();
                 }
-                home.1
+                homes.push((isa, module_name.clone()));
+                kept.extend(routine);
+                module_name.clone()
             };
-            let own = || tiles.iter().filter(|tile| tile.isa == isa);
-            let prepare = home(preparing_set(isa), &["prepare", "PREPARED_BYTES"]);
-            let expand =
-                own().any(|tile| tile.expanded).then(|| home(isa, &["expand", "EXPANDED_BYTES"]));
-            for &tile in own() {
+            let prepare = home(preparing_set(isa), &module.prepare);
+            let expand = (!module.expand.is_empty()).then(|| home(isa, &module.expand));
+            for (&tile, routine) in &module.tiles {
                 let (name, expand) = (tile_name(tile), expand.clone().filter(|_| tile.expanded));
-                let (prepare, multiply) = (prepare.clone(), home(isa, &[&name]));
-                routines.insert(
-                    tile,
-                    render("routines", &Routines { prepare, expand, multiply, name }),
-                );
+                let (prepare, multiply) = (prepare.clone(), home(isa, routine));
+                let homes = variables(&Routines { prepare, expand, multiply, name });
+                routines.insert(tile, TEMPLATES.render("routines", &homes));
             }
             if !kept.is_empty() {
-                kept.extend(items.needed_by(&["_"]));
                 // What is left of a module may have more methods and imports than it needs.
-                let is_whole = kept.len() == items.count();
+                let is_whole = kept == module.all();
                 let lints = if is_whole { "" } else { "#[allow(dead_code, unused_imports)]\n" };
-                let (only_on, text) = (only_on(isa), items.text(&kept));
-                self.modules += &format!("{only_on}{lints}mod {module} {{\n{text}}}\n");
+                let (only_on, text) = (only_on(isa), module.source(&kept));
+                self.modules += &format!("{only_on}{lints}mod {module_name} {{\n{text}}}\n");
             }
         }
         self.kernels += 1;
         tiles.iter().map(|tile| routines[tile].clone()).collect()
     }
 
-    /// The modules that those expressions name.
+    /// The modules that the expressions of [`add`](Self::add) name. They are not indented.
     pub fn modules(&self) -> &str {
         &self.modules
     }

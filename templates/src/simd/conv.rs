@@ -3,8 +3,10 @@
 
 use nibblesmith_dsl::cpu::variant::Isa;
 
-use super::{only_on, operations, target_feature};
-use crate::engine::{context, indent, render};
+use super::operations::Operations;
+use super::templates::TEMPLATES;
+use super::{only_on, target_feature};
+use crate::engine::{context, indent, variables};
 
 context! {
     struct Kind {
@@ -72,9 +74,9 @@ pub fn source(isa: Isa) -> String {
         byte_dot: isa.has_byte_dot(),
         kinds,
     };
-    let kernels = render("conv", &module);
-    let operations = operations::used_by(&kernels, isa);
-    indent(&format!("{kernels}// The operations of {isa}.\n\n{operations}"))
+    let kernels = TEMPLATES.render("conv", &variables(&module));
+    let operations = Operations::used_by(&kernels, isa).source();
+    indent(&(kernels + &operations))
 }
 
 fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {

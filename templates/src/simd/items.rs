@@ -1,116 +1,116 @@
-//! A generated module as its items, and what each of them needs.
+//! One kernel on one instruction set, as a list of items that know what they need.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// The items of a module that is indented as [`indent`](crate::engine::indent) leaves it.
-pub(super) struct Items<'a> {
-    /// Each with the comments and attributes before it.
-    texts: Vec<&'a str>,
-    /// A type's name stands for its `impl` too. Imports and assertions have the name `_`.
-    named: BTreeMap<&'a str, Vec<usize>>,
+use nibblesmith_dsl::cpu::variant::{Isa, Tile};
+use nibblesmith_dsl::ir::signature::{Mode, Signature};
+
+use super::kernel::{self, Kernel};
+use super::operations::{Operations, target_feature};
+use super::templates::TEMPLATES;
+use crate::engine::variables;
+
+/// Items of a module, by their places in its list. The order of the list is that of the text.
+pub(super) type Selection = BTreeSet<usize>;
+
+/// Definitions that are only ever needed together, such as a struct and its `impl`.
+struct Item {
+    text: String,
+    operations: Operations,
 }
 
-impl<'a> Items<'a> {
-    pub fn new(source: &'a str) -> Self {
-        let mut items = Self { texts: Vec::new(), named: BTreeMap::new() };
-        let (mut start, mut end, mut head) = (0, 0, None);
-        for line in source.split_inclusive('\n') {
-            end += line.len();
-            if matches!(line.as_bytes()[0], b' ' | b'\n' | b'/' | b'#') {
-                continue;
-            }
-            let first = *head.get_or_insert(line);
-            if line.trim_end().ends_with(['}', ';']) {
-                items.named.entry(name(first)).or_default().push(items.texts.len());
-                items.texts.push(&source[start..end]);
-                (start, head) = (end, None);
+/// The items, and those that each entry point needs.
+pub(super) struct Module {
+    isa: Isa,
+    items: Vec<Item>,
+    pub prepare: Selection,
+    /// Empty unless a tile is expanded.
+    pub expand: Selection,
+    pub tiles: BTreeMap<Tile, Selection>,
+}
+
+impl Module {
+    /// With those of `tiles` that are for `isa`.
+    pub fn new(signature: &Signature, isa: Isa, tiles: &[Tile]) -> Self {
+        let tiles = Vec::from_iter(tiles.iter().copied().filter(|tile| tile.isa == isa));
+        let kernel = kernel::describe(signature, isa, tiles.iter().any(|tile| tile.expanded));
+        let Kernel { lanes, parts, block, step, .. } = kernel;
+        let mut context = variables(&kernel);
+        let render = |name: &str| TEMPLATES.render(name, &context);
+        let of_mode = |name: &str| render(&format!("{}/{name}", signature.mode().name()));
+
+        let mut items = Vec::new();
+        // Returns the new item with all that it needs, directly or through others.
+        let mut add = |text: String, needs: &[&Selection]| {
+            let needed = needs.iter().copied().flatten().copied().chain([items.len()]).collect();
+            items.push(Item { operations: Operations::used_by(&text, isa), text });
+            needed
+        };
+        let nothing = &Selection::new();
+        let lanes = format!("const LANES: usize = {lanes};\nconst PARTS: usize = {parts};\n");
+        let lanes = &add(lanes, &[]);
+        let block = &add(format!("/// Weights in a block.\nconst BLOCK: usize = {block};\n"), &[]);
+        let step = match kernel.step_quads {
+            0 => "\n".into(),
+            _ => format!(
+                "/// Weights after which the pattern of the codes repeats.\nconst STEP: usize = {step};\n\n"
+            ),
+        };
+        let step = &add(step, &[]);
+        let packed = &add(render("packed") + &render("stream"), &[lanes, block, step]);
+
+        // An item needs no more than it must, so that more formats and sets can share it.
+        let is_i8 = matches!(signature.mode(), Mode::I8 { .. });
+        let prepared = &add(of_mode("prepared"), &[block, if is_i8 { step } else { nothing }]);
+        let prepare_block = &add(of_mode("prepare"), &[prepared]);
+        // `i8` tiles multiply the digits of `packed` as they are.
+        let decode = if is_i8 { String::new() } else { of_mode("decode") };
+        let decode = &add(decode, &[packed, prepared]);
+        let prepare = add(render("prepare"), &[prepare_block]);
+
+        let [mut expanded, mut expand] = [const { Selection::new() }; 2];
+        if kernel.expands {
+            expanded = add(of_mode("expanded"), &[lanes, prepared]);
+            expand = add(of_mode("expand") + &render("expand"), &[decode, &expanded]);
+        }
+        let by_lane = kernel.quantized.as_ref().is_some_and(|quantized| quantized.by_lane);
+        let add_tile = |tile: Tile| {
+            context.insert("tile", &kernel::describe_tile(tile, kernel.packed.block_bytes));
+            let weights = if tile.expanded { &expanded } else { decode };
+            let needs = [weights, if by_lane { step } else { nothing }];
+            (tile, add(TEMPLATES.render("tile", &context), &needs))
+        };
+        let tiles = tiles.into_iter().map(add_tile).collect();
+        Self { isa, items, prepare, expand, tiles }
+    }
+
+    pub fn all(&self) -> Selection {
+        (0..self.items.len()).collect()
+    }
+
+    /// The source of the items and of the operations that they call. It is not indented.
+    pub fn source(&self, selection: &Selection) -> String {
+        self.text(selection) + &self.operations(selection).source()
+    }
+
+    /// Their source less the features that it enables. Routines for which it is equal compute alike.
+    pub fn substance(&self, selection: &Selection) -> String {
+        let mut text = self.text(selection);
+        for isa in BTreeSet::from([self.isa, kernel::preparing_set(self.isa)]) {
+            if isa != Isa::Portable {
+                text = text.replace(&target_feature(isa), "");
             }
         }
-        items
+        text + &self.operations(selection).definitions().collect::<String>()
     }
 
-    pub fn count(&self) -> usize {
-        self.texts.len()
+    fn text(&self, selection: &Selection) -> String {
+        selection.iter().map(|item| &*self.items[*item].text).collect()
     }
 
-    /// The items with these names, and all that they mention, directly or through others.
-    pub fn needed_by(&self, names: &[&str]) -> BTreeSet<usize> {
-        let mut needed = BTreeSet::new();
-        let mut seen = BTreeSet::new();
-        let mut pending = names.to_vec();
-        while let Some(name) = pending.pop() {
-            for &item in self.named.get(name).into_iter().flatten() {
-                needed.insert(item);
-                for word in code(self.texts[item]).flat_map(mentions) {
-                    if self.named.contains_key(word) && seen.insert(word) {
-                        pending.push(word);
-                    }
-                }
-            }
-        }
-        needed
-    }
-
-    pub fn text(&self, items: &BTreeSet<usize>) -> String {
-        items.iter().map(|item| self.texts[*item]).collect()
-    }
-
-    /// Their text without comments and without the lines that enable features.
-    pub fn substance(&self, items: &BTreeSet<usize>) -> String {
-        items.iter().flat_map(|item| code(self.texts[*item])).collect()
-    }
-}
-
-/// The name in the first line of an item.
-fn name(head: &str) -> &str {
-    let keywords =
-        ["pub", "unsafe", "extern", "C", "fn", "const", "static", "struct", "impl", "type"];
-    let mut words = head.split(|c: char| !c.is_alphanumeric() && c != '_');
-    let name = words.find(|word| !word.is_empty() && !keywords.contains(word));
-    name.filter(|name| *name != "use").unwrap_or("_")
-}
-
-fn code(text: &str) -> impl Iterator<Item = &str> {
-    text.split_inclusive('\n')
-        .map(str::trim_ascii_start)
-        .filter(|line| !line.starts_with("//") && !line.starts_with("#[target_feature"))
-}
-
-/// The words that may name an item: not fields or methods, nor what a `:` declares.
-fn mentions(line: &str) -> Vec<&str> {
-    // Macros are built without optimization, where this is many times as fast as iterators.
-    let (bytes, mut words, mut end) = (line.as_bytes(), Vec::new(), 0);
-    while end < bytes.len() {
-        let start = end;
-        while end < bytes.len()
-            && matches!(bytes[end], b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_')
-        {
-            end += 1;
-        }
-        if end > start && bytes[start] > b'9' {
-            let is_member = matches!(bytes[..start], [.., before, b'.'] if before != b'.');
-            let is_declared = matches!(bytes[end..], [b':', b' ', ..]);
-            if !is_member && !is_declared && &line[start..end] != "_" {
-                words.push(&line[start..end]);
-            }
-        }
-        end += 1;
-    }
-    words
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_item_needs_what_it_mentions_and_no_namesake_of_a_field() {
-        let needed = "const END: usize = 2;\nstruct Row {\n    scale: u8,\n}\nimpl Row {\n    \
-            fn get(&self) {\n        right::<1>(self.scale);\n    }\n}\nfn right() {}\n\
-            // Not scale.\n#[inline]\npub fn entry(row: Row) {\n    for _ in 0..END {}\n}\n";
-        let source = format!("use other::*;\nfn scale() {{\n}}\n{needed}");
-        let items = Items::new(&source);
-        assert_eq!(items.text(&items.needed_by(&["entry"])), needed);
-        assert_eq!(items.text(&items.needed_by(&["_"])), "use other::*;\n");
+    fn operations(&self, selection: &Selection) -> Operations {
+        let mut all = Operations::none(self.isa);
+        selection.iter().for_each(|item| all.add(&self.items[*item].operations));
+        all
     }
 }

@@ -8,16 +8,18 @@ use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::levels::{self, Float};
+use super::packed::codebooks::{self, Codebooks};
 use super::packed::{self, Field, Packed, Piece, Smalls};
 use super::pairs::{self, Quantized, Wide};
 use super::{digits, operations};
 use crate::engine::context;
 
 context! {
+    /// What the comment at the top of a module says.
+    struct Header { fingerprint: String, signature: String, isa: &'static str, parts: usize }
+
+    /// The variables of every item's template. A tile's template has a `Tile` too.
     struct Kernel {
-        fingerprint: String,
-        signature: String,
-        isa: &'static str,
         target_feature: String,
         prepare_feature: String,
         lanes: usize,
@@ -25,15 +27,14 @@ context! {
         block: usize,
         step: usize,
         step_lines: usize,
+        /// Zero for plain floats, which have no codes.
+        step_quads: usize,
         packed: Packed,
+        codebooks: Codebooks,
         fields: Vec<Field>,
         quads: Vec<Vec<Piece>>,
         digits: Vec<digits::Described>,
-        scale: Groups,
-        /// The zeros' group lengths.
-        zero: Option<usize>,
-        float_zero: Option<usize>,
-        offset: Option<Groups>,
+        groups: Groups,
         integer: Option<Integer>,
         wide: Option<Wide>,
         quantized: Option<Quantized>,
@@ -45,11 +46,17 @@ context! {
         bias: i32,
         prefetch: Prefetch,
         expands: bool,
-        tiles: Vec<Tile>,
     }
 
-    /// The weights that one index of each of a factor's fields covers.
-    struct Groups { float: usize, small: Option<usize> }
+    /// The weights that one index of each field covers.
+    struct Groups {
+        scale: FactorGroups,
+        zero: Option<usize>,
+        float_zero: Option<usize>,
+        offset: Option<FactorGroups>,
+    }
+
+    struct FactorGroups { float: usize, small: Option<usize> }
 
     /// What only `i8` activations need.
     struct Integer {
@@ -96,6 +103,8 @@ context! {
         source: &'static str,
         rows: Vec<usize>,
         panels: Vec<usize>,
+        /// The vectors of a panel.
+        parts: usize,
         vectors: Vec<Vector>,
         prefetch_distance: usize,
         /// That distance in blocks, if the tile's panels do not continue one another in memory.
@@ -114,26 +123,29 @@ pub(super) fn preparing_set(isa: Isa) -> Isa {
     if isa.architecture() == Isa::Avx2.architecture() { Isa::Avx2 } else { isa }
 }
 
-pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile]) -> Kernel {
+pub(super) fn header(signature: &Signature, isa: Isa) -> Header {
+    Header {
+        fingerprint: signature.fingerprint(),
+        signature: without_entries(signature),
+        isa: isa.name(),
+        parts: PANEL / isa.lanes(),
+    }
+}
+
+/// `expands` says whether any of the kernel's tiles on `isa` is expanded.
+pub(super) fn describe(signature: &Signature, isa: Isa, expands: bool) -> Kernel {
     let (numerics, layout) = (signature.numerics(), PanelLayout::new(signature));
     let is_integer = matches!(signature.mode(), Mode::I8 { .. });
     let narrow = is_integer && operations::has_narrow_partials(isa);
     let smalls = if is_integer { Smalls::Factors { narrow } } else { Smalls::Integers };
     let (digits, most_quads) = digits::describe(numerics, isa, signature.mode());
-    let tiles: Vec<Tile> = tiles
-        .iter()
-        .filter(|tile| tile.isa == isa)
-        .map(|tile| describe_tile(tile, &layout))
-        .collect();
-    let groups = |fields: FactorFields| Groups {
+    let quads = packed::quads(&layout, isa);
+    let groups = |fields: FactorFields| FactorGroups {
         float: fields.float.part.group,
         small: fields.small.map(|small| small.part.group * small.bundle),
     };
     let bias = digits.first().map_or(0, |digit| digit.bias);
     Kernel {
-        fingerprint: signature.fingerprint(),
-        signature: without_entries(signature),
-        isa: isa.name(),
         target_feature: operations::target_feature(isa),
         prepare_feature: operations::target_feature(preparing_set(isa)),
         lanes: isa.lanes(),
@@ -141,13 +153,17 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         block: numerics.block,
         step: layout.step,
         step_lines: layout.step_lines,
-        packed: packed::describe(numerics, &layout, isa),
+        step_quads: quads.len(),
+        packed: packed::describe(numerics, &layout),
+        codebooks: codebooks::describe(&layout, isa),
         fields: packed::fields(numerics, &layout, smalls),
-        quads: packed::quads(&layout, isa),
-        scale: groups(layout.scale),
-        zero: numerics.zero.map(|zero| zero.group),
-        float_zero: numerics.float_zero.map(|zero| zero.group),
-        offset: layout.offset.map(groups),
+        quads,
+        groups: Groups {
+            scale: groups(layout.scale),
+            zero: numerics.zero.map(|zero| zero.group),
+            float_zero: numerics.float_zero.map(|zero| zero.group),
+            offset: layout.offset.map(groups),
+        },
         integer: describe_integer(signature, isa, &layout, &digits, most_quads),
         wide: pairs::wide(signature, layout.step),
         quantized: pairs::quantized(signature, isa, layout.step),
@@ -157,8 +173,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, tiles: &[variant::Tile])
         bias,
         digits,
         prefetch: describe_prefetch(numerics, &layout),
-        expands: tiles.iter().any(|tile| tile.expanded),
-        tiles,
+        expands,
     }
 }
 
@@ -172,18 +187,20 @@ fn without_entries(signature: &Signature) -> String {
     words.collect::<Vec<_>>().join(" ")
 }
 
-fn describe_tile(tile: &variant::Tile, layout: &PanelLayout) -> Tile {
+/// `block_bytes` is the size of a packed block of a panel.
+pub(super) fn describe_tile(tile: variant::Tile, block_bytes: usize) -> Tile {
     let parts = PANEL / tile.isa.lanes();
     let vector = |index| Vector { index, panel: index / parts, part: index % parts };
     Tile {
-        name: tile_name(*tile),
+        name: tile_name(tile),
         m: tile.m,
         n: tile.n,
         expanded: tile.expanded,
         source: if tile.expanded { "Expanded" } else { "Packed" },
         prefetch_distance: prefetch_distance(tile),
         blocks_ahead: (!tile.expanded && tile.n > PANEL)
-            .then(|| prefetch_distance(tile).div_ceil(layout.bytes)),
+            .then(|| prefetch_distance(tile).div_ceil(block_bytes)),
+        parts,
         rows: (0..tile.m).collect(),
         panels: (0..tile.n / PANEL).collect(),
         vectors: (0..tile.n / tile.isa.lanes()).map(vector).collect(),
@@ -200,7 +217,7 @@ fn describe_prefetch(numerics: &Numerics, layout: &PanelLayout) -> Prefetch {
 
 /// How far ahead of its loads a direct tile prefetches in each panel, in bytes. The cores that have
 /// AVX-512 keep more reads in flight, and have the first-level cache to hold them.
-fn prefetch_distance(tile: &variant::Tile) -> usize {
+fn prefetch_distance(tile: variant::Tile) -> usize {
     if tile.isa.is_avx512() { 12288 / (tile.n / PANEL) } else { 2048 }
 }
 

@@ -9,13 +9,16 @@ mod levels;
 mod operations;
 mod packed;
 mod pairs;
+mod templates;
 
 use nibblesmith_dsl::cpu::variant::{Isa, Tile};
 use nibblesmith_dsl::ir::signature::Signature;
 
-use crate::engine::{context, indent, render};
+use crate::engine::{context, indent, variables};
 pub use code::Code;
+use items::Module;
 pub(crate) use operations::target_feature;
+use templates::TEMPLATES;
 
 context! {
     struct Export { name: String, routines: String }
@@ -24,9 +27,9 @@ context! {
 
 /// A self-contained module with those of `tiles` that are for `isa`, and what they need.
 pub fn source(signature: &Signature, isa: Isa, tiles: &[Tile]) -> String {
-    let kernels = render("module", &kernel::describe(signature, isa, tiles));
-    let operations = operations::used_by(&kernels, isa);
-    indent(&format!("{kernels}// The operations of {isa}.\n\n{operations}"))
+    let header = TEMPLATES.render("header", &variables(&kernel::header(signature, isa)));
+    let module = Module::new(signature, isa, tiles);
+    indent(&(header + &module.source(&module.all())))
 }
 
 /// The line that keeps an item to the targets that can have `isa`; empty if all can.
@@ -46,5 +49,6 @@ pub fn library(signature: &Signature, tiles: &[Tile]) -> String {
     let mut code = Code::default();
     let export = |(tile, routines): (&Tile, _)| Export { name: tile.to_string(), routines };
     let exports = tiles.iter().zip(code.add(signature, tiles)).map(export).collect();
-    indent(&render("library", &Library { exports, modules: code.modules().into() }))
+    let library = Library { exports, modules: code.modules().into() };
+    indent(&TEMPLATES.render("library", &variables(&library)))
 }

@@ -1,7 +1,8 @@
 //! Each instruction set's table of operations: the files in `simd/isa`, which are Rust items
 //! with a blank line after each.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
 
 use nibblesmith_dsl::cpu::variant::Isa;
 
@@ -53,11 +54,7 @@ pub(super) fn has_signed_products(isa: Isa) -> bool {
 
 /// Whether the set has an operation that not all have.
 pub(super) fn has(isa: Isa, operation: &str) -> bool {
-    items(isa).any(|item| name(item) == operation)
-}
-
-fn items(isa: Isa) -> impl Iterator<Item = &'static str> {
-    tables(isa).iter().flat_map(|table| table.trim().split("\n\n"))
+    Table::of(isa).places.contains_key(operation)
 }
 
 /// The line that enables the set's features for a function; empty if it has none.
@@ -68,46 +65,118 @@ pub(crate) fn target_feature(isa: Isa) -> String {
     }
 }
 
-/// The operations that `source` calls, directly or through others. Leaving out the rest saves
-/// users' build time and readers' attention.
-pub(super) fn used_by(source: &str, isa: Isa) -> String {
-    let mut defined = HashSet::new();
-    let items = items(isa).filter(|item| defined.insert(name(item)));
-    let (functions, types): (Vec<&str>, Vec<&str>) = items.partition(|item| item.contains("fn "));
+/// The functions, types and imports of a set.
+struct Table {
+    definitions: Vec<&'static str>,
+    places: BTreeMap<&'static str, usize>,
+}
 
-    let mut used = HashSet::new();
-    let mut pending: Vec<&str> = calls(source).collect();
-    while let Some(called) = pending.pop() {
-        if used.insert(called) {
-            pending.extend(
-                functions.iter().filter(|item| name(item) == called).flat_map(|item| calls(item)),
-            );
-        }
+impl Table {
+    fn of(isa: Isa) -> &'static Self {
+        static TABLES: [OnceLock<Table>; Isa::ALL.len()] = [const { OnceLock::new() }; _];
+        TABLES[isa as usize].get_or_init(|| {
+            let mut table = Self { definitions: Vec::new(), places: BTreeMap::new() };
+            for definition in tables(isa).iter().flat_map(|file| file.trim().split("\n\n")) {
+                table.places.entry(name(definition)).or_insert_with(|| {
+                    table.definitions.push(definition);
+                    table.definitions.len() - 1
+                });
+            }
+            table
+        })
     }
-    let functions = functions.into_iter().filter(|item| used.contains(name(item))).map(|item| {
-        let inline = if item.contains("#[inline") { "" } else { "#[inline]\n" };
-        format!("\n{}\n", item.replacen("fn ", &format!("{inline}{}fn ", target_feature(isa)), 1))
-    });
-    let functions: String = functions.collect();
-    let is_used = |item: &&str| {
-        let is_in = |text: &str| text.contains(name(item));
-        !item.starts_with("type ") || is_in(source) || is_in(&functions)
-    };
-    types.into_iter().filter(is_used).map(|item| format!("{item}\n")).collect::<String>()
-        + &functions
+}
+
+/// Some of a set's definitions. Leaving out the rest saves users' build time and readers' attention.
+pub(super) struct Operations {
+    isa: Isa,
+    places: BTreeSet<usize>,
+}
+
+impl Operations {
+    pub fn none(isa: Isa) -> Self {
+        Self { isa, places: BTreeSet::new() }
+    }
+
+    /// The functions that `source` calls and the types that it names, directly or through others.
+    pub fn used_by(source: &str, isa: Isa) -> Self {
+        let (table, mut used, mut pending) = (Table::of(isa), Self::none(isa), vec![source]);
+        while let Some(text) = pending.pop() {
+            for name in calls_and_types(text) {
+                if let Some(&place) = table.places.get(name)
+                    && used.places.insert(place)
+                {
+                    pending.push(table.definitions[place]);
+                }
+            }
+        }
+        used
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.places.extend(&other.places);
+    }
+
+    /// As the set's files have them.
+    pub fn definitions(&self) -> impl Iterator<Item = &'static str> {
+        self.places.iter().map(|place| Table::of(self.isa).definitions[*place])
+    }
+
+    /// The set's imports, then the types, then the functions with their attributes.
+    pub fn source(&self) -> String {
+        let (isa, feature) = (self.isa, target_feature(self.isa));
+        let (mut types, mut functions) = (String::new(), String::new());
+        for (place, definition) in Table::of(isa).definitions.iter().enumerate() {
+            if !self.places.contains(&place) && !definition.starts_with("use ") {
+                continue;
+            }
+            if let Some((before, rest)) = definition.split_once("fn ") {
+                let inline = if before.contains("#[inline") { "" } else { "#[inline]\n" };
+                functions += &format!("\n{before}{inline}{feature}fn {rest}\n");
+            } else {
+                types += &format!("{definition}\n");
+            }
+        }
+        format!("// The operations of {isa}.\n\n{types}{functions}")
+    }
 }
 
 /// The word after `fn`, `type` or `use`.
-fn name(item: &str) -> &str {
-    let head = item.lines().find(|line| !line.starts_with(['/', '#'])).unwrap_or(item);
+fn name(definition: &str) -> &str {
+    let head = definition.lines().find(|line| !line.starts_with(['/', '#'])).unwrap_or(definition);
     head.split([' ', '(', '<']).nth(1).unwrap_or(head)
 }
 
-/// The names that stand before `(` or `::<`, unless they are methods.
-fn calls(source: &str) -> impl Iterator<Item = &str> {
-    source.split_inclusive(['(', '<']).filter_map(|text| {
-        let text = text.strip_suffix('(').or(text.strip_suffix("::<"))?;
-        let name = text.rsplit(|c: char| !c.is_alphanumeric() && !"_.".contains(c)).next()?;
-        (!name.contains('.')).then_some(name)
-    })
+/// The words that start with a capital, and those before `(` or `::<` unless they are methods.
+fn calls_and_types(source: &str) -> BTreeSet<&str> {
+    // Macros are built without optimization, where this is many times as fast as iterators.
+    let (bytes, mut words, mut end) = (source.as_bytes(), BTreeSet::new(), 0);
+    while end < bytes.len() {
+        let start = end;
+        while end < bytes.len()
+            && matches!(bytes[end], b'a'..=b'z' | b'A'..=b'Z' | b'0'..=b'9' | b'_')
+        {
+            end += 1;
+        }
+        if end > start && (start == 0 || bytes[start - 1] != b'.') {
+            let is_call = matches!(bytes[end..], [b'(', ..] | [b':', b':', b'<', ..]);
+            if is_call || bytes[start].is_ascii_uppercase() {
+                words.insert(&source[start..end]);
+            }
+        }
+        end += 1;
+    }
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_text_needs_what_it_calls_and_no_namesake_of_a_method_or_a_variable() {
+        let used = Operations::used_by("let mask = left::<1>(widen(at.add(1)));", Isa::Avx2);
+        let names = Vec::from_iter(used.definitions().map(name));
+        assert_eq!(names, ["Ints", "unit_factors", "left", "widen", "times"]);
+    }
 }
