@@ -149,7 +149,7 @@ fn each_scheme_takes_the_first_mode_that_it_allows() {
 #[test]
 fn schemes_with_equal_numerics_share_their_code() {
     let code = |spec: &KernelSpec| {
-        spec.routines(spec.space(Isa::Portable).menu()[0]).unwrap().multiply as usize
+        spec.routines(spec.space(Isa::Portable).default_tiles()[0]).unwrap().multiply as usize
     };
     let specs = Linear::specs();
     let pairs = (0..specs.len()).flat_map(|a| (0..a).map(move |b| (&specs[a], &specs[b])));

@@ -13,7 +13,7 @@ fn a_lock_file_picks_among_compiled_tiles_and_changes_no_result() {
     let before = pack();
     let space = Linear::spec().space(active_isa().unwrap());
     let compiled = space.default_for(512).tile;
-    let missing = space.tiles().iter().find(|tile| !space.menu().contains(tile)).unwrap();
+    let missing = space.tiles().iter().find(|tile| !space.default_tiles().contains(tile)).unwrap();
     let (fingerprint, device) = (Linear::spec().signature().fingerprint(), device());
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("tuned.lock");

@@ -41,7 +41,7 @@ fn check_default_tiles(spec: &KernelSpec) {
             report_skip(isa, "");
             continue;
         }
-        for tile in spec.space(isa).menu() {
+        for tile in spec.space(isa).default_tiles() {
             let shapes =
                 [[tile.m + 1, tile.n + 1], [tile.m.max(2) - 1, tile.n - 1], [tile.m, tile.n]];
             for ([m, n], fill) in shapes.into_iter().zip(Fill::ALL) {
@@ -102,7 +102,7 @@ fn several_passes() {
 fn a_depth_that_is_no_multiple_of_the_block_cuts_none() {
     let spec = Linear::spec();
     let problem = Problem::new(spec.signature(), [7, 17, 96], Fill::Random, &mut Rng::with_seed(3));
-    for tile in spec.space(active_isa().unwrap()).menu() {
+    for tile in spec.space(active_isa().unwrap()).default_tiles() {
         for depth in [1, 24, 48, 95] {
             // SAFETY: the kernel's own routines, for the active set.
             unsafe { problem.assert(Variant { tile, depth }, &spec.routines(tile).unwrap(), 1) };

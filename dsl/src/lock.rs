@@ -76,7 +76,7 @@ impl Lock {
         let entries = self.devices.entry(device.clone()).or_default();
         entries.retain(|old| winners.iter().all(|new| new.key() != old.key()));
         entries.extend(winners);
-        entries.sort_by(|a, b| a.key().cmp(&b.key()));
+        crate::sort_by(entries, |a, b| a.key().cmp(&b.key()));
         entries.dedup();
     }
 

@@ -10,36 +10,81 @@ const STEP: usize = 32;
 const LANES: usize = 8;
 const PARTS: usize = 4;
 
-/// The loop for a job.
-pub fn kernel(job: &Job<Float>, direction: Direction) -> Kernel<Float> {
-    match (direction, job) {
-        (Direction::Quantize, Job { real: Precision::F32, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<1>,
-        (Direction::Quantize, Job { real: Precision::F16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<2>,
-        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<3>,
-        (Direction::Quantize, Job { real: Precision::F32, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<4>,
-        (Direction::Quantize, Job { real: Precision::F16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<5>,
-        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) => quantize::<6>,
-        (Direction::Quantize, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => quantize::<7>,
-        (Direction::Quantize, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => quantize::<8>,
-        (Direction::Quantize, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => quantize::<9>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, .. }) => dequantize::<10>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, .. }) => dequantize::<11>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, .. }) => dequantize::<12>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, .. }) => dequantize::<13>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, .. }) => dequantize::<14>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, .. }) => dequantize::<15>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, .. }) => dequantize::<16>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, .. }) => dequantize::<17>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, .. }) => dequantize::<18>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, .. }) => dequantize::<19>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, .. }) => dequantize::<20>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, .. }) => dequantize::<21>,
-        (Direction::Dequantize, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<22>,
-        (Direction::Dequantize, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<23>,
-        (Direction::Dequantize, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) => dequantize::<24>,
-        (Direction::Quantize, _) => quantize::<0>,
-        (Direction::Dequantize, _) => dequantize::<0>,
+/// The loop for a job whose real values are `R`. The constants keep all others from being compiled.
+pub fn kernel<R: Real, const QUANTIZES: bool>(job: &Job<Float>) -> Kernel<Float> {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<1>;
     }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<2>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<3>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<4>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<5>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<6>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return quantize::<7>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return quantize::<8>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return quantize::<9>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
+        return dequantize::<10>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
+        return dequantize::<11>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
+        return dequantize::<12>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
+        return dequantize::<13>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
+        return dequantize::<14>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
+        return dequantize::<15>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<16>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<17>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<18>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<19>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<20>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<21>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return dequantize::<22>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return dequantize::<23>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return dequantize::<24>;
+    }
+    if QUANTIZES { quantize::<0> } else { dequantize::<0> }
 }
 
 /// The same job, with constants for what `kernel` matched.

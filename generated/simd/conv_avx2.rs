@@ -13,6 +13,7 @@ pub use depthwise as depthwise_codes;
 ///
 /// # Safety
 /// The CPU has this instruction set, and `job` keeps the promises of its fields.
+#[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn integers(job: &Job) {
     let mut vector = 0;
@@ -69,7 +70,7 @@ unsafe fn integers_4x2(job: &Job, row: usize, vector: usize) {
         let mut y2_1 = splat(0);
         let mut y3_0 = splat(0);
         let mut y3_1 = splat(0);
-        // The next strip arrives a quarter at a time, while four tiles multiply by this one.
+        // The next micro-panel arrives a quarter at a time, while four tiles multiply by this one.
         let next = w.wrapping_add(2 * w_stride).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 16);
         for step in 0..steps {
             prefetch(next.wrapping_add(step * 16));
@@ -174,7 +175,7 @@ unsafe fn integers_4x1(job: &Job, row: usize, vector: usize) {
         let mut y1_0 = splat(0);
         let mut y2_0 = splat(0);
         let mut y3_0 = splat(0);
-        // The next strip arrives a quarter at a time, while four tiles multiply by this one.
+        // The next micro-panel arrives a quarter at a time, while four tiles multiply by this one.
         let next = w.wrapping_add(1 * w_stride).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 8);
         for step in 0..steps {
             prefetch(next.wrapping_add(step * 8));
@@ -244,6 +245,7 @@ unsafe fn integers_1x1(job: &Job, row: usize, vector: usize) {
 ///
 /// # Safety
 /// The CPU has this instruction set, and `job` keeps the promises of its fields.
+#[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn floats(job: &Job) {
     let mut vector = 0;
@@ -469,6 +471,7 @@ unsafe fn floats_1x1(job: &Job, row: usize, vector: usize) {
 ///
 /// # Safety
 /// The CPU has this instruction set, and `job` keeps the promises of its fields.
+#[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn depthwise(job: &Job) {
     let mut vector = 0;

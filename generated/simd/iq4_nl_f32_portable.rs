@@ -172,7 +172,7 @@ fn quads(w: &Packed, step: usize, part: usize) -> [Ints; STEP / 4] {
 }
 
 /// Quads that share their scale, zero and offset, within a step.
-const RUN: usize = 8;
+const SHARING_QUADS: usize = 8;
 
 /// The size of one block of one row, as `prepare` writes it.
 pub const PREPARED_BYTES: usize = size_of::<Prepared>();
@@ -200,9 +200,9 @@ fn expand_block(w: &Packed, out: &mut Expanded) {
     for step in 0..BLOCK / STEP {
         for part in 0..PARTS {
             let quads = quads(w, step, part);
-            for run in 0..STEP / 4 / RUN {
-                let shared = shared(w, step * STEP + 4 * run * RUN, part);
-                for quad in run * RUN..(run + 1) * RUN {
+            for group in 0..STEP / 4 / SHARING_QUADS {
+                let shared = shared(w, step * STEP + 4 * group * SHARING_QUADS, part);
+                for quad in group * SHARING_QUADS..(group + 1) * SHARING_QUADS {
                     for (index, out) in out[step * STEP / 4 + quad].iter_mut().enumerate() {
                         out[part] = decode(quads[quad], index, &shared);
                     }
@@ -215,7 +215,7 @@ fn expand_block(w: &Packed, out: &mut Expanded) {
 /// The size of one block of one panel, as `expand` writes it.
 pub const EXPANDED_BYTES: usize = size_of::<Expanded>();
 
-/// Expands a run of a panel's blocks.
+/// Expands consecutive blocks of a panel.
 ///
 /// # Safety
 /// The CPU has this instruction set. `panel` holds `blocks` packed blocks, the first with its
@@ -258,9 +258,9 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                 prefetch(ahead.wrapping_add(192));
                 prefetch(ahead.wrapping_add(256));
                 let quads0 = quads(w0, step, 0);
-                for run in 0..STEP / 4 / RUN {
-                    let shared0 = shared(w0, step * STEP + 4 * run * RUN, 0);
-                    for in_step in run * RUN..(run + 1) * RUN {
+                for group in 0..STEP / 4 / SHARING_QUADS {
+                    let shared0 = shared(w0, step * STEP + 4 * group * SHARING_QUADS, 0);
+                    for in_step in group * SHARING_QUADS..(group + 1) * SHARING_QUADS {
                         let quad = step * STEP / 4 + in_step;
                         for index in 0..4 {
                             let d0 = decode(quads0[in_step], index, &shared0);

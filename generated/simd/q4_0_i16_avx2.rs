@@ -277,7 +277,7 @@ fn expand_block(w: &Packed, out: &mut Expanded) {
 /// The size of one block of one panel, as `expand` writes it.
 pub const EXPANDED_BYTES: usize = size_of::<Expanded>();
 
-/// Expands a run of a panel's blocks.
+/// Expands consecutive blocks of a panel.
 ///
 /// # Safety
 /// The CPU has this instruction set. `panel` holds `blocks` packed blocks, the first with its
@@ -315,11 +315,11 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
         for block in 0..blocks {
             let x = &*x.cast::<[Prepared; 1]>().add(block);
             let w0 = &stream0.next();
-            for round in 0..1 {
-                let span = round;
+            for outer in 0..1 {
+                let span = outer;
                 let mut sum0_0 = splat(x[0].starts[span]);
                 let mut sum0_1 = splat(x[0].starts[span]);
-                for step in 1 * round..1 * (round + 1) {
+                for step in 1 * outer..1 * (outer + 1) {
                     let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(2048 + step * 288);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));

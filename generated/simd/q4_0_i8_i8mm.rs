@@ -136,14 +136,12 @@ impl Stream {
 
 /// Weights whose products are summed in integers.
 const SPAN: usize = 32;
-/// What `stored` adds to make a level unsigned.
-const STORED_BIAS: i32 = 8;
 
 /// One step of one row of activations.
 #[repr(C)]
 struct PreparedStep {
     quads: [i32; STEP / 4],
-    /// What each run's partial sum starts from: the share of the bias of `stored`.
+    /// What each partial sum starts from: the share of the bias of `stored`.
     stored_starts: [i32; 1],
 }
 
@@ -153,6 +151,9 @@ struct Prepared {
     steps: [PreparedStep; BLOCK / STEP],
     scales: [f32; BLOCK / SPAN],
 }
+
+/// What `stored` adds to make a level unsigned.
+const STORED_BIAS: i32 = 8;
 
 /// Activations that share a scale, and the greatest of their codes.
 const GROUP: usize = 32;
@@ -210,9 +211,9 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
         for (quad, codes) in step.quads.iter_mut().zip(codes.as_chunks().0) {
             *quad = i32::from_le_bytes(*codes);
         }
-        for (run, codes) in codes.as_chunks::<32>().0.iter().enumerate() {
+        for (partial, codes) in codes.as_chunks::<32>().0.iter().enumerate() {
             let [first, last] = half_sums(codes);
-            step.stored_starts[run] = -STORED_BIAS * (first + last);
+            step.stored_starts[partial] = -STORED_BIAS * (first + last);
         }
     }
 }
@@ -282,7 +283,7 @@ fn expand_block(w: &Packed, out: &mut Expanded) {
 /// The size of one block of one panel, as `expand` writes it.
 pub const EXPANDED_BYTES: usize = size_of::<Expanded>();
 
-/// Expands a run of a panel's blocks.
+/// Expands consecutive blocks of a panel.
 ///
 /// # Safety
 /// The CPU has this instruction set. `panel` holds `blocks` packed blocks, the first with its
@@ -322,12 +323,12 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
         for block in 0..blocks {
             let x = &*x.cast::<[Prepared; 1]>().add(block);
             let w0 = &stream0.next();
-            for round in 0..1 {
+            for outer in 0..1 {
                 let mut sum0_0 = splat(0);
                 let mut sum0_1 = splat(0);
                 let mut sum0_2 = splat(0);
                 let mut sum0_3 = splat(0);
-                for step in 1 * round..1 * (round + 1) {
+                for step in 1 * outer..1 * (outer + 1) {
                     let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(2048 + step * 288);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
@@ -459,7 +460,7 @@ pub unsafe extern "C" fn tile_2x16_expanded(x: *const u8, panels: *const *const 
         for block in 0..blocks {
             let x = &*x.cast::<[Prepared; 2]>().add(block);
             let w0 = &*panel0.add(block);
-            for round in 0..1 {
+            for outer in 0..1 {
                 let mut sum0_0 = splat(0);
                 let mut sum0_1 = splat(0);
                 let mut sum0_2 = splat(0);
@@ -468,7 +469,7 @@ pub unsafe extern "C" fn tile_2x16_expanded(x: *const u8, panels: *const *const 
                 let mut sum1_1 = splat(0);
                 let mut sum1_2 = splat(0);
                 let mut sum1_3 = splat(0);
-                for step in 1 * round..1 * (round + 1) {
+                for step in 1 * outer..1 * (outer + 1) {
                     let x0 = &x[0].steps[step];
                     let x1 = &x[1].steps[step];
                     // Weights 0..32 of the step.

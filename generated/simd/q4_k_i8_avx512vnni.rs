@@ -299,12 +299,12 @@ pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8
             let x = &*x.cast::<[Prepared; 2]>().add(block);
             let w0 = &stream0.next();
             let w1 = &stream1.next();
-            for round in 0..1 {
+            for outer in 0..1 {
                 let mut sum0_0 = splat(0);
                 let mut sum0_1 = splat(0);
                 let mut sum1_0 = splat(0);
                 let mut sum1_1 = splat(0);
-                for step in 8 * round..8 * (round + 1) {
+                for step in 8 * outer..8 * (outer + 1) {
                     let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(lead).wrapping_add(step * 296);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
@@ -395,7 +395,7 @@ pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8
                     sum0_1 = add(sum0_1, times(p0_1, factors));
                     sum1_1 = add(sum1_1, times(p1_1, factors));
                 }
-                let at = round * SPAN;
+                let at = outer * SPAN;
                 // Fold the span that starts `at` into the result.
                 let s0 = splat_float(x[0].scales[at / SPAN]);
                 let s1 = splat_float(x[1].scales[at / SPAN]);

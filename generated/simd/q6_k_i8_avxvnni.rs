@@ -154,14 +154,12 @@ impl Stream {
 
 /// Weights whose products are summed in integers.
 const SPAN: usize = 256;
-/// What `stored` adds to make a level unsigned.
-const STORED_BIAS: i32 = 32;
 
 /// One step of one row of activations.
 #[repr(C)]
 struct PreparedStep {
     quads: [i32; STEP / 4],
-    /// What each run's partial sum starts from: the share of the bias of `stored`.
+    /// What each partial sum starts from: the share of the bias of `stored`.
     stored_starts: [i32; 2],
 }
 
@@ -171,6 +169,9 @@ struct Prepared {
     steps: [PreparedStep; BLOCK / STEP],
     scales: [f32; BLOCK / SPAN],
 }
+
+/// What `stored` adds to make a level unsigned.
+const STORED_BIAS: i32 = 32;
 
 /// Activations that share a scale, and the greatest of their codes.
 const GROUP: usize = 256;
@@ -228,9 +229,9 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
         for (quad, codes) in step.quads.iter_mut().zip(codes.as_chunks().0) {
             *quad = i32::from_le_bytes(*codes);
         }
-        for (run, codes) in codes.as_chunks::<16>().0.iter().enumerate() {
+        for (partial, codes) in codes.as_chunks::<16>().0.iter().enumerate() {
             let [first, last] = half_sums(codes);
-            step.stored_starts[run] = -STORED_BIAS * (first + last);
+            step.stored_starts[partial] = -STORED_BIAS * (first + last);
         }
     }
 }
@@ -282,10 +283,10 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
         for block in 0..blocks {
             let x = &*x.cast::<[Prepared; 1]>().add(block);
             let w0 = &stream0.next();
-            for round in 0..1 {
+            for outer in 0..1 {
                 let mut sum0_0 = splat(0);
                 let mut sum0_1 = splat(0);
-                for step in 8 * round..8 * (round + 1) {
+                for step in 8 * outer..8 * (outer + 1) {
                     let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(2048 + step * 420);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
@@ -350,7 +351,7 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                     let factors = w0.scale_small((step * STEP + 16) / 16, 1);
                     sum0_1 = add(sum0_1, times(p0_1, factors));
                 }
-                let at = round * SPAN;
+                let at = outer * SPAN;
                 // Fold the span that starts `at` into the result.
                 let s0 = splat_float(x[0].scales[at / SPAN]);
                 let scale = w0.scale(at / 256, 0);

@@ -229,7 +229,7 @@ fn expand_block(w: &Packed, out: &mut Expanded) {
 /// The size of one block of one panel, as `expand` writes it.
 pub const EXPANDED_BYTES: usize = size_of::<Expanded>();
 
-/// Expands a run of a panel's blocks.
+/// Expands consecutive blocks of a panel.
 ///
 /// # Safety
 /// The CPU has this instruction set. `panel` holds `blocks` packed blocks, the first with its

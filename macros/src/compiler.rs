@@ -7,7 +7,7 @@ use quote::{ToTokens, quote};
 
 const LIBRARY: &str = "nibblesmith";
 
-/// With the contents of argument files. Inside an editor's macro server, they say nothing.
+/// The compiler's arguments, with the contents of argument files. An editor's macro server has none.
 static ARGUMENTS: LazyLock<Vec<String>> = LazyLock::new(|| {
     let expand = |argument: String| match argument.strip_prefix('@').map(std::fs::read_to_string) {
         Some(Ok(file)) => file.lines().map(String::from).collect(),
@@ -45,9 +45,38 @@ pub fn is_optimizing() -> bool {
     level.map_or(ARGUMENTS.iter().any(|argument| argument == "-O"), |(_, level)| level != "0")
 }
 
+/// Whether the compiler will write no machine code, as in `cargo check` and `cargo clippy`.
+pub fn is_only_checking() -> bool {
+    emits_only_metadata(&ARGUMENTS)
+}
+
+fn emits_only_metadata(arguments: &[String]) -> bool {
+    let apart = arguments.windows(2).filter(|pair| pair[0] == "--emit").map(|pair| &*pair[1]);
+    let joined = arguments.iter().filter_map(|argument| argument.strip_prefix("--emit="));
+    let outputs = apart.chain(joined).flat_map(|list| list.split(','));
+    // An output may be followed by its path.
+    let kinds = Vec::from_iter(outputs.filter_map(|output| output.split('=').next()));
+    kinds.contains(&"metadata") && kinds.iter().all(|kind| ["metadata", "dep-info"].contains(kind))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_compiler_that_emits_no_code_is_checking() {
+        for (arguments, expected) in [
+            ("rustc --emit=dep-info,metadata", true),
+            ("rustc --emit metadata=lib.rmeta", true),
+            ("rustc --emit=dep-info,metadata,link", false),
+            ("rustc --emit=dep-info,metadata --emit asm", false),
+            ("rustc --emit=dep-info", false),
+            ("rustc main.rs", false),
+        ] {
+            let list = Vec::from_iter(arguments.split(' ').map(String::from));
+            assert_eq!(emits_only_metadata(&list), expected, "{arguments}");
+        }
+    }
 
     #[test]
     fn the_runtime_is_known_by_its_file() {

@@ -7,14 +7,10 @@ use nibblesmith_dsl::front::kernel::Kernel;
 use nibblesmith_dsl::ir::signature::Signature;
 use syn::Ident;
 
-/// What cargo passes to a compiler that only checks. A build script's crates are built whole.
-const ONLY_CHECKING: &str = "--emit=dep-info,metadata";
-
 /// Does nothing unless the tuner runs this build. `members` has each scheme's name and signature.
-/// A kernel that cannot run then loses its back ends, since their code takes long to check.
 pub fn to_tuner<'a>(
     name: &Ident,
-    kernel: &mut Kernel,
+    kernel: &Kernel,
     members: impl Iterator<Item = (&'a str, &'a Signature)>,
 ) {
     if std::env::var_os(description::VARIABLE).is_none() {
@@ -37,8 +33,5 @@ pub fn to_tuner<'a>(
             tiling: kernel.tiling.clone(),
         };
         eprintln!("{}", description.to_line());
-    }
-    if std::env::args_os().any(|argument| argument == ONLY_CHECKING) {
-        (kernel.cpu, kernel.gpus) = (false, Vec::new());
     }
 }

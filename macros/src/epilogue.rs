@@ -75,19 +75,19 @@ fn apply(epilogue: &Epilogue) -> (TokenStream, bool) {
         Printer { operands, bindings: Vec::new(), rooms: Vec::new(), reads_output: false };
     let value = printer.expr(&epilogue.value);
     let Printer { bindings, rooms, reads_output, .. } = printer;
-    let old = reads_output.then(|| quote!(let old = run.old_output();));
+    let old = reads_output.then(|| quote!(let old = segment.old_output();));
     let varies_by_row = |it: &Operand| matches!(it.extent, Extent::PerRow | Extent::PerElement);
     let ignores_rows = !reads_output && !operands.iter().any(varies_by_row);
-    let room = quote!([0.0; #Runtime::internal::epilogue::MAX_RUN]);
+    let room = quote!([0.0; #Runtime::internal::epilogue::MAX_SEGMENT]);
     let tokens = quote! {
         #(let mut #rooms = #room;)*
-        for run in _block.runs(#ignores_rows) {
+        for segment in _block.segments(#ignores_rows) {
             #old
             #(#bindings)*
-            for index in 0..run.values.len() {
+            for index in 0..segment.values.len() {
                 // In two statements, or clippy would ask the user for `+=`.
                 let value = #value;
-                run.values[index] = value;
+                segment.values[index] = value;
             }
         }
     };
@@ -106,7 +106,7 @@ struct Printer<'a> {
 impl Printer<'_> {
     fn expr(&mut self, expr: &Expr) -> TokenStream {
         match expr {
-            Expr::Acc => quote!(run.values[index]),
+            Expr::Acc => quote!(segment.values[index]),
             Expr::OldOutput => {
                 self.reads_output = true;
                 quote!(old[index])
@@ -149,17 +149,17 @@ impl Printer<'_> {
         let room = format_ident!("room{}", self.rooms.len());
         let select = |values: TokenStream| match extent {
             Extent::Scalar => values,
-            Extent::PerRow => quote!(run.per_row(#values)),
-            Extent::PerColumn => quote!(run.per_column(#values, &mut #room)),
-            Extent::PerElement => quote!(run.per_element(#values, &mut #room)),
+            Extent::PerRow => quote!(segment.per_row(#values)),
+            Extent::PerColumn => quote!(segment.per_column(#values, &mut #room)),
+            Extent::PerElement => quote!(segment.per_element(#values, &mut #room)),
         };
-        let varies_in_run = matches!(extent, Extent::PerColumn | Extent::PerElement);
+        let varies_in_segment = matches!(extent, Extent::PerColumn | Extent::PerElement);
         let fetched = match if_absent.map(identities) {
             None => select(quote!(self.#name)),
             Some(identities) => {
                 let present = select(quote!(values));
-                let absent = if varies_in_run {
-                    quote!(&#identities[..run.values.len()])
+                let absent = if varies_in_segment {
+                    quote!(&#identities[..segment.values.len()])
                 } else {
                     quote!(#identities[0])
                 };
@@ -169,10 +169,10 @@ impl Printer<'_> {
                 }
             }
         };
-        self.rooms.extend(varies_in_run.then_some(room));
+        self.rooms.extend(varies_in_segment.then_some(room));
         let local = format_ident!("operand{}", self.bindings.len());
         self.bindings.push(quote!(let #local = #fetched;));
-        if varies_in_run { quote!(#local[index]) } else { quote!(#local) }
+        if varies_in_segment { quote!(#local[index]) } else { quote!(#local) }
     }
 }
 

@@ -89,12 +89,12 @@ pub fn finish(input: ParseStream) -> Result<TokenStream> {
         return Ok(stand_in(&declaration, weights, None));
     }
     let checks: TokenStream = schemes.iter().map(check_identity).collect();
-    let expanded = Kernel::parse(&declaration).and_then(|mut kernel| {
+    let expanded = Kernel::parse(&declaration).and_then(|kernel| {
         let members = members(&declaration, &kernel, schemes)?;
         let signatures = Vec::from_iter(members.iter().map(|member| &member.signature));
         kernel_tiling::check(&declaration, &kernel.tiling, &signatures)?;
         let described = members.iter().map(|member| (&*member.name, &member.signature));
-        describe::to_tuner(&declaration.ident, &mut kernel, described);
+        describe::to_tuner(&declaration.ident, &kernel, described);
         expand(&declaration.ident, &kernel, &architecture, &weights, &members)
     });
     let expanded = expanded.unwrap_or_else(|error| stand_in(&declaration, weights, Some(error)));
@@ -192,10 +192,10 @@ fn expand(
     let lock = lock_path.as_deref().map(Lock::read).transpose().map_err(at_name)?;
     let lock = lock.unwrap_or_default();
 
-    // Beside the struct: inside a function, all modules would be one unit of work for the compiler.
+    // The code stands beside the struct. Inside a function, all modules would be one unit of work for the compiler.
     let home = format_ident!("__kernel_{:x}", stable_hash(&name.to_string()));
     let (mut code, mut statics, mut specs) = (Code::default(), Vec::new(), Vec::new());
-    // As text, since a level may be NaN.
+    // Compared as text, since a level may be NaN.
     let signatures: Vec<_> = members.iter().map(|member| member.signature.to_string()).collect();
     for (index, Member { path, name: scheme, signature, is_tensors }) in members.iter().enumerate()
     {
@@ -223,6 +223,7 @@ fn expand(
     let (optimized, count, Tiling { m, n, k }) = (is_optimizing(), specs.len(), &kernel.tiling);
     Ok(quote! {
         mod #home {
+            #[allow(unused_imports)]
             use #Runtime::internal::{KernelCode, Routines};
             #modules
             #(#statics)*

@@ -14,6 +14,8 @@ use proc_macro2::TokenStream;
 use quote::quote;
 use syn::Result;
 
+use crate::compiler::is_only_checking;
+
 /// A `KernelCode`, whose routines are added to `code`.
 pub fn gather(
     code: &mut Code,
@@ -22,6 +24,10 @@ pub fn gather(
     architecture: &str,
     lock: &Lock,
 ) -> Result<TokenStream> {
+    // Generated code holds none of the user's mistakes, and is most of what a check would read.
+    if is_only_checking() {
+        return Ok(quote!(KernelCode { signature: "", lock: "", tiles: &[], gpu_bodies: &[] }));
+    }
     let lock = lock.only(&kernel.op.fingerprint(signature));
     let tiles = if kernel.cpu {
         compiled_tiles(signature, architecture, &kernel.tiling, &lock)
@@ -46,7 +52,7 @@ pub fn gather(
     })
 }
 
-/// The menus and the lock file's winners of the sets that `architecture` can have.
+/// The default tiles and the lock file's winners of the sets that `architecture` can have.
 fn compiled_tiles(
     signature: &Signature,
     architecture: &str,
@@ -58,14 +64,14 @@ fn compiled_tiles(
         let space = Space::new(signature, isa, tiling);
         let winners = lock.devices.values().flatten().filter_map(|entry| entry.variant());
         tiles.extend(winners.filter(|variant| space.allows(*variant)).map(|variant| variant.tile));
-        tiles.extend(space.menu());
+        tiles.extend(space.default_tiles());
     }
     tiles.sort();
     tiles.dedup();
     tiles
 }
 
-/// The name and text of every back end's menu, and of what the lock file's winners need.
+/// The name and text of every back end's default bodies, and of what the lock file's winners need.
 fn gpu_bodies(signature: &Signature, backends: &[gpu::Backend], lock: &Lock) -> Vec<TokenStream> {
     let layout = Layout::new(signature);
     let mut names: BTreeSet<_> =

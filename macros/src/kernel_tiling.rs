@@ -10,12 +10,15 @@ use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::{DeriveInput, Error, Lit, Result};
 
-/// A value must suit at least one of the kernel's `signatures`, of which there are some.
+/// A value must suit at least one of the kernel's `signatures`, which are not empty.
 pub(crate) fn check(
     declaration: &DeriveInput,
     tiling: &Tiling,
     signatures: &[&Signature],
 ) -> Result<()> {
+    if *tiling == Tiling::default() {
+        return Ok(());
+    }
     let mut tiles = BTreeSet::new();
     for (signature, isa) in signatures.iter().flat_map(|one| Isa::ALL.map(|isa| (one, isa))) {
         let space = Space::new(signature, isa, &Tiling::default());
@@ -57,7 +60,7 @@ pub(crate) fn check(
     combined.map_or(Ok(()), Err)
 }
 
-/// As in `16, 32 or 64`.
+/// A list such as `16, 32 or 64`.
 fn either(values: &BTreeSet<usize>) -> String {
     let list = Vec::from_iter(values.iter().map(usize::to_string)).join(", ");
     list.rsplit_once(", ").map_or(list.clone(), |(most, last)| format!("{most} or {last}"))

@@ -65,8 +65,11 @@ fn items(input: &DeriveInput, declaration: &Declaration) -> TokenStream {
     let (members, tables) = (members.iter().map(member), tables.iter().map(table));
     let (unpacked, group, value) = (unpacked.iter().map(field), expr(group), expr(value));
     quote! {
+        // Inline, and no `LazyLock`, so that only the programs that use a scheme compile this.
+        #[inline]
         fn declaration() -> &'static __tensor::Declaration {
-            static DECLARATION: ::std::sync::LazyLock<__tensor::Declaration> = ::std::sync::LazyLock::new(|| {
+            static DECLARATION: ::std::sync::OnceLock<__tensor::Declaration> = ::std::sync::OnceLock::new();
+            DECLARATION.get_or_init(|| {
                 let declaration = __tensor::Declaration {
                     name: #name.into(),
                     members: ::std::vec![#(#members),*],
@@ -79,14 +82,15 @@ fn items(input: &DeriveInput, declaration: &Declaration) -> TokenStream {
                     cases: ::std::vec![],
                 };
                 declaration.lower().expect("the derive has lowered it before")
-            });
-            &DECLARATION
+            })
         }
 
+        #[inline]
         fn values(&self) -> ::std::vec::Vec<__tensor::Value<#lifetime>> {
             ::std::vec![#(__tensor::FieldType::value(&self.#fields)),*]
         }
 
+        #[inline]
         fn from_values(values: &[__tensor::Value<#lifetime>]) -> Self {
             Self { #(#fields: __tensor::FieldType::from_value(values[#indices])),* }
         }

@@ -84,7 +84,7 @@ impl Context {
 
     /// The variant that this context runs for `m` rows of activations.
     pub fn variant(&self, w: &Packed, m: usize) -> Variant {
-        w.menu.select(m, self.threads())
+        w.selector.select(m, self.threads())
     }
 
     /// Like [`Packed::matmul`], on slices or on [`Rows`] and [`RowsMut`]. `x` and `y` may have
@@ -147,13 +147,13 @@ impl Context {
             (x.activations(), Output::new(y_stride, y, epilogue, [m, plan.n()], plan.isa())?);
         // Where there are no rows of `x` or of the weights, no memory bounds `k`.
         let bytes = if m == 0 { 0 } else { plan.scratch_bytes(m, self.threads(), x.room()) };
-        let (pool, scratch) = self.parts(bytes)?;
+        let (pool, scratch) = self.pool_and_scratch(bytes)?;
         // SAFETY: the driver finishes each sum once.
         plan.run_stages(pool, scratch, m, x, &|sums| unsafe { output.write(sums) })
     }
 
     /// The threads, and at least `bytes` of scratch.
-    pub(crate) fn parts(&mut self, bytes: usize) -> Result<(&Pool, &mut [u8])> {
+    pub(crate) fn pool_and_scratch(&mut self, bytes: usize) -> Result<(&Pool, &mut [u8])> {
         if self.scratch.len() < bytes {
             self.scratch = memory::zeroed(bytes, "scratch")?;
         }

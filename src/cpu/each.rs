@@ -1,6 +1,6 @@
 //! One set of activations times several matrices.
 
-use super::driver::{Output, Part, Sizes, Sums, chunks, run_batch};
+use super::driver::{BatchItem, Output, Sizes, Sums, chunks, run_batch};
 use crate::sys::error::ensure;
 use crate::sys::memory;
 use crate::values::rows::Geometry;
@@ -50,17 +50,18 @@ impl Context {
         x: impl Into<Rows<'x, X>>,
         products: impl IntoIterator<Item = (&'w Packed, impl Epilogue, impl Into<RowsMut<'y, Y>>)>,
     ) -> Result<()> {
-        let (x, threads, mut slots) = (x.into(), self.threads(), Slots::new());
+        let (x, threads, mut storage) = (x.into(), self.threads(), PerProduct::new());
         let products = products.into_iter().map(|(w, epilogue, y)| Ok((w, epilogue, y.into())));
-        let products = slots.fill(products)?;
+        let products = storage.fill(products)?;
         let [Some((first, _, y)), ..] = &*products else { return Ok(()) };
         let about = |index: usize| move |error: Error| error.about(format_args!("product {index}"));
         let Geometry { m, x_stride, .. } = Geometry::new(&x, y, first.shape()).map_err(about(0))?;
         let k = first.panels.k;
         let source = x.source(x_stride, k)?;
 
-        let (mut slots, products) = (Slots::new(), products.iter_mut().flatten().enumerate());
-        let products = slots.fill(products.map(|(index, (w, epilogue, y))| {
+        let (mut storage, products) =
+            (PerProduct::new(), products.iter_mut().flatten().enumerate());
+        let products = storage.fill(products.map(|(index, (w, epilogue, y))| {
             let ([n, own_k], plan) = (w.shape(), w.plan(m, threads));
             let check = || {
                 ensure!(own_k == k, "its weights have k = {own_k}, but the first have k = {k}");
@@ -85,30 +86,31 @@ impl Context {
             let is_shared = products().take(index).any(|(earlier, _)| earlier.prepares_like(plan));
             sizes = if is_shared { sizes.max(own) } else { sizes.beside(own) };
         }
-        let mut slots = Slots::new();
-        let parts = products().filter_map(|(plan, finish)| Part::new(*plan, m, threads, finish));
-        let parts = slots.fill(parts.map(Ok))?;
-        let most_rows = parts.iter().flatten().map(Part::most_rows).min().unwrap_or(m);
+        let mut storage = PerProduct::new();
+        let items =
+            products().filter_map(|(plan, finish)| BatchItem::new(*plan, m, threads, finish));
+        let items = storage.fill(items.map(Ok))?;
+        let most_rows = items.iter().flatten().map(BatchItem::most_rows).min().unwrap_or(m);
         for pass in chunks(0..m, most_rows) {
-            parts.iter_mut().flatten().for_each(|part| part.take(pass.clone(), pass.start));
-            run_batch(self.parts(sizes.total(threads))?, sizes, x, parts);
+            items.iter_mut().flatten().for_each(|item| item.take(pass.clone(), pass.start));
+            run_batch(self.pool_and_scratch(sizes.total(threads))?, sizes, x, items);
         }
         Ok(())
     }
 }
 
 /// Room for a value for each product: on the stack, unless there are more than [`FEW`].
-struct Slots<T> {
+struct PerProduct<T> {
     stack: [Option<T>; FEW],
     heap: Vec<Option<T>>,
 }
 
-impl<T> Slots<T> {
+impl<T> PerProduct<T> {
     fn new() -> Self {
         Self { stack: [const { None }; FEW], heap: Vec::new() }
     }
 
-    /// Takes all `values`, or stops at the first error. No slot that it returns is `None`.
+    /// Takes all `values`, or stops at the first error. No entry that it returns is `None`.
     fn fill(&mut self, mut values: impl Iterator<Item = Result<T>>) -> Result<&mut [Option<T>]> {
         for count in 0..FEW {
             let Some(value) = values.next() else { return Ok(&mut self.stack[..count]) };

@@ -1,13 +1,13 @@
 //! The chosen experts of a mixture-of-experts layer, in one call.
 
 use super::driver::source::Source;
-use super::driver::{Activations, Finish, Output, Part, Sizes, Strided, Sums, run_batch};
+use super::driver::{Activations, BatchItem, Finish, Output, Sizes, Strided, Sums, run_batch};
 use crate::sys::error::ensure;
 use crate::sys::memory;
 use crate::{Context, Element, Epilogue, Packed, Result, Rows, RowsMut};
 use nibblesmith_dsl::cpu::space::MAX_ROWS;
 
-/// The most experts in one hand-off to the threads. Their parts are on the stack.
+/// The most experts in one hand-off to the threads. Their items are on the stack.
 const BATCH: usize = 32;
 
 /// An expert, and a row of the output that chose it.
@@ -114,34 +114,39 @@ impl Context {
         // The more experts there are, the less each must be divided.
         let threads_each = threads.div_ceil(groups().take(BATCH).count()).max(threads.min(2));
 
-        let mut parts = [const { None }; BATCH];
+        let mut items = [const { None }; BATCH];
         let (mut first, mut count, mut bytes) = (0, 0, 0);
         for group in groups() {
             let (plan, end) =
                 (experts[group[0].0 as usize].plan(group.len(), threads), first + group.len());
             sizes = sizes.max(Sizes::new(&plan, group.len(), x.room()));
             while first < end {
-                let Some(mut part) = Part::new(plan, group.len(), threads_each, finish) else {
+                let Some(mut item) = BatchItem::new(plan, group.len(), threads_each, finish) else {
                     return Ok(());
                 };
-                let len = part.most_rows().min(end - first);
-                // Parts with the same rows share them prepared.
-                part.take(if is_one_token { 0..len } else { first..first + len }, first);
-                if count == BATCH || bytes + part.prepared_bytes() > sizes.prepared {
-                    run_batch(self.parts(sizes.total(threads))?, sizes, x, &mut parts[..count]);
+                let len = item.most_rows().min(end - first);
+                // Items with the same rows share them prepared.
+                item.take(if is_one_token { 0..len } else { first..first + len }, first);
+                if count == BATCH || bytes + item.prepared_bytes() > sizes.prepared {
+                    run_batch(
+                        self.pool_and_scratch(sizes.total(threads))?,
+                        sizes,
+                        x,
+                        &mut items[..count],
+                    );
                     (count, bytes) = (0, 0);
                 }
-                (first, bytes) = (first + len, bytes + part.prepared_bytes());
-                parts[count] = Some(part);
+                (first, bytes) = (first + len, bytes + item.prepared_bytes());
+                items[count] = Some(item);
                 count += 1;
             }
         }
-        run_batch(self.parts(sizes.total(threads))?, sizes, x, &mut parts[..count]);
+        run_batch(self.pool_and_scratch(sizes.total(threads))?, sizes, x, &mut items[..count]);
         Ok(())
     }
 }
 
-/// Only the chosen are looked at, since a token may choose a few of hundreds.
+/// Only the chosen experts are looked at, since a token may choose a few of hundreds.
 fn check_chosen(experts: &[Packed], routes: &[Route], x: Activations) -> Result<()> {
     let (count, first) = (experts.len(), experts[0].shape());
     for group in routes.chunk_by(|a, b| a.0 == b.0) {

@@ -1,6 +1,7 @@
 //! The CPU back end: the packer, the driver, and the operations that run on it.
 
 pub(crate) mod affine;
+mod codebooks;
 pub(crate) mod context;
 pub(crate) mod conv;
 pub(crate) mod driver;

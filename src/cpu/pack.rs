@@ -45,11 +45,13 @@ impl KernelSpec {
             let one = |index: usize| self.pack(&self.open(&bytes[index * len..][..len], [n, k])?);
             return memory::try_collect((0..count).map(one), "the experts");
         }
-        // One is often too small for huge pages, and to keep every thread busy.
+        // One expert is often too small for huge pages, and to keep every thread busy.
         let (all, isa) = (self.pack(&all)?.panels, self.cpu()?);
-        let menu = Packed::new(self, isa, all.part(0..n))?.menu;
-        let one =
-            |index| Packed { panels: all.part(index * n..(index + 1) * n), menu: menu.clone() };
+        let selector = Packed::new(self, isa, all.part(0..n))?.selector;
+        let one = |index| Packed {
+            panels: all.part(index * n..(index + 1) * n),
+            selector: selector.clone(),
+        };
         memory::collect((0..count).map(one), "the experts")
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use nibblesmith_dsl::cpu::space::Space;
 use nibblesmith_dsl::cpu::variant::{self, Isa};
+use nibblesmith_dsl::ir::signature::Op;
 
 use super::driver::Plan;
 use super::panels::Panels;
@@ -19,21 +20,21 @@ use crate::{Context, Epilogue, Float, Result};
 #[derive(Clone)]
 pub struct Packed {
     pub(crate) panels: Panels,
-    pub(crate) menu: Menu,
+    pub(crate) selector: Selector,
 }
 
 impl Packed {
     /// `panels` were packed with the signature of `spec`, and this processor has `isa`.
     pub(crate) fn new(spec: &'static KernelSpec, isa: Isa, panels: Panels) -> Result<Self> {
-        let menu = Menu::new(spec, isa, &spec.signature().fingerprint(), [panels.n, panels.k])?;
-        Ok(Self { panels, menu })
+        let selector = Selector::new(spec, isa, Op::Matmul, [panels.n, panels.k])?;
+        Ok(Self { panels, selector })
     }
 
     /// The code for `m` rows of activations.
     pub(crate) fn plan(&self, m: usize, threads: usize) -> Plan<'_> {
-        let variant = self.menu.select(m, threads);
+        let variant = self.selector.select(m, threads);
         // SAFETY: a `Packed` pairs panels with their kernel's routines, for a set that was detected.
-        unsafe { Plan::new(&self.panels, variant.inner, self.menu.routines(variant)) }
+        unsafe { Plan::new(&self.panels, variant.inner, self.selector.routines(variant)) }
     }
 
     /// Computes `y[m, n] = x[m, k] * w[n, k]^T`, where `m` is `x.len() / k` (or `y.len() / n` if
@@ -77,31 +78,27 @@ impl Packed {
 
     /// The variant that [`matmul`](Self::matmul) runs for `m` rows of activations.
     pub fn variant(&self, m: usize) -> Variant {
-        self.menu.select(m, Pool::global().threads())
+        self.selector.select(m, Pool::global().threads())
     }
 }
 
-/// The variants that calls on one matrix choose from.
+/// Picks the variant for each call on one matrix.
 #[derive(Clone)]
-pub(crate) struct Menu {
+pub(crate) struct Selector {
     pub spec: &'static KernelSpec,
-    /// Of an instruction set that this processor has.
+    /// The variants of an instruction set that this processor has.
     space: Space,
     winners: Winners,
 }
 
-impl Menu {
-    /// This processor has `isa`. Lock files know the kernel by `fingerprint`.
-    pub fn new(
-        spec: &'static KernelSpec,
-        isa: Isa,
-        fingerprint: &str,
-        shape: [usize; 2],
-    ) -> Result<Self> {
+impl Selector {
+    /// This processor has `isa`.
+    pub fn new(spec: &'static KernelSpec, isa: Isa, op: Op, shape: [usize; 2]) -> Result<Self> {
         let (space, chosen) = (spec.space(isa), settings::run_time_lock()?);
         let locks: Vec<_> = chosen.as_deref().into_iter().chain([&spec.lock]).collect();
         let usable = |variant| spec.can_run(&space, variant);
-        let winners = Winners::new(&locks, detect::device(), fingerprint, shape, usable);
+        let fingerprint = op.fingerprint(spec.signature());
+        let winners = Winners::new(&locks, detect::device(), &fingerprint, shape, usable);
         Ok(Self { spec, space, winners })
     }
 
@@ -125,8 +122,8 @@ impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut fields = f.debug_struct("Packed");
         fields
-            .field("scheme", &self.menu.spec.scheme)
-            .field("kernel", &self.menu.spec.signature().fingerprint())
+            .field("scheme", &self.selector.spec.scheme)
+            .field("kernel", &self.selector.spec.signature().fingerprint())
             .field("shape", &self.shape())
             .finish()
     }

@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use half::{bf16, f16};
-use nibblesmith_dsl::cpu::panel::{Coding, Field, LINE, Lookup, PanelLayout, Piece, Source};
+use nibblesmith_dsl::cpu::panel::{CodeSlice, Coding, LINE, PanelField, PanelLayout, Source};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::{FloatFormat, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
+use super::codebooks::join_indices;
 use super::placement::Placement;
 use super::row_terms::RowTerms;
 use crate::sys::error::ensure;
@@ -17,7 +18,7 @@ use crate::sys::memory::{self, Buffer};
 use crate::sys::pool::Pool;
 use crate::{Error, Result};
 
-/// The least that is worth handing to another thread.
+/// The fewest bytes that are worth handing to another thread.
 const TASK_BYTES: usize = 256 << 10;
 
 /// The blocks between two copies of a row's scale in the mode `quantized`.
@@ -40,10 +41,10 @@ pub struct Panels {
     pub(crate) panel_bytes: usize,
     /// Its records have the matrix's levels and gain.
     pub(crate) layout: Arc<PanelLayout>,
-    /// Unless every column is in its own place.
+    /// Where the columns go; `None` if each is in its own place.
     pub(crate) placement: Option<Arc<Placement>>,
     pub(crate) given: Arc<Given>,
-    /// Those of each panel, in the mode `quantized` and no other.
+    /// The terms of each panel, in the mode `quantized` and no other.
     pub(crate) row_terms: Option<Arc<[RowTerms]>>,
 }
 
@@ -53,7 +54,7 @@ pub(crate) struct Given {
     levels: [f32; 256],
     gain: f32,
     repeat: u32,
-    /// Of the scale, the float zero and the offset: 0 for `f16`, 1 for `bf16`, 2 for `f32`.
+    /// The formats of the scale, the float zero and the offset: 0 for `f16`, 1 for `bf16`, 2 for `f32`.
     formats: [u8; 3],
 }
 
@@ -123,7 +124,7 @@ impl Panels {
         matrix.validate(numerics).map_err(Error::new)?;
         let is_quantized = signature.mode() == Mode::Quantized;
         if is_quantized && numerics.repeats {
-            // A row has one scale, so any number is right. Slabs end only where it is stored.
+            // A row has one scale, so any number is right. K blocks end only where it is stored.
             matrix.repeat = QUANTIZED_REPEAT;
         }
         let mut layout = PanelLayout::of(signature, &matrix);
@@ -160,9 +161,9 @@ impl Panels {
 /// What writing a block needs of the layout, worked out once: blocks can be tiny.
 struct Writer<'a> {
     layout: &'a PanelLayout,
-    fields: Vec<Field>,
-    /// For each line of codes, the pieces in it and the word of the record that each comes from.
-    lines: Vec<Vec<(usize, Piece)>>,
+    fields: Vec<PanelField>,
+    /// For each line of codes, the slices in it and the word of the record that each comes from.
+    lines: Vec<Vec<(usize, CodeSlice)>>,
 }
 
 impl<'a> Writer<'a> {
@@ -171,9 +172,9 @@ impl<'a> Writer<'a> {
         let mut lines = vec![Vec::new(); block / layout.step * layout.step_lines];
         for quad in 0..block / QUAD {
             let (step, in_step) = (quad / layout.quads.len(), quad % layout.quads.len());
-            for piece in &layout.quads[in_step] {
-                if let Source::Line(line) = piece.source {
-                    lines[step * layout.step_lines + line].push((quad, *piece));
+            for slice in &layout.quads[in_step] {
+                if let Source::Line(line) = slice.source {
+                    lines[step * layout.step_lines + line].push((quad, *slice));
                 }
             }
         }
@@ -235,28 +236,14 @@ impl<'a> Writer<'a> {
     }
 
     fn write_codes(&self, words: &[Words], out: &mut [u8]) {
-        for (out, pieces) in out.as_chunks_mut::<LINE>().0.iter_mut().zip(&self.lines) {
+        for (out, slices) in out.as_chunks_mut::<LINE>().0.iter_mut().zip(&self.lines) {
             let mut line = [0; PANEL];
-            for (quad, piece) in pieces {
+            for (quad, slice) in slices {
                 for (lane, codes) in line.iter_mut().zip(&words[*quad]) {
-                    *lane |= piece.store(*codes);
+                    *lane |= slice.store(*codes);
                 }
             }
             out.copy_from_slice(line.map(u32::to_ne_bytes).as_flattened());
-        }
-    }
-}
-
-/// Fills the words of the fields of `lookup`.
-fn join_indices(lookup: &Lookup, words: &mut [Words]) {
-    for at in 0..lookup.fields[0].count {
-        let mut joined = [0; PANEL];
-        for &(part, bit) in &lookup.sources {
-            let indices = words[part.first + at * lookup.dimension / part.group];
-            joined.iter_mut().zip(indices).for_each(|(joined, index)| *joined |= index << bit);
-        }
-        for (byte, field) in lookup.fields.iter().enumerate() {
-            words[field.part.first + at] = joined.map(|index| index >> (8 * byte));
         }
     }
 }
@@ -279,7 +266,7 @@ fn encode(coding: Coding, words: &mut [u32]) {
     }
 }
 
-fn write_field(field: &Field, values: &[Words], out: &mut [u8]) {
+fn write_field(field: &PanelField, values: &[Words], out: &mut [u8]) {
     fn write<const BYTES: usize>(out: &mut [u8], rows: impl Iterator<Item = [[u8; BYTES]; PANEL]>) {
         let cells = out.as_chunks_mut().0.as_chunks_mut().0;
         cells.iter_mut().zip(rows).for_each(|(out, row)| *out = row);

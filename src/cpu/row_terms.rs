@@ -23,7 +23,7 @@ pub(crate) struct RowTerms {
 }
 
 impl RowTerms {
-    /// Those of each panel of a valid `matrix`, if its rows are short enough and have one finite
+    /// The terms of each panel of a valid `matrix`, if its rows are short enough and have one finite
     /// scale each.
     pub fn new(signature: &Signature, matrix: &Matrix, read: ReadRows) -> Result<Arc<[Self]>> {
         let layout = RecordLayout::new(&signature.numerics().bound_to(matrix));

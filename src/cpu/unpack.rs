@@ -1,9 +1,10 @@
 //! The packer's inverse: from one row of the panels back to records, and so to weights.
 
-use nibblesmith_dsl::cpu::panel::{Coding, Field, LINE, PanelLayout, Source};
+use nibblesmith_dsl::cpu::panel::{Coding, LINE, PanelField, PanelLayout, Source};
 use nibblesmith_dsl::ir::numerics::{Map, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, Words};
 
+use super::codebooks::look_up;
 use super::panels::Panels;
 use crate::sys::error::ensure;
 use crate::sys::memory;
@@ -67,26 +68,22 @@ fn read_fields(layout: &PanelLayout, packed: &[u8], lane: usize, words: &mut [Wo
 fn read_codes(layout: &PanelLayout, packed: &[u8], lane: usize, words: &mut [Words]) {
     for step in 0..layout.record.numerics().block / layout.step {
         let lines = packed[step * layout.step_lines * LINE..].as_chunks().0;
-        for (quad, pieces) in layout.quads.iter().enumerate() {
+        for (quad, slices) in layout.quads.iter().enumerate() {
             let stored = |source| match source {
                 Source::Line(line) => u32::from_ne_bytes(lines[line * PANEL + lane]),
                 Source::Table { lookup, index, word } => {
                     let lookup = &layout.lookups[lookup];
-                    let at = step * layout.step / lookup.dimension + index;
-                    let bytes = lookup.fields.iter().map(|field| words[field.part.first + at][0]);
-                    let index = bytes.rfold(0, |high, byte| high << 8 | byte) as usize;
-                    // As in the kernels, bits that no index has are ignored.
-                    lookup.tables[word][index & (lookup.tables[word].len() - 1)]
+                    look_up(lookup, words, step * layout.step + index * lookup.dimension, word)
                 }
             };
             let codes =
-                pieces.iter().fold(0, |codes, piece| codes | piece.load(stored(piece.source)));
+                slices.iter().fold(0, |codes, slice| codes | slice.load(stored(slice.source)));
             words[step * layout.step / QUAD + quad][0] = codes;
         }
     }
 }
 
-fn read_value(field: Field, packed: &[u8], index: usize, lane: usize) -> u32 {
+fn read_value(field: PanelField, packed: &[u8], index: usize, lane: usize) -> u32 {
     let (cells, at) = (&packed[field.at..], index / field.per_cell() * PANEL + lane);
     let cell = match field.cell_bytes() {
         1 => cells[at].into(),

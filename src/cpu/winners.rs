@@ -39,7 +39,9 @@ impl Winners {
         };
         let mut winners: Vec<_> = related(locks, device, fingerprint).filter_map(winner).collect();
         let key = |winner: &Winner| (winner.m, winner.threads, winner.rank);
-        winners.sort_by(|a, b| key(a).cmp(&key(b)).then(a.distance.total_cmp(&b.distance)));
+        nibblesmith_dsl::sort_by(&mut winners, |a, b| {
+            key(a).cmp(&key(b)).then(a.distance.total_cmp(&b.distance))
+        });
         winners.dedup_by_key(|winner| key(winner));
         Self(winners)
     }

@@ -11,6 +11,9 @@ pub trait Element: Erase {}
 
 /// Seals [`Element`].
 pub trait Erase: Plain {
+    /// An empty slice, which tells generic code the type while it is being compiled.
+    const EMPTY: Values<'static>;
+
     fn values(slice: &[Self]) -> Values<'_>;
 
     /// Converts without a scale, which is all that a float needs.
@@ -66,6 +69,8 @@ macro_rules! elements {
         impl Element for $type {}
 
         impl Erase for $type {
+            const EMPTY: Values<'static> = Values::$variant(&[]);
+
             #[inline(always)]
             fn values(slice: &[Self]) -> Values<'_> {
                 Values::$variant(slice)

@@ -108,7 +108,7 @@ fn every_tile_of_every_set_gives_the_reference() {
             let w = internal::conv::Weights::pack(signature, isa, geometry.filter, matrix, read)
                 .unwrap();
             methods.insert(w.fixed_method());
-            let tiles = spec.space(isa).menu();
+            let tiles = spec.space(isa).default_tiles();
             for &tile in &tiles[..if w.fixed_method().is_some() { 1 } else { tiles.len() }] {
                 let variant = Variant { tile, depth: 32 * rng.usize(1..20) };
                 let (routines, mut y) =

@@ -83,7 +83,7 @@ pub unsafe fn compare(signature: &str, tiles: &[(Tile, Routines)], rng: &mut Rng
 
 fn check_default_tiles(spec: &KernelSpec, rng: &mut Rng) {
     let sets = Isa::native().filter(|isa| missing_features(*isa).is_empty());
-    let tiles = sets.flat_map(|isa| spec.space(isa).menu());
+    let tiles = sets.flat_map(|isa| spec.space(isa).default_tiles());
     let tiles: Vec<_> = tiles.map(|tile| (tile, spec.routines(tile).unwrap())).collect();
     // SAFETY: these are the kernel's own routines. The fork keeps the caller's random numbers
     // the same however many instruction sets there are.

@@ -55,7 +55,7 @@ fn every_built_in_format_in_every_mode() {
         let integer = (!format.is_plain()).then_some(Mode::I8 { group: format.block });
         for mode in integer.into_iter().chain([Mode::F32]) {
             let signature = Signature::new(numerics.clone(), mode).unwrap();
-            let defaults = |isa| Space::new(&signature, isa, &Tiling::default()).menu();
+            let defaults = |isa| Space::new(&signature, isa, &Tiling::default()).default_tiles();
             // The tile for one row, and the one for the most.
             let ends = |tiles: Vec<Tile>| [tiles[0], tiles[tiles.len() - 1]];
             let mut tiles: Vec<Tile> = sets.clone().map(defaults).flat_map(ends).collect();

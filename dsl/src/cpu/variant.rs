@@ -14,19 +14,19 @@ pub enum Isa {
     AvxVnni,
     /// AVX-512 F, BW and VL.
     Avx512,
-    /// Those with the byte dot product.
+    /// AVX-512 with the byte dot product.
     Avx512Vnni,
-    /// Those with VBMI and GFNI, which permute bytes and their bits.
+    /// AVX-512 with VNNI, and with VBMI and GFNI, which permute bytes and their bits.
     Avx512Vbmi,
     /// Any AArch64.
     Neon,
     /// NEON with the byte dot product.
     DotProd,
-    /// Those with the product of small matrices of bytes.
+    /// NEON with the dot product, and the product of small matrices of bytes.
     I8mm,
     /// WebAssembly's vectors.
     Simd128,
-    /// Those with relaxed SIMD.
+    /// WebAssembly's vectors with relaxed SIMD.
     RelaxedSimd,
 }
 
@@ -53,7 +53,7 @@ impl Isa {
             .filter(move |isa| isa.architecture().is_none_or(|its| its == architecture))
     }
 
-    /// Those of the architecture that this program is built for.
+    /// The sets of the architecture that this program is built for.
     pub fn native() -> impl Iterator<Item = Self> + Clone {
         Self::of(std::env::consts::ARCH)
     }
@@ -141,9 +141,9 @@ impl Isa {
 pub struct Tile {
     /// Its instruction set.
     pub isa: Isa,
-    /// Rows of activations.
+    /// Rows of activations, and so of the output: MR.
     pub m: usize,
-    /// Rows of weights: whole panels.
+    /// Rows of weights, and so columns of the output: NR. They are whole panels.
     pub n: usize,
     /// Whether it reads panels that were expanded into scratch, rather than packed ones.
     pub expanded: bool,
@@ -154,7 +154,7 @@ pub struct Tile {
 pub struct Variant {
     /// The micro-kernel.
     pub tile: Tile,
-    /// The most of K that one call of the tile covers. It covers a block at least.
+    /// The most of K that one call of the tile covers: KC. A call covers a block at least.
     pub depth: usize,
 }
 

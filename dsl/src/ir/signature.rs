@@ -13,7 +13,7 @@ pub const ACTIVATION_MAX: i32 = 127;
 /// How activations enter the product.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mode {
-    /// As they are, against decoded weights.
+    /// Used as they are, against decoded weights.
     F32,
     /// Quantized to 8 bits on the fly.
     I8 {
@@ -30,7 +30,7 @@ pub enum Mode {
 }
 
 impl Mode {
-    /// As `activations` spells it.
+    /// Its name, as `activations` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
@@ -58,7 +58,7 @@ impl Mode {
         }
     }
 
-    /// Whether convolutions have it.
+    /// Whether convolutions have this mode.
     pub fn convolves(self) -> bool {
         self.group().is_none()
     }
@@ -74,17 +74,19 @@ pub enum Op {
 }
 
 impl Op {
-    /// As `op` spells it.
+    /// Its name, as `op` spells it.
     pub fn name(self) -> &'static str {
-        if self == Self::Conv { "conv" } else { "matmul" }
+        match self {
+            Self::Matmul => "matmul",
+            Self::Conv => "conv",
+        }
     }
 
     /// The key of such a kernel's measurements and lock entries.
     pub fn fingerprint(self, signature: &Signature) -> String {
-        if self == Self::Conv {
-            crate::ir::conv::fingerprint(signature)
-        } else {
-            signature.fingerprint()
+        match self {
+            Self::Matmul => signature.fingerprint(),
+            Self::Conv => crate::ir::conv::fingerprint(signature),
         }
     }
 }
@@ -97,7 +99,7 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// Pairs them, or says why the scheme cannot have that mode.
+    /// Pairs numerics with a mode, or says why the scheme cannot have that mode.
     pub fn new(numerics: Numerics, mode: Mode) -> Result<Self, String> {
         numerics.validate()?;
         let levels = numerics.integer_levels();
@@ -151,8 +153,8 @@ impl Signature {
         self.mode
     }
 
-    /// The weights whose products are summed in integers before a fold into `f32`: a run in
-    /// which no float changes, cut short enough for the sum to fit `i32`. With 16-bit activations
+    /// The length of a *span*: consecutive weights whose products are summed in integers before a
+    /// fold into `f32`. No float changes in it, and its sum fits `i32`. With 16-bit activations
     /// there is no room for small integers in the sum, so they count as floats.
     pub fn span(&self) -> usize {
         let numerics = &self.numerics;

@@ -1,11 +1,12 @@
 //! Quantizes to and from the bytes of Burn's tensors.
 
+use super::kernels::Conversion;
 use super::ranges::ranges;
 use crate::Result;
 use crate::sys::error::ensure;
 use crate::sys::plain::{bytes, bytes_mut};
 use crate::sys::pool::Pool;
-use crate::values::affine::internal::{Direction, Tiling};
+use crate::values::affine::internal::Tiling;
 use crate::values::affine::{Burn, Granularity, Real};
 
 impl Burn {
@@ -36,7 +37,7 @@ impl Burn {
             "the zero point is {zero_point}, but Burn's symmetric tensors have none"
         );
         let (codes, rest) = packed.split_at_mut(x.len());
-        let call = (Direction::Quantize, X::PRECISION);
+        let call = Conversion::quantize::<X>();
         let affine = self.affine(scale, zero_point.into());
         affine.inner.run(Pool::global(), call, &[x.len()], bytes(x), codes)?;
 
@@ -54,7 +55,7 @@ impl Burn {
         both.as_flattened_mut()[8 - self.trailer_len()..]
             .copy_from_slice(&packed[packed.len() - self.trailer_len()..]);
         let affine = self.affine(f32::from_le_bytes(both[1]), i32::from_le_bytes(both[0]));
-        let (call, len) = ((Direction::Dequantize, Y::PRECISION), y.len());
+        let (call, len) = (Conversion::dequantize::<Y>(), y.len());
         affine.inner.run(Pool::global(), call, &[len], &packed[..len], bytes_mut(y))
     }
 }

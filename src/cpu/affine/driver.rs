@@ -5,11 +5,11 @@
 
 use std::ops::Range;
 
-use super::kernels::{Job, Kernel, Kernels, Parameters, STEP, fence};
+use super::kernels::{Job, Kernel, Parameters, Pick, STEP, fence};
 use crate::Result;
 use crate::sys::pool::{Disjoint, Pool};
 use crate::sys::settings::active_isa;
-use crate::values::affine::internal::{Axis, Direction, Segment, Table, Tiling};
+use crate::values::affine::internal::{Axis, Direction, Float, Segment, Table, Tiling};
 
 /// The elements of a task: several microseconds of work.
 const TASK: usize = 1 << 16;
@@ -24,9 +24,9 @@ const STREAM_BYTES: usize = 24 << 20;
 
 /// # Panics
 /// Unless the slices are as long as the tiling and the job's types say.
-pub(super) fn run<T: Kernels>(
+pub(super) fn run<T: Float>(
     pool: &Pool,
-    (direction, mut job): (Direction, Job<T>),
+    (direction, pick, mut job): (Direction, Pick<T>, Job<T>),
     (tiling, table): (&Tiling, Table<T>),
     from: &[u8],
     to: &mut [u8],
@@ -43,7 +43,7 @@ pub(super) fn run<T: Kernels>(
         Some((tiling, [scales, zeros])) => (tiling, Table { scales, zeros }),
         None => (tiling, table),
     };
-    let kernel = T::kernel(active_isa()?, &job, direction);
+    let kernel = pick(active_isa()?, &job);
     let walk = Walk { kernel, job, tiling, table, from_bits, to_bits };
 
     let to = Disjoint::new(to);
@@ -66,7 +66,7 @@ pub(crate) fn byte_len(elements: usize, bits: usize) -> usize {
 
 /// Where the parameters repeat after few elements, as for the channels of an image's pixels: an
 /// equivalent tiling with long rows, and its scales and zero points.
-fn repeat_short_period<T: Kernels>(
+fn repeat_short_period<T: Float>(
     tiling: &Tiling,
     table: Table<T>,
 ) -> Option<(Tiling, [Vec<T>; 2])> {
@@ -85,7 +85,7 @@ fn repeat_short_period<T: Kernels>(
 }
 
 /// Writes out the parameters of each element. It may write `VECTOR` more.
-fn spread<T: Kernels>(
+fn spread<T: Float>(
     tiling: &Tiling,
     table: Table<T>,
     elements: Range<usize>,
@@ -105,7 +105,7 @@ fn spread<T: Kernels>(
 }
 
 struct Walk<'a, T> {
-    /// For the job, and for an instruction set that was detected.
+    /// The loop for the job, and for an instruction set that was detected.
     kernel: Kernel<T>,
     /// It streams only if the output is aligned for that.
     job: Job<T>,
@@ -115,7 +115,7 @@ struct Walk<'a, T> {
     to_bits: usize,
 }
 
-impl<T: Kernels> Walk<'_, T> {
+impl<T: Float> Walk<'_, T> {
     /// Converts `elements`, which begin on a step, and are all that `from` and `to` hold.
     fn convert(&self, elements: Range<usize>, mut from: &[u8], mut to: &mut [u8]) {
         let [mut scales, mut zeros] = [[T::default(); SPREAD + VECTOR]; 2];

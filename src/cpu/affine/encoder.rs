@@ -2,7 +2,7 @@
 
 use nibblesmith_dsl::cpu::variant::Isa;
 
-use super::kernels::{Job, Kernel, Kernels, Parameters, STEP};
+use super::kernels::{Job, Kernel, Parameters, STEP, single};
 use crate::Result;
 #[cfg(target_arch = "x86_64")]
 use crate::sys::vectors::Vectors;
@@ -24,6 +24,7 @@ pub(crate) struct Encoder {
 
 impl Encoder {
     /// `quantizer` stores bytes, and this processor has `isa`.
+    #[inline] // So that only a program whose outputs are codes compiles the loops.
     pub fn new(quantizer: &Quantizer, name: &str, isa: Isa) -> Result<Self> {
         assert_eq!(quantizer.format.encoding.width(), 8);
         check(quantizer, name, Direction::Quantize)?;
@@ -31,7 +32,7 @@ impl Encoder {
             (Codec::unchecked(quantizer), quantizer.job(Precision::F32));
         let divides = quantizer.convention.scaling == Scaling::Divide;
         Ok(Self {
-            kernel: f32::kernel(isa, &job, Direction::Quantize),
+            kernel: single::<f32, true>(isa, &job),
             job,
             factor: if divides { scale } else { 1.0 / scale },
             zero: zero_point as f32,

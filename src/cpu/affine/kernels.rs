@@ -3,8 +3,8 @@
 use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::ir::types::Type;
 
-use crate::values::affine::internal::{Direction, Float};
-use crate::values::affine::{Precision, Rounding};
+use crate::values::affine::internal::Direction;
+use crate::values::affine::{Precision, Real, Rounding};
 
 nibblesmith_macros::affine_kernels!();
 
@@ -51,30 +51,49 @@ pub(super) struct Parameters<T> {
     pub left: usize,
 }
 
-/// The kernels of a [`Float`].
-pub(super) trait Kernels: Float {
-    /// One that a processor with `isa` can run.
-    fn kernel(isa: Isa, job: &Job<Self>, direction: Direction) -> Kernel<Self>;
+/// Picks a loop for the job that a processor with the instruction set can run.
+pub(super) type Pick<T> = fn(Isa, &Job<T>) -> Kernel<T>;
+
+/// A direction and a type of real values, with their loops for both kinds of arithmetic. The loops
+/// take long to compile, so a program gets only those of the conversions that it makes.
+#[derive(Clone, Copy)]
+pub(super) struct Conversion {
+    pub direction: Direction,
+    pub real: Precision,
+    pub single: Pick<f32>,
+    pub double: Pick<f64>,
 }
 
-macro_rules! float {
-    ($type:ty, $portable:ident, $avx2:ident, $avx512:ident) => {
-        impl Kernels for $type {
-            fn kernel(isa: Isa, job: &Job<Self>, direction: Direction) -> Kernel<Self> {
-                match isa {
-                    #[cfg(target_arch = "x86_64")]
-                    _ if isa.is_avx512() => $avx512::kernel(job, direction),
-                    #[cfg(target_arch = "x86_64")]
-                    _ if isa.features().contains(&"avx2") => $avx2::kernel(job, direction),
-                    _ => $portable::kernel(job, direction),
-                }
-            }
-        }
-    };
+impl Conversion {
+    pub fn quantize<X: Real>() -> Self {
+        let (direction, real) = (Direction::Quantize, X::PRECISION);
+        Self { direction, real, single: single::<X, true>, double: double::<X, true> }
+    }
+
+    pub fn dequantize<Y: Real>() -> Self {
+        let (direction, real) = (Direction::Dequantize, Y::PRECISION);
+        Self { direction, real, single: single::<Y, false>, double: double::<Y, false> }
+    }
 }
 
-float!(f32, portable_f32, avx2_f32, avx512_f32);
-float!(f64, portable_f64, avx2_f64, avx2_f64);
+/// The [`Pick`] for arithmetic in `f32` or less.
+pub(super) fn single<R: Real, const QUANTIZES: bool>(isa: Isa, job: &Job<f32>) -> Kernel<f32> {
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        _ if isa.is_avx512() => avx512_f32::kernel::<R, QUANTIZES>(job),
+        #[cfg(target_arch = "x86_64")]
+        _ if isa.features().contains(&"avx2") => avx2_f32::kernel::<R, QUANTIZES>(job),
+        _ => portable_f32::kernel::<R, QUANTIZES>(job),
+    }
+}
+
+fn double<R: Real, const QUANTIZES: bool>(isa: Isa, job: &Job<f64>) -> Kernel<f64> {
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        _ if isa.features().contains(&"avx2") => avx2_f64::kernel::<R, QUANTIZES>(job),
+        _ => portable_f64::kernel::<R, QUANTIZES>(job),
+    }
+}
 
 /// Orders this thread's streamed writes before whatever it does next.
 pub(super) fn fence() {

@@ -16,7 +16,7 @@ use crate::values::affine::{
 use crate::{Context, Result};
 use driver::byte_len;
 pub(crate) use encoder::Encoder;
-use kernels::Job;
+use kernels::{Conversion, Job};
 
 impl<Q: Storage> Affine<Q> {
     /// Sets the scales and zero points from the values in each block of `x`, passing over NaN.
@@ -44,7 +44,7 @@ impl<Q: Storage> Affine<Q> {
     /// Writes the values of the row-major codes `q` to `y`.
     ///
     /// # Errors
-    /// Those of [`quantize`](Self::quantize).
+    /// As for [`quantize`](Self::quantize).
     pub fn dequantize<Y: Real>(
         &self,
         q: &[Q::Element],
@@ -64,7 +64,7 @@ impl Context {
         shape: &[usize],
         q: &mut [Q::Element],
     ) -> Result<()> {
-        let call = (Direction::Quantize, X::PRECISION);
+        let call = Conversion::quantize::<X>();
         affine.inner.run(self.pool(), call, shape, bytes(x), bytes_mut(q))
     }
 
@@ -76,7 +76,7 @@ impl Context {
         shape: &[usize],
         y: &mut [Y],
     ) -> Result<()> {
-        let call = (Direction::Dequantize, Y::PRECISION);
+        let call = Conversion::dequantize::<Y>();
         affine.inner.run(self.pool(), call, shape, bytes(q), bytes_mut(y))
     }
 }
@@ -85,7 +85,7 @@ impl Quantizer {
     fn run(
         &self,
         pool: &Pool,
-        (direction, real): (Direction, Precision),
+        Conversion { direction, real, single, double }: Conversion,
         shape: &[usize],
         from: &[u8],
         to: &mut [u8],
@@ -107,10 +107,10 @@ impl Quantizer {
 
         if self.convention.arithmetic == Precision::F64 {
             let table = self.table(&self.prepared.double, direction)?;
-            driver::run(pool, (direction, self.job(real)), (&tiling, table), from, to)
+            driver::run(pool, (direction, double, self.job(real)), (&tiling, table), from, to)
         } else {
             let table = self.table(&self.prepared.single, direction)?;
-            driver::run(pool, (direction, self.job(real)), (&tiling, table), from, to)
+            driver::run(pool, (direction, single, self.job(real)), (&tiling, table), from, to)
         }
     }
 

@@ -11,7 +11,7 @@ use crate::cpu::driver::{Sums, chunks};
 use crate::sys::plain::{Plain, bytes_mut, cast_mut};
 use crate::sys::pool::{Disjoint, Pool};
 
-/// Enough that a thread which starts late or runs slowly holds up little.
+/// Enough tasks that a thread which starts late or runs slowly holds up little.
 const TASKS_PER_THREAD: usize = 4;
 /// The least work that is worth handing to another thread: a few microseconds.
 const TASK_PRODUCTS: usize = 256 << 10;
@@ -79,7 +79,7 @@ pub(super) fn scratch_bytes(threads: usize, bytes: usize) -> usize {
     threads.saturating_mul(apart(bytes)).saturating_add(LINE)
 }
 
-/// Two lines more than whole ones, since a processor may fetch them in pairs.
+/// Rounds up to whole cache lines and adds two, since a processor may fetch them in pairs.
 fn apart(bytes: usize) -> usize {
     bytes.next_multiple_of(LINE) + 2 * LINE
 }
@@ -104,17 +104,17 @@ impl<'a> Room<'a> {
     }
 }
 
-/// A product's rows cut into bands and its columns into shares, with a task for each pair.
+/// A product's rows cut into M blocks and its columns into ranges, with a task for each pair.
 pub(super) struct Split {
     rows: usize,
     columns: usize,
-    band: usize,
-    share: usize,
+    mc: usize,
+    task_columns: usize,
 }
 
 impl Split {
-    /// For `[rows, columns, depth]`, with bands of at most `most_rows`, which are whole tiles of
-    /// `height`, and shares that are multiples of `unit`.
+    /// For `[rows, columns, depth]`, with M blocks of at most `most_rows`, which are whole tiles of
+    /// `height`, and ranges of columns that are multiples of `unit`.
     pub fn new(
         [rows, columns, depth]: [usize; 3],
         [most_rows, height, unit]: [usize; 3],
@@ -122,31 +122,43 @@ impl Split {
     ) -> Self {
         let worthwhile = rows.saturating_mul(columns).saturating_mul(depth + WIDTH) / TASK_PRODUCTS;
         let tasks = if threads == 1 { 1 } else { worthwhile.clamp(1, threads * TASKS_PER_THREAD) };
-        // Each band reads all its weights again, and each share gathers its patches again.
-        // So the longer side is cut first.
-        let shares =
+        // Each M block reads all its weights again, and each range of columns gathers its patches
+        // again. So the longer side is cut first.
+        let column_tasks =
             if columns > rows { tasks.min(2 * threads).min(columns.div_ceil(unit)) } else { 1 };
-        let bands = rows.div_ceil(most_rows).max(if shares < threads {
+        let m_blocks = rows.div_ceil(most_rows).max(if column_tasks < threads {
             tasks.min(rows / (4 * height))
         } else {
             1
         });
-        let shares =
-            if bands * shares < threads { tasks.min(2 * threads).div_ceil(bands) } else { shares };
-        let bands = if shares == 1 && tasks > 1 { bands.next_multiple_of(threads) } else { bands };
-        let band = rows.div_ceil(bands).next_multiple_of(height);
-        Self { rows, columns, band, share: columns.div_ceil(shares).next_multiple_of(unit) }
+        let column_tasks = if m_blocks * column_tasks < threads {
+            tasks.min(2 * threads).div_ceil(m_blocks)
+        } else {
+            column_tasks
+        };
+        let m_blocks = if column_tasks == 1 && tasks > 1 {
+            m_blocks.next_multiple_of(threads)
+        } else {
+            m_blocks
+        };
+        let mc = rows.div_ceil(m_blocks).next_multiple_of(height);
+        Self {
+            rows,
+            columns,
+            mc,
+            task_columns: columns.div_ceil(column_tasks).next_multiple_of(unit),
+        }
     }
 
     pub fn tasks(&self) -> usize {
-        self.rows.div_ceil(self.band) * self.columns.div_ceil(self.share)
+        self.rows.div_ceil(self.mc) * self.columns.div_ceil(self.task_columns)
     }
 
     /// A task's rows and columns.
     pub fn task(&self, index: usize) -> (Range<usize>, Range<usize>) {
-        let bands = self.rows.div_ceil(self.band);
-        let (row, column) = (index % bands * self.band, index / bands * self.share);
-        (row..self.rows.min(row + self.band), column..self.columns.min(column + self.share))
+        let m_blocks = self.rows.div_ceil(self.mc);
+        let (row, column) = (index % m_blocks * self.mc, index / m_blocks * self.task_columns);
+        (row..self.rows.min(row + self.mc), column..self.columns.min(column + self.task_columns))
     }
 }
 

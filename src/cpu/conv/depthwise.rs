@@ -2,21 +2,21 @@
 //! of both. With a byte product, a word has the codes of four taps along the width. Elsewhere codes
 //! are staged as floats, in which their sums are small enough to be exact.
 //!
-//! A task works down a column of the output, a *strip* of pixels wide and a *window* of channels
-//! deep. It stages each line of the input once, in a ring that stays in cache.
+//! A task works down a column of the output, `mc` pixels wide and `nc` channels deep.
+//! It stages each line of the input once, in a ring that stays in cache.
 
 use nibblesmith_dsl::ir::conv::{Filter, Geometry, Walk, position, positions};
 
 use super::call::{Call, Room, cast, even_part};
 use super::numbers::{Numbers, Sets};
 use super::patches::{Line, Patch, Segment, end_of_vector};
-use super::tiles::{HEIGHT, Kind, Staged, Strips, Tiles, WIDTH, quad};
+use super::tiles::{HEIGHT, Kind, MicroPanels, Staged, Tiles, WIDTH, quad};
 use crate::Result;
 
 /// Sums of integers up to this are exact in `f32`.
 pub(super) const GREATEST_SUM: u64 = 1 << f32::MANTISSA_DIGITS;
 
-/// The staged inputs that a strip aims for. Long lines gain more than the first-level cache does.
+/// The staged inputs that an M block aims for. Long lines gain more than the first-level cache does.
 const RING_BYTES: usize = 64 << 10;
 const MOST_CHANNELS: usize = 256;
 const MOST_PIXELS: usize = 64;
@@ -26,17 +26,17 @@ const TASKS_PER_THREAD: usize = 4;
 
 #[derive(Clone)]
 pub(super) struct Depthwise {
-    parts: Sets<Strips>,
-    window: usize,
-    /// The most pixels in a strip, and the most that its ring has.
-    strip: usize,
+    parts: Sets<MicroPanels>,
+    nc: usize,
+    /// The most pixels in an M block, and the most that its ring has.
+    mc: usize,
     staged: usize,
     /// If the ring has quads, the most pixels of codes from which one line's are made.
     codes: Option<usize>,
     taps: usize,
 }
 
-/// How a line of the input is staged for a strip: each pixel once, or, if the taps are too far
+/// How a line of the input is staged for an M block: each pixel once, or, if the taps are too far
 /// apart for that, once for each tap. Distances count staged pixels.
 struct Staging {
     dense: bool,
@@ -48,9 +48,9 @@ struct Staging {
 impl Staging {
     fn new(outputs: usize, [taps, stride, dilation]: [usize; 3]) -> Self {
         let reach = taps.saturating_sub(1) * dilation + 1;
-        let span = (outputs - 1).saturating_mul(stride).saturating_add(reach);
-        if span <= outputs * taps {
-            Self { dense: true, pixels: span, output_step: stride, tap_step: dilation }
+        let extent = (outputs - 1).saturating_mul(stride).saturating_add(reach);
+        if extent <= outputs * taps {
+            Self { dense: true, pixels: extent, output_step: stride, tap_step: dilation }
         } else {
             Self { dense: false, pixels: outputs * taps, output_step: taps, tap_step: 1 }
         }
@@ -61,7 +61,8 @@ impl Staging {
         Self { dense: false, pixels: outputs * taps.div_ceil(4), output_step: 1, tap_step: outputs }
     }
 
-    /// Makes that of a line of `codes` for `outputs` with `taps`. A pixel has `stride` channels.
+    /// Makes a line of quads from a line of `codes`, for `outputs` with `taps`.
+    /// A pixel has `stride` channels.
     #[inline(always)]
     fn interleave(&self, codes: &[u8], [outputs, taps, stride]: [usize; 3], quads: &mut [u32]) {
         let (codes, quads) = (codes.as_chunks::<WIDTH>().0, quads.as_chunks_mut::<WIDTH>().0);
@@ -99,12 +100,19 @@ impl Depthwise {
         let parts = Sets::new(filter, true, |columns| match weights {
             Numbers::Integers(weights) if has_quads => {
                 let (lines, quads) = (columns.len() / axis.taps, axis.taps.div_ceil(4));
-                Strips::new(tiles, Kind::DepthwiseQuads, [n, lines * quads], |channel, step| {
-                    let line = &columns[step / quads * axis.taps..];
-                    quad(step % quads, axis.taps, |tap| weights.levels[channel * taps + line[tap]])
-                })
+                MicroPanels::new(
+                    tiles,
+                    Kind::DepthwiseQuads,
+                    [n, lines * quads],
+                    |channel, step| {
+                        let line = &columns[step / quads * axis.taps..];
+                        quad(step % quads, axis.taps, |tap| {
+                            weights.levels[channel * taps + line[tap]]
+                        })
+                    },
+                )
             }
-            _ => Strips::new(tiles, Kind::Depthwise, [n, columns.len()], |channel, step| {
+            _ => MicroPanels::new(tiles, Kind::Depthwise, [n, columns.len()], |channel, step| {
                 let at = channel * taps + columns[step];
                 match weights {
                     Numbers::Floats(weights) => weights[at].to_bits(),
@@ -113,29 +121,29 @@ impl Depthwise {
             }),
         })?;
         let (lines, stride) = (taps / axis.taps, if filter.transposed { 1 } else { axis.stride });
-        let gathered = |strip| Staging::new(strip, [axis.taps, stride, axis.dilation]).pixels;
-        let staged = |strip| match has_quads {
-            true => lines * Staging::of_quads(strip, axis.taps).pixels,
-            false => lines * gathered(strip),
+        let gathered = |mc| Staging::new(mc, [axis.taps, stride, axis.dilation]).pixels;
+        let staged = |mc| match has_quads {
+            true => lines * Staging::of_quads(mc, axis.taps).pixels,
+            false => lines * gathered(mc),
         };
         let fitting = (RING_BYTES / (4 * staged(HEIGHT)) / WIDTH).max(1) * WIDTH;
-        let window = even_part(n, fitting.min(MOST_CHANNELS), WIDTH);
-        let strips = (HEIGHT..=MOST_PIXELS).step_by(HEIGHT);
-        let strip = strips.take_while(|strip| 4 * staged(*strip) * window <= RING_BYTES).last();
-        let strip = strip.unwrap_or(HEIGHT);
-        let codes = has_quads.then(|| gathered(strip));
-        Ok(Self { parts, window, strip, staged: staged(strip), codes, taps })
+        let nc = even_part(n, fitting.min(MOST_CHANNELS), WIDTH);
+        let widths = (HEIGHT..=MOST_PIXELS).step_by(HEIGHT);
+        let mc = widths.take_while(|mc| 4 * staged(*mc) * nc <= RING_BYTES).last();
+        let mc = mc.unwrap_or(HEIGHT);
+        let codes = has_quads.then(|| gathered(mc));
+        Ok(Self { parts, nc, mc, staged: staged(mc), codes, taps })
     }
 
     pub fn bytes(&self) -> usize {
-        self.parts.all().map(Strips::bytes).sum()
+        self.parts.all().map(MicroPanels::bytes).sum()
     }
 
     /// The scratch of one thread.
     pub fn room(&self) -> usize {
-        Room::bytes::<f32>(self.staged * self.window)
-            + Room::bytes::<f32>(self.strip * self.window)
-            + Room::bytes::<u8>(self.codes.unwrap_or(0) * self.window)
+        Room::bytes::<f32>(self.staged * self.nc)
+            + Room::bytes::<f32>(self.mc * self.nc)
+            + Room::bytes::<u8>(self.codes.unwrap_or(0) * self.nc)
             + Room::bytes::<usize>(self.taps)
     }
 
@@ -145,24 +153,24 @@ impl Depthwise {
         for phase in positions(call.geometry.phases()) {
             let walks = call.geometry.walks(phase);
             let [depth, height, width] = walks.map(|walk| walk.outputs);
-            let strip = even_part(width, self.strip, HEIGHT);
-            let (strips, windows) = (width.div_ceil(strip), filter.outputs.div_ceil(self.window));
-            let columns = batch * depth * strips * windows;
+            let mc = even_part(width, self.mc, HEIGHT);
+            let (m_blocks, n_blocks) = (width.div_ceil(mc), filter.outputs.div_ceil(self.nc));
+            let columns = batch * depth * m_blocks * n_blocks;
             let wanted = if threads == 1 { 1 } else { threads * TASKS_PER_THREAD };
             let lines = height.div_ceil(wanted.div_ceil(columns)).max(LEAST_LINES);
             let cuts = height.div_ceil(lines);
             call.for_each(columns * cuts, (scratch, self.room()), &|task, room| {
-                let [slice, across, window] = position([0, strips, windows], task);
+                let [slice, across, n_block] = position([0, m_blocks, n_blocks], task);
                 let [image, layer, cut] = position([0, depth, cuts], slice);
-                let position = [layer, cut * lines, across * strip];
-                let top = Segment { image, position, count: strip.min(width - position[2]) };
+                let position = [layer, cut * lines, across * mc];
+                let top = Segment { image, position, count: mc.min(width - position[2]) };
                 let lines = lines.min(height - position[1]);
-                self.column(call, &walks, top, lines, window * self.window, room);
+                self.column(call, &walks, top, lines, n_block * self.nc, room);
             });
         }
     }
 
-    /// Computes `lines` segments from `top` down, for the window that starts at `first_channel`.
+    /// Computes `lines` segments from `top` down, for the N block that starts at `first_channel`.
     fn column(
         &self,
         call: &Call,
@@ -172,13 +180,13 @@ impl Depthwise {
         first_channel: usize,
         mut room: Room,
     ) {
-        let ring = room.take::<f32>(self.staged * self.window);
-        let values = room.take::<f32>(self.strip * self.window);
-        let codes = room.take::<u8>(self.codes.unwrap_or(0) * self.window);
+        let ring = room.take::<f32>(self.staged * self.nc);
+        let values = room.take::<f32>(self.mc * self.nc);
+        let codes = room.take::<u8>(self.codes.unwrap_or(0) * self.nc);
         let offsets = room.take::<usize>(self.taps);
 
         let (filter, [deep, down, across]) = (&call.geometry.filter, walks);
-        let channels = first_channel..filter.outputs.min(first_channel + self.window);
+        let channels = first_channel..filter.outputs.min(first_channel + self.nc);
         let stride = channels.len().next_multiple_of(WIDTH);
         let staging = Staging::new(top.count, [across.taps, across.stride, across.dilation]);
         let patch = Patch {
@@ -191,7 +199,7 @@ impl Depthwise {
             channel_stride: 1,
         };
         let quads = self.codes.map(|_| Staging::of_quads(top.count, across.taps));
-        let (slots, steps) = match &quads {
+        let (ring_line, steps) = match &quads {
             Some(quads) => (quads, across.taps.div_ceil(4)),
             None => (&staging, across.taps),
         };
@@ -203,10 +211,10 @@ impl Depthwise {
             let mut tap_offsets = offsets.iter_mut();
             for layer in 0..deep.taps {
                 for tap in 0..down.taps {
-                    let slot = layer * down.taps + (turned + tap) % down.taps;
-                    let start = slot * slots.pixels * stride;
+                    let line_index = layer * down.taps + (turned + tap) % down.taps;
+                    let start = line_index * ring_line.pixels * stride;
                     for (step, offset) in (0..steps).zip(&mut tap_offsets) {
-                        *offset = start + step * slots.tap_step * stride;
+                        *offset = start + step * ring_line.tap_step * stride;
                     }
                     if slides && index > 0 && tap + down.stride < down.taps {
                         continue;
@@ -230,7 +238,7 @@ impl Depthwise {
                     );
                 }
             }
-            let step = slots.output_step.min(slots.pixels) * stride;
+            let step = ring_line.output_step.min(ring_line.pixels) * stride;
             let x = Staged { offsets, ..Staged::new(ring, step, top.count) };
             self.parts.of(walks).multiply(x, channels.clone(), call.scales, values, stride);
             call.finish_segment(walks, segment, channels.clone(), values, stride);

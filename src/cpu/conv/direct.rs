@@ -1,4 +1,4 @@
-//! A band of patches times plain weights. It serves layers too shallow for the blocks of a matmul,
+//! An M block of patches times plain weights. It serves layers too shallow for the blocks of a matmul,
 //! and each phase of a transposed convolution.
 
 use std::ops::Range;
@@ -8,15 +8,15 @@ use nibblesmith_dsl::ir::conv::{Filter, Geometry, Walk, positions};
 use super::call::{Call, Room, Split, cast, even_part};
 use super::numbers::{Numbers, Sets};
 use super::patches::{Patch, Segment};
-use super::tiles::{Kind, Scales, Staged, Strips, Tiles, WIDTH, pair, quad};
+use super::tiles::{Kind, MicroPanels, Scales, Staged, Tiles, WIDTH, pair, quad};
 use crate::Result;
 use crate::cpu::driver::{Sums, chunks};
 use crate::sys::memory;
 use crate::values::element::Values;
 
-/// The patches that a band may keep in the second-level cache.
-const BAND_BYTES: usize = 192 << 10;
-/// The sums that it may keep in the first, unless the weights are too many to read so often.
+/// The patches that an M block may keep in the second-level cache.
+const M_BLOCK_BYTES: usize = 192 << 10;
+/// The sums that it may keep in the first-level cache, unless the weights are too many to read so often.
 const SUM_BYTES: usize = 24 << 10;
 const CACHED_WEIGHT_BYTES: usize = 256 << 10;
 const MOST_ROWS: usize = 128;
@@ -25,14 +25,14 @@ const MOST_COLUMNS: usize = 256;
 #[derive(Clone)]
 pub(super) struct Direct {
     /// For each set of taps, a matrix for each group.
-    parts: Sets<Vec<Strips>>,
+    parts: Sets<Vec<MicroPanels>>,
     kind: Kind,
     /// The order of a patch.
     channels_last: bool,
     /// Words from patch to patch.
     stride: usize,
-    band: usize,
-    window: usize,
+    mc: usize,
+    nc: usize,
 }
 
 impl Direct {
@@ -48,7 +48,7 @@ impl Direct {
             steps = steps.max(columns.len().div_ceil(per_word));
             let group = |group: usize| {
                 let shape = [n, columns.len().div_ceil(per_word)];
-                Strips::new(tiles, kind, shape, |channel, step| {
+                MicroPanels::new(tiles, kind, shape, |channel, step| {
                     let at = |index: usize| (group * n + channel) * k + columns[index];
                     match weights {
                         Numbers::Floats(weights) => weights[at(step)].to_bits(),
@@ -64,44 +64,44 @@ impl Direct {
             memory::try_collect((0..filter.groups).map(group), "packed weights")
         })?;
         let slack = if filter.group_inputs.is_multiple_of(WIDTH) { 0 } else { WIDTH / per_word };
-        let window = even_part(n, MOST_COLUMNS, if n > MOST_COLUMNS { 64 } else { WIDTH });
+        let nc = even_part(n, MOST_COLUMNS, if n > MOST_COLUMNS { 64 } else { WIDTH });
         let (stride, cached) = (steps + slack, 4 * n * steps <= CACHED_WEIGHT_BYTES);
-        let rows = if cached { SUM_BYTES / (4 * window) } else { MOST_ROWS };
-        let rows = rows.min(MOST_ROWS).min(BAND_BYTES / (4 * stride));
-        let band = (rows / kind.height()).max(1) * kind.height();
-        Ok(Self { parts, kind, channels_last, stride, band, window })
+        let rows = if cached { SUM_BYTES / (4 * nc) } else { MOST_ROWS };
+        let rows = rows.min(MOST_ROWS).min(M_BLOCK_BYTES / (4 * stride));
+        let mc = (rows / kind.height()).max(1) * kind.height();
+        Ok(Self { parts, kind, channels_last, stride, mc, nc })
     }
 
     pub fn bytes(&self) -> usize {
-        self.parts.all().flatten().map(Strips::bytes).sum()
+        self.parts.all().flatten().map(MicroPanels::bytes).sum()
     }
 
     /// The scratch of one thread.
     pub fn room(&self) -> usize {
-        Room::bytes::<u32>(self.band * self.stride) + Room::bytes::<f32>(self.band * self.window)
+        Room::bytes::<u32>(self.mc * self.stride) + Room::bytes::<f32>(self.mc * self.nc)
     }
 
     pub fn run(&self, call: &Call, scratch: &mut [u8]) {
         let Geometry { filter, batch, .. } = call.geometry;
-        let (n, stride, window) = (filter.group_outputs(), self.stride, self.window);
+        let (n, stride, nc) = (filter.group_outputs(), self.stride, self.nc);
         for phase in positions(call.geometry.phases()) {
             let walks = call.geometry.walks(phase);
             let rows = batch * walks.iter().map(|walk| walk.outputs).product::<usize>();
             let threads = call.pool.threads().div_ceil(filter.groups);
             let split = Split::new(
                 [rows, n, 2 * stride],
-                [self.band, self.kind.height(), 4 * WIDTH],
+                [self.mc, self.kind.height(), 4 * WIDTH],
                 threads,
             );
             let tasks = split.tasks();
             call.for_each(filter.groups * tasks, (scratch, self.room()), &|task, mut room| {
                 let (group, (rows, columns)) = (task / tasks, split.task(task % tasks));
-                let words = room.take::<u32>(self.band * stride);
-                let values = room.take::<f32>(self.band * window);
+                let words = room.take::<u32>(self.mc * stride);
+                let values = room.take::<f32>(self.mc * nc);
                 let x = self.patches(call, &walks, group, rows.clone(), words);
                 let scales =
                     call.scales.map(|it| Scales { channels: &it.channels[group * n..], ..it });
-                for columns in chunks(columns, window) {
+                for columns in chunks(columns, nc) {
                     let stride = columns.len().next_multiple_of(call.tiles.isa.lanes());
                     self.parts.of(&walks)[group].multiply(
                         x,
@@ -124,7 +124,7 @@ impl Direct {
         }
     }
 
-    /// Those of a group for `rows`: where they are, or gathered in `words`.
+    /// The patches of a group for `rows`: where they are, or gathered in `words`.
     fn patches<'a>(
         &self,
         call: &Call<'a>,

@@ -13,7 +13,7 @@ pub(super) enum Numbers {
 /// What is packed for each set of taps that a phase can have.
 #[derive(Clone)]
 pub(super) struct Sets<T> {
-    /// Row-major, and then the one for phases without taps.
+    /// Row-major, and then an entry for phases without taps.
     parts: Vec<T>,
     counts: [usize; 3],
 }

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use nibblesmith_dsl::ir::conv::{Filter, fingerprint};
+use nibblesmith_dsl::ir::conv::Filter;
+use nibblesmith_dsl::ir::signature::Op;
 
 use super::weights::{Convolution, Weights};
-use crate::cpu::packed::Menu;
+use crate::cpu::packed::Selector;
 use crate::scheme::records::Records;
 use crate::spec::KernelSpec;
 use crate::sys::pool::Pool;
@@ -42,10 +43,11 @@ impl<'a, Q: Code, S> From<View<'a, Q, Shape<S>>> for Images<'a, Q, S> {
 #[derive(Clone)]
 pub struct PackedConv {
     weights: Weights,
-    menu: Menu,
+    selector: Selector,
 }
 
 impl PackedConv {
+    #[inline] // For the sake of `Tiles::new`.
     pub(crate) fn new(
         spec: &'static KernelSpec,
         filter: Filter,
@@ -55,7 +57,7 @@ impl PackedConv {
         let read = |row, block, lane, words: &mut [_]| records.read(row, block, lane, words);
         let shape = [filter.group_outputs(), matrix.k];
         let weights = Weights::pack(signature, isa, filter, matrix, read)?;
-        Ok(Self { weights, menu: Menu::new(spec, isa, &fingerprint(signature), shape)? })
+        Ok(Self { weights, selector: Selector::new(spec, isa, Op::Conv, shape)? })
     }
 
     /// Convolves `x` into `y`, which gets the layout of `x`. `y` is a slice of floats, or codes from
@@ -109,10 +111,10 @@ impl PackedConv {
     /// If the shape does not fit the convolution.
     pub fn variant(&self, input: Shape<impl AsRef<[usize]>>) -> Result<Option<Variant>> {
         let [m, ..] = input.geometry(self.weights.filter)?.product();
-        Ok(self.fixed_method().is_none().then(|| self.menu.select(m, Pool::global().threads())))
+        Ok(self.fixed_method().is_none().then(|| self.selector.select(m, Pool::global().threads())))
     }
 
-    /// The name of that kernel of its own.
+    /// The name of the layer's own kernel; `None` if it runs as a matmul.
     #[doc(hidden)]
     pub fn fixed_method(&self) -> Option<&'static str> {
         self.weights.fixed_method()
@@ -124,9 +126,9 @@ impl PackedConv {
         threads: usize,
     ) -> Result<Convolution<'_>> {
         let geometry = input.geometry(self.weights.filter)?;
-        let variant = self.menu.select(geometry.product()[0], threads);
-        let tile = (variant.inner, self.menu.routines(variant));
-        // SAFETY: the weights and the menu are those of one kernel, for a set that was detected.
+        let variant = self.selector.select(geometry.product()[0], threads);
+        let tile = (variant.inner, self.selector.routines(variant));
+        // SAFETY: the weights and the selector are those of one kernel, for a set that was detected.
         Ok(unsafe { Convolution::new(&self.weights, geometry, tile) })
     }
 }
@@ -134,8 +136,8 @@ impl PackedConv {
 impl fmt::Debug for PackedConv {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("PackedConv")
-            .field("scheme", &self.menu.spec.scheme)
-            .field("kernel", &fingerprint(self.menu.spec.signature()))
+            .field("scheme", &self.selector.spec.scheme)
+            .field("kernel", &Op::Conv.fingerprint(self.selector.spec.signature()))
             .field("method", &self.fixed_method().unwrap_or("matmul"))
             .field("filter", &self.weights.filter)
             .finish()
@@ -195,8 +197,8 @@ impl Context {
         let codec = x.quantizer.map(|quantizer| Codec::new(quantizer, "x")).transpose()?;
         let room = match scratch {
             Some(scratch) => (self.pool(), scratch),
-            None => self.parts(convolution.scratch_bytes(self.threads()))?,
+            None => self.pool_and_scratch(convolution.scratch_bytes(self.threads()))?,
         };
-        convolution.run(room, (X::values(x.values), codec), epilogue, y)
+        convolution.run(room, (x.values, codec), epilogue, y)
     }
 }

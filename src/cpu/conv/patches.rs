@@ -8,6 +8,7 @@ use nibblesmith_dsl::cpu::panel::LINE;
 use nibblesmith_dsl::ir::conv::{Filter, Geometry, Strides, Walk, position};
 
 use super::tiles::{Tiles, WIDTH};
+use crate::Element;
 use crate::values::affine::internal::Codec;
 use crate::values::element::Values;
 
@@ -15,10 +16,22 @@ use crate::values::element::Values;
 #[derive(Clone, Copy)]
 pub(super) struct Input<'a> {
     pub values: Values<'a>,
-    /// Only codes need it.
+    /// Only codes need a codec.
     pub codec: Codec,
     pub strides: Strides,
     sizes: [usize; 3],
+    gathers: Gathers,
+}
+
+/// [`Input::gather`] for one type of input.
+type Gather<T> = fn(&Input, &Tiles, &Patch, Line, &mut [T], usize);
+
+/// These loops take long to compile, so a program gets only those for the inputs that it passes.
+#[derive(Clone, Copy)]
+pub(super) struct Gathers {
+    bytes: Gather<u8>,
+    halves: Gather<i16>,
+    floats: Gather<f32>,
 }
 
 /// Which inputs a patch has, and where they go in it.
@@ -67,7 +80,7 @@ pub(super) struct Segment {
 }
 
 impl Segment {
-    /// The one that starts at a phase's output `index`, counted over all images, and has at most
+    /// The segment that starts at a phase's output `index`, counted over all images, and has at most
     /// `most` outputs.
     pub fn at(walks: &[Walk; 3], index: usize, most: usize) -> Self {
         let sizes = walks.map(|walk| walk.outputs);
@@ -76,7 +89,7 @@ impl Segment {
         Self { image: index / pixels, position, count: most.min(sizes[2] - position[2]) }
     }
 
-    /// Those that `outputs` consist of, each after the number of outputs before it.
+    /// The segments that `outputs` consist of, each after the number of outputs before it.
     pub fn all(walks: &[Walk; 3], outputs: Range<usize>) -> impl Iterator<Item = (usize, Self)> {
         let mut done = 0;
         std::iter::from_fn(move || {
@@ -87,7 +100,7 @@ impl Segment {
         })
     }
 
-    /// Its patches.
+    /// The patches of the segment's outputs.
     pub fn line(&self, walks: &[Walk; 3]) -> Line {
         let origin = [0, 1, 2]
             .map(|at| walks[at].origin + self.position[at] as i64 * walks[at].stride as i64);
@@ -97,12 +110,26 @@ impl Segment {
 
 /// What patches are made of.
 pub(super) trait Lane: Copy {
-    fn gather(input: &Input, patch: &Patch, line: Line, out: &mut [Self], stride: usize);
+    fn pick(gathers: &Gathers) -> Gather<Self>;
+
+    fn gather<X: Element>(
+        input: &Input,
+        patch: &Patch,
+        line: Line,
+        out: &mut [Self],
+        stride: usize,
+    );
 }
 
 impl<'a> Input<'a> {
-    pub fn new(geometry: &Geometry, values: Values<'a>, codec: Codec) -> Self {
-        Self { values, codec, strides: geometry.input_strides(), sizes: geometry.input }
+    pub fn new<X: Element>(geometry: &Geometry, values: &'a [X], codec: Codec) -> Self {
+        let gathers = Gathers {
+            bytes: gather_with_vectors::<X, u8>,
+            halves: gather_with_vectors::<X, i16>,
+            floats: gather_with_vectors::<X, f32>,
+        };
+        let (values, strides) = (X::values(values), geometry.input_strides());
+        Self { values, codec, strides, sizes: geometry.input, gathers }
     }
 
     /// Writes the patches of `line` to `out`, `stride` apart. Up to [`WIDTH`] values after each
@@ -115,10 +142,7 @@ impl<'a> Input<'a> {
         out: &mut [T],
         stride: usize,
     ) {
-        tiles.vectors.run(
-            #[inline(always)]
-            || T::gather(self, patch, line, out, stride),
-        );
+        T::pick(&self.gathers)(self, tiles, patch, line, out, stride);
     }
 
     #[inline(always)]
@@ -208,11 +232,25 @@ impl<'a> Input<'a> {
     }
 }
 
+fn gather_with_vectors<X: Element, T: Lane>(
+    input: &Input,
+    tiles: &Tiles,
+    patch: &Patch,
+    line: Line,
+    out: &mut [T],
+    stride: usize,
+) {
+    tiles.vectors.run(
+        #[inline(always)]
+        || T::gather::<X>(input, patch, line, out, stride),
+    );
+}
+
 /// The `i` below `count` for which `first + i * stride` is in `0..end`.
 #[inline(always)]
 fn within(first: i64, stride: usize, count: usize, end: i64) -> Range<usize> {
     let (stride, count) = (stride as u64, count as u64);
-    // The first that is not below `limit`. Most lines need no division.
+    // The first `i` that is not below `limit`. Most lines need no division.
     let reaching = |limit: i64| match limit - first {
         ..=0 => 0,
         gap if gap as u64 > (count - 1) * stride => count,
@@ -308,7 +346,7 @@ impl<A: Copy, B: Copy, F: Fn(&[A], &mut [B])> Copier<'_, A, B, F> {
     }
 }
 
-/// Ends a round of a loop that handles one vector. LLVM would else vectorize across the rounds,
+/// Ends an iteration of a loop that handles one vector. LLVM would else vectorize across iterations,
 /// loading value by value.
 #[inline(always)]
 pub(super) fn end_of_vector() {
@@ -321,32 +359,34 @@ fn each<A: Copy, B>(convert: impl Fn(A) -> B) -> impl Fn(&[A], &mut [B]) {
     move |from, to| to.iter_mut().zip(from).for_each(|(to, from)| *to = convert(*from))
 }
 
-/// Implements [`Lane`] from the padding, and the conversion of each type of input that it takes.
+/// Implements [`Lane`] from its field of [`Gathers`], the padding, and the conversion of each
+/// type of input that it takes.
 macro_rules! lane {
-    ($lane:ty, |$codec:ident| $padding:expr, $($variant:ident => $convert:expr),*) => {
+    ($lane:ty, $field:ident, |$codec:ident| $padding:expr, $($variant:ident => $convert:expr),*) => {
         impl Lane for $lane {
+            fn pick(gathers: &Gathers) -> Gather<Self> {
+                gathers.$field
+            }
+
             #[inline(always)]
-            fn gather(input: &Input, patch: &Patch, line: Line, out: &mut [Self], stride: usize) {
+            fn gather<X: Element>(input: &Input, patch: &Patch, line: Line, out: &mut [Self], stride: usize) {
                 let $codec = input.codec;
-                #[allow(unreachable_patterns, reason = "one lane takes every type")]
-                match input.values {
-                    $(Values::$variant(values) => {
-                        let copier = Copier { values, padding: $padding, convert: $convert };
-                        input.copy(copier, patch, line, out, stride);
-                    })*
-                    _ => unreachable!("a call checks that its activations suit the kernel"),
-                }
+                $(if const { matches!(X::EMPTY, Values::$variant(_)) } && let Values::$variant(values) = input.values {
+                    let copier = Copier { values, padding: $padding, convert: $convert };
+                    return input.copy(copier, patch, line, out, stride);
+                })*
+                unreachable!("a call checks that its activations suit the kernel");
             }
         }
     };
 }
 
 // Codes, made unsigned.
-lane!(u8, |codec| codec.unsigned().zero_byte(), U8 => each(|x| x), I8 => each(|x| x as u8 ^ 0x80));
+lane!(u8, bytes, |codec| codec.unsigned().zero_byte(), U8 => each(|x| x), I8 => each(|x| x as u8 ^ 0x80));
 // Codes less their zero point.
-lane!(i16, |codec| 0, U8 => each(move |x: u8| i16::from(x) - codec.zero_point as i16), I8 => each(move |x: i8| i16::from(x) - codec.zero_point as i16));
-// The same, or floats.
-lane!(f32, |codec| 0.0,
+lane!(i16, halves, |codec| 0, U8 => each(move |x: u8| i16::from(x) - codec.zero_point as i16), I8 => each(move |x: i8| i16::from(x) - codec.zero_point as i16));
+// Codes less their zero point, or floats.
+lane!(f32, floats, |codec| 0.0,
     U8 => each(move |x: u8| f32::from(x) - codec.zero_point as f32),
     I8 => each(move |x: i8| f32::from(x) - codec.zero_point as f32),
     F32 => each(|x| x),

@@ -22,7 +22,7 @@ use crate::values::element::Values;
 
 /// The patches that are prepared at once, for each thread, if they were `f32`.
 const PASS_BYTES: usize = 2 << 20;
-/// However long they are, fewer would not pay for reading the weights.
+/// However long patches are, fewer would not pay for reading the weights.
 const LEAST_ROWS: usize = 12;
 
 #[derive(Clone)]
@@ -80,7 +80,7 @@ impl Product {
     }
 
     /// # Safety
-    /// That of [`Plan::new`].
+    /// The contract of [`Plan::new`] holds for `tile`.
     pub unsafe fn scratch_bytes(
         &self,
         tile: (Variant, Routines),
@@ -95,7 +95,7 @@ impl Product {
     }
 
     /// # Safety
-    /// That of [`Plan::new`].
+    /// The contract of [`Plan::new`] holds for `tile`.
     pub unsafe fn run(
         &self,
         tile: (Variant, Routines),
@@ -134,7 +134,7 @@ struct Patches<'a> {
     patch: Patch,
     first: usize,
     k: usize,
-    /// Whether each is the channels of the input pixel with its own index.
+    /// Whether each patch is the channels of the input pixel with its own index.
     in_place: bool,
 }
 

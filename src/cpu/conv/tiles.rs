@@ -21,7 +21,7 @@ pub(super) const HEIGHT: usize = 4;
 #[repr(C)]
 pub struct Job {
     /// Each row has `steps` words; for `depthwise`, it has `vectors` vectors at each offset.
-    /// Those of `integers` need not be aligned.
+    /// The rows of `integers` need not be aligned.
     x: *const u32,
     x_stride: usize,
     rows: usize,
@@ -34,7 +34,7 @@ pub struct Job {
     /// Null, or one for each lane. A sum is then multiplied by `x_scale` and by its own, as `f32`.
     scales: *const f32,
     x_scale: f32,
-    /// That of bytes.
+    /// The zero point of activations that are bytes.
     zero_point: i32,
     /// Each row has room for `vectors` vectors, and is aligned for them.
     y: *mut u32,
@@ -55,10 +55,12 @@ pub struct Tiles {
 }
 
 impl Tiles {
-    /// Those that are built in.
+    /// The built-in routines. They and all their callers are generic or `#[inline]`, so that only
+    /// a program with a convolution compiles them.
     ///
     /// # Errors
     /// If this processor lacks `isa`.
+    #[inline]
     pub fn new(isa: Isa) -> Result<Self> {
         let missing = crate::sys::detect::missing_features(isa);
         crate::sys::error::ensure!(
@@ -146,9 +148,9 @@ impl Kind {
     }
 }
 
-/// A matrix of words with a row for each output channel, laid out for the tiles.
+/// A matrix of words with a row for each output channel, cut into micro-panels of one vector each.
 #[derive(Clone)]
-pub(super) struct Strips {
+pub(super) struct MicroPanels {
     data: Buffer,
     routine: Routine,
     kind: Kind,
@@ -177,14 +179,14 @@ impl<'a> Staged<'a> {
 /// What makes real values of the sums of codes.
 #[derive(Clone, Copy)]
 pub(super) struct Scales<'a> {
-    /// Those of the activations, once they are unsigned.
+    /// The scale and the zero point of the activations, once they are unsigned.
     pub x_scale: f32,
     pub zero_point: i32,
-    /// Those of a product's channels, followed by [`WIDTH`] more.
+    /// The scales of a product's channels, followed by [`WIDTH`] more.
     pub channels: &'a [f32],
 }
 
-impl Strips {
+impl MicroPanels {
     pub fn new(
         tiles: &Tiles,
         kind: Kind,
@@ -222,7 +224,7 @@ impl Strips {
     }
 
     /// Writes the sums of `x` for `channels`, which start at a multiple of [`WIDTH`], to rows of
-    /// `y` that start `y_stride` apart. Without scales, those of pairs are left as `i32`.
+    /// `y` that start `y_stride` apart. Without scales, the sums of pairs are left as `i32`.
     pub fn multiply(
         &self,
         x: Staged,
@@ -271,7 +273,7 @@ pub(super) fn pair(step: usize, len: usize, value: impl Fn(usize) -> i16) -> u32
     u32::from_ne_bytes([first[0], first[1], second[0], second[1]])
 }
 
-/// The word of [`Kind::Quads`], likewise.
+/// The word of [`Kind::Quads`] for `step`, of a row of `len` values.
 pub(super) fn quad(step: usize, len: usize, value: impl Fn(usize) -> i8) -> u32 {
     let byte = |index| if 4 * step + index < len { value(4 * step + index) as u8 } else { 0 };
     u32::from_ne_bytes(std::array::from_fn(byte))

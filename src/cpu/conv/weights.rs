@@ -33,7 +33,7 @@ pub struct Weights {
     pub(super) filter: Filter,
     tiles: Tiles,
     method: Method,
-    /// Those of the output channels and [`WIDTH`] more, if the activations are quantized.
+    /// The scales of the output channels and [`WIDTH`] more, if the activations are quantized.
     scales: Option<Vec<f32>>,
 }
 
@@ -50,7 +50,7 @@ pub fn has_variants(signature: &Signature, isa: Isa, filter: &Filter) -> bool {
     // Up to this depth, a matmul spends more on its blocks and stages than its tiles save.
     const SHALLOW: usize = 256;
     let is_quantized = signature.mode() == Mode::Quantized;
-    // Tiles of byte products need neither, and win at every depth.
+    // Tiles of byte products need no blocks or stages, and win at every depth.
     let has_better =
         isa.has_byte_dot() || filter.matrix()[1] <= SHALLOW || suits_winograd(isa, filter);
     !(filter.transposed || filter.is_depthwise() || is_quantized && has_better)
@@ -123,7 +123,7 @@ impl Weights {
         Ok(Self { filter, tiles, method, scales })
     }
 
-    /// The memory that they take.
+    /// The memory that the packed weights take.
     pub fn bytes(&self) -> usize {
         match &self.method {
             Method::Product(method) => method.bytes(),
@@ -133,7 +133,7 @@ impl Weights {
         }
     }
 
-    /// The name of the method, unless it is a matmul.
+    /// The name of the method; `None` for a matmul.
     pub fn fixed_method(&self) -> Option<&'static str> {
         match self.method {
             Method::Product(_) => None,
@@ -172,18 +172,20 @@ impl<'a> Convolution<'a> {
         }
     }
 
-    /// `x` is codes if it has a codec. Only the last stage is compiled for each type and epilogue.
-    pub fn run<Y: Element>(
+    /// `x` is codes if it has a codec. Only the first and the last stage are compiled for each type
+    /// and epilogue.
+    pub fn run<X: Element, Y: Element>(
         &self,
         room: (&Pool, &mut [u8]),
-        x: (Values, Option<Codec>),
+        (x, codec): (&[X], Option<Codec>),
         epilogue: &impl Epilogue,
         y: RowsMut<Y>,
     ) -> Result<()> {
-        self.check(&room, x)?;
+        self.check(&room, (X::values(x), codec))?;
+        let input = Input::new(&self.geometry, x, codec.unwrap_or(Codec::UNIT));
         let output = Output::new(&self.geometry, y, epilogue, self.weights.tiles.isa)?;
         // SAFETY: every method passes each sum once.
-        self.run_method(room, x, &|sums| unsafe { output.finish(sums) })
+        self.run_method(room, input, &|sums| unsafe { output.finish(sums) })
     }
 
     fn check(
@@ -202,11 +204,10 @@ impl<'a> Convolution<'a> {
     fn run_method(
         &self,
         (pool, scratch): (&Pool, &mut [u8]),
-        (x, codec): (Values, Option<Codec>),
+        input: Input,
         finish: &(dyn Fn(Sums) + Sync),
     ) -> Result<()> {
         let (Weights { tiles, method, scales, .. }, geometry) = (self.weights, &self.geometry);
-        let input = Input::new(geometry, x, codec.unwrap_or(Codec::UNIT));
         let Codec { scale: x_scale, zero_point, .. } = input.codec.unsigned();
         let scales = scales.as_deref().map(|channels| Scales { x_scale, zero_point, channels });
         let call = Call { geometry, input, tiles, scales, pool, finish };
@@ -239,8 +240,7 @@ pub unsafe fn run<X: Element>(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     let convolution = unsafe { Convolution::new(weights, *geometry, (variant, *routines)) };
-    let x = X::values(x);
-    let codec = matches!(x, Values::I8(_)).then_some(Codec::UNIT);
+    let codec = matches!(X::values(x), Values::I8(_)).then_some(Codec::UNIT);
     let bytes = convolution.scratch_bytes(context.threads());
-    convolution.run(context.parts(bytes)?, (x, codec), &(), y.into())
+    convolution.run(context.pool_and_scratch(bytes)?, (x, codec), &(), y.into())
 }

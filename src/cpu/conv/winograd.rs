@@ -13,7 +13,7 @@ use nibblesmith_dsl::ir::conv::{Filter, Integers, Walk, position};
 
 use super::call::{Call, Room, Split, cast, even_part};
 use super::patches::{Patch, Segment, end_of_vector};
-use super::tiles::{HEIGHT, Kind, Scales, Staged, Strips, Tiles, WIDTH, pair};
+use super::tiles::{HEIGHT, Kind, MicroPanels, Scales, Staged, Tiles, WIDTH, pair};
 use crate::Result;
 use crate::cpu::driver::chunks;
 use crate::sys::memory;
@@ -23,23 +23,23 @@ pub(super) const GREATEST_SUM: u64 = i32::MAX as u64 / 4;
 
 /// The inputs of a square, and its products.
 const POINTS: usize = 16;
-/// The transformed inputs that a band may keep in the second-level cache.
-const BAND_BYTES: usize = 272 << 10;
+/// The transformed inputs that an M block may keep in the second-level cache.
+const M_BLOCK_BYTES: usize = 272 << 10;
 const MOST_SQUARES: usize = 28;
-const WINDOW: usize = 64;
+const MAX_NC: usize = 64;
 /// Words between the products of squares. The extra line spreads them over the cache's sets.
-const PRODUCTS_STRIDE: usize = POINTS * WINDOW + WIDTH;
+const PRODUCTS_STRIDE: usize = POINTS * MAX_NC + WIDTH;
 
 #[derive(Clone)]
 pub(super) struct Winograd {
-    /// For each window of output channels, a matrix for each point: the order of their use.
-    points: Strips,
-    window: usize,
+    /// For each N block of output channels, a matrix for each point: the order of their use.
+    points: MicroPanels,
+    nc: usize,
     /// Input channels, in whole vectors.
     channels: usize,
     /// Words between the inputs of squares, with an extra line too.
     stride: usize,
-    band: usize,
+    mc: usize,
 }
 
 impl Winograd {
@@ -62,17 +62,17 @@ impl Winograd {
         };
         let transformed: Vec<[[i16; 4]; 4]> =
             memory::collect((0..n * inputs).map(transform), "the transformed weights")?;
-        let window = even_part(n, WINDOW, WIDTH);
-        let shape = [n.next_multiple_of(window) * POINTS, inputs.div_ceil(2)];
-        let points = Strips::new(tiles, Kind::Pairs, shape, |index, step| {
-            let [first, point, column] = position([0, POINTS, window], index);
-            let row = transformed.get((first * window + column) * inputs..).unwrap_or_default();
+        let nc = even_part(n, MAX_NC, WIDTH);
+        let shape = [n.next_multiple_of(nc) * POINTS, inputs.div_ceil(2)];
+        let points = MicroPanels::new(tiles, Kind::Pairs, shape, |index, step| {
+            let [first, point, column] = position([0, POINTS, nc], index);
+            let row = transformed.get((first * nc + column) * inputs..).unwrap_or_default();
             pair(step, inputs.min(row.len()), |channel| row[channel][point % 4][point / 4])
         })?;
         let channels = inputs.next_multiple_of(WIDTH);
         let stride = POINTS * channels / 2 + WIDTH;
-        let band = (BAND_BYTES / (4 * stride) / HEIGHT * HEIGHT).clamp(HEIGHT, MOST_SQUARES);
-        Ok(Self { points, window, channels, stride, band })
+        let mc = (M_BLOCK_BYTES / (4 * stride) / HEIGHT * HEIGHT).clamp(HEIGHT, MOST_SQUARES);
+        Ok(Self { points, nc, channels, stride, mc })
     }
 
     pub fn bytes(&self) -> usize {
@@ -81,7 +81,7 @@ impl Winograd {
 
     /// The scratch of one thread.
     pub fn room(&self) -> usize {
-        Room::bytes::<u32>(self.band * (self.stride + PRODUCTS_STRIDE + 4 * WINDOW))
+        Room::bytes::<u32>(self.mc * (self.stride + PRODUCTS_STRIDE + 4 * MAX_NC))
     }
 
     pub fn run(&self, call: &Call, scratch: &mut [u8]) {
@@ -95,15 +95,15 @@ impl Winograd {
             call.geometry.batch * squares.iter().map(|walk| walk.outputs).product::<usize>();
         let split = Split::new(
             [count, filter.outputs, 2 * stride],
-            [self.band, HEIGHT, self.window],
+            [self.mc, HEIGHT, self.nc],
             call.pool.threads(),
         );
         call.for_each(split.tasks(), (scratch, self.room()), &|task, mut room| {
-            let (band, columns) = split.task(task);
-            let words = room.take::<u32>(self.band * stride);
-            let products = room.take::<f32>(self.band * PRODUCTS_STRIDE);
-            let sums = room.take::<f32>(self.band * 4 * WINDOW);
-            for (before, segment) in Segment::all(&squares, band.clone()) {
+            let (rows, columns) = split.task(task);
+            let words = room.take::<u32>(self.mc * stride);
+            let products = room.take::<f32>(self.mc * PRODUCTS_STRIDE);
+            let sums = room.take::<f32>(self.mc * 4 * MAX_NC);
+            for (before, segment) in Segment::all(&squares, rows.clone()) {
                 let out = cast(&mut words[before * stride..][..segment.count * stride]);
                 call.input.gather(call.tiles, &patch, segment.line(&squares), out, 2 * stride);
                 call.tiles.vectors.run(
@@ -115,15 +115,15 @@ impl Winograd {
                     },
                 );
             }
-            for columns in chunks(columns, self.window) {
+            for columns in chunks(columns, self.nc) {
                 for point in 0..POINTS {
-                    let first = columns.start * POINTS + point * self.window;
+                    let first = columns.start * POINTS + point * self.nc;
                     let words = &words[point * self.channels / 2..];
-                    let x = Staged::new(words, stride, band.len());
-                    let y = &mut products[point * WINDOW..];
+                    let x = Staged::new(words, stride, rows.len());
+                    let y = &mut products[point * MAX_NC..];
                     self.points.multiply(x, first..first + columns.len(), None, y, PRODUCTS_STRIDE);
                 }
-                for (before, segment) in Segment::all(&squares, band.clone()) {
+                for (before, segment) in Segment::all(&squares, rows.clone()) {
                     let products = cast(&mut products[before * PRODUCTS_STRIDE..]);
                     finish(call, &walks, segment, columns.clone(), products, sums);
                 }
@@ -164,7 +164,7 @@ fn finish(
     }
 }
 
-/// In place. Each point has `vectors` vectors of channels.
+/// Transforms a square's inputs in place. Each point has `vectors` vectors of channels.
 #[inline(always)]
 fn transform_inputs(square: &mut [[i16; WIDTH]], vectors: usize) {
     #[inline(always)]
@@ -192,14 +192,14 @@ fn transform_inputs(square: &mut [[i16; WIDTH]], vectors: usize) {
 /// Writes a square's four outputs, row by row. As arguments, they are known not to overlap.
 #[inline(always)]
 fn transform_products(
-    products: &[[u32; WINDOW]; POINTS],
+    products: &[[u32; MAX_NC]; POINTS],
     (x_scale, scales): (f32, &[f32]),
     a: &mut [f32],
     b: &mut [f32],
     c: &mut [f32],
     d: &mut [f32],
 ) {
-    let len = scales.len().min(WINDOW);
+    let len = scales.len().min(MAX_NC);
     let (a, b, c, d) = (&mut a[..len], &mut b[..len], &mut c[..len], &mut d[..len]);
     let mix = |[a, b, c, d]: [Wrapping<u32>; 4]| [a + b + c, b - c - d];
     for channel in 0..len {

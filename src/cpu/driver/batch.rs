@@ -10,7 +10,7 @@ use super::{Activations, Blocking, Finish, Plan};
 use crate::sys::pool::{Disjoint, Pool};
 
 /// The product of one matrix with some rows of the activations.
-pub(crate) struct Part<'a> {
+pub(crate) struct BatchItem<'a> {
     plan: Plan<'a>,
     pub(super) blocking: Blocking,
     finish: Finish<'a>,
@@ -19,12 +19,12 @@ pub(crate) struct Part<'a> {
     first_output: usize,
     /// Where its prepared rows start in the scratch.
     start: usize,
-    /// Its tasks in each stage. It has none in the first if an earlier part prepares for it.
+    /// Its tasks in each stage. It has none in the first if an earlier item prepares for it.
     tasks: [usize; 2],
 }
 
-impl<'a> Part<'a> {
-    /// Cut up for `m` rows, or `None` if there is nothing to write. It has no rows yet.
+impl<'a> BatchItem<'a> {
+    /// The product, cut up for `m` rows, or `None` if there is nothing to write. It has no rows yet.
     pub fn new(plan: Plan<'a>, m: usize, threads: usize, finish: Finish<'a>) -> Option<Self> {
         let blocking = (m > 0 && plan.panels.n > 0).then(|| Blocking::new(&plan, m, threads))?;
         Some(Self { plan, blocking, finish, rows: 0..0, first_output: 0, start: 0, tasks: [0; 2] })
@@ -64,42 +64,42 @@ impl Plan<'_> {
     }
 }
 
-/// Runs `parts`, whose modes take `x`.
+/// Runs `items`, whose modes take `x`.
 ///
 /// # Panics
-/// Unless `sizes` cover each part and the prepared rows of all, and `scratch` has their total.
+/// Unless `sizes` cover each item and the prepared rows of all, and `scratch` has their total.
 pub(crate) fn run_batch(
     (pool, scratch): (&Pool, &mut [u8]),
     sizes: Sizes,
     x: Activations,
-    parts: &mut [Option<Part>],
+    items: &mut [Option<BatchItem>],
 ) {
-    share_scratch(parts);
-    let parts = || parts.iter().flatten();
-    let count = |stage: usize| parts().map(|part| part.tasks[stage]).sum();
+    share_scratch(items);
+    let items = || items.iter().flatten();
+    let count = |stage: usize| items().map(|item| item.tasks[stage]).sum();
     let locate = |stage: usize, mut index: usize| {
-        for part in parts() {
-            match index.checked_sub(part.tasks[stage]) {
+        for item in items() {
+            match index.checked_sub(item.tasks[stage]) {
                 Some(later) => index = later,
-                None => return (part, index),
+                None => return (item, index),
             }
         }
-        unreachable!("the parts' tasks add up to the count")
+        unreachable!("the items' tasks add up to the count")
     };
     let (prepared, threads) = sizes.divide(scratch);
 
     let out = Disjoint::new(prepared);
     let prepare = |thread: usize, index: usize| {
-        let (part, index) = locate(0, index);
-        let first = index * part.task_rows();
-        let end = part.rows.len().min(first + part.task_rows());
-        let bytes = part.start + part.bytes_of(first)..part.start + part.bytes_of(end);
+        let (item, index) = locate(0, index);
+        let first = index * item.task_rows();
+        let end = item.rows.len().min(first + item.task_rows());
+        let bytes = item.start + item.bytes_of(first)..item.start + item.bytes_of(end);
         // SAFETY: a thread runs one task at a time, and each tile belongs to one task.
         let (own, out) = unsafe { (threads.of(thread), out.part(bytes)) };
-        let rows = part.rows.start + first..part.rows.start + end;
-        part.plan.prepare(&part.blocking, own.row, x, rows, out);
+        let rows = item.rows.start + first..item.rows.start + end;
+        item.plan.prepare(&item.blocking, own.row, x, rows, out);
     };
-    let preparing = parts().filter(|part| part.tasks[0] > 0);
+    let preparing = items().filter(|item| item.tasks[0] > 0);
     let whole_tasks: f32 = preparing.map(|p| p.rows.len() as f32 / p.task_rows() as f32).sum();
     if whole_tasks < 2.0 {
         (0..count(0)).for_each(|index| prepare(0, index));
@@ -109,29 +109,29 @@ pub(crate) fn run_batch(
 
     let prepared = &*prepared;
     pool.for_each(count(1), &|thread, index| {
-        let (part, index) = locate(1, index);
-        let (rows, columns) = part.blocking.task(index, part.rows.len());
-        let band = &prepared[part.start + part.bytes_of(rows.start)..];
-        let rows = part.first_output + rows.start..part.first_output + rows.end;
+        let (item, index) = locate(1, index);
+        let (rows, columns) = item.blocking.task(index, item.rows.len());
+        let prepared_rows = &prepared[item.start + item.bytes_of(rows.start)..];
+        let rows = item.first_output + rows.start..item.first_output + rows.end;
         // SAFETY: a thread runs one task at a time.
         let own = &mut unsafe { threads.of(thread) };
-        part.plan.multiply(&part.blocking, own, (x, band), [rows, columns], part.finish);
+        item.plan.multiply(&item.blocking, own, (x, prepared_rows), [rows, columns], item.finish);
     });
 }
 
-/// Gives each part its place in the scratch, and counts its tasks.
-fn share_scratch(parts: &mut [Option<Part>]) {
+/// Gives each item its place in the scratch, and counts its tasks.
+fn share_scratch(items: &mut [Option<BatchItem>]) {
     let mut free = 0;
-    for index in 0..parts.len() {
-        let (earlier, [Some(part), ..]) = parts.split_at_mut(index) else { continue };
+    for index in 0..items.len() {
+        let (earlier, [Some(item), ..]) = items.split_at_mut(index) else { continue };
         let is_twin =
-            |other: &&Part| other.rows == part.rows && other.plan.prepares_like(&part.plan);
-        let rows = part.rows.len();
-        (part.start, part.tasks[0]) = match earlier.iter().flatten().find(is_twin) {
+            |other: &&BatchItem| other.rows == item.rows && other.plan.prepares_like(&item.plan);
+        let rows = item.rows.len();
+        (item.start, item.tasks[0]) = match earlier.iter().flatten().find(is_twin) {
             Some(twin) => (twin.start, 0),
-            None => (free, rows.div_ceil(part.task_rows())),
+            None => (free, rows.div_ceil(item.task_rows())),
         };
-        free += if part.tasks[0] > 0 { part.prepared_bytes() } else { 0 };
-        part.tasks[1] = part.blocking.tasks(rows);
+        free += if item.tasks[0] > 0 { item.prepared_bytes() } else { 0 };
+        item.tasks[1] = item.blocking.tasks(rows);
     }
 }

@@ -1,8 +1,9 @@
 //! How a product is cut up for caches and threads. K is never divided among threads, and its
-//! slabs are summed in order, so no choice here changes a result.
+//! K blocks are summed in order, so no choice here changes a result.
 //!
-//! Rows: a *pass* is prepared at once, and has *bands*, which have tiles. Columns: a task's
-//! *share* has *windows*, which are accumulated at once and have *strips* of a tile's width.
+//! The rows of a *pass* are prepared at once. They are cut into M blocks of `mc` rows, and those
+//! into tiles of `mr`. A task's columns are cut into N blocks of `nc`, which are accumulated at
+//! once, and those into micro-panels of a tile's `nr`. One call of a tile covers a K block.
 
 use std::ops::Range;
 
@@ -12,42 +13,42 @@ use nibblesmith_dsl::ir::record::PANEL;
 
 /// The prepared activations of a pass, unless one tile's are more.
 const PASS_BYTES: usize = 8 << 20;
-/// The activations that a band may keep in the second-level cache.
-const BAND_BYTES: usize = 192 << 10;
-/// The most rows in a band, which bounds the scratch for sums.
-const BAND_ROWS: usize = 256;
-/// Columns that reuse a slab of activations when a band's do not all stay in that cache.
-const WIDE_WINDOW: usize = 128;
-/// Enough that a thread which starts late or runs slowly holds up little.
+/// The activations that an M block may keep in the second-level cache.
+const M_BLOCK_BYTES: usize = 192 << 10;
+/// The most rows in an M block, which bounds the scratch for sums.
+const MAX_MC: usize = 256;
+/// Columns that reuse a K block of activations, when a whole M block does not stay in that cache.
+const WIDE_NC: usize = 128;
+/// Enough tasks that a thread which starts late or runs slowly holds up little.
 const TASKS_PER_THREAD: usize = 16;
-/// Enough that bands alone can be tasks, if preparing them is much of the work: up to `NARROW`
-/// columns.
-const BANDS_PER_THREAD: usize = 4;
+/// With this many for each thread, M blocks alone can be tasks, if preparing them is much of the
+/// work: up to `NARROW` columns.
+const M_BLOCKS_PER_THREAD: usize = 4;
 const NARROW: usize = 512;
-/// Up to this K, finishing is much of the work, so bands are short and their sums stay near.
+/// Up to this K, finishing is much of the work, so M blocks are short and their sums stay near.
 const SHALLOW: usize = 256;
-const SHALLOW_BAND_ROWS: usize = 96;
+const SHALLOW_MC: usize = 96;
 /// The least work that is worth a task: about two microseconds.
 const TASK_PRODUCTS: usize = 48 << 10;
 const TASK_ACTIVATIONS: usize = 8 << 10;
 /// The least that is worth a second task for a thread. Nothing has prefetched the start of a task's
-/// weights, so short ones mostly wait for memory.
+/// weights, so short tasks mostly wait for memory.
 const LONG_TASK_PRODUCTS: usize = 1 << 20;
 
 pub(super) struct Blocking {
-    /// Blocks in a row, and in a slab.
+    /// The scheme's blocks in a row, and in a K block.
     pub blocks: usize,
-    pub slab: usize,
+    pub kc_blocks: usize,
     /// The prepared activations of a tile's rows.
     pub tile_bytes: usize,
-    /// An expanded slab of a strip.
+    /// An expanded K block of a micro-panel.
     pub expanded_bytes: usize,
     /// Tiles in a task of the first stage.
     pub prepare_tiles: usize,
     pub pass_rows: usize,
-    pub band_rows: usize,
-    pub window: usize,
-    share: usize,
+    pub mc: usize,
+    pub nc: usize,
+    task_columns: usize,
     n: usize,
 }
 
@@ -57,8 +58,8 @@ impl Blocking {
         let (n, k, tile) = (plan.panels.n, plan.panels.places, plan.variant.tile);
         let blocks = k / plan.panels.block;
         let repeat = plan.panels.layout.repeat;
-        let slab = repeat * even_part(blocks.div_ceil(repeat).max(1), slab_groups(plan));
-        let slab = slab.min(blocks.max(1));
+        let kc_blocks = repeat * even_part(blocks.div_ceil(repeat).max(1), most_k_groups(plan));
+        let kc_blocks = kc_blocks.min(blocks.max(1));
         let block_bytes = tile.m * plan.routines.prepared_bytes;
         let tile_bytes = blocks * block_bytes;
         let pass_tiles = even_part(m.div_ceil(tile.m), PASS_BYTES / tile_bytes.max(1));
@@ -70,86 +71,86 @@ impl Blocking {
             let each = (products / threads / LONG_TASK_PRODUCTS).clamp(1, TASKS_PER_THREAD);
             (products / TASK_PRODUCTS).clamp(1, threads * each)
         };
-        let strips = n.div_ceil(tile.n);
+        let n_tiles = n.div_ceil(tile.n);
         // Rows are divided for the cache, and further only if the columns cannot occupy every thread.
-        let has_one_slab = slab == blocks.max(1);
-        let most_rows = if k <= SHALLOW { SHALLOW_BAND_ROWS } else { BAND_ROWS };
-        let cached_tiles = (BAND_BYTES / (slab * block_bytes)).min(most_rows / tile.m);
-        let thread_tiles = pass_tiles.div_ceil(tasks.min(2 * threads).div_ceil(strips));
-        let band_tiles = even_part(pass_tiles, cached_tiles.min(thread_tiles));
-        let bands = pass_tiles.div_ceil(band_tiles);
-        // Where bands are enough, each is prepared and used by one thread, in its own cache.
-        let (band_tiles, shares) = if bands >= BANDS_PER_THREAD * threads && n <= NARROW {
-            (pass_tiles.div_ceil(bands.next_multiple_of(threads)), 1)
+        let has_one_k_block = kc_blocks == blocks.max(1);
+        let most_rows = if k <= SHALLOW { SHALLOW_MC } else { MAX_MC };
+        let cached_tiles = (M_BLOCK_BYTES / (kc_blocks * block_bytes)).min(most_rows / tile.m);
+        let thread_tiles = pass_tiles.div_ceil(tasks.min(2 * threads).div_ceil(n_tiles));
+        let mc_tiles = even_part(pass_tiles, cached_tiles.min(thread_tiles));
+        let m_blocks = pass_tiles.div_ceil(mc_tiles);
+        // Where M blocks are enough, each is prepared and used by one thread, in its own cache.
+        let (mc_tiles, column_tasks) = if m_blocks >= M_BLOCKS_PER_THREAD * threads && n <= NARROW {
+            (pass_tiles.div_ceil(m_blocks.next_multiple_of(threads)), 1)
         } else {
-            (band_tiles, tasks.div_ceil(bands))
+            (mc_tiles, tasks.div_ceil(m_blocks))
         };
-        let share_strips = strips.div_ceil(shares);
-        // One strip at a time reads the weights as a single stream, as any number does that have
-        // one slab. Wider windows are cheaper to finish.
-        let window_strips = if band_tiles * tile_bytes <= BAND_BYTES && !has_one_slab {
+        let task_tiles = n_tiles.div_ceil(column_tasks);
+        // One micro-panel at a time reads the weights as a single stream. With a single
+        // K block, any number do. Wider N blocks are cheaper to finish.
+        let nc_tiles = if mc_tiles * tile_bytes <= M_BLOCK_BYTES && !has_one_k_block {
             1
         } else {
-            even_part(share_strips, WIDE_WINDOW / tile.n)
+            even_part(task_tiles, WIDE_NC / tile.n)
         };
         Self {
             blocks,
-            slab,
+            kc_blocks,
             tile_bytes,
-            expanded_bytes: tile.n / PANEL * slab * plan.routines.expanded_bytes,
+            expanded_bytes: tile.n / PANEL * kc_blocks * plan.routines.expanded_bytes,
             prepare_tiles: TASK_ACTIVATIONS.div_ceil(tile.m * k.max(1)),
             pass_rows: pass_tiles * tile.m,
-            band_rows: band_tiles * tile.m,
-            window: window_strips * tile.n,
-            share: share_strips * tile.n,
+            mc: mc_tiles * tile.m,
+            nc: nc_tiles * tile.n,
+            task_columns: task_tiles * tile.n,
             n,
         }
     }
 
     /// Whether the columns are not divided among tasks.
-    pub fn bands_have_one_task(&self) -> bool {
-        self.share >= self.n
+    pub fn m_blocks_have_one_task(&self) -> bool {
+        self.task_columns >= self.n
     }
 
     /// The number of tasks in a pass of `rows` rows.
     pub fn tasks(&self, rows: usize) -> usize {
-        rows.div_ceil(self.band_rows) * self.n.div_ceil(self.share)
+        rows.div_ceil(self.mc) * self.n.div_ceil(self.task_columns)
     }
 
     /// A task's rows, counted from the start of the pass, and its columns.
     pub fn task(&self, index: usize, rows: usize) -> (Range<usize>, Range<usize>) {
-        let bands = rows.div_ceil(self.band_rows);
-        let (row, column) = (index % bands * self.band_rows, index / bands * self.share);
-        (row..rows.min(row + self.band_rows), column..self.n.min(column + self.share))
+        let m_blocks = rows.div_ceil(self.mc);
+        let (row, column) = (index % m_blocks * self.mc, index / m_blocks * self.task_columns);
+        (row..rows.min(row + self.mc), column..self.n.min(column + self.task_columns))
     }
 }
 
-/// The scratch that a call sets aside. Parts are cut evenly, so a smaller shape can have longer
-/// ones. These bounds, unlike the parts, never shrink as a shape grows.
-pub(super) struct Room {
+/// The scratch that a call sets aside. Blocks are cut evenly, so a smaller shape can have longer
+/// blocks. These bounds, unlike the blocks, never shrink as a shape grows.
+pub(super) struct ScratchBounds {
     pub prepared_bytes: usize,
     pub sums: usize,
     pub expanded_bytes: usize,
 }
 
-impl Room {
+impl ScratchBounds {
     pub fn new(plan: &Plan, m: usize) -> Self {
         let Plan { panels, variant, routines } = plan;
         let (blocks, rows) = (panels.places / panels.block, m.saturating_add(MAX_ROWS - 1));
         let row_bytes = blocks * routines.prepared_bytes;
-        let slab = (slab_groups(plan) * panels.layout.repeat).min(blocks).max(1);
+        let kc_blocks = (most_k_groups(plan) * panels.layout.repeat).min(blocks).max(1);
         Self {
             prepared_bytes: rows
                 .saturating_mul(row_bytes)
                 .min(PASS_BYTES.max(MAX_ROWS * row_bytes)),
-            sums: rows.min(BAND_ROWS) * WIDE_WINDOW,
-            expanded_bytes: variant.tile.n / PANEL * slab * routines.expanded_bytes,
+            sums: rows.min(MAX_MC) * WIDE_NC,
+            expanded_bytes: variant.tile.n / PANEL * kc_blocks * routines.expanded_bytes,
         }
     }
 }
 
-/// The most groups in a slab. A group is the blocks that share their fields, and is never cut.
-fn slab_groups(plan: &Plan) -> usize {
+/// The most groups in a K block. A group is the blocks that share their fields, and is never cut.
+fn most_k_groups(plan: &Plan) -> usize {
     (plan.variant.depth / (plan.panels.block * plan.panels.layout.repeat)).max(1)
 }
 

@@ -11,7 +11,7 @@ use crate::sys::plain::bytes_mut;
 use crate::sys::pool::Disjoint;
 use crate::sys::vectors::Vectors;
 use crate::values::affine::internal::Codec;
-use crate::values::epilogue::runtime::{Block, MAX_RUN};
+use crate::values::epilogue::runtime::{Block, MAX_SEGMENT};
 use crate::values::rows::check_previous;
 use crate::{Element, Epilogue, Result, RowsMut};
 
@@ -76,7 +76,10 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
     pub fn new(y: &RowsMut<Y>, epilogue: &'a E, [m, n]: [usize; 2], isa: Isa) -> Result<Self> {
         epilogue.check(m, n)?;
         let (mut encoder, mut old) = (None, Codec::UNIT);
-        if let Some(coding) = y.coding {
+        // The constant keeps the affine loops out of programs whose outputs are floats.
+        if const { size_of::<Y>() == 1 }
+            && let Some(coding) = y.coding
+        {
             check_previous(coding.old.is_some(), epilogue.reads_output())?;
             encoder = Some(Encoder::new(coding.new, "y", isa)?);
             old = Codec::new(coding.old.unwrap_or(coding.new), "the old y")?;
@@ -108,21 +111,21 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
         let mut old = self.epilogue.reads_output().then_some([0.0; BATCH]);
         let mut codes = is_code.then_some([0; BATCH]);
         // Rows are converted together, gaps and all, unless they are too long for that to pay.
-        let batch_rows = if stride <= MAX_RUN { BATCH / stride.max(1) } else { 1 };
+        let batch_rows = if stride <= MAX_SEGMENT { BATCH / stride.max(1) } else { 1 };
         for rows in chunks(all_rows.clone(), batch_rows) {
-            for run in chunks(0..all_columns.len(), MAX_RUN) {
-                let start = (rows.start - all_rows.start) * stride + run.start;
-                let values = &mut values[start..][..(rows.len() - 1) * stride + run.len()];
+            for segment in chunks(0..all_columns.len(), MAX_SEGMENT) {
+                let start = (rows.start - all_rows.start) * stride + segment.start;
+                let values = &mut values[start..][..(rows.len() - 1) * stride + segment.len()];
                 let starts = || rows.clone().zip((0..).map(|index| index * stride));
                 if let Some(old) = &mut old {
                     for (row, at) in starts() {
-                        let old = &mut old[at..][..run.len()];
-                        Y::values(output(row)).widen(run.start, self.old, old);
+                        let old = &mut old[at..][..segment.len()];
+                        Y::values(output(row)).widen(segment.start, self.old, old);
                     }
                 }
                 self.epilogue.apply(Block {
                     rows: rows.clone(),
-                    columns: all_columns.start + run.start..all_columns.start + run.end,
+                    columns: all_columns.start + segment.start..all_columns.start + segment.end,
                     n: self.n,
                     plane: self.plane,
                     stride,
@@ -130,8 +133,8 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
                     old: old.as_ref().map_or(&[], |old| old),
                 });
                 let adjoining = output(rows.start).get_mut(..values.len());
-                if let Some(y) =
-                    adjoining.filter(|_| stride == run.len() && run.len() == all_columns.len())
+                if let Some(y) = adjoining
+                    .filter(|_| stride == segment.len() && segment.len() == all_columns.len())
                 {
                     match &self.encoder {
                         Some(encoder) if is_code => encoder.encode(values, bytes_mut(y)),
@@ -139,19 +142,25 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
                     }
                 } else if let Some((codes, encoder)) = codes.as_mut().zip(self.encoder.as_ref()) {
                     let pair = |(row, at): (usize, usize)| {
-                        (&values[at..][..run.len()], bytes_mut(&mut output(row)[run.clone()]))
+                        (
+                            &values[at..][..segment.len()],
+                            bytes_mut(&mut output(row)[segment.clone()]),
+                        )
                     };
                     if encoder.try_rows(starts().map(pair)) {
                         continue;
                     }
                     encoder.encode(values, codes);
                     for (row, at) in starts() {
-                        let y = bytes_mut(&mut output(row)[run.clone()]);
-                        y.copy_from_slice(&codes[at..][..run.len()]);
+                        let y = bytes_mut(&mut output(row)[segment.clone()]);
+                        y.copy_from_slice(&codes[at..][..segment.len()]);
                     }
                 } else {
                     for (row, at) in starts() {
-                        Y::narrow(&values[at..][..run.len()], &mut output(row)[run.clone()]);
+                        Y::narrow(
+                            &values[at..][..segment.len()],
+                            &mut output(row)[segment.clone()],
+                        );
                     }
                 }
             }

@@ -1,4 +1,7 @@
 //! The threaded driver: prepare activations, accumulate tiles into scratch, finish each row.
+//!
+//! Ragged edges are padded in scratch, so tiles have no edge cases. A call on several matrices or
+//! experts is a `batch`, whose items share activations that they would prepare alike.
 
 mod accumulate;
 mod batch;
@@ -17,7 +20,7 @@ use crate::Result;
 use crate::spec::Routines;
 use crate::sys::error::ensure;
 use crate::sys::pool::{Disjoint, Pool};
-pub(crate) use batch::{Part, run_batch};
+pub(crate) use batch::{BatchItem, run_batch};
 use blocking::Blocking;
 pub(crate) use finish::{Finisher, Output, Sums};
 pub(crate) use scratch::Sizes;
@@ -48,7 +51,7 @@ impl<'a> Plan<'a> {
         self.panels.n
     }
 
-    /// This processor has it.
+    /// The instruction set of its tile, which this processor has.
     pub fn isa(&self) -> Isa {
         self.variant.tile.isa
     }
@@ -77,18 +80,18 @@ impl<'a> Plan<'a> {
         finish: Finish,
     ) -> Result<()> {
         self.check_mode(x)?;
-        let Some(part) = Part::new(*self, m, pool.threads(), finish) else { return Ok(()) };
-        let (sizes, passes) = (Sizes::new(self, m, x.room()), chunks(0..m, part.most_rows()));
-        if !part.blocking.bands_have_one_task() {
-            let mut parts = [Some(part)];
+        let Some(item) = BatchItem::new(*self, m, pool.threads(), finish) else { return Ok(()) };
+        let (sizes, passes) = (Sizes::new(self, m, x.room()), chunks(0..m, item.most_rows()));
+        if !item.blocking.m_blocks_have_one_task() {
+            let mut items = [Some(item)];
             for pass in passes {
-                parts.iter_mut().flatten().for_each(|part| part.take(pass.clone(), pass.start));
-                run_batch((pool, scratch), sizes, x, &mut parts);
+                items.iter_mut().flatten().for_each(|item| item.take(pass.clone(), pass.start));
+                run_batch((pool, scratch), sizes, x, &mut items);
             }
             return Ok(());
         }
-        // Prepared just before its use, in a place that is used again, a band stays in cache.
-        let (blocking, (prepared, threads)) = (&part.blocking, sizes.divide(scratch));
+        // An M block stays in cache if it is prepared just before its use, in a place used before.
+        let (blocking, (prepared, threads)) = (&item.blocking, sizes.divide(scratch));
         let bytes_of = |rows: usize| rows.div_ceil(self.variant.tile.m) * blocking.tile_bytes;
         let places = Disjoint::new(prepared);
         for pass in passes {
@@ -97,14 +100,14 @@ impl<'a> Plan<'a> {
                 let (rows, columns) = blocking.task(index, pass.len());
                 let rows = pass.start + rows.start..pass.start + rows.end;
                 let place = if tasks <= pool.threads() { index } else { thread };
-                let start = place * bytes_of(blocking.band_rows);
+                let start = place * bytes_of(blocking.mc);
                 // SAFETY: a thread runs one task at a time, and no two that run at once have the
                 // same place.
-                let (own, band) = unsafe {
+                let (own, prepared_rows) = unsafe {
                     (&mut threads.of(thread), places.part(start..start + bytes_of(rows.len())))
                 };
-                self.prepare(blocking, own.row, x, rows.clone(), band);
-                self.multiply(blocking, own, (x, band), [rows, columns], finish);
+                self.prepare(blocking, own.row, x, rows.clone(), prepared_rows);
+                self.multiply(blocking, own, (x, prepared_rows), [rows, columns], finish);
             });
         }
         Ok(())
@@ -122,31 +125,32 @@ impl<'a> Plan<'a> {
         if blocking.blocks == 0 {
             return;
         }
-        let height = self.variant.tile.m;
+        let mr = self.variant.tile.m;
         let tiles = out.chunks_exact_mut(blocking.tile_bytes);
-        for (first, out) in rows.clone().step_by(height).zip(tiles) {
-            for lane in 0..height {
+        for (first, out) in rows.clone().step_by(mr).zip(tiles) {
+            for lane in 0..mr {
                 let x = source.placed(self.panels, (first + lane).min(rows.end - 1), room);
                 let out = out[lane * self.routines.prepared_bytes..].as_mut_ptr();
                 // SAFETY: `x` is a whole row, of the type that `check_mode` found the mode to take,
                 // and `out` has a tile's room; see `new` for the rest.
-                unsafe { (self.routines.prepare)(x.as_ptr(), blocking.blocks, out, height) };
+                unsafe { (self.routines.prepare)(x.as_ptr(), blocking.blocks, out, mr) };
             }
         }
     }
 
-    /// Accumulates and finishes `rows`, which `band` holds prepared, a window at a time.
+    /// Accumulates and finishes `rows`, which `prepared_rows` holds prepared, an N block at a time.
     fn multiply(
         &self,
         blocking: &Blocking,
         scratch: &mut ThreadScratch,
-        (x, band): (Activations, &[u8]),
+        (x, prepared_rows): (Activations, &[u8]),
         [rows, columns]: [Range<usize>; 2],
         finish: Finish,
     ) {
-        for columns in chunks(columns, blocking.window) {
-            let values = self.accumulate(blocking, scratch, band, rows.len(), columns.clone());
-            let mut sums = Sums { rows: rows.clone(), columns, stride: blocking.window, values };
+        for columns in chunks(columns, blocking.nc) {
+            let values =
+                self.accumulate(blocking, scratch, prepared_rows, rows.len(), columns.clone());
+            let mut sums = Sums { rows: rows.clone(), columns, stride: blocking.nc, values };
             if let (Activations::Codes(_, codec), Some(terms)) = (x, &self.panels.row_terms) {
                 // SAFETY: the processor has the tile's instruction set; see `new`.
                 unsafe { rescale::rescale(self.variant.tile.isa, &mut sums, terms, codec) };

@@ -26,14 +26,14 @@ fn by_panels(sums: &mut Sums, terms: &[RowTerms], codec: Codec) {
     let values = sums.values.as_chunks_mut::<PANEL>().0;
     let terms = terms.iter().skip(sums.columns.start / PANEL).take(panels);
     for (panel, RowTerms { scales, totals }) in terms.copied().enumerate() {
-        let mut shares = [0; PANEL];
+        let mut column_tasks = [0; PANEL];
         for lane in 0..PANEL {
-            shares[lane] = zero_point * totals[lane];
+            column_tasks[lane] = zero_point * totals[lane];
         }
         for row in 0..sums.rows.len() {
             let values = &mut values[row * stride + panel];
             for lane in 0..PANEL {
-                let sum = (values[lane].to_bits() as i32).wrapping_sub(shares[lane]);
+                let sum = (values[lane].to_bits() as i32).wrapping_sub(column_tasks[lane]);
                 values[lane] = sum as f32 * codec.scale * scales[lane];
             }
         }

@@ -3,7 +3,7 @@
 use nibblesmith_dsl::cpu::panel::LINE;
 
 use super::Plan;
-use super::blocking::Room;
+use super::blocking::ScratchBounds;
 use super::source::placing_room;
 use crate::sys::plain::cast_mut;
 use crate::sys::pool::Disjoint;
@@ -12,7 +12,7 @@ use crate::sys::pool::Disjoint;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Sizes {
     pub prepared: usize,
-    /// Each thread has these.
+    /// Each thread has its own sums, expanded panels and row.
     sums: usize,
     expanded: usize,
     row: usize,
@@ -34,7 +34,7 @@ pub(super) struct ThreadScratch<'a> {
 
 impl Sizes {
     pub fn new(plan: &Plan, m: usize, source_room: usize) -> Self {
-        let Room { prepared_bytes, sums, expanded_bytes } = Room::new(plan, m);
+        let ScratchBounds { prepared_bytes, sums, expanded_bytes } = ScratchBounds::new(plan, m);
         let row = placing_room(plan.panels) + source_room;
         let [prepared, sums, expanded, row] =
             [prepared_bytes, sums * size_of::<f32>(), expanded_bytes, row]
@@ -42,7 +42,7 @@ impl Sizes {
         Self { prepared, sums, expanded, row }
     }
 
-    /// Enough for either.
+    /// Enough scratch for either product.
     pub fn max(self, other: Self) -> Self {
         Self {
             prepared: self.prepared.max(other.prepared),
@@ -52,7 +52,7 @@ impl Sizes {
         }
     }
 
-    /// Enough for both, if their rows are prepared at the same time.
+    /// Enough scratch for both products, if their rows are prepared at the same time.
     pub fn beside(self, other: Self) -> Self {
         Self { prepared: self.prepared + other.prepared, ..self.max(other) }
     }
@@ -61,12 +61,12 @@ impl Sizes {
         self.sums + self.expanded + self.row
     }
 
-    /// With room to align the start.
+    /// The bytes of the whole scratch, with room to align its start.
     pub fn total(self, threads: usize) -> usize {
         LINE - 1 + self.prepared + threads * self.per_thread()
     }
 
-    /// The room for prepared activations, and the rest.
+    /// The room for prepared activations, and the threads' parts.
     pub(super) fn divide(self, scratch: &mut [u8]) -> (&mut [u8], Threads<'_>) {
         let skip = scratch.as_ptr().addr().wrapping_neg() % LINE;
         let (prepared, rest) = scratch[skip..].split_at_mut(self.prepared);

@@ -79,12 +79,12 @@ pub(super) fn placing_room(panels: &Panels) -> usize {
 /// The rows that a caller passed, checked.
 pub(crate) struct Input<'a> {
     pub rows: Strided<'a>,
-    /// Floats have none.
+    /// Floats have no codec.
     pub codec: Option<Codec>,
 }
 
 impl<'a, T: Element> Rows<'a, T> {
-    /// `stride` is that of [`count`](Self::count).
+    /// `stride` is the stride that [`count`](Self::count) returned.
     pub(crate) fn source(&self, stride: usize, k: usize) -> Result<Input<'a>> {
         let codec = self.coding.map(|(quantizer, _)| Codec::new(quantizer, "x")).transpose()?;
         Ok(Input { rows: Strided { values: T::values(self.data), stride, k }, codec })

@@ -124,7 +124,7 @@ pub(super) fn locate(
     }
 
     let mut occupied: Vec<&Entry> = entries.iter().filter(|entry| entry.size != Some(0)).collect();
-    occupied.sort_by_key(|entry| entry.offset);
+    nibblesmith_dsl::sort_by_key(&mut occupied, |entry| entry.offset);
     for (entry, next) in occupied.iter().zip(occupied.iter().skip(1)) {
         ensure!(
             entry.offset + entry.size.unwrap_or(1) <= next.offset,

@@ -95,7 +95,7 @@ impl CodebookSearch {
         let dimensions = codebooks.iter().map(|stored| stored.codebook.dimension);
         let span = dimensions.reduce(|a, b| a / gcd(a, b) * b)?;
         let mut stages: Vec<Stage> = codebooks.iter().enumerate().map(Stage::new).collect();
-        stages.sort_by_key(|stage| stage.rectangles.len());
+        nibblesmith_dsl::sort_by_key(&mut stages, |stage| stage.rectangles.len());
 
         let (mut codes, mut flat_codes) = (vec![0], vec![0]);
         for stage in &stages {

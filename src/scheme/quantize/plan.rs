@@ -87,7 +87,9 @@ impl Plan {
         let finest = |parameters: &[usize]| {
             parameters.iter().map(|&parameter| groups[parameter]).fold(block, gcd)
         };
-        encoding.offset.sort_by_key(|term| Reverse(finest(&term.parameters)));
+        nibblesmith_dsl::sort_by_key(&mut encoding.offset, |term| {
+            Reverse(finest(&term.parameters))
+        });
         let cell = groups.iter().copied().fold(block, gcd);
         let scale_group = finest(&encoding.scale.parameters);
         let (shift, run) = match (encoding.offset.last(), encoding.zero) {
@@ -266,7 +268,7 @@ fn slots(encoding: &Encoding, cell: usize) -> (Vec<Slot>, Vec<Parameter>) {
 /// 0, as -32 is of a 6-bit integer.
 fn chain(encoding: &Encoding, term: &Term, taken: &mut [bool], is_signed: bool) -> Chain {
     let mut parameters = term.parameters.clone();
-    parameters.sort_by_key(|&parameter| {
+    nibblesmith_dsl::sort_by_key(&mut parameters, |&parameter| {
         let ([least, most], group) =
             (parameter_ends(encoding, parameter), encoding.parameters[parameter].group);
         (!taken[parameter], least < most, Reverse(group), most.is_infinite())

@@ -6,7 +6,7 @@ mod operands;
 
 use crate::Result;
 pub use operand::Operand;
-use operands::{Block, MAX_RUN};
+use operands::{Block, MAX_SEGMENT};
 
 /// What derived epilogues call.
 pub mod runtime {
@@ -62,16 +62,18 @@ pub trait Epilogue: Sync {
     #[doc(hidden)]
     fn apply(&self, block: Block);
 
-    /// Turns the sums `acc` into `y`, one run of one row of an output with `n` columns. The two
+    /// Turns the sums `acc` into `y`, one segment of one row of an output with `n` columns. The two
     /// are equally long, `y` holds the old output, and `check` has passed. For tests.
     #[doc(hidden)]
     fn finish(&self, row: usize, first_column: usize, n: usize, acc: &[f32], y: &mut [f32]) {
         let old = y.to_vec();
         y.copy_from_slice(acc);
-        for (index, (values, old)) in y.chunks_mut(MAX_RUN).zip(old.chunks(MAX_RUN)).enumerate() {
-            let first = first_column + index * MAX_RUN;
+        for (index, (values, old)) in
+            y.chunks_mut(MAX_SEGMENT).zip(old.chunks(MAX_SEGMENT)).enumerate()
+        {
+            let first = first_column + index * MAX_SEGMENT;
             let (rows, columns) = (row..row + 1, first..first + old.len());
-            self.apply(Block { rows, columns, n, plane: 1, stride: MAX_RUN, values, old });
+            self.apply(Block { rows, columns, n, plane: 1, stride: MAX_SEGMENT, values, old });
         }
     }
 }

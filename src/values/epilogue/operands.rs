@@ -1,4 +1,4 @@
-//! Checks the operands of a derived epilogue, and cuts them to the part that a run needs.
+//! Checks the operands of a derived epilogue, and cuts them to the part that a segment needs.
 
 use std::ops::Range;
 
@@ -6,15 +6,15 @@ use crate::sys::error::ensure;
 use crate::{Operand, Result};
 
 /// The most columns in a [`Block`].
-pub const MAX_RUN: usize = 256;
+pub const MAX_SEGMENT: usize = 256;
 
 // An absent operand reads one of these instead, so the loop needs no branch for it.
 /// Leaves a sum as it is.
-pub const NEGATIVE_ZEROS: &[f32; MAX_RUN] = &[-0.0; MAX_RUN];
+pub const NEGATIVE_ZEROS: &[f32; MAX_SEGMENT] = &[-0.0; MAX_SEGMENT];
 /// Leaves a minuend as it is.
-pub const ZEROS: &[f32; MAX_RUN] = &[0.0; MAX_RUN];
+pub const ZEROS: &[f32; MAX_SEGMENT] = &[0.0; MAX_SEGMENT];
 /// Leaves a product or a dividend as it is.
-pub const ONES: &[f32; MAX_RUN] = &[1.0; MAX_RUN];
+pub const ONES: &[f32; MAX_SEGMENT] = &[1.0; MAX_SEGMENT];
 
 /// Which of the output's indices an operand varies with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,7 +74,7 @@ pub fn check_length(name: &str, length: usize, extent: Extent, m: usize, n: usiz
     Ok(())
 }
 
-/// Part of an output with `n` columns, no wider than [`MAX_RUN`].
+/// Part of an output with `n` columns, no wider than [`MAX_SEGMENT`].
 pub struct Block<'a> {
     pub(crate) rows: Range<usize>,
     pub(crate) columns: Range<usize>,
@@ -90,15 +90,15 @@ pub struct Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    /// Its rows. A formula that `ignores_rows` gets several narrow ones in a run, since the compiler's
+    /// Its rows. A formula that `ignores_rows` gets several narrow ones in a segment, since the compiler's
     /// loops are fast only in steps of 64 values.
     #[inline(always)]
-    pub fn runs(self, ignores_rows: bool) -> Runs<'a> {
+    pub fn segments(self, ignores_rows: bool) -> RowSegments<'a> {
         let width = self.columns.len();
         let is_narrow = width == self.stride && width < 64;
-        let joins = ignores_rows && is_narrow && self.values.len() > 2 * MAX_RUN;
-        Runs {
-            joined: if joins { MAX_RUN / width } else { 1 },
+        let joins = ignores_rows && is_narrow && self.values.len() > 2 * MAX_SEGMENT;
+        RowSegments {
+            joined: if joins { MAX_SEGMENT / width } else { 1 },
             first_row: self.rows.start,
             block: self,
         }
@@ -106,26 +106,26 @@ impl<'a> Block<'a> {
 }
 
 /// What is left of a [`Block`].
-pub struct Runs<'a> {
+pub struct RowSegments<'a> {
     block: Block<'a>,
     first_row: usize,
-    /// The rows in a run.
+    /// The rows in a segment.
     joined: usize,
 }
 
-impl<'a> Iterator for Runs<'a> {
-    type Item = Run<'a>;
+impl<'a> Iterator for RowSegments<'a> {
+    type Item = RowSegment<'a>;
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Run<'a>> {
+    fn next(&mut self) -> Option<RowSegment<'a>> {
         let Self { block, first_row, joined } = self;
         let (row, old, step) = (block.rows.next()?, block.old, *joined * block.stride);
         block.rows.start += *joined - 1;
         let (width, values) = (block.columns.len(), std::mem::take(&mut block.values));
         let (values, later) = values.split_at_mut(step.min(values.len()));
         (block.values, block.old) = (later, old.get(step..).unwrap_or_default());
-        let len = (*joined * width).min(values.len()).min(MAX_RUN);
-        Some(Run {
+        let len = (*joined * width).min(values.len()).min(MAX_SEGMENT);
+        Some(RowSegment {
             row,
             first_column: block.columns.start,
             n: block.n,
@@ -139,7 +139,7 @@ impl<'a> Iterator for Runs<'a> {
 }
 
 /// Neighbouring elements in one row of the output, or in several that are joined.
-pub struct Run<'a> {
+pub struct RowSegment<'a> {
     row: usize,
     first_column: usize,
     n: usize,
@@ -152,26 +152,26 @@ pub struct Run<'a> {
     old: &'a [f32],
 }
 
-impl<'a> Run<'a> {
-    /// This run's part of `y[m][n]`.
+impl<'a> RowSegment<'a> {
+    /// This segment's part of `y[m][n]`.
     #[inline(always)]
     pub fn old_output(&self) -> &'a [f32] {
         &self.old[..self.values.len()]
     }
 
-    /// This run's value of a `v[m]`.
+    /// This segment's value of a `v[m]`.
     #[inline(always)]
     pub fn per_row<'v>(&self, values: impl Into<Operand<'v>>) -> f32 {
         values.into().read(self.row, &mut [0.0])[0]
     }
 
-    /// This run's part of a `v[n]`. Values that are not `f32` are converted in `room`, which must be
-    /// the same for all of a block's runs.
+    /// This segment's part of a `v[n]`. Values that are not `f32` are converted in `room`, which must be
+    /// the same for all of a block's segments.
     #[inline(always)]
     pub fn per_column<'v>(
         &self,
         values: impl Into<Operand<'v>>,
-        room: &'v mut [f32; MAX_RUN],
+        room: &'v mut [f32; MAX_SEGMENT],
     ) -> &'v [f32] {
         let Some(period) = self.period else {
             return self.part(values.into(), self.first_column, room);
@@ -183,12 +183,12 @@ impl<'a> Run<'a> {
         room
     }
 
-    /// This run's part of a `t[m][n]`, likewise.
+    /// This segment's part of a `t[m][n]`. Values that are not `f32`, or not adjacent, are put in `room`.
     #[inline(always)]
     pub fn per_element<'v>(
         &self,
         values: impl Into<Operand<'v>>,
-        room: &'v mut [f32; MAX_RUN],
+        room: &'v mut [f32; MAX_SEGMENT],
     ) -> &'v [f32] {
         let Self { row, first_column, n, plane, .. } = *self;
         if plane == 1 {

@@ -1,12 +1,12 @@
-/// Four runs of a byte for each row of a panel.
-fn load_runs(runs: &[[[u8; 16]; 1]; 4]) -> Ints {
+/// Four indices, each with a byte for each row of a panel.
+fn load_indices(indices: &[[[u8; 16]; 1]; 4]) -> Ints {
     // SAFETY: the array is as long as a vector.
-    unsafe { _mm512_loadu_si512(runs.as_ptr().cast()) }
+    unsafe { _mm512_loadu_si512(indices.as_ptr().cast()) }
 }
 
-/// The same from four places, each shifted right. A byte's high bits may come from its neighbour.
-fn load_shifted_runs(runs: [(&[u8; 16], i32); 4]) -> Ints {
-    let [a, b, c, d] = runs;
+/// `load_indices` from four places, each shifted right. A byte's high bits may come from its neighbour.
+fn load_shifted_indices(indices: [(&[u8; 16], i32); 4]) -> Ints {
+    let [a, b, c, d] = indices;
     let pair = |low, high| _mm256_set_m128i(load_16_bytes(high), load_16_bytes(low));
     let bytes = _mm512_inserti64x4::<1>(_mm512_castsi256_si512(pair(a.0, b.0)), pair(c.0, d.0));
     _mm512_srlv_epi32(bytes, _mm512_setr_epi32(a.1, a.1, a.1, a.1, b.1, b.1, b.1, b.1, c.1, c.1, c.1, c.1, d.1, d.1, d.1, d.1))
@@ -29,10 +29,10 @@ fn blend(which: u64, a: Ints, b: Ints) -> Ints {
     _mm512_mask_blend_epi8(which, a, b)
 }
 
-/// Gives each lane its row's byte of each of four runs.
-fn by_row(runs: Ints) -> Ints {
+/// Gives each lane its row's byte of each of four indices.
+fn by_row(indices: Ints) -> Ints {
     let rows = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    _mm512_permutexvar_epi8(add(mul(rows, splat(0x0101_0101)), splat(0x3020_1000)), runs)
+    _mm512_permutexvar_epi8(add(mul(rows, splat(0x0101_0101)), splat(0x3020_1000)), indices)
 }
 
 /// Deals one byte of each lane out to its four bytes, two bits to each, from bit `to` on. The other

@@ -22,7 +22,7 @@ fn load_halves(from: &[u16; 4]) -> uint16x4_t {
     unsafe { vld1_u16(from.as_ptr()) }
 }
 
-/// In the low half.
+/// The four bytes, in the low half of the result.
 fn load_4_bytes(from: &[u8; 4]) -> uint8x8_t {
     vreinterpret_u8_u32(vdup_n_u32(u32::from_le_bytes(*from)))
 }

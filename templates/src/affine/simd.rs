@@ -36,7 +36,7 @@ context! {
         bias: usize,
     }
     // A loop in which some fields of the job are constants. The pattern matches jobs that it fits.
-    struct LoopCopy { variant: &'static str, function: String, pattern: String, fields: String }
+    struct LoopCopy { function: &'static str, real: &'static str, pattern: String, fields: String }
     struct Module {
         isa: &'static str,
         float: &'static str,
@@ -108,23 +108,23 @@ fn copies() -> Vec<LoopCopy> {
     const EVEN: &str = ", rounding: Some(Rounding::TiesToEven)";
     // The first of the encodings stands for all.
     let common: [(_, &[_], _); _] = [
-        ("Quantize", &["U8", "I8"], EVEN),
-        ("Quantize", &["U4", "I4"], EVEN),
-        ("Quantize", &["E4M3"], ""),
-        ("Dequantize", &["U8"], ""),
-        ("Dequantize", &["I8"], ""),
-        ("Dequantize", &["U4"], ""),
-        ("Dequantize", &["I4"], ""),
-        ("Dequantize", &["E4M3"], ""),
+        ("quantize", &["U8", "I8"], EVEN),
+        ("quantize", &["U4", "I4"], EVEN),
+        ("quantize", &["E4M3"], ""),
+        ("dequantize", &["U8"], ""),
+        ("dequantize", &["I8"], ""),
+        ("dequantize", &["U4"], ""),
+        ("dequantize", &["I4"], ""),
+        ("dequantize", &["E4M3"], ""),
     ];
     let mut copies = Vec::new();
-    for (variant, encodings, rounding) in common {
+    for (function, encodings, rounding) in common {
         for real in ["F32", "F16", "Bf16"] {
             let [pattern, fields] = [encodings, &encodings[..1]].map(|encodings| {
                 let encodings = encodings.join(" | Type::");
                 format!("real: Precision::{real}, encoding: Type::{encodings}, arithmetic: Precision::F32{rounding}")
             });
-            copies.push(LoopCopy { variant, function: variant.to_lowercase(), pattern, fields });
+            copies.push(LoopCopy { function, real, pattern, fields });
         }
     }
     copies

@@ -1,5 +1,5 @@
-//! The tiles of convolutions whose weights are plain numbers. They know no scheme, so the runtime
-//! compiles them once. They expect its `Job` in scope.
+//! The tiles of convolutions whose weights are plain numbers. They know no scheme, so one copy
+//! in the runtime serves all kernels. They expect its `Job` in scope.
 
 use nibblesmith_dsl::cpu::variant::Isa;
 
@@ -15,10 +15,10 @@ context! {
         integers: bool,
         quads: bool,
         depthwise: bool,
-        strips: Vec<Strip>,
+        widths: Vec<Width>,
     }
     // Tiles of one width, in vectors. The last is one row high, and finishes what the others leave.
-    struct Strip {
+    struct Width {
         width: usize,
         vectors: Vec<usize>,
         /// What takes a pointer from the first vector's weights to each one's.
@@ -83,7 +83,7 @@ fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
     let (integers, depthwise) =
         (matches!(name, "integers" | "depthwise_codes"), name.starts_with("depthwise"));
     let quads = integers && isa.has_byte_dot();
-    let (heights, widths): (&[usize], &[usize]) = match isa {
+    let (heights, vectors): (&[usize], &[usize]) = match isa {
         Isa::Portable => (&[4, 1], &[1]),
         _ if depthwise => (&[4, 1], &[2, 1]),
         // Byte products are so fast that loads count, and a tile takes all registers.
@@ -98,7 +98,7 @@ fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
         starts: moves(height, "x_stride"),
         prefetches: integers && !depthwise && height == heights[0],
     };
-    let strip = |&width: &usize| Strip {
+    let of_width = |&width: &usize| Width {
         width,
         vectors: (0..width).collect(),
         columns: moves(width, "w_stride"),
@@ -106,8 +106,8 @@ fn kind(isa: Isa, name: &'static str, summary: &'static str) -> Kind {
         quarter_bytes: width * isa.lanes(),
         in_order: integers && width == 2 && isa == Isa::Avx2,
     };
-    let strips = widths.iter().map(strip).collect();
-    Kind { name, summary, integers, quads, depthwise, strips }
+    let widths = vectors.iter().map(of_width).collect();
+    Kind { name, summary, integers, quads, depthwise, widths }
 }
 
 /// The calls that move a pointer by each multiple of `stride` below `count`.

@@ -3,7 +3,9 @@
 //!
 //! A level is a stored byte less a bias. The bias never enters the inner loop: a partial sum
 //! starts from `-bias * sum of activations`. Where partial sums are `i16` they may wrap on the
-//! way, as long as the end result fits. Bytes too large for that are split into two digits.
+//! way, as long as the end result fits. Bytes too large for that are split into two digits,
+//! which halves the speed of the arithmetic. Widening them to `i16` would need as many operations,
+//! and a second form of the activations.
 //! Arm multiplies signed bytes, so there large ones get a smaller bias.
 
 use nibblesmith_dsl::cpu::variant::Isa;
@@ -78,7 +80,7 @@ impl Digit {
     }
 }
 
-/// The digits, and the most quads in a run if partial sums are narrow.
+/// The digits, and the most quads in a partial sum if it is narrow.
 pub(super) fn describe(
     numerics: &Numerics,
     isa: Isa,

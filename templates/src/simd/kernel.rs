@@ -9,7 +9,7 @@ use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::levels::{self, Float};
 use super::packed::codebooks::{self, Codebooks};
-use super::packed::{self, Field, Packed, Piece, Smalls};
+use super::packed::{self, Accessor, CodeSlice, Packed, Smalls};
 use super::pairs::{self, Quantized, Wide};
 use super::{digits, operations};
 use crate::engine::context;
@@ -31,8 +31,8 @@ context! {
         step_quads: usize,
         packed: Packed,
         codebooks: Codebooks,
-        fields: Vec<Field>,
-        quads: Vec<Vec<Piece>>,
+        fields: Vec<Accessor>,
+        quads: Vec<Vec<CodeSlice>>,
         digits: Vec<digits::Described>,
         groups: Groups,
         integer: Option<Integer>,
@@ -42,7 +42,7 @@ context! {
         /// The length and the greatest code of a group of activations, where they have groups.
         group: Option<usize>,
         peak: Option<i32>,
-        /// That of the first digit.
+        /// The bias of the first digit.
         bias: i32,
         prefetch: Prefetch,
         expands: bool,
@@ -66,28 +66,29 @@ context! {
         row_pairs: bool,
         by_lane: bool,
         in_chains: bool,
-        rounds: usize,
-        round_steps: usize,
-        /// Weights in a run.
-        run: usize,
-        runs: Vec<Run>,
-        /// Whether a zero is subtracted in integers after each run, or in floats after each span.
-        run_zero: bool,
+        /// Iterations of the outer loop in a block. Each is a span or a step, whichever is longer.
+        outer_count: usize,
+        outer_steps: usize,
+        /// Weights whose products go into one partial sum.
+        partial_weights: usize,
+        partials: Vec<PartialSum>,
+        /// Whether a zero is subtracted in integers after each partial sum, or in floats after each span.
+        partial_zero: bool,
         span_zero: bool,
-        /// Whether each run needs its sum of activations, and whether anything needs sums.
-        run_sums: bool,
+        /// Whether each partial sum needs its sum of activations, and whether anything needs sums.
+        partial_sums: bool,
         sums: bool,
         /// Activations behind each word of sums for the offset, and whether a word holds two.
         offset_group: usize,
         paired: bool,
     }
 
-    /// Positions are in weights from the start of the step.
-    struct Run {
+    /// One partial sum. Positions are in weights from the start of the step.
+    struct PartialSum {
         index: usize,
         start: usize,
-        /// Its quads. Those of a bundle are unpacked together, so that they share their look-ups.
-        bundles: Vec<Vec<usize>>,
+        /// Its quads, in lists that are unpacked together so that they share their look-ups.
+        unpacked: Vec<Vec<usize>>,
         ends_span: bool,
         span_start: usize,
     }
@@ -107,7 +108,7 @@ context! {
         parts: usize,
         vectors: Vec<Vector>,
         prefetch_distance: usize,
-        /// That distance in blocks, if the tile's panels do not continue one another in memory.
+        /// The prefetch distance in blocks, if the tile's panels do not continue one another in memory.
         blocks_ahead: Option<usize>,
     }
 
@@ -142,7 +143,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, expands: bool) -> Kernel
     let quads = packed::quads(&layout, isa);
     let groups = |fields: FactorFields| FactorGroups {
         float: fields.float.part.group,
-        small: fields.small.map(|small| small.part.group * small.bundle),
+        small: fields.small.map(|small| small.part.group * small.per_load),
     };
     let bias = digits.first().map_or(0, |digit| digit.bias);
     Kernel {
@@ -232,42 +233,43 @@ fn describe_integer(
     let (numerics, span, step) = (signature.numerics(), signature.span(), layout.step);
     let smalls = numerics.scale.small.into_iter().chain(numerics.zero);
     let unchanging = smalls.map(|small| small.group).fold(gcd(span, step), gcd) / QUAD;
-    let run_quads =
+    let partial_quads =
         (1..=most_quads.unwrap_or(unchanging)).rfind(|quads| unchanging.is_multiple_of(*quads))?;
-    let run = run_quads * QUAD;
-    let bundle = layout.lookups.iter().map(|lookup| lookup.dimension / QUAD).max().unwrap_or(1);
-    let describe_run = |index: usize| Run {
+    let partial_weights = partial_quads * QUAD;
+    let together = layout.lookups.iter().map(|lookup| lookup.dimension / QUAD).max().unwrap_or(1);
+    let describe_partial = |index: usize| PartialSum {
         index,
-        start: index * run,
-        bundles: Vec::from_iter(index * run_quads..(index + 1) * run_quads)
-            .chunks(bundle)
+        start: index * partial_weights,
+        unpacked: Vec::from_iter(index * partial_quads..(index + 1) * partial_quads)
+            .chunks(together)
             .map(Vec::from)
             .collect(),
-        ends_span: ((index + 1) * run).is_multiple_of(span),
-        span_start: index * run / span * span,
+        ends_span: ((index + 1) * partial_weights).is_multiple_of(span),
+        span_start: index * partial_weights / span * span,
     };
     let offset_small = layout.offset.and_then(|offset| offset.small);
     // Without small integers a span's sum is exact as `f32`, so one multiply-add subtracts the zero.
-    let run_zero = numerics
+    let partial_zero = numerics
         .zero
         .is_some_and(|zero| numerics.scale.small.is_some() || !zero.group.is_multiple_of(span));
-    let span_zero = numerics.float_zero.is_some() || numerics.zero.is_some() && !run_zero;
-    let run_sums = run_zero || digits.iter().any(|digit| digit.bias != 0);
+    let span_zero = numerics.float_zero.is_some() || numerics.zero.is_some() && !partial_zero;
+    let partial_sums = partial_zero || digits.iter().any(|digit| digit.bias != 0);
     Some(Integer {
         span,
         narrow: most_quads.is_some(),
-        row_pairs: operations::has_row_pairs(isa, run),
+        row_pairs: operations::has_row_pairs(isa, partial_weights),
         by_lane: operations::has(isa, "dot_lane"),
         in_chains: operations::has(isa, "add_products"),
-        rounds: numerics.block / span.max(step),
-        round_steps: span.div_ceil(step),
-        run,
-        runs: (0..step / run).map(describe_run).collect(),
-        run_zero,
+        outer_count: numerics.block / span.max(step),
+        outer_steps: span.div_ceil(step),
+        partial_weights,
+        partials: (0..step / partial_weights).map(describe_partial).collect(),
+        partial_zero,
         span_zero,
-        run_sums,
-        sums: run_sums || span_zero || numerics.offset.is_some(),
-        offset_group: offset_small.map_or(span, |small| gcd(span, small.part.group * small.bundle)),
-        paired: offset_small.is_some_and(|small| small.bundle == 2),
+        partial_sums,
+        sums: partial_sums || span_zero || numerics.offset.is_some(),
+        offset_group: offset_small
+            .map_or(span, |small| gcd(span, small.part.group * small.per_load)),
+        paired: offset_small.is_some_and(|small| small.per_load == 2),
     })
 }

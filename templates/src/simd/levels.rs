@@ -18,7 +18,7 @@ context! {
         levels: Option<Vec<Level>>,
         levels_given: bool,
         mini: Option<MiniFloat>,
-        run_quads: usize,
+        sharing_quads: usize,
     }
 
     struct Level { bits: String, value: String }
@@ -60,7 +60,7 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> 
         levels,
         levels_given: numerics.map == Map::Given,
         mini,
-        run_quads: gcd(numerics.finest_group(), layout.step) / QUAD,
+        sharing_quads: gcd(numerics.finest_group(), layout.step) / QUAD,
     }
 }
 

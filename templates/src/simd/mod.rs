@@ -1,4 +1,9 @@
 //! Rust SIMD matmul kernels, from the templates in `simd/`.
+//!
+//! A *direct* tile unpacks panels in registers. For many rows, an *expander* unpacks a K block once
+//! into scratch, and an *expanded* tile reads that; it knows group lengths and ranges, but no format.
+//! All are self-contained `extern "C"` functions, and one pointer brings them what differs between
+//! matrices.
 
 mod code;
 pub mod conv;

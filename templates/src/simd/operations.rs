@@ -42,9 +42,9 @@ pub(super) fn has_narrow_partials(isa: Isa) -> bool {
 }
 
 /// Whether expanded tiles multiply two rows of activations by two of weights at once, which takes
-/// two quads. `run` is how many weights are multiplied in one go.
-pub(super) fn has_row_pairs(isa: Isa, run: usize) -> bool {
-    has(isa, "dot_row_pairs") && run.is_multiple_of(8)
+/// two quads. `weights` is how many weights are multiplied in one go.
+pub(super) fn has_row_pairs(isa: Isa, weights: usize) -> bool {
+    has(isa, "dot_row_pairs") && weights.is_multiple_of(8)
 }
 
 /// Whether `i8` tiles multiply signed bytes by signed bytes.

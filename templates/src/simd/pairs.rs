@@ -12,13 +12,13 @@ use super::operations;
 use crate::engine::context;
 
 context! {
-    /// What only `i16` activations need. A round is a span or a step, whichever is longer.
+    /// What only `i16` activations need. The outer loop takes a span or a step, whichever is longer.
     struct Wide {
         span: usize,
-        rounds: usize,
-        round_steps: usize,
-        /// For each span of a round, its quads within a step.
-        round_spans: Vec<Vec<usize>>,
+        outer_count: usize,
+        outer_steps: usize,
+        /// For each span of an outer iteration, its quads within a step.
+        outer_spans: Vec<Vec<usize>>,
         floats: Vec<SpanFloat>,
     }
 
@@ -49,9 +49,9 @@ pub(super) fn wide(signature: &Signature, step: usize) -> Option<Wide> {
     };
     Some(Wide {
         span,
-        rounds: numerics.block / span.max(step),
-        round_steps: span.div_ceil(step),
-        round_spans: quads.chunks(span / QUAD).map(Vec::from).collect(),
+        outer_count: numerics.block / span.max(step),
+        outer_steps: span.div_ceil(step),
+        outer_spans: quads.chunks(span / QUAD).map(Vec::from).collect(),
         floats: factors.into_iter().filter_map(describe).collect(),
     })
 }

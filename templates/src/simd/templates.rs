@@ -58,7 +58,7 @@ const FRAGMENTS: &[(&str, &str)] = templates![
     "i8/block",
     "i8/fold",
     "i8/products",
-    "i8/run",
+    "i8/partial",
     "prefetch",
     "quantized/block",
     "quantized/by_lane",

@@ -5,19 +5,19 @@ use crate::ir::record::{PANEL, Part};
 
 /// Where the values of one part of the formula lie in a panel's block.
 #[derive(Clone, Copy, Debug)]
-pub struct Field {
-    /// Their words in a record.
+pub struct PanelField {
+    /// The values' words in a record.
     pub part: Part,
-    /// How many a row has in a block.
+    /// How many values a row has in a block.
     pub count: usize,
-    /// The offset of the first, in bytes.
+    /// The offset of the first value, in bytes.
     pub at: usize,
     /// The width of one value: a power of two.
     pub bits: usize,
     /// What its bits mean.
     pub coding: Coding,
     /// How many consecutive values of a row a kernel loads at once.
-    pub bundle: usize,
+    pub per_load: usize,
 }
 
 /// How a word of a record is stored.
@@ -37,16 +37,16 @@ pub enum Coding {
 #[derive(Clone, Copy, Debug)]
 pub struct FactorFields {
     /// Its floats.
-    pub float: Field,
+    pub float: PanelField,
     /// Its integers.
-    pub small: Option<Field>,
+    pub small: Option<PanelField>,
 }
 
-impl Field {
+impl PanelField {
     /// How many consecutive values of a row share a *cell*, the earliest in its lowest bits. The
     /// cells of a panel's rows lie side by side.
     pub fn per_cell(&self) -> usize {
-        self.bundle.max(8 / self.bits)
+        self.per_load.max(8 / self.bits)
     }
 
     /// The size of a cell.
@@ -67,15 +67,15 @@ pub(super) struct Fields {
 }
 
 impl Fields {
-    pub fn add(&mut self, part: Part, bits: usize, coding: Coding, bundle: usize) -> Field {
+    pub fn add(&mut self, part: Part, bits: usize, coding: Coding, per_load: usize) -> PanelField {
         let (count, at) = (self.block / part.group, self.end);
-        let field = Field { part, count, at, bits, coding, bundle };
+        let field = PanelField { part, count, at, bits, coding, per_load };
         self.end += field.cells() * field.cell_bytes() * PANEL;
         field
     }
 
     /// `given` stands in for a format that only the matrix knows.
-    pub fn float(&mut self, part: Part, format: FloatFormat, given: FloatFormat) -> Field {
+    pub fn float(&mut self, part: Part, format: FloatFormat, given: FloatFormat) -> PanelField {
         match format {
             FloatFormat::Given => self.add(part, 8 * given.bytes(), Coding::Narrowed(given), 1),
             _ => self.add(part, 8 * format.bytes(), Coding::Unsigned, 1),
@@ -83,7 +83,7 @@ impl Fields {
     }
 
     /// Kernels cut out a nibble with a shift and a mask. Other widths would save little more.
-    pub fn small(&mut self, part: Part, small: Small, bundle: usize) -> Field {
+    pub fn small(&mut self, part: Part, small: Small, per_load: usize) -> PanelField {
         let in_pairs = self.block.is_multiple_of(2 * small.group);
         let (bits, coding) = match small {
             Small { min: ..0, .. } => (8, Coding::Signed),
@@ -93,6 +93,6 @@ impl Fields {
             }
             _ => (8, Coding::Unsigned),
         };
-        self.add(part, bits, coding, bundle)
+        self.add(part, bits, coding, per_load)
     }
 }

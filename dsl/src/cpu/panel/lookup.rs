@@ -4,8 +4,8 @@
 
 use std::ops::Range;
 
-use super::field::{Coding, Field, Fields};
-use super::piece::{Piece, Source, place_codes};
+use super::field::{Coding, Fields, PanelField};
+use super::slice::{CodeSlice, Source, place_codes};
 use crate::ir::numerics::{Codebook, Decoding, Numerics, QUAD, codebook};
 use crate::ir::record::{Part, RecordLayout};
 
@@ -18,13 +18,13 @@ pub struct Lookup {
     /// The indices that it is made of in a record, each with its lowest bit in this one.
     pub sources: Vec<(Part, u32)>,
     /// The index's lowest byte, then the rest if there is any. Their words follow the record's.
-    pub fields: Vec<Field>,
+    pub fields: Vec<PanelField>,
     /// Weights that share an index.
     pub dimension: usize,
     /// For each word that a row of entries takes, that word of every row.
     pub tables: Vec<Vec<u32>>,
-    /// The pieces of each quad of a row. Their lines are those words.
-    pub quads: Vec<Vec<Piece>>,
+    /// The slices of each quad of a row. Their lines are those words.
+    pub quads: Vec<Vec<CodeSlice>>,
 }
 
 /// Neighbouring bits of the codes that are stored in the same way.
@@ -111,30 +111,30 @@ impl Lookup {
         let fields = field_widths(index_bits).map(&mut field).collect();
 
         let (lines, mut quads) = place_codes(dimension / QUAD, bits.in_code.len() as u32);
-        for piece in quads.iter_mut().flatten() {
-            piece.code_bit += bits.in_code.start;
+        for slice in quads.iter_mut().flatten() {
+            slice.code_bit += bits.in_code.start;
             // A lone quad lies where the code has it, and so needs no shift.
             if dimension == QUAD {
-                piece.stored_bit = piece.code_bit;
+                slice.stored_bit = slice.code_bit;
             }
         }
         let mut tables = vec![vec![0; 1 << index_bits]; lines];
-        for (quad, pieces) in quads.iter().enumerate() {
-            for piece in pieces {
-                for (index, word) in (0..).zip(&mut tables[piece.line()]) {
-                    *word |= piece.store(entries(codebooks, index, quad) << bits.in_code.start);
+        for (quad, slices) in quads.iter().enumerate() {
+            for slice in slices {
+                for (index, word) in (0..).zip(&mut tables[slice.line()]) {
+                    *word |= slice.store(entries(codebooks, index, quad) << bits.in_code.start);
                 }
             }
         }
         Self { sources, fields, dimension, tables, quads }
     }
 
-    /// The pieces that it gives to one quad of a step, if it is the layout's `lookup`.
-    pub(super) fn pieces(&self, lookup: usize, quad: usize) -> impl Iterator<Item = Piece> {
+    /// The slices that it gives to one quad of a step, if it is the layout's `lookup`.
+    pub(super) fn slices(&self, lookup: usize, quad: usize) -> impl Iterator<Item = CodeSlice> {
         let index = quad / self.quads.len();
-        self.quads[quad % self.quads.len()].iter().map(move |piece| Piece {
-            source: Source::Table { lookup, index, word: piece.line() },
-            ..*piece
+        self.quads[quad % self.quads.len()].iter().map(move |slice| CodeSlice {
+            source: Source::Table { lookup, index, word: slice.line() },
+            ..*slice
         })
     }
 }

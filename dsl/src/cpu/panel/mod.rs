@@ -2,21 +2,22 @@
 //!
 //! A panel holds [`PANEL`] rows as one stream of blocks. A block is its fields, then its codes,
 //! each with one lane for each row. Blocks that repeat the fields of the one before leave them
-//! out. The layout is the same for every tile and instruction set.
+//! out. With a row in each lane, a tile needs no horizontal sums. The layout is the same for every
+//! tile and instruction set, which leaves one packer.
 
 mod field;
 mod lookup;
-mod piece;
+mod slice;
 
 use crate::ir::matrix::Matrix;
 use crate::ir::numerics::{Factor, Map, QUAD};
 use crate::ir::record::{FactorParts, PANEL, Part, RecordLayout};
 use crate::ir::signature::{Mode, Signature};
 use field::Fields;
-pub use field::{Coding, FactorFields, Field};
+pub use field::{Coding, FactorFields, PanelField};
 pub use lookup::Lookup;
-use piece::place_codes;
-pub use piece::{Piece, Source};
+use slice::place_codes;
+pub use slice::{CodeSlice, Source};
 
 /// Bytes in a line: 32 bits for each row of a panel.
 pub const LINE: usize = 4 * PANEL;
@@ -31,9 +32,9 @@ pub struct PanelLayout {
     /// The scale. Plain floats are stored as a scale for each weight, and have no codes.
     pub scale: FactorFields,
     /// The zero.
-    pub zero: Option<Field>,
+    pub zero: Option<PanelField>,
     /// The float zero.
-    pub float_zero: Option<Field>,
+    pub float_zero: Option<PanelField>,
     /// The offset.
     pub offset: Option<FactorFields>,
     /// The codebook indices.
@@ -45,8 +46,8 @@ pub struct PanelLayout {
     pub step: usize,
     /// The lines of codes in a step.
     pub step_lines: usize,
-    /// The pieces of each quad of a step.
-    pub quads: Vec<Vec<Piece>>,
+    /// The slices of each quad of a step.
+    pub quads: Vec<Vec<CodeSlice>>,
     /// The size of a block with its fields.
     pub bytes: usize,
     /// The blocks that share their fields.
@@ -69,12 +70,12 @@ impl PanelLayout {
         let float_zero = numerics.float_zero.zip(record.float_zero);
         let float_zero =
             float_zero.map(|(zero, part)| fields.float(part, zero.format, zero_format));
-        let mut factor = |factor: Factor, parts: FactorParts, given, bundle| FactorFields {
+        let mut factor = |factor: Factor, parts: FactorParts, given, per_load| FactorFields {
             float: fields.float(parts.float, factor.float.format, given),
             small: factor
                 .small
                 .zip(parts.small)
-                .map(|(small, part)| fields.small(part, small, bundle)),
+                .map(|(small, part)| fields.small(part, small, per_load)),
         };
         let (mut scale, mut scale_parts) = (numerics.scale, record.scale);
         let mut code_bits = lookup::divide_codes(numerics);
@@ -101,9 +102,9 @@ impl PanelLayout {
         let (mut step_lines, mut quads) = (0, vec![Vec::new(); step / QUAD]);
         for bits in stored {
             let (lines, placed) = place_codes(step / QUAD, bits.in_code.len() as u32);
-            for (quad, pieces) in quads.iter_mut().zip(placed) {
+            for (quad, slices) in quads.iter_mut().zip(placed) {
                 quad.extend(
-                    pieces.into_iter().map(|piece| piece.after(step_lines, bits.in_code.start)),
+                    slices.into_iter().map(|slice| slice.after(step_lines, bits.in_code.start)),
                 );
             }
             step_lines += lines;
@@ -111,7 +112,7 @@ impl PanelLayout {
         for (index, lookup) in lookups.iter().enumerate() {
             (0..)
                 .zip(&mut quads)
-                .for_each(|(quad, pieces)| pieces.extend(lookup.pieces(index, quad)));
+                .for_each(|(quad, slices)| slices.extend(lookup.slices(index, quad)));
         }
         Self {
             bytes: fields.end + numerics.block / step * step_lines * LINE,
@@ -131,7 +132,7 @@ impl PanelLayout {
     }
 
     /// Every field, in the order in which they are stored.
-    pub fn fields(&self) -> impl Iterator<Item = Field> {
+    pub fn fields(&self) -> impl Iterator<Item = PanelField> {
         let factors = [self.scale].into_iter().chain(self.offset);
         let factors = factors.flat_map(|factor| [factor.float].into_iter().chain(factor.small));
         let indices = self.lookups.iter().flat_map(|lookup| lookup.fields.iter().copied());

@@ -11,12 +11,12 @@ pub(super) const LIMITS: (&[usize], usize) = (&[1, 2, 3, 4, 6], 24);
 /// The defaults before `#[tiling]`, each with the most rows that it serves.
 pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     let variant = |m, expanded, depth| Variant { tile: Tile { isa, m, n: PANEL, expanded }, depth };
-    // An expanded slab takes 16 KiB, which leaves room in the smallest first-level cache.
+    // An expanded K block takes 16 KiB, which leaves room in the smallest first-level cache.
     let (direct_rows, rows, depth) = match (signature.mode(), isa) {
         (Mode::F32, _) => (4, 4, 256),
         (Mode::Quantized, Isa::Neon) => (4, 4, 512),
         (Mode::Quantized, _) => (4, 4, 1024),
-        // These have integer sums beside the results.
+        // These modes have integer sums beside the results.
         (Mode::I16 { .. }, _) => (2, 2, 512),
         (Mode::I8 { .. }, _) => (2, 2, 1024),
     };

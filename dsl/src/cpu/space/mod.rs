@@ -7,6 +7,7 @@ mod x86;
 use super::variant::{Isa, Tile, Variant};
 use crate::ir::record::PANEL;
 use crate::ir::signature::{Mode, Signature};
+use crate::sort_by;
 
 /// The most rows of activations in a tile.
 pub const MAX_ROWS: usize = 12;
@@ -24,7 +25,7 @@ pub struct Tiling {
     pub m: Vec<usize>,
     /// Rows of weights in a tile.
     pub n: Vec<usize>,
-    /// Depths.
+    /// Depths: the most of K in one call of a tile.
     pub k: Vec<usize>,
 }
 
@@ -74,11 +75,11 @@ impl Space {
     }
 
     /// The tiles that every build compiles: at most four.
-    pub fn menu(&self) -> Vec<Tile> {
-        let mut menu: Vec<Tile> = self.defaults.iter().map(|(_, variant)| variant.tile).collect();
-        menu.sort();
-        menu.dedup();
-        menu
+    pub fn default_tiles(&self) -> Vec<Tile> {
+        let mut tiles: Vec<Tile> = self.defaults.iter().map(|(_, variant)| variant.tile).collect();
+        sort_by(&mut tiles, Tile::cmp);
+        tiles.dedup();
+        tiles
     }
 
     /// The variant for `m` rows of activations where no lock file has one.
@@ -108,7 +109,7 @@ impl Space {
             variants
                 .extend(depths.iter().map(|&depth| Variant { tile, depth: depth.max(self.block) }));
         }
-        variants.sort();
+        sort_by(&mut variants, Variant::cmp);
         variants.dedup();
         variants
     }
@@ -181,15 +182,15 @@ mod tests {
     }
 
     #[test]
-    fn the_menu_is_short_and_legal_and_the_default_is_always_a_candidate() {
+    fn the_default_tiles_are_few_and_legal_and_the_default_is_always_a_candidate() {
         for isa in Isa::ALL {
             let space = space(isa, &[], &[], &[]);
-            assert!(space.menu().len() <= 4);
+            assert!(space.default_tiles().len() <= 4);
             assert!(space.tiles().iter().all(|tile| tile.m <= MAX_ROWS));
             for m in [0, 1, 2, 3, 5, 16, 17, 512] {
                 assert_eq!(space.candidates(m)[0], space.default_for(m));
                 assert!(space.candidates(m).into_iter().all(|variant| space.allows(variant)));
-                assert!(space.menu().contains(&space.default_for(m).tile));
+                assert!(space.default_tiles().contains(&space.default_for(m).tile));
             }
         }
     }

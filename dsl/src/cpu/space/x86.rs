@@ -15,12 +15,12 @@ pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)
     let expanded = |m, n, depth| Variant { tile: Tile { isa, m, n, expanded: true }, depth };
     let shallow = |m, n| Variant { depth: 1024, ..direct(m, n) };
     let (mode, all) = (signature.mode(), usize::MAX);
-    // Plain floats have nothing to decode, and are expanded only to keep a slab in the cache.
+    // Plain floats have nothing to decode, and are expanded only to keep a K block in the cache.
     let is_plain = matches!(signature.numerics().map, Map::Plain(_));
-    let has_codebooks = !signature.numerics().decoding.is_stored();
+    let decodes_slowly = !signature.numerics().decoding.is_stored();
     // Expanding pays the sooner, the more that decoding costs.
     let few = match mode {
-        _ if has_codebooks => 4,
+        _ if decodes_slowly => 4,
         Mode::F32 => 8,
         _ => 24,
     };
@@ -39,8 +39,8 @@ pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)
             Mode::F32 => expanded(6, 16, 256),
             // `i8` and `i16` have integer sums beside the results.
             Mode::I16 { .. } => expanded(if isa == Isa::Avx2 { 4 } else { 6 }, 16, 512),
-            // Codebooks are expanded for few rows too, which five would pad much.
-            Mode::I8 { .. } => expanded(if has_codebooks { 4 } else { 5 }, 16, 1024),
+            // Slow decodings are expanded for few rows too, which a tile of five would pad much.
+            Mode::I8 { .. } => expanded(if decodes_slowly { 4 } else { 5 }, 16, 1024),
             Mode::Quantized => expanded(6, 16, 1024),
         };
         return with(few, direct(4, 16), most);
@@ -54,7 +54,7 @@ pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)
         _ if isa.has_byte_dot() => {
             vec![(1, direct(1, 16)), two, (few, direct(4, 32)), (all, expanded(6, 32, 512))]
         }
-        // Partial sums take registers too. Few rows wait less for memory if slabs are short.
+        // Partial sums take registers too. Few rows wait less for memory if K blocks are short.
         _ => {
             let (some, most) = (expanded(4, 32, 256), expanded(4, 32, 512));
             let deepest = if matches!(mode, Mode::I16 { .. }) { some } else { most };

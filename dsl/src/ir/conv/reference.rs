@@ -37,7 +37,7 @@ fn contract<T: Default>(
     let mut terms: Vec<(usize, usize)> =
         channels.flat_map(|channel| (0..taps.len()).map(move |tap| (channel, tap))).collect();
     if filter.channels_last {
-        terms.sort_by_key(|&(channel, tap)| (tap, channel));
+        crate::sort_by_key(&mut terms, |&(channel, tap)| (tap, channel));
     }
 
     let mut y = vec![0.0; geometry.output_len()];

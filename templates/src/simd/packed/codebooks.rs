@@ -8,7 +8,7 @@ use nibblesmith_dsl::cpu::panel::{self, PanelLayout};
 use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::planes::{Plane, Planes};
-use super::{Cells, Piece, cells, mask};
+use super::{Cells, CodeSlice, cells, mask};
 use crate::engine::context;
 use crate::simd::operations;
 
@@ -60,28 +60,36 @@ pub(super) fn planes(layout: &PanelLayout, isa: Isa) -> Vec<Option<Planes>> {
     layout.lookups.iter().map(of).collect()
 }
 
-/// `piece`, whose line is a word of the row that one index of a step selects.
-pub(super) fn loaded(layout: &PanelLayout, [lookup, index]: [usize; 2], piece: Piece) -> Piece {
+/// `slice`, whose line is a word of the row that one index of a step selects.
+pub(super) fn loaded(
+    layout: &PanelLayout,
+    [lookup, index]: [usize; 2],
+    slice: CodeSlice,
+) -> CodeSlice {
     let row = row(layout, lookup, index, false);
     let is_alone = row.in_step == layout.quads.len();
-    Piece { row: Some(row), mask: piece.mask.filter(|_| !is_alone), ..piece }
+    CodeSlice { row: Some(row), mask: slice.mask.filter(|_| !is_alone), ..slice }
 }
 
-/// The pieces that permuted codebooks give to one quad of a step.
-pub(super) fn permuted(layout: &PanelLayout, planes: &[Option<Planes>], quad: usize) -> Vec<Piece> {
-    let mut pieces = Vec::new();
+/// The slices that permuted codebooks give to one quad of a step.
+pub(super) fn permuted(
+    layout: &PanelLayout,
+    planes: &[Option<Planes>],
+    quad: usize,
+) -> Vec<CodeSlice> {
+    let mut slices = Vec::new();
     for (lookup, planes) in planes.iter().enumerate() {
         let Some(Planes { quads, .. }) = planes else { continue };
-        pieces.extend(quads[quad % quads.len()].iter().map(|slice| Piece {
-            line: slice.plane,
+        slices.extend(quads[quad % quads.len()].iter().map(|bits| CodeSlice {
+            line: bits.plane,
             row: Some(row(layout, lookup, quad / quads.len(), true)),
             shift: None,
             distance: 0,
-            code_bit: slice.code_bit,
-            mask: Some(mask(slice.code_bit, slice.width)),
+            code_bit: bits.code_bit,
+            mask: Some(mask(bits.code_bit, bits.width)),
         }));
     }
-    pieces
+    slices
 }
 
 fn row(layout: &PanelLayout, lookup: usize, index: usize, is_permuted: bool) -> Row {

@@ -27,7 +27,7 @@ context! {
     struct Cells { name: String, at: usize, cells: usize, per_cell: usize, lane_type: String }
 
     /// The accessor of an array of group values.
-    struct Field {
+    struct Accessor {
         name: String,
         /// The values that can be loaded.
         count: usize,
@@ -45,7 +45,7 @@ context! {
     /// A value is `least + step * stored`, in as many halves of a lane as it fills.
     struct Steps { step: i32, least: i32 }
 
-    struct Piece {
+    struct CodeSlice {
         /// A line of the step, or a word or a plane of `row`.
         line: usize,
         row: Option<Row>,
@@ -82,8 +82,8 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout) -> Packed {
     }
 }
 
-pub(super) fn fields(numerics: &Numerics, layout: &PanelLayout, smalls: Smalls) -> Vec<Field> {
-    let describe = |(name, stored): (&str, panel::Field)| {
+pub(super) fn fields(numerics: &Numerics, layout: &PanelLayout, smalls: Smalls) -> Vec<Accessor> {
+    let describe = |(name, stored): (&str, panel::PanelField)| {
         let float = ["scale", "float_zero", "offset"].iter().position(|float| *float == name);
         let format = match numerics.map {
             Map::Plain(format) => Some(format),
@@ -91,11 +91,15 @@ pub(super) fn fields(numerics: &Numerics, layout: &PanelLayout, smalls: Smalls) 
         };
         let smalls = if name == "scale_small" { smalls } else { Smalls::Integers };
         let sign = if stored.coding == Coding::Signed { 'i' } else { 'u' };
-        let in_halves = stored.bundle == 2 || smalls == Smalls::Factors { narrow: true };
-        Field {
+        let in_halves = stored.per_load == 2 || smalls == Smalls::Factors { narrow: true };
+        Accessor {
             name: name.into(),
-            count: stored.count / stored.bundle,
-            nibbles: (stored.bits == 4).then_some(if stored.bundle == 2 { "both" } else { "one" }),
+            count: stored.count / stored.per_load,
+            nibbles: (stored.bits == 4).then_some(if stored.per_load == 2 {
+                "both"
+            } else {
+                "one"
+            }),
             steps: match stored.coding {
                 Coding::Steps(small) => {
                     let least = small.min * if in_halves { 0x1_0001 } else { 1 };
@@ -117,31 +121,31 @@ pub(super) fn fields(numerics: &Numerics, layout: &PanelLayout, smalls: Smalls) 
     named_fields(layout).map(describe).collect()
 }
 
-/// The pieces of each quad of a step.
-pub(super) fn quads(layout: &PanelLayout, isa: Isa) -> Vec<Vec<Piece>> {
+/// The slices of each quad of a step.
+pub(super) fn quads(layout: &PanelLayout, isa: Isa) -> Vec<Vec<CodeSlice>> {
     let planes = codebooks::planes(layout, isa);
-    let describe = |(quad, stored): (usize, &Vec<panel::Piece>)| {
-        let loaded = stored.iter().filter_map(|piece| match piece.source {
-            Source::Line(line) => Some(describe_piece(piece, line)),
+    let describe = |(quad, stored): (usize, &Vec<panel::CodeSlice>)| {
+        let loaded = stored.iter().filter_map(|slice| match slice.source {
+            Source::Line(line) => Some(describe_slice(slice, line)),
             Source::Table { lookup, .. } if planes[lookup].is_some() => None,
             Source::Table { lookup, index, word } => {
-                Some(codebooks::loaded(layout, [lookup, index], describe_piece(piece, word)))
+                Some(codebooks::loaded(layout, [lookup, index], describe_slice(slice, word)))
             }
         });
         loaded.chain(codebooks::permuted(layout, &planes, quad)).collect()
     };
-    layout.quads.iter().enumerate().filter(|(_, pieces)| !pieces.is_empty()).map(describe).collect()
+    layout.quads.iter().enumerate().filter(|(_, slices)| !slices.is_empty()).map(describe).collect()
 }
 
-fn describe_piece(piece: &panel::Piece, line: usize) -> Piece {
-    let direction = if piece.stored_bit > piece.code_bit { "right" } else { "left" };
-    Piece {
+fn describe_slice(slice: &panel::CodeSlice, line: usize) -> CodeSlice {
+    let direction = if slice.stored_bit > slice.code_bit { "right" } else { "left" };
+    CodeSlice {
         line,
         row: None,
-        shift: (piece.stored_bit != piece.code_bit).then_some(direction),
-        distance: piece.stored_bit.abs_diff(piece.code_bit),
-        code_bit: piece.code_bit,
-        mask: Some(mask(piece.code_bit, piece.width)),
+        shift: (slice.stored_bit != slice.code_bit).then_some(direction),
+        distance: slice.stored_bit.abs_diff(slice.code_bit),
+        code_bit: slice.code_bit,
+        mask: Some(mask(slice.code_bit, slice.width)),
     }
 }
 
@@ -150,7 +154,7 @@ fn mask(code_bit: u32, width: u32) -> String {
 }
 
 /// The group values, in the order in which they are stored.
-fn named_fields(layout: &PanelLayout) -> impl Iterator<Item = (&'static str, panel::Field)> {
+fn named_fields(layout: &PanelLayout) -> impl Iterator<Item = (&'static str, panel::PanelField)> {
     let fields = [
         ("zero", layout.zero),
         ("float_zero", layout.float_zero),
@@ -172,7 +176,7 @@ fn gain(gain: Gain) -> Option<String> {
     }
 }
 
-fn cells(name: &str, field: panel::Field) -> Cells {
+fn cells(name: &str, field: panel::PanelField) -> Cells {
     let (at, cells, per_cell) = (field.at, field.cells(), field.per_cell());
     Cells {
         name: name.into(),

@@ -24,10 +24,10 @@ context! {
 pub(super) struct Planes {
     pub planes: Vec<Plane>,
     /// For each quad of a row, its planes with their places in the code.
-    pub quads: Vec<Vec<Slice>>,
+    pub quads: Vec<Vec<PlaneBits>>,
 }
 
-pub(super) struct Slice {
+pub(super) struct PlaneBits {
     pub plane: usize,
     pub code_bit: u32,
     pub width: u32,
@@ -44,34 +44,34 @@ impl Planes {
             return None;
         }
         let mut planes = Vec::new();
-        let mut slices = |pieces: &Vec<panel::Piece>| {
-            let first = pieces.iter().map(|piece| piece.code_bit).min().unwrap_or(0);
-            let end = first + pieces.iter().map(|piece| piece.width).sum::<u32>();
-            let slice = |code_bit: u32| {
-                let byte = |row| two_bits(codes(lookup, pieces, row) >> code_bit);
+        let mut of_quad = |slices: &Vec<panel::CodeSlice>| {
+            let first = slices.iter().map(|slice| slice.code_bit).min().unwrap_or(0);
+            let end = first + slices.iter().map(|slice| slice.width).sum::<u32>();
+            let plane_bits = |code_bit: u32| {
+                let byte = |row| two_bits(codes(lookup, slices, row) >> code_bit);
                 let plane = Plane::new(&Vec::from_iter((0..lookup.tables[0].len()).map(byte)));
                 let known = planes.iter().position(|known| *known == plane);
                 let plane = known.unwrap_or_else(|| {
                     planes.push(plane);
                     planes.len() - 1
                 });
-                Slice { plane, code_bit, width: (end - code_bit).min(2) }
+                PlaneBits { plane, code_bit, width: (end - code_bit).min(2) }
             };
-            (first..end).step_by(2).map(slice).collect()
+            (first..end).step_by(2).map(plane_bits).collect()
         };
-        let quads = lookup.quads.iter().map(&mut slices).collect();
+        let quads = lookup.quads.iter().map(&mut of_quad).collect();
         let permutations: usize = planes.iter().map(|plane| plane.pages.len()).sum();
         (permutations <= MOST_PERMUTATIONS).then_some(Self { planes, quads })
     }
 }
 
-/// The quad of a row that `pieces` make up.
-fn codes(lookup: &panel::Lookup, pieces: &[panel::Piece], row: usize) -> u32 {
-    let load = |piece: &panel::Piece| {
-        let (Source::Line(word) | Source::Table { word, .. }) = piece.source;
-        piece.load(lookup.tables[word][row])
+/// The quad of a row that `slices` make up.
+fn codes(lookup: &panel::Lookup, slices: &[panel::CodeSlice], row: usize) -> u32 {
+    let load = |slice: &panel::CodeSlice| {
+        let (Source::Line(word) | Source::Table { word, .. }) = slice.source;
+        slice.load(lookup.tables[word][row])
     };
-    pieces.iter().map(load).fold(0, |codes, bits| codes | bits)
+    slices.iter().map(load).fold(0, |codes, bits| codes | bits)
 }
 
 /// The low two bits of each of four bytes, side by side.

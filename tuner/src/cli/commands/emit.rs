@@ -63,7 +63,7 @@ pub fn run(arguments: &Emit) -> Result<()> {
 /// The tiles that would run at `sizes`, or without any, the default menu.
 fn tiles(kernel: &Kernel, isa: Isa, sizes: &[Size]) -> Result<Vec<Tile>> {
     if sizes.is_empty() {
-        return Ok(kernel.space(isa).menu());
+        return Ok(kernel.space(isa).default_tiles());
     }
     let threads = machine::threads(&[])?[0];
     let tile = |&size| {

@@ -117,7 +117,10 @@ fn explain(locks: &Locks, here: &Device, case: &Case) -> Result<Explanation> {
     let is_compiled = |entry: &Entry| match (case.set, entry.variant()) {
         (Set::Cpu(isa), Some(variant)) => {
             let locked = own.devices.values().flatten().filter_map(Entry::variant);
-            locked.map(|it| it.tile).chain(kernel.space(isa).menu()).any(|it| it == variant.tile)
+            locked
+                .map(|it| it.tile)
+                .chain(kernel.space(isa).default_tiles())
+                .any(|it| it == variant.tile)
         }
         _ => true,
     };

@@ -120,7 +120,7 @@ fn covering_pools<'a>(
     );
     let of_set = |isa| {
         let kernels = asked.iter().map(|subject| &subject.kernel);
-        kernels.map(move |kernel| design::pool(kernel, isa, &kernel.space(isa).menu()))
+        kernels.map(move |kernel| design::pool(kernel, isa, &kernel.space(isa).default_tiles()))
     };
     Ok(isas.iter().copied().flat_map(of_set).collect())
 }

@@ -1,15 +1,16 @@
-//! Where the bits of codes lie.
+//! Where the bits of codes lie. For 6-bit codes, unpacking takes 2.75 operations a quad, where planes
+//! of 4 and 2 bits would take over 4.
 
 /// Some bits of four consecutive codes, in the same place of the four bytes of a lane.
 #[derive(Clone, Copy, Debug)]
-pub struct Piece {
-    /// The 32 bits that hold them.
+pub struct CodeSlice {
+    /// The 32 bits that hold the slice.
     pub source: Source,
-    /// Their lowest bit in the stored byte.
+    /// Its lowest bit in the stored byte.
     pub stored_bit: u32,
-    /// Their lowest bit in the code.
+    /// Its lowest bit in the code.
     pub code_bit: u32,
-    /// How many they are.
+    /// The number of bits.
     pub width: u32,
 }
 
@@ -22,14 +23,14 @@ pub enum Source {
     Table {
         /// Which of the [lookups](super::PanelLayout::lookups).
         lookup: usize,
-        /// Which of its indices in the step.
+        /// Which of that look-up's indices in the step.
         index: usize,
-        /// Which of its tables.
+        /// Which of that look-up's tables.
         word: usize,
     },
 }
 
-impl Piece {
+impl CodeSlice {
     /// As many low bits of each byte as it is wide.
     pub fn mask(&self) -> u32 {
         ((1 << self.width) - 1) * 0x0101_0101
@@ -51,36 +52,36 @@ impl Piece {
         line
     }
 
-    /// As a piece of codes that have `lines` other lines and `bits` lower bits.
+    /// As a slice of codes that have `lines` other lines and `bits` lower bits.
     pub(super) fn after(self, lines: usize, bits: u32) -> Self {
         Self { source: Source::Line(lines + self.line()), code_bit: bits + self.code_bit, ..self }
     }
 }
 
-/// Stores as many quads whole as fit, since a shift and a mask then yield one. The others
+/// Stores as many quads whole as fit, since a shift and a mask then yield one. The other quads
 /// are cut up to fill the bits left over.
-pub(super) fn place_codes(quads: usize, bits: u32) -> (usize, Vec<Vec<Piece>>) {
+pub(super) fn place_codes(quads: usize, bits: u32) -> (usize, Vec<Vec<CodeSlice>>) {
     let lines = (quads * bits as usize).div_ceil(8);
     let whole = 8 / bits;
-    let slots = (0..lines).flat_map(|line| (0..whole).map(move |slot| (line, slot * bits)));
-    let mut placed: Vec<Vec<Piece>> = slots
+    let places = (0..lines).flat_map(|line| (0..whole).map(move |index| (line, index * bits)));
+    let mut placed: Vec<Vec<CodeSlice>> = places
         .take(quads)
         .map(|(line, stored_bit)| {
-            vec![Piece { source: Source::Line(line), stored_bit, code_bit: 0, width: bits }]
+            vec![CodeSlice { source: Source::Line(line), stored_bit, code_bit: 0, width: bits }]
         })
         .collect();
     let (mut line, mut stored_bit) = (0, whole * bits);
     while placed.len() < quads {
-        let (mut pieces, mut code_bit) = (Vec::new(), 0);
+        let (mut slices, mut code_bit) = (Vec::new(), 0);
         while code_bit < bits {
             let width = (bits - code_bit).min(8 - stored_bit);
-            pieces.push(Piece { source: Source::Line(line), stored_bit, code_bit, width });
+            slices.push(CodeSlice { source: Source::Line(line), stored_bit, code_bit, width });
             (code_bit, stored_bit) = (code_bit + width, stored_bit + width);
             if stored_bit == 8 {
                 (line, stored_bit) = (line + 1, whole * bits);
             }
         }
-        placed.push(pieces);
+        placed.push(slices);
     }
     (lines, placed)
 }
@@ -97,11 +98,11 @@ mod tests {
             let (lines, quads) = place_codes(count, bits);
             let mut used = HashSet::new();
             assert_eq!(quads.len(), count);
-            for pieces in quads {
+            for slices in quads {
                 let code_bits =
-                    pieces.iter().flat_map(|piece| piece.code_bit..piece.code_bit + piece.width);
+                    slices.iter().flat_map(|slice| slice.code_bit..slice.code_bit + slice.width);
                 assert!(code_bits.eq(0..bits));
-                for Piece { source, stored_bit, width, .. } in pieces {
+                for CodeSlice { source, stored_bit, width, .. } in slices {
                     let Source::Line(line) = source else { panic!("{source:?}") };
                     assert!(
                         (stored_bit..stored_bit + width)
