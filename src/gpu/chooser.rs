@@ -1,6 +1,7 @@
 //! Which variant of a product runs: a winner from a lock file, or the default.
 
 use nibblesmith_dsl::gpu::{Problem, Variant};
+use nibblesmith_dsl::sort_by;
 
 use super::matrix::DeviceMatrix;
 use crate::Result;
@@ -34,7 +35,7 @@ impl Chooser {
                 (distance <= FARTHEST).then_some((rank, distance, m, variant))
             })
             .collect();
-        found.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        sort_by(&mut found, |a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
         Ok(Self::Winners(found.into_iter().map(|(_, _, m, variant)| (m, variant)).collect()))
     }
 

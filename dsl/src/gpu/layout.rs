@@ -22,11 +22,11 @@
 //! A row's last chunk stores only the vectors that it needs. Whatever is absent reads as zero.
 
 use super::levels::Levels;
-use crate::gcd;
 use crate::ir::matrix::Matrix;
 use crate::ir::numerics::{Factor, Float, FloatFormat, Index, Map, Numerics, QUAD, Small};
 use crate::ir::record::{FactorParts, PANEL, Part, RecordLayout};
 use crate::ir::signature::{Mode, Signature};
+use crate::{gcd, sort_by_key};
 
 /// The weights of a row whose quads share a place in the four words of the vectors.
 pub const SEGMENT: usize = 4 * QUAD;
@@ -166,7 +166,7 @@ impl Layout {
         if let Some((offset, parts)) = numerics.offset.zip(record.offset) {
             fields.extend(factor(["offset_float", "offset_small"], offset, offset_format, parts));
         }
-        fields.sort_by_key(|field| std::cmp::Reverse(field.width));
+        sort_by_key(&mut fields, |field| std::cmp::Reverse(field.width));
 
         // Padding is stored as index 0, whose levels must be finite. Failing that, codes are stored.
         let finite = Levels::new(numerics).are_finite();

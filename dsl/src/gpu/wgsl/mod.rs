@@ -148,7 +148,7 @@ impl Config {
         let tiled = Tiled::candidates(layout, rows).into_iter().map(Tile::Tiled);
         let mut tiles =
             Vec::from_iter(gemv.chain(tiled).filter(|tile| tile.family().suits(layout)));
-        tiles.sort();
+        crate::sort_by(&mut tiles, Tile::cmp);
         tiles.dedup();
         let splits = |tile| [0, 8, 24].map(|workgroups| Self::filling(tile, problem, workgroups));
         let mut configs: Vec<Self> = tiles.into_iter().flat_map(splits).collect();
