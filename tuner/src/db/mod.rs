@@ -4,5 +4,6 @@ pub mod archive;
 pub mod draft;
 pub mod lock_file;
 pub mod relock;
+mod schema;
 pub mod siblings;
 pub mod store;

@@ -11,6 +11,7 @@ use sqlx::{AssertSqlSafe, Connection, Sqlite, SqliteConnection};
 use tokio::runtime::Runtime;
 
 use super::draft::{self, Draft};
+use super::schema;
 use crate::problem::kernel::Kernel;
 use crate::problem::shard::Shard;
 use crate::search::{Measurement, Phase};
@@ -283,7 +284,7 @@ pub async fn connect(path: &Path) -> Result<SqliteConnection> {
     let check = sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(&mut *transaction);
     let verdict: String = check.await.map_err(plain)?;
     ensure!(verdict == "ok", "database disk image is malformed; name another file with --db");
-    match sqlx::migrate!().run(&mut *transaction).await {
+    match schema::migrator().run(&mut *transaction).await {
         Err(MigrateError::VersionMissing(version)) => bail!(
             "a newer nibblesmith wrote it (schema {version}); update, or name another file with --db"
         ),

@@ -20,7 +20,7 @@ use sqlx::{AssertSqlSafe, Column, Connection, Row, Sqlite, SqliteConnection};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-use super::draft;
+use super::{draft, schema};
 use super::store::{APPLICATION_ID, FILE_NAME, connect, plain};
 use crate::source::project::Project;
 
@@ -180,7 +180,7 @@ async fn copy_checked(source: &Path, copy: &Path) -> Result<()> {
     let version = sqlx::query_scalar("SELECT max(version) FROM _sqlx_migrations");
     let version: i64 = version.fetch_one(&mut connection).await.map_err(plain)?;
     ensure!(
-        sqlx::migrate!().version_exists(version),
+        schema::migrator().version_exists(version),
         "a newer nibblesmith wrote it (schema {version}); update this one"
     );
     let vacuum = statement("VACUUM INTO ?", &[text(copy)?.into()]);
