@@ -13,8 +13,12 @@ pub struct Peers {
 impl Peers {
     /// `script` is a path in `benches`.
     pub fn start(python: &std::ffi::OsStr, script: &str, threads: usize) -> Result<Self> {
+        // The package is the root or the tuner.
+        let mut folders = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+        let root = folders.find(|folder| folder.join("benches").is_dir()).ok_or("no `benches`")?;
         let process = Command::new(python)
-            .args([format!("{}/benches/{script}", env!("CARGO_MANIFEST_DIR")), threads.to_string()])
+            .arg(root.join("benches").join(script))
+            .arg(threads.to_string())
             // PyTorch allocates its results. With these, glibc hands it the same pages again.
             .envs([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "17179869184")])
             .stdin(Stdio::piped())

@@ -10,8 +10,6 @@
 //! - `NIBBLESMITH_ISA=avx2`: compares with an AVX2 build of ggml alone, as `results/ggml-avx2.md`.
 //! - `ROUNDS`, the least for a case (3), and `WEIGHT_MIB` (four times the last-level cache).
 
-#[path = "../../tuner/src/target/roofline/bandwidth.rs"]
-mod bandwidth;
 mod compiled;
 mod defaults;
 mod figures;
@@ -19,9 +17,6 @@ mod figures;
 mod formats;
 mod ik_llama;
 mod layer;
-#[cfg(target_arch = "x86_64")]
-#[path = "../../tuner/src/target/roofline/peak.rs"]
-mod peak;
 mod plot;
 mod records;
 mod report;
@@ -31,8 +26,6 @@ mod subject;
 mod targets;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod tile_loop;
-#[path = "../../tuner/src/target/roofline/together.rs"]
-mod together;
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 mod trace;
 
@@ -44,18 +37,18 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::Instant;
 use std::{env, fs};
 
-use bandwidth::{Memory, Way};
 use figures::Figures;
 use layer::{MODELS, PROMPT};
 use nibblesmith::internal::{active_isa, default_threads, device, missing_features};
 use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_tuner::roofline::bandwidth::{Memory, Way};
 use rounds::{Job, Programs};
 use serde_json::Value;
 use subject::Subject;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/ggml");
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/ggml");
 const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 /// The part of the comparison that is no format.
 const DEFAULTS: &str = "defaults";
@@ -129,7 +122,7 @@ fn compare() -> Result<()> {
         return Err(format!("{} has no format's times to draw", kept.display()).into());
     }
     let series: Result<Vec<_>> = present.iter().map(|part| records::read(&file(part))).collect();
-    let root = if absent.is_empty() { env!("CARGO_MANIFEST_DIR") } else { SCRATCH };
+    let root = if absent.is_empty() { concat!(env!("CARGO_MANIFEST_DIR"), "/..") } else { SCRATCH };
     publish(
         &Figures { isa, subjects: &subjects, series: series?.concat() },
         &Path::new(root).join("results"),

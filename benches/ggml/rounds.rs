@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nibblesmith::Context;
+use nibblesmith_tuner::roofline::bandwidth::Memory;
 
-use super::bandwidth::Memory;
 use super::compiled::{Kernel, Matrices};
 use super::layer::{BATCHES, Model, PROMPT, Shape};
 use super::records::{Case, Series, Side, median};
@@ -148,7 +148,7 @@ impl<'a> Job<'a> {
                 .push((Side::TileLoop, self.arithmetic(mix, move |threads| tile.gflops(threads))));
         }
         #[cfg(target_arch = "x86_64")]
-        if let Some([int8, fma]) = super::peak::Peak::of(self.settings.isa) {
+        if let Some([int8, fma]) = nibblesmith_tuner::roofline::peak::Peak::of(self.settings.isa) {
             for (side, peak) in [(Side::Int8Peak, int8), (Side::FmaPeak, fma)] {
                 timers.push((
                     side,

@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 
 use nibblesmith::Context;
+use nibblesmith_tuner::roofline::together;
 
 use super::compiled::{Kernel, Matrices, library};
 use super::layer::Shape;
 use super::rounds::Job;
-use super::{Result, together, trace};
+use super::{Result, trace};
 
 /// The K of the traced product: whole blocks of every format, in a loop that stays decoded.
 const DEPTH: usize = 256;

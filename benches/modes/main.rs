@@ -40,15 +40,6 @@ kernels! {
     Int8Quantized(weights = Int8, activations = quantized);
 }
 
-/// The tuner's canvas, which draws the plot, cleans its labels with this. Those here are clean.
-mod archive {
-    pub mod records {
-        pub fn printable(text: &str) -> String {
-            text.into()
-        }
-    }
-}
-
 fn main() -> Result<()> {
     // `cargo test --all-targets` runs benchmarks too, without this flag.
     if !env::args().any(|argument| argument == "--bench") {
@@ -60,7 +51,7 @@ fn main() -> Result<()> {
     };
     let trial = env::var("ROUNDS").ok().map(|text| text.parse::<NonZero<usize>>()).transpose()?;
     let rounds = trial.map_or(21, NonZero::get);
-    let results = Path::new(env!("CARGO_MANIFEST_DIR")).join("results");
+    let results = Path::new(env!("CARGO_MANIFEST_DIR")).join("../results");
     let folder = if trial.is_some() { env::temp_dir() } else { results };
 
     let iree = against_iree::measure(&python, rounds)?;

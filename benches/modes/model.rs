@@ -112,7 +112,7 @@ impl Layer {
 
 fn layers(python: &OsStr) -> Result<Vec<Layer>> {
     let file = tempfile::NamedTempFile::new()?.into_temp_path();
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/modes/layers.py");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/modes/layers.py");
     if !Command::new(python).arg(script).arg(&file).status()?.success() {
         return Err("layers.py failed".into());
     }

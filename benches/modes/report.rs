@@ -1,17 +1,11 @@
 //! The page and the plot.
 
-#[allow(dead_code, unused_imports, reason = "the tuner uses the rest")]
-#[path = "../../tuner/src/show/plots/axis.rs"]
-mod axis;
-#[allow(dead_code, reason = "the tuner uses the rest")]
-#[path = "../../tuner/src/show/plots/canvas.rs"]
-mod canvas;
-
 use std::fmt::Write;
 
-use axis::Axis;
-use canvas::{INK, TOP, WIDTH};
 use nibblesmith::internal::{active_isa, device};
+use nibblesmith_tuner::plots::Heading;
+use nibblesmith_tuner::plots::axis::Axis;
+use nibblesmith_tuner::plots::canvas::{self, INK, TOP, WIDTH};
 use plotters::style::text_anchor::HPos;
 
 use crate::Result;
@@ -19,12 +13,6 @@ use crate::against_iree::{Comparison, GROUP, K, N, Row};
 use crate::model::{BATCHES, Point, TOKENS};
 
 const PANEL_HEIGHT: i32 = 400;
-
-/// What `canvas` puts above a plot.
-struct Heading {
-    title: String,
-    subtitle: String,
-}
 
 fn hardware() -> Result<String> {
     let (device, isa) = (device(), active_isa()?);
@@ -73,7 +61,11 @@ pub fn page(iree: &Comparison, points: &[Point], rounds: usize) -> Result<String
 
 pub fn plot(points: &[Point]) -> Result<String> {
     let title = "Error against speed, by activation mode".into();
-    let heading = Heading { title, subtitle: format!("SmolLM2-135M-Instruct on {}", hardware()?) };
+    let heading = Heading {
+        title,
+        subtitle: format!("SmolLM2-135M-Instruct on {}", hardware()?),
+        has_busy: false,
+    };
     let (top, width) = (TOP + 24, WIDTH / 2);
     let error = |point: &Point| point.errors[0][0];
     let schemes = || points.chunk_by(|a, b| a.weights == b.weights).enumerate();

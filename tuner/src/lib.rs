@@ -10,6 +10,7 @@ mod problem;
 
 mod source;
 
+#[allow(missing_docs, reason = "only benchmarks use what is exported")]
 mod target;
 
 mod search;
@@ -18,10 +19,14 @@ mod db;
 
 mod tune;
 
+#[allow(missing_docs, reason = "only benchmarks use what is exported")]
 mod show;
 
 mod cli;
 
 pub use cli::run;
+// For the benchmarks, which draw the same plots and measure the same ceilings.
+#[doc(hidden)]
+pub use {show::plots, target::roofline};
 // For tests, which put broken code into the cache.
 pub use target::compiler::cache::write as write_cache_entry;

@@ -13,7 +13,7 @@ use super::commands::db::Db;
 use super::commands::explain::Explain;
 use super::commands::report::Report;
 use crate::base::usage::WrongUsage;
-use crate::problem::selection::{Backend, Selection};
+use crate::problem::selection::{BackendName, Selection};
 use crate::tune::session::Searching;
 
 const MAX_THREADS: u64 = 1024;
@@ -174,14 +174,18 @@ impl Command {
             Self::Emit(Emit { selection, .. }) => (selection, &[][..]),
             _ => return Ok(()),
         };
-        let (backend, is_cpu) = (selection.backend, selection.backend == Backend::Cpu);
+        let (backend, is_cpu) = (selection.backend, selection.backend == BackendName::Cpu);
         for (flag, is_given, applies) in [
             ("--isa", !selection.isas.is_empty(), is_cpu),
             ("--threads", !threads.is_empty(), is_cpu),
             ("--element", !selection.elements.is_empty(), !is_cpu),
             ("--device", selection.device.is_some(), !is_cpu),
             ("--checks", matches!(self, Self::Verify(Verify { checks: Some(_), .. })), !is_cpu),
-            ("--ptx", matches!(self, Self::Emit(Emit { ptx: true, .. })), backend == Backend::Cuda),
+            (
+                "--ptx",
+                matches!(self, Self::Emit(Emit { ptx: true, .. })),
+                backend == BackendName::Cuda,
+            ),
         ] {
             let complaint = format!("{flag} does not apply to --backend {}", backend.name());
             ensure!(applies || !is_given, WrongUsage(complaint));

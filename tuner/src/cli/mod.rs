@@ -11,7 +11,6 @@ use clap::{CommandFactory, FromArgMatches};
 use self::flags::{Cli, Command};
 use crate::base::console;
 use crate::base::usage::WrongUsage;
-use crate::problem::selection::Backend;
 use crate::target::worker;
 
 /// Does what the process's arguments ask, and returns its exit status.
@@ -23,13 +22,10 @@ pub fn run() -> ExitCode {
         Command::Why(arguments) => commands::why::run(&arguments),
         Command::Tune(arguments) => commands::tune::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
-        Command::Verify(arguments) if arguments.selection.backend != Backend::Cpu => {
+        Command::Verify(arguments) if arguments.selection.backend.gpu().is_some() => {
             commands::verify_gpu::run(&arguments)
         }
         Command::Verify(arguments) => commands::verify::run(&arguments),
-        Command::Emit(arguments) if arguments.selection.backend != Backend::Cpu => {
-            commands::emit_gpu::run(&arguments)
-        }
         Command::Emit(arguments) => commands::emit::run(&arguments),
         Command::Explain(arguments) => commands::explain::run(&arguments),
         Command::Devices(arguments) => commands::devices::run(&arguments),

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Error, Result};
-use nibblesmith::internal::gpu::variant;
-use nibblesmith::internal::{choose, run_time_lock};
+use nibblesmith::internal::run_time_lock;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
 
 use super::siblings;
@@ -21,8 +20,6 @@ use crate::source::note::Note;
 use crate::source::project::Project;
 use crate::target::case::Case;
 use crate::target::finding::Finding;
-use crate::target::gpu;
-use crate::target::hardware::Set;
 
 /// The file that a build embeds. Until `path` is written, that may be one above the workspace.
 pub fn embedded(path: &Path) -> Option<PathBuf> {
@@ -53,25 +50,13 @@ pub fn look_up(case: &Case, lock: &Lock) -> Result<Option<Variant>> {
     if !case.has_variants() {
         return Ok(None);
     }
-    let (Case { kernel, set, threads, .. }, shape) = (case, case.size().key());
     // A convolution is looked up as a matmul is, but among entries of its own.
-    let (set, threads, lock) = (*set, *threads, &mut lock.only(&kernel.fingerprint()));
+    let (kernel, mut lock) = (case.kernel, lock.only(&case.kernel.fingerprint()));
     let fingerprint = kernel.signature.fingerprint();
     for entry in lock.devices.values_mut().flatten() {
         entry.fingerprint.clone_from(&fingerprint);
     }
-    Ok(match set {
-        Set::Cpu(isa) => {
-            choose(lock, &kernel.signature, &kernel.space(isa), isa, shape.sizes(), threads)
-                .map(Variant::Cpu)
-        }
-        Set::Gpu(gpu, input) => {
-            let rendered = gpu::kernel(&kernel.signature, lock.clone());
-            let matmul = gpu::matrix((&rendered, &kernel.signature), &gpu.target, shape)?;
-            let (variant, is_tuned) = variant(&matmul, shape.m, input);
-            is_tuned.then_some(Variant::Gpu(variant))
-        }
-    })
+    case.backend.look_up(case, &lock)
 }
 
 /// Puts the winners where the next build finds them, and returns the files.
@@ -84,14 +69,14 @@ pub fn publish<'a>(
     let paths = distinct(findings.iter().map(|finding| finding.case.kernel.lock_path.as_path()));
     let entry = |finding @ Finding { case, variant, .. }: &Finding| Entry {
         fingerprint: case.kernel.fingerprint(),
-        shape: case.size().key().sizes(),
+        shape: case.size.key().sizes(),
         threads: case.threads,
         variant: variant.to_string(),
         note: Note {
             name: &case.kernel.name(),
             tiling: &case.kernel.tiling,
             is_usual: catalog.wants_usual_sizes() && case.tensor.is_none(),
-            is_software: case.set.gpu().is_some_and(|gpu| gpu.software),
+            is_software: case.backend.is_software(),
             is_busy: finding.is_busy(),
         }
         .text(),

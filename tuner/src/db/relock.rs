@@ -101,7 +101,7 @@ pub fn write(winners: &[Winner], flags: &CargoFlags) -> Result<Vec<Written>> {
     Ok(written)
 }
 
-/// The one of the entries with its key whose place `new` would take, if its kernel can use that.
+/// The entry of `alike` that `new` would replace, if their kernel can use that entry.
 fn incumbent<'a>(new: &Entry, alike: &[&'a Entry], siblings: &[Sibling]) -> Option<&'a Entry> {
     let owner = siblings.iter().find(|sibling| sibling.owns(new));
     let usable = alike.iter().copied().filter(|old| {
@@ -137,7 +137,7 @@ fn line(winner: &Winner, siblings: &[Sibling]) -> Result<(Device, Entry)> {
         Device { microarchitecture: device.microarchitecture.clone(), name: device.device.clone() };
     let entry = Entry {
         fingerprint: problem.fingerprint.clone(),
-        shape: problem.size().key().sizes(),
+        shape: problem.size.key().sizes(),
         threads: problem.threads,
         variant: variant.clone(),
         note,

@@ -16,10 +16,10 @@ use crate::problem::kernel::Kernel;
 use crate::problem::shard::Shard;
 use crate::search::{Measurement, Phase};
 use crate::source::project::Project;
+use crate::target::backend::Backend;
 use crate::target::candidate::{Candidate, Failure};
 use crate::target::case::Case;
 use crate::target::finding::Finding;
-use crate::target::hardware::Hardware;
 use crate::target::worker::Footprint;
 
 pub const FILE_NAME: &str = "measurements.db";
@@ -42,22 +42,22 @@ impl Store {
         project: &Project,
         asked: Option<&Path>,
         command: &str,
-        hardware: &Hardware,
+        backend: Backend,
     ) -> Result<Self> {
         match asked {
-            Some(path) => Self::open(path, command, hardware),
-            None => Self::open(&project.state_folder()?.join(FILE_NAME), command, hardware),
+            Some(path) => Self::open(path, command, backend),
+            None => Self::open(&project.state_folder()?.join(FILE_NAME), command, backend),
         }
     }
 
     /// Opens or creates the database, and starts a run of `command` in it.
-    pub fn open(path: &Path, command: &str, hardware: &Hardware) -> Result<Self> {
+    pub fn open(path: &Path, command: &str, backend: Backend) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
         let connection = runtime.block_on(connect(path)).with_context(|| trouble(path))?;
         let mut store =
             Self { connection, runtime, path: path.into(), run_id: random_id(), draft: None };
         store.commit_drafts()?;
-        let device = hardware.device();
+        let device = backend.device();
         let run = sqlx::query(
             "INSERT INTO runs (id, command, release, backend, microarchitecture, device, software)
              VALUES (?, ?, ?, ?, ?, ?, ?)",
@@ -65,10 +65,10 @@ impl Store {
         .bind(&store.run_id)
         .bind(command)
         .bind(env!("CARGO_PKG_VERSION"))
-        .bind(hardware.backend())
+        .bind(backend.name())
         .bind(&device.microarchitecture)
         .bind(&device.name)
-        .bind(hardware.is_software());
+        .bind(backend.is_software());
         store.commit([run])?;
         Ok(store)
     }
@@ -94,16 +94,16 @@ impl Store {
         .bind(case.kernel.fingerprint())
         .bind(&case.kernel.scheme)
         .bind(case.kernel.struct_names())
-        .bind(case.set.name())
-        .bind(case.shape.m as i64)
-        .bind(case.shape.n as i64)
-        .bind(case.shape.k as i64)
+        .bind(case.backend.set_name())
+        .bind(case.shape().m as i64)
+        .bind(case.shape().n as i64)
+        .bind(case.shape().k as i64)
         .bind(case.threads as i64)
         .bind(case.name_of(case.default_variant()))
         .bind(case.tensor.as_ref().map(|tensor| tensor.layer.name()))
         .bind(footprint.packed_bytes as i64)
         .bind(footprint.copies as i64)
-        .bind(case.conv.map(String::from))
+        .bind(case.size.conv().map(String::from))
         .bind(footprint.repeat as i64);
         self.commit([add_kernel(case.kernel), statement])?;
         Ok(id)

@@ -28,18 +28,18 @@ impl Convolution {
         USUAL.map(|text| text.parse().expect("they are valid"))
     }
 
-    /// A small one in which tiles meet padding and remainders, with rows of whole blocks.
+    /// A small convolution in which tiles meet padding and remainders, with rows of whole blocks.
     pub fn ragged(block: usize) -> Self {
         let text = format!("2x{0}x7x6,19x{0}x3x3,stride=2x1,padding=1", block.max(32));
         text.parse().expect("it is valid")
     }
 
-    /// The matmul with as many products: pixels, output channels, and the weights of one of those.
+    /// The matmul with as many products: pixels, output channels, and the weights of one channel.
     pub fn shape(&self) -> Shape {
         Shape { n: self.0.filter.outputs, ..self.key() }
     }
 
-    /// That of one group, by which a lock file has its winner.
+    /// The shape of one group, by which a lock file has its winner.
     pub fn key(&self) -> Shape {
         let [m, n, k] = self.0.product();
         Shape { m, n, k }

@@ -13,7 +13,7 @@ use crate::scheme::{self, Origin};
 pub struct Kernel {
     pub scheme: String,
     pub signature: Signature,
-    pub is_conv: bool,
+    pub op: Op,
     pub lock_path: PathBuf,
     /// Where its scheme is declared, if that is known.
     pub origin: Option<Origin>,
@@ -31,7 +31,7 @@ impl Kernel {
             scheme: scheme.into(),
             granule: scheme::granule(signature.numerics()),
             signature,
-            is_conv: false,
+            op: Op::Matmul,
             lock_path,
             origin: None,
             tiling: Tiling::default(),
@@ -46,7 +46,7 @@ impl Kernel {
     }
 
     pub fn fingerprint(&self) -> String {
-        if self.is_conv { Op::Conv } else { Op::Matmul }.fingerprint(&self.signature)
+        self.op.fingerprint(&self.signature)
     }
 
     pub fn space(&self, isa: Isa) -> Space {
@@ -79,8 +79,8 @@ impl Kernel {
     /// Whether tuning one tunes the other.
     pub fn is_twin_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.signature.numerics(), other.signature.numerics());
-        (self.signature.mode(), self.is_conv, &self.tiling, &self.lock_path)
-            == (other.signature.mode(), other.is_conv, &other.tiling, &other.lock_path)
+        (self.signature.mode(), self.op, &self.tiling, &self.lock_path)
+            == (other.signature.mode(), other.op, &other.tiling, &other.lock_path)
             && scheme::same_numerics(ours, theirs)
             // The length of a group is not in the numerics.
             && (!ours.repeats || self.origin == other.origin)

@@ -32,7 +32,7 @@ pub struct Selection {
     pub packing: Option<Packing>,
     /// The back end
     #[arg(long, ignore_case = true, default_value = "cpu")]
-    pub backend: Backend,
+    pub backend: BackendName,
     /// An instruction set such as avx2; repeatable [default: the best here; for verify, all]
     #[arg(long = "isa", value_name = "SET", value_parser = isa)]
     pub isas: Vec<Isa>,
@@ -77,8 +77,9 @@ pub enum Packing {
     Wide,
 }
 
+/// A value of `--backend`. Some commands need only this name, and open no device.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Backend {
+pub enum BackendName {
     Cpu,
     Wgsl,
     Cuda,
@@ -100,7 +101,7 @@ impl Activations {
         self.mode(0).name()
     }
 
-    /// With the group that a kernel has if it gives none.
+    /// The signature in this mode, with the default group of activations.
     pub fn signature(self, numerics: &Numerics) -> Result<Signature, String> {
         let group = if numerics.repeats { tensor::BLOCK } else { numerics.block };
         Signature::new(numerics.clone(), self.mode(group))
@@ -116,13 +117,9 @@ impl Activations {
     }
 }
 
-impl Backend {
+impl BackendName {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "cpu",
-            Self::Wgsl => "wgsl",
-            Self::Cuda => "cuda",
-        }
+        self.gpu().map_or("cpu", gpu::Backend::name)
     }
 
     pub fn gpu(self) -> Option<gpu::Backend> {

@@ -1,4 +1,4 @@
-//! The size of a problem.
+//! The size of a matmul.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;

@@ -8,7 +8,7 @@ use super::variant::Variant;
 
 #[derive(Clone, Copy)]
 pub struct Shard {
-    /// From 1.
+    /// Which shard this is, counted from 1.
     index: usize,
     count: usize,
 }

@@ -1,8 +1,9 @@
-//! The sizes of problem that a command's flags give each kernel.
+//! The size of a problem, with a case for each operation, and the sizes that flags give each kernel.
 
 use std::fmt::{self, Display};
 
 use anyhow::{Result, ensure};
+use nibblesmith_dsl::ir::signature::Op;
 use serde::{Deserialize, Serialize};
 
 use super::convolution::Convolution;
@@ -17,21 +18,50 @@ use crate::base::usage::WrongUsage;
 const DEFAULT_ROWS: [usize; 5] = [1, 4, 16, 64, 512];
 const DEFAULT_SIDE: usize = 4096;
 
+pub const OPS: [Op; 2] = [Op::Matmul, Op::Conv];
+
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Columns", into = "Columns")]
 #[expect(clippy::large_enum_variant, reason = "there are few, and they are copied")]
 pub enum Size {
     Matmul(Shape),
     Conv(Convolution),
 }
 
+/// A size as JSON and the database spell it.
+#[derive(Serialize, Deserialize)]
+struct Columns {
+    #[serde(flatten)]
+    shape: Shape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    conv: Option<Convolution>,
+}
+
+impl From<Size> for Columns {
+    fn from(size: Size) -> Self {
+        Self { shape: size.shape(), conv: size.conv() }
+    }
+}
+
+impl From<Columns> for Size {
+    fn from(Columns { shape, conv }: Columns) -> Self {
+        conv.map_or(Self::Matmul(shape), Self::Conv)
+    }
+}
+
 impl Size {
-    /// Those of `--shape` and `--conv` that each kernel can have. A size must fit every scheme
+    /// The sizes that `--shape` and `--conv` give.
+    pub fn given(selection: &Selection) -> Vec<Self> {
+        let shapes = selection.shapes.iter().copied().map(Self::Matmul);
+        distinct(shapes.chain(selection.convs.iter().copied().map(Self::Conv)))
+    }
+
+    /// The given sizes that each kernel can have. A size must fit every scheme
     /// that was named, and otherwise at least one.
     pub fn asked(kernels: &[Kernel], selection: &Selection) -> Result<Vec<Vec<Self>>> {
-        let shapes = selection.shapes.iter().copied().map(Self::Matmul);
-        let sizes = distinct(shapes.chain(selection.convs.iter().copied().map(Self::Conv)));
+        let sizes = Self::given(selection);
         for size in &sizes {
-            let alike = || kernels.iter().filter(|kernel| kernel.is_conv == size.conv().is_some());
+            let alike = || kernels.iter().filter(|kernel| kernel.op == size.op());
             ensure!(
                 alike().count() > 0,
                 WrongUsage(format!("no kernel is of the kind that runs {size}"))
@@ -50,14 +80,46 @@ impl Size {
 
     /// What a kernel gets if no flag gives a size.
     pub fn usual(kernel: &Kernel) -> Vec<Self> {
-        let mut sizes = match kernel.is_conv {
-            true => Vec::from(Convolution::usual().map(Self::Conv)),
-            false => default_shapes(kernel).into_iter().map(Self::Matmul).collect(),
+        let mut sizes = match kernel.op {
+            Op::Conv => Vec::from(Convolution::usual().map(Self::Conv)),
+            Op::Matmul => default_shapes(kernel).into_iter().map(Self::Matmul).collect(),
         };
         sizes.retain(|size| size.fits(kernel));
         sizes
     }
 
+    /// A small size that every candidate of `kernel` is checked at, besides the usual matmuls.
+    pub fn ragged(kernel: &Kernel) -> Option<Self> {
+        match kernel.op {
+            Op::Matmul => None,
+            Op::Conv => Some(Self::Conv(Convolution::ragged(kernel.block()))),
+        }
+    }
+
+    pub fn op(self) -> Op {
+        match self {
+            Self::Matmul(_) => Op::Matmul,
+            Self::Conv(_) => Op::Conv,
+        }
+    }
+
+    /// The number of activations that a call reads.
+    pub fn input_len(self) -> usize {
+        match self {
+            Self::Matmul(Shape { m, k, .. }) => m * k,
+            Self::Conv(conv) => conv.0.input_len(),
+        }
+    }
+
+    /// Whether the same packed weights serve both sizes.
+    pub fn shares_weights_with(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Matmul(a), Self::Matmul(b)) => (a.n, a.k) == (b.n, b.k),
+            _ => self == other,
+        }
+    }
+
+    /// The shape of the matmul with as many products.
     pub fn shape(self) -> Shape {
         match self {
             Self::Matmul(shape) => shape,
@@ -65,17 +127,21 @@ impl Size {
         }
     }
 
+    /// The database's column `conv`.
     pub fn conv(self) -> Option<Convolution> {
         if let Self::Conv(conv) = self { Some(conv) } else { None }
     }
 
     /// The shape by which a lock file has its winner.
     pub fn key(self) -> Shape {
-        self.conv().map_or(self.shape(), |conv| conv.key())
+        match self {
+            Self::Matmul(shape) => shape,
+            Self::Conv(conv) => conv.key(),
+        }
     }
 
     fn fits(self, kernel: &Kernel) -> bool {
-        kernel.is_conv == self.conv().is_some() && self.shape().k.is_multiple_of(kernel.granule)
+        kernel.op == self.op() && self.shape().k.is_multiple_of(kernel.granule)
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use nibblesmith_dsl::cpu::variant as cpu;
-use nibblesmith_dsl::gpu::{self, Config};
+use nibblesmith_dsl::gpu;
 
 const OTHER_FAMILY: f64 = 4.0;
 
@@ -62,12 +62,9 @@ impl FromStr for Variant {
     }
 }
 
-/// The same for every element type.
+/// The name of the variant's tile, which is the same for every element type.
 pub fn gpu_tile(variant: gpu::Variant) -> String {
-    match variant.config {
-        Config::Cuda(config) => config.tile.to_string(),
-        Config::Wgsl(config) => config.tile.to_string(),
-    }
+    variant.config.family().to_string()
 }
 
 impl Display for Variant {

@@ -50,14 +50,13 @@ impl Blocks {
     }
 
     pub fn quantize(&self, values: &[f32], shape: [usize; 2]) -> Result<Weights> {
-        let bytes = match self {
-            Self::Compiled(format) => (format.quantize)(values, shape)?,
+        let quantizer = match self {
+            Self::Compiled(format) => (format.quantizer)()?,
             // Derived fields stay blank, since no reader looks at them.
             Self::Interpreted(scheme) => {
                 Quantizer::new(scheme.name(), &scheme.encoding().to_bytes(), None)?
-                    .quantize(values, shape, None)?
             }
         };
-        self.read(&bytes, shape)
+        self.read(&quantizer.saturate(values, shape, None)?, shape)
     }
 }

@@ -1,17 +1,17 @@
-//! The built-in block formats, and the menus of kernels that this program carries.
+//! The built-in block formats, and the kernels that this program carries for machines without `rustc`.
 
 use std::sync::LazyLock;
 
 use nibblesmith::formats::{self, Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
-use nibblesmith::internal::{BlockFormat, Routines, Words};
+use nibblesmith::internal::{BlockFormat, Quantizer, Routines, Words};
 use nibblesmith::{Kernel, Scheme, gguf};
 use nibblesmith_dsl::cpu::variant::Tile;
 use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::same_name;
 
-/// The formats that commands work on if nothing names another. Only these have menus here, since
-/// each adds seconds to this program's build.
+/// The formats that commands work on if nothing names another. Only their default tiles are carried,
+/// since each format adds seconds to this program's build.
 pub const COMMON: [&str; 5] = ["q4_0", "q8_0", "q4_k", "q6_k", "iq4_nl"];
 
 #[derive(Kernel)]
@@ -28,7 +28,7 @@ pub struct Format {
     pub blocks: BlockFormat,
     /// Writes the record of a block's bytes into a lane.
     pub read: fn(&[u8], usize, &mut [Words]),
-    pub quantize: fn(&[f32], [usize; 2]) -> nibblesmith::Result<Vec<u8>>,
+    pub quantizer: fn() -> nibblesmith::Result<Quantizer<'static>>,
 }
 
 macro_rules! table {
@@ -47,7 +47,7 @@ impl Format {
             name: names.find(|name| same_name(name, S::NAME)).unwrap_or(S::NAME),
             blocks: BlockFormat::of::<S>(),
             read: S::read,
-            quantize: S::quantize,
+            quantizer: || Quantizer::new(S::NAME, S::ENCODING, S::DERIVE),
         }
     }
 
@@ -66,6 +66,7 @@ pub fn routines(signature: &Signature, tile: Tile) -> Option<Routines> {
     kernels.find(|kernel| kernel.signature() == signature)?.routines(tile)
 }
 
-pub fn has_menu(signature: &Signature) -> bool {
+/// Whether the default tiles of this kernel were compiled into this program.
+pub fn carries(signature: &Signature) -> bool {
     Integer::specs().iter().chain(Float::specs()).any(|kernel| kernel.signature() == signature)
 }

@@ -239,6 +239,7 @@ impl Scheme {
         Ok(Matrix { n, ..sample.matrix })
     }
 
+    /// Takes all finite values however much is lost, since the loss may be what is measured.
     pub fn quantize(&self, values: &[f32], shape: [usize; 2]) -> Result<Weights> {
         match &self.kind {
             Kind::Blocks(blocks) => blocks.quantize(values, shape),

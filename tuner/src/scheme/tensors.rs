@@ -144,7 +144,7 @@ impl Tensors {
     pub fn quantize(&self, weights: &[f32], shape: [usize; 2]) -> Result<Weights> {
         let groups = self.groups(shape[1]);
         let values = self.with_groups(&groups);
-        self.open(&tensor::quantize(&self.declaration, &values, weights, shape, None)?, shape)
+        self.open(&tensor::saturate(&self.declaration, &values, weights, shape, None)?, shape)
     }
 
     fn open(&self, held: &[Held], shape: [usize; 2]) -> Result<Weights> {

@@ -19,7 +19,7 @@ const SPILL: f64 = 2.0;
 const CALL: f64 = 60.0;
 /// Widening, converting and scaling a sum where a scale changes.
 const FOLD: f64 = 3.0;
-/// What each doubling of a slab beyond half of the first-level cache costs.
+/// What each doubling of a K block beyond half of the first-level cache costs.
 const CACHE_MISS: f64 = 0.05;
 
 /// Each candidate's likely ratio to the first. Those of a GPU get none.
@@ -66,6 +66,7 @@ fn cost(signature: &Signature, shape: Shape, variant: CpuVariant, l1_bytes: f64)
     if !expanded {
         return passes;
     }
-    let slab = (n as f64 * parts + rows) * depth;
-    (passes + unpack + SPILL * parts) * (1.0 + CACHE_MISS * (2.0 * slab / l1_bytes).log2().max(0.0))
+    let block_bytes = (n as f64 * parts + rows) * depth;
+    (passes + unpack + SPILL * parts)
+        * (1.0 + CACHE_MISS * (2.0 * block_bytes / l1_bytes).log2().max(0.0))
 }

@@ -14,7 +14,8 @@ use crate::base::console;
 use crate::base::lists::distinct;
 use crate::base::usage::{WrongUsage, did_you_mean};
 use crate::problem::kernel::Kernel;
-use crate::problem::selection::{Activations, Backend, Packing, Selection};
+use crate::problem::selection::{Activations, Packing, Selection};
+use crate::problem::size::{OPS, Size};
 use crate::scheme::{self, Choice, Origin, Scheme, Settings, builtin};
 
 /// What `--conv` times if nothing names a scheme.
@@ -81,7 +82,7 @@ impl<'a> Catalog<'a> {
         current.push(kernel.fingerprint());
         if kernel.structs.is_empty() {
             let modes = Activations::ALL.map(|mode| mode.signature(kernel.signature.numerics()));
-            let ops = |it: Signature| [Op::Matmul, Op::Conv].map(|op| op.fingerprint(&it));
+            let ops = |it: Signature| OPS.map(|op| op.fingerprint(&it));
             current.extend(modes.into_iter().flatten().flat_map(ops));
         }
         move |entry| {
@@ -102,7 +103,7 @@ impl<'a> Catalog<'a> {
             && self.derived.failure.is_none()
     }
 
-    /// Those that `--scheme` names, or else the crate's, or else the built-in set.
+    /// The kernels that `--scheme` names, or else the crate's, or else the built-in set.
     pub fn selected(&self, modes: Modes) -> Result<Vec<Kernel>> {
         let mut kernels = Vec::new();
         if !self.names_schemes() {
@@ -117,12 +118,12 @@ impl<'a> Catalog<'a> {
                 console::note("note: this crate derives no kernels, so the built-in set is used");
             }
             for scheme in builtin::COMMON.into_iter().filter_map(Scheme::of_format) {
-                kernels.extend(self.of_scheme(&scheme, modes, &[false])?);
+                kernels.extend(self.of_scheme(&scheme, modes, &[Op::Matmul])?);
             }
-            if self.wants(true)
+            if self.wants(Op::Conv)
                 && let Some(scheme) = Choice::parse(CONV_SCHEME)?.built_in()?
             {
-                kernels.extend(self.of_scheme(&scheme, modes, &[true])?);
+                kernels.extend(self.of_scheme(&scheme, modes, &[Op::Conv])?);
             }
         } else {
             kernels = self.of_crate(|_| true, &Settings::new())?;
@@ -154,7 +155,7 @@ impl<'a> Catalog<'a> {
         let mut own = Vec::from_iter(own);
         own.sort_by_key(|kernel| !same_name(&kernel.scheme, &scheme.origin.name));
         let Some(kernel) = merged(own).into_iter().next() else {
-            return Ok(self.of_scheme(scheme, Modes::Fastest, &[false])?.swap_remove(0));
+            return Ok(self.of_scheme(scheme, Modes::Fastest, &[Op::Matmul])?.swap_remove(0));
         };
         Ok(declared_as(kernel, scheme))
     }
@@ -189,9 +190,7 @@ impl<'a> Catalog<'a> {
         let choice = Choice::parse(text)?;
         let name = choice.name;
         // A scheme has no operation of its own, so it convolves only if it is asked to.
-        let ops = [false, true]
-            .into_iter()
-            .filter(|&is_conv| !is_conv || !self.selection.convs.is_empty());
+        let ops = OPS.into_iter().filter(|&op| op == Op::Matmul || self.is_given_size(op));
         let ops = &Vec::from_iter(ops);
         if choice.is_file() {
             let kernels = choice.in_file()?.into_iter().map(|it| self.of_scheme(&it, modes, ops));
@@ -216,7 +215,10 @@ impl<'a> Catalog<'a> {
             let scheme = own.in_folder(&self.project.root).pop().transpose()?;
             return match scheme.map_or_else(|| own.built_in(), |scheme| Ok(Some(scheme)))? {
                 Some(scheme) => self.of_scheme(&scheme, modes, ops),
-                None => self.of_numerics(&other.scheme, other.signature.numerics(), modes, None),
+                None => {
+                    let fastest = (Op::Matmul, Activations::I8);
+                    self.of_numerics(&other.scheme, other.signature.numerics(), modes, fastest)
+                }
             };
         }
         self.derived.require().with_context(|| format!("`{name}` is not built in"))?;
@@ -230,7 +232,7 @@ impl<'a> Catalog<'a> {
         )))
     }
 
-    /// With `settings`, only kernels that serve a scheme with those.
+    /// With `settings`, only the kernels whose scheme has those settings.
     fn of_crate(
         &self,
         wanted: impl Fn(&Description) -> bool,
@@ -258,29 +260,28 @@ impl<'a> Catalog<'a> {
         Ok(kernels)
     }
 
-    /// `None` if the flags leave it out.
+    /// A crate's kernel, or `None` if the flags leave it out.
     fn kernel_of(&self, found: &Description) -> Option<Kernel> {
         let lock_path = self.project.lock_path(Some(&found.manifest_folder));
         let mut kernel = Kernel::new(&found.scheme, found.signature.clone(), lock_path);
-        (kernel.is_conv, kernel.structs) = (found.op == Op::Conv, vec![found.name.clone()]);
-        // It concerns only the CPU, so kernels that differ in nothing else are one on a GPU.
-        if self.selection.backend == Backend::Cpu {
+        (kernel.op, kernel.structs) = (found.op, vec![found.name.clone()]);
+        // Tiling concerns only the CPU, so kernels that differ in nothing else are one on a GPU.
+        if self.selection.backend.gpu().is_none() {
             kernel.tiling = found.tiling.clone();
         }
         let has_asked_packing = !self.is_wide() || found.signature.numerics().decoding.is_stored();
-        let is_asked =
-            self.has_backend(found) && self.wants(found.op == Op::Conv) && has_asked_packing;
+        let is_asked = self.has_backend(found) && self.wants(found.op) && has_asked_packing;
         (is_asked && self.has_asked_mode(&kernel)).then_some(kernel)
     }
 
-    /// Whether kernels of this kind get a size: their own flag's, or with neither flag the usual.
-    fn wants(&self, is_conv: bool) -> bool {
-        let Selection { shapes, convs, .. } = self.selection;
-        if is_conv {
-            !convs.is_empty() || shapes.is_empty() && !self.derived.kernels.is_empty()
-        } else {
-            !shapes.is_empty() || convs.is_empty()
-        }
+    /// Whether kernels of this operation get a size: a given one, or if none is given the usual ones.
+    fn wants(&self, op: Op) -> bool {
+        let has_usual = op == Op::Matmul || !self.derived.kernels.is_empty();
+        self.is_given_size(op) || self.wants_usual_sizes() && has_usual
+    }
+
+    fn is_given_size(&self, op: Op) -> bool {
+        Size::given(self.selection).iter().any(|size| size.op() == op)
     }
 
     fn is_wide(&self) -> bool {
@@ -295,18 +296,16 @@ impl<'a> Catalog<'a> {
         self.selection.activations.is_none_or(|asked| asked == kernel.activations())
     }
 
-    /// `ops` says of each kernel to make whether it convolves.
-    fn of_scheme(&self, scheme: &Scheme, modes: Modes, ops: &[bool]) -> Result<Vec<Kernel>> {
+    /// The scheme's kernels for those of `ops` that get a size.
+    fn of_scheme(&self, scheme: &Scheme, modes: Modes, ops: &[Op]) -> Result<Vec<Kernel>> {
         let (name, mut kernels) = (scheme.origin.label(), Vec::new());
-        let conv_mode =
-            if scheme.has_row_scales() { Activations::Quantized } else { Activations::F32 };
-        for &is_conv in ops.iter().filter(|is_conv| self.wants(**is_conv)) {
-            kernels.extend(self.of_numerics(
-                &name,
-                &scheme.numerics,
-                modes,
-                is_conv.then_some(conv_mode),
-            )?);
+        for &op in ops.iter().filter(|op| self.wants(**op)) {
+            let fastest = match op {
+                Op::Matmul => Activations::I8,
+                Op::Conv if scheme.has_row_scales() => Activations::Quantized,
+                Op::Conv => Activations::F32,
+            };
+            kernels.extend(self.of_numerics(&name, &scheme.numerics, modes, (op, fastest))?);
         }
         for kernel in &mut kernels {
             (kernel.origin, kernel.granule) = (Some(scheme.origin.clone()), scheme.granule());
@@ -314,33 +313,37 @@ impl<'a> Catalog<'a> {
         Ok(kernels)
     }
 
-    /// Matmuls, or convolutions whose fastest mode is `conv_mode`.
+    /// Kernels of `op`. Unless `--activations` names a mode, `fastest` is tried first and then `f32`.
     fn of_numerics(
         &self,
         name: &str,
         numerics: &Numerics,
         modes: Modes,
-        conv_mode: Option<Activations>,
+        (op, fastest): (Op, Activations),
     ) -> Result<Vec<Kernel>> {
         if self.is_wide() && !numerics.decoding.is_stored() {
-            return self.of_numerics(&format!("{name}-wide"), &numerics.wide(), modes, conv_mode);
+            return self.of_numerics(
+                &format!("{name}-wide"),
+                &numerics.wide(),
+                modes,
+                (op, fastest),
+            );
         }
         let refusal = |reason| WrongUsage(format!("{name}: {reason}"));
         let signatures: Vec<Signature> = match self.selection.activations {
             Some(asked) => vec![asked.signature(numerics).map_err(refusal)?],
             None => {
-                let all = distinct([conv_mode.unwrap_or(Activations::I8), Activations::F32]);
+                let all = distinct([fastest, Activations::F32]);
                 let allowed = all.into_iter().filter_map(|mode| mode.signature(numerics).ok());
                 allowed.take(if modes == Modes::All { 2 } else { 1 }).collect()
             }
         };
-        let is_conv = conv_mode.is_some();
         let reason = "a convolution has `f32` or `quantized` activations".into();
-        ensure!(!is_conv || signatures.iter().all(|it| it.mode().convolves()), refusal(reason));
-        Ok(signatures
-            .into_iter()
-            .map(|it| Kernel { is_conv, ..self.underived(name, it) })
-            .collect())
+        ensure!(
+            op != Op::Conv || signatures.iter().all(|it| it.mode().convolves()),
+            refusal(reason)
+        );
+        Ok(signatures.into_iter().map(|it| Kernel { op, ..self.underived(name, it) }).collect())
     }
 
     fn underived(&self, name: &str, signature: Signature) -> Kernel {

@@ -10,7 +10,7 @@ const TILING: &str = "(tiling ";
 const USUAL: &str = "(usual sizes)";
 
 pub struct Note<'a> {
-    /// A scheme's, or those of the structs that derive the kernel.
+    /// A scheme's name, or the names of the structs that derive the kernel.
     pub name: &'a str,
     /// Tells apart structs of one name, in other packages or behind other features.
     pub tiling: &'a Tiling,
@@ -35,12 +35,12 @@ pub fn names(entry: &Entry) -> impl Iterator<Item = &str> {
     names.split(", ").map(str::trim).filter(|name| !name.is_empty())
 }
 
-/// As [`spelt`] gives it.
+/// The entry's `#[tiling]`, as [`spelt`] gives it.
 pub fn tiling(entry: &Entry) -> Option<&str> {
     Some(entry.note.split_once(TILING)?.1.split_once(')')?.0)
 }
 
-/// Such as `m=1,2 k=64`. `None` for a kernel without `#[tiling]`.
+/// A tiling as text, such as `m=1,2 k=64`. `None` for a kernel without `#[tiling]`.
 pub fn spelt(Tiling { m, n, k }: &Tiling) -> Option<String> {
     let limited = [("m", m), ("n", n), ("k", k)].into_iter().filter(|(_, sizes)| !sizes.is_empty());
     let parts = Vec::from_iter(limited.map(|(side, sizes)| {

@@ -10,7 +10,7 @@ use crate::problem::variant::Variant;
 #[derive(Clone)]
 pub struct Candidate {
     pub variant: Variant,
-    /// Of the source of its tile alone, so that it does not depend on the batch.
+    /// The hash of the source of its tile alone, so that it does not depend on the batch.
     pub source_hash: String,
     pub compiler: String,
     pub code: Result<Code, Failure>,
@@ -20,7 +20,7 @@ pub struct Candidate {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Code {
     /// In this program.
-    Menu,
+    Carried,
     /// In the library at this path.
     Library(OsString),
     /// A worker makes them for its GPU, from the variant's name.

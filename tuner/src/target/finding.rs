@@ -8,8 +8,7 @@ use super::gpu::GpuLabel;
 use super::worker::Footprint;
 use crate::base::statistics::Summary;
 use crate::base::{console, machine};
-use crate::problem::convolution::Convolution;
-use crate::problem::shape::Shape;
+use crate::problem::size::Size;
 use crate::problem::variant::Variant;
 
 #[derive(Clone)]
@@ -35,9 +34,7 @@ pub struct Line<'a> {
     kernel: Option<String>,
     activations: &'static str,
     #[serde(flatten)]
-    shape: Shape,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    conv: Option<Convolution>,
+    size: Size,
     threads: usize,
     isa: String,
     variant: String,
@@ -67,8 +64,7 @@ pub struct Bandwidth {
 impl Finding<'_> {
     /// Prints a table. Each finding comes with the cells of the command's own `columns`.
     pub fn print_table(columns: &[&str], rows: &[(&Self, Vec<String>)]) -> Result<()> {
-        let gpu = rows.first().and_then(|(finding, _)| finding.case.set.gpu());
-        let place = if gpu.is_some() { "on" } else { "threads" };
+        let place = rows.first().map_or("threads", |(it, _)| it.case.backend.place(it.case).0);
         let header =
             ["kernel", "mode", "size", place, "variant", "median us", "spread us", "GFLOP/s"];
         let mut header = [&header, columns].concat();
@@ -91,19 +87,16 @@ impl Finding<'_> {
 
     fn row(&self) -> Vec<String> {
         let Self { case, time, .. } = self;
-        let (place, digits) = match case.set.gpu() {
-            None => (case.threads.to_string(), 1),
-            Some(gpu) => (if gpu.software { "software" } else { "GPU" }.into(), 2),
-        };
+        let (_, place, digits) = case.backend.place(case);
         vec![
             case.kernel.title(),
             case.kernel.activations().name().into(),
-            case.size().to_string(),
+            case.size.to_string(),
             place,
             case.name_of(self.variant),
             format!("{:.digits$}", time.median),
             format!("{:.digits$}", time.spread),
-            format!("{:.1}", case.shape.gflops(time.median)),
+            format!("{:.1}", case.shape().gflops(time.median)),
         ]
     }
 
@@ -118,10 +111,9 @@ impl Finding<'_> {
             scheme: &case.kernel.scheme,
             kernel: case.kernel.struct_names(),
             activations: case.kernel.activations().name(),
-            shape: case.shape,
-            conv: case.conv,
+            size: case.size,
             threads: case.threads,
-            isa: case.set.name(),
+            isa: case.backend.set_name(),
             variant: case.name_of(self.variant),
             tuned,
             median_us: to_nanosecond(self.time.median),
@@ -129,7 +121,7 @@ impl Finding<'_> {
             default_us: None,
             busy_percent: self.busy_percent,
             busy: self.busy_percent.map(|_| self.is_busy()),
-            gpu: case.set.gpu().map(|gpu| gpu.label()),
+            gpu: case.backend.label(),
             bandwidth: None,
         }
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
 
-use super::pool::Pool;
+use super::candidates::CandidatePool;
 use crate::db::lock_file;
 use crate::problem::variant::Variant;
 use crate::source::note::BUSY_NOTE;
@@ -21,7 +21,7 @@ pub struct Incumbent {
 pub enum Source {
     /// The case's own entry.
     Quiet,
-    /// Its own entry, which was timed on a busy machine.
+    /// The case's own entry, which was timed on a busy machine.
     Busy,
     /// The entry of a similar shape, thread count or device.
     Neighbour,
@@ -43,7 +43,7 @@ impl Incumbent {
             return Ok(None);
         }
         let Some(variant) = lock_file::look_up(case, &lock)? else { return Ok(None) };
-        let own = (case.size().key().sizes(), case.threads, &variant.to_string());
+        let own = (case.size.key().sizes(), case.threads, &variant.to_string());
         let is_own = |entry: &&Entry| (entry.shape, entry.threads, &entry.variant) == own;
         let source = match lock.devices.get(device).into_iter().flatten().find(is_own) {
             Some(entry) if entry.note.contains(BUSY_NOTE) => Source::Busy,
@@ -54,9 +54,11 @@ impl Incumbent {
     }
 
     /// `pool` is the finding's. If the incumbent works, the search has compared the two.
-    pub fn refuses(self, finding: &Finding, pool: &Pool) -> Option<Refusal> {
+    pub fn refuses(self, finding: &Finding, pool: &CandidatePool) -> Option<Refusal> {
         let candidate = pool.candidates.iter().find(|candidate| candidate.variant == self.variant);
         match candidate.map(|candidate| &candidate.code) {
+            // The case gains an entry of its own, and the neighbour keeps its entry.
+            _ if self.source == Source::Neighbour => None,
             None => Some(Refusal::Untimed),
             Some(Err(failure)) => {
                 (failure.kind == FailureKind::Compile).then_some(Refusal::Untimed)

@@ -6,7 +6,7 @@ use anyhow::Result;
 use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
 
-use super::pool::Pool;
+use super::candidates::CandidatePool;
 use crate::base::machine;
 use crate::base::statistics::Summary;
 use crate::db::store::Store;
@@ -68,7 +68,7 @@ struct Verdict {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reuse {
     All,
-    /// Those of a quiet machine.
+    /// The times of a quiet machine.
     Quiet,
     None,
 }
@@ -120,16 +120,16 @@ pub fn earlier<'a>(
         }
     }
     let finding = |case: &'a Case<'a>| {
-        let Case { kernel, shape: Shape { m, n, k }, threads, .. } = *case;
+        let (Case { kernel, threads, .. }, Shape { m, n, k }) = (case, case.shape());
         let names = [
             Some(kernel.fingerprint()),
             Some(kernel.scheme.clone()),
             kernel.struct_names(),
-            Some(case.set.name()),
-            case.conv.map(String::from),
+            Some(case.backend.set_name()),
+            case.size.conv().map(String::from),
             case.tensor.as_ref().map(|tensor| tensor.layer.name().into()),
         ];
-        let key = (names, [m, n, k, threads].map(|size| size as i64));
+        let key = (names, [m, n, k, *threads].map(|size| size as i64));
         let Some((row, footprint)) = results.get(&key) else { return Ok(None) };
         let Some(variant) = variant(row)? else { return Ok(None) };
         Ok(Some(Finding {
@@ -151,7 +151,7 @@ pub fn earlier<'a>(
 pub fn knowledge(
     store: &mut Store,
     (case, case_id): (&Case, &str),
-    pool: &Pool,
+    pool: &CandidatePool,
     candidates: &[Variant],
     reuse: Reuse,
 ) -> Result<(Knowledge, Option<f64>)> {
@@ -172,23 +172,28 @@ pub fn knowledge(
     // A winner that was timed again must win again.
     let settled = verdict.as_ref().map(|verdict| verdict.outcome);
     knowledge.settled = settled.filter(|outcome| !knowledge.pending.contains_key(&outcome.winner));
-    let device = case.set.gpu().map_or(nibblesmith::internal::device(), |gpu| gpu.device());
+    let device = case.backend.device();
     let setting = Setting {
         microarchitecture: device.microarchitecture.clone(),
         device: device.name.clone(),
         fingerprint: case.kernel.fingerprint(),
-        shape: case.shape,
+        shape: case.shape(),
         threads: case.threads,
     };
     knowledge.hints = hints::gather(&setting, baseline, &precedents(store, case_id)?);
     let l1_bytes = machine::cache_bytes(1).unwrap_or(prior::USUAL_L1_BYTES);
-    knowledge.prior = prior::guess(&case.kernel.signature, case.size().key(), candidates, l1_bytes);
+    knowledge.prior = prior::guess(&case.kernel.signature, case.size.key(), candidates, l1_bytes);
     Ok((knowledge, verdict.and_then(|verdict| verdict.busy_percent)))
 }
 
-/// Oldest first, from the stages that had today's baseline. A variant that has hung or crashed since
-/// has none: it dropped out of a search, perhaps through no fault of its own, and is tried again.
-fn laps(store: &mut Store, case_id: &str, pool: &Pool, candidates: &[Variant]) -> Result<Vec<Lap>> {
+/// The stored measurements, oldest first, of the stages that had today's baseline. A variant that has
+/// hung or crashed since has none: it dropped out of a search, perhaps through no fault of its own, and is tried again.
+fn laps(
+    store: &mut Store,
+    case_id: &str,
+    pool: &CandidatePool,
+    candidates: &[Variant],
+) -> Result<Vec<Lap>> {
     let sql = format!(
         "{TWINS}, mishaps AS MATERIALIZED (
              SELECT device, fingerprint, variant, max(failed_at) AS failed_at
@@ -223,7 +228,7 @@ fn laps(store: &mut Store, case_id: &str, pool: &Pool, candidates: &[Variant]) -
     Ok(laps)
 }
 
-/// Of the last finished search that may be reused.
+/// The verdict of the last finished search that may be reused.
 fn verdict(
     store: &mut Store,
     case_id: &str,
@@ -271,7 +276,7 @@ fn precedents(store: &mut Store, case_id: &str) -> Result<Vec<Precedent>> {
     Ok(precedents.into_values().collect())
 }
 
-/// `None` for one of another release.
+/// `None` for a variant of another release.
 fn variant(row: &SqliteRow) -> Result<Option<Variant>> {
     Ok(row.try_get::<&str, _>("variant")?.parse().ok())
 }

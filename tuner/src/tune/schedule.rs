@@ -61,7 +61,7 @@ impl<'a> Task<'a> {
         self.incumbent.is_some_and(|incumbent| incumbent.variant == variant)
     }
 
-    /// Whether it had none when the run began, and could have one.
+    /// Whether the lock file had no entry for the case when the run began, and could have one.
     pub fn lacks_entry(&self) -> bool {
         self.case.has_variants() && self.incumbent.is_none_or(|it| it.source == Source::Neighbour)
     }
@@ -98,32 +98,37 @@ impl<'a> Task<'a> {
     }
 }
 
-/// Runs every task, whatever that takes. `used` tells how much of the budget is gone.
+/// Runs every task, whatever that takes. Only samples count against the budget.
 pub fn run_all<'a>(
     session: &mut Session<'a, '_>,
     tasks: &mut [Task<'a>],
     budget: &Budget,
     searching: Searching,
-    used: impl Fn(&Session) -> Duration,
 ) -> Result<()> {
     tasks.iter_mut().enumerate().try_for_each(|(index, task)| {
-        let allowance = budget.allowance(index, used(session));
+        let allowance = budget.allowance(index, session.spent());
         task.run(session, searching, allowance)
     })
 }
 
-/// Runs the tasks that matter most, until the clock reads `end`.
+/// Runs the tasks that matter most, until the clock reads `end`. Without a deadline, the others
+/// then get the shortest search.
 pub fn run_until<'a>(
     session: &mut Session<'a, '_>,
     tasks: &mut [Task<'a>],
     budget: &Budget,
     searching: Searching,
     end: Duration,
+    has_deadline: bool,
 ) -> Result<()> {
     let mut plan = Plan::new(jobs(session, tasks, budget, searching));
     let left = || end.saturating_sub(clock::now());
-    session.aside(|| forecast(&plan, tasks, left()));
-    while let Some((index, allowance)) = plan.next(left()) {
+    if has_deadline {
+        session.aside(|| forecast(&plan, tasks, left()));
+    }
+    let overdue =
+        |plan: &mut Plan| Some((plan.next_overdue().filter(|_| !has_deadline)?, Duration::ZERO));
+    while let Some((index, allowance)) = plan.next(left()).or_else(|| overdue(&mut plan)) {
         match tasks[index].run(session, searching, allowance) {
             Err(error) if error.is::<OutOfTime>() => break,
             done => done?,
@@ -146,7 +151,7 @@ fn jobs(session: &Session, tasks: &[Task], budget: &Budget, searching: Searching
             share: budget.shares[index],
             weights,
             tiles: *tiles.entry((case.kernel.fingerprint(), &task.candidates)).or_insert(index),
-            estimate: estimate::costs(case, session.weight_mib(), session.has_rustc()),
+            estimate: estimate::costs(case, session.weight_mib(), session.toolchain()),
         });
     }
     jobs
@@ -175,7 +180,7 @@ fn forecast(plan: &Plan, tasks: &[Task], left: Duration) {
     for (title, cases) in kernels.iter().take(MOST_NAMED) {
         let more =
             if cases.len() > 1 { format!(" and {} more", cases.len() - 1) } else { String::new() };
-        console::note(format_args!("  {title}: {}{more}", cases[0].size()));
+        console::note(format_args!("  {title}: {}{more}", cases[0].size));
     }
     if kernels.len() > MOST_NAMED {
         console::note(format_args!("  and cases of {} other kernels", kernels.len() - MOST_NAMED));

@@ -7,21 +7,20 @@ use clap::Args;
 use indicatif::ProgressBar;
 
 use super::budget::plan::Costs;
-use super::pool::Pool;
+use super::candidates::{CandidatePool, Preparer};
 use super::recall::{self, Reuse};
-use super::supply::Supply;
 use crate::base::console;
+use crate::base::lists::distinct;
 use crate::base::machine::{self, LoadMeter, clock};
 use crate::base::statistics::mean;
 use crate::db::store::Store;
 use crate::problem::shard::Shard;
 use crate::problem::variant::Variant;
 use crate::search::{self, Measurement, Outcome, Phase, Stopwatch, Strategy};
+use crate::target::backend::Toolchain;
 use crate::target::candidate::Failure;
 use crate::target::case::Case;
 use crate::target::finding::Finding;
-use crate::target::gpu::Cubins;
-use crate::target::hardware::Set;
 use crate::target::worker::{Footprint, Sample, TimeSetup, Worker};
 
 /// How `tune` searches.
@@ -40,11 +39,11 @@ pub struct Searching {
 
 pub struct Session<'a, 's> {
     store: &'s mut Store,
-    /// Candidates for every case. Without a supply, they are compiled and checked already.
-    pools: &'s mut [Pool<'a>],
-    supply: Option<Supply<'a>>,
+    /// Candidates for every case. Without a preparer, they are compiled and checked already.
+    pools: &'s mut [CandidatePool<'a>],
+    preparer: Option<Preparer<'a>>,
     weight_mib: u64,
-    cubins: Option<Cubins>,
+    toolchain: &'s Toolchain,
     /// The last case's worker, which holds its weights.
     loaded: Option<(&'a Case<'a>, Worker, Footprint)>,
     /// `None` on a real GPU, whose times leave the host out.
@@ -58,26 +57,21 @@ pub struct Session<'a, 's> {
 impl<'a, 's> Session<'a, 's> {
     pub fn new(
         store: &'s mut Store,
-        pools: &'s mut [Pool<'a>],
+        pools: &'s mut [CandidatePool<'a>],
         weight_mib: u64,
-        cubins: Option<Cubins>,
+        toolchain: &'s Toolchain,
         budget: Duration,
     ) -> Self {
-        let on_cpu = pools.iter().any(|pool| pool.set.gpu().is_none());
-        let on_host = pools.iter().any(|pool| pool.set.gpu().is_none_or(|gpu| gpu.software));
-        if cfg!(debug_assertions) && on_cpu {
-            console::note("warning: this is a debug build, whose times mislead; use --release");
-        }
-        if pools.iter().any(|pool| pool.kernel.is_conv && pool.set.gpu().is_some()) {
-            console::note("note: on a GPU, a convolution's time is that of its matmul alone");
-        }
+        let on_host = pools.iter().any(|pool| pool.backend.runs_on_host());
+        let caveats = pools.iter().filter_map(|pool| pool.backend.caveat(pool.kernel));
+        distinct(caveats).into_iter().for_each(console::note);
         let bar = console::progress("timing", budget.as_millis() as u64);
         Self {
             store,
             pools,
-            supply: None,
+            preparer: None,
             weight_mib,
-            cubins,
+            toolchain,
             loaded: None,
             meter: on_host.then(LoadMeter::new),
             has_warned: false,
@@ -87,9 +81,9 @@ impl<'a, 's> Session<'a, 's> {
         }
     }
 
-    /// With a supply, allowances are wall time. Without, they count only samples.
-    pub fn supplied_by(self, supply: Option<Supply<'a>>) -> Self {
-        Self { supply, ..self }
+    /// With a preparer, allowances are wall time. Without, they count only samples.
+    pub fn prepared_by(self, preparer: Option<Preparer<'a>>) -> Self {
+        Self { preparer, ..self }
     }
 
     /// The time spent measuring so far.
@@ -106,8 +100,8 @@ impl<'a, 's> Session<'a, 's> {
         self.weight_mib
     }
 
-    pub fn has_rustc(&self) -> bool {
-        self.supply.as_ref().is_some_and(|supply| supply.compiler.is_some())
+    pub fn toolchain(&self) -> &Toolchain {
+        self.toolchain
     }
 
     /// Runs `print` with the progress bar out of its way.
@@ -166,7 +160,7 @@ impl<'a, 's> Session<'a, 's> {
         self.bar.set_message(format!(
             "{} {} threads={}",
             case.kernel.title(),
-            case.size(),
+            case.size,
             case.threads
         ));
         let start = clock::now();
@@ -177,8 +171,8 @@ impl<'a, 's> Session<'a, 's> {
         let case_id = self.store.add_case(case, footprint)?;
         let pool = self.pools.iter_mut().find(|pool| pool.serves(case));
         let pool = pool.expect("the pools cover the cases");
-        if let Some(supply) = &self.supply {
-            pool.promise(case, variants, supply.compiler.as_ref())?;
+        if self.preparer.is_some() {
+            pool.promise(case, variants, self.toolchain)?;
         }
         let mut recorder = Recorder {
             case,
@@ -187,7 +181,7 @@ impl<'a, 's> Session<'a, 's> {
             pool,
             longest_preparation: &mut self.last_costs.preparing,
             store: self.store,
-            supply: self.supply.as_mut(),
+            preparer: self.preparer.as_mut(),
             meter: self.meter.as_mut(),
             loads: Vec::new(),
             stage_start: 0,
@@ -244,22 +238,18 @@ impl<'a, 's> Session<'a, 's> {
         if self.loaded.as_ref().is_some_and(|(last, ..)| last.shares_weights_with(case)) {
             return Ok(());
         }
-        // The old copies go first, so that memory need not hold both. A GPU stays open.
-        let last = self.loaded.take().filter(|_| case.set.gpu().is_some());
+        // The old copies go first, so that memory need not hold both.
+        let last = self.loaded.take().filter(|_| case.backend.keeps_worker());
         let setup = TimeSetup {
             signature: case.kernel.signature.to_string(),
-            n: case.shape.n,
-            k: case.shape.k,
-            conv: case.conv,
+            n: case.shape().n,
+            k: case.shape().k,
+            conv: case.size.conv(),
             tensor: case.tensor.clone(),
             scheme: case.kernel.origin.clone().filter(|_| case.kernel.signature.numerics().repeats),
             weight_mib: self.weight_mib,
         };
-        let mut worker = match (last, case.set) {
-            (Some((_, worker, _)), _) => worker,
-            (None, Set::Cpu(isa)) => Worker::for_cpu(isa),
-            (None, Set::Gpu(gpu, _)) => Worker::for_gpu(gpu, self.cubins.as_ref()),
-        };
+        let mut worker = last.map_or_else(|| case.backend.worker(self.toolchain), |last| last.1);
         let start = clock::now();
         let footprint = worker.load_weights(setup)?;
         self.last_costs.loading = (clock::now() - start).as_secs_f64();
@@ -273,16 +263,16 @@ struct Recorder<'a, 'r> {
     case: &'a Case<'a>,
     case_id: &'r str,
     worker: &'r mut Worker,
-    pool: &'r mut Pool<'a>,
+    pool: &'r mut CandidatePool<'a>,
     store: &'r mut Store,
-    supply: Option<&'r mut Supply<'a>>,
-    /// In seconds.
+    preparer: Option<&'r mut Preparer<'a>>,
+    /// The most seconds that a candidate has taken to get ready.
     longest_preparation: &'r mut f64,
     meter: Option<&'r mut LoadMeter>,
     /// The meter's percentage at each sample, and where those of this stage start.
     loads: Vec<f64>,
     stage_start: usize,
-    /// That of the outcome: this search's once it has had a final, and until then the database's.
+    /// The load behind the outcome: this search's once it has had a final, and until then the database's.
     busy_percent: Option<f64>,
     bar: &'r ProgressBar,
     start: Duration,
@@ -310,14 +300,19 @@ impl Stopwatch for Recorder<'_, '_> {
     fn sample(&mut self, variant: Variant, length: Duration) -> Result<f64> {
         self.prepare(variant, &[])?;
         let candidate = self.pool.working(variant).context("only working variants are timed")?;
-        let (start, sample) = loop {
-            let (start, pauses) = (clock::now(), clock::pauses());
-            let sample = self.worker.time(candidate, self.case.shape, self.case.threads, length);
-            // The worker's own clock ran on through a pause.
-            if sample.is_err() || clock::pauses() == pauses {
-                break (start, sample);
+        let mut start = Duration::ZERO;
+        let sample = self.pool.attempt(variant, || {
+            loop {
+                start = clock::now();
+                let pauses = clock::pauses();
+                let sample =
+                    self.worker.time(candidate, self.case.shape(), self.case.threads, length);
+                // The worker's own clock ran on through a pause.
+                if sample.is_err() || clock::pauses() == pauses {
+                    break sample;
+                }
             }
-        };
+        });
         match sample {
             Ok(Sample { microseconds, preparing }) => {
                 self.spent += (clock::now() - start).saturating_sub(preparing);
@@ -352,19 +347,20 @@ impl Stopwatch for Recorder<'_, '_> {
     }
 
     fn overhead(&self) -> Duration {
-        self.supply.as_ref().map_or(Duration::ZERO, |_| clock::now() - self.start - self.spent)
+        self.preparer.as_ref().map_or(Duration::ZERO, |_| clock::now() - self.start - self.spent)
     }
 
     fn is_ready(&self, variant: Variant) -> bool {
-        self.supply.is_none() || self.pool.passed.contains(&variant)
+        self.preparer.is_none() || self.pool.passed.contains(&variant)
     }
 
     fn prepare(&mut self, variant: Variant, next: &[Variant]) -> Result<()> {
         let is_ready = self.is_ready(variant);
-        let Some(supply) = self.supply.as_mut().filter(|_| !is_ready) else { return Ok(()) };
+        let Some(preparer) = self.preparer.as_mut().filter(|_| !is_ready) else { return Ok(()) };
         self.meter.iter_mut().for_each(|meter| meter.discard_window());
         let start = clock::now();
-        if let Err(error) = supply.prepare(self.case, self.pool, variant, next) {
+        let prepare = || preparer.prepare(self.case, self.pool, variant, next);
+        if let Err(error) = self.pool.attempt(variant, prepare) {
             let failure: Failure = error.downcast()?;
             self.pool.disqualify(self.store, None, variant, failure.clone())?;
             return Err(failure.into());

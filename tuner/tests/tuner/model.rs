@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::gpus::with_emulator;
+use crate::safetensors::{file, floats};
 use crate::sandbox::{QUICK, Sandbox};
 
 /// A ggml type's id, and the bytes of 32 weights.
@@ -162,4 +163,24 @@ fn any_part_of_a_split_model_stands_for_all() {
     }
     assert_eq!(cases(&sandbox), ["q4_0 1 24 32 output.weight"; 3]);
     tune("parts --scheme q8_0").fails(2, "has no matmul with any");
+}
+
+#[test]
+fn a_tensor_beyond_the_schemes_range_is_saturated_and_an_error_loses_no_finished_case() {
+    let sandbox = Sandbox::without_rustc();
+    let write = |value: f32| {
+        let odd = ("down.weight".into(), "F32", vec![1, 32], value.to_le_bytes().repeat(32));
+        sandbox.write("m.safetensors", file(&[floats("up.weight", &[64, 64]), odd]));
+    };
+    let tune = format!("tune m.safetensors --scheme q4_0 {QUICK}");
+    write(f32::NAN);
+    sandbox.run(&tune).fails(1, "down.weight");
+    assert!(!sandbox.locked().is_empty());
+    write(1e15);
+    sandbox.run(&tune).succeeds();
+    assert_eq!(sandbox.locked().len(), 4);
+    for scheme in ["q4_0", "gptq:group=32"] {
+        let line = &sandbox.run(&format!("explain --json {scheme} m.safetensors")).json()[0];
+        assert!(line["relative_rmse"].as_f64().unwrap() > 0.99, "{line}");
+    }
 }

@@ -304,6 +304,44 @@ fn an_entry_stays_if_it_cannot_be_timed_or_the_machine_is_busy() {
     }
 }
 
+#[test]
+fn a_case_gets_its_own_entry_if_its_neighbours_cannot_be_timed() {
+    let sandbox = Sandbox::without_rustc();
+    check_in(&sandbox, "portable_1x64_direct_k64", "q4_0");
+    sandbox.run(&tune("").replace("8x32x64", "8x48x64")).succeeds();
+    sandbox.run("tune --check --scheme q4_0 --shape 8x32x64 --shape 8x48x64").succeeds();
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_present_entry_outlives_one_killed_worker() {
+    let sandbox = Sandbox::without_rustc();
+    sandbox.run(&tune("")).succeeds();
+    let default = &sandbox.sql("SELECT default_variant FROM cases")[0];
+    check_in(&sandbox, default, "q4_0");
+    // This shard has no other candidate, so the worker can only be timing the entry.
+    let mut tuner = sandbox.tuner(&tune(" --shard 64/64").replace("20ms", "1h"));
+    let tuner = tuner.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    wait_for_samples(&sandbox, 1);
+    let kill = format!("kill -9 $(cat /proc/{}/task/*/children)", tuner.id());
+    Command::new("sh").args(["-c", &kill]).status().unwrap();
+    assert_eq!(Ran::from(tuner.wait_with_output().unwrap()).json()[0]["variant"], *default);
+    assert!(sandbox.sql("SELECT kind FROM failures").is_empty());
+}
+
+#[test]
+fn db_lock_does_not_count_a_later_search_for_an_earlier_winner() {
+    let sandbox = Sandbox::without_rustc();
+    let lock = check_in(&sandbox, PRUNED, "q4_0");
+    fs::remove_file(sandbox.path(FILE_NAME)).unwrap();
+    sandbox.run(&tune("")).succeeds();
+    sandbox.write(FILE_NAME, &lock);
+    let sandbox = sandbox.with_variable("NIBBLESMITH_TEST_BUSY", "80");
+    sandbox.run(&tune("")).succeeds();
+    sandbox.run("db lock").fails(0, "1 entries stay");
+    assert_eq!(sandbox.read(FILE_NAME), lock);
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn a_disk_that_takes_no_more_is_an_error_and_spoils_nothing() {

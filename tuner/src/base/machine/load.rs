@@ -11,7 +11,7 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use super::{clock, cores};
 
 /// The view `best` has the same figure.
-const BUSY_PERCENT: f64 = 25.0;
+pub const BUSY_PERCENT: f64 = 25.0;
 /// Sooner than this, `sysinfo` would give the same counters again.
 const WINDOW: Duration = Duration::from_millis(210);
 /// An older figure says too little about now.

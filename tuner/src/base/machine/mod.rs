@@ -13,7 +13,7 @@ use nibblesmith::internal::{active_isa, default_threads, missing_features};
 use nibblesmith_dsl::cpu::variant::Isa;
 use sysinfo::System;
 
-pub use self::load::{LoadMeter, is_busy};
+pub use self::load::{BUSY_PERCENT, LoadMeter, is_busy};
 use super::lists::distinct;
 
 /// Why this CPU cannot run `isa`, if it cannot.

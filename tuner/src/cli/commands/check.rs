@@ -2,7 +2,6 @@
 
 use anyhow::{Result, ensure};
 use nibblesmith_dsl::cpu::variant::Isa;
-use nibblesmith_dsl::gpu::Element;
 use nibblesmith_dsl::lock::{Entry, Lock};
 use serde::Serialize;
 
@@ -11,15 +10,15 @@ use crate::base::lists::{self, distinct};
 use crate::cli::flags::Tune;
 use crate::db::lock_file;
 use crate::problem::kernel::Kernel;
-use crate::problem::selection::{Activations, Backend};
+use crate::problem::selection::BackendName;
 use crate::problem::size::Size;
 use crate::problem::variant::Variant;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::checkpoint::Checkpoint;
 use crate::source::note;
 use crate::source::project::Project;
+use crate::target::backend::{Backend, input_of};
 use crate::target::case::Case;
-use crate::target::hardware::Set;
 use crate::tune::model::Model;
 
 /// The characters that the sizes on one line may take.
@@ -58,9 +57,9 @@ pub fn run(arguments: &Tune) -> Result<()> {
     if let Some(checkpoint) = checkpoint {
         // Only the cases' shapes matter, so any set will do.
         let model = Model::new(&checkpoint, &catalog, true)?;
-        let cases = model.cases(&[Set::Cpu(Isa::Portable)], &[1]);
+        let cases = model.cases(&[Backend::Cpu(Isa::Portable)], &[1]);
         for cases in cases.chunk_by(|a, b| std::ptr::eq(a.kernel, b.kernel)) {
-            let sizes = Vec::from_iter(cases.iter().map(Case::size));
+            let sizes = Vec::from_iter(cases.iter().map(|case| case.size));
             statuses.extend(check(&catalog, cases[0].kernel, Some(&sizes), arguments)?);
         }
     } else {
@@ -152,9 +151,8 @@ impl Setting {
             let values = distinct(values.map(Some));
             if values.is_empty() { vec![None] } else { values }
         }
-        let is_quantized = kernel.activations() == Activations::Quantized;
         let elements = selection.elements.iter().map(|&element| {
-            let element = if is_quantized { Element::F16 } else { element };
+            let element = input_of(kernel, element);
             format!("{}-{element}", selection.backend.name())
         });
         let isas = or_open(selection.isas.iter().map(|isa| isa.name().into()).chain(elements));
@@ -165,9 +163,10 @@ impl Setting {
         isas.iter().flat_map(with_counts).collect()
     }
 
-    fn has(&self, backend: Backend, entry: &Entry) -> bool {
+    fn has(&self, backend: BackendName, entry: &Entry) -> bool {
         let set = entry.variant.split('_').next().unwrap_or_default();
-        set.split_once('-').map_or(Backend::Cpu.name(), |(backend, _)| backend) == backend.name()
+        set.split_once('-').map_or(BackendName::Cpu.name(), |(backend, _)| backend)
+            == backend.name()
             && self.isa.as_ref().is_none_or(|isa| isa == set)
             && self.threads.is_none_or(|threads| threads == entry.threads)
     }
@@ -176,7 +175,9 @@ impl Setting {
 /// Whether a problem of this size has no variants where the entry was tuned.
 fn is_fixed(kernel: &Kernel, size: Option<Size>, entry: &Entry) -> bool {
     match (size, entry.variant()) {
-        (Some(size), Some(it)) => !Case::new(kernel, Set::Cpu(it.tile.isa), 1, size).has_variants(),
+        (Some(size), Some(it)) => {
+            !Case::new(kernel, Backend::Cpu(it.tile.isa), 1, size).has_variants()
+        }
         _ => size.and_then(Size::conv).is_some_and(|conv| conv.0.filter.is_depthwise()),
     }
 }
@@ -184,7 +185,7 @@ fn is_fixed(kernel: &Kernel, size: Option<Size>, entry: &Entry) -> bool {
 fn is_allowed(kernel: &Kernel, entry: &Entry) -> bool {
     match entry.variant.parse() {
         Ok(Variant::Cpu(variant)) => kernel.space(variant.tile.isa).allows(variant),
-        // Its limits are the device's, which need not be here.
+        // A GPU variant's limits are the device's, which need not be here.
         Ok(Variant::Gpu(_)) => true,
         Err(_) => false,
     }

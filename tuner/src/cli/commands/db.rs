@@ -173,11 +173,11 @@ fn list(winners: &[Winner], json: bool) -> Result<()> {
             [
                 problem.name(),
                 problem.activations.clone(),
-                problem.size().to_string(),
+                problem.size.to_string(),
                 problem.threads.to_string(),
                 winner.variant.clone(),
                 format!("{median_us:.1}"),
-                rounded(problem.shape.gflops(*median_us)),
+                rounded(problem.size.shape().gflops(*median_us)),
                 speedup.unwrap_or_else(|| "-".into()),
                 String::from_iter(winner.started_at.chars().take(10)) + &busy.unwrap_or_default(),
             ]

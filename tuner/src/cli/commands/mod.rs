@@ -6,7 +6,6 @@ pub mod completions;
 pub mod db;
 pub mod devices;
 pub mod emit;
-pub mod emit_gpu;
 pub mod explain;
 pub mod report;
 pub mod tune;

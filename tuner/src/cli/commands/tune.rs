@@ -21,18 +21,15 @@ use crate::show::report;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::checkpoint::Checkpoint;
 use crate::source::project::Project;
+use crate::target::backend::Backend;
 use crate::target::case::Case;
-use crate::target::compiler::Compiler;
 use crate::target::finding::{Finding, to_nanosecond};
-use crate::target::gpu::Cubins;
-use crate::target::hardware::Hardware;
 use crate::tune::budget::Budget;
+use crate::tune::candidates::{self, CandidatePool, Preparer};
 use crate::tune::incumbent::{Incumbent, Refusal};
 use crate::tune::model::Model;
-use crate::tune::pool::{self, Pool};
 use crate::tune::schedule::{self, State, Task};
 use crate::tune::session::{Searching, Session};
-use crate::tune::supply::Supply;
 use crate::tune::{ceilings, recall};
 
 /// The interquartile range, as a part of the median, beyond which a time is doubtful.
@@ -50,24 +47,21 @@ pub fn run(arguments: &Tune) -> Result<()> {
     let mut start = clock::now();
     let Tune { selection, running, .. } = arguments;
     let searching @ Searching { shard, .. } = arguments.searching;
-    let hardware = Hardware::open_for_timing(selection)?;
-    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(&running.threads)?);
-    let uncached = || {
-        hardware.gpu().map_or_else(machine::uncached_weight_mib, |gpu| gpu.uncached_weight_mib())
-    };
-    let weight_mib = arguments.weight_mib.unwrap_or_else(uncached);
+    let backends = Backend::open_for_timing(selection)?;
+    let (backend, threads) = (backends[0], backends[0].threads(&running.threads)?);
+    let weight_mib = arguments.weight_mib.unwrap_or_else(|| backend.uncached_weight_mib());
     let checkpoint = arguments.model.as_deref().map(Checkpoint::read).transpose()?;
     let project = Project::locate()?;
     let before_cargo = clock::now();
     let catalog = Catalog::load_whole(&project, selection)?;
     // The crate's own build is not the tuner's to shorten.
     start += clock::now() - before_cargo;
-    let can_compile = || hardware.gpu().is_some() || Compiler::exists();
-    let model = checkpoint.map(|it| Model::new(&it, &catalog, can_compile())).transpose()?;
+    let model =
+        checkpoint.map(|it| Model::new(&it, &catalog, backend.can_compile())).transpose()?;
     let kernels = if model.is_some() { Vec::new() } else { catalog.selected(Modes::Fastest)? };
     let cases = match &model {
-        Some(model) => model.cases(&sets, &threads),
-        None => Case::all(&kernels, selection, &sets, &threads)?,
+        Some(model) => model.cases(&backends, &threads),
+        None => Case::all(&kernels, selection, &backends, &threads)?,
     };
 
     // What would spoil the end of the run is refused before it starts.
@@ -82,68 +76,63 @@ pub fn run(arguments: &Tune) -> Result<()> {
     let plot_folder = arguments.plots.clone().map_or_else(|| project.state_folder(), Ok)?;
     fs::create_dir_all(&plot_folder)
         .with_context(|| format!("cannot create {}", plot_folder.display()))?;
-    let mut store = Store::for_project(&project, running.db.as_deref(), "tune", &hardware)?;
+    let mut store = Store::for_project(&project, running.db.as_deref(), "tune", backend)?;
     store.set_scope(shard, model.is_none() && !selection.has_sizes())?;
 
     let mut tasks = Vec::new();
     for (case, earlier) in cases.iter().zip(recall::earlier(&mut store, &cases, weight_mib)?) {
-        let incumbent = Incumbent::of(case, hardware.device(), &locks[&case.kernel.lock_path])?;
-        let candidates = candidates(case, shard, incumbent);
+        let incumbent = Incumbent::of(case, backend.device(), &locks[&case.kernel.lock_path])?;
+        let candidates = variants_of(case, shard, incumbent);
         let earlier = earlier.filter(|_| !searching.fresh);
         tasks.push(Task { case, candidates, incumbent, earlier, state: State::Waiting });
     }
     let wanted = Vec::from_iter(tasks.iter().map(|task| (task.case, task.candidates.clone())));
-    let (mut pools, mut cubins, mut compiler) = (Pool::covering(&wanted), None, None);
-    // It needs every candidate whatever that takes, and all at once is the quickest way.
+    let (mut pools, toolchain) = (CandidatePool::covering(&wanted), backend.toolchain(&project)?);
+    for task in &tasks {
+        let pool = pools.iter_mut().find(|pool| pool.serves(task.case));
+        pool.expect("the pools cover the cases")
+            .incumbents
+            .extend(task.incumbent.map(|it| it.variant));
+    }
+    // An exhaustive search needs every candidate whatever that takes, and all at once is the quickest way.
     let is_exhaustive = searching.strategy == Strategy::Exhaustive;
     let has_deadline = !is_exhaustive && env::var_os("NIBBLESMITH_TEST_NO_DEADLINE").is_none();
     let deadline = |from: Duration, part: f64| match has_deadline {
         true => from + arguments.budget.mul_f64(part),
         false => Duration::MAX,
     };
-    if let Some(gpu) = hardware.gpu() {
-        cubins = Cubins::new(gpu, &project.cache_folder()?);
-        if is_exhaustive {
-            pool::fill_and_check_on(gpu, cubins.as_ref(), &wanted, &mut pools, &mut store)?;
-        }
-        let measure = || ceilings::measure_gpu(&mut store, &cases, gpu, cubins.as_ref());
-        // Only a plot needs it, so tuning goes on without.
-        if !gpu.software
-            && let Err(error) = clock::until(deadline(clock::now(), CEILINGS), measure)
-            && !error.is::<OutOfTime>()
-        {
-            console::note(format_args!("warning: the roofline gets no bandwidth: {error:#}"));
-        }
-    } else {
-        compiler = Compiler::for_project(&project)?;
-        if is_exhaustive || compiler.is_none() {
-            pool::fill(&mut pools, compiler.as_ref())?;
-        }
-        if is_exhaustive {
-            pool::check(&mut pools, &threads, &mut store)?;
-        }
-        let measure = || ceilings::measure_cpu(&mut store, &cases, weight_mib);
-        clock::until(deadline(clock::now(), CEILINGS), measure)?;
+    if is_exhaustive {
+        candidates::fill_and_check(&wanted, &mut pools, &threads, &toolchain, &mut store)?;
+    } else if toolchain.rustc.is_none() && !backend.can_compile() {
+        candidates::cpu::fill(&mut pools, None)?;
+    }
+    let measure = || ceilings::measure(&mut store, &cases, weight_mib, &toolchain);
+    // Only a plot needs the ceilings, so tuning goes on without them.
+    if !backend.is_software()
+        && let Err(error) = clock::until(deadline(clock::now(), CEILINGS), measure)
+        && !error.is::<OutOfTime>()
+    {
+        console::note(format_args!("warning: the roofline gets no bandwidth: {error:#}"));
     }
 
     let for_plots = time_to_plot(store.path()).min(arguments.budget.mul_f64(PLOTS));
     let end = start + arguments.budget - for_plots;
-    let supply = (!is_exhaustive).then(|| Supply::new(compiler, cubins.clone(), &threads));
-    let mut session = Session::new(&mut store, &mut pools, weight_mib, cubins, arguments.budget)
-        .supplied_by(supply);
+    let preparer = (!is_exhaustive).then(|| Preparer::new(&toolchain, &threads));
+    let mut session =
+        Session::new(&mut store, &mut pools, weight_mib, &toolchain, arguments.budget)
+            .prepared_by(preparer);
     let budget = Budget::new(arguments.budget, &cases, model.as_ref());
-    if has_deadline {
-        let search = || schedule::run_until(&mut session, &mut tasks, &budget, searching, end);
-        clock::until(deadline(end, GRACE), search)?;
+    let searched = if is_exhaustive {
+        schedule::run_all(&mut session, &mut tasks, &budget, searching)
     } else {
-        let used =
-            |session: &Session| if is_exhaustive { session.spent() } else { clock::now() - start };
-        schedule::run_all(&mut session, &mut tasks, &budget, searching, used)?;
-    }
+        let search =
+            || schedule::run_until(&mut session, &mut tasks, &budget, searching, end, has_deadline);
+        clock::until(deadline(end, GRACE), search)
+    };
     let measured = session.spent();
     drop(session);
-    store.commit_drafts()?;
-    for failure in pools.iter().flat_map(Pool::failures) {
+    let searched = searched.and(store.commit_drafts());
+    for failure in pools.iter().flat_map(CandidatePool::failures) {
         console::note(format_args!("warning: {failure}"));
     }
 
@@ -152,10 +141,12 @@ pub fn run(arguments: &Tune) -> Result<()> {
     let wrote =
         |path: &Path| console::note(format_args!("wrote {}", project.shorten(path).display()));
     if !accepted.is_empty() {
-        for path in lock_file::publish(&project, &catalog, hardware.device(), &accepted)? {
+        for path in lock_file::publish(&project, &catalog, backend.device(), &accepted)? {
             wrote(path);
         }
     }
+    // An error in one case must not lose those that had finished.
+    searched?;
     if tasks.iter().any(|task| task.finding().is_some()) {
         wrote(store.path());
         if clock::now() + time_to_plot(store.path()) < deadline(start, LIMIT) {
@@ -182,7 +173,7 @@ pub fn run(arguments: &Tune) -> Result<()> {
             };
             accepted.iter().any(|it| it.case_id == finding.case_id) || tasks.iter().any(is_kept)
         };
-        print(&hardware, &results, is_locked, running.json)?;
+        print(backend, &results, is_locked, running.json)?;
     }
     let lost = tasks.iter().filter(|task| matches!(task.state, State::Failed)).count();
     ensure!(lost == 0, "every candidate failed in {lost} of {} cases", cases.len());
@@ -195,8 +186,8 @@ pub fn run(arguments: &Tune) -> Result<()> {
 }
 
 /// The variants to compile and time, the default first.
-fn candidates(case: &Case, shard: Option<Shard>, incumbent: Option<Incumbent>) -> Vec<Variant> {
-    let mut all = case.candidates();
+fn variants_of(case: &Case, shard: Option<Shard>, incumbent: Option<Incumbent>) -> Vec<Variant> {
+    let mut all = case.backend.candidates(case);
     if let Some(shard) = shard {
         all = shard.part(&all);
     }
@@ -213,7 +204,7 @@ fn time_to_plot(database: &Path) -> Duration {
 }
 
 /// The findings that go into the lock file. Notes count the others.
-fn accepted<'a>(tasks: &[Task<'a>], pools: &[Pool]) -> Vec<Finding<'a>> {
+fn accepted<'a>(tasks: &[Task<'a>], pools: &[CandidatePool]) -> Vec<Finding<'a>> {
     let (mut accepted, mut refusals) = (Vec::new(), Vec::new());
     for task in tasks {
         let Some(finding) = task.finding() else { continue };
@@ -283,7 +274,7 @@ fn remark(tasks: &[Task], results: &[Finding], is_shard: bool) {
 }
 
 fn print(
-    hardware: &Hardware,
+    backend: Backend,
     findings: &[Finding],
     is_locked: impl Fn(&Finding) -> bool,
     json: bool,
@@ -295,8 +286,8 @@ fn print(
             console::print_json(&line)
         });
     }
-    if hardware.gpu().is_some() {
-        console::print(format_args!("{}\n", hardware.title()))?;
+    if backend.label().is_some() {
+        console::print(format_args!("{}\n", backend.title()))?;
     }
     let rows = findings.iter().map(|finding| {
         let speedup =

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use nibblesmith_dsl::gpu::ELEMENTS;
+use nibblesmith_dsl::ir::signature::Op;
 use nibblesmith_dsl::lock::Lock;
 use serde::Serialize;
 
@@ -16,11 +17,11 @@ use crate::problem::shape::Shape;
 use crate::problem::size::fitting_shapes;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::project::Project;
+use crate::target::backend::{Backend, GpuSet};
 use crate::target::candidate::{Failure, FailureKind};
 use crate::target::gpu::design::{Design, Entry};
 use crate::target::gpu::{self, Gpu, GpuLabel, Trial};
-use crate::target::hardware::Hardware;
-use crate::tune::pool;
+use crate::tune::candidates;
 
 /// Each crash costs a new worker, or a wait. After this many, more would tell nothing new.
 const MOST_CRASHES: usize = 32;
@@ -42,8 +43,8 @@ struct Line<'a> {
 
 pub fn run(arguments: &Verify) -> Result<()> {
     let Verify { selection, running, checks } = arguments;
-    let hardware = Hardware::open(selection)?;
-    let gpu = hardware.gpu().expect("the back end is a GPU's");
+    let backend = Backend::open(selection)?[0];
+    let Backend::Gpu(GpuSet { gpu, .. }) = backend else { unreachable!("the back end is a GPU's") };
     let project = Project::locate()?;
     let catalog = Catalog::load(&project, selection)?;
     let subjects = catalog.is_open().then(kernels::all).transpose()?;
@@ -71,8 +72,7 @@ pub fn run(arguments: &Verify) -> Result<()> {
     let trials = Vec::from_iter(entries.iter().take(count).map(|(_, trial)| trial.clone()));
 
     let folder = Folder::open(&project)?;
-    let (cubins, mut store) =
-        (folder.cubins(gpu)?, folder.store(running.db.as_deref(), &hardware)?);
+    let (cubins, mut store) = (folder.cubins(gpu)?, folder.store(running.db.as_deref(), backend)?);
 
     let (mut outcomes, mut crashes) = (vec![None; entries.len()], 0);
     let ended = gpu::queue::run(gpu, cubins.as_ref(), &trials, |index, outcome| {
@@ -91,7 +91,7 @@ pub fn run(arguments: &Verify) -> Result<()> {
         print(gpu, &lines(gpu, &kernels, &entries, &outcomes), running.json)?;
     }
     if let Some(mut all) = subjects {
-        all.retain(|subject| !subject.kernel.is_conv);
+        all.retain(|subject| subject.kernel.op == Op::Matmul);
         let ran = entries.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_some());
         omissions::note(
             &all,
@@ -127,7 +127,7 @@ fn report(
         return Ok(());
     };
     let plan = trial.plan(&gpu::kernel(&trial.signature, Lock::default()), &gpu.target)?;
-    store.add_failure(kernel, None, &pool::gpu_candidate(gpu, trial, plan.source()), failure)
+    store.add_failure(kernel, None, &candidates::gpu::candidate(gpu, trial, plan.source()), failure)
 }
 
 fn lines<'a>(

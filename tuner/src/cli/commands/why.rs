@@ -8,15 +8,14 @@ use serde::Serialize;
 use crate::base::console::{self, printable};
 use crate::cli::flags::Why;
 use crate::db::lock_file;
-use crate::problem::convolution::Convolution;
 use crate::problem::kernel::Kernel;
-use crate::problem::shape::Shape;
+use crate::problem::size::Size;
 use crate::problem::variant::Variant;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::checkpoint::Checkpoint;
 use crate::source::project::Project;
+use crate::target::backend::Backend;
 use crate::target::case::Case;
-use crate::target::hardware::{Hardware, Set};
 use crate::tune::model::Model;
 
 const RUN_TIME: &str = "NIBBLESMITH_LOCK";
@@ -31,9 +30,7 @@ struct Explanation {
     title: String,
     activations: &'static str,
     #[serde(flatten)]
-    shape: Shape,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    conv: Option<Convolution>,
+    size: Size,
     threads: usize,
     variant: String,
     tuned: bool,
@@ -51,22 +48,22 @@ struct Verdict {
 }
 
 pub fn run(Why { model, selection, threads, json }: &Why) -> Result<()> {
-    let hardware = Hardware::open(selection)?;
-    let (sets, threads) = (hardware.sets(selection)?, hardware.threads(threads)?);
+    let backends = Backend::open(selection)?;
+    let threads = backends[0].threads(threads)?;
     let checkpoint = model.as_deref().map(Checkpoint::read).transpose()?;
     let project = Project::locate()?;
     let catalog = Catalog::load(&project, selection)?;
     let model = checkpoint.map(|it| Model::new(&it, &catalog, true)).transpose()?;
     let kernels = if model.is_some() { Vec::new() } else { catalog.selected(Modes::Fastest)? };
     let cases = match &model {
-        Some(model) => model.cases(&sets, &threads),
-        None => Case::all(&kernels, selection, &sets, &threads)?,
+        Some(model) => model.cases(&backends, &threads),
+        None => Case::all(&kernels, selection, &backends, &threads)?,
     };
     let mut explanations = Vec::new();
     for cases in cases.chunk_by(|a, b| std::ptr::eq(a.kernel, b.kernel)) {
         let locks = Locks::of(&project, &catalog, cases[0].kernel)?;
         for case in cases {
-            explanations.push(explain(&locks, hardware.device(), case)?);
+            explanations.push(explain(&locks, case.backend.device(), case)?);
         }
     }
     model.iter().for_each(Model::note_lacking);
@@ -114,16 +111,7 @@ fn explain(locks: &Locks, here: &Device, case: &Case) -> Result<Explanation> {
     let (kernel, fingerprint) = (case.kernel, case.kernel.fingerprint());
     let Locks { path, exists, built_in, given } = locks;
     let own = built_in.only(&fingerprint);
-    let is_compiled = |entry: &Entry| match (case.set, entry.variant()) {
-        (Set::Cpu(isa), Some(variant)) => {
-            let locked = own.devices.values().flatten().filter_map(Entry::variant);
-            locked
-                .map(|it| it.tile)
-                .chain(kernel.space(isa).default_tiles())
-                .any(|it| it == variant.tile)
-        }
-        _ => true,
-    };
+    let is_compiled = |entry: &Entry| case.backend.is_built(kernel, &own, entry);
     let (mut winner, mut entries) = (None, Vec::new());
     for (file, lock) in [(RUN_TIME, given), (path, built_in)] {
         let mut usable = lock.clone();
@@ -172,8 +160,7 @@ fn explain(locks: &Locks, here: &Device, case: &Case) -> Result<Explanation> {
         scheme: kernel.scheme.clone(),
         title: kernel.title(),
         activations: kernel.activations().name(),
-        shape: case.shape,
-        conv: case.conv,
+        size: case.size,
         threads: case.threads,
         variant: case
             .name_of(winner.map_or_else(|| case.default_variant(), |(variant, _)| variant)),
@@ -193,7 +180,7 @@ fn obstacle(
 ) -> Result<Option<&'static str>> {
     let variant = entry.variant.parse::<Variant>().ok();
     let alone = Lock { devices: [(device.clone(), vec![entry.clone()])].into() };
-    Ok(Some(match (variant, case.set) {
+    Ok(Some(match variant {
         _ if !case.has_variants() => "this convolution has no variants",
         _ if entry.fingerprint != fingerprint => {
             "stale: it was tuned for other numerics, another mode or another generator"
@@ -201,16 +188,12 @@ fn obstacle(
         _ if device.microarchitecture != here.microarchitecture => {
             "it is for another microarchitecture"
         }
-        (None, _) => "this release does not know its variant",
-        _ if entry.variant.split('_').next() != Some(&case.set.name()) => {
+        None => "this release does not know its variant",
+        _ if entry.variant.split('_').next() != Some(&case.backend.set_name()) => {
             "it is for another instruction set or type of activations"
         }
         _ if lock_file::look_up(case, &alone)?.is_some() => return Ok(None),
-        (Some(Variant::Cpu(variant)), Set::Cpu(isa)) if !case.kernel.space(isa).allows(variant) => {
-            "its variant is illegal, or outside the kernel's #[tiling]"
-        }
-        (_, Set::Cpu(_)) => "its M has another default, so it says little about this one",
-        (_, Set::Gpu(..)) => "its shape is too unlike this one, or its variant is illegal here",
+        Some(variant) => case.backend.why_passed_over(case.kernel, variant),
     }))
 }
 
@@ -218,7 +201,7 @@ fn print_table(explanations: &[Explanation]) -> Result<()> {
     let row = |it: &Explanation| {
         let Explanation { title, activations, threads, variant, reason, .. } = it;
         let (mode, threads) = (activations.to_string(), threads.to_string());
-        vec![title.clone(), mode, it.size(), threads, variant.clone(), reason.clone()]
+        vec![title.clone(), mode, it.size.to_string(), threads, variant.clone(), reason.clone()]
     };
     let header = ["kernel", "mode", "size", "threads", "variant", "which is"];
     console::print_table(&header, &Vec::from_iter(explanations.iter().map(row)))?;
@@ -232,12 +215,8 @@ fn print_table(explanations: &[Explanation]) -> Result<()> {
 }
 
 impl Explanation {
-    fn size(&self) -> String {
-        self.conv.map_or_else(|| self.shape.to_string(), String::from)
-    }
-
     fn print(&self) -> Result<()> {
-        let (Self { title, activations, threads, variant, reason, .. }, size) = (self, self.size());
+        let Self { title, activations, size, threads, variant, reason, .. } = self;
         console::print(format_args!(
             "{title} {activations} {size} threads={threads} gets {variant}: {reason}"
         ))?;

@@ -20,8 +20,8 @@ use sqlx::{AssertSqlSafe, Column, Connection, Row, Sqlite, SqliteConnection};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-use super::{draft, schema};
 use super::store::{APPLICATION_ID, FILE_NAME, connect, plain};
+use super::{draft, schema};
 use crate::source::project::Project;
 
 pub struct Archive {

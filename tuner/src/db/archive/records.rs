@@ -13,8 +13,6 @@ use crate::base::console::printable;
 use crate::base::lists::distinct;
 use crate::base::machine;
 use crate::base::usage::{WrongUsage, did_you_mean};
-use crate::problem::convolution::Convolution;
-use crate::problem::shape::Shape;
 use crate::problem::size::Size;
 use crate::source::note::BUSY_NOTE;
 
@@ -37,9 +35,7 @@ pub struct Problem {
     pub kernel: Option<String>,
     pub activations: String,
     #[serde(flatten)]
-    pub shape: Shape,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub conv: Option<Convolution>,
+    pub size: Size,
     pub threads: usize,
     pub isa: String,
 }
@@ -62,7 +58,8 @@ pub struct Winner {
     /// Whether its run was given no size and no model.
     #[serde(skip_serializing, deserialize_with = "flag")]
     pub usual_sizes: bool,
-    /// The variants that searches of its problem have timed, with commas between them.
+    /// The variants that it has beaten, with commas between them: those of its own search, and of
+    /// earlier ones that were no busier and whose winner it is or has met.
     #[serde(skip_serializing)]
     rivals: Option<String>,
 }
@@ -82,16 +79,27 @@ pub struct Run {
 impl Archive {
     pub fn winners(&mut self) -> Result<Vec<Winner>> {
         self.select(
-            "WITH timed AS MATERIALIZED (
-                 SELECT problem, group_concat(DISTINCT variant) AS rivals
-                 FROM measurements JOIN attempts USING (case_id) WHERE command = 'tune' GROUP BY 1
+            "WITH newest AS MATERIALIZED (SELECT * FROM best), searches AS MATERIALIZED (
+                 SELECT case_id, problem, kernel, started_at, variant AS winner,
+                     coalesce(busy_percent, 0) >= ? AS is_busy
+                 FROM winners JOIN attempts USING (case_id)
+             ), beaten AS MATERIALIZED (
+                 SELECT own.case_id, group_concat(DISTINCT timed.variant) AS rivals
+                 FROM newest JOIN searches AS own USING (case_id)
+                 JOIN searches AS old ON old.problem = own.problem
+                 JOIN measurements AS timed ON timed.case_id = old.case_id
+                 WHERE old.case_id = own.case_id OR old.kernel IS own.kernel
+                     AND old.started_at < own.started_at AND old.is_busy <= own.is_busy
+                     AND (old.winner = own.winner OR EXISTS (
+                         SELECT 1 FROM measurements WHERE case_id = own.case_id AND variant = old.winner
+                     ))
+                 GROUP BY 1
              )
-             SELECT *, (SELECT problem FROM attempts WHERE case_id = best.case_id) AS own,
-                 (SELECT usual_sizes FROM runs WHERE id = best.run_id) AS usual_sizes
-             FROM best LEFT JOIN timed ON timed.problem = own
+             SELECT *, (SELECT usual_sizes FROM runs WHERE id = newest.run_id) AS usual_sizes
+             FROM newest LEFT JOIN beaten USING (case_id)
              ORDER BY backend, device, microarchitecture, scheme, kernel, activations, fingerprint,
                  isa, threads, n, k, m, conv, repeat",
-            &[],
+            &[machine::BUSY_PERCENT.into()],
         )
     }
 
@@ -111,7 +119,7 @@ impl Archive {
 }
 
 impl Winner {
-    /// Whether it has beaten a lock file's entry for its problem, on a machine no busier than that's.
+    /// Whether it has beaten a lock file's entry for its problem, on a machine no busier than the entry's.
     pub fn may_replace(&self, entry: &Entry) -> bool {
         let mut rivals = self.rivals.iter().flat_map(|names| names.split(','));
         rivals.any(|rival| rival == entry.variant)
@@ -169,10 +177,6 @@ impl Display for Device {
 }
 
 impl Problem {
-    pub fn size(&self) -> Size {
-        self.conv.map_or(Size::Matmul(self.shape), Size::Conv)
-    }
-
     /// What its user calls the kernel. One that serves a list of schemes needs both names.
     pub fn name(&self) -> String {
         match &self.kernel {

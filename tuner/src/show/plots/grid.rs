@@ -14,7 +14,7 @@ const ROW_HEIGHT: i32 = 20;
 const LINE_HEIGHT: i32 = 16;
 const MIN_CELL_WIDTH: i32 = 64;
 const MAX_CELL_WIDTH: i32 = 130;
-/// Further bands of columns are only counted.
+/// Further sections of columns are only counted.
 const MAX_HEIGHT: i32 = 1600;
 
 pub struct Cell {
@@ -31,7 +31,7 @@ pub struct Cell {
 }
 
 /// The columns that fit beside each other, with the rows that have a cell in them.
-struct Band<'a> {
+struct Section<'a> {
     columns: &'a [&'a str],
     rows: Vec<(&'a str, Vec<(usize, &'a Cell)>)>,
     top: i32,
@@ -53,32 +53,32 @@ pub fn svg(heading: &Heading, key: &str, cells: &[Cell]) -> Result<String> {
     let per_band = columns.len().div_ceil(columns.len().div_ceil(fitting as usize));
     let width = (room / per_band as i32).min(MAX_CELL_WIDTH);
 
-    let (mut bands, mut bottom) = (Vec::new(), TOP + 22);
+    let (mut sections, mut bottom) = (Vec::new(), TOP + 22);
     for columns in columns.chunks(per_band) {
-        let band = Band::new(columns, cells, bottom);
-        let end = band.top + band.header_height + ROW_HEIGHT * band.rows.len() as i32 + 14;
-        if end > MAX_HEIGHT && !bands.is_empty() {
+        let section = Section::new(columns, cells, bottom);
+        let end = section.top + section.header_height + ROW_HEIGHT * section.rows.len() as i32 + 14;
+        if end > MAX_HEIGHT && !sections.is_empty() {
             break;
         }
-        bands.push(band);
+        sections.push(section);
         bottom = end;
     }
-    let rows = bands.iter().flat_map(|band| &band.rows);
+    let rows = sections.iter().flat_map(|section| &section.rows);
     let left_out = cells.len() - rows.map(|(_, cells)| cells.len()).sum::<usize>();
 
     canvas::svg(heading, (WIDTH, bottom + if left_out > 0 { 24 } else { 0 }), |canvas| {
         canvas.text(&format!("{key}; empty: not timed"), (MARGIN, TOP + 4), HPos::Left, MUTED)?;
-        for band in &bands {
+        for section in &sections {
             let middle = |column: usize| left + width * column as i32 + width / 2;
-            for (column, name) in band.columns.iter().enumerate() {
+            for (column, name) in section.columns.iter().enumerate() {
                 for (line, text) in lines(name).enumerate() {
-                    let at = (middle(column), band.top + 10 + LINE_HEIGHT * line as i32);
+                    let at = (middle(column), section.top + 10 + LINE_HEIGHT * line as i32);
                     canvas.text(&shorten(text, width), at, HPos::Center, INK)?;
                 }
             }
-            for (row, (name, cells)) in band.rows.iter().enumerate() {
-                let y = band.top + band.header_height + ROW_HEIGHT * row as i32;
-                let right = left + width * band.columns.len() as i32;
+            for (row, (name, cells)) in section.rows.iter().enumerate() {
+                let y = section.top + section.header_height + ROW_HEIGHT * row as i32;
+                let right = left + width * section.columns.len() as i32;
                 canvas.line([(MARGIN, y), (right, y)], GRID)?;
                 let name = shorten(name, label_width);
                 canvas.text(&name, (MARGIN, y + ROW_HEIGHT / 2 + 1), HPos::Left, INK)?;
@@ -99,7 +99,7 @@ pub fn svg(heading: &Heading, key: &str, cells: &[Cell]) -> Result<String> {
     })
 }
 
-impl<'a> Band<'a> {
+impl<'a> Section<'a> {
     fn new(columns: &'a [&'a str], cells: &'a [Cell], top: i32) -> Self {
         let places = BTreeMap::from_iter(columns.iter().copied().zip(0..));
         let own = cells.iter().filter_map(|cell| Some((*places.get(&*cell.column)?, cell)));

@@ -1,7 +1,7 @@
 //! SVG plots. They know numbers and labels, and nothing of the database.
 
-mod axis;
-mod canvas;
+pub mod axis;
+pub mod canvas;
 pub mod curves;
 pub mod grid;
 pub mod progress;

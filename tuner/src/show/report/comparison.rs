@@ -108,7 +108,7 @@ impl<'a> Side<'a> {
 
 /// The format, however it is spelt, and the size.
 fn subject(Timing { problem, .. }: &Timing) -> (String, String) {
-    (problem.scheme.to_lowercase().replace(['_', '-'], ""), problem.size().to_string())
+    (problem.scheme.to_lowercase().replace(['_', '-'], ""), problem.size.to_string())
 }
 
 fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
@@ -119,14 +119,14 @@ fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
         unfair.set(unfair.get() + usize::from(pair[0].may_be_cached() != pair[1].may_be_cached()));
         let tooltip = format!("A: {}. B: {}", pair[0].tooltip(), pair[1].tooltip());
         let (rank, is_busy) =
-            (rank(pair[0].problem.shape), pair.iter().any(|it| it.attempt.is_busy()));
+            (rank(pair[0].problem.size.shape()), pair.iter().any(|it| it.attempt.is_busy()));
         Row { group, label, rank, is_busy, speeds: pair.map(Timing::gflops), tooltip }
     };
     let alike = a.timings.iter().filter_map(|x| {
         let y = theirs.get(&whole(x))?;
         Some(row(
             x.attempt.series(),
-            format!("{}, {}", x.problem.size(), x.attempt.setting()),
+            format!("{}, {}", x.problem.size, x.attempt.setting()),
             [x, y],
         ))
     });
@@ -136,7 +136,7 @@ fn figure(a: &Side, b: &Side) -> Result<Option<Figure>> {
         let theirs = HashMap::<_, _>::from_iter(b.fastest());
         rows.extend(a.fastest().filter_map(|(subject, x)| {
             let y = theirs.get(&subject)?;
-            Some(row(x.problem.scheme.clone(), x.problem.size().to_string(), [x, y]))
+            Some(row(x.problem.scheme.clone(), x.problem.size.to_string(), [x, y]))
         }));
     }
     if rows.is_empty() {

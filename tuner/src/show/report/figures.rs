@@ -10,6 +10,7 @@ use super::timing::{Timing, rank};
 use crate::base::lists::{self, distinct};
 use crate::db::archive::history::{History, Peer};
 use crate::db::archive::records::Device;
+use crate::problem::size::Size;
 use crate::show::plots::curves::{self, Panel, Point, Roof};
 use crate::show::plots::ratios::{self, Row};
 use crate::show::plots::{BUSY_MARK, Heading, duration, grid, rounded, times};
@@ -47,15 +48,17 @@ impl Subject<'_> {
     pub fn throughput(&self) -> Result<Option<Figure>> {
         let fastest = self.timings.iter().max_by(|a, b| a.gflops().total_cmp(&b.gflops()));
         let Some(fastest) = fastest else { return Ok(None) };
-        let caption = |timing: &Timing| {
-            let shape = timing.problem.shape;
-            match timing.problem.conv {
-                Some(_) => format!("Convolutions by output pixels, {}", timing.attempt.setting()),
-                None => format!("N = {}, K = {}, {}", shape.n, shape.k, timing.attempt.setting()),
+        let caption = |timing: &Timing| match timing.problem.size {
+            Size::Conv(_) => format!("Convolutions by output pixels, {}", timing.attempt.setting()),
+            Size::Matmul(shape) => {
+                format!("N = {}, K = {}, {}", shape.n, shape.k, timing.attempt.setting())
             }
         };
-        let panels =
-            self.panels(caption, |timing| timing.problem.shape.m as f64, |_| Roof::default());
+        let panels = self.panels(
+            caption,
+            |timing| timing.problem.size.shape().m as f64,
+            |_| Roof::default(),
+        );
         let heading = self.heading("Throughput against M");
         let svg = if self.is_crowded() || panels.len() > MAX_PANELS {
             self.throughput_table(heading)?
@@ -86,7 +89,7 @@ impl Subject<'_> {
         let cell = |timing: &Timing| grid::Cell {
             row: timing.attempt.series(),
             column: label(timing),
-            rank: rank(timing.problem.shape),
+            rank: rank(timing.problem.size.shape()),
             text: rounded(timing.gflops()),
             // Kernels differ far more than variants, for which the colours are made.
             ratio: (timing.gflops() / means[&label(timing)]).powf(0.4),
@@ -99,7 +102,7 @@ impl Subject<'_> {
 
     pub fn roofline(&self) -> Result<Option<Figure>> {
         let intensity =
-            |timing: &Timing| 2.0 * timing.problem.shape.multiply_adds() / timing.bytes();
+            |timing: &Timing| 2.0 * timing.problem.size.shape().multiply_adds() / timing.bytes();
         let panels =
             self.panels(|timing| timing.attempt.setting(), intensity, |timings| self.roof(timings));
         if panels.iter().all(|panel| panel.roof.bandwidth.is_none() && panel.roof.peaks.is_empty())
@@ -136,7 +139,9 @@ impl Subject<'_> {
                         device may have been busy when it was measured.";
         }
         let single = self.timings.iter().filter(|timing| {
-            timing.problem.shape.m == 1 && !timing.may_be_cached() && !timing.attempt.is_busy()
+            timing.problem.size.shape().m == 1
+                && !timing.may_be_cached()
+                && !timing.attempt.is_busy()
         });
         let (shares, names): (Vec<f64>, Vec<String>) = single.filter_map(share).unzip();
         let headline = names.first().filter(|_| !is_too_low).map(|name| Headline {
@@ -152,7 +157,7 @@ impl Subject<'_> {
         let mut heading = self.heading("Tuned against default");
         let label = self.labels(&mut heading);
         let row = |timing: &Timing| {
-            let shape = timing.problem.shape;
+            let shape = timing.problem.size.shape();
             Some(Row {
                 group: timing.attempt.series(),
                 label: label(timing),
@@ -213,8 +218,9 @@ impl Subject<'_> {
 
     fn peer(&self, peers: &[&Peer]) -> Result<Option<Figure>> {
         let name = &peers[0].time.peer;
-        let ours =
-            lists::grouped(self.timings.iter().copied(), |timing| timing.problem.shape.sizes());
+        let ours = lists::grouped(self.timings.iter().copied(), |timing| {
+            timing.problem.size.shape().sizes()
+        });
         let ours = HashMap::<_, _>::from_iter(ours);
         let (rows, is_paired): (Vec<Row>, Vec<bool>) = peers
             .iter()
@@ -261,7 +267,7 @@ impl Subject<'_> {
     fn against(&self, Peer { time, .. }: &Peer, ours: &[Timing]) -> Option<Row> {
         let agrees = |Timing { problem, .. }: &&Timing| {
             same_name(&problem.scheme, &time.scheme)
-                && (problem.shape, problem.conv) == (time.shape, None)
+                && problem.size == Size::Matmul(time.shape)
                 && time.threads.is_none_or(|threads| threads as usize == problem.threads)
                 && time.isa.as_ref().is_none_or(|isa| same_name(isa, &problem.isa))
                 && time
@@ -310,8 +316,8 @@ impl Subject<'_> {
             heading.subtitle += &format!(", {only}");
         }
         move |timing| match settings.len() {
-            1 => timing.problem.size().to_string(),
-            _ => format!("{}, {}", timing.problem.size(), timing.attempt.setting()),
+            1 => timing.problem.size.to_string(),
+            _ => format!("{}, {}", timing.problem.size, timing.attempt.setting()),
         }
     }
 
@@ -328,7 +334,8 @@ impl Subject<'_> {
                 true => format!("{} activations", timing.problem.activations),
                 false => timing.attempt.series(),
             },
-            line: (!is_crowded).then_some((timing.problem.shape.n, timing.problem.shape.k)),
+            line: (!is_crowded)
+                .then_some((timing.problem.size.shape().n, timing.problem.size.shape().k)),
             is_busy: timing.attempt.is_busy(),
             x: x(timing),
             gflops: timing.gflops(),

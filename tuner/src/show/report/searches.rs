@@ -64,7 +64,8 @@ impl Fold {
                 Search::new(attempt, figures, open == Some(&attempt.case_id))
             }));
             let finished = attempts.iter().filter_map(|it| Some((it, it.outcome.as_ref()?)));
-            let speeds = finished.map(|(it, outcome)| it.problem.shape.gflops(outcome.median_us));
+            let speeds =
+                finished.map(|(it, outcome)| it.problem.size.shape().gflops(outcome.median_us));
             let gains = Vec::from_iter(attempts.iter().filter_map(|attempt| speedup(attempt)));
             let gained = gains.iter().filter(|gain| **gain > 1.0 + 1e-9).count();
             let mark = if attempts.iter().any(|it| it.is_busy()) { BUSY_MARK } else { "" };
@@ -88,12 +89,12 @@ impl Fold {
 
 impl Search {
     fn new(attempt: &Attempt, figures: Vec<Figure>, is_open: bool) -> Self {
-        let (shape, outcome) = (attempt.problem.shape, attempt.outcome.as_ref());
+        let (shape, outcome) = (attempt.problem.size.shape(), attempt.outcome.as_ref());
         let mark = if attempt.is_busy() { BUSY_MARK } else { "" };
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "–".into());
         Self {
             kernel: attempt.series(),
-            shape: attempt.problem.size().to_string(),
+            shape: attempt.problem.size.to_string(),
             setting: attempt.setting(),
             variant: outcome.map_or("did not finish".into(), |outcome| outcome.variant.clone()),
             time: or_dash(outcome.map(|outcome| duration(outcome.median_us) + mark)),

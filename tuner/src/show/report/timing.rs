@@ -1,5 +1,6 @@
 //! Finished cases, and which of them a report shows.
 
+use nibblesmith_dsl::ir::signature::Op;
 use std::collections::HashSet;
 
 use crate::base::machine;
@@ -47,14 +48,26 @@ pub fn rank(shape: Shape) -> [usize; 3] {
 }
 
 pub fn order(problem: &Problem) -> impl Ord + std::hash::Hash + '_ {
-    let Problem { scheme, kernel, activations, fingerprint, isa, threads, shape, conv } = problem;
-    (kernel, scheme, activations, fingerprint, isa, threads, rank(*shape), conv.map(String::from))
+    let Problem { scheme, kernel, activations, fingerprint, isa, threads, size } = problem;
+    (
+        kernel,
+        scheme,
+        activations,
+        fingerprint,
+        isa,
+        threads,
+        rank(size.shape()),
+        size.conv().map(String::from),
+    )
 }
 
 impl Attempt {
     /// The kernel and its mode.
     pub fn series(&self) -> String {
-        let op = if self.problem.conv.is_some() { " conv" } else { "" };
+        let op = match self.problem.size.op() {
+            Op::Matmul => String::new(),
+            other => format!(" {}", other.name()),
+        };
         format!("{} {}{op}", self.problem.name(), self.problem.activations)
     }
 
@@ -73,20 +86,20 @@ impl Attempt {
     }
 
     pub fn title(&self) -> String {
-        format!("{}, {}, {}", self.series(), self.problem.size(), self.setting())
+        format!("{}, {}, {}", self.series(), self.problem.size, self.setting())
     }
 }
 
 impl Timing<'_> {
     pub fn gflops(&self) -> f64 {
-        self.problem.shape.gflops(self.outcome.median_us)
+        self.problem.size.shape().gflops(self.outcome.median_us)
     }
 
     /// What a call must move at least: the packed weights, the activations and the output.
     pub fn bytes(&self) -> f64 {
         let element = if self.problem.isa.ends_with("f16") { 2.0 } else { 4.0 };
-        let [m, n, k] = self.problem.shape.sizes().map(|size| size as f64);
-        let inputs = self.problem.conv.map_or(m * k, |conv| conv.0.input_len() as f64);
+        let [m, n, _] = self.problem.size.shape().sizes().map(|size| size as f64);
+        let inputs = self.problem.size.input_len() as f64;
         let input = if self.problem.activations == "quantized" { 1.0 } else { element };
         self.attempt.packed_bytes + input * inputs + element * m * n
     }

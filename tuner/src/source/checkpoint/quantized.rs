@@ -184,8 +184,8 @@ impl Module<'_> {
         if scale.float_format().is_none() {
             return self.microscaled(codes, suffix);
         }
-        let [bands, groups] = sides(scale).unwrap_or([scale.shape.iter().product(), 1]);
-        let settings = [("rows", part(n, bands)), ("group", part(k, groups))];
+        let [row_groups, groups] = sides(scale).unwrap_or([scale.shape.iter().product(), 1]);
+        let settings = [("rows", part(n, row_groups)), ("group", part(k, groups))];
         let layer =
             parts("fp8block", &settings, vec![("qdata", Some(codes)), ("scale", Some(scale))]);
         Ok((codes.ty == "f8_e4m3").then_some((layer, [n, k])))

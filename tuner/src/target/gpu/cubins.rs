@@ -37,13 +37,20 @@ impl Cubins {
     /// Compiles what a trial will ask for. It needs no device.
     pub fn compile_ahead(&self, trial: &Trial) -> Result<()> {
         let Some(trial) = trial.kernel() else { return Ok(()) };
-        self.get(&trial.plan(&super::kernel(&trial.signature, Lock::default()), &roomy())?)
-            .map(drop)
+        self.get(
+            &trial.plan(
+                &super::kernel(&trial.signature, Lock::default()),
+                &roomy(self.architecture),
+            )?,
+        )
+        .map(drop)
     }
 
     pub fn has(&self, trial: &KernelTrial) -> bool {
         let kernel = super::kernel(&trial.signature, Lock::default());
-        trial.plan(&kernel, &roomy()).is_ok_and(|plan| cache::read(&self.path(&plan)).is_some())
+        trial
+            .plan(&kernel, &roomy(self.architecture))
+            .is_ok_and(|plan| cache::read(&self.path(&plan)).is_some())
     }
 
     fn path(&self, plan: &Plan) -> PathBuf {
@@ -65,6 +72,6 @@ impl Cubins {
 }
 
 /// A source does not depend on the device, whose limits only refuse variants.
-fn roomy() -> Target {
-    Target::cuda().shared_bytes(1 << 30)
+fn roomy(capability: u32) -> Target {
+    Target::cuda().shared_bytes(1 << 30).compute_capability(capability)
 }

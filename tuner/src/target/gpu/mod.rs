@@ -4,8 +4,8 @@ mod adapters;
 mod cubins;
 mod cuda;
 pub mod design;
+mod open_device;
 pub mod queue;
-mod station;
 mod timer;
 mod trial;
 mod warmer;
@@ -26,7 +26,7 @@ use serde::Serialize;
 pub use cubins::Cubins;
 pub use nibblesmith_check::gpu::kernel;
 pub use nibblesmith_check::gpu::variants::Check;
-pub use station::{Station, open};
+pub use open_device::{OpenDevice, open};
 pub use trial::{KernelTrial, Trial};
 
 use crate::problem::shape::Shape;
@@ -48,7 +48,7 @@ pub struct Gpu {
     pub compiler: String,
     /// Why it cannot be timed, if it cannot.
     pub lacks_clock: Option<String>,
-    /// Of a CUDA device, such as 90.
+    /// A CUDA device's compute capability, such as 90.
     compute_capability: Option<u32>,
     cache_bytes: Option<u64>,
     free_bytes: Option<u64>,

@@ -11,13 +11,13 @@ use super::protocol::{Reply, Request, Sample};
 use super::timer::Timer;
 use crate::base::console;
 use crate::target::candidate::{Code, Failure};
-use crate::target::gpu::{self, Station};
+use crate::target::gpu::{self, OpenDevice};
 
 #[derive(Default)]
 struct State {
     checker: Option<Checker>,
     timer: Option<Timer>,
-    gpu: Option<Box<dyn Station>>,
+    gpu: Option<Box<dyn OpenDevice>>,
 }
 
 pub fn serve() -> Result<()> {
@@ -79,7 +79,7 @@ impl State {
         })
     }
 
-    fn gpu(&mut self) -> Result<&mut Box<dyn Station>> {
+    fn gpu(&mut self) -> Result<&mut Box<dyn OpenDevice>> {
         self.gpu.as_mut().context("no GPU was opened")
     }
 }

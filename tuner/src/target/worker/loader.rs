@@ -41,9 +41,9 @@ impl Loader {
         }
         let routines = match self.routines.entry(tile) {
             Entry::Occupied(loaded) => *loaded.get(),
-            Entry::Vacant(slot) => *slot.insert(match code {
-                Code::Menu => builtin::routines(&self.signature, tile)
-                    .with_context(|| format!("{tile} is not on the menu"))?,
+            Entry::Vacant(vacant) => *vacant.insert(match code {
+                Code::Carried => builtin::routines(&self.signature, tile)
+                    .with_context(|| format!("{tile} is not compiled into this program"))?,
                 Code::Library(path) => load(path, tile).map_err(|error| {
                     FailureKind::Load.because(format!("{}: {error:#}", path.display()))
                 })?,

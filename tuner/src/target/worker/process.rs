@@ -19,7 +19,7 @@ use crate::target::gpu::{Check, Cubins, Gpu, Trial};
 /// The silence that counts as a hang.
 #[derive(Clone, Copy)]
 struct Patience {
-    /// Beyond the time that the work may take.
+    /// Seconds beyond the time that the work may take.
     seconds: f64,
     /// The fewest multiply-adds a second that a working kernel does.
     rate: f64,
@@ -27,7 +27,7 @@ struct Patience {
 
 /// An unoptimized kernel on a busy machine.
 const CPU: Patience = Patience { seconds: 10.0, rate: 2e7 };
-/// Its driver may compile first.
+/// A GPU's driver may compile first.
 const GPU: Patience = Patience { seconds: 20.0, rate: 1e10 };
 const SOFTWARE_GPU: Patience = Patience { seconds: 120.0, rate: 1e6 };
 const COMPILER: Patience = Patience { seconds: 300.0, rate: f64::INFINITY };
@@ -63,12 +63,12 @@ impl Worker {
         Self { isa: None, patience, setup: vec![Request::OpenGpu(setup)], process: None }
     }
 
-    /// Of its process, if one is running.
+    /// The id of its process, if one is running.
     pub fn id(&self) -> Option<u32> {
         self.process.as_ref().map(|process| process.child.id())
     }
 
-    /// Takes these in place of any earlier ones.
+    /// Takes these weights in place of any earlier ones.
     pub fn load_weights(&mut self, setup: TimeSetup) -> Result<Footprint> {
         self.setup.retain(|request| !matches!(request, Request::SetUpTiming(_)));
         let request = Request::SetUpTiming(setup.into());
@@ -102,7 +102,7 @@ impl Worker {
             Some(trial) => {
                 self.patience.limit(2.0 * trial.shape.multiply_adds()) + host_time(trial.shape)
             }
-            // It compiles for itself.
+            // An operation's check compiles for itself.
             None => COMPILER.limit(0.0),
         };
         self.ask(&Request::Attempt(trial.clone()), limit).map(drop)
@@ -116,7 +116,7 @@ impl Worker {
         }
     }
 
-    /// Over calls that last about `length` together.
+    /// One sample, over calls that last about `length` together.
     pub fn time(
         &mut self,
         candidate: &Candidate,

@@ -16,7 +16,7 @@ const TRUST: f64 = 0.05;
 /// How much is known of a case already. The least known go first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
-    /// The lock file has no entry for it.
+    /// The lock file has no entry for the case.
     Untuned,
     /// It has an entry, which this database did not give.
     Locked,
@@ -125,6 +125,11 @@ impl Plan {
         };
         self.waiting.retain(|other| *other != job);
         Some((job, allowance))
+    }
+
+    /// The most urgent job that waits, whether or not it fits.
+    pub fn next_overdue(&mut self) -> Option<usize> {
+        (!self.waiting.is_empty()).then(|| self.waiting.remove(0))
     }
 
     /// Takes note of what a job's steps took. It gave a result if it has the time of a call.

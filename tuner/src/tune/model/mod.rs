@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::ptr;
 
 use anyhow::{Result, ensure};
+use nibblesmith_dsl::ir::signature::Op;
 
 use crate::base::console;
 use crate::base::usage::WrongUsage;
@@ -17,8 +18,8 @@ use crate::scheme::{Origin, builtin};
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::checkpoint::roles::Role;
 use crate::source::checkpoint::{Checkpoint, Layer, ModelTensor};
+use crate::target::backend::Backend;
 use crate::target::case::Case;
-use crate::target::hardware::Set;
 
 /// The ways a model is run, each with the tokens that it takes at once.
 const STAGES: [(&str, usize); 2] = [("generation", 1), ("prompt", 512)];
@@ -57,7 +58,9 @@ impl Model {
                 model.path.display()
             );
             ensure!(!floats.is_empty(), WrongUsage(complaint));
-            for kernel in catalog.selected(Modes::Fastest)?.into_iter().filter(|it| !it.is_conv) {
+            for kernel in
+                catalog.selected(Modes::Fastest)?.into_iter().filter(|it| it.op == Op::Matmul)
+            {
                 checkpoint.note_misfits(&floats, &kernel.scheme, kernel.granule)?;
                 targets.push(Some((catalog.origin(&kernel)?, kernel)));
             }
@@ -132,7 +135,7 @@ impl Model {
     }
 
     /// A case for each distinct matmul, on the first tensor that has it.
-    pub fn cases<'a>(&'a self, sets: &[Set<'a>], threads: &[usize]) -> Vec<Case<'a>> {
+    pub fn cases<'a>(&'a self, backends: &[Backend], threads: &[usize]) -> Vec<Case<'a>> {
         let mut cases = Vec::new();
         for (index, kernel) in self.kernels.iter().enumerate() {
             let mut shapes: BTreeMap<[usize; 3], (Shape, &ModelTensor)> = BTreeMap::new();
@@ -142,12 +145,12 @@ impl Model {
                     shapes.entry([shape.n, shape.k, shape.m]).or_insert((shape, &matmul.tensor));
                 }
             }
-            for &set in sets {
+            for &backend in backends {
                 for &(shape, tensor) in shapes.values() {
                     let tensor = || Some(tensor.clone());
                     let case = |&threads| Case {
                         tensor: tensor(),
-                        ..Case::new(kernel, set, threads, Size::Matmul(shape))
+                        ..Case::new(kernel, backend, threads, Size::Matmul(shape))
                     };
                     cases.extend(threads.iter().map(case));
                 }
@@ -175,7 +178,7 @@ impl Model {
     }
 
     fn is_case_of(&self, case: &Case, matmul: &Matmul, tokens: usize) -> bool {
-        ptr::eq(case.kernel, &self.kernels[matmul.kernel]) && case.shape == matmul.work(tokens).0
+        ptr::eq(case.kernel, &self.kernels[matmul.kernel]) && case.shape() == matmul.work(tokens).0
     }
 }
 
@@ -191,7 +194,7 @@ fn runnable<'a>(
 ) -> Result<&'a Kernel, String> {
     if !layer.shape[1].is_multiple_of(kernel.granule) {
         Err(format!("their rows are not whole blocks of {}", kernel.granule))
-    } else if !can_compile && !builtin::has_menu(&kernel.signature) {
+    } else if !can_compile && !builtin::carries(&kernel.signature) {
         Err("this program does not carry their kernels, and rustc was not found".into())
     } else {
         Ok(kernel)
@@ -238,7 +241,7 @@ mod tests {
             }],
             lacking: BTreeMap::new(),
         };
-        let cases = model.cases(&[Set::Cpu(Isa::Portable)], &[1]);
+        let cases = model.cases(&[Backend::Cpu(Isa::Portable)], &[1]);
         let budget = Budget::new(Duration::from_secs(100), &cases, Some(&model));
         let mut spent = Duration::ZERO;
         let seconds = [0, 1, 2, 3].map(|index| {

@@ -7,13 +7,13 @@ use super::{Model, STAGES, Version};
 use crate::base::console::{self, printable};
 use crate::base::lists::distinct;
 use crate::source::checkpoint::names;
+use crate::target::backend::Backend;
 use crate::target::finding::{Finding, to_nanosecond};
 use crate::target::gpu::GpuLabel;
-use crate::target::hardware::Set;
 
 /// Matmul time per token.
 #[derive(Serialize)]
-struct Total<'a> {
+struct Total {
     stage: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     quantized_to: Option<String>,
@@ -22,7 +22,7 @@ struct Total<'a> {
     default_us: Option<f64>,
     tuned_us: f64,
     #[serde(flatten)]
-    gpu: Option<GpuLabel<'a>>,
+    gpu: Option<GpuLabel<'static>>,
 }
 
 #[derive(Serialize)]
@@ -36,7 +36,7 @@ impl Model {
     /// A stage gets no total unless `findings` has all its matmuls.
     pub fn summarize(&self, findings: &[Finding], json: bool) -> Result<()> {
         let setups =
-            distinct(findings.iter().map(|finding| (finding.case.set, finding.case.threads)));
+            distinct(findings.iter().map(|finding| (finding.case.backend, finding.case.threads)));
         let mut totals = Vec::new();
         for version in &self.versions {
             for &setup in &setups {
@@ -62,8 +62,8 @@ impl Model {
         }
         let (path, scope) =
             (self.path.display(), if self.lacking.is_empty() { "" } else { ", without those" });
-        let gpu = findings.first().and_then(|finding| finding.case.set.gpu());
-        let place = gpu.map_or(String::new(), |gpu| format!(" on {}", gpu.title()));
+        let labelled = findings.first().map(|it| it.case.backend).filter(|it| it.label().is_some());
+        let place = labelled.map_or(String::new(), |backend| format!(" on {}", backend.title()));
         console::print(format_args!("\nMatmul time per token of {path}{place}{scope}:"))?;
         let header = ["weights", "stage", "set", "threads", "before us", "after us", "speed-up"];
         console::print_table(&header, &Vec::from_iter(totals.into_iter().map(Total::row)))
@@ -82,17 +82,17 @@ impl Model {
         lines.into_iter().map(|line| printable(&line))
     }
 
-    fn total<'a>(
+    fn total(
         &self,
         version: &Version,
         findings: &[Finding],
         (stage, tokens): (&'static str, usize),
-        (set, threads): (Set<'a>, usize),
-    ) -> Option<Total<'a>> {
+        (backend, threads): (Backend, usize),
+    ) -> Option<Total> {
         let (mut default_us, mut tuned_us) = (Some(0.0), 0.0);
         for matmul in &version.matmuls {
             let finding = findings.iter().find(|Finding { case, .. }| {
-                (case.set, case.threads) == (set.for_kernel(case.kernel), threads)
+                (case.backend, case.threads) == (backend.for_kernel(case.kernel), threads)
                     && self.is_case_of(case, matmul, tokens)
             })?;
             let calls_per_token = matmul.work(tokens).1 / tokens as f64;
@@ -104,15 +104,15 @@ impl Model {
             stage,
             quantized_to: version.scheme.clone(),
             threads,
-            isa: set.name(),
+            isa: backend.set_name(),
             default_us: default_us.map(to_nanosecond),
             tuned_us: to_nanosecond(tuned_us),
-            gpu: set.gpu().map(|gpu| gpu.label()),
+            gpu: backend.label(),
         })
     }
 }
 
-impl Total<'_> {
+impl Total {
     fn row(self) -> Vec<String> {
         vec![
             self.quantized_to.unwrap_or("as stored".into()),

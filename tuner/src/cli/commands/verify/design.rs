@@ -3,6 +3,7 @@
 
 use fastrand::Rng;
 use nibblesmith_dsl::cpu::variant::{Isa, Tile};
+use nibblesmith_dsl::ir::signature::Op;
 
 use super::kernels::{self, Subject};
 use crate::problem::convolution::Convolution;
@@ -10,8 +11,8 @@ use crate::problem::kernel::Kernel;
 use crate::problem::selection::Activations;
 use crate::problem::size::Size;
 use crate::problem::variant::Variant;
-use crate::target::hardware::Set;
-use crate::tune::pool::Pool;
+use crate::target::backend::Backend;
+use crate::tune::candidates::CandidatePool;
 
 /// These geometries run every method of each mode and set, in both layouts and all ranks.
 const CONVOLUTIONS: [&str; 7] = [
@@ -27,7 +28,7 @@ const CONVOLUTIONS: [&str; 7] = [
 
 /// The pools of one set. On the set that programs would use here, `is_best`, each built-in scheme
 /// also has its usual kernel, with the default tiles.
-pub fn pools<'a>(subjects: &[&'a Subject], isa: Isa, is_best: bool) -> Vec<Pool<'a>> {
+pub fn pools<'a>(subjects: &[&'a Subject], isa: Isa, is_best: bool) -> Vec<CandidatePool<'a>> {
     let keeps_defaults = |subject: &Subject| is_best && subject.is_usual;
     let chosen = kernels::covering(subjects, keeps_defaults);
     let (mut tiles, mut random) = (vec![Vec::new(); chosen.len()], Rng::with_seed(0));
@@ -37,7 +38,7 @@ pub fn pools<'a>(subjects: &[&'a Subject], isa: Isa, is_best: bool) -> Vec<Pool<
         for mode in Activations::ALL {
             let (convolutions, matmuls): (Vec<usize>, Vec<usize>) = (0..chosen.len())
                 .filter(|&index| chosen[index].kernel.activations() == mode)
-                .partition(|&index| chosen[index].kernel.is_conv);
+                .partition(|&index| chosen[index].kernel.op == Op::Conv);
             convolutions.into_iter().for_each(|index| tiles[index].push(default(chosen[index])));
             let Some(&first) = matmuls.first() else { continue };
             let mut waiting = Vec::from(chosen[first].kernel.space(isa).tiles());
@@ -60,11 +61,12 @@ pub fn pools<'a>(subjects: &[&'a Subject], isa: Isa, is_best: bool) -> Vec<Pool<
 }
 
 /// With `tiles` at each of their depths.
-pub fn pool<'a>(kernel: &'a Kernel, isa: Isa, tiles: &[Tile]) -> Pool<'a> {
+pub fn pool<'a>(kernel: &'a Kernel, isa: Isa, tiles: &[Tile]) -> CandidatePool<'a> {
     let variants = kernel.space(isa).variants().into_iter();
     let wanted = variants.filter(|variant| tiles.contains(&variant.tile)).map(Variant::Cpu);
-    let sizes = if kernel.is_conv { convolutions().map(Size::Conv).collect() } else { Vec::new() };
-    Pool { sizes, ..Pool::new(kernel, Set::Cpu(isa), wanted) }
+    let sizes =
+        if kernel.op == Op::Conv { convolutions().map(Size::Conv).collect() } else { Vec::new() };
+    CandidatePool { sizes, ..CandidatePool::new(kernel, Backend::Cpu(isa), wanted) }
 }
 
 fn convolutions() -> impl Iterator<Item = Convolution> {
@@ -116,13 +118,13 @@ mod tests {
                 assert!(is_there, "{name} in {mode}");
             }
         }
-        let matmuls = ALL.iter().filter(|subject| !subject.kernel.is_conv);
+        let matmuls = ALL.iter().filter(|subject| subject.kernel.op == Op::Matmul);
         for feature in matmuls.flat_map(|subject| &subject.features) {
             assert!(features.contains(&feature), "{feature:?}");
         }
     }
 
-    fn tiles_of(pool: &Pool) -> BTreeSet<Tile> {
+    fn tiles_of(pool: &CandidatePool) -> BTreeSet<Tile> {
         pool.wanted.iter().map(|variant| variant.cpu().unwrap().tile).collect()
     }
 
@@ -131,7 +133,8 @@ mod tests {
         let subjects = Vec::from_iter(ALL.iter());
         for (isa, is_best) in [(Isa::Avx512Vbmi, true), (Isa::Avx2, false), (Isa::I8mm, false)] {
             let pools = pools(&subjects, isa, is_best);
-            let subject = |pool: &Pool| ALL.iter().find(|it| ptr::eq(&it.kernel, pool.kernel));
+            let subject =
+                |pool: &CandidatePool| ALL.iter().find(|it| ptr::eq(&it.kernel, pool.kernel));
             assert_covered(&Vec::from_iter(pools.iter().filter_map(subject)));
             for pool in &pools {
                 let kinds = BTreeSet::from_iter(tiles_of(pool).iter().map(|tile| tile.expanded));
@@ -142,7 +145,7 @@ mod tests {
                 let tiles = BTreeSet::from_iter(own().flat_map(tiles_of));
                 assert_eq!(tiles.len(), pools[0].kernel.space(isa).tiles().len());
                 let convolves = matches!(mode, Activations::F32 | Activations::Quantized);
-                assert_eq!(own().any(|pool| pool.kernel.is_conv), convolves);
+                assert_eq!(own().any(|pool| pool.kernel.op == Op::Conv), convolves);
             }
             let has = |name: &String| {
                 pools.iter().any(|pool| pool.kernel.scheme.split(':').next() == Some(name))
@@ -163,7 +166,8 @@ mod tests {
     fn the_convolutions_run_every_method() {
         for isa in Isa::native().filter(|isa| machine::obstacle(*isa).is_none()) {
             let mut methods = BTreeSet::new();
-            for Subject { kernel, .. } in ALL.iter().filter(|subject| subject.kernel.is_conv) {
+            for Subject { kernel, .. } in ALL.iter().filter(|subject| subject.kernel.op == Op::Conv)
+            {
                 let (signature, mode) = (&kernel.signature, kernel.activations().name());
                 for Convolution(geometry) in convolutions() {
                     let matrix = ordered_matrix(signature.numerics(), geometry.filter.matrix(), 1);

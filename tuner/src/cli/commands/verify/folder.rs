@@ -7,9 +7,9 @@ use tempfile::TempDir;
 
 use crate::db::store::Store;
 use crate::source::project::Project;
+use crate::target::backend::Backend;
 use crate::target::compiler::Compiler;
 use crate::target::gpu::{Cubins, Gpu};
-use crate::target::hardware::Hardware;
 
 pub enum Folder<'a> {
     Project(&'a Project),
@@ -40,11 +40,11 @@ impl<'a> Folder<'a> {
     }
 
     /// The database of `--db`, or else the one in this folder.
-    pub fn store(&self, asked: Option<&Path>, hardware: &Hardware) -> Result<Store> {
+    pub fn store(&self, asked: Option<&Path>, backend: Backend) -> Result<Store> {
         match self {
-            Self::Project(project) => Store::for_project(project, asked, "verify", hardware),
+            Self::Project(project) => Store::for_project(project, asked, "verify", backend),
             Self::Temporary(folder) => {
-                Store::open(asked.unwrap_or(&folder.path().join("failures.db")), "verify", hardware)
+                Store::open(asked.unwrap_or(&folder.path().join("failures.db")), "verify", backend)
             }
         }
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Error, Result};
 use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors};
 use nibblesmith_dsl::ir::numerics::Numerics;
+use nibblesmith_dsl::ir::signature::Op;
 use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::ir::tensor::{BLOCK, Case};
 
@@ -125,7 +126,7 @@ impl Subject {
     }
 
     fn as_convolution(&self) -> Self {
-        let kernel = Kernel { is_conv: true, ..self.kernel.clone() };
+        let kernel = Kernel { op: Op::Conv, ..self.kernel.clone() };
         Self { kernel, features: Features::new(), is_usual: false, ..*self }.with("convolutions")
     }
 
@@ -152,7 +153,7 @@ pub fn covering<'a>(
 
 /// The matmuls of a GPU. Its convolutions are checked as seeded layers.
 pub fn for_gpu<'a>(subjects: impl Iterator<Item = &'a Subject>) -> Vec<&'a Subject> {
-    let matmuls = Vec::from_iter(subjects.filter(|subject| !subject.kernel.is_conv));
+    let matmuls = Vec::from_iter(subjects.filter(|subject| subject.kernel.op == Op::Matmul));
     covering(&matmuls, |Subject { kernel, family, .. }| {
         matches!(family, Family::Format | Family::Unusual)
             && matches!(kernel.activations(), Activations::I8 | Activations::F32)

@@ -8,6 +8,7 @@ pub mod omissions;
 
 use anyhow::{Result, ensure};
 use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::ir::signature::Op;
 use serde::Serialize;
 
 use self::folder::Folder;
@@ -24,9 +25,9 @@ use crate::problem::variant::Variant;
 use crate::scheme::builtin;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::project::Project;
+use crate::target::backend::Backend;
 use crate::target::compiler::Compiler;
-use crate::target::hardware::{Hardware, Set};
-use crate::tune::pool::{self, Pool};
+use crate::tune::candidates::{self, CandidatePool};
 
 /// Counts of threads: one, an even split of the work, and an uneven one.
 const DEFAULT_THREADS: [usize; 3] = [1, 2, 3];
@@ -64,13 +65,13 @@ pub fn run(arguments: &Verify) -> Result<()> {
         (subjects, kernels) = (Vec::new(), catalog.selected(Modes::All)?);
         whole_pools(&kernels, selection, &isas)?
     };
-    let runs = |pool: &Pool| matches!(pool.set, Set::Cpu(isa) if machine::obstacle(isa).is_none());
+    let runs = |pool: &CandidatePool| matches!(pool.backend, Backend::Cpu(isa) if machine::obstacle(isa).is_none());
     pools.sort_by_key(|pool| !runs(pool));
     let runnable = pools.partition_point(runs);
     let folder = Folder::open(&project)?;
-    let mut store = folder.store(running.db.as_deref(), &Hardware::Cpu)?;
-    pool::fill(&mut pools[..runnable], folder.compiler()?.as_ref())?;
-    pool::check(&mut pools[..runnable], &distinct(threads.iter().copied()), &mut store)?;
+    let mut store = folder.store(running.db.as_deref(), Backend::Cpu(isas[0]))?;
+    candidates::cpu::fill(&mut pools[..runnable], folder.compiler()?.as_ref())?;
+    candidates::cpu::check(&mut pools[..runnable], &distinct(threads.iter().copied()), &mut store)?;
 
     if running.json {
         pools.iter().try_for_each(|pool| console::print_json(&line(pool)))?;
@@ -92,7 +93,7 @@ pub fn run(arguments: &Verify) -> Result<()> {
              and reading files, which `cargo test` checks",
         );
     }
-    let failures: Vec<String> = pools.iter().flat_map(Pool::failures).collect();
+    let failures: Vec<String> = pools.iter().flat_map(CandidatePool::failures).collect();
     ensure!(failures.is_empty(), "some variants failed:\n{}", failures.join("\n"));
     Ok(())
 }
@@ -102,7 +103,7 @@ fn covering_pools<'a>(
     subjects: &'a [Subject],
     selection: &Selection,
     isas: &[Isa],
-) -> Result<Vec<Pool<'a>>> {
+) -> Result<Vec<CandidatePool<'a>>> {
     let mut asked = Vec::from_iter(subjects.iter().filter(|subject| subject.is_asked(selection)));
     if Compiler::exists() {
         let best = isas.iter().copied().filter(|isa| machine::obstacle(*isa).is_none()).max();
@@ -112,7 +113,7 @@ fn covering_pools<'a>(
             .collect());
     }
     asked.retain(|it| {
-        it.family == kernels::Family::Format && builtin::has_menu(&it.kernel.signature)
+        it.family == kernels::Family::Format && builtin::carries(&it.kernel.signature)
     });
     ensure!(
         !asked.is_empty(),
@@ -130,11 +131,11 @@ fn whole_pools<'a>(
     kernels: &'a [Kernel],
     selection: &Selection,
     isas: &[Isa],
-) -> Result<Vec<Pool<'a>>> {
+) -> Result<Vec<CandidatePool<'a>>> {
     let asked = Size::asked(kernels, selection)?;
     for size in asked.iter().flatten() {
         let Shape { m, n, k } = size.shape();
-        let inputs = size.conv().map_or(m * k, |conv| conv.0.input_len());
+        let inputs = size.input_len();
         require_memory(
             &size.to_string(),
             inputs.saturating_mul(8).saturating_add(8 * m * n + 2 * n * k) as u64,
@@ -144,38 +145,43 @@ fn whole_pools<'a>(
     for (kernel, sizes) in kernels.iter().zip(asked) {
         for &isa in isas {
             let variants = kernel.space(isa).variants().into_iter().map(Variant::Cpu);
-            pools.push(Pool { sizes: sizes.clone(), ..Pool::new(kernel, Set::Cpu(isa), variants) });
+            pools.push(CandidatePool {
+                sizes: sizes.clone(),
+                ..CandidatePool::new(kernel, Backend::Cpu(isa), variants)
+            });
         }
     }
     Ok(pools)
 }
 
-fn line<'a>(pool: &Pool<'a>) -> Line<'a> {
-    let Set::Cpu(isa) = pool.set else { unreachable!("a GPU has a command of its own") };
+fn line<'a>(pool: &CandidatePool<'a>) -> Line<'a> {
+    let Backend::Cpu(isa) = pool.backend else { unreachable!("a GPU has a command of its own") };
     let failed = pool.failures().count();
     Line {
         scheme: &pool.kernel.scheme,
         kernel: pool.kernel.struct_names(),
-        op: pool.kernel.is_conv.then_some("conv"),
+        op: (pool.kernel.op != Op::Matmul).then(|| pool.kernel.op.name()),
         activations: pool.kernel.activations().name(),
-        isa: pool.set.name(),
+        isa: pool.backend.set_name(),
         passed: pool.candidates.len() - failed,
         failed,
         skipped: pool.kernel.space(isa).variants().len() - pool.candidates.len(),
     }
 }
 
-fn row(pool: &Pool) -> Vec<String> {
+fn row(pool: &CandidatePool) -> Vec<String> {
     let Line { activations, isa, passed, failed, skipped, .. } = line(pool);
     let names = [pool.kernel.title(), activations.into(), isa];
     names.into_iter().chain([passed, failed, skipped].map(|count| count.to_string())).collect()
 }
 
 /// A row for each kernel would be hundreds.
-fn print_by_set(pools: &[Pool], isas: &[Isa]) -> Result<()> {
+fn print_by_set(pools: &[CandidatePool], isas: &[Isa]) -> Result<()> {
     let mut rows = Vec::new();
     for (isa, mode) in isas.iter().flat_map(|isa| Activations::ALL.map(|mode| (*isa, mode))) {
-        let is_own = |pool: &&Pool| pool.set == Set::Cpu(isa) && pool.kernel.activations() == mode;
+        let is_own = |pool: &&CandidatePool| {
+            pool.backend == Backend::Cpu(isa) && pool.kernel.activations() == mode
+        };
         let lines = Vec::from_iter(pools.iter().filter(is_own).map(line));
         let sum = |count: fn(&Line) -> usize| lines.iter().map(count).sum::<usize>().to_string();
         if !lines.is_empty() {

@@ -10,8 +10,8 @@ use crate::problem::selection::Activations;
 /// Names the modes and the features that none of the `checked` kernels has.
 pub fn note(all: &[Subject], checked: &[&Kernel]) {
     let is_checked = |Subject { kernel, .. }: &&Subject| {
-        let key = (&kernel.scheme, kernel.activations(), kernel.is_conv);
-        checked.iter().any(|other| (&other.scheme, other.activations(), other.is_conv) == key)
+        let key = (&kernel.scheme, kernel.activations(), kernel.op);
+        checked.iter().any(|other| (&other.scheme, other.activations(), other.op) == key)
     };
     let has_mode = |mode: &Activations| checked.iter().any(|kernel| kernel.activations() == *mode);
     let modes = Activations::ALL.into_iter().filter(|mode| !has_mode(mode));

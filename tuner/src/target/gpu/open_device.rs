@@ -14,7 +14,7 @@ use crate::target::candidate::{Failure, FailureKind};
 use crate::target::worker::{Footprint, GpuSetup, Sample, TimeSetup};
 
 /// All that a worker does on a GPU, whatever its back end.
-pub trait Station {
+pub trait OpenDevice {
     fn check(&mut self, trial: &Trial) -> Result<()>;
     fn set_up_timing(&mut self, setup: &TimeSetup) -> Result<Footprint>;
     fn sample(&mut self, variant: &str, m: usize, length: Duration) -> Result<Sample>;
@@ -27,7 +27,7 @@ struct Opened<D: Timed> {
     device: D,
 }
 
-pub fn open(setup: GpuSetup) -> Result<Box<dyn Station>> {
+pub fn open(setup: GpuSetup) -> Result<Box<dyn OpenDevice>> {
     match setup.backend {
         Backend::Cuda => {
             opened(cuda::open_with(setup.index, setup.cubins.context("CUDA needs a cache")?)?)
@@ -36,7 +36,7 @@ pub fn open(setup: GpuSetup) -> Result<Box<dyn Station>> {
     }
 }
 
-fn opened<D: Timed + 'static>(mut device: D) -> Result<Box<dyn Station>> {
+fn opened<D: Timed + 'static>(mut device: D) -> Result<Box<dyn OpenDevice>> {
     // A device that is already lost must not pass for a faulty candidate.
     echo(device.device())?;
     Ok(Box::new(Opened { checker: None, timer: None, device }))
@@ -55,7 +55,7 @@ fn detail(error: Error) -> String {
     error.downcast::<Failure>().map_or_else(|error| format!("{error:#}"), |failure| failure.detail)
 }
 
-impl<D: Timed> Station for Opened<D> {
+impl<D: Timed> OpenDevice for Opened<D> {
     fn check(&mut self, trial: &Trial) -> Result<()> {
         let (device, seeds) = (self.device.device(), |first| first..first + SEEDS_IN_A_TRIAL);
         let seeded = match trial {

@@ -1,7 +1,9 @@
 //! `nibblesmith emit` for a GPU: programs, and how to launch them.
 
 use anyhow::Result;
-use nibblesmith::gpu::{Dispatch, Element, Fused, Plan, Resource, Target, Tensor};
+use nibblesmith::gpu::{Backend, Dispatch, Element, Fused, Plan, Resource, Target, Tensor};
+use nibblesmith_dsl::gpu::cuda::OLDEST_CAPABILITY;
+use nibblesmith_dsl::ir::signature::Op;
 use serde::Serialize;
 use serde_json::json;
 
@@ -14,9 +16,6 @@ use crate::problem::size::{default_shapes, fitting_shapes};
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::project::Project;
 use crate::target::gpu::{self, Gpu};
-
-/// PTX for it runs on every device that the kernels support.
-const OLDEST_ARCHITECTURE: u32 = 80;
 
 /// One product.
 #[derive(Serialize)]
@@ -51,18 +50,20 @@ struct Range {
 /// A program, and the launches of it that were asked for.
 type Program = (Plan, Vec<Launch>);
 
-pub fn run(arguments: &Emit) -> Result<()> {
+pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
     let Emit { selection, out, ptx, arch, json } = arguments;
-    let backend = selection.backend.gpu().expect("the back end is a GPU's");
-    let target = match selection.device {
+    let mut target = match selection.device {
         Some(index) => Gpu::find(backend, index)?.target,
         None => gpu::any_device(backend),
     };
+    if let Some(capability) = *arch {
+        target = target.compute_capability(capability);
+    }
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
     let mut programs = Vec::new();
     for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
-        if kernel.is_conv {
+        if kernel.op == Op::Conv {
             let name = kernel.title();
             console::note(format_args!(
                 "note: {name} convolves, and only matmuls are emitted for a GPU"
@@ -76,12 +77,12 @@ pub fn run(arguments: &Emit) -> Result<()> {
     }
     let extension = match backend {
         _ if *ptx => "ptx",
-        nibblesmith::gpu::Backend::Cuda => "cu",
+        Backend::Cuda => "cu",
         _ => backend.name(),
     };
     for (plan, launches) in programs {
         let compiled = ptx
-            .then(|| nibblesmith::cuda::ptx(&plan, arch.unwrap_or(OLDEST_ARCHITECTURE)))
+            .then(|| nibblesmith::cuda::ptx(&plan, arch.unwrap_or(OLDEST_CAPABILITY)))
             .transpose()?;
         let (name, text) = (plan.name(), compiled.as_deref().unwrap_or(plan.source()));
         if *json {
@@ -107,7 +108,8 @@ pub fn run(arguments: &Emit) -> Result<()> {
     Ok(())
 }
 
-/// Adds what would run at `shapes`. Without them, that for the usual ones, and dequantizing.
+/// Adds what would run at `shapes`. Without any, what would run at the usual ones, and the program
+/// that dequantizes.
 fn plan(
     kernel: &Kernel,
     target: &Target,

@@ -15,8 +15,8 @@ use crate::problem::size::Size;
 use crate::problem::variant::Variant;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::project::Project;
+use crate::target::backend::Backend;
 use crate::target::case::Case;
-use crate::target::hardware::Set;
 
 pub fn run(arguments: &Emit) -> Result<()> {
     let Emit { selection, out, json, .. } = arguments;
@@ -60,16 +60,16 @@ pub fn run(arguments: &Emit) -> Result<()> {
     Ok(())
 }
 
-/// The tiles that would run at `sizes`, or without any, the default menu.
+/// The tiles that would run at `sizes`, or without any, the default tiles.
 fn tiles(kernel: &Kernel, isa: Isa, sizes: &[Size]) -> Result<Vec<Tile>> {
     if sizes.is_empty() {
         return Ok(kernel.space(isa).default_tiles());
     }
     let threads = machine::threads(&[])?[0];
     let tile = |&size| {
-        let case = Case::new(kernel, Set::Cpu(isa), threads, size);
+        let case = Case::new(kernel, Backend::Cpu(isa), threads, size);
         let winner = lock_file::winner(&case)?.and_then(Variant::cpu);
-        Ok(winner.unwrap_or_else(|| kernel.space(isa).default_for(case.shape.m)).tile)
+        Ok(winner.unwrap_or_else(|| kernel.space(isa).default_for(case.shape().m)).tile)
     };
     Ok(distinct(sizes.iter().map(tile).collect::<Result<Vec<_>>>()?))
 }
