@@ -106,7 +106,7 @@ impl Size {
     /// The number of activations that a call reads.
     pub fn input_len(self) -> usize {
         match self {
-            Self::Matmul(Shape { m, k, .. }) => m * k,
+            Self::Matmul(Shape { m, k, .. }) => m.saturating_mul(k),
             Self::Conv(conv) => conv.0.input_len(),
         }
     }
