@@ -26,6 +26,7 @@ fn bench_prints_an_object_for_each_case_and_writes_no_lock() {
         let rest = json!({
             "scheme": "q4_k", "activations": "i8", "m": 3, "n": 20, "k": 256,
             "threads": threads, "isa": "portable", "tuned": false,
+            "busy_percent": 0.0, "busy": false,
         });
         assert_eq!(line, rest);
     }
