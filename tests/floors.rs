@@ -18,7 +18,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 /// The code of a file, without its comments and its tests.
 fn code(file: &Path) -> String {
     let text = fs::read_to_string(file).unwrap();
-    let lines = text.split("#[cfg(test)]\nmod tests").next().unwrap().lines();
+    let lines = text.split("\nmod tests {").next().unwrap().lines();
     let lines = lines.filter(|line| !line.trim_start().starts_with("//"));
     Vec::from_iter(lines).join("\n").replace("$crate", "")
 }

@@ -17,7 +17,7 @@ pub struct Table {
 pub struct Row {
     pub name: String,
     pub operation: &'static str,
-    /// Those read and those written.
+    /// The bytes read and written.
     pub bytes: usize,
     pub seconds: f64,
     /// Our speed as a multiple of a copy's, and of each peer's. NaN for one that was not timed.

@@ -13,7 +13,7 @@ use super::{Result, Settings};
 pub const FORMATS: usize = 5;
 /// Some hundred variants take their turn, so matrices have no more rows than this.
 pub const MOST_ROWS: usize = 1024;
-/// Those that go on to alternate with the default. The first time alone would reward luck.
+/// How many variants go on to alternate with the default. The first time alone would reward luck.
 const FINALISTS: usize = 4;
 const SEED: u64 = 8;
 

@@ -26,7 +26,7 @@ pub struct Ratio<'a> {
 pub type Setting = (&'static str, usize);
 
 impl Figures<'_> {
-    /// Those that have every batch size.
+    /// The settings that have every batch size.
     pub fn settings(&self) -> Vec<Setting> {
         let whole = self.of(Side::Ours).filter(|series| series.case.m == 1);
         let counts = BTreeSet::from_iter(whole.map(|series| series.case.threads));

@@ -33,7 +33,7 @@ impl Model {
         Self { name, shapes }
     }
 
-    /// Those whose rows are whole blocks.
+    /// The shapes whose rows are whole blocks.
     pub fn shapes_for(&self, block: usize) -> Vec<Shape> {
         self.shapes.into_iter().filter(|shape| shape.k.is_multiple_of(block)).collect()
     }

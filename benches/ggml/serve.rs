@@ -25,7 +25,7 @@ pub trait Library {
     /// Multiplies by the next copy of that shape's weights.
     fn multiply(&mut self, shape: usize) -> Result<()>;
 
-    /// Those of the last product.
+    /// The outputs of the last product.
     fn outputs(&self) -> Result<Vec<f32>>;
 }
 

@@ -67,7 +67,7 @@ impl Subject {
         self.format.is_some() && !["q8_1", "q8_k"].contains(&&*self.name)
     }
 
-    /// Those that it loads from a file.
+    /// Whether candle can load this format from a file.
     pub fn is_in_candle(&self) -> bool {
         let names = "q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k f16 bf16 f32";
         names.split(' ').any(|name| name == self.name)
@@ -84,7 +84,7 @@ impl Subject {
         self.format?.numerics.parse().ok()
     }
 
-    /// That of one of ggml's formats, with `i8` or `f32` activations.
+    /// The signature of one of ggml's formats, with `i8` or `f32` activations.
     pub fn signature(&self, activations: &str) -> Result<Signature> {
         let mode = if activations == "i8" { Mode::I8 { group: self.block } } else { Mode::F32 };
         Ok(Signature::new(self.numerics().ok_or("it is no block scheme")?, mode)?)

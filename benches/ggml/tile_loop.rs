@@ -22,7 +22,7 @@ const SOURCES: usize = 13;
 pub struct TileLoop {
     run: unsafe extern "C" fn(usize),
     turns: usize,
-    /// Those that the tile does with one turn's instructions.
+    /// The multiply-adds that the tile does with one turn's instructions.
     products: usize,
     /// The count of each instruction in a turn.
     pub mix: String,

@@ -56,7 +56,7 @@ impl Inputs {
         Self { weights, m, x, fill: Some(fill) }
     }
 
-    /// With [`mixed_activations`].
+    /// Inputs whose `x` is [`mixed_activations`].
     pub fn mixed(weights: Weights, m: usize) -> Self {
         Self { x: mixed_activations(m, weights.matrix.k), weights, m, fill: None }
     }

@@ -36,7 +36,7 @@ pub enum Conversion<'a, Q> {
 }
 
 pub enum Layout<'a, Q> {
-    /// With the shape of the tensor.
+    /// An `Affine`, and the shape of the tensor.
     Affine(&'a Affine<Q>, &'a [usize]),
     Burn(Burn),
 }
@@ -58,7 +58,7 @@ impl<Q: Storage> Conversion<'_, Q> {
     }
 }
 
-/// Of no tensors, of the scales, or of the scales and the zero points.
+/// `parameters` is empty, or the scales, or the scales and the zero points.
 pub fn scales<B>(parameters: Vec<Tensor<B>>) -> Option<Scales<B>> {
     let mut tensors = parameters.into_iter();
     let scales = Scales::new(tensors.next()?);

@@ -135,7 +135,7 @@ impl Host {
         Self::of(form, &Vec::from_iter(form.places().map(|_| rng.f32() - rng.f32())))
     }
 
-    /// With poison after its end too, which shows a write there, or spoils a result that reads it.
+    /// The same array with poison after its end too, which shows a write there, or spoils a result that reads it.
     pub fn guarded(mut self) -> Self {
         self.buffer.resize(self.buffer.len().next_multiple_of(4) + GUARD_BYTES, POISON);
         self

@@ -24,7 +24,7 @@ type Cubins = Box<dyn Fn(&Plan) -> Result<Vec<u8>>>;
 pub struct Cuda {
     pub context: Context,
     pub stream: Arc<CudaStream>,
-    /// Without it, the context compiles each program itself.
+    /// Without this cache, the context compiles each program itself.
     cubins: Option<Cubins>,
     loaded: HashSet<String>,
 }

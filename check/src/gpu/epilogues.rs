@@ -55,7 +55,7 @@ impl Formula {
         [Form::dense(Element::F32, 1, n), Form::dense(output, 1, m), Form::dense(output, m, n)]
     }
 
-    /// With a scale that brings `sums` to where the functions bend.
+    /// This formula, with a scale that brings `sums` to where the functions bend.
     pub(super) fn scaled_for(self, sums: &[Expected]) -> Scaled {
         let mean = sums.iter().map(|sum| sum.value.abs()).sum::<f64>() / sums.len() as f64;
         Scaled { formula: self, scale: mean.max(1e-30).recip() as f32 }

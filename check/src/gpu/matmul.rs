@@ -97,7 +97,7 @@ impl Reference {
         Self::of(&inputs.weights, Host::of(Form::dense(element, m, k), &inputs.x), [m, n])
     }
 
-    /// With `m` rows of random activations, for a sample of the output that has its corners.
+    /// A case with `m` rows of random activations, for a sample of the output that has its corners.
     pub fn sampled(weights: &Weights, m: usize, element: Element) -> Self {
         const MOST: [usize; 2] = [12, 64];
         let form = Form::dense(element, m, weights.matrix.k);
@@ -147,7 +147,7 @@ impl Reference {
 }
 
 impl Case {
-    /// With an `x` of this type.
+    /// Sets `inputs` up on `device`, with an `x` of the type `element`.
     pub fn new(device: &impl Device, inputs: Inputs, element: Element) -> Result<Self> {
         let kernel = kernel(&inputs.weights.signature, Default::default());
         Self::of(&kernel, device.target(), Reference::new(&inputs, element), inputs.weights)

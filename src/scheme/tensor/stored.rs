@@ -15,12 +15,12 @@ use crate::sys::memory;
 use crate::sys::pool::Pool;
 
 /// The rows that are evaluated together, and share the work that only their columns need.
-const BAND: usize = 4 * PANEL;
+const BATCH_ROWS: usize = 4 * PANEL;
 
-pub(super) struct Stored(Vec<Band>);
+pub(super) struct Stored(Vec<RowBatch>);
 
 #[derive(Clone)]
-struct Band {
+struct RowBatch {
     rows: usize,
     /// The rows of each column in turn, then zeros, so that a ragged panel can be read whole.
     words: Vec<u32>,
@@ -49,31 +49,31 @@ impl Stored {
         columns: &[u32],
         words: &(dyn Fn(&Evaluator) -> Outcome<Vec<u32>> + Sync),
     ) -> Result<Self> {
-        let at_once = bound.n.min(Pool::global().threads() * BAND);
+        let at_once = bound.n.min(Pool::global().threads() * BATCH_ROWS);
         let column_bytes =
             bound.n.saturating_mul(size_of::<u32>()).saturating_add(at_once * EVALUATING_BYTES);
         memory::require(columns.len(), column_bytes, "the values of the groups")?;
-        let bands: Vec<OnceLock<Result<Band>>> = vec![OnceLock::new(); bound.n.div_ceil(BAND)];
-        Pool::global().for_each(bands.len(), &|_, band| {
-            let rows = band * BAND..bound.n.min((band + 1) * BAND);
+        let batches: Vec<OnceLock<Result<RowBatch>>> = vec![OnceLock::new(); bound.n.div_ceil(BATCH_ROWS)];
+        Pool::global().for_each(batches.len(), &|_, batch| {
+            let rows = batch * BATCH_ROWS..bound.n.min((batch + 1) * BATCH_ROWS);
             let evaluator = Evaluator::new(bound, rows.clone(), columns);
-            bands[band].get_or_init(|| Ok(Band { rows: rows.len(), words: words(&evaluator)? }));
+            batches[batch].get_or_init(|| Ok(RowBatch { rows: rows.len(), words: words(&evaluator)? }));
         });
-        bands.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_>>().map(Self)
+        batches.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_>>().map(Self)
     }
 
     /// The words of rows from `first` on, within one panel. Those past the last row mean nothing.
     #[inline(always)]
     pub fn get<const LANES: usize>(&self, first: usize, column: usize) -> [u32; LANES] {
-        let Band { rows, words } = &self.0[first / BAND];
-        *words[column * rows + first % BAND..].first_chunk().expect("a band ends in zeros")
+        let RowBatch { rows, words } = &self.0[first / BATCH_ROWS];
+        *words[column * rows + first % BATCH_ROWS..].first_chunk().expect("a batch ends in zeros")
     }
 
     /// The row and the index of the column of a word of which `test` holds.
     pub fn position(&self, test: impl Fn(u32) -> bool) -> Option<(usize, usize)> {
-        self.0.iter().enumerate().find_map(|(band, Band { rows, words })| {
+        self.0.iter().enumerate().find_map(|(batch, RowBatch { rows, words })| {
             let at = words.iter().position(|&word| test(word))?;
-            Some((band * BAND + at % rows, at / rows))
+            Some((batch * BATCH_ROWS + at % rows, at / rows))
         })
     }
 

@@ -142,11 +142,11 @@ fn every_default_is_legal_and_compiled_and_every_candidate_reads_back() {
     let target = Target::wgsl();
     for seed in 0..64 {
         let layout = Layout::new(&random_signature(seed as u32 % 8 + 1, &mut Rng::with_seed(seed)));
-        let (menu, target) = (Backend::Wgsl.default_bodies(&layout), description(&target));
+        let (bodies, target) = (Backend::Wgsl.default_bodies(&layout), description(&target));
         for m in [0, 1, 2, 8, 9, 17, 33, 4096] {
             let problem = Problem { layout: &layout, target, input: F16, shape: [m, 4096, 4096] };
             let candidates = problem.candidates();
-            assert!(problem.allows(candidates[0]) && menu.contains(&candidates[0].config.body()));
+            assert!(problem.allows(candidates[0]) && bodies.contains(&candidates[0].config.body()));
             assert!((2..150).contains(&candidates.len()), "{} for m = {m}", candidates.len());
             assert!(candidates.iter().all(|variant| variant.to_string().parse() == Ok(*variant)));
         }

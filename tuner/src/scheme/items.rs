@@ -5,7 +5,7 @@ use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
 use syn::DeriveInput;
 use syn::ext::IdentExt;
 
-/// Of brackets within brackets.
+/// The deepest nesting of brackets in a declaration.
 const MAX_DEPTH: usize = 128;
 /// The tokens of one field. Types and expressions also nest without brackets, as `&&&T` does.
 const MAX_FIELD: usize = 128;

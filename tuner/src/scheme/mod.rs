@@ -87,7 +87,7 @@ impl<'a> Choice<'a> {
         self.name.ends_with(".rs")
     }
 
-    /// Those in its file.
+    /// The schemes that the chosen file declares.
     pub fn in_file(&self) -> Result<Vec<Scheme>> {
         let path = Path::new(self.name);
         let open = |found: &Declaration| Scheme::declared(found, Some(path), &self.settings);
@@ -95,7 +95,7 @@ impl<'a> Choice<'a> {
         all.with_context(|| format!("cannot use {}", self.name))
     }
 
-    /// Those of its name that the sources in `folder` declare.
+    /// The schemes of the chosen name that the sources in `folder` declare.
     pub fn in_folder(&self, folder: &Path) -> Vec<Result<Scheme>> {
         let open = |file: PathBuf| {
             let origin = self.origin(Some(file.clone().into()));

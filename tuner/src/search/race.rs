@@ -19,7 +19,7 @@ const EXHAUSTIVE_END: f64 = 0.6;
 const HEATS_END: f64 = 0.7;
 /// The share of the allowance by which compiling and checking must be over.
 const PREPARING_END: f64 = 0.7;
-/// With fewer, one disturbed sample would be the end of a candidate.
+/// With fewer rounds, one disturbed sample would be the end of a candidate.
 const SCREENING_ROUNDS: usize = 2;
 /// A challenger this much slower than the leader is dropped, whatever its rank.
 const HOPELESS: f64 = 1.5;

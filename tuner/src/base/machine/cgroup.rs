@@ -9,7 +9,7 @@ pub fn memory_limit() -> Option<u64> {
     least_limit(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)
 }
 
-/// Of the group and all its ancestors. The arguments are the files of those names.
+/// The least memory limit of this cgroup and its ancestors. The arguments are the files of those names.
 fn least_limit(cgroup: &str, mountinfo: &str) -> Option<u64> {
     let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
     let limit_under = |mount: &str| {

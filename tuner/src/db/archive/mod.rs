@@ -189,7 +189,7 @@ async fn copy_checked(source: &Path, copy: &Path) -> Result<()> {
 }
 
 /// A tuner that was killed within a commit leaves a journal, and SQLite must write to undo it.
-/// That is done to copies of the two files, which go beside `scratch`.
+/// It works on copies of the two files, which go beside `scratch`.
 async fn open_unchanged(source: &Path, scratch: &Path) -> Result<SqliteConnection> {
     const NEEDS_ROLLBACK: &str = "776";
     let open = async |path: &Path, read_only| {

@@ -138,7 +138,7 @@ impl Device {
         }
     }
 
-    /// Those of `known` whose description has every word of `words`. There is at least one.
+    /// The devices of `known` whose description has every word of `words`. There is at least one.
     pub fn matching(known: &[Self], words: &str) -> Result<Vec<Self>> {
         let wanted = words.to_lowercase();
         let found = |matches: &dyn Fn(&str) -> bool| {

@@ -25,7 +25,7 @@ pub struct Explanation {
     #[serde(flatten)]
     layout: Layout,
     packed_bits_per_weight: f64,
-    /// With `packing = wide`, if that differs.
+    /// The packed size with `packing = wide`, if that differs.
     #[serde(skip_serializing_if = "Option::is_none")]
     wide_bits_per_weight: Option<f64>,
     activations: Vec<&'static str>,

@@ -69,7 +69,7 @@ impl Ranged for Axis {
     }
 }
 
-/// Without the noise that a tick's last digits may have.
+/// The text of a tick, without the rounding noise of its last digits.
 pub fn label(tick: &f64) -> String {
     (*tick as f32).to_string()
 }

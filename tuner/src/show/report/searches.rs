@@ -12,7 +12,7 @@ use crate::show::plots::progress::{self, Runner};
 use crate::show::plots::tiles::{self, Cell};
 use crate::show::plots::{BUSY_MARK, Heading, duration, rounded, times};
 
-/// Of a device's searches. Each is two plots, and two files.
+/// The most searches that are drawn for a device. Each is two plots, and two files.
 pub const MAX_DRAWN: usize = 12;
 
 /// A row of the page's table of results.

@@ -13,7 +13,7 @@ use crate::scheme::{Origin, Settings};
 /// A layer that is several tensors.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Parts {
-    /// With the settings that decide its kernel.
+    /// The scheme, with the settings that decide its kernel.
     pub origin: Origin,
     /// The settings that only this layer has.
     pub own: Settings,

@@ -55,7 +55,7 @@ impl<'a> Roles<'a> {
         Self { files, is_tied: may_tie && !modules().any(is_output), experts_used, experts }
     }
 
-    /// That of a module with `held` matrices; `None` if they are not the weights of a matmul.
+    /// The role of a module with `held` matrices; `None` if they are not the weights of a matmul.
     pub fn role(&self, module: &str, held: usize) -> Option<Role> {
         let is_embedding = EMBEDDINGS.contains(&last_word(module));
         if is_output(module) || is_embedding && self.is_tied {

@@ -65,7 +65,7 @@ fn read_parts(parts: &[PathBuf], given: &Path) -> Result<(Vec<Stored>, Settings)
         tensors.extend(header(part).with_context(|| format!("cannot read {}", part.display()))?);
     }
     let config = json_beside(given, "config.json")?;
-    // Of two, MLX's own is the first.
+    // A config may have two such keys, of which MLX's own is the first.
     let quantization =
         match ["quantization", "quantization_config"].iter().find_map(|it| config.get(it)) {
             Some(part) => part.clone(),

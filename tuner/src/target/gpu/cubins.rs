@@ -18,7 +18,7 @@ use crate::target::compiler::cache;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cubins {
-    /// Of one device and one compiler.
+    /// The cache folder of one device and one compiler.
     folder: OsString,
     architecture: u32,
 }

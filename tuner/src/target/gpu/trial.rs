@@ -64,7 +64,7 @@ impl Trial {
 }
 
 impl KernelTrial {
-    /// With a `y` of the type of `x`.
+    /// A trial whose `y` is of the type of `x`.
     pub fn new(signature: &Signature, check: Check, variant: Variant, shape: Shape) -> Self {
         Self { signature: signature.clone(), check, variant, output: variant.input, shape }
     }
