@@ -135,11 +135,11 @@ fn choice(variant: &str, bits: usize) -> Choice {
 }
 
 fn integer(bits: usize) -> Storage {
-    let pattern = format!("Type::U{bits} | Type::I{bits}");
+    let pattern = format!("arm::U{bits} | arm::I{bits}");
     Storage { pattern, bits, bytes: STEP * bits / 8, float: false, mantissa_bits: 0, bias: 0 }
 }
 
 fn fp8((variant, mantissa_bits): (&str, usize)) -> Storage {
-    let (pattern, bias) = (format!("Type::{variant}"), (1 << (6 - mantissa_bits)) - 1);
+    let (pattern, bias) = (format!("arm::{variant}"), (1 << (6 - mantissa_bits)) - 1);
     Storage { pattern, float: true, mantissa_bits, bias, ..integer(8) }
 }
