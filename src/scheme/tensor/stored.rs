@@ -53,11 +53,13 @@ impl Stored {
         let column_bytes =
             bound.n.saturating_mul(size_of::<u32>()).saturating_add(at_once * EVALUATING_BYTES);
         memory::require(columns.len(), column_bytes, "the values of the groups")?;
-        let batches: Vec<OnceLock<Result<RowBatch>>> = vec![OnceLock::new(); bound.n.div_ceil(BATCH_ROWS)];
+        let batches: Vec<OnceLock<Result<RowBatch>>> =
+            vec![OnceLock::new(); bound.n.div_ceil(BATCH_ROWS)];
         Pool::global().for_each(batches.len(), &|_, batch| {
             let rows = batch * BATCH_ROWS..bound.n.min((batch + 1) * BATCH_ROWS);
             let evaluator = Evaluator::new(bound, rows.clone(), columns);
-            batches[batch].get_or_init(|| Ok(RowBatch { rows: rows.len(), words: words(&evaluator)? }));
+            batches[batch]
+                .get_or_init(|| Ok(RowBatch { rows: rows.len(), words: words(&evaluator)? }));
         });
         batches.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_>>().map(Self)
     }
