@@ -12,109 +12,168 @@ const PARTS: usize = 4;
 
 /// The loop for a job whose real values are `R`. The constants keep all others from being compiled.
 pub fn kernel<R: Real, const QUANTIZES: bool>(job: &Job<Float>) -> Kernel<Float> {
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U16 | Type::I16, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<1>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U16 | Type::I16, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<2>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U16 | Type::I16, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<3>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<4>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<5>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U8 | Type::I8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<6>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<7>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<8>;
     }
-    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U4 | Type::I4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
         return quantize::<9>;
     }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U2 | Type::I2, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<10>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U2 | Type::I2, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<11>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U2 | Type::I2, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), .. }) {
+        return quantize::<12>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return quantize::<13>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return quantize::<14>;
+    }
+    if const { QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return quantize::<15>;
+    }
     if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
-        return dequantize::<10>;
-    }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
-        return dequantize::<11>;
-    }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
-        return dequantize::<12>;
-    }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
-        return dequantize::<13>;
-    }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
-        return dequantize::<14>;
-    }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
-        return dequantize::<15>;
-    }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
         return dequantize::<16>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
         return dequantize::<17>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, .. }) {
         return dequantize::<18>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
         return dequantize::<19>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
         return dequantize::<20>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, .. }) {
         return dequantize::<21>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
         return dequantize::<22>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
         return dequantize::<23>;
     }
-    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, .. }) {
         return dequantize::<24>;
     }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<25>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<26>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, .. }) {
+        return dequantize::<27>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F32) } && matches!(job, Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return dequantize::<28>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::F16) } && matches!(job, Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return dequantize::<29>;
+    }
+    if const { !QUANTIZES && matches!(R::PRECISION, Precision::Bf16) } && matches!(job, Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, .. }) {
+        return dequantize::<30>;
+    }
     if QUANTIZES { quantize::<0> } else { dequantize::<0> }
+}
+
+/// A dense number for each type of code, so that a step picks its operation with one jump.
+mod arm {
+    pub const U2: u8 = 0;
+    pub const I2: u8 = 1;
+    pub const U4: u8 = 2;
+    pub const I4: u8 = 3;
+    pub const U8: u8 = 4;
+    pub const I8: u8 = 5;
+    pub const U16: u8 = 6;
+    pub const I16: u8 = 7;
+    pub const U32: u8 = 8;
+    pub const I32: u8 = 9;
+    pub const E4M3: u8 = 10;
+    pub const E5M2: u8 = 11;
+}
+
+#[inline(always)]
+fn arm_of(encoding: Type) -> u8 {
+    match encoding {
+        Type::U2 => arm::U2,
+        Type::I2 => arm::I2,
+        Type::U4 => arm::U4,
+        Type::I4 => arm::I4,
+        Type::U8 => arm::U8,
+        Type::I8 => arm::I8,
+        Type::U16 => arm::U16,
+        Type::I16 => arm::I16,
+        Type::U32 => arm::U32,
+        Type::I32 => arm::I32,
+        Type::E4M3 => arm::E4M3,
+        Type::E5M2 => arm::E5M2,
+        _ => unreachable!("no `Storage` has another type"),
+    }
 }
 
 /// The same job, with constants for what `kernel` matched.
 #[inline(always)]
 fn fix<const FIXED: usize>(job: Job<Float>) -> Job<Float> {
     match FIXED {
-        1 => Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        2 => Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        3 => Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        4 => Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        5 => Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        6 => Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
-        7 => Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
-        8 => Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
-        9 => Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
-        10 => Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, ..job },
-        11 => Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, ..job },
-        12 => Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, ..job },
-        13 => Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, ..job },
-        14 => Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, ..job },
-        15 => Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, ..job },
-        16 => Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, ..job },
-        17 => Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, ..job },
-        18 => Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, ..job },
-        19 => Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, ..job },
-        20 => Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, ..job },
-        21 => Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, ..job },
-        22 => Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
-        23 => Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
-        24 => Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        1 => Job { real: Precision::F32, encoding: Type::U16, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        2 => Job { real: Precision::F16, encoding: Type::U16, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        3 => Job { real: Precision::Bf16, encoding: Type::U16, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        4 => Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        5 => Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        6 => Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        7 => Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        8 => Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        9 => Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        10 => Job { real: Precision::F32, encoding: Type::U2, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        11 => Job { real: Precision::F16, encoding: Type::U2, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        12 => Job { real: Precision::Bf16, encoding: Type::U2, arithmetic: Precision::F32, rounding: Some(Rounding::TiesToEven), ..job },
+        13 => Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        14 => Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        15 => Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        16 => Job { real: Precision::F32, encoding: Type::U8, arithmetic: Precision::F32, ..job },
+        17 => Job { real: Precision::F16, encoding: Type::U8, arithmetic: Precision::F32, ..job },
+        18 => Job { real: Precision::Bf16, encoding: Type::U8, arithmetic: Precision::F32, ..job },
+        19 => Job { real: Precision::F32, encoding: Type::I8, arithmetic: Precision::F32, ..job },
+        20 => Job { real: Precision::F16, encoding: Type::I8, arithmetic: Precision::F32, ..job },
+        21 => Job { real: Precision::Bf16, encoding: Type::I8, arithmetic: Precision::F32, ..job },
+        22 => Job { real: Precision::F32, encoding: Type::U4, arithmetic: Precision::F32, ..job },
+        23 => Job { real: Precision::F16, encoding: Type::U4, arithmetic: Precision::F32, ..job },
+        24 => Job { real: Precision::Bf16, encoding: Type::U4, arithmetic: Precision::F32, ..job },
+        25 => Job { real: Precision::F32, encoding: Type::I4, arithmetic: Precision::F32, ..job },
+        26 => Job { real: Precision::F16, encoding: Type::I4, arithmetic: Precision::F32, ..job },
+        27 => Job { real: Precision::Bf16, encoding: Type::I4, arithmetic: Precision::F32, ..job },
+        28 => Job { real: Precision::F32, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        29 => Job { real: Precision::F16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
+        30 => Job { real: Precision::Bf16, encoding: Type::E4M3, arithmetic: Precision::F32, ..job },
         _ => job,
     }
 }
@@ -127,6 +186,7 @@ fn fix<const FIXED: usize>(job: Job<Float>) -> Job<Float> {
 unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<Float>, x: *const u8, q: *mut u8, steps: usize) {
     let (job, mut current) = (fix::<FIXED>(*job), 0);
     let Parameters { scales: scales_from, zeros: zeros_from, block, mut left } = parameters;
+    let arm = arm_of(job.encoding);
     for step in 0..steps {
         // SAFETY: the caller vouches for the length.
         let mut v = unsafe {
@@ -180,8 +240,8 @@ unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<
         if job.adds_first {
             for part in 0..PARTS {
                 // FP8 has a -0, which a sum with the zero point 0 would lose.
-                v[part] = match job.encoding {
-                    Type::Mini { .. } => subtract(v[part], subtract(splat(0.0), zeros[part])),
+                v[part] = match arm {
+                    arm::E4M3 | arm::E5M2 => subtract(v[part], subtract(splat(0.0), zeros[part])),
                     _ => add(v[part], zeros[part]),
                 };
             }
@@ -208,36 +268,36 @@ unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<
 
         // SAFETY: the caller vouches for the room, and for its alignment if it streams.
         unsafe {
-            match job.encoding {
-                Type::U2 | Type::I2 => {
+            match arm {
+                arm::U2 | arm::I2 => {
                     let codes = pack_2(to_8_bits(v, zeros, &job));
                     write::<_, 8>(q, step, codes, job.streams);
                 }
-                Type::U4 | Type::I4 => {
+                arm::U4 | arm::I4 => {
                     let codes = pack_4(to_8_bits(v, zeros, &job));
                     write::<_, 16>(q, step, codes, job.streams);
                 }
-                Type::U8 | Type::I8 => {
+                arm::U8 | arm::I8 => {
                     let codes = to_8_bits(v, zeros, &job);
                     write::<_, 32>(q, step, codes, job.streams);
                 }
-                Type::U16 | Type::I16 => {
+                arm::U16 | arm::I16 => {
                     let codes = to_16_bits(v, zeros, &job);
                     write::<_, 64>(q, step, codes, job.streams);
                 }
-                Type::U32 | Type::I32 => {
+                arm::U32 | arm::I32 => {
                     let codes = to_32_bits(v, zeros, &job);
                     write::<_, 128>(q, step, codes, job.streams);
                 }
-                Type::E4M3 => {
+                arm::E4M3 => {
                     let codes = to_fp8::<3, 7>(v, &job);
                     write::<_, 32>(q, step, codes, job.streams);
                 }
-                Type::E5M2 => {
+                arm::E5M2 => {
                     let codes = to_fp8::<2, 15>(v, &job);
                     write::<_, 32>(q, step, codes, job.streams);
                 }
-                _ => unreachable!("no `Storage` has another type"),
+                _ => unreachable!("`arm_of` gives no other number"),
             }
         }
     }
@@ -251,23 +311,24 @@ unsafe fn quantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<
 unsafe fn dequantize<const FIXED: usize>(job: &Job<Float>, parameters: Parameters<Float>, q: *const u8, y: *mut u8, steps: usize) {
     let (job, mut current) = (fix::<FIXED>(*job), 0);
     let Parameters { scales: scales_from, zeros: zeros_from, block, mut left } = parameters;
+    let arm = arm_of(job.encoding);
     for step in 0..steps {
         // SAFETY: the caller vouches for the length.
         let mut v = unsafe {
-            match job.encoding {
-                Type::U2 => unpack_u2(read_ahead::<_, 8>(q, step)),
-                Type::I2 => unpack_i2(read_ahead::<_, 8>(q, step)),
-                Type::U4 => unpack_u4(read_ahead::<_, 16>(q, step)),
-                Type::I4 => unpack_i4(read_ahead::<_, 16>(q, step)),
-                Type::U8 => unpack_u8(read_ahead::<_, 32>(q, step)),
-                Type::I8 => unpack_i8(read_ahead::<_, 32>(q, step)),
-                Type::U16 => unpack_u16(read_ahead::<_, 64>(q, step)),
-                Type::I16 => unpack_i16(read_ahead::<_, 64>(q, step)),
-                Type::U32 => unpack_u32(read_ahead::<_, 128>(q, step)),
-                Type::I32 => unpack_i32(read_ahead::<_, 128>(q, step)),
-                Type::E4M3 => unpack_e4m3(read_ahead::<_, 32>(q, step)),
-                Type::E5M2 => unpack_e5m2(read_ahead::<_, 32>(q, step)),
-                _ => unreachable!("no `Storage` has another type"),
+            match arm {
+                arm::U2 => unpack_u2(read_ahead::<_, 8>(q, step)),
+                arm::I2 => unpack_i2(read_ahead::<_, 8>(q, step)),
+                arm::U4 => unpack_u4(read_ahead::<_, 16>(q, step)),
+                arm::I4 => unpack_i4(read_ahead::<_, 16>(q, step)),
+                arm::U8 => unpack_u8(read_ahead::<_, 32>(q, step)),
+                arm::I8 => unpack_i8(read_ahead::<_, 32>(q, step)),
+                arm::U16 => unpack_u16(read_ahead::<_, 64>(q, step)),
+                arm::I16 => unpack_i16(read_ahead::<_, 64>(q, step)),
+                arm::U32 => unpack_u32(read_ahead::<_, 128>(q, step)),
+                arm::I32 => unpack_i32(read_ahead::<_, 128>(q, step)),
+                arm::E4M3 => unpack_e4m3(read_ahead::<_, 32>(q, step)),
+                arm::E5M2 => unpack_e5m2(read_ahead::<_, 32>(q, step)),
+                _ => unreachable!("`arm_of` gives no other number"),
             }
         };
         let (mut scales, mut zeros) = ([splat(0.0); PARTS], [splat(0.0); PARTS]);

@@ -108,8 +108,10 @@ fn copies() -> Vec<LoopCopy> {
     const EVEN: &str = ", rounding: Some(Rounding::TiesToEven)";
     // The first of the encodings stands for all.
     let common: [(_, &[_], _); _] = [
+        ("quantize", &["U16", "I16"], EVEN),
         ("quantize", &["U8", "I8"], EVEN),
         ("quantize", &["U4", "I4"], EVEN),
+        ("quantize", &["U2", "I2"], EVEN),
         ("quantize", &["E4M3"], ""),
         ("dequantize", &["U8"], ""),
         ("dequantize", &["I8"], ""),
