@@ -1,17 +1,9 @@
 //! The derives of nibblesmith. Use them through that crate.
 
 mod compiler;
-mod describe;
 mod epilogue;
-mod epilogue_gpu;
 mod kernel;
-mod kernel_cases;
-mod kernel_code;
-mod kernel_tiling;
 mod scheme;
-mod scheme_reader;
-mod scheme_writer;
-mod tensor;
 
 use proc_macro::TokenStream;
 
@@ -73,5 +65,5 @@ pub fn affine_sources(_: TokenStream) -> TokenStream {
 pub fn derive_scheme(input: TokenStream) -> TokenStream {
     let input = syn::parse_macro_input!(input);
     let is_tensors = nibblesmith_dsl::front::tensor::is_tensor_scheme(&input);
-    if is_tensors { tensor::derive(&input) } else { scheme::derive(&input) }.into()
+    if is_tensors { scheme::tensor::derive(&input) } else { scheme::derive(&input) }.into()
 }

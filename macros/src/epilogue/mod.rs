@@ -1,5 +1,7 @@
 //! Prints a checked epilogue as an `impl Epilogue`.
 
+mod gpu;
+
 use nibblesmith_dsl::front::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
 use proc_macro2::{Ident, TokenStream};
 use quote::{format_ident, quote};
@@ -13,7 +15,7 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
         Ok(epilogue) => {
             let (apply, reads_output) = apply(&epilogue);
             let mut tokens = implement(input, &checks(&epilogue), reads_output, &apply);
-            tokens.extend(crate::epilogue_gpu::constructor(input, &epilogue));
+            tokens.extend(gpu::constructor(input, &epilogue));
             tokens
         }
         Err(error) => {

@@ -1,5 +1,9 @@
 //! `#[derive(Scheme)]`: the trait's impl, and the macro that hands the numerics to kernels.
 
+mod reader;
+pub mod tensor;
+mod writer;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use nibblesmith_dsl::front::block::Scheme;
@@ -10,7 +14,6 @@ use syn::ext::IdentExt;
 use syn::{Data, DeriveInput, Visibility};
 
 use crate::compiler::Runtime;
-use crate::{scheme_reader, scheme_writer};
 
 pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
     let (numerics, block, block_bytes, items, checks) = match Scheme::parse(input) {
@@ -18,12 +21,12 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
             scheme.numerics().to_string(),
             scheme.block(),
             scheme.block_bytes(),
-            [scheme_reader::function(&scheme), scheme_writer::items(&scheme)],
+            [reader::function(&scheme), writer::items(&scheme)],
             size_check(input, scheme.block_bytes()),
         ),
         // A stub keeps the users of the scheme from adding errors of their own.
         Err(error) => {
-            let stubs = [scheme_reader::stub(), scheme_writer::stub()];
+            let stubs = [reader::stub(), writer::stub()];
             (String::new(), 1, 1, stubs, error.into_compile_error())
         }
     };

@@ -3,6 +3,11 @@
 //! and calls the next, and the last calls [`finish`]. Nor can a derive see the target, so it makes
 //! the first call once for each architecture, under `#[cfg]`.
 
+mod cases;
+mod code;
+mod describe;
+mod tiling;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -22,8 +27,7 @@ use syn::{DeriveInput, Error, Ident, LitStr, Result, Token, bracketed, parse_quo
 
 use crate::compiler::{Runtime, is_optimizing};
 use crate::scheme::identity;
-use crate::tensor::CASES;
-use crate::{describe, kernel_cases, kernel_code, kernel_tiling};
+use crate::scheme::tensor::CASES;
 
 /// One scheme of a kernel, or one numerics of a tensor scheme.
 struct Member {
@@ -92,7 +96,7 @@ pub fn finish(input: ParseStream) -> Result<TokenStream> {
     let expanded = Kernel::parse(&declaration).and_then(|kernel| {
         let members = members(&declaration, &kernel, schemes)?;
         let signatures = Vec::from_iter(members.iter().map(|member| &member.signature));
-        kernel_tiling::check(&declaration, &kernel.tiling, &signatures)?;
+        tiling::check(&declaration, &kernel.tiling, &signatures)?;
         let described = members.iter().map(|member| (&*member.name, &member.signature));
         describe::to_tuner(&declaration.ident, &kernel, described);
         expand(&declaration.ident, &kernel, &architecture, &weights, &members)
@@ -153,7 +157,7 @@ fn members(
             );
             return Err(Error::new_spanned(path, message));
         }
-        for text in kernel_cases::numerics(declaration, &name, &text)? {
+        for text in cases::numerics(declaration, &name, &text)? {
             let numerics: Numerics =
                 text.parse().map_err(|error| Error::new_spanned(&path, error))?;
             let numerics = if kernel.wide { numerics.wide() } else { numerics };
@@ -202,7 +206,7 @@ fn expand(
         let owner = signatures.iter().take_while(|other| **other != signatures[index]).count();
         let item = format_ident!("CODE_{owner}");
         if owner == index {
-            let gathered = kernel_code::gather(&mut code, kernel, signature, architecture, &lock)?;
+            let gathered = code::gather(&mut code, kernel, signature, architecture, &lock)?;
             statics.push(quote!(pub static #item: KernelCode = #gathered;));
         }
         let (spec, code) = (quote!(#Runtime::internal::KernelSpec), quote!(&#home::#item));

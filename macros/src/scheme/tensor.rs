@@ -9,8 +9,8 @@ use quote::{format_ident, quote};
 use syn::ext::IdentExt;
 use syn::{Data, DeriveInput};
 
+use super::{callback, identity};
 use crate::compiler::Runtime;
-use crate::scheme::{callback, identity};
 
 /// What a tensor scheme hands to kernels starts with this line. Each case follows on one of its
 /// own, as `width=4 block=32|numerics`.

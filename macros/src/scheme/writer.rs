@@ -5,8 +5,8 @@ use nibblesmith_dsl::ir::record::PANEL;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
+use super::reader;
 use crate::compiler::Runtime;
-use crate::scheme_reader;
 
 pub(crate) fn items(scheme: &Scheme) -> TokenStream {
     let encoding = Literal::byte_string(&scheme.encoding().to_bytes());
@@ -30,7 +30,7 @@ pub(crate) fn stub() -> TokenStream {
 }
 
 fn fill(Derived { offset, bytes, format, reader }: &Derived) -> TokenStream {
-    let (count, body) = (reader.words, scheme_reader::body(reader));
+    let (count, body) = (reader.words, reader::body(reader));
     let value = match format {
         None => quote!(word[0]),
         Some(format) if format.bytes() == 4 => {

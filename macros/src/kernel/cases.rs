@@ -4,7 +4,7 @@ use quote::ToTokens;
 use syn::punctuated::Punctuated;
 use syn::{DeriveInput, Error, Expr, MetaNameValue, Result, Token};
 
-use crate::tensor::CASES;
+use crate::scheme::tensor::CASES;
 
 /// The numerics in the text that a scheme's macro passed: one for a block scheme.
 pub(crate) fn numerics<'a>(
