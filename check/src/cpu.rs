@@ -4,7 +4,7 @@ use anyhow::{Error, Result, bail};
 use fastrand::Rng;
 use nibblesmith::Context;
 use nibblesmith::internal::{self, Panels, Routines, active_isa};
-use nibblesmith_dsl::cpu::variant::Variant;
+use nibblesmith_dsl::cpu::variant::{Isa, Variant};
 use nibblesmith_dsl::ir::conv::{self, Geometry, Integers};
 use nibblesmith_dsl::ir::reference;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
@@ -50,7 +50,12 @@ impl Packed {
         let Some(geometry) = geometry else {
             return Ok(Self::Matmul(Panels::pack_matrix(signature, matrix.clone(), records)?));
         };
-        let (isa, filter) = (active_isa()?, geometry.filter);
+        Self::conv(weights, geometry, active_isa()?)
+    }
+
+    /// A convolution's method, and so its layout, depends on the instruction set.
+    fn conv(weights: &Weights, geometry: Geometry, isa: Isa) -> Result<Self> {
+        let (Weights { signature, matrix, records }, filter) = (weights, geometry.filter);
         let packed =
             internal::conv::Weights::pack(signature, isa, filter, matrix.clone(), records)?;
         Ok(Self::Conv((packed, geometry).into()))
@@ -124,11 +129,16 @@ impl Problem {
 
     /// A convolution of [`mixed_activations`].
     pub fn mixed_conv(weights: &Weights, geometry: Geometry) -> Result<Self> {
-        let (Weights { signature, matrix, records }, channels) =
-            (weights, geometry.filter.inputs());
-        let (numerics, mode) = (signature.numerics(), signature.mode());
-        let x = Input::new(mode, mixed(mode, geometry.input_len() / channels, channels));
-        let packed = Packed::new(weights, Some(geometry))?;
+        let channels = geometry.filter.inputs();
+        let x = mixed(weights.signature.mode(), geometry.input_len() / channels, channels);
+        Self::conv(weights, geometry, x, active_isa()?)
+    }
+
+    /// A convolution of `x`, for the variants of `isa`.
+    pub fn conv(weights: &Weights, geometry: Geometry, x: Vec<f32>, isa: Isa) -> Result<Self> {
+        let Weights { signature, matrix, records } = weights;
+        let (numerics, x) = (signature.numerics(), Input::new(signature.mode(), x));
+        let packed = Packed::conv(weights, geometry, isa)?;
         let expected = if let Some(codes) = &x.codes {
             let codes = Vec::from_iter(codes.iter().copied().map(i32::from));
             let integers = Integers::new(numerics, matrix, records).map_err(Error::msg)?;
@@ -138,6 +148,14 @@ impl Problem {
         };
         let description = format!("{signature}, {geometry:?}");
         Ok(Self { description, shape: None, weights: packed, x, expected })
+    }
+
+    /// The method of a convolution that takes no variant's tile.
+    pub fn fixed_method(&self) -> Option<&'static str> {
+        match &self.weights {
+            Packed::Matmul(_) => None,
+            Packed::Conv(conv) => conv.0.fixed_method(),
+        }
     }
 
     pub fn check(&self, runner: &mut Runner) -> Result<()> {

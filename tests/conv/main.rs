@@ -12,8 +12,10 @@ use fastrand::Rng;
 use nibblesmith::affine::Affine;
 use nibblesmith::conv::{Conv, ConvKernel, Nchw, Nhwc};
 use nibblesmith::formats::{Int8, Q4_0};
-use nibblesmith::internal::{self, Weights, missing_features};
+use nibblesmith::internal::{self, missing_features};
 use nibblesmith::{Context, Epilogue, Kernel, Operand, Scheme, bf16, f16};
+use nibblesmith_check::cpu::Problem;
+use nibblesmith_check::weights::{Weights, ordered_matrix};
 use nibblesmith_dsl::cpu::variant::{Isa, Variant};
 use nibblesmith_dsl::ir::conv::{Integers, reference};
 use random::{Drawn, Family, assert_same, bytes, draw, floats};
@@ -96,30 +98,18 @@ fn quantized_activations_give_the_reference_from_any_scratch() {
 fn every_tile_of_every_set_gives_the_reference() {
     let mut methods = BTreeSet::new();
     for_each(3, 1, |Drawn { geometry, .. }, rng| {
-        let [n, k] = geometry.filter.matrix();
-        let weights = Integers { levels: signed(&bytes(n * k, rng)), scales: floats(n, rng) };
-        let (spec, records) = int8(&weights).open(Int8Conv::specs(), [n, k]).unwrap();
-        let x = signed(&bytes(geometry.input_len(), rng));
-        let centred: Vec<i32> = x.iter().map(|code| (*code).into()).collect();
-        let expected = reference::integers(&geometry, &centred, 1.0, &weights);
+        let (spec, shape) = (&Int8Conv::specs()[0], geometry.filter.matrix());
+        let matrix = ordered_matrix(spec.signature().numerics(), shape, 1);
+        let weights = Weights::seeded(spec.signature(), matrix, false, rng.u64(..));
+        let x = Vec::from_iter((0..geometry.input_len()).map(|_| f32::from(rng.i8(..))));
         for isa in Isa::ALL.into_iter().filter(|isa| missing_features(*isa).is_empty()) {
-            let (matrix, signature) = (records.matrix.clone(), spec.signature());
-            let read = |row, block, lane, words: &mut [_]| records.read(row, block, lane, words);
-            let w = internal::conv::Weights::pack(signature, isa, geometry.filter, matrix, read)
-                .unwrap();
-            methods.insert(w.fixed_method());
+            let problem = Problem::conv(&weights, geometry, x.clone(), isa).unwrap();
+            methods.insert(problem.fixed_method());
             let tiles = spec.space(isa).default_tiles();
-            for &tile in &tiles[..if w.fixed_method().is_some() { 1 } else { tiles.len() }] {
+            for &tile in &tiles[..if problem.fixed_method().is_some() { 1 } else { tiles.len() }] {
                 let variant = Variant { tile, depth: 32 * rng.usize(1..20) };
-                let (routines, mut y) =
-                    (spec.routines(tile).unwrap(), vec![f32::NAN; expected.len()]);
-                let context = &mut Context::with_threads(rng.usize(1..=3)).unwrap();
                 // SAFETY: the routines are this kernel's, for a set that the processor has.
-                unsafe {
-                    internal::conv::run(context, &w, &geometry, variant, &routines, &x, &mut y)
-                }
-                .unwrap();
-                assert_same(&y, &expected, (variant, geometry));
+                unsafe { problem.assert(variant, &spec.routines(tile).unwrap(), rng.usize(1..=3)) };
             }
         }
     });
