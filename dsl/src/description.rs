@@ -89,13 +89,17 @@ impl FromStr for Description {
                 .map(|number| number.parse().map_err(|_| format!("`{number}` is no size")))
                 .collect()
         };
+        let op = value("op")?;
         Ok(Self {
             name: value("name")?.into(),
             scheme: value("scheme")?.into(),
             manifest_folder: value("manifest")?.into(),
             source: value("source")?.into(),
             signature: value("signature")?.parse()?,
-            op: if value("op")? == Op::Conv.name() { Op::Conv } else { Op::Matmul },
+            op: Op::ALL
+                .into_iter()
+                .find(|it| it.name() == op)
+                .ok_or_else(|| format!("`{op}` is no operation"))?,
             backends: value("backends")?.split(' ').map(String::from).collect(),
             tiling: Tiling { m: list("m")?, n: list("n")?, k: list("k")? },
         })

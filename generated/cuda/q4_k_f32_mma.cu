@@ -645,14 +645,14 @@ DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, fl
 // Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
 // so that the result does not depend on which one that is. Only the last returns true.
 DEVICE bool join_slices(Sums& acc, uint4* scratch, u32 rows, const Parameters& p) {
-    auto place = [&](u32 slice, int cell) {
-        return (float4*)(scratch + p.sums_at) + (((u64)blockIdx.x * gridDim.y + slice) * PANELS * TILES + cell) * THREADS + threadIdx.x;
+    auto place = [&](u32 slice, int fragment) {
+        return (float4*)(scratch + p.sums_at) + (((u64)blockIdx.x * gridDim.y + slice) * PANELS * TILES + fragment) * THREADS + threadIdx.x;
     };
-    auto is_padding = [&](int cell) { return cell % TILES * 8 + threadIdx.x % 4 * 2 >= rows; };
-    UNROLL for (int cell = 0; cell < PANELS * TILES; cell++) {
-        const float* sums = acc[cell / TILES][cell % TILES].at;
-        if (!is_padding(cell)) *place(blockIdx.y, cell) = make_float4(sums[0], sums[1], sums[2], sums[3]);
-        acc[cell / TILES][cell % TILES] = {};
+    auto is_padding = [&](int fragment) { return fragment % TILES * 8 + threadIdx.x % 4 * 2 >= rows; };
+    UNROLL for (int fragment = 0; fragment < PANELS * TILES; fragment++) {
+        const float* sums = acc[fragment / TILES][fragment % TILES].at;
+        if (!is_padding(fragment)) *place(blockIdx.y, fragment) = make_float4(sums[0], sums[1], sums[2], sums[3]);
+        acc[fragment / TILES][fragment % TILES] = {};
     }
     __shared__ bool is_last;
     __syncthreads();
@@ -666,9 +666,9 @@ DEVICE bool join_slices(Sums& acc, uint4* scratch, u32 rows, const Parameters& p
     constexpr int AT_ONCE = PANELS * TILES < 4 ? 8 : PANELS * TILES < 16 ? 2 : 1;
     for (u32 first = 0; first < gridDim.y; first += AT_ONCE) {
         UNROLL for (int at = 0; at < AT_ONCE * PANELS * TILES; at++) {
-            u32 slice = first + at / (PANELS * TILES), cell = at % (PANELS * TILES);
-            float4 part = slice >= gridDim.y || is_padding(cell) ? make_float4(0, 0, 0, 0) : __ldcg(place(slice, cell));
-            float* sums = acc[cell / TILES][cell % TILES].at;
+            u32 slice = first + at / (PANELS * TILES), fragment = at % (PANELS * TILES);
+            float4 part = slice >= gridDim.y || is_padding(fragment) ? make_float4(0, 0, 0, 0) : __ldcg(place(slice, fragment));
+            float* sums = acc[fragment / TILES][fragment % TILES].at;
             sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
         }
     }

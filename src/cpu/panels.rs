@@ -268,22 +268,26 @@ fn encode(coding: Coding, words: &mut [u32]) {
 
 fn write_field(field: &PanelField, values: &[Words], out: &mut [u8]) {
     fn write<const BYTES: usize>(out: &mut [u8], rows: impl Iterator<Item = [[u8; BYTES]; PANEL]>) {
-        let cells = out.as_chunks_mut().0.as_chunks_mut().0;
-        cells.iter_mut().zip(rows).for_each(|(out, row)| *out = row);
+        let containers = out.as_chunks_mut().0.as_chunks_mut().0;
+        containers.iter_mut().zip(rows).for_each(|(out, row)| *out = row);
     }
     let mask = u32::MAX >> (32 - field.bits);
-    let cells = values.chunks(field.per_cell()).map(|values| {
-        let mut cells = [0; PANEL];
+    let containers = values.chunks(field.per_container()).map(|values| {
+        let mut containers = [0; PANEL];
         for (index, values) in values.iter().enumerate() {
-            for (cell, value) in cells.iter_mut().zip(values) {
-                *cell |= (value & mask) << (index * field.bits);
+            for (container, value) in containers.iter_mut().zip(values) {
+                *container |= (value & mask) << (index * field.bits);
             }
         }
-        cells
+        containers
     });
-    match field.cell_bytes() {
-        1 => write(out, cells.map(|cells| cells.map(|cell| [cell as u8]))),
-        2 => write(out, cells.map(|cells| cells.map(|cell| (cell as u16).to_ne_bytes()))),
-        _ => write(out, cells.map(|cells| cells.map(u32::to_ne_bytes))),
+    match field.container_bytes() {
+        1 => write(out, containers.map(|containers| containers.map(|container| [container as u8]))),
+        2 => write(
+            out,
+            containers
+                .map(|containers| containers.map(|container| (container as u16).to_ne_bytes())),
+        ),
+        _ => write(out, containers.map(|containers| containers.map(u32::to_ne_bytes))),
     }
 }

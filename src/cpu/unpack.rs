@@ -84,14 +84,14 @@ fn read_codes(layout: &PanelLayout, packed: &[u8], lane: usize, words: &mut [Wor
 }
 
 fn read_value(field: PanelField, packed: &[u8], index: usize, lane: usize) -> u32 {
-    let (cells, at) = (&packed[field.at..], index / field.per_cell() * PANEL + lane);
-    let cell = match field.cell_bytes() {
-        1 => cells[at].into(),
-        2 => u16::from_ne_bytes(cells.as_chunks().0[at]).into(),
-        _ => u32::from_ne_bytes(cells.as_chunks().0[at]),
+    let (containers, at) = (&packed[field.at..], index / field.per_container() * PANEL + lane);
+    let container = match field.container_bytes() {
+        1 => containers[at].into(),
+        2 => u16::from_ne_bytes(containers.as_chunks().0[at]).into(),
+        _ => u32::from_ne_bytes(containers.as_chunks().0[at]),
     };
     let spare = 32 - field.bits;
-    let topmost = cell >> (index % field.per_cell() * field.bits) << spare;
+    let topmost = container >> (index % field.per_container() * field.bits) << spare;
     match field.coding {
         Coding::Unsigned => topmost >> spare,
         Coding::Signed => (topmost as i32 >> spare) as u32,

@@ -61,7 +61,7 @@ impl Kernel {
                     "activations" => set(&mut activations, &meta, one_or_list::<Activations>),
                     "backends" => set(&mut backends, &meta, one_or_list::<Backend>),
                     "op" => set(&mut op, &meta, |input| {
-                        either(input, [("matmul", Op::Matmul), ("conv", Op::Conv)])
+                        either(input, Op::ALL.map(|op| (op.name(), op)))
                     }),
                     "packing" => set(&mut wide, &meta, |input| {
                         either(input, [("compact", false), ("wide", true)])
@@ -112,8 +112,7 @@ impl Kernel {
         let paired = self.activations.iter().map(|Activations { span, mode, group }| {
             let usual = if numerics.repeats { tensor::BLOCK } else { numerics.block };
             let mode = mode(group.unwrap_or(usual));
-            if self.op == Op::Conv && !mode.convolves() {
-                let message = "a convolution's activations are `f32` or `quantized`";
+            if let Some(message) = self.op.refusal(mode) {
                 return Err(Error::new(*span, message));
             }
             Signature::new(numerics.clone(), mode).map_err(|reason| Error::new(*span, reason))

@@ -74,6 +74,18 @@ pub enum Op {
 }
 
 impl Op {
+    /// Every operation, the default first.
+    pub const ALL: [Self; 2] = [Self::Matmul, Self::Conv];
+
+    /// Why the operation cannot take activations in `mode`, if it cannot.
+    pub fn refusal(self, mode: Mode) -> Option<&'static str> {
+        match self {
+            Self::Matmul => None,
+            Self::Conv if mode.convolves() => None,
+            Self::Conv => Some("a convolution's activations are `f32` or `quantized`"),
+        }
+    }
+
     /// Its name, as `op` spells it.
     pub fn name(self) -> &'static str {
         match self {

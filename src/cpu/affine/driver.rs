@@ -92,16 +92,20 @@ fn spread<T: Float>(
     scales: &mut [T],
     zeros: &mut [T],
 ) {
-    tiling.runs(elements.start, elements.len(), |Segment { offset, len, parameter, shared }| {
-        for (to, from) in [(&mut *scales, table.scales), (&mut *zeros, table.zeros)] {
-            if shared {
-                let vectors = to[offset..][..len.next_multiple_of(VECTOR)].as_chunks_mut().0;
-                vectors.fill([from[parameter]; VECTOR]);
-            } else {
-                to[offset..][..len].copy_from_slice(&from[parameter..][..len]);
+    tiling.segments(
+        elements.start,
+        elements.len(),
+        |Segment { offset, len, parameter, shared }| {
+            for (to, from) in [(&mut *scales, table.scales), (&mut *zeros, table.zeros)] {
+                if shared {
+                    let vectors = to[offset..][..len.next_multiple_of(VECTOR)].as_chunks_mut().0;
+                    vectors.fill([from[parameter]; VECTOR]);
+                } else {
+                    to[offset..][..len].copy_from_slice(&from[parameter..][..len]);
+                }
             }
-        }
-    });
+        },
+    );
 }
 
 struct Walk<'a, T> {

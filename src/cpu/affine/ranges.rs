@@ -43,7 +43,7 @@ pub(super) fn ranges(
         for first in elements.clone().step_by(CHUNK) {
             let values = &mut values[..CHUNK.min(elements.end - first)];
             widen(real, &x[byte_len(first, real.bits())..], values);
-            tiling.runs(first, values.len(), |Segment { offset, len, parameter, shared }| {
+            tiling.segments(first, values.len(), |Segment { offset, len, parameter, shared }| {
                 let (values, at) = (&values[offset..][..len], parameter - blocks.start);
                 if shared {
                     [lows[at], highs[at]] = extend([lows[at], highs[at]], values);

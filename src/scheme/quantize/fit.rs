@@ -1,6 +1,6 @@
 //! The best scale and offset for a run of weights, as if both could be stored exactly.
 //!
-//! Each trial stretches the levels over the run's range, rounds the weights, and then corrects the
+//! Each start stretches the levels over the run's range, rounds the weights, and then corrects the
 //! line by least squares. The corrected line with the least error wins.
 
 use nibblesmith_dsl::ir::encoding::Values;
@@ -31,11 +31,11 @@ pub(super) struct LastRound {
     pub scale: Floats,
 }
 
-/// The trials that each run gets.
+/// The lines from which the fit of each run starts.
 pub(super) struct Search {
-    trials: Vec<Trial>,
-    /// How many lines are measured and corrected: the trials', and then the best so far again.
-    /// How often the best fit is refined. With 0, the first trial's fit stands.
+    starts: Vec<Start>,
+    /// How many lines are measured and corrected: the starts', and then the best so far again.
+    /// With 0, the first start's line stands.
     rounds: usize,
     /// Whether the last round's sums give the loss. With few levels, a run's bounds do not.
     keeps_last_round: bool,
@@ -43,7 +43,7 @@ pub(super) struct Search {
 
 /// The scale is the least that holds the weights within two ends. It is the greatest of three
 /// products, with the run's greatest weight, its least, and their distance.
-struct Trial {
+struct Start {
     per_high: f32,
     per_low: f32,
     per_width: f32,
@@ -127,19 +127,19 @@ impl Search {
             }
         };
         let mirrors = if plan.sign.is_none() && !is_quick { &[1.0, -1.0][..] } else { &[1.0] };
-        let trials = mirrors.iter().flat_map(|&mirror| {
-            overshoots.iter().map(move |&overshoot| Trial::new(plan, overshoot, mirror))
+        let starts = mirrors.iter().flat_map(|&mirror| {
+            overshoots.iter().map(move |&overshoot| Start::new(plan, overshoot, mirror))
         });
         let is_only_scaled = plan.shift == Shift::None && plan.bias == 0.0 && !has_codebooks;
         Self {
-            trials: trials.collect(),
+            starts: starts.collect(),
             rounds: mirrors.len() * overshoots.len() + repeats,
             keeps_last_round: levels <= 4 && is_only_scaled && !is_weighted,
         }
     }
 
     fn unmeasured(plan: &Plan) -> Self {
-        Self { trials: vec![Trial::new(plan, [0.0; 2], 1.0)], rounds: 0, keeps_last_round: false }
+        Self { starts: vec![Start::new(plan, [0.0; 2], 1.0)], rounds: 0, keeps_last_round: false }
     }
 
     /// `first_cell` is where the run starts. Only some searches set `last`.
@@ -155,11 +155,11 @@ impl Search {
             #[inline(always)]
             || {
                 let sign = preferred_sign(plan, bounds);
-                let mut first = self.trials[0].line(plan, first_cell, bounds, &sign);
+                let mut first = self.starts[0].line(plan, first_cell, bounds, &sign);
                 if let (Some(codebooks), Shift::None) = (&plan.grid.codebooks, plan.shift) {
                     aim_at_flat_rows(codebooks.flat, bounds, &sign, &mut first);
                 }
-                let mut best = Fit { line: first, pivot: Floats::splat(self.trials[0].middle) };
+                let mut best = Fit { line: first, pivot: Floats::splat(self.starts[0].middle) };
                 if self.rounds == 0 {
                     return best;
                 }
@@ -175,8 +175,8 @@ impl Search {
                 };
                 let (gauge, mut least_error) = (Gauge::new(plan, bounds), Floats::splat(f32::INFINITY));
                 for round in 0..self.rounds {
-                    let line = match self.trials.get(round) {
-                        Some(trial) if round > 0 => trial.line(plan, first_cell, bounds, &sign),
+                    let line = match self.starts.get(round) {
+                        Some(start) if round > 0 => start.line(plan, first_cell, bounds, &sign),
                         _ => best.line,
                     };
                     let (moments, cost) = gauge.measure(plan, run, &line);
@@ -234,7 +234,7 @@ fn preferred_sign(plan: &Plan, bounds: &Bounds) -> Floats {
     each!(l => select(bounds.high[l] >= -bounds.low[l], far, -far))
 }
 
-impl Trial {
+impl Start {
     /// The ends lie beyond the outer levels by `overshoot` times the gap to the next level.
     fn new(plan: &Plan, overshoot: [f32; 2], mirror: f32) -> Self {
         let (levels, [least, most]) = (&plan.grid.levels, plan.grid.ends());

@@ -63,9 +63,9 @@ pub struct Quantizer<'a> {
     pool: Arc<Pool>,
 }
 
-/// One pass over a matrix.
+/// One sweep over a matrix.
 #[derive(Clone, Copy)]
-struct Pass<'a> {
+struct Sweep<'a> {
     values: &'a [f32],
     shape: [usize; 2],
     importance: Option<&'a [f32]>,
@@ -74,7 +74,7 @@ struct Pass<'a> {
     is_exact: bool,
 }
 
-/// What a pass finds out. It leaves one of the two empty.
+/// What a sweep finds out. It leaves one of the two empty.
 type Findings = (Estimate, Loss);
 
 /// Fills some bytes with the blocks from a given one on.
@@ -120,13 +120,13 @@ impl<'a> Quantizer<'a> {
         shape: [usize; 2],
         importance: Option<&[f32]>,
     ) -> Result<Vec<u8>> {
-        let pass = Pass { values, shape, importance, range: self.range(), is_exact: false };
-        let (bytes, (estimate, _)) = self.run(pass)?;
+        let sweep = Sweep { values, shape, importance, range: self.range(), is_exact: false };
+        let (bytes, (estimate, _)) = self.run(sweep)?;
         if estimate.is_harmless() {
             return Ok(bytes);
         }
         drop(bytes);
-        let (bytes, (_, loss)) = self.run(Pass { is_exact: true, ..pass })?;
+        let (bytes, (_, loss)) = self.run(Sweep { is_exact: true, ..sweep })?;
         loss.check(self.name, values.len()).map(|()| bytes)
     }
 
@@ -147,16 +147,16 @@ impl<'a> Quantizer<'a> {
         shape: [usize; 2],
         importance: Option<&[f32]>,
     ) -> Result<(Vec<u8>, Estimate)> {
-        let pass = Pass { values, shape, importance, range: Range::FINITE, is_exact: false };
-        self.run(pass).map(|(bytes, (estimate, _))| (bytes, estimate))
+        let sweep = Sweep { values, shape, importance, range: Range::FINITE, is_exact: false };
+        self.run(sweep).map(|(bytes, (estimate, _))| (bytes, estimate))
     }
 
     pub(crate) fn range(&self) -> Range {
         Range::of(&self.encoding)
     }
 
-    fn run(&self, pass: Pass) -> Result<(Vec<u8>, Findings)> {
-        let Pass { values, shape: [n, k], importance, range, .. } = pass;
+    fn run(&self, sweep: Sweep) -> Result<(Vec<u8>, Findings)> {
+        let Sweep { values, shape: [n, k], importance, range, .. } = sweep;
         let encoding @ &Encoding { block, block_bytes, header_bytes, .. } = &self.encoding;
         let sizes = Sizes { block, block_bytes: block_bytes - header_bytes, header_bytes };
         let (length, given) = (sizes.bytes(self.name, [n, k])?, values.len());
@@ -166,17 +166,17 @@ impl<'a> Quantizer<'a> {
             return Ok((memory::zeroed(length, BYTES)?, Findings::default()));
         }
         if let Some(format) = encoding.plain() {
-            self.share_out(encoding, pass, &|first, bytes| {
+            self.share_out(encoding, sweep, &|first, bytes| {
                 let values = &values[first..][..bytes.len() / block_bytes];
                 plain::round(self.vectors, format, range.limit(), values, bytes)?;
                 // Rounding loses little, and saturating at most half.
                 Ok(Findings::default())
             })
         } else if header_bytes == 0 {
-            self.blocks(encoding.clone(), self.derive, pass)
+            self.blocks(encoding.clone(), self.derive, sweep)
         } else {
             memory::require(k, BATCH_BYTES, SEARCH)?;
-            let (joined, findings) = self.blocks(row::join(encoding, k / block), None, pass)?;
+            let (joined, findings) = self.blocks(row::join(encoding, k / block), None, sweep)?;
             Ok((row::split(encoding, k / block, self.derive, joined)?, findings))
         }
     }
@@ -185,14 +185,14 @@ impl<'a> Quantizer<'a> {
         &self,
         encoding: Encoding,
         derive: Option<fn(&mut [u8])>,
-        pass: Pass,
+        sweep: Sweep,
     ) -> Result<(Vec<u8>, Findings)> {
-        let (block, block_bytes, values) = (encoding.block, encoding.block_bytes, pass.values);
-        let importance = relative_importance(pass.importance.unwrap_or_default(), block)?;
+        let (block, block_bytes, values) = (encoding.block, encoding.block_bytes, sweep.values);
+        let importance = relative_importance(sweep.importance.unwrap_or_default(), block)?;
         let plan = Plan::new(encoding, self.vectors);
         let search = Search::new(&plan, importance.is_some());
-        self.share_out(&plan.encoding, pass, &|first, bytes| {
-            let mut batch = Batch::new(&plan, &search, pass.range.limit(), pass.is_exact);
+        self.share_out(&plan.encoding, sweep, &|first, bytes| {
+            let mut batch = Batch::new(&plan, &search, sweep.range.limit(), sweep.is_exact);
             let mut loss = Loss::default();
             for (index, bytes) in bytes.chunks_mut(LANES * block_bytes).enumerate() {
                 let (start, length) = ((first + index * LANES) * block, LANES * block);
@@ -210,8 +210,8 @@ impl<'a> Quantizer<'a> {
                 if let Some(derive) = derive {
                     bytes.chunks_exact_mut(block_bytes).for_each(derive);
                 }
-                if pass.is_exact {
-                    loss.measure((values, start), batch.decoded(), pass.importance);
+                if sweep.is_exact {
+                    loss.measure((values, start), batch.decoded(), sweep.importance);
                 }
             }
             Ok((batch.estimate(), loss))
@@ -222,11 +222,11 @@ impl<'a> Quantizer<'a> {
     fn share_out(
         &self,
         encoding: &Encoding,
-        pass: Pass,
+        sweep: Sweep,
         task: Task,
     ) -> Result<(Vec<u8>, Findings)> {
         let Encoding { block, block_bytes, .. } = *encoding;
-        let mut bytes = memory::zeroed(pass.values.len() / block * block_bytes, BYTES)?;
+        let mut bytes = memory::zeroed(sweep.values.len() / block * block_bytes, BYTES)?;
         let blocks = TASK_WEIGHTS.div_ceil(block).next_multiple_of(LANES);
         let parts = bytes.chunks_mut(blocks * block_bytes).map(|part| (part, Err(OutOfRange)));
         let parts = memory::collect(parts.map(Mutex::new), SEARCH)?;
@@ -240,7 +240,12 @@ impl<'a> Quantizer<'a> {
         for (index, part) in parts.into_iter().enumerate() {
             let (_, result) = part.into_inner().unwrap_or_else(PoisonError::into_inner);
             let Ok(findings) = result else {
-                pass.range.check(self.name, pass.values, pass.shape[1], index * blocks * block)?;
+                sweep.range.check(
+                    self.name,
+                    sweep.values,
+                    sweep.shape[1],
+                    index * blocks * block,
+                )?;
                 unreachable!("a task fails only for a weight beyond the limit");
             };
             estimate += findings.0;

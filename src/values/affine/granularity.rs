@@ -134,9 +134,9 @@ impl Tiling {
         block_of(elements.start) * outer.stride..(block_of(elements.end - 1) + 1) * outer.stride
     }
 
-    /// Visits the runs of the `count` elements from `first` on.
+    /// Visits the segments of the `count` elements from `first` on.
     #[inline]
-    pub fn runs(&self, first: usize, count: usize, mut visit: impl FnMut(Segment)) {
+    pub fn segments(&self, first: usize, count: usize, mut visit: impl FnMut(Segment)) {
         let Axis { len: row_len, block, .. } = self.axes[0];
         let (mut row, mut column, mut offset) = (first / row_len, first % row_len, 0);
         while offset < count {

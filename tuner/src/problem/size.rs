@@ -18,8 +18,6 @@ use crate::base::usage::WrongUsage;
 const DEFAULT_ROWS: [usize; 5] = [1, 4, 16, 64, 512];
 const DEFAULT_SIDE: usize = 4096;
 
-pub const OPS: [Op; 2] = [Op::Matmul, Op::Conv];
-
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Columns", into = "Columns")]
 #[expect(clippy::large_enum_variant, reason = "there are few, and they are copied")]

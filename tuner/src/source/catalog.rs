@@ -15,7 +15,7 @@ use crate::base::lists::distinct;
 use crate::base::usage::{WrongUsage, did_you_mean};
 use crate::problem::kernel::Kernel;
 use crate::problem::selection::{Activations, Packing, Selection};
-use crate::problem::size::{OPS, Size};
+use crate::problem::size::Size;
 use crate::scheme::{self, Choice, Origin, Scheme, Settings, builtin};
 
 /// What `--conv` times if nothing names a scheme.
@@ -82,7 +82,7 @@ impl<'a> Catalog<'a> {
         current.push(kernel.fingerprint());
         if kernel.structs.is_empty() {
             let modes = Activations::ALL.map(|mode| mode.signature(kernel.signature.numerics()));
-            let ops = |it: Signature| OPS.map(|op| op.fingerprint(&it));
+            let ops = |it: Signature| Op::ALL.map(|op| op.fingerprint(&it));
             current.extend(modes.into_iter().flatten().flat_map(ops));
         }
         move |entry| {
@@ -190,7 +190,7 @@ impl<'a> Catalog<'a> {
         let choice = Choice::parse(text)?;
         let name = choice.name;
         // A scheme has no operation of its own, so it convolves only if it is asked to.
-        let ops = OPS.into_iter().filter(|&op| op == Op::Matmul || self.is_given_size(op));
+        let ops = Op::ALL.into_iter().filter(|&op| op == Op::Matmul || self.is_given_size(op));
         let ops = &Vec::from_iter(ops);
         if choice.is_file() {
             let kernels = choice.in_file()?.into_iter().map(|it| self.of_scheme(&it, modes, ops));
@@ -338,11 +338,9 @@ impl<'a> Catalog<'a> {
                 allowed.take(if modes == Modes::All { 2 } else { 1 }).collect()
             }
         };
-        let reason = "a convolution has `f32` or `quantized` activations".into();
-        ensure!(
-            op != Op::Conv || signatures.iter().all(|it| it.mode().convolves()),
-            refusal(reason)
-        );
+        if let Some(reason) = signatures.iter().find_map(|it| op.refusal(it.mode())) {
+            anyhow::bail!(refusal(reason.into()));
+        }
         Ok(signatures.into_iter().map(|it| Kernel { op, ..self.underived(name, it) }).collect())
     }
 

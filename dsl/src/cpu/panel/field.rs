@@ -43,20 +43,20 @@ pub struct FactorFields {
 }
 
 impl PanelField {
-    /// How many consecutive values of a row share a *cell*, the earliest in its lowest bits. The
-    /// cells of a panel's rows lie side by side.
-    pub fn per_cell(&self) -> usize {
+    /// How many consecutive values of a row share a *container*, the earliest in its lowest bits. The
+    /// containers of a panel's rows lie side by side.
+    pub fn per_container(&self) -> usize {
         self.per_load.max(8 / self.bits)
     }
 
-    /// The size of a cell.
-    pub fn cell_bytes(&self) -> usize {
-        self.per_cell() * self.bits / 8
+    /// The size of a container.
+    pub fn container_bytes(&self) -> usize {
+        self.per_container() * self.bits / 8
     }
 
-    /// The cells of a row in a block.
-    pub fn cells(&self) -> usize {
-        self.count.div_ceil(self.per_cell())
+    /// The containers of a row in a block.
+    pub fn containers(&self) -> usize {
+        self.count.div_ceil(self.per_container())
     }
 }
 
@@ -70,7 +70,7 @@ impl Fields {
     pub fn add(&mut self, part: Part, bits: usize, coding: Coding, per_load: usize) -> PanelField {
         let (count, at) = (self.block / part.group, self.end);
         let field = PanelField { part, count, at, bits, coding, per_load };
-        self.end += field.cells() * field.cell_bytes() * PANEL;
+        self.end += field.containers() * field.container_bytes() * PANEL;
         field
     }
 

@@ -27,9 +27,13 @@ pub struct Index {
 }
 
 impl Decoding {
-    /// Whether packed weights hold the codes themselves.
+    /// Whether packed weights hold the codes themselves. If not, layouts and packers store the
+    /// [`indices`](Self::indices), and the defaults expect decoding to be slow.
     pub fn is_stored(&self) -> bool {
-        *self == Self::Stored
+        match self {
+            Self::Stored => true,
+            Self::Codebooks(_) => false,
+        }
     }
 
     /// The indices that packed weights hold in place of the codes.

@@ -8,7 +8,7 @@ use nibblesmith_dsl::cpu::panel::{self, PanelLayout};
 use nibblesmith_dsl::cpu::variant::Isa;
 
 use super::planes::{Plane, Planes};
-use super::{Cells, CodeSlice, cells, mask};
+use super::{CodeSlice, Containers, containers, mask};
 use crate::engine::context;
 use crate::simd::operations;
 
@@ -28,7 +28,7 @@ context! {
         dimension: usize,
         rows: usize,
         is_byte: bool,
-        fields: Vec<Cells>,
+        fields: Vec<Containers>,
         tables: Vec<String>,
         planes: Vec<Plane>,
         /// The bits of an index that choose among the pages of any plane.
@@ -49,8 +49,8 @@ pub(in crate::simd) fn describe(layout: &PanelLayout, isa: Isa) -> Codebooks {
 }
 
 /// The arrays of indices in a block.
-pub(super) fn stored_indices(layout: &PanelLayout) -> impl Iterator<Item = Cells> {
-    (0..).zip(&layout.lookups).flat_map(|(index, lookup)| index_cells(index, lookup))
+pub(super) fn stored_indices(layout: &PanelLayout) -> impl Iterator<Item = Containers> {
+    (0..).zip(&layout.lookups).flat_map(|(index, lookup)| index_containers(index, lookup))
 }
 
 /// Each lookup's planes, if `isa` permutes them.
@@ -101,9 +101,11 @@ fn lookup_name(index: usize) -> String {
     format!("codebook_{index}")
 }
 
-fn index_cells(index: usize, lookup: &panel::Lookup) -> Vec<Cells> {
+fn index_containers(index: usize, lookup: &panel::Lookup) -> Vec<Containers> {
     let named = ["low", "high"].iter().zip(&lookup.fields);
-    named.map(|(half, field)| cells(&format!("{}_{half}", lookup_name(index)), *field)).collect()
+    named
+        .map(|(half, field)| containers(&format!("{}_{half}", lookup_name(index)), *field))
+        .collect()
 }
 
 fn describe_lookup((index, (lookup, planes)): (usize, (&panel::Lookup, Option<Planes>))) -> Lookup {
@@ -118,7 +120,7 @@ fn describe_lookup((index, (lookup, planes)): (usize, (&panel::Lookup, Option<Pl
         dimension: lookup.dimension,
         rows: lookup.tables[0].len(),
         is_byte: lookup.tables[0].len() == 256,
-        fields: index_cells(index, lookup),
+        fields: index_containers(index, lookup),
         tables: lookup.tables.iter().map(text).collect(),
         selectors: (0..u16::BITS).filter(selects).collect(),
         uses_high: (8..u16::BITS).any(|bit| selects(&bit)),

@@ -13,7 +13,7 @@ use codebooks::Row;
 context! {
     struct Packed {
         /// The arrays that each block has in front of its codes, and the size of all that it has.
-        stored: Vec<Cells>,
+        stored: Vec<Containers>,
         bytes: usize,
         /// The size of a block together with the fields that it may share.
         block_bytes: usize,
@@ -24,14 +24,14 @@ context! {
     }
 
     #[derive(Clone)]
-    struct Cells { name: String, at: usize, cells: usize, per_cell: usize, lane_type: String }
+    struct Containers { name: String, at: usize, containers: usize, per_container: usize, lane_type: String }
 
     /// The accessor of an array of group values.
     struct Accessor {
         name: String,
         /// The values that can be loaded.
         count: usize,
-        /// For cells of two nibbles, whether a load takes `"one"` or `"both"`.
+        /// For containers of two nibbles, whether a load takes `"one"` or `"both"`.
         nibbles: Option<&'static str>,
         steps: Option<Steps>,
         /// The expression that multiplies it.
@@ -68,8 +68,8 @@ pub(super) enum Smalls {
 }
 
 pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout) -> Packed {
-    let mut stored: Vec<Cells> =
-        named_fields(layout).map(|(name, field)| cells(name, field)).collect();
+    let mut stored: Vec<Containers> =
+        named_fields(layout).map(|(name, field)| containers(name, field)).collect();
     stored.extend(codebooks::stored_indices(layout));
     let keeps_given = numerics.gain == Gain::Given || numerics.map == Map::Given;
     Packed {
@@ -113,7 +113,7 @@ pub(super) fn fields(numerics: &Numerics, layout: &PanelLayout, smalls: Smalls) 
             load: match format {
                 Some(format) => format!("load_{}", format.name()),
                 None if smalls != Smalls::Integers => format!("load_{sign}8_factors"),
-                None if stored.cell_bytes() == 2 => format!("load_{sign}8_pairs"),
+                None if stored.container_bytes() == 2 => format!("load_{sign}8_pairs"),
                 None => format!("load_{sign}8"),
             },
         }
@@ -176,13 +176,13 @@ fn gain(gain: Gain) -> Option<String> {
     }
 }
 
-fn cells(name: &str, field: panel::PanelField) -> Cells {
-    let (at, cells, per_cell) = (field.at, field.cells(), field.per_cell());
-    Cells {
+fn containers(name: &str, field: panel::PanelField) -> Containers {
+    let (at, containers, per_container) = (field.at, field.containers(), field.per_container());
+    Containers {
         name: name.into(),
         at,
-        cells,
-        per_cell,
-        lane_type: format!("u{}", 8 * field.cell_bytes()),
+        containers,
+        per_container,
+        lane_type: format!("u{}", 8 * field.container_bytes()),
     }
 }

@@ -63,8 +63,10 @@ impl Behaviour for GpuSet {
     }
 
     fn caveat(&self, kernel: &Kernel) -> Option<&'static str> {
-        (kernel.op == Op::Conv)
-            .then_some("note: on a GPU, a convolution's time is that of its matmul alone")
+        match kernel.op {
+            Op::Matmul => None,
+            Op::Conv => Some("note: on a GPU, a convolution's time is that of its matmul alone"),
+        }
     }
 
     fn place(&self, _: &Case) -> (&'static str, String, usize) {

@@ -63,12 +63,15 @@ pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
     let mut programs = Vec::new();
     for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
-        if kernel.op == Op::Conv {
-            let name = kernel.title();
-            console::note(format_args!(
-                "note: {name} convolves, and only matmuls are emitted for a GPU"
-            ));
-            continue;
+        match kernel.op {
+            Op::Matmul => {}
+            Op::Conv => {
+                let name = kernel.title();
+                console::note(format_args!(
+                    "note: {name} convolves, and only matmuls are emitted for a GPU"
+                ));
+                continue;
+            }
         }
         let shapes = (!selection.shapes.is_empty()).then_some(&shapes[..]);
         for element in selection.elements_or(&[Element::F32]) {

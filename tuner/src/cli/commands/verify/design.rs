@@ -64,8 +64,10 @@ pub fn pools<'a>(subjects: &[&'a Subject], isa: Isa, is_best: bool) -> Vec<Candi
 pub fn pool<'a>(kernel: &'a Kernel, isa: Isa, tiles: &[Tile]) -> CandidatePool<'a> {
     let variants = kernel.space(isa).variants().into_iter();
     let wanted = variants.filter(|variant| tiles.contains(&variant.tile)).map(Variant::Cpu);
-    let sizes =
-        if kernel.op == Op::Conv { convolutions().map(Size::Conv).collect() } else { Vec::new() };
+    let sizes = match kernel.op {
+        Op::Matmul => Vec::new(),
+        Op::Conv => convolutions().map(Size::Conv).collect(),
+    };
     CandidatePool { sizes, ..CandidatePool::new(kernel, Backend::Cpu(isa), wanted) }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use nibblesmith_dsl::ir::numerics::{FloatFormat, Gain, Map, Numerics};
+use nibblesmith_dsl::ir::numerics::{Decoding, FloatFormat, Gain, Map, Numerics};
 use nibblesmith_dsl::ir::signature::Signature;
 
 /// A property of some numerics for which kernels have code of their own.
@@ -43,9 +43,12 @@ fn arithmetic(signature: &Signature) -> Vec<String> {
     let ends = integers.iter().max().zip(integers.iter().min());
     let has_digits = ends.is_some_and(|(high, low)| high - low > 129);
     let (offset, group) = (numerics.offset, signature.mode().group().unwrap_or(numerics.block));
+    let decoding = match numerics.decoding {
+        Decoding::Stored => "stored codes",
+        Decoding::Codebooks(_) => "compact codebooks",
+    };
     let present = [
-        ("stored codes", numerics.decoding.is_stored()),
-        ("compact codebooks", !numerics.decoding.is_stored()),
+        (decoding, true),
         ("sub-scales", numerics.scale.small.is_some()),
         ("offsets", offset.is_some()),
         ("sub-offsets", offset.is_some_and(|offset| offset.small.is_some())),
