@@ -163,9 +163,8 @@ impl<'e> Evaluator<'e> {
                         values => Ok(values),
                     })
                 };
-                if let (least, greatest) = holds.ends()
-                    && least == greatest
-                {
+                let (least, greatest) = holds.ends();
+                if least == greatest {
                     return operand(2 - least as usize);
                 }
                 let (then, otherwise) = (branch(true)?, branch(false)?);
@@ -221,9 +220,8 @@ impl<'e> Evaluator<'e> {
                     let branch = &expr.operands[2 - usize::from(taken)];
                     self.where_it_is(taken, &holds, &|within| within.floats(branch))
                 };
-                if let (least, greatest) = holds.ends()
-                    && least == greatest
-                {
+                let (least, greatest) = holds.ends();
+                if least == greatest {
                     return operand(2 - least as usize);
                 }
                 let (then, otherwise) = (branch(true)?, branch(false)?);
