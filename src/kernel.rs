@@ -28,7 +28,7 @@ use crate::{Error, Format, Packed, Result};
 ///
 /// | key | value |
 /// |---|---|
-/// | `weights` | a [`Scheme`] or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of block schemes, in which `ggml` stands for all of ggml's [`formats`](crate::formats) |
+/// | `weights` | a [`Scheme`](trait@crate::Scheme) or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of block schemes, in which `ggml` stands for all of ggml's [`formats`](crate::formats) |
 /// | `activations` | `f32` (the default), `i16`, `i8`, `i8(group = 32)`, `quantized`, or a list, of which the first that the scheme allows is taken |
 /// | `op` | `matmul` (the default), or `conv`, which implements [`ConvKernel`](crate::conv::ConvKernel) instead |
 /// | `packing` | `compact` (the default), or `wide`, which expands codebooks to plain codes: the same results, from more memory and in less time |
