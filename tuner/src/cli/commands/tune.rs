@@ -256,12 +256,11 @@ fn remark(tasks: &[Task], results: &[Finding], is_shard: bool) {
     }
     let is_missed = |task: &&Task| matches!(task.state, State::Waiting) && task.earlier.is_none();
     let missed = tasks.iter().filter(is_missed);
-    let (lacking, missed) =
-        (missed.clone().filter(|task| task.lacks_entry()).count(), missed.count());
+    let (lacking, missed) = (missed.clone().any(Task::lacks_entry), missed.count());
     if missed > 0 {
-        let entries = match lacking > 0 && !is_shard {
-            true => format!(", and `tune --check` names the {lacking} that have no entry"),
-            false => String::new(),
+        let entries = match lacking && !is_shard {
+            true => ", and `tune --check` names those that have no entry",
+            false => "",
         };
         console::note(format_args!(
             "note: {missed} of {all} cases were not timed; the same command goes on with them{entries}"
