@@ -49,10 +49,15 @@ impl Entry {
         self.variant.parse().ok()
     }
 
+    /// The instruction set, or the GPU back end and element type: the first word of the variant.
+    pub fn set(&self) -> &str {
+        self.variant.split_once('_').map_or(&self.variant, |(set, _)| set)
+    }
+
     /// What a newer winner must share to replace this one.
-    pub fn key(&self) -> (&str, [usize; 2], usize, usize, Option<&str>) {
+    pub fn key(&self) -> (&str, [usize; 2], usize, usize, &str) {
         let [m, n, k] = self.shape;
-        (&self.fingerprint, [n, k], self.threads, m, self.variant.split('_').next())
+        (&self.fingerprint, [n, k], self.threads, m, self.set())
     }
 }
 

@@ -164,7 +164,7 @@ impl Setting {
     }
 
     fn has(&self, backend: BackendName, entry: &Entry) -> bool {
-        let set = entry.variant.split('_').next().unwrap_or_default();
+        let set = entry.set();
         set.split_once('-').map_or(BackendName::Cpu.name(), |(backend, _)| backend)
             == backend.name()
             && self.isa.as_ref().is_none_or(|isa| isa == set)

@@ -189,7 +189,7 @@ fn obstacle(
             "it is for another microarchitecture"
         }
         None => "this release does not know its variant",
-        _ if entry.variant.split('_').next() != Some(&case.backend.set_name()) => {
+        _ if entry.set() != case.backend.set_name() => {
             "it is for another instruction set or type of activations"
         }
         _ if lock_file::look_up(case, &alone)?.is_some() => return Ok(None),
