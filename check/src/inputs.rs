@@ -87,3 +87,18 @@ pub fn mixed_activations(m: usize, k: usize) -> Vec<f32> {
     };
     (0..m * k).map(activation).collect()
 }
+
+/// A value to quantize: mostly on or beside `tie`, which lies on or halfway between codes, and at times special.
+pub fn around_tie(tie: f64, rng: &mut Rng) -> f64 {
+    match rng.u8(..10) {
+        0 => {
+            rng.choice([f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -0.0]).unwrap()
+        }
+        1 => f32::from_bits(rng.u32(..)).into(),
+        2 => tie / f64::from(1 << rng.u32(..20)),
+        3 => (tie as f32).next_up().into(),
+        4 => (tie as f32).next_down().into(),
+        5 => tie * rng.f64(),
+        _ => tie,
+    }
+}

@@ -207,17 +207,7 @@ impl<'a> Case<'a> {
         if self.tame {
             return tie / [1.0, 4.0][usize::from(self.kind.mantissa_bits.is_some())];
         }
-        match rng.u8(..10) {
-            0 => rng
-                .choice([f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -0.0])
-                .unwrap(),
-            1 => f32::from_bits(rng.u32(..)).into(),
-            2 => tie / f64::from(1 << rng.u32(..20)),
-            3 => (tie as f32).next_up().into(),
-            4 => (tie as f32).next_down().into(),
-            5 => tie * rng.f64(),
-            _ => tie,
-        }
+        nibblesmith_check::inputs::around_tie(tie, rng)
     }
 
     fn check<Q: Storage<Element: Element>, R: Real + Into<f64>>(

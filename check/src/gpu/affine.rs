@@ -7,6 +7,7 @@ use nibblesmith::gpu::{Backend, Element, Scales, Tensor};
 use nibblesmith::{bf16, f16};
 
 use super::{Device, Host, wrong};
+use crate::inputs::around_tie;
 use crate::within;
 
 /// What an output holds beforehand. Poison would pass for a NaN, or for a saturated code.
@@ -236,15 +237,7 @@ fn check_burn(device: &mut impl Device, len: usize, rng: &mut Rng) -> Result<()>
 fn value(scale: f64, codes: i64, rng: &mut Rng) -> f64 {
     let reach = codes >> rng.u32(..=codes.ilog2()) | 1;
     let tie = rng.i64(-2 * reach..=2 * reach) as f64 / 2.0 * scale;
-    match rng.u8(..10) {
-        0 => pick(rng, &[f64::NAN, -f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -0.0]),
-        1 => f32::from_bits(rng.u32(..)).into(),
-        2 => tie / f64::from(1 << rng.u32(..20)),
-        3 => (tie as f32).next_up().into(),
-        4 => (tie as f32).next_down().into(),
-        5 => tie * rng.f64(),
-        _ => tie,
-    }
+    around_tie(tie, rng)
 }
 
 fn compare<Q: Storage, T: Bytes>(
