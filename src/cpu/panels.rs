@@ -272,7 +272,7 @@ fn write_field(field: &PanelField, values: &[Words], out: &mut [u8]) {
         containers.iter_mut().zip(rows).for_each(|(out, row)| *out = row);
     }
     let mask = u32::MAX >> (32 - field.bits);
-    let containers = values.chunks(field.per_container()).map(|values| {
+    let rows = values.chunks(field.per_container()).map(|values| {
         let mut containers = [0; PANEL];
         for (index, values) in values.iter().enumerate() {
             for (container, value) in containers.iter_mut().zip(values) {
@@ -282,12 +282,8 @@ fn write_field(field: &PanelField, values: &[Words], out: &mut [u8]) {
         containers
     });
     match field.container_bytes() {
-        1 => write(out, containers.map(|containers| containers.map(|container| [container as u8]))),
-        2 => write(
-            out,
-            containers
-                .map(|containers| containers.map(|container| (container as u16).to_ne_bytes())),
-        ),
-        _ => write(out, containers.map(|containers| containers.map(u32::to_ne_bytes))),
+        1 => write(out, rows.map(|row| row.map(|container| [container as u8]))),
+        2 => write(out, rows.map(|row| row.map(|container| (container as u16).to_ne_bytes()))),
+        _ => write(out, rows.map(|row| row.map(u32::to_ne_bytes))),
     }
 }
