@@ -189,7 +189,8 @@ mod tests {
             let mut formats = [F16, Bf16, F32];
             formats.rotate_left(repeat);
             let levels = vec![0.5, -1.0, 3.0, 0.1, 7.0, -0.2, 2.0, 9.0];
-            check(text, &Matrix { n: 18, k: 70, columns, repeat, formats, gain: 0.7, levels });
+            let plain = Matrix::new([18, 70]);
+            check(text, &Matrix { columns, repeat, formats, gain: 0.7, levels, ..plain });
         }
     }
 }

@@ -29,13 +29,16 @@ pub struct Matrix {
     pub gain: f32,
     /// The level of each code, if they are given.
     pub levels: Vec<f32>,
+    /// Multiplies every sum before the epilogue, and every dequantized weight. Any scheme may have
+    /// one, as GGUF's `NAME.scale` is.
+    pub tensor_scale: f32,
 }
 
 impl Matrix {
     /// `[n, k]` weights in order.
     pub fn new([n, k]: [usize; 2]) -> Self {
-        let formats = [FloatFormat::F32; 3];
-        Self { n, k, columns: None, repeat: 1, formats, gain: 1.0, levels: Vec::new() }
+        let (formats, levels) = ([FloatFormat::F32; 3], Vec::new());
+        Self { n, k, columns: None, repeat: 1, formats, gain: 1.0, levels, tensor_scale: 1.0 }
     }
 
     /// The places in a row.
