@@ -83,6 +83,11 @@ pub mod internal {
     ];
 
     #[cfg(feature = "cudarc")]
+    pub mod cache {
+        pub use crate::sys::cache::{read, write};
+    }
+
+    #[cfg(feature = "cudarc")]
     pub mod cuda {
         pub use crate::cuda::internal::*;
     }

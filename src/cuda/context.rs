@@ -9,22 +9,24 @@ use cudarc::nvrtc::Ptx;
 use super::buffers::{Argument, Located};
 use super::device::{self, failed};
 use super::launch::Module;
-use super::{Input, Output, compile};
+use super::programs::Programs;
+use super::{Input, Output};
 use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
 use crate::sys::error::ensure;
 use crate::{ErrorKind, Format, Kernel, Result};
 
 /// Compiled kernels and scratch memory for one stream.
 pub struct Context {
-    stream: Arc<CudaStream>,
+    pub(super) stream: Arc<CudaStream>,
     target: Target,
-    modules: HashMap<String, Loaded>,
+    pub(super) programs: Programs,
+    pub(super) modules: HashMap<String, Loaded>,
     /// The last buffer is in use. A captured graph may still refer to the smaller ones before it.
     scratch: Vec<CudaSlice<u8>>,
 }
 
-struct Loaded {
-    module: Module,
+pub(super) struct Loaded {
+    pub module: Module,
     /// Whether its kernels wait for earlier ones themselves, and so may be started early.
     overlaps: bool,
 }
@@ -37,10 +39,11 @@ pub struct Packed {
 
 impl Context {
     /// # Errors
-    /// If the device is older than compute capability 8.0.
+    /// If the device is older than compute capability 8.0, or `NIBBLESMITH_CACHE` has a bad value.
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
         let target = device::describe(stream.context())?;
-        Ok(Self { stream, target, modules: HashMap::new(), scratch: Vec::new() })
+        let programs = Programs::new(&target)?;
+        Ok(Self { stream, target, programs, modules: HashMap::new(), scratch: Vec::new() })
     }
 
     /// The device, for plans of your own.
@@ -128,7 +131,7 @@ impl Context {
         self.load(name, Ptx::from_src(ptx), ptx.contains("griddepcontrol.wait"))
     }
 
-    fn load(&mut self, name: &str, code: Ptx, waits: bool) -> Result<()> {
+    pub(super) fn load(&mut self, name: &str, code: Ptx, waits: bool) -> Result<()> {
         if !self.modules.contains_key(name) {
             let module = self
                 .stream
@@ -149,13 +152,12 @@ impl Context {
         inputs: &[Argument<'a, Input<'a>>],
         outputs: &mut [Argument<Output>],
     ) -> Result<()> {
-        if plan.dispatches.is_empty() {
+        if plan.dispatches.is_empty() || self.programs.defers(plan) {
             return Ok(());
         }
         if !self.modules.contains_key(plan.name()) {
-            let capability = self.target.get_compute_capability().expect("the target is CUDA's");
-            let code = compile::for_device(plan, capability)?;
-            self.load(plan.name(), Ptx::from_binary(code), true)?;
+            let code = self.programs.code(plan)?;
+            self.load(plan.name(), code, true)?;
         }
         self.reserve(plan.scratch_bytes)?;
 
@@ -201,7 +203,7 @@ impl Context {
         Ok(())
     }
 
-    fn reserve(&mut self, bytes: u64) -> Result<()> {
+    pub(super) fn reserve(&mut self, bytes: u64) -> Result<()> {
         if bytes > self.scratch.last().map_or(0, |scratch| scratch.len() as u64) {
             // What a capture allocates belongs to the graph, and does not exist for other calls.
             let capture =
@@ -209,7 +211,7 @@ impl Context {
             ensure!(
                 capture == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE,
                 "this call needs more scratch, which cannot be allocated while a graph is \
-                 captured; make the call once before the capture"
+                 captured; make the call once before the capture, or in `compile_ahead`"
             );
             let size = usize::try_from(bytes.max(1 << 20).next_power_of_two());
             let size = size.map_err(|_| {
@@ -275,7 +277,7 @@ pub unsafe fn run(
 /// Takes machine code that was compiled ahead, perhaps on another thread.
 ///
 /// # Safety
-/// `cubin` is what [`for_device`](compile::for_device) made of `plan` for this device.
+/// `cubin` is what [`Cubins`](super::cubins::Cubins) made of `plan` for this device.
 pub unsafe fn load_cubin(context: &mut Context, plan: &Plan, cubin: Vec<u8>) -> Result<()> {
     context.load(plan.name(), Ptx::from_binary(cubin), true)
 }

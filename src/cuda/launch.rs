@@ -61,7 +61,7 @@ impl Module {
         .result()
     }
 
-    fn function(&mut self, dispatch: &Dispatch) -> Result<sys::CUfunction, DriverError> {
+    pub fn function(&mut self, dispatch: &Dispatch) -> Result<sys::CUfunction, DriverError> {
         if let Some((_, function)) = self.functions.iter().find(|known| known.0 == dispatch.entry) {
             return Ok(function.cu_function());
         }

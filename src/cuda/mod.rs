@@ -1,7 +1,8 @@
 //! Runs [plans](crate::gpu) on your CUDA stream and buffers, with `cudarc`.
 //!
 //! The driver and NVRTC are loaded at run time, so no toolkit is needed to build. A call only
-//! queues work on the stream; the first with a new variant, element type or epilogue compiles it.
+//! queues work on the stream; the first with a new variant, element type or epilogue compiles it,
+//! unless the cache on disk has it or [`Context::compile_ahead`] has seen it.
 //!
 //! ```no_run
 //! use nibblesmith::cuda::{Context, cudarc::driver::CudaContext};
@@ -29,10 +30,12 @@ mod buffers;
 mod compile;
 mod context;
 mod conv;
+mod cubins;
 mod device;
 mod driver;
 mod launch;
 mod nvrtc;
+mod programs;
 
 pub use buffers::{Input, Output};
 pub use compile::ptx;
@@ -44,8 +47,10 @@ pub use device::open;
 
 /// What the tuner and the tests use.
 pub(crate) mod internal {
-    pub use super::compile::{Compiled, cubin, for_device};
+    pub use super::compile::{Compiled, Source, cubin};
     pub use super::context::{load_cubin, run, upload};
     pub use super::conv::upload_conv;
+    pub use super::cubins::{Code, Cubins};
     pub use super::nvrtc::nvrtc_version;
+    pub use super::programs::use_cache;
 }

@@ -123,7 +123,7 @@ impl Program {
     /// `name` and the first option are for errors.
     pub fn compile(name: &str, source: &str, options: &[String]) -> Result<Self> {
         let (nvrtc, mut handle) = (Nvrtc::find()?, null_mut());
-        let terminated = |text: &str| CString::new(text).expect("generated text has no NUL");
+        let terminated = |text: &str| CString::new(text).expect("sources have no NUL");
         let (source, file) = (terminated(source), c"kernel.cu".as_ptr());
         // SAFETY: both texts end in NUL, and there are no headers. NVRTC copies the source.
         check(unsafe { (nvrtc.create)(&mut handle, source.as_ptr(), file, 0, null(), null()) })?;

@@ -1,5 +1,7 @@
 //! What the machine and the process provide: memory, threads, the processor's features, settings.
 
+#[cfg(feature = "cudarc")]
+pub(crate) mod cache;
 pub(crate) mod detect;
 pub(crate) mod error;
 #[cfg(target_os = "linux")]

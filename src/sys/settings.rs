@@ -79,6 +79,31 @@ pub fn default_threads() -> Result<usize> {
     THREADS.clone()
 }
 
+/// Where compiled code is kept: the folder in `NIBBLESMITH_CACHE`, or else ours in the user's cache.
+/// There is none if the variable is `off`, or the user has no home.
+#[cfg(feature = "cudarc")]
+pub fn cache_folder() -> Result<Option<std::path::PathBuf>> {
+    use etcetera::BaseStrategy;
+
+    static FOLDER: LazyLock<Result<Option<std::path::PathBuf>>> = LazyLock::new(|| {
+        let Some(value) = env::var_os("NIBBLESMITH_CACHE").filter(|value| !value.is_empty()) else {
+            let folders = etcetera::choose_base_strategy().ok();
+            return Ok(folders.map(|folders| folders.cache_dir().join("nibblesmith")));
+        };
+        if value.eq_ignore_ascii_case("off") {
+            return Ok(None);
+        }
+        // Or else `0` and `false` would become folders, wherever the program happens to run.
+        ensure!(
+            Path::new(&value).is_absolute(),
+            "NIBBLESMITH_CACHE is `{}`, not `off` or an absolute path",
+            value.display()
+        );
+        Ok(Some(value.into()))
+    });
+    FOLDER.clone()
+}
+
 fn variable(name: &str) -> Option<String> {
     Some(env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }

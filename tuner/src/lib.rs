@@ -28,5 +28,3 @@ pub use cli::run;
 // For the benchmarks, which draw the same plots and measure the same ceilings.
 #[doc(hidden)]
 pub use {show::plots, target::roofline};
-// For tests, which put broken code into the cache.
-pub use target::compiler::cache::write as write_cache_entry;

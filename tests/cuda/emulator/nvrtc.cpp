@@ -29,7 +29,8 @@ bool supported(const char* architecture) {
 
 extern "C" {
 
-Result nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, SUCCESS; }
+// No real NVRTC has this version, so a cache never hands these images to a real driver.
+Result nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 999, SUCCESS; }
 Result nvrtcGetNumSupportedArchs(int* count) { return *count = sizeof ARCHITECTURES / sizeof(int), SUCCESS; }
 Result nvrtcGetSupportedArchs(int* out) { return memcpy(out, ARCHITECTURES, sizeof ARCHITECTURES), SUCCESS; }
 

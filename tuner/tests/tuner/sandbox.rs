@@ -105,7 +105,7 @@ impl Sandbox {
 
 /// Puts `code` into the tuner's cache, with the checksum that makes it pass for compiled code.
 pub fn plant(entry: &Path, code: &str) {
-    nibblesmith_tuner::write_cache_entry(entry, code.as_bytes()).unwrap();
+    nibblesmith::internal::cache::write(entry, code.as_bytes()).unwrap();
 }
 
 impl From<Output> for Ran {

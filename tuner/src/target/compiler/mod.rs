@@ -1,7 +1,5 @@
 //! Turns tiles into libraries with `rustc`, and keeps them.
 
-pub mod cache;
-
 use std::env::consts::DLL_EXTENSION;
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -11,6 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nibblesmith::internal::cache;
 use nibblesmith_dsl::cpu::variant::Tile;
 use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::stable_hash;

@@ -5,7 +5,7 @@ use cudarc::driver::sys::{CUdevice_attribute, CUevent_flags};
 use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError};
 use nibblesmith::cuda::{Context, Packed, open};
 use nibblesmith::gpu::Plan;
-use nibblesmith::internal::cuda::{nvrtc_version, run};
+use nibblesmith::internal::cuda::{nvrtc_version, run, use_cache};
 use nibblesmith::internal::gpu::description;
 use nibblesmith_check::gpu::cuda::{Cuda, failed, faulted, input, output};
 use nibblesmith_check::gpu::{Array, refused};
@@ -56,9 +56,9 @@ pub fn open_with(index: usize, cubins: Cubins) -> Result<Cuda> {
     let device = open(index)?;
     // SAFETY: this process has one stream, which orders every use of its memory.
     unsafe { device.disable_event_tracking() };
-    let cuda = Cuda::new(device.new_stream().map_err(failed("creating a stream"))?)?;
-    // SAFETY: the cache keeps code under the hash of its source, in this device's folder. A
-    // damaged file can harm only this process, which exists to take that risk.
+    let mut cuda = Cuda::new(device.new_stream().map_err(failed("creating a stream"))?)?;
+    use_cache(&mut cuda.context, cubins.folder());
+    // SAFETY: the cache keeps code under the hash of its source and this device's architecture.
     Ok(unsafe { cuda.with_cubins(move |plan| cubins.get(plan)) })
 }
 

@@ -1,6 +1,7 @@
 //! Compiles and checks candidates when their turn comes, so that a budget can count the time.
 
 use anyhow::Result;
+use nibblesmith::internal::cache;
 use rayon::prelude::*;
 
 use super::CandidatePool;
@@ -9,7 +10,6 @@ use crate::problem::variant::Variant;
 use crate::target::backend::{Backend, Toolchain};
 use crate::target::candidate::Code;
 use crate::target::case::Case;
-use crate::target::compiler::cache;
 use crate::target::gpu::Trial;
 use crate::target::worker::Worker;
 
