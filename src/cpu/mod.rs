@@ -12,5 +12,6 @@ pub(crate) mod packed;
 pub(crate) mod panels;
 pub(crate) mod placement;
 pub(crate) mod row_terms;
-pub(crate) mod unpack;
+pub(crate) mod tensor_scales;
+mod unpack;
 pub(crate) mod winners;

@@ -13,6 +13,7 @@ use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use super::codebooks::join_indices;
 use super::placement::Placement;
 use super::row_terms::RowTerms;
+use super::tensor_scales::TensorScales;
 use crate::sys::error::ensure;
 use crate::sys::memory::{self, Buffer};
 use crate::sys::pool::Pool;
@@ -46,6 +47,7 @@ pub struct Panels {
     pub(crate) given: Arc<Given>,
     /// The terms of each panel, in the mode `quantized` and no other.
     pub(crate) row_terms: Option<Arc<[RowTerms]>>,
+    pub(crate) tensor_scales: TensorScales,
 }
 
 /// What micro-kernels learn of a matrix at run time. `templates/simd/stream.rs.tera` has its twin.
@@ -114,6 +116,7 @@ impl Panels {
             placement: self.placement.clone(),
             given: self.given.clone(),
             row_terms: self.row_terms.as_ref().map(terms),
+            tensor_scales: self.tensor_scales.part(rows.clone()),
             ..*self
         }
     }
@@ -153,6 +156,7 @@ impl Panels {
             layout: Arc::new(layout),
             given: Arc::new(Given::new(&matrix)),
             row_terms,
+            tensor_scales: TensorScales::new(&[matrix.tensor_scale], n),
             placement: Placement::new(matrix, places)?.map(Arc::new),
         })
     }

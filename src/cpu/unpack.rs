@@ -49,6 +49,7 @@ impl Unpacker {
                 layout.record.record(&self.words, 0).decode(weights);
             }
         }
+        panels.tensor_scales.scale_row(row, &mut self.places);
         let Some(placement) = &panels.placement else { return Ok(&self.places) };
         memory::resize(&mut self.columns, panels.k, 0.0, "a row of weights")?;
         placement.scatter(&self.places, &mut self.columns);

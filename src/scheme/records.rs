@@ -2,7 +2,7 @@
 
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::Numerics;
-use nibblesmith_dsl::ir::record::{PANEL, Words};
+use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 
 use crate::sys::mapped::Mapped;
 
@@ -75,5 +75,25 @@ impl<'a> Records<'a> {
     /// The same for the first `rows` of the panel that starts at row `first`, which is faster.
     pub fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
         self.reader.read_rows(first, rows, block, words);
+    }
+
+    /// Writes all `n * k` weights, row by row.
+    pub(crate) fn decode(&self, weights: &mut [f32]) {
+        let (matrix, length) = (&self.matrix, self.numerics.block);
+        let layout = RecordLayout::new(&self.numerics.bound_to(matrix));
+        let (mut words, mut decoded) = (layout.storage(), vec![0.0; length]);
+        for (panel, rows) in weights.chunks_mut((PANEL * matrix.k).max(1)).enumerate() {
+            for block in 0..matrix.places(self.numerics) / length {
+                self.read_rows(panel * PANEL, rows.len() / matrix.k, block, &mut words);
+                for (lane, row) in rows.chunks_exact_mut(matrix.k).enumerate() {
+                    layout.record(&words, lane).decode(&mut decoded);
+                    for (place, &weight) in (block * length..).zip(&decoded) {
+                        if let Some(column) = matrix.column(place) {
+                            row[column] = weight * matrix.tensor_scale;
+                        }
+                    }
+                }
+            }
+        }
     }
 }

@@ -64,7 +64,12 @@ impl<'a, S: TensorScheme<'a>> Weights<'a> for S {
             Value::Tensor(_, bytes) => Some(bytes),
             _ => None,
         });
-        let records = tensor::open_for(S::declaration(), &values, shape, (kernel, &has))?;
+        let records = tensor::open_for(
+            S::declaration(),
+            &values,
+            &tensor::Window::all(shape),
+            (kernel, &has),
+        )?;
         let records = records.in_tensors(tensors);
         Ok((find(records.numerics()).expect("only what is compiled is chosen"), records))
     }

@@ -125,7 +125,8 @@ pub fn matmul_quantized(
         }
         for row in 0..m {
             let sum: i32 = levels.iter().zip(&centred[row * matrix.k..]).map(|(w, x)| w * x).sum();
-            y[row * matrix.n + column] = sum as f32 * x_scale * scale.unwrap_or(0.0);
+            y[row * matrix.n + column] =
+                sum as f32 * x_scale * scale.unwrap_or(0.0) * matrix.tensor_scale;
         }
     }
     y
@@ -140,7 +141,9 @@ pub fn matmul_of(
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<f32> {
     let places = matrix.places(signature.numerics());
-    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &matrix.placed(places, m, x), read)
+    let x = matrix.placed(places, m, x);
+    let sums = matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read);
+    sums.into_iter().map(|sum| sum * matrix.tensor_scale).collect()
 }
 
 /// The scale and the 8-bit code of each activation of one group.

@@ -155,6 +155,7 @@ impl<'a> Plan<'a> {
                 // SAFETY: the processor has the tile's instruction set; see `new`.
                 unsafe { rescale::rescale(self.variant.tile.isa, &mut sums, terms, codec) };
             }
+            self.panels.tensor_scales.scale_sums(&mut sums);
             finish(sums);
         }
     }

@@ -7,6 +7,7 @@ use nibblesmith_dsl::ir::types::Type;
 use super::evaluate::Evaluator;
 use super::groups::Groups;
 use super::value::{Value, dtype};
+use super::window::Window;
 use crate::sys::error::ensure;
 use crate::{Error, Result};
 
@@ -17,8 +18,13 @@ pub(super) struct Bound<'d, 'a> {
     pub form: &'d Form,
     /// A tensor has the type that it is read as.
     pub values: Vec<Value<'a>>,
+    /// The size of what is read: the matrix, or a window of it.
     pub n: usize,
     pub k: usize,
+    /// `[N, K]` of the whole matrix.
+    pub whole: [usize; 2],
+    /// The row and the column of the whole matrix at which reading starts.
+    pub origin: [usize; 2],
     /// `G`, once it is known.
     pub groups: usize,
     /// The dimensions of each member, once they are checked.
@@ -50,7 +56,14 @@ impl<'d, 'a> Bound<'d, 'a> {
         let cases: Vec<_> =
             cases.filter(|case| case.settings.iter().zip(&values).all(fits)).collect();
         let (form, shapes) = (&cases[0].form, vec![Vec::new(); members.len()]);
-        Ok(Self { declaration, cases, form, values, n, k, groups: 0, shapes })
+        let (whole, origin) = ([n, k], [0, 0]);
+        Ok(Self { declaration, cases, form, values, n, k, whole, origin, groups: 0, shapes })
+    }
+
+    /// From here on, only `window` is read. The whole matrix has been checked.
+    pub fn narrow(&mut self, window: &Window) {
+        ([self.n, self.k], self.origin) =
+            (window.shape(), [window.rows.start, window.columns.start]);
     }
 
     /// Checks the lengths of all tensors, and finds the groups.
@@ -62,7 +75,10 @@ impl<'d, 'a> Bound<'d, 'a> {
         let (groups, origin) = match self.counting_tensor() {
             Some((member, axis)) => {
                 let name = &self.declaration.members[member].name;
-                (self.count_groups(member, axis)?, format!(", going by the length of `{name}`"))
+                (
+                    self.count_groups(member, axis, self.elements(member))?,
+                    format!(", going by the length of `{name}`"),
+                )
             }
             None => {
                 let bytes: usize =
@@ -132,7 +148,7 @@ impl<'d, 'a> Bound<'d, 'a> {
 
     /// Where groups are listed, a wrong entry must not count as a group. So their number is that
     /// for which the last tensor with a dimension `G` has room.
-    fn counting_tensor(&self) -> Option<(usize, usize)> {
+    pub fn counting_tensor(&self) -> Option<(usize, usize)> {
         let axis = |member: usize| {
             let mut shape = self.declaration.members[member].shape.iter();
             shape.position(|dimension| dimension.length.kind == Kind::Variable(Variable::Groups))
@@ -141,9 +157,10 @@ impl<'d, 'a> Bound<'d, 'a> {
         members.find_map(|member| Some((member, axis(member)?))).filter(|_| self.lists_groups())
     }
 
-    fn count_groups(&mut self, member: usize, axis: usize) -> Result<usize> {
+    /// `given` is the number of the tensor's elements.
+    pub fn count_groups(&mut self, member: usize, axis: usize, given: usize) -> Result<usize> {
         self.groups = 1;
-        let (name, given) = (&self.declaration.members[member].name, self.elements(member));
+        let name = &self.declaration.members[member].name;
         let mut shape = self.allowed_shapes(member)?.swap_remove(0);
         shape.remove(axis);
         let each = shape.into_iter().fold(1, usize::saturating_mul);
@@ -160,7 +177,7 @@ impl<'d, 'a> Bound<'d, 'a> {
         self.bytes(member).len() / (self.element(member).width() as usize / 8)
     }
 
-    fn length(&self, expr: &Expr) -> Result<usize> {
+    pub fn length(&self, expr: &Expr) -> Result<usize> {
         let (length, text) = (Evaluator::once(self).integer(expr)?, self.declaration.text(expr));
         length.try_into().map_err(|_| Error::new(format!("the length `{text}` is {length}")))
     }

@@ -107,18 +107,20 @@ impl<'e> Evaluator<'e> {
         let line = |by_row, values| {
             Grid::Split(Split::from_line(by_row, values).expect("positions are small"))
         };
+        let [first_row, first_column] = bound.origin;
         Ok(match expr.kind {
             Kind::Literal(value) => Grid::constant(value.integer() as i64),
             Kind::Variable(Variable::Row) => match self.own_rows {
-                Some(rows) => line(false, rows.iter().map(|&n| n as i64).collect()),
-                None => line(true, self.rows.clone().map(|n| n as i64).collect()),
+                Some(rows) => line(false, rows.iter().map(|&n| (first_row + n) as i64).collect()),
+                None => line(true, self.rows.clone().map(|n| (first_row + n) as i64).collect()),
             },
-            Kind::Variable(Variable::Column) => {
-                line(false, self.columns.iter().map(|&k| k.into()).collect())
-            }
+            Kind::Variable(Variable::Column) => line(
+                false,
+                self.columns.iter().map(|&k| (first_column + k as usize) as i64).collect(),
+            ),
             Kind::Variable(Variable::Group) => self.integers(&bound.form.group)?,
-            Kind::Variable(Variable::Rows) => Grid::constant(bound.n as i64),
-            Kind::Variable(Variable::Columns) => Grid::constant(bound.k as i64),
+            Kind::Variable(Variable::Rows) => Grid::constant(bound.whole[0] as i64),
+            Kind::Variable(Variable::Columns) => Grid::constant(bound.whole[1] as i64),
             Kind::Variable(Variable::Groups) => Grid::constant(bound.groups as i64),
             Kind::Scalar(member) | Kind::IsSome(member) => {
                 Grid::constant(match bound.values[member] {
@@ -271,8 +273,10 @@ impl<'e> Evaluator<'e> {
             return Ok(());
         }
         let (row, column, value) = values.extreme(least >= 0, self.rows.len());
-        let (n, k, text) =
-            (self.row(row, column), self.columns[column], self.bound.declaration.text(expr));
+        let ([first_row, first_column], text) =
+            (self.bound.origin, self.bound.declaration.text(expr));
+        let (n, k) =
+            (first_row + self.row(row, column), first_column + self.columns[column] as usize);
         stop!("`{text}` is {value} at n = {n}, k = {k}, but {}", limit())
     }
 

@@ -3,7 +3,8 @@
 //! | stage | modules |
 //! |---|---|
 //! | take the struct's fields, or tensors by name | `value`, `tensors` |
-//! | check them against the declaration | `bound` |
+//! | check them against the declaration | `bound`, and a file's `shapes` |
+//! | keep some rows and columns | `window` |
 //! | evaluate formulas for many weights at once | `evaluate`, on a `grid` |
 //! | lay groups out in whole blocks | `groups` |
 //! | read records | `reader`, from `codes` and from what is `stored` beforehand |
@@ -20,6 +21,7 @@ mod reader;
 mod stored;
 mod tensors;
 mod value;
+mod window;
 
 use nibblesmith_dsl::ir::tensor::Declaration;
 
@@ -28,6 +30,7 @@ pub use floats::{Floats, e4m3, e5m2, e8m0};
 pub(crate) use reader::open_for;
 pub use tensors::Tensors;
 use value::Value;
+pub(crate) use window::Window;
 
 /// A quantization format whose codes and scales lie in separate tensors: a struct that borrows
 /// them, and what they mean.

@@ -15,6 +15,7 @@ use super::evaluate::Evaluator;
 use super::groups::{Groups, LIST_BYTES, Placing};
 use super::stored::Stored;
 use super::value::Value;
+use super::window::Window;
 use crate::scheme::records::{Read, Records};
 use crate::sys::memory;
 use crate::{Error, ErrorKind, Result};
@@ -23,7 +24,10 @@ use crate::{Error, ErrorKind, Result};
 const MAX_WORDS: usize = BLOCK + 1;
 
 /// The name of a kernel, and whether it has code for some numerics.
-type Compiled<'c> = (&'c str, &'c dyn Fn(&Numerics) -> bool);
+pub(crate) type Compiled<'c> = (&'c str, &'c dyn Fn(&Numerics) -> bool);
+
+/// For reading without a kernel.
+pub(crate) const ANY_CASE: Compiled = ("", &|_| true);
 
 /// Checks an `[n, k]` matrix, with one of `values` for each member of the scheme.
 pub fn open<'a>(
@@ -31,17 +35,21 @@ pub fn open<'a>(
     values: &[Value<'a>],
     shape: [usize; 2],
 ) -> Result<Records<'a>> {
-    open_for(declaration, values, shape, ("", &|_| true))
+    open_for(declaration, values, &Window::all(shape), ANY_CASE)
 }
 
 pub(crate) fn open_for<'a>(
     declaration: &'a Declaration,
     values: &[Value<'a>],
-    shape: [usize; 2],
+    window: &Window,
     compiled: Compiled,
 ) -> Result<Records<'a>> {
-    let records = Bound::new(declaration, values, shape).and_then(|mut bound| {
-        let groups = bound.check()?;
+    let records = Bound::new(declaration, values, window.whole).and_then(|mut bound| {
+        let mut groups = bound.check()?;
+        if window.shape() != window.whole {
+            bound.narrow(window);
+            groups = Groups::new(&bound)?;
+        }
         records(&bound, choose(&bound, &groups, compiled)?, &groups)
     });
     records.map_err(|error| error.about(&declaration.name))
@@ -54,21 +62,8 @@ pub fn dequantize(
     [n, k]: [usize; 2],
 ) -> Result<Vec<f32>> {
     let records = open(declaration, values, [n, k])?;
-    let (matrix, numerics) = (&records.matrix, records.numerics());
-    let layout = RecordLayout::new(&numerics.bound_to(matrix));
-    let (mut words, mut decoded) = (layout.storage(), [0.0; BLOCK]);
     let mut weights = memory::zeroed(n * k, "the decoded weights")?;
-    for (panel, rows) in weights.chunks_mut((PANEL * k).max(1)).enumerate() {
-        for block in 0..matrix.places(numerics) / numerics.block {
-            records.read_rows(panel * PANEL, rows.len() / k, block, &mut words);
-            for (lane, row) in rows.chunks_exact_mut(k).enumerate() {
-                layout.record(&words, lane).decode(&mut decoded);
-                for (place, &weight) in (block * numerics.block..).zip(&decoded[..numerics.block]) {
-                    matrix.column(place).into_iter().for_each(|column| row[column] = weight);
-                }
-            }
-        }
-    }
+    records.decode(&mut weights);
     Ok(weights)
 }
 
@@ -166,7 +161,8 @@ fn shared_words(
 fn byte_scales(bound: &Bound, cells: &[u32], read: usize, expr: &Expr) -> Result<Stored> {
     let stored = Stored::bits(bound, cells, read)?;
     let Some((n, cell)) = stored.position(|bits| bits & 0x7f == 0x7f) else { return Ok(stored) };
-    let (k, text) = (cells[cell], bound.declaration.text(expr));
+    let (n, k) = (bound.origin[0] + n, bound.origin[1] + cells[cell] as usize);
+    let text = bound.declaration.text(expr);
     Err(Error::new(format!("the scale `{text}` is NaN at n = {n}, k = {k}")))
 }
 

@@ -141,7 +141,7 @@ pub(super) fn dtype(ty: Type) -> String {
 }
 
 /// The type of a tensor that safetensors names so.
-pub(super) fn from_dtype(name: &str) -> Option<Type> {
+pub(crate) fn from_dtype(name: &str) -> Option<Type> {
     let ty = Type::from_name(name.to_lowercase().trim_start_matches("f8_"))?;
     matches!(ty.width(), 8 | 16 | 32 | 64).then_some(ty)
 }
