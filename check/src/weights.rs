@@ -121,7 +121,7 @@ impl Weights {
                 layout.record(&words, 0).decode(&mut decoded);
                 for (place, weight) in (first..).zip(&decoded) {
                     if let Some(column) = matrix.column(place) {
-                        weights[row * matrix.k + column] = *weight;
+                        weights[row * matrix.k + column] = weight * matrix.tensor_scale;
                     }
                 }
             }

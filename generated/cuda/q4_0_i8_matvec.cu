@@ -8,7 +8,7 @@
 #define TENSOR_PARAMETERS const void* tensor0,
 #define TENSOR_ARGUMENTS tensor0,
 #define EPILOGUE \
-    auto acc = sum; \
+    auto acc = sum * p.tensor_scale; \
     auto operand0 = load<F32>(tensor0, column_at(n, p)); /* bias */ \
     return op_silu((acc + operand0));
 
@@ -30,6 +30,7 @@ struct Parameters {
     unsigned sums_at;
     unsigned counts_at;
     unsigned counts;
+    float tensor_scale;
 };
 
 // NVRTC has no standard headers.

@@ -13,7 +13,7 @@
 #define TENSOR_PARAMETERS
 #define TENSOR_ARGUMENTS
 #define EPILOGUE \
-    auto acc = sum; \
+    auto acc = sum * p.tensor_scale; \
     return acc;
 
 struct Parameters {
@@ -34,6 +34,7 @@ struct Parameters {
     unsigned sums_at;
     unsigned counts_at;
     unsigned counts;
+    float tensor_scale;
 };
 
 // NVRTC has no standard headers.

@@ -47,6 +47,7 @@ struct Parameters {
     // Where the first value of y, and of each of the epilogue's tensors, lies in its binding.
     y_at: u32,
     tensor_at0: u32,
+    tensor_scale: f32,
 }
 
 @group(0) @binding(3) var<storage, read_write> y: array<f16>;
@@ -61,7 +62,7 @@ fn load_tensor0(at: u32) -> f32 { return f32(tensor0_values[at]); }
 @group(0) @binding(5) var<uniform> p: Parameters;
 
 fn epilogue(sum: f32, m: u32, n: u32) -> f32 {
-    let acc = sum;
+    let acc = sum * p.tensor_scale;
     let operand0 = load_tensor0(p.tensor_at0 + n); /* bias */
     return op_silu((acc + operand0));
 }

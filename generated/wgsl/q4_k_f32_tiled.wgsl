@@ -35,6 +35,7 @@ struct Parameters {
     slices: u32,
     // Where the first value of y, and of each of the epilogue's tensors, lies in its binding.
     y_at: u32,
+    tensor_scale: f32,
 }
 
 @group(0) @binding(3) var<storage, read_write> y: array<atomic<u32>>;
@@ -47,7 +48,7 @@ fn store_y(at: u32, value: f32) {
 @group(0) @binding(4) var<uniform> p: Parameters;
 
 fn epilogue(sum: f32, m: u32, n: u32) -> f32 {
-    let acc = sum;
+    let acc = sum * p.tensor_scale;
     return acc;
 }
 

@@ -103,6 +103,7 @@ impl<'a> Call<'a> {
             add(None, &Vec::from_iter(REQUANTIZING.into_iter().zip(values)));
             add(None, &[("old_scale", old.scale), ("old_zero", old.zero_point as f32)]);
         }
+        add(None, &[("tensor_scale", matrix.tensor_scale)]);
         add(None, matrix.gain.map(|gain| ("gain", gain)).as_slice());
 
         let tensors = epilogue.tensors().map(Tensor::without_buffer).collect();
@@ -145,7 +146,7 @@ impl<'a> Call<'a> {
             _ => code,
         };
         let scale = if self.x.coding.is_some() { " * p.x_scale" } else { "" };
-        let mut lines = vec![format!("{define} acc = sum{scale};")];
+        let mut lines = vec![format!("{define} acc = sum * p.tensor_scale{scale};")];
         if self.splice.reads_output() {
             let old = decoded(old_output.to_string(), self.y.element, "old_scale", "old_zero");
             lines.push(format!("{define} old_output = {old};"));

@@ -185,7 +185,9 @@ pub fn convolution_of(
 
 /// The weights of a depthwise convolution, as `f32[tap][channel]`. A row is too short to be smaller in any other form.
 fn decoded(kernel: &GpuKernel, matrix: &Matrix, read: Read) -> Vec<u8> {
-    let weights = conv::decode(kernel.layout.numerics(), matrix, read);
+    // The epilogue applies the tensor's scale.
+    let unscaled = Matrix { tensor_scale: 1.0, ..matrix.clone() };
+    let weights = conv::decode(kernel.layout.numerics(), &unscaled, read);
     let by_tap = (0..matrix.k).flat_map(|tap| weights.iter().skip(tap).step_by(matrix.k));
     by_tap.flat_map(|weight| weight.to_le_bytes()).collect()
 }

@@ -30,6 +30,8 @@ pub(super) struct DeviceMatrix {
     pub columns: Option<Arc<[u32]>>,
     /// The factor of every scale, if the matrix gives it. It is the last parameter of a launch.
     pub gain: Option<f32>,
+    /// The factor of every sum, and of every dequantized weight. It is a parameter of a launch.
+    pub tensor_scale: f32,
     /// The number of matrices of `n` by `k`. If there are several, one shard has them all, one
     /// after another.
     pub groups: usize,
@@ -82,6 +84,7 @@ impl DeviceMatrix {
             places,
             columns,
             gain,
+            tensor_scale: matrix.tensor_scale,
             groups: 1,
             header,
             panel_bytes,

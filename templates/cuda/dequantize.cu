@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
         u32 i = segment * 16 + t * 4;
         if (start + i >= p.k) return;
         Vector<float, 4> quad = levels<0>(words, segment);
-        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = weight(quad.at[j], fields, start, i, GAIN(p));
+        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = __fmul_rn(weight(quad.at[j], fields, start, i, GAIN(p)), p.tensor_scale);
 #if GATHER
         UNROLL for (int j = 0; j < 4; j++) {
             u32 column = columns[start + i + j];

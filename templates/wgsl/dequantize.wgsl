@@ -21,6 +21,7 @@ fn dequantize(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: v
         if HAS_OFFSET {
             values = rounded(values) + rounded(vec4f(w.offset));
         }
+        values = rounded(values) * p.tensor_scale;
         let y_row = p.y_at + row * p.y_stride;
         if TABLES == 0u {
             store_pair(y_row + k, values.xy);

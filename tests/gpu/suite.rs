@@ -14,6 +14,7 @@ use nibblesmith_check::signatures::{random_rich_signature, random_signature};
 use nibblesmith_check::weights::random_matrix;
 use nibblesmith_dsl::gpu::bound::Expected;
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
+use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use crate::formats::FORMATS;
@@ -139,6 +140,7 @@ pub fn plain_floats_and_wide_activations(device: &mut impl Device) {
 fn check_any_matrix(device: &mut impl Device, signature: &Signature, m: usize, rng: &mut Rng) {
     let blocks = ragged_k(signature, rng.usize(200..700)) / signature.numerics().block;
     let matrix = random_matrix(signature.numerics(), [rng.usize(1..70), blocks], rng);
+    let matrix = Matrix { tensor_scale: -0.7, ..matrix };
     let [input, output] = [(); 2].map(|()| rng.choice(ELEMENTS).unwrap());
     for fill in Fill::ALL {
         let case = prepare(device, Inputs::of(signature, m, matrix.clone(), fill, rng), input);

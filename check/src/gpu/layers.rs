@@ -219,7 +219,9 @@ impl Case {
         let [n, k] = geometry.filter.matrix();
         let columns = shuffled_columns(k, block, rng);
         let columns = (k.is_multiple_of(block) || rng.bool()).then_some(columns);
-        let matrix = Matrix { n, k, columns, gain: 0.5 + rng.f32(), ..self.shared.clone() };
+        let gain = 0.5 + rng.f32();
+        let matrix =
+            Matrix { n, k, columns, gain, tensor_scale: 2.0 - gain, ..self.shared.clone() };
         let weights @ Weights { matrix, records, .. } =
             &Weights::seeded(&self.signature, matrix, false, seed);
         let layer = if self.kind == Kind::Linear {

@@ -163,7 +163,7 @@ impl Checker {
 }
 
 fn matrix(signature: &Signature, [_, n, k]: [usize; 3]) -> Matrix {
-    ordered_matrix(signature.numerics(), [n, k], 1)
+    Matrix { tensor_scale: 0.7, ..ordered_matrix(signature.numerics(), [n, k], 1) }
 }
 
 fn awkward(signature: &Signature, shape: [usize; 3]) -> Weights {

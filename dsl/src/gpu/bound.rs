@@ -111,7 +111,15 @@ pub fn matmul_of(
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<Expected> {
     let places = matrix.places(signature.numerics());
-    matmul(&signature.bound_to(matrix), [m, matrix.n, places], &matrix.placed(places, m, x), read)
+    let (x, scale) = (matrix.placed(places, m, x), f64::from(matrix.tensor_scale));
+    let scaled = |Expected { value, tolerance }| {
+        let (value, tolerance) = (value * scale, tolerance * scale.abs());
+        // The product rounds too, and may be flushed to zero.
+        let rounding = (value.abs() + tolerance) * 2f64.powi(-24) + 2f64.powi(-126);
+        Expected { value, tolerance: tolerance + if scale == 1.0 { 0.0 } else { rounding } }
+    };
+    let sums = matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read);
+    sums.into_iter().map(scaled).collect()
 }
 
 /// A convolution's sums, which lie as `geometry` says, like `x`. Each group is a product.

@@ -21,6 +21,7 @@ parameters! {
         chunks: u32,
         /// The size of a panel. A vector is 16 bytes.
         panel_vectors: u32,
+        tensor_scale: f32,
         gain: Option<f32>,
     }
 }
@@ -38,6 +39,7 @@ pub(in crate::gpu) fn dequantize(
         y_stride: stride as u32,
         chunks: chunks as u32,
         panel_vectors: word((matrix.panel_bytes / VECTOR_BYTES) as u64)?,
+        tensor_scale: matrix.tensor_scale,
         gain: matrix.gain,
     };
     let (features, gathers) = (matrix.target.features, matrix.columns.is_some());

@@ -30,6 +30,7 @@ parameters! {
         y_stride: u32,
         /// Zero, which the compiler cannot know.
         nothing: u32,
+        tensor_scale: f32,
         gain: Option<f32>,
     }
 }
@@ -43,6 +44,7 @@ pub(in crate::gpu) fn dequantize(
         k: matrix.places as u32,
         panel_vectors: (matrix.panel_bytes / VECTOR_BYTES) as u32,
         y_stride: stride as u32,
+        tensor_scale: matrix.tensor_scale,
         gain: matrix.gain,
         ..Default::default()
     };
