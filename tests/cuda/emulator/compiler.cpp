@@ -58,22 +58,22 @@ bool shell(const string& command, string& output) {
     return pipe && pclose(pipe) == 0;
 }
 
-// An `Entry` for each `__global__ void [__launch_bounds__(...)] name(` in preprocessed source.
+// An `Entry` for each `__global__ void [__launch_bounds__(...)] [__cluster_dims__(...)] name(` in preprocessed source.
 string entries(const string& text) {
     string result;
     for (size_t at = 0; (at = text.find("__global__", at)) != string::npos;) {
-        string name, bounds = "()";
+        string name, attributes;
         for (;;) {
             size_t open = text.find('(', at);
             if (open == string::npos) return result;
             size_t end = text.find_last_not_of(" \t\n", open - 1) + 1, start = text.find_last_of(" \t\n)", end - 1) + 1;
             name = text.substr(start, end - start);
             at = open + 1;
-            if (name != "__launch_bounds__") break;
+            if (name != "__launch_bounds__" && name != "__cluster_dims__") break;
             for (int depth = 1; depth && at < text.size(); at++) depth += (text[at] == '(') - (text[at] == ')');
-            bounds = text.substr(open, at - open);
+            attributes += "." + name.substr(2, name.size() - 4) + text.substr(open, at - open);
         }
-        result += "extern \"C\" const emulator::Entry entry_" + name + " = emulator::Kernel<" + name + ">::entry" + bounds + ";\n";
+        result += "extern \"C\" const emulator::Entry entry_" + name + " = emulator::Kernel<" + name + ">::entry()" + attributes + ";\n";
     }
     return result;
 }
@@ -100,7 +100,7 @@ string compile(const string& source, string& log) {
     // Kept for people, and for g++ to quote from.
     if (write_file(cu, source)) rename(cu.c_str(), (stem + ".cu").c_str());
     built = built && write_file(cu, text + entries(text) + ANCHOR) &&
-            shell("g++" + flags() + " -D__global__= '-D__launch_bounds__(...)=' -shared -nostdlib -Wl,-Bsymbolic -o " + quoted(so) +
+            shell("g++" + flags() + " -D__global__= '-D__launch_bounds__(...)=' '-D__cluster_dims__(...)=' -shared -nostdlib -Wl,-Bsymbolic -o " + quoted(so) +
                   " -x c++ " + quoted(cu) + " -x none " + quoted(folder + "/libcuda.so") + " -lgcc", log) &&
             rename(so.c_str(), library.c_str()) == 0;
     remove(cu.c_str());

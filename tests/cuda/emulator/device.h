@@ -15,6 +15,7 @@ extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 // `line` is the caller's, for messages.
 void __syncthreads(int line = __builtin_LINE());
 void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE());
+int __any_sync(unsigned mask, int predicate, int line = __builtin_LINE());
 
 namespace emulator {
 
@@ -26,6 +27,11 @@ struct Entry {
     void (*call)(void** arguments);
     const unsigned* sizes;  // Of the arguments, ended by 0.
     unsigned most_threads;
+    uint3 cluster;
+
+    // Named after the attributes `__launch_bounds__` and `__cluster_dims__`.
+    constexpr Entry launch_bounds(unsigned threads, unsigned /* least_blocks */ = 0) const { return {call, sizes, threads, cluster}; }
+    constexpr Entry cluster_dims(unsigned x, unsigned y = 1, unsigned z = 1) const { return {call, sizes, most_threads, {x, y, z}}; }
 };
 
 template <class To, class From> inline To bit_cast(From from) {
@@ -40,9 +46,7 @@ template <class... Arguments, void (*KERNEL)(Arguments...)> struct Kernel<KERNEL
         static void call(void** arguments) { KERNEL(*(Arguments*)arguments[I]...); }
     };
     static constexpr unsigned sizes[] = {sizeof(Arguments)..., 0};
-    static constexpr Entry entry(unsigned most_threads = 1024, unsigned /* least_blocks */ = 0) {
-        return {Caller<__integer_pack(int(sizeof...(Arguments)))...>::call, sizes, most_threads};
-    }
+    static constexpr Entry entry() { return {Caller<__integer_pack(int(sizeof...(Arguments)))...>::call, sizes, 1024, {1, 1, 1}}; }
 };
 
 }  // namespace emulator

@@ -136,6 +136,10 @@ Status check(const Function& function, const LaunchConfig& config) {
     unsigned most = std::min(function.entry->most_threads, 1024u);
     if (block.x - 1 >= 1024 || block.y - 1 >= 1024 || block.z - 1 >= 64 || block.x * block.y * block.z > most)
         return refuse(INVALID_VALUE, "%s: a block of %u x %u x %u, with a limit of %u threads", name, block.x, block.y, block.z, most);
+    uint3 cluster = function.entry->cluster;
+    if (cluster.x - 1 >= MOST_CLUSTER_BLOCKS || cluster.y != 1 || cluster.z != 1)
+        return refuse(INVALID_VALUE, "%s: only clusters of up to %u blocks along x are emulated", name, MOST_CLUSTER_BLOCKS);
+    if (grid.x % cluster.x) return refuse(INVALID_CLUSTER_SIZE, "%s: %u blocks in clusters of %u", name, grid.x, cluster.x);
     if (dynamic_bytes > function.most_dynamic_bytes)
         return refuse(INVALID_VALUE, "%s: %u bytes of dynamic shared memory, with a limit of %u", name, dynamic_bytes, function.most_dynamic_bytes);
     return SUCCESS;

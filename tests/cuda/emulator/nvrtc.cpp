@@ -68,6 +68,7 @@ Result nvrtcCompileProgram(Program* program, int count, const char** options) {
         if (name != "-arch" && name != "--gpu-architecture") continue;
         if (!supported(value.c_str())) return program->log = "invalid value for --gpu-architecture (-arch)", INVALID_OPTION;
         program->has_cubin = value.find("sm_") == 0;
+        if (value.substr(value.find('_')) == "_90a") defines += "#define __CUDA_ARCH_FEAT_SM90_ALL 1\n";
     }
     program->image = defines + program->source;
     return emulator::compile(program->image, program->log).empty() ? COMPILATION : SUCCESS;

@@ -52,6 +52,15 @@ template <auto WIDEN, auto NARROW> static unsigned subtract_pair(unsigned a, uns
 unsigned subtract_f16x2(unsigned a, unsigned b) { return subtract_pair<f16_to_float, float_to_f16>(a, b); }
 unsigned subtract_bf16x2(unsigned a, unsigned b) { return subtract_pair<bf16_to_float, float_to_bf16>(a, b); }
 
+template <auto WIDEN, auto NARROW> static unsigned multiply_add_pair(unsigned a, unsigned b, unsigned c) {
+    auto half = [&](int shift) { return NARROW(double(WIDEN(a >> shift)) * WIDEN(b >> shift) + WIDEN(c >> shift)) << shift; };
+    return half(0) | half(16);
+}
+unsigned multiply_add_f16x2(unsigned a, unsigned b, unsigned c) { return multiply_add_pair<f16_to_float, float_to_f16>(a, b, c); }
+unsigned multiply_add_bf16x2(unsigned a, unsigned b, unsigned c) { return multiply_add_pair<bf16_to_float, float_to_bf16>(a, b, c); }
+unsigned pack_f16x2(float low, float high) { return float_to_f16(low) | float_to_f16(high) << 16; }
+unsigned pack_bf16x2(float low, float high) { return float_to_bf16(low) | float_to_bf16(high) << 16; }
+
 namespace {
 
 // Where element i of a lane's fragment lies, with `group` = lane / 4 and `member` = lane % 4.

@@ -1,6 +1,7 @@
 // The twins of the functions in templates/cuda/ptx.cuh. The longer ones are in ptx.cpp.
 #pragma once
 #include "device.h"
+#include "hopper.h"
 
 unsigned char* dynamic_shared();
 

@@ -10,6 +10,7 @@
 #include <cstring>
 #include <vector>
 
+#include "asynchronous.h"
 #include "fiber.h"
 #include "ptx.h"
 
@@ -18,7 +19,9 @@ uint3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 namespace {
 
-constexpr size_t STACK_BYTES = 256 << 10;
+constexpr size_t STACK_BYTES = 256 << 10, GUARD_BYTES = 256 << 10;
+
+size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
 struct Copy {
     void* destination;
@@ -27,7 +30,7 @@ struct Copy {
 };
 
 struct Thread {
-    enum { READY, AT_WARP_OPERATION, AT_BARRIER, RETURNED } state;
+    enum { READY, AT_WARP_OPERATION, AT_BARRIER, WAITING, RETURNED } state;
     void* fiber;
     uint3 index;
     // What it waits at.
@@ -35,26 +38,41 @@ struct Thread {
     const WarpOperation* operation;
     unsigned mask;
     void* operands;
+    bool (*is_over)(const void*);
+    const void* condition;
+    const char* awaited;
 
     unsigned char* stack;
     std::vector<Copy> copies;
     unsigned committed_groups;
 };
 
-Thread threads[1024], *current;
+// A barrier that threads wait at until enough have come.
+struct Meeting {
+    unsigned expected, arrived, round;
+};
+
+struct Block {
+    Thread threads[1024];
+    uint3 index;
+    Memory dynamic;
+    // A module has its __shared__ variables once, so they are kept here while another block runs.
+    std::vector<unsigned char> static_shared;
+    Meeting named_barriers[16];
+    bool has_ended;
+};
+
+Block blocks[MOST_CLUSTER_BLOCKS], *block;
+Meeting cluster_barrier;
+Thread* current;
 void* scheduler;
 const Launch* launch;
-Memory dynamic;
 sigjmp_buf abandon;
 thread_local bool in_kernel;
 char failure[256];
 
 // Seeded anew for each launch from the number of launches, so that a run can be repeated.
 unsigned long long random_state, launches;
-unsigned random_below(unsigned bound) {
-    random_state = random_state * 6364136223846793005 + 1442695040888963407;
-    return (random_state >> 32) * bound >> 32;
-}
 
 void shuffle_order(unsigned* order, unsigned count) {
     for (unsigned i = 0; i < count; i++) {
@@ -97,7 +115,7 @@ bool try_operation(Thread* lanes, unsigned count, const Thread& first) {
     return true;
 }
 
-// Until every lane has returned or waits at a barrier.
+// Until every lane has returned, or waits for something outside the warp.
 void run_warp(Thread* lanes, unsigned count) {
     for (;;) {
         for (unsigned i = 0, flip = random_below(32); i < 32; i++) {
@@ -115,32 +133,66 @@ void run_warp(Thread* lanes, unsigned count) {
         }
         if (!waiting) return;
         if (progress) continue;
+        for (unsigned i = 0; i < count; i++)
+            if (lanes[i].state == Thread::WAITING) return;
         threadIdx = waiting->index;
         fail(LAUNCH_FAILED, "line %d: not all lanes of %#x reach %s", waiting->line, waiting->mask, waiting->operation->name);
     }
 }
 
-// False if all threads have returned.
-bool release_barrier(unsigned count) {
+unsigned block_threads() { return blockDim.x * blockDim.y * blockDim.z; }
+
+// Readies the threads whose wait is over, and returns whether there were any.
+bool wake_threads() {
+    Thread *threads = block->threads, *end = threads + block_threads();
     const Thread* first = nullptr;
-    for (Thread* thread = threads; thread < threads + count; thread++) {
+    bool any_waits = false, any_woke = false;
+    for (Thread* thread = threads; thread < end; thread++) {
+        if (thread->state == Thread::AT_BARRIER && !first) first = thread;
+        if (thread->state != Thread::WAITING) continue;
+        any_waits = true;
+        if (thread->is_over(thread->condition)) thread->state = Thread::READY, any_woke = true;
+    }
+    if (any_waits) return any_woke;
+    if (!first) {
+        block->has_ended = true;
+        expect_no_copies(block_rank());
+        expect_no_wgmmas(block_rank());
+        return false;
+    }
+    for (Thread* thread = threads; thread < end; thread++) {
         if (thread->state != Thread::AT_BARRIER) continue;
-        if (!first) first = thread;
         if (thread->line != first->line) {
             threadIdx = thread->index;
             fail(LAUNCH_FAILED, "line %d: other threads wait at the __syncthreads of line %d", thread->line, first->line);
         }
         thread->state = Thread::READY;
     }
-    return first;
+    return true;
 }
 
-void run_block() {
-    memset(dynamic.start, 0xff, dynamic.bytes);
-    memset(launch->static_shared.start, 0xff, launch->static_shared.bytes);
-    unsigned count = blockDim.x * blockDim.y * blockDim.z, warps = (count + 31) / 32, order[32] = {};
-    for (unsigned i = 0; i < count; i++) {
-        Thread& thread = threads[i];
+void enter(Block& next) {
+    Memory variables = launch->static_shared;
+    if (block != &next) {
+        block->static_shared.assign(variables.start, variables.start + variables.bytes);
+        memcpy(variables.start, next.static_shared.data(), variables.bytes);
+    }
+    block = &next;
+    blockIdx = next.index;
+}
+
+void start_block(Block& started, uint3 index) {
+    static unsigned char* memories[MOST_CLUSTER_BLOCKS];
+    unsigned char*& memory = memories[&started - blocks];
+    if (!memory && !(memory = map_guarded(MOST_SHARED_BYTES))) fail(OUT_OF_MEMORY, "no memory for a block");
+    started.index = index;
+    started.dynamic = {memory + MOST_SHARED_BYTES - round_up(launch->dynamic_bytes, 16), launch->dynamic_bytes};
+    started.has_ended = false;
+    memset(started.dynamic.start, 0xff, started.dynamic.bytes);
+    if (cluster_blocks() > 1) started.static_shared.assign(launch->static_shared.bytes, 0xff);
+    for (Meeting& barrier : started.named_barriers) barrier = {};
+    for (unsigned i = 0, count = block_threads(); i < count; i++) {
+        Thread& thread = started.threads[i];
         if (!thread.stack) thread.stack = map_guarded(STACK_BYTES);
         if (!thread.stack) fail(OUT_OF_MEMORY, "no memory for a stack");
         // Staggered, or all stacks would compete for the same few cache sets.
@@ -150,13 +202,57 @@ void run_block() {
         thread.copies.clear();
         thread.committed_groups = 0;
     }
+}
+
+// Until it has ended, or waits for another block or for something in flight.
+void run_block() {
+    unsigned count = block_threads(), warps = (count + 31) / 32, order[32] = {};
     do {
         shuffle_order(order, warps);
         for (unsigned i = 0; i < warps; i++) {
             unsigned first = order[i] * 32;
-            run_warp(threads + first, count - first < 32 ? count - first : 32);
+            run_warp(block->threads + first, count - first < 32 ? count - first : 32);
         }
-    } while (release_barrier(count));
+    } while (wake_threads());
+}
+
+// The first waiting thread of the cluster whose wait is over, or is not.
+const Thread* find_waiting(bool is_over) {
+    for (Block* other = blocks; other < blocks + cluster_blocks(); other++)
+        for (unsigned i = 0; i < block_threads() && !other->has_ended; i++) {
+            const Thread& thread = other->threads[i];
+            if (thread.state == Thread::WAITING && thread.is_over(thread.condition) == is_over) return enter(*other), &thread;
+        }
+    return nullptr;
+}
+
+void run_cluster(unsigned first_block) {
+    unsigned count = cluster_blocks(), order[MOST_CLUSTER_BLOCKS] = {};
+    for (unsigned rank = 0; rank < count; rank++) start_block(blocks[rank], unflatten(first_block + rank, gridDim));
+    block = blocks;
+    memset(launch->static_shared.start, 0xff, launch->static_shared.bytes);
+    cluster_barrier = {};
+    forget_copies();
+    forget_wgmmas();
+    for (;;) {
+        shuffle_order(order, count);
+        for (unsigned i = 0; i < count; i++)
+            if (!blocks[order[i]].has_ended) enter(blocks[order[i]]), run_block();
+        if (find_waiting(true) || (advance_copies() | advance_wgmmas())) continue;
+        const Thread* stuck = find_waiting(false);
+        if (!stuck) return;
+        threadIdx = stuck->index;
+        fail(LAUNCH_FAILED, "line %d: the wait for %s never ends", stuck->line, stuck->awaited);
+    }
+}
+
+void meet(Meeting& meeting, unsigned threads, const char* what, int line) {
+    if (meeting.arrived && meeting.expected != threads)
+        fail(LAUNCH_FAILED, "line %d: %s for %u threads, at which others wait for %u", line, what, threads, meeting.expected);
+    unsigned round = meeting.round;
+    meeting.expected = threads;
+    if (++meeting.arrived == threads) meeting = {0, 0, round + 1};
+    wait_until([&] { return meeting.round != round; }, what, line);
 }
 
 struct sigaction earlier_actions[NSIG];
@@ -164,6 +260,7 @@ struct sigaction earlier_actions[NSIG];
 void on_signal(int number, siginfo_t* info, void*) {
     if (in_kernel && number == SIGFPE) fail(LAUNCH_FAILED, "integer division by zero");
     if (in_kernel) {
+        Memory dynamic = block->dynamic;
         size_t offset = (unsigned char*)info->si_addr - dynamic.start;
         if (offset < dynamic.bytes + MOST_SHARED_BYTES)
             fail(ILLEGAL_ADDRESS, "access to byte %zu of %zu bytes of dynamic shared memory", offset, dynamic.bytes);
@@ -181,9 +278,6 @@ bool catch_signals() {
     return true;
 }
 
-constexpr size_t GUARD_BYTES = 256 << 10;
-size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
 }  // namespace
 
 unsigned char* map_guarded(size_t bytes) {
@@ -200,13 +294,11 @@ void unmap_guarded(Memory memory) {
 
 Status run(const Launch& request) {
     [[maybe_unused]] static bool catching = catch_signals();
-    static unsigned char* shared = map_guarded(MOST_SHARED_BYTES);
     launch = &request;
-    dynamic = {shared + MOST_SHARED_BYTES - round_up(request.dynamic_bytes, 16), request.dynamic_bytes};
     gridDim = request.grid;
     blockDim = request.block;
     random_state = ++launches * 0x9e3779b97f4a7c15;
-    std::vector<unsigned> order(size_t(gridDim.x) * gridDim.y * gridDim.z);
+    std::vector<unsigned> order(size_t(gridDim.x) * gridDim.y * gridDim.z / cluster_blocks());
     shuffle_order(order.data(), order.size());
 
     if (int status = sigsetjmp(abandon, false)) {
@@ -216,10 +308,7 @@ Status run(const Launch& request) {
         return Status(status);
     }
     in_kernel = true;
-    for (unsigned block : order) {
-        blockIdx = unflatten(block, gridDim);
-        run_block();
-    }
+    for (unsigned cluster : order) run_cluster(cluster * cluster_blocks());
     in_kernel = false;
     return SUCCESS;
 }
@@ -232,14 +321,33 @@ void fail(Status status, const char* format, ...) {
     siglongjmp(abandon, status);
 }
 
+unsigned block_rank() { return block - blocks; }
+unsigned thread_rank() { return current - block->threads; }
+unsigned cluster_blocks() { return launch->entry->cluster.x; }
+Memory dynamic_memory(unsigned rank) { return blocks[rank].dynamic; }
+bool has_ended(unsigned rank) { return blocks[rank].has_ended; }
+
+unsigned random_below(unsigned bound) {
+    random_state = random_state * 6364136223846793005 + 1442695040888963407;
+    return (random_state >> 32) * bound >> 32;
+}
+
+void wait_until(bool (*is_over)(const void*), const void* context, const char* what, int line) {
+    current->is_over = is_over;
+    current->condition = context;
+    current->awaited = what;
+    // A phase can be over and come round again before the thread runs, which a device would miss too.
+    while (!is_over(context)) suspend(Thread::WAITING, line);
+}
+
 void expect_shared(const void* p, const char* operation, int line) {
-    if (!dynamic.holds(p, 16) && !launch->static_shared.holds(p, 16))
+    if (!block->dynamic.holds(p, 16) && !launch->static_shared.holds(p, 16))
         fail(ILLEGAL_ADDRESS, "line %d: %s outside shared memory", line, operation);
     if (size_t(p) % 16) fail(MISALIGNED_ADDRESS, "line %d: %s at a shared address not aligned to 16 bytes", line, operation);
 }
 
 void join_warp(const WarpOperation& operation, unsigned mask, void* operands, int line) {
-    if (!(mask >> (current - threads) % 32 & 1)) fail(LAUNCH_FAILED, "line %d: %s by a lane outside %#x", line, operation.name, mask);
+    if (!(mask >> thread_rank() % 32 & 1)) fail(LAUNCH_FAILED, "line %d: %s by a lane outside %#x", line, operation.name, mask);
     current->operation = &operation;
     current->mask = mask;
     current->operands = operands;
@@ -256,7 +364,7 @@ unsigned long long shuffle(Shuffle kind, unsigned mask, unsigned long long bits,
         }
     }, false};
 
-    int lane = (current - threads) % 32, first = lane & -width;
+    int lane = thread_rank() % 32, first = lane & -width;
     operand &= 31;
     int source = kind == Shuffle::index ? first + operand % width
                : kind == Shuffle::up    ? lane - operand
@@ -282,7 +390,29 @@ using namespace emulator;
 
 void __syncthreads(int line) { suspend(Thread::AT_BARRIER, line); }
 void __syncwarp(unsigned mask, int line) { join_warp(SYNC_WARP, mask, current, line); }
-unsigned char* dynamic_shared() { return dynamic.start; }
+unsigned char* dynamic_shared() { return block->dynamic.start; }
+
+int __any_sync(unsigned mask, int predicate, int line) {
+    static const WarpOperation VOTE = {"__any_sync", [](void* const (&lanes)[32]) {
+        bool any = false;
+        for (void* lane : lanes) any |= lane && *(int*)lane;
+        for (void* lane : lanes)
+            if (lane) *(int*)lane = any;
+    }, false};
+    join_warp(VOTE, mask, &predicate, line);
+    return predicate;
+}
+
+// Barrier 0 is that of __syncthreads.
+void sync_named(unsigned barrier, unsigned threads, int line) {
+    if (barrier - 1 >= 15 || threads % 32) fail(LAUNCH_FAILED, "line %d: barrier %u for %u threads", line, barrier, threads);
+    meet(block->named_barriers[barrier], threads, "a named barrier", line);
+}
+
+void sync_cluster(int line) { meet(cluster_barrier, cluster_blocks() * block_threads(), "the cluster's barrier", line); }
+
+// Why the latest launch that failed did so, for the emulator's own tests.
+extern "C" const char* emulator_failure() { return failure; }
 
 // The destination is garbage for as long as it could be on a device.
 void copy_async(void* shared, const void* global, bool exists, int line) {

@@ -1,4 +1,4 @@
-// Runs a kernel, one block at a time and each thread as a fiber. One launch at a time.
+// Runs a kernel, one cluster of blocks at a time and each thread as a fiber. One launch at a time.
 #pragma once
 #include <cstddef>
 
@@ -7,7 +7,7 @@
 
 namespace emulator {
 
-constexpr unsigned MOST_SHARED_BYTES = 227 << 10;
+constexpr unsigned MOST_SHARED_BYTES = 227 << 10, MOST_CLUSTER_BLOCKS = 8;
 
 struct Memory {
     unsigned char* start;
@@ -33,6 +33,22 @@ Status run(const Launch&);
 
 // Ends the launch, and says why on stderr.
 [[noreturn, gnu::format(printf, 2, 3)]] void fail(Status, const char* format, ...);
+
+// The running block's place in its cluster, and the running thread's in its block.
+unsigned block_rank();
+unsigned thread_rank();
+unsigned cluster_blocks();
+Memory dynamic_memory(unsigned rank);
+bool has_ended(unsigned rank);
+
+// From the launch's seeded sequence.
+unsigned random_below(unsigned bound);
+
+// Lets other threads run until `is_over(context)`. If that can never be, the launch fails, naming `what`.
+void wait_until(bool (*is_over)(const void*), const void* context, const char* what, int line);
+template <class Condition> void wait_until(const Condition& is_over, const char* what, int line) {
+    wait_until([](const void* condition) { return (*(const Condition*)condition)(); }, &is_over, what, line);
+}
 
 // Fails unless these are 16 aligned bytes of shared memory.
 void expect_shared(const void* p, const char* operation, int line);

@@ -17,7 +17,8 @@
     X(STREAM_CAPTURE_UNSUPPORTED, 900, "operation not permitted when stream is capturing") \
     X(STREAM_CAPTURE_INVALIDATED, 901, "operation failed due to a previous error during capture") \
     X(STREAM_CAPTURE_ISOLATION, 905, "dependency created on uncaptured work in another stream") \
-    X(CAPTURED_EVENT, 907, "operation not permitted on an event last recorded in a capturing stream")
+    X(CAPTURED_EVENT, 907, "operation not permitted on an event last recorded in a capturing stream") \
+    X(INVALID_CLUSTER_SIZE, 912, "a kernel launch error has occurred due to cluster misconfiguration")
 
 enum Status : int {
     SUCCESS = 0,
