@@ -62,7 +62,9 @@ pub mod internal {
     pub use crate::cpu::winners::choose;
     pub use crate::scheme::blocks::{BlockFormat, Blocks, Sizes};
     pub use crate::scheme::load_u32;
+    pub use crate::scheme::packing::PanelRecords;
     pub use crate::scheme::quantize::Quantizer;
+    pub use crate::scheme::reader::BlockReader;
     pub use crate::scheme::records::Records;
     pub use crate::scheme::tensor::internal as tensor;
     pub use crate::spec::Routines;

@@ -49,8 +49,8 @@ fn check<S: Scheme>(source: &str) {
 
         let lane = round % 16;
         let (mut clean, mut dirty) = (layout.storage(), vec![[u32::MAX; 16]; layout.words]);
-        S::read(&block, 0, &mut clean);
-        S::read(&block, lane, &mut dirty);
+        S::reader().read(own, header, 0, &mut clean);
+        S::reader().read(own, header, lane, &mut dirty);
         let mut looked_up = clean.clone();
         layout.look_up_codes(&mut looked_up, 0);
         assert!(looked_up == clean, "the indices stand for other codes");

@@ -1,19 +1,37 @@
 //! Packing and unpacking the indices of weights whose decoding is by codebooks. The layout of any
 //! other decoding has no look-ups.
 
-use nibblesmith_dsl::cpu::panel::Lookup;
-use nibblesmith_dsl::ir::record::{PANEL, Words};
+use nibblesmith_dsl::cpu::panel::{Lookup, PanelField};
+use nibblesmith_dsl::ir::record::Words;
 
-/// Joins a record's indices into the words of the fields of `lookup`.
-pub(super) fn join_indices(lookup: &Lookup, words: &mut [Words]) {
-    for at in 0..lookup.fields[0].count {
-        let mut joined = [0; PANEL];
-        for &(part, bit) in &lookup.sources {
-            let indices = words[part.first + at * lookup.dimension / part.group];
-            joined.iter_mut().zip(indices).for_each(|(joined, index)| *joined |= index << bit);
-        }
-        for (byte, field) in lookup.fields.iter().enumerate() {
-            words[field.part.first + at] = joined.map(|index| index >> (8 * byte));
+use crate::scheme::moves::Moves;
+
+/// Adds one `value` of `field`, which holds part of the index of one of `lookups`, to the last target
+/// of `moves`, from bit `to` on. That index is a record's indices joined.
+pub(super) fn add_index(
+    lookups: &[Lookup],
+    field: &PanelField,
+    value: usize,
+    to: u32,
+    moves: &mut Moves,
+) {
+    for lookup in lookups {
+        let Some(byte) = lookup.fields.iter().position(|own| own.part == field.part) else {
+            continue;
+        };
+        let (lowest, mut end) = (8 * byte as u32, lookup.tables[0].len().ilog2());
+        for &(part, start) in lookup.sources.iter().rev() {
+            let bits = start.max(lowest)..end.min(lowest + field.bits as u32);
+            if !bits.is_empty() {
+                let word = part.first + value * lookup.dimension / part.group;
+                moves.add_bits(
+                    word,
+                    bits.start - start,
+                    to + bits.start - lowest,
+                    bits.len() as u32,
+                );
+            }
+            end = start;
         }
     }
 }

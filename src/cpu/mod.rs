@@ -15,3 +15,4 @@ pub(crate) mod row_terms;
 pub(crate) mod tensor_scales;
 mod unpack;
 pub(crate) mod winners;
+mod writer;

@@ -1,6 +1,6 @@
 //! From a kernel's spec and a matrix's records to packed weights.
 
-use nibblesmith_dsl::ir::record::{PANEL, Words};
+use nibblesmith_dsl::ir::record::PANEL;
 
 use super::panels::Panels;
 use crate::scheme::records::Records;
@@ -15,13 +15,7 @@ const MAX_EXPERTS: usize = 1 << 16;
 impl KernelSpec {
     pub(crate) fn pack(&'static self, records: &Records) -> Result<Packed> {
         let isa = self.cpu()?;
-        let read = |first, rows, block, words: &mut [Words]| {
-            if block == 0 {
-                records.release_before(first);
-            }
-            records.read_rows(first, rows, block, words);
-        };
-        let panels = Panels::pack_rows(self.signature(), records.matrix.clone(), &read)?;
+        let panels = Panels::pack_records(self.signature(), records)?;
         Packed::new(self, isa, panels)
     }
 

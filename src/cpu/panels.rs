@@ -1,32 +1,26 @@
 //! The packer: from any scheme's records to the layout that kernels read.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use half::{bf16, f16};
-use nibblesmith_dsl::cpu::panel::{CodeSlice, Coding, LINE, PanelField, PanelLayout, Source};
+use nibblesmith_dsl::cpu::panel::PanelLayout;
 use nibblesmith_dsl::ir::matrix::Matrix;
-use nibblesmith_dsl::ir::numerics::{FloatFormat, QUAD};
+use nibblesmith_dsl::ir::numerics::FloatFormat;
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
-use super::codebooks::join_indices;
 use super::placement::Placement;
 use super::row_terms::RowTerms;
 use super::tensor_scales::TensorScales;
+use super::writer::Writer;
+use crate::scheme::packing::{ReadRows, by_panel};
+use crate::scheme::records::Records;
 use crate::sys::error::ensure;
-use crate::sys::memory::{self, Buffer};
-use crate::sys::pool::Pool;
+use crate::sys::memory::Buffer;
 use crate::{Error, Result};
-
-/// The fewest bytes that are worth handing to another thread.
-const TASK_BYTES: usize = 256 << 10;
 
 /// The blocks between two copies of a row's scale in the mode `quantized`.
 const QUANTIZED_REPEAT: usize = 8;
-
-/// Writes the records of one block of the rows of a panel: `(first row, rows, block, words)`.
-pub(crate) type ReadRows<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
 
 /// A matrix as whole panels, one after another. Rows past its end are zero.
 #[derive(Clone)]
@@ -94,9 +88,13 @@ impl Panels {
         matrix: Matrix,
         read: impl Fn(usize, usize, usize, &mut [Words]) + Sync,
     ) -> Result<Self> {
-        // Only this loop is compiled for each scheme, so that its reader is inlined.
-        Self::pack_rows(signature, matrix, &|first, rows, block, words| {
-            (0..rows).for_each(|lane| read(first + lane, block, lane, words));
+        Self::pack_rows(signature, matrix, &by_panel(read))
+    }
+
+    /// Packs the matrix of `records`.
+    pub fn pack_records(signature: &Signature, records: &Records) -> Result<Self> {
+        Self::pack_rows(signature, records.matrix.clone(), &|first, rows, block, panel| {
+            records.read_rows(first, rows, block, panel)
         })
     }
 
@@ -159,135 +157,5 @@ impl Panels {
             tensor_scales: TensorScales::new(&[matrix.tensor_scale], n),
             placement: Placement::new(matrix, places)?.map(Arc::new),
         })
-    }
-}
-
-/// What writing a block needs of the layout, worked out once: blocks can be tiny.
-struct Writer<'a> {
-    layout: &'a PanelLayout,
-    fields: Vec<PanelField>,
-    /// For each line of codes, the slices in it and the word of the record that each comes from.
-    lines: Vec<Vec<(usize, CodeSlice)>>,
-}
-
-impl<'a> Writer<'a> {
-    fn new(layout: &'a PanelLayout) -> Self {
-        let block = layout.record.numerics().block;
-        let mut lines = vec![Vec::new(); block / layout.step * layout.step_lines];
-        for quad in 0..block / QUAD {
-            let (step, in_step) = (quad / layout.quads.len(), quad % layout.quads.len());
-            for slice in &layout.quads[in_step] {
-                if let Source::Line(line) = slice.source {
-                    lines[step * layout.step_lines + line].push((quad, *slice));
-                }
-            }
-        }
-        Self { layout, fields: layout.fields().collect(), lines }
-    }
-
-    /// Writes `n` rows of `blocks` blocks. A task has whole *groups*: blocks that share fields.
-    fn write_all(
-        &self,
-        [n, blocks]: [usize; 2],
-        read: ReadRows,
-        mut data: &mut [u8],
-    ) -> Result<()> {
-        let (layout, repeat) = (self.layout, self.layout.repeat);
-        let row_groups = blocks.div_ceil(repeat);
-        let groups = n.div_ceil(PANEL) * row_groups;
-        let task_groups = TASK_BYTES.div_ceil(layout.bytes_of(repeat));
-        let start = |group: usize| {
-            group / row_groups * layout.bytes_of(blocks)
-                + layout.bytes_of(group % row_groups * repeat)
-        };
-        let chunk = |first: usize| {
-            let len = start(groups.min(first + task_groups)) - start(first);
-            Mutex::new(data.split_off_mut(..len).expect("the groups make up the data"))
-        };
-        let chunks = memory::collect((0..groups).step_by(task_groups).map(chunk), "packing")?;
-        Pool::global().for_each(chunks.len(), &|_, task| {
-            let mut chunk = chunks[task].lock().expect("each chunk is taken once");
-            let (mut out, mut words) = (&mut chunk[..], vec![[0; PANEL]; layout.words]);
-            let group = task * task_groups;
-            let (mut first, mut index) = (group / row_groups * PANEL, group % row_groups * repeat);
-            while !out.is_empty() {
-                let end = blocks.min(index + repeat);
-                for block in index..end {
-                    if n - first < PANEL {
-                        words.fill([0; PANEL]);
-                    }
-                    read(first, PANEL.min(n - first), block, &mut words);
-                    if block == index {
-                        self.write_fields(&mut words, out);
-                        out = &mut out[layout.codes_at..];
-                    }
-                    self.write_codes(&words, out);
-                    out = &mut out[layout.code_bytes()..];
-                }
-                (first, index) = if end == blocks { (first + PANEL, 0) } else { (first, end) };
-            }
-        });
-        Ok(())
-    }
-
-    fn write_fields(&self, words: &mut [Words], out: &mut [u8]) {
-        self.layout.lookups.iter().for_each(|lookup| join_indices(lookup, words));
-        for field in &self.fields {
-            let values = &mut words[field.part.first..][..field.count];
-            encode(field.coding, values.as_flattened_mut());
-            write_field(field, values, &mut out[field.at..]);
-        }
-    }
-
-    fn write_codes(&self, words: &[Words], out: &mut [u8]) {
-        for (out, slices) in out.as_chunks_mut::<LINE>().0.iter_mut().zip(&self.lines) {
-            let mut line = [0; PANEL];
-            for (quad, slice) in slices {
-                for (lane, codes) in line.iter_mut().zip(&words[*quad]) {
-                    *lane |= slice.store(*codes);
-                }
-            }
-            out.copy_from_slice(line.map(u32::to_ne_bytes).as_flattened());
-        }
-    }
-}
-
-/// Leaves what is stored of each word in its low bits.
-fn encode(coding: Coding, words: &mut [u32]) {
-    let words = words.iter_mut();
-    match coding {
-        Coding::Steps(small) => {
-            words
-                .for_each(|word| *word = word.saturating_sub(small.min as u32) / small.step as u32);
-        }
-        Coding::Narrowed(FloatFormat::F16) => {
-            words.for_each(|word| *word = f16::from_f32(f32::from_bits(*word)).to_bits().into());
-        }
-        Coding::Narrowed(FloatFormat::Bf16) => {
-            words.for_each(|word| *word = bf16::from_f32(f32::from_bits(*word)).to_bits().into());
-        }
-        _ => {}
-    }
-}
-
-fn write_field(field: &PanelField, values: &[Words], out: &mut [u8]) {
-    fn write<const BYTES: usize>(out: &mut [u8], rows: impl Iterator<Item = [[u8; BYTES]; PANEL]>) {
-        let containers = out.as_chunks_mut().0.as_chunks_mut().0;
-        containers.iter_mut().zip(rows).for_each(|(out, row)| *out = row);
-    }
-    let mask = u32::MAX >> (32 - field.bits);
-    let rows = values.chunks(field.per_container()).map(|values| {
-        let mut containers = [0; PANEL];
-        for (index, values) in values.iter().enumerate() {
-            for (container, value) in containers.iter_mut().zip(values) {
-                *container |= (value & mask) << (index * field.bits);
-            }
-        }
-        containers
-    });
-    match field.container_bytes() {
-        1 => write(out, rows.map(|row| row.map(|container| [container as u8]))),
-        2 => write(out, rows.map(|row| row.map(|container| (container as u16).to_ne_bytes()))),
-        _ => write(out, rows.map(|row| row.map(u32::to_ne_bytes))),
     }
 }

@@ -8,7 +8,8 @@ use nibblesmith_dsl::ir::numerics::QUAD;
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout};
 use nibblesmith_dsl::ir::signature::Signature;
 
-use super::panels::ReadRows;
+use crate::scheme::codebooks::CodeLookups;
+use crate::scheme::packing::{PanelRecords, ReadRows};
 use crate::sys::error::ensure;
 use crate::sys::memory;
 use crate::sys::pool::Pool;
@@ -32,16 +33,19 @@ impl RowTerms {
         signature.check_places(places).map_err(|rule| ErrorKind::TooLarge.error(rule))?;
         let levels = numerics.integer_levels().unwrap_or_default();
         let levels: [i32; 256] = std::array::from_fn(|code| *levels.get(code).unwrap_or(&0));
+        let lookups = CodeLookups::new(&layout, u32::MAX);
         let of_panel = |first: usize| {
-            let (mut terms, mut words) = (Self::default(), layout.storage());
+            let (mut terms, mut records) = (Self::default(), PanelRecords::new(&layout)?);
             let rows = PANEL.min(matrix.n - first);
             for block in 0..places / numerics.block {
-                read(first, rows, block, &mut words);
+                read(first, rows, block, &mut records)?;
+                records.look_up(&lookups)?;
+                let words = records.words();
                 for lane in 0..rows {
                     let codes = words[..numerics.block / QUAD].iter();
                     let codes = codes.flat_map(|words| words[lane].to_le_bytes());
                     terms.totals[lane] += codes.map(|code| levels[usize::from(code)]).sum::<i32>();
-                    let (record, scale) = (layout.record(&words, lane), &mut terms.scales[lane]);
+                    let (record, scale) = (layout.record(words, lane), &mut terms.scales[lane]);
                     if block == 0 {
                         *scale = record.scale(0).0;
                         ensure!(scale.is_finite(), "the scale of row {} is {scale}", first + lane);

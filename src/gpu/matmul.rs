@@ -10,9 +10,10 @@ use nibblesmith_dsl::ir::signature::Mode;
 use super::call::{Call, Operation};
 use super::chooser::Chooser;
 use super::matrix::{DeviceMatrix, check_sizes};
-use super::packer::{Read, by_panel};
+use super::packer::Read;
 use super::{Backend, Element, Fused, GpuKernel, Plan, Target, Tensor, cuda, wgsl};
 use crate::cpu::row_terms::RowTerms;
+use crate::scheme::packing::{ReadRows, by_panel};
 use crate::scheme::records::Records;
 use crate::spec::{KernelSpec, Weights, choice};
 use crate::sys::error::ensure;
@@ -59,7 +60,7 @@ impl Matmul {
     ) -> Result<(Self, Vec<Vec<u8>>)> {
         let (spec, records) = weights.open(K::specs(), shape)?;
         let matmul = matmul_of(spec.gpu(target.backend())?, target, &records.matrix)?;
-        let shards = matmul.pack_opened(&records)?;
+        let shards = pack_opened(&matmul, &records)?;
         Ok((Self { spec: Some(spec), ..matmul }, shards))
     }
 
@@ -87,11 +88,7 @@ impl Matmul {
     /// As [`Kernel::pack`].
     pub fn pack(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let spec = self.spec.ok_or_else(|| Error::new("this kernel has no scheme"))?;
-        self.pack_opened(&spec.open(bytes, self.shape())?)
-    }
-
-    fn pack_opened(&self, records: &Records) -> Result<Vec<Vec<u8>>> {
-        pack_rows(self, &|first, rows, block, words| records.read_rows(first, rows, block, words))
+        pack_opened(self, &spec.open(bytes, self.shape())?)
     }
 
     /// Plans `y[m, n] = epilogue(x[m, k] * w[n, k]^T)`, where `m` follows from the lengths.
@@ -156,8 +153,12 @@ pub fn pack_records(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
     pack_rows(matmul, &by_panel(read))
 }
 
-/// Packs with `read(first_row, rows, block, words)`, which fills the first lanes of a record.
-fn pack_rows(matmul: &Matmul, read: Read) -> Result<Vec<Vec<u8>>> {
+/// [`Matmul::pack`] from a matrix that has been checked.
+pub fn pack_opened(matmul: &Matmul, records: &Records) -> Result<Vec<Vec<u8>>> {
+    pack_rows(matmul, &|first, rows, block, panel| records.read_rows(first, rows, block, panel))
+}
+
+fn pack_rows(matmul: &Matmul, read: ReadRows) -> Result<Vec<Vec<u8>>> {
     let DeviceMatrix { kernel, n, places, gain, .. } = &matmul.matrix;
     let signature = &kernel.layout.signature;
     if signature.mode() == Mode::Quantized {

@@ -9,8 +9,9 @@ use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::ir::numerics::Gain;
 use nibblesmith_dsl::ir::record::PANEL;
 
-use super::packer::{self, Read};
+use super::packer;
 use super::{Backend, Binding, Element, GpuKernel, Resource, Target};
+use crate::scheme::packing::{PanelRecords, ReadRows};
 use crate::sys::error::ensure;
 use crate::{Error, Result};
 
@@ -97,14 +98,13 @@ impl DeviceMatrix {
         Self { groups, columns: Some(columns), shard_rows: MAX_SIZE, ..self }
     }
 
-    /// The shards. `read(first_row, rows, block, words)` fills the first lanes of a record, and
-    /// counts the rows of all groups.
-    pub fn pack(&self, read: Read) -> Result<Vec<Vec<u8>>> {
+    /// The shards. `read` counts the rows of all groups.
+    pub fn pack(&self, read: ReadRows) -> Result<Vec<Vec<u8>>> {
         // Each group starts a panel.
         let padded = self.n.next_multiple_of(PANEL);
-        let read_panel = |first: usize, _, block, words: &mut [_]| {
+        let read_panel = |first: usize, _, block, records: &mut PanelRecords| {
             let (group, row) = (first / padded, first % padded);
-            read(group * self.n + row, PANEL.min(self.n - row), block, words);
+            read(group * self.n + row, PANEL.min(self.n - row), block, records)
         };
         let pack = |rows: Range<usize>| {
             let rows = rows.start..(self.groups - 1) * padded + rows.end;

@@ -58,6 +58,8 @@ pub(crate) mod internal {
     pub use super::convolution::{convolution_of, forced_convolution, geometry};
     pub use super::epilogue::{Formula, Value, fused};
     pub use super::kernel::GpuKernel;
-    pub use super::matmul::{forced, matmul_for, matmul_of, pack_records, problem, variant};
+    pub use super::matmul::{
+        forced, matmul_for, matmul_of, pack_opened, pack_records, problem, variant,
+    };
     pub use super::target::{description, with_patch_bytes};
 }

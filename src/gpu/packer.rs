@@ -1,60 +1,81 @@
 //! From any scheme's records to the GPU layout.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Mutex;
 
-use nibblesmith_dsl::gpu::layout::{BitRange, FieldEncoding, Layout, SEGMENT, VECTOR_BYTES};
+use nibblesmith_dsl::gcd;
+use nibblesmith_dsl::gpu::layout::{
+    BitRange, FieldEncoding, Layout, PackedField, SEGMENT, VECTOR_BYTES,
+};
 use nibblesmith_dsl::ir::numerics::{FloatFormat, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, Words};
 
+use crate::Result;
+use crate::scheme::codebooks::CodeLookups;
+use crate::scheme::moves::{Moves, for_lanes, vectors};
+use crate::scheme::packing::{ReadRows, count_steps, for_each_panel, narrow_to_f16};
 use crate::sys::memory;
-use crate::sys::pool::Pool;
-use crate::{Result, f16};
 
-/// Writes records of one block into `words`. It is either `read(row, block, lane, words)` for one
-/// row, or `read(first_row, rows, block, words)` for the first lanes.
+/// `read(row, block, lane, words)` writes the record of one block into a lane.
 pub type Read<'a> = &'a (dyn Fn(usize, usize, usize, &mut [Words]) + Sync);
 
-/// Turns a [`Read`] of one row into one of several.
-pub fn by_panel(read: Read<'_>) -> impl Fn(usize, usize, usize, &mut [Words]) + Sync {
-    move |first, rows, block, words| {
-        (0..rows).for_each(|lane| read(first + lane, block, lane, words))
-    }
-}
+/// The words of one row's vector.
+const VECTOR_WORDS: usize = VECTOR_BYTES / 4;
 
 /// Packs `rows`, which start a panel and have `k` places each, into `header` and panels of
-/// `panel_bytes`. `read(first_row, rows, block, words)` fills the first lanes.
+/// `panel_bytes`.
 pub fn pack(
     layout: &Layout,
     header: &[u8],
     rows: Range<usize>,
     k: usize,
     panel_bytes: usize,
-    read: Read,
+    read: ReadRows,
 ) -> Result<Vec<u8>> {
+    let end = header.len() + rows.len().div_ceil(PANEL) * panel_bytes;
     // WebGPU binds nothing empty.
-    let len = (header.len() + rows.len().div_ceil(PANEL) * panel_bytes).max(VECTOR_BYTES);
-    let mut shard = memory::reserved(len, "packed weights")?;
-    shard.extend(header);
-    shard.resize(len, 0);
-    let panels = shard[header.len()..].chunks_mut(panel_bytes.max(VECTOR_BYTES));
-    let panels: Vec<_> = panels.map(Mutex::new).collect();
-    Pool::global().for_each(panels.len(), &|_, index| {
-        let mut panel = panels[index].lock().expect("each panel is taken once");
-        let (first, mut words) = (rows.start + index * PANEL, layout.record.storage());
-        let lanes = PANEL.min(rows.end - first);
-        for block in 0..k / layout.numerics().block {
-            read(first, lanes, block, &mut words);
-            if layout.plain().is_some() {
-                write_floats(layout, block, &words, &mut panel);
-            } else if layout.decoding().is_stored() {
-                write_codes(layout, block, &words, &mut panel);
-            }
-            write_fields(layout, block, &words, &mut panel);
-        }
-    });
-    drop(panels);
+    let mut shard = memory::zeroed(end.max(VECTOR_BYTES), "packed weights")?;
+    shard[..header.len()].copy_from_slice(header);
+    pack_into(layout, rows, k, read, &mut shard[header.len()..end])?;
     Ok(shard)
+}
+
+/// Writes every byte of `out`, which is the panels of `rows`.
+pub fn pack_into(
+    layout: &Layout,
+    rows: Range<usize>,
+    k: usize,
+    read: ReadRows,
+    out: &mut [u8],
+) -> Result<()> {
+    let (length, chunk_lines) =
+        (layout.numerics().block, layout.chunk_bytes() / size_of::<Words>());
+    // Blocks, groups and chunks all start together after a *period*.
+    let groups = layout.fields.iter().map(|field| field.group).chain([length]);
+    let period =
+        groups.fold(layout.chunk, |period, group| period / gcd(period, group) * group).min(k);
+    let steps =
+        memory::collect((0..period / length).map(|block| Step::new(layout, block)), "packing")?;
+    let wanted = if layout.decoding().is_stored() { u32::MAX } else { 0 };
+    let (lookups, vectors) = (CodeLookups::new(&layout.record, wanted), vectors());
+
+    let room = (&layout.record, period.div_ceil(layout.chunk) * chunk_lines);
+    let period_bytes = room.1 * size_of::<Words>();
+    for_each_panel(out, layout.panel_bytes(k) as usize, room, &|index, panel, records, lines| {
+        let (first, mut blocks) = (rows.start + index * PANEL, 0..k / length);
+        for out in panel.chunks_mut(period_bytes) {
+            for (step, block) in steps.iter().zip(&mut blocks) {
+                read(first, PANEL.min(rows.end - first), block, records)?;
+                records.look_up(&lookups)?;
+                step.run(records.words(), lines);
+            }
+            vectors.run(
+                #[inline(always)]
+                || drain(lines, chunk_lines, layout.field_words, out),
+            );
+        }
+        Ok(())
+    })
 }
 
 /// The shard that holds a table.
@@ -62,71 +83,135 @@ pub fn table(entries: &[u32]) -> Vec<u8> {
     entries.iter().flat_map(|entry| entry.to_le_bytes()).collect()
 }
 
-fn write_codes(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]) {
+/// Adds one block of a period to the period's *lines*: each chunk's field words, then the four words
+/// of each of its vectors, with a row in each lane.
+struct Step {
+    /// The words of a record that are stored in another form, and that form.
+    encoded: Vec<(Range<usize>, FieldEncoding)>,
+    moves: Moves,
+}
+
+/// For each line, the bits that are flipped, and the arguments of [`Moves::add`].
+type Targets = BTreeMap<usize, (u32, Vec<(usize, u32, u32, u32)>)>;
+
+impl Step {
+    fn new(layout: &Layout, block: usize) -> Self {
+        let (mut targets, mut encoded) = (Targets::new(), Vec::new());
+        if layout.plain().is_some() {
+            add_floats(layout, block, &mut targets);
+        } else if layout.decoding().is_stored() {
+            add_codes(layout, block, &mut targets);
+        }
+        for field in layout.fields.iter().chain(&layout.indices) {
+            let (first, count) = (field.part.first, layout.numerics().block / field.part.group);
+            let is_kept = matches!(
+                field.encoding,
+                FieldEncoding::Float(_) | FieldEncoding::Steps { least: 0, step: 1 }
+            );
+            if add_field(layout, field, block, &mut targets) && !is_kept {
+                encoded.push((first..first + count, field.encoding));
+            }
+        }
+        let mut moves = Moves::new();
+        for (line, (flip, own)) in targets {
+            moves.target(line, flip);
+            own.into_iter().for_each(|(word, from, to, mask)| moves.add(word, from, to, mask));
+        }
+        Self { encoded, moves }
+    }
+
+    #[inline]
+    fn run(&self, words: &mut [Words], lines: &mut [Words]) {
+        for (own, encoding) in &self.encoded {
+            let values = &mut words[own.clone()];
+            match *encoding {
+                FieldEncoding::Narrowed(FloatFormat::F16) => narrow_to_f16(values),
+                FieldEncoding::Narrowed(FloatFormat::Bf16) => {
+                    values.as_flattened_mut().iter_mut().for_each(|word| *word >>= 16);
+                }
+                FieldEncoding::Narrowed(_) | FieldEncoding::Float(_) => {}
+                FieldEncoding::Steps { least, step } => {
+                    count_steps(values, step, |word| word.wrapping_sub(least as u32));
+                }
+            }
+        }
+        self.moves.merge(words, lines);
+    }
+}
+
+/// The first line of the chunk that has weight `k`.
+fn chunk_line(layout: &Layout, k: usize) -> usize {
+    k / layout.chunk * layout.chunk_bytes() / size_of::<Words>()
+}
+
+fn add_codes(layout: &Layout, block: usize, targets: &mut Targets) {
     let length = layout.numerics().block;
     let flip = u32::from(layout.levels.flip) * 0x0101_0101;
-    for (quad, codes) in words[..length / QUAD].iter().enumerate() {
-        let k = block * length + quad * QUAD;
-        let vectors = k / layout.chunk * layout.chunk_bytes() + layout.field_bytes();
+    for (quad, k) in (block * length..).take(length).step_by(QUAD).enumerate() {
+        let first = chunk_line(layout, k) + layout.field_words + k / QUAD % VECTOR_WORDS;
         for BitRange { vector, stored_bit, code_bit, width } in
             layout.bit_ranges(k % layout.chunk / SEGMENT)
         {
+            let (flipped, moves) = targets.entry(first + vector * VECTOR_WORDS).or_default();
             let mask = ((1 << width) - 1) * 0x0101_0101;
-            let rows =
-                &mut panel[vectors + vector * PANEL * VECTOR_BYTES..][..PANEL * VECTOR_BYTES];
-            for (row, codes) in rows.as_chunks_mut::<VECTOR_BYTES>().0.iter_mut().zip(codes) {
-                let word = &mut row.as_chunks_mut().0[k / QUAD % 4];
-                merge(word, ((codes ^ flip) >> code_bit & mask) << stored_bit);
-            }
+            *flipped |= (flip >> code_bit & mask) << stored_bit;
+            moves.push((quad, code_bit as u32, stored_bit as u32, mask << stored_bit));
         }
     }
 }
 
 /// Without fields, a panel is nothing but the vectors of its segments.
-fn write_floats(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]) {
+fn add_floats(layout: &Layout, block: usize, targets: &mut Targets) {
     let (length, bits) = (layout.numerics().block, layout.numerics().code_bits as usize);
-    for (k, floats) in (block * length..).zip(&words[..length]) {
-        let (vector, shift) = if bits == 32 { (k % QUAD, 0) } else { (k % 2, k % QUAD / 2 * 16) };
-        let rows = &mut panel[(k / SEGMENT * bits / 8 + vector) * PANEL * VECTOR_BYTES..];
-        for (row, float) in rows.as_chunks_mut::<VECTOR_BYTES>().0.iter_mut().zip(floats) {
-            merge(&mut row.as_chunks_mut().0[k / QUAD % 4], float << shift);
-        }
+    for (word, k) in (block * length..).take(length).enumerate() {
+        let (vector, to) = if bits == 32 { (k % QUAD, 0) } else { (k % 2, k % QUAD / 2 * 16) };
+        let line = (k / SEGMENT * bits / 8 + vector) * VECTOR_WORDS + k / QUAD % VECTOR_WORDS;
+        targets.entry(line).or_default().1.push((
+            word,
+            0,
+            to as u32,
+            u32::MAX >> (32 - bits) << to,
+        ));
     }
 }
 
-/// Blocks that repeat a value write the same bits again.
-fn write_fields(layout: &Layout, block: usize, words: &[Words], panel: &mut [u8]) {
-    let length = layout.numerics().block;
-    for field in layout.fields.iter().chain(&layout.indices) {
-        let (group, mask) = (field.part.group, u32::MAX >> (32 - field.width));
-        for (index, values) in words[field.part.first..][..length / group].iter().enumerate() {
-            let stored = values.map(|value| u64::from(encode(field.encoding, value) & mask));
-            let start = block * length + index * group;
-            for chunk in start / layout.chunk..(start + group).div_ceil(layout.chunk) {
-                let bit = layout.field_bit(field, start.max(chunk * layout.chunk));
-                for half in 0..(bit % 32 + field.width).div_ceil(32) {
-                    let first = chunk * layout.chunk_bytes() + (bit / 32 + half) * PANEL * 4;
-                    for (word, value) in panel[first..].as_chunks_mut().0.iter_mut().zip(stored) {
-                        merge(word, (value << (bit % 32) >> (32 * half)) as u32);
-                    }
-                }
+/// Whether the block writes any of the field's values. Of the blocks that repeat a value, only the
+/// first in each chunk does.
+fn add_field(layout: &Layout, field: &PackedField, block: usize, targets: &mut Targets) -> bool {
+    let (length, group, mut writes) = (layout.numerics().block, field.part.group, false);
+    let mask = u64::MAX >> (64 - field.width);
+    for (word, start) in (field.part.first..).zip((block * length..).take(length).step_by(group)) {
+        let chunks = (start.next_multiple_of(layout.chunk)..start + group).step_by(layout.chunk);
+        let starts_group = start.is_multiple_of(field.group) && !start.is_multiple_of(layout.chunk);
+        for k in chunks.chain(starts_group.then_some(start)) {
+            let bit = layout.field_bit(field, k);
+            // An index may straddle two words.
+            let halves = [(mask << (bit % 32)) as u32, (mask << (bit % 32) >> 32) as u32];
+            for (line, mask) in
+                (chunk_line(layout, k) + bit / 32..).zip(halves).filter(|half| half.1 != 0)
+            {
+                targets.entry(line).or_default().1.push((word, 0, bit as u32 % 32, mask));
             }
+            writes = true;
         }
     }
+    writes
 }
 
-fn encode(encoding: FieldEncoding, value: u32) -> u32 {
-    match encoding {
-        FieldEncoding::Narrowed(FloatFormat::F16) => {
-            f16::from_f32(f32::from_bits(value)).to_bits().into()
+/// Writes as many of a period's lines as `out` has room for, and zeroes them all.
+#[inline(always)]
+fn drain(lines: &mut [Words], chunk_lines: usize, field_words: usize, out: &mut [u8]) {
+    let out = out.as_chunks_mut::<4>().0;
+    for (lines, out) in lines.chunks(chunk_lines).zip(out.chunks_mut(chunk_lines * PANEL)) {
+        let ((fields, vectors), (out_fields, out_vectors)) =
+            (lines.split_at(field_words), out.split_at_mut(field_words * PANEL));
+        for (out, words) in out_fields.as_chunks_mut().0.iter_mut().zip(fields) {
+            *out = words.map(u32::to_le_bytes);
         }
-        FieldEncoding::Narrowed(FloatFormat::Bf16) => value >> 16,
-        FieldEncoding::Narrowed(_) | FieldEncoding::Float(_) => value,
-        FieldEncoding::Steps { least, step: 1 } => value.wrapping_sub(least as u32),
-        FieldEncoding::Steps { least, step } => value.wrapping_sub(least as u32) / step as u32,
+        let out_vectors = out_vectors.as_chunks_mut().0.as_chunks_mut::<PANEL>().0;
+        for (rows, [a, b, c, d]) in out_vectors.iter_mut().zip(vectors.as_chunks().0) {
+            for_lanes!(row in PANEL => rows[row] = [a[row], b[row], c[row], d[row]].map(u32::to_le_bytes));
+        }
     }
-}
-
-fn merge(word: &mut [u8; 4], bits: u32) {
-    *word = (u32::from_le_bytes(*word) | bits).to_le_bytes();
+    lines.fill([0; PANEL]);
 }

@@ -1,17 +1,20 @@
 //! Schemes of both kinds: reading their weights, and quantizing to them.
 
 pub(crate) mod blocks;
+mod calculation;
+pub(crate) mod codebooks;
 pub mod formats;
+pub(crate) mod moves;
+pub(crate) mod packing;
 pub(crate) mod quantize;
+pub(crate) mod reader;
 pub(crate) mod records;
 pub(crate) mod tensor;
 
-use nibblesmith_dsl::ir::numerics::Numerics;
-use nibblesmith_dsl::ir::record::Words;
-
-use crate::{Error, Result};
+use crate::Result;
 use blocks::BlockFormat;
 use quantize::Quantizer;
+use reader::BlockReader;
 
 /// A quantization format: the struct of one block as it lies in a file, and what its bits mean.
 ///
@@ -46,7 +49,7 @@ pub trait Scheme {
     #[doc(hidden)]
     const NAME: &'static str;
 
-    /// The text of the scheme's [`Numerics`].
+    /// The text of the scheme's [`Numerics`](nibblesmith_dsl::ir::numerics::Numerics).
     #[doc(hidden)]
     const NUMERICS: &'static str;
 
@@ -62,9 +65,9 @@ pub trait Scheme {
     #[doc(hidden)]
     const DERIVE: Option<fn(&mut [u8])> = None;
 
-    /// Writes every word of a record into `lane`. `Blocks::source` says what `block` is.
+    /// What turns its blocks into records.
     #[doc(hidden)]
-    fn read(block: &[u8], lane: usize, words: &mut [Words]);
+    fn reader() -> &'static BlockReader;
 
     /// Decodes a matrix of `[n, k]` weights, stored row by row in `bytes` of any alignment.
     ///
@@ -76,8 +79,7 @@ pub trait Scheme {
     /// If `k` is not a multiple of [`BLOCK`](Self::BLOCK), `bytes` is not exactly the matrix, or
     /// memory is refused.
     fn dequantize(bytes: &[u8], shape: [usize; 2]) -> Result<Vec<f32>> {
-        let numerics: Numerics = Self::NUMERICS.parse().map_err(Error::new)?;
-        BlockFormat::of::<Self>().open(bytes, shape)?.decode(&numerics)
+        BlockFormat::of::<Self>().open(bytes, shape)?.records().dequantize()
     }
 
     /// Encodes a matrix of `[n, k]` weights, given row by row, with a small squared error.
@@ -122,7 +124,7 @@ pub trait Scheme {
     }
 }
 
-/// The little-endian word at byte `at`. In a derived reader the bounds check folds away.
+/// The little-endian word at byte `at`. In the code of a derived field the bounds check folds away.
 #[inline(always)]
 pub fn load_u32(block: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(*block[at..].first_chunk().expect("a load within the block"))

@@ -4,7 +4,11 @@ use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 
+use super::codebooks::CodeLookups;
+use super::packing::PanelRecords;
+use crate::Result;
 use crate::sys::mapped::Mapped;
+use crate::sys::memory;
 
 /// A matrix that has passed every check, and the reader of its records.
 pub struct Records<'a> {
@@ -24,8 +28,16 @@ const RELEASE_BYTES: usize = 16 << 20;
 pub(crate) trait Read: Send + Sync {
     fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]);
 
-    fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
-        (0..rows).for_each(|lane| self.read(first + lane, block, lane, words));
+    /// It may leave anything in the lanes past `rows`.
+    fn read_rows(
+        &self,
+        first: usize,
+        rows: usize,
+        block: usize,
+        records: &mut PanelRecords,
+    ) -> Result<()> {
+        (0..rows).for_each(|lane| self.read(first + lane, block, lane, records.words()));
+        Ok(())
     }
 }
 
@@ -53,7 +65,7 @@ impl<'a> Records<'a> {
     }
 
     /// Now and then releases the mapped rows before the panel that starts at row `first`.
-    pub(crate) fn release_before(&self, first: usize) {
+    fn release_before(&self, first: usize) {
         let ([mapped], Some(row_bytes)) = (&self.mapped[..], self.row_bytes) else { return };
         let run = RELEASE_BYTES.div_ceil(row_bytes).next_multiple_of(PANEL);
         if first.is_multiple_of(run) {
@@ -72,28 +84,54 @@ impl<'a> Records<'a> {
         self.reader.read(row, block, lane, words);
     }
 
-    /// The same for the first `rows` of the panel that starts at row `first`, which is faster.
-    pub fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
-        self.reader.read_rows(first, rows, block, words);
+    /// The same for up to 16 `rows` from `first` on, and zeros in the other lanes. It is far faster,
+    /// most of all for block after block, but leaves out the codes that codebook indices stand for.
+    pub fn read_rows(
+        &self,
+        first: usize,
+        rows: usize,
+        block: usize,
+        records: &mut PanelRecords,
+    ) -> Result<()> {
+        if block == 0 {
+            self.release_before(first);
+        }
+        self.reader.read_rows(first, rows, block, records)?;
+        records.end_at(rows);
+        Ok(())
+    }
+
+    /// All weights, row by row.
+    pub fn dequantize(&self) -> Result<Vec<f32>> {
+        let mut weights = memory::zeroed(self.matrix.n * self.matrix.k, "the decoded weights")?;
+        self.decode(&mut weights)?;
+        Ok(weights)
     }
 
     /// Writes all `n * k` weights, row by row.
-    pub(crate) fn decode(&self, weights: &mut [f32]) {
+    pub(crate) fn decode(&self, weights: &mut [f32]) -> Result<()> {
         let (matrix, length) = (&self.matrix, self.numerics.block);
         let layout = RecordLayout::new(&self.numerics.bound_to(matrix));
-        let (mut words, mut decoded) = (layout.storage(), vec![0.0; length]);
-        for (panel, rows) in weights.chunks_mut((PANEL * matrix.k).max(1)).enumerate() {
-            for block in 0..matrix.places(self.numerics) / length {
-                self.read_rows(panel * PANEL, rows.len() / matrix.k, block, &mut words);
+        let (mut records, codes) =
+            (PanelRecords::new(&layout)?, CodeLookups::new(&layout, u32::MAX));
+        let mut decoded = memory::zeroed(length, "the decoded weights")?;
+        for (panel, rows) in weights.chunks_mut(PANEL.saturating_mul(matrix.k).max(1)).enumerate() {
+            for (block, first) in (0..matrix.places(self.numerics)).step_by(length).enumerate() {
+                self.read_rows(panel * PANEL, rows.len() / matrix.k, block, &mut records)?;
+                records.look_up(&codes)?;
                 for (lane, row) in rows.chunks_exact_mut(matrix.k).enumerate() {
-                    layout.record(&words, lane).decode(&mut decoded);
-                    for (place, &weight) in (block * length..).zip(&decoded) {
-                        if let Some(column) = matrix.column(place) {
-                            row[column] = weight * matrix.tensor_scale;
-                        }
+                    layout.record(records.words(), lane).decode(&mut decoded);
+                    let scaled = decoded.iter().map(|weight| weight * matrix.tensor_scale);
+                    if matrix.columns.is_none() {
+                        row[first..].iter_mut().zip(scaled).for_each(|(out, weight)| *out = weight);
+                        continue;
+                    }
+                    for (place, weight) in (first..).zip(scaled) {
+                        matrix.column(place).into_iter().for_each(|column| row[column] = weight);
                     }
                 }
             }
         }
+        Ok(())
     }
 }

@@ -9,15 +9,12 @@ use std::sync::{Arc, Once, OnceLock};
 
 use nibblesmith_dsl::cpu::space::{Space, Tiling};
 use nibblesmith_dsl::cpu::variant::{Isa, Tile, Variant};
-use nibblesmith_dsl::ir::numerics::Numerics;
-use nibblesmith_dsl::ir::record::{PANEL, Words};
 use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
 
 use crate::scheme::blocks::BlockFormat;
 use crate::scheme::records::Records;
 use crate::sys::error::ensure;
-use crate::sys::memory::prefetch;
 use crate::sys::settings;
 use crate::{Error, Result, Scheme};
 pub use weights::{AnyScheme, Weights};
@@ -37,24 +34,6 @@ pub struct Routines {
     /// `(x, panels, blocks, y, stride, skip, given)`
     pub multiply:
         unsafe extern "C" fn(*const u8, *const *const u8, usize, *mut f32, usize, isize, *const u8),
-}
-
-/// Checks the bytes of a block scheme.
-type Open = for<'a> fn(&'a Numerics, &'a [u8], [usize; 2]) -> Result<Records<'a>>;
-
-fn open<'a, S: Scheme + 'static>(
-    numerics: &'a Numerics,
-    bytes: &'a [u8],
-    shape: [usize; 2],
-) -> Result<Records<'a>> {
-    let blocks = BlockFormat::of::<S>().sizes.open(S::NAME, bytes, shape, S::read)?;
-    let matrix = blocks.matrix.clone();
-    let read = move |row, block, lane, words: &mut [Words]| {
-        // A panel's rows are more streams than the hardware's own prefetcher follows.
-        prefetch(blocks.stored(row + PANEL, block));
-        blocks.read(row, block, lane, words);
-    };
-    Ok(Records::new(numerics, matrix, read).in_rows(bytes))
 }
 
 /// What the derive knows of a kernel, as it writes it down.
@@ -95,8 +74,7 @@ pub struct KernelSpec {
     source: &'static KernelSource,
     pub(crate) code: &'static KernelCode,
     pub(crate) scheme: &'static str,
-    /// A tensor scheme has neither `open` nor `format`.
-    open: Option<Open>,
+    /// A tensor scheme has none.
     format: Option<BlockFormat>,
     signature: Signature,
     pub(crate) lock: Lock,
@@ -115,7 +93,7 @@ impl KernelSpec {
     ) -> Self {
         // SAFETY: the caller's promise is the same.
         let spec = unsafe { Self::of_tensors(S::NAME, source, code) };
-        Self { open: Some(open::<S>), format: Some(BlockFormat::of::<S>()), ..spec }
+        Self { format: Some(BlockFormat::of::<S>()), ..spec }
     }
 
     /// For one numerics of the tensor scheme named `scheme`.
@@ -129,7 +107,7 @@ impl KernelSpec {
         code: &'static KernelCode,
     ) -> Self {
         let ((signature, lock, tiles), gpu) = (code.parse(), OnceLock::new());
-        Self { source, code, scheme, open: None, format: None, signature, lock, tiles, gpu }
+        Self { source, code, scheme, format: None, signature, lock, tiles, gpu }
     }
 
     /// The name of the kernel's struct.
@@ -179,7 +157,7 @@ impl KernelSpec {
         let scheme = self.scheme;
         let tensors =
             || Error::new(format!("{scheme} is a tensor scheme; give its struct to `pack`"));
-        self.open.ok_or_else(tensors)?(self.signature.numerics(), bytes, shape)
+        self.format.ok_or_else(tensors)?.records(bytes, shape)
     }
 
     /// The instruction set to pack for.

@@ -1,12 +1,10 @@
-//! Spells a scheme's reader as the function `Scheme::read`.
+//! A scheme's reader as data, and the readers of its derived fields as Rust.
 
 use nibblesmith_dsl::front::block::Scheme;
-use nibblesmith_dsl::front::block::reader::{
-    Arithmetic, Batch, Calculation, CodeReader, CodebookReader, Expansion, Gather, LOAD_BYTES,
-    Move, Number, Reader,
+use nibblesmith_dsl::ir::reader::{
+    Arithmetic, Batch, Calculation, Gather, LOAD_BYTES, Move, Reader,
 };
-use nibblesmith_dsl::ir::numerics::QUAD;
-use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::types::Number;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
@@ -16,103 +14,42 @@ use crate::compiler::Runtime;
 const MAX_UNROLLED_MOVES: usize = 512;
 
 pub(crate) fn function(scheme: &Scheme) -> TokenStream {
-    let (body, header_bytes) = (body(scheme.reader()), scheme.header_bytes());
+    let (steps, header_bytes) =
+        (Literal::byte_string(&scheme.reader().to_bytes()), scheme.header_bytes());
     // Naming the files makes Cargo rebuild when they change.
     let files = scheme.files().iter().filter_map(|path| path.to_str());
     quote! {
         const HEADER_BYTES: usize = #header_bytes;
 
-        #[inline]
-        fn read(block: &[u8], lane: usize, words: &mut [#Runtime::internal::Words]) {
+        fn reader() -> &'static #Runtime::internal::BlockReader {
             #(const _: &[u8] = ::core::include_bytes!(#files);)*
-            #body
+            static READER: ::std::sync::OnceLock<#Runtime::internal::BlockReader> =
+                ::std::sync::OnceLock::new();
+            #Runtime::internal::BlockReader::derived::<Self>(&READER, #steps)
         }
     }
 }
 
-/// Statements that fill `lane` of `words` from `block`.
+pub(crate) fn stub() -> TokenStream {
+    quote! {
+        fn reader() -> &'static #Runtime::internal::BlockReader { ::core::unreachable!() }
+    }
+}
+
+/// Statements that fill the array `words` from `block`, which has no digits.
 pub(crate) fn body(reader: &Reader) -> TokenStream {
-    let Reader { bytes, words, .. } = *reader;
+    let bytes = reader.bytes;
     let padding = (bytes < LOAD_BYTES).then(|| {
         let padded =
             (0..LOAD_BYTES).map(|at| if at < bytes { quote!(block[#at]) } else { quote!(0) });
         quote!(let block = &[#(#padded),*];)
     });
     let batches = reader.batches.iter().map(batch);
-    let codes = match &reader.codes {
-        CodeReader::Stored => TokenStream::new(),
-        CodeReader::Digits(expansions) => expansion(bytes, expansions),
-        CodeReader::Codebooks(all) => all
-            .iter()
-            .enumerate()
-            .map(|(place, codebook)| look_up(codebook, place, words))
-            .collect(),
-    };
     quote! {
         use #Runtime::internal::load_u32 as load;
         let block = block.first_chunk::<#bytes>().expect("a whole block");
-        let (words, _indices) = words.split_first_chunk_mut::<#words>().expect("room for a record");
-        let lane = lane % #PANEL;
         #padding
-        #codes
         #(#batches)*
-    }
-}
-
-pub(crate) fn stub() -> TokenStream {
-    quote! {
-        fn read(_: &[u8], _: usize, _: &mut [#Runtime::internal::Words]) {}
-    }
-}
-
-/// Adds the rows of the `place`th codebook to the codes. The indices follow `words` words.
-fn look_up(codebook: &CodebookReader, place: usize, words: usize) -> TokenStream {
-    let (quads, first, runs) =
-        (codebook.dimension / QUAD, codebook.first_word - words, codebook.indices.len());
-    let (rows, indices) =
-        (Literal::byte_string(&codebook.rows), codebook.indices.iter().map(gather));
-    let (length, count) = (codebook.rows.len(), codebook.rows.len() / codebook.dimension);
-    let store = if place == 0 { quote!(=) } else { quote!(|=) };
-    quote! {{
-        static ROWS: [u8; #length] = *#rows;
-        let indices: [u32; #runs] = [#(#indices),*];
-        for (codes, &index) in words.chunks_exact_mut(#quads).zip(&indices) {
-            for (quad, word) in codes.iter_mut().enumerate() {
-                word[lane] #store load(&ROWS, (index as usize % #count * #quads + quad) * #QUAD);
-            }
-        }
-        for (word, index) in _indices.iter_mut().skip(#first).zip(indices) {
-            word[lane] = index;
-        }
-    }}
-}
-
-/// Replaces `block` by a copy with a byte for each digit after it.
-fn expansion(bytes: usize, expansions: &[Expansion]) -> TokenStream {
-    let weights = expansions[0].digits.len();
-    let steps = expansions.iter().enumerate().map(|(index, Expansion { rows, shared, digits })| {
-        let (first, places, entries) = (bytes + index * weights, rows[0].len(), rows.concat());
-        let (length, entries) = (entries.len(), Literal::byte_string(&entries));
-        let shared = shared.iter().map(gather);
-        let reads = digits.iter().map(|&(field, place)| {
-            let [field, place] = [field, place].map(Literal::usize_unsuffixed);
-            quote!([#field, #place])
-        });
-        quote! {{
-            static DIGITS: [u8; #length] = *#entries;
-            static READS: [[u16; 2]; #weights] = [#(#reads),*];
-            let shared = [#(#shared),*];
-            for (digit, &[field, place]) in expanded[#first..].iter_mut().zip(&READS) {
-                *digit = DIGITS[shared[field as usize] as usize * #places + place as usize];
-            }
-        }}
-    });
-    let length = bytes + expansions.len() * weights;
-    quote! {
-        let mut expanded = [0u8; #length];
-        expanded[..#bytes].copy_from_slice(&block[..#bytes]);
-        #(#steps)*
-        let block = &expanded;
     }
 }
 
@@ -141,7 +78,7 @@ fn batch(batch: &Batch) -> TokenStream {
 fn unrolled(batch: &Batch) -> TokenStream {
     let store = batch.words.iter().map(|word| {
         let (index, inputs) = (word.index, word.inputs.iter().map(gather));
-        quote!(words[#index][lane] = calculate([#(#inputs),*]);)
+        quote!(words[#index] = calculate([#(#inputs),*]);)
     });
     store.collect()
 }
@@ -181,7 +118,7 @@ fn looped(batch: &Batch, moves: usize) -> TokenStream {
     quote! {
         static ROWS: [u32; #length] = [#(#table),*];
         for row in ROWS.chunks_exact(#row_length) {
-            words[row[0] as usize][lane] = calculate(::core::array::from_fn(|input| {
+            words[row[0] as usize] = calculate(::core::array::from_fn(|input| {
                 let gather = &row[1 + input * #input_length..][..#input_length];
                 gather[1..].chunks_exact(3).fold(gather[0], |bits, step| {
                     bits ^ (load(block, step[0] as usize).rotate_right(step[1]) & step[2])

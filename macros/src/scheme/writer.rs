@@ -1,7 +1,6 @@
 //! What a scheme gives the quantizer: its encoding, and the code that fills in derived fields.
 
 use nibblesmith_dsl::front::block::{Derived, Scheme};
-use nibblesmith_dsl::ir::record::PANEL;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 
@@ -32,25 +31,24 @@ pub(crate) fn stub() -> TokenStream {
 fn fill(Derived { offset, bytes, format, reader }: &Derived) -> TokenStream {
     let (count, body) = (reader.words, reader::body(reader));
     let value = match format {
-        None => quote!(word[0]),
+        None => quote!(word),
         Some(format) if format.bytes() == 4 => {
-            quote!(f32::from_bits(word[0]).clamp(f32::MIN, f32::MAX))
+            quote!(f32::from_bits(word).clamp(f32::MIN, f32::MAX))
         }
         Some(format) => {
             let ty = format_ident!("{}", format.name());
             quote!({
                 let max = #Runtime::#ty::MAX.to_f32_const();
-                #Runtime::#ty::from_f32_const(f32::from_bits(word[0]).clamp(-max, max))
+                #Runtime::#ty::from_f32_const(f32::from_bits(word).clamp(-max, max))
             })
         }
     };
     quote! {{
-        let mut words = [[0u32; #PANEL]; #count];
+        let mut words = [0u32; #count];
         {
-            let (lane, words) = (0usize, &mut words[..]);
             #body
         }
-        for (stored, word) in block[#offset..].chunks_exact_mut(#bytes).zip(&words) {
+        for (stored, word) in block[#offset..].chunks_exact_mut(#bytes).zip(words) {
             stored.copy_from_slice(&#value.to_le_bytes()[..#bytes]);
         }
     }}

@@ -1,214 +1,214 @@
 //! Reads the codes of a panel's rows side by side, from where their row and their column say.
+//!
+//! A *window* is 32 bits of each row, at the same distance from where the row starts. Windows are
+//! loaded with a row in each lane, and from there on a block's codes are the same moves for all rows.
+
+use std::ops::Range;
 
 use nibblesmith_dsl::ir::matrix::PADDING;
 use nibblesmith_dsl::ir::numerics::QUAD;
-use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::record::{PANEL, Words};
 
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Located, Stop, load};
 use super::grid::{Grid, spread};
 use super::stored::Stored;
+use super::windows::{WINDOW_BITS, Windows};
 use crate::Result;
-use crate::sys::memory::prefetch;
+use crate::scheme::moves::Moves;
+use crate::scheme::packing::{PanelRecords, ReaderId};
+use crate::sys::memory;
 
-/// How many places ahead to prefetch, in tensors whose rows are columns of the matrix.
-const AHEAD: usize = 64;
+/// The windows that are loaded at once, where blocks take them in order. They stay in the first-level
+/// cache. Where columns are shuffled, as with act-order, all are loaded at once.
+const BATCH_WINDOWS: usize = 128;
 
-/// In [`CodeBits::places`], padding.
-const NOWHERE: usize = usize::MAX;
+/// About the most memory that each piece of a code takes for each place.
+const PIECE_BYTES: usize = 96;
 
 pub(super) struct Codes<'a> {
-    /// The codes of each four places before any stored bit has been flipped into them.
-    blank: Vec<u32>,
-    runs: Vec<CodeBits<'a>>,
-    /// In place of runs: the bits of each column, and the column in each place.
+    id: ReaderId,
+    /// The windows of each tensor, and the number of its first among those of all.
+    tensors: Vec<(Windows<'a>, usize)>,
+    /// How many windows there are, and how many are loaded at once.
+    windows: usize,
+    batch: usize,
+    /// The windows of each block, and which of `moves` makes its codes from them.
+    blocks: Vec<(Range<usize>, usize)>,
+    moves: Vec<Moves>,
+    /// In place of windows: the bits of each column, and the column in each place.
     stored: Option<(Stored, Vec<u32>)>,
 }
 
-/// Some bits of each code, which start at bit `rows[row] + places[place]`.
-struct CodeBits<'a> {
-    bytes: &'a [u8],
-    /// Its last value repeats until the panel is whole.
-    rows: Vec<usize>,
-    /// The bit offset of each place, and [`AHEAD`] more entries for prefetching.
-    places: Vec<usize>,
-    /// The spacing of each panel's rows.
-    spacings: Vec<Spacing>,
+/// Some bits of each code, which start `columns[column]` bits into the row of a tensor.
+struct Piece {
+    tensor: usize,
+    columns: Vec<usize>,
     width: u32,
     to: u32,
 }
 
-/// How far apart the rows of a panel lie.
-#[derive(Clone, Copy, PartialEq)]
-enum Spacing {
-    /// A column's codes lie within eight bytes, and none in two of them.
-    Narrow,
-    /// Each row has the next word of 32 bits, and no code lies in two words.
-    Words,
-    Any,
-}
-
 impl<'a> Codes<'a> {
     /// `places` has the column in each place, and `padding` is the code of those that have none.
-    pub fn new(bound: &Bound<'_, 'a>, places: &[u32], padding: u32) -> Result<Self> {
+    pub fn new(bound: &Bound<'_, 'a>, places: &[u32], block: usize, padding: u32) -> Result<Self> {
         let (form, columns) = (bound.form, (0..bound.k as u32).collect::<Vec<_>>());
-        let byte = |column| if column == PADDING { padding } else { form.flip() } as u8;
-        let blank =
-            places.as_chunks().0.iter().map(|quad| u32::from_le_bytes(quad.map(byte))).collect();
-        let run = |located| CodeBits::new(bound, located, places).ok_or(Stop::Mixed);
-        let located = Evaluator::splitting(bound, &columns).locate(form.code);
-        match located.and_then(|located| located.into_iter().map(run).collect()) {
-            Ok(runs) => Ok(Self { blank, runs, stored: None }),
-            Err(Stop::Mixed) => {
-                let stored = Stored::bits(bound, &columns, form.code)?;
-                Ok(Self { blank, runs: Vec::new(), stored: Some((stored, places.to_vec())) })
+        let (located, stored) = match Evaluator::splitting(bound, &columns).locate(form.code) {
+            Ok(located) if located.iter().all(|it| it.at.as_split().is_some()) => (located, None),
+            Ok(_) | Err(Stop::Mixed) => {
+                (Vec::new(), Some((Stored::bits(bound, &columns, form.code)?, places.to_vec())))
             }
-            Err(wrong) => Err(wrong.into()),
+            Err(wrong) => return Err(wrong.into()),
+        };
+        memory::require(places.len(), located.len().max(1) * PIECE_BYTES, "the places of codes")?;
+        let (all, pieces) = split(bound, located);
+        let (mut tensors, mut windows) = (Vec::new(), 0);
+        for tensor in all {
+            let first = windows;
+            windows += tensor.len();
+            tensors.push((tensor, first));
         }
+
+        let (id, blocks, moves) = (ReaderId::new(), Vec::new(), Vec::new());
+        let mut codes = Self { id, tensors, windows, batch: BATCH_WINDOWS, blocks, moves, stored };
+        let blank = |column| if column == PADDING { padding } else { form.flip() } as u8;
+        places.chunks(block).for_each(|places| codes.add_block(places, &pieces, blank));
+        let used = || codes.blocks.iter().map(|(own, _)| own).filter(|own| !own.is_empty());
+        if used().any(|own| own.len() > BATCH_WINDOWS) || !used().map(|own| own.start).is_sorted() {
+            codes.batch = windows;
+        }
+        Ok(codes)
     }
 
-    /// Writes the codes of one block, for one row or for the panel that starts at `first`.
-    #[inline(always)]
-    pub fn read<const LANES: usize>(&self, first: usize, block: usize, quads: &mut [[u32; LANES]]) {
-        let start = block * quads.len();
-        quads
-            .iter_mut()
-            .zip(&self.blank[start..])
-            .for_each(|(quad, &blank)| *quad = [blank; LANES]);
-        for run in &self.runs {
-            match run.spacings[first / PANEL] {
-                Spacing::Narrow if LANES == PANEL => run.read_narrow(first, start * QUAD, quads),
-                Spacing::Words if LANES == PANEL => {
-                    run.read::<LANES, true>(first, start * QUAD, quads)
+    /// `blank` gives the code of a column before any stored bit has been flipped into it.
+    fn add_block(&mut self, places: &[u32], pieces: &[Piece], blank: impl Fn(u32) -> u8) {
+        // The quad, and the arguments of `Moves::add_bits`.
+        let mut runs = Vec::with_capacity(places.len() * pieces.len());
+        let mut window = 0;
+        for (place, &column) in places.iter().enumerate().filter(|(_, column)| **column != PADDING)
+        {
+            for &Piece { tensor, ref columns, width, to } in pieces {
+                let ((windows, first), at) = (&self.tensors[tensor], columns[column as usize]);
+                window = windows.position(at, window);
+                let (from, to) = ((at % WINDOW_BITS) as u32, to + 8 * (place % QUAD) as u32);
+                let low = width.min(u32::BITS - from);
+                runs.push((place / QUAD, first + window, from, to, low));
+                if low < width {
+                    runs.push((place / QUAD, first + window + 1, 0, to + low, width - low));
                 }
-                _ => run.read::<LANES, false>(first, start * QUAD, quads),
             }
         }
+        let used = || runs.iter().map(|run| run.1);
+        let own = used().min().unwrap_or(0)..used().max().map_or(0, |last| last + 1);
+        let (mut moves, mut runs) = (Moves::new(), runs.into_iter().peekable());
+        for (quad, columns) in places.as_chunks().0.iter().enumerate() {
+            moves.target(quad, u32::from_le_bytes(columns.map(&blank)));
+            while let Some((_, window, from, to, width)) = runs.next_if(|run| run.0 == quad) {
+                moves.add_bits(window - own.start, from, to, width);
+            }
+        }
+        if self.moves.last() != Some(&moves) {
+            self.moves.push(moves);
+        }
+        self.blocks.push((own, self.moves.len() - 1));
+    }
+
+    /// Writes the codes of one block of one row into a lane of `quads`.
+    pub fn read(&self, row: usize, block: usize, lane: usize, quads: &mut [Words]) {
+        let (own, moves) = &self.blocks[block];
+        let window = |index: usize| {
+            let mut tensors = self.tensors.iter().rev();
+            let (windows, first) =
+                tensors.find(|it| it.1 <= own.start + index).expect("one is first");
+            let (bytes, at) = windows.place(row, own.start + index - first);
+            load(bytes, at) as u32
+        };
+        quads
+            .iter_mut()
+            .zip(self.moves[*moves].values(window))
+            .for_each(|(quad, codes)| quad[lane] = codes);
+        self.add_stored(row, lane..lane + 1, block, quads);
+    }
+
+    /// Writes the codes of one block of the rows from `first` on into the first `quads` words.
+    #[inline]
+    pub fn read_rows(
+        &self,
+        first: usize,
+        rows: usize,
+        block: usize,
+        quads: usize,
+        records: &mut PanelRecords,
+    ) -> Result<()> {
+        let (own, moves) = &self.blocks[block];
+        let start = match &records.loaded {
+            Some((id, row, held))
+                if (*id, *row) == (self.id, first)
+                    && held.start <= own.start
+                    && own.end <= held.end =>
+            {
+                held.start
+            }
+            _ => self.load(first, own.start, records)?,
+        };
+        let (words, windows) = records.with_scratch(0)?;
+        self.moves[*moves].write(&windows[own.start - start..], words);
+        if self.stored.is_some() {
+            self.add_stored(first, 0..rows, block, &mut words[..quads]);
+        }
+        Ok(())
+    }
+
+    /// Loads a batch of windows that has those of a block from `wanted` on. Returns its first.
+    fn load(&self, row: usize, wanted: usize, records: &mut PanelRecords) -> Result<usize> {
+        let start = if self.batch < self.windows { wanted } else { 0 };
+        let batch = start..self.windows.min(start + self.batch);
+        let scratch = records.with_scratch(batch.len())?.1;
+        for (windows, first) in &self.tensors {
+            let own = batch.start.max(*first)..batch.end.min(first + windows.len());
+            if !own.is_empty() {
+                windows.load(
+                    row,
+                    own.start - first,
+                    &mut scratch[own.start - start..own.end - start],
+                );
+            }
+        }
+        records.loaded = Some((self.id, row, batch));
+        Ok(start)
+    }
+
+    /// Flips the stored bits of the rows from `first` on into `lanes`, if they have no windows.
+    fn add_stored(&self, first: usize, lanes: Range<usize>, block: usize, quads: &mut [Words]) {
         let Some((stored, places)) = &self.stored else { return };
-        for (index, &column) in places[start * QUAD..][..quads.len() * QUAD].iter().enumerate() {
-            if column != PADDING {
-                let codes =
-                    quads[index / QUAD].iter_mut().zip(stored.get::<LANES>(first, column as usize));
-                codes.for_each(|(quad, code)| *quad ^= code << (8 * (index % QUAD)));
+        let places = places[block * quads.len() * QUAD..][..quads.len() * QUAD].iter().enumerate();
+        for (index, &column) in places.filter(|(_, column)| **column != PADDING) {
+            let codes: [u32; PANEL] = stored.rows(first, lanes.len(), column as usize);
+            for (quad, code) in quads[index / QUAD][lanes.clone()].iter_mut().zip(codes) {
+                *quad ^= code << (8 * (index % QUAD));
             }
         }
     }
 }
 
-impl<'a> CodeBits<'a> {
-    fn new(bound: &Bound<'_, 'a>, located: Located, places: &[u32]) -> Option<Self> {
-        let Located { member, at: Grid::Split(at), width, to } = located else { return None };
-        let bits = |values, length| {
-            Vec::from_iter(spread(values, length).into_iter().map(|at| at as usize))
-        };
-        let (mut rows, columns) = (bits(at.rows, bound.n), bits(at.columns, bound.k));
-        rows.resize(bound.n.next_multiple_of(PANEL), rows[bound.n - 1]);
-
-        let fits = |at: usize, unit: usize| at % unit + width as usize <= unit;
-        let start_bytes = columns.iter().all(|at| at.is_multiple_of(8));
-        let fit_words = columns.iter().all(|&at| fits(at, 32));
-        let spacing = |rows: &[usize]| {
-            let is_near = |&row: &usize| row.wrapping_sub(rows[0]) < 64 && fits(row, 8);
-            let is_next = |(lane, &row): (usize, &usize)| row == rows[0] + 32 * lane;
-            match rows[0].is_multiple_of(8) {
-                true if start_bytes && rows.iter().all(is_near) => Spacing::Narrow,
-                true if fit_words && rows.iter().enumerate().all(is_next) => Spacing::Words,
-                _ => Spacing::Any,
-            }
-        };
-        let spacings = rows.chunks(PANEL).map(spacing).collect();
-        let places = places.iter().map(|&column| *columns.get(column as usize).unwrap_or(&NOWHERE));
-        let places = places.chain([NOWHERE; AHEAD]).collect();
-        Some(Self { bytes: bound.bytes(member), rows, places, spacings, width, to })
-    }
-
-    /// Each row's next 32 bits are loaded once, and then all rows are shifted alike, as vectors.
-    #[inline(always)]
-    fn read<const LANES: usize, const WORDS: bool>(
-        &self,
-        first: usize,
-        place: usize,
-        quads: &mut [[u32; LANES]],
-    ) {
-        let rows: &[usize; LANES] = self.rows[first..].first_chunk().expect("rows of one panel");
-        let (mask, last) = ((1 << self.width) - 1, 32 - self.width as usize);
-        let (mut start, mut window) = (NOWHERE / 2, [0; LANES]);
-        for (quad, place) in quads.iter_mut().zip((place..).step_by(QUAD)) {
-            let mut codes = *quad;
-            for byte in 0..QUAD {
-                let at = self.places[place + byte];
-                if at.wrapping_sub(start) > last {
-                    if at == NOWHERE {
-                        continue;
-                    }
-                    start = if at % 32 <= last { at - at % 32 } else { at };
-                    window = self.window::<LANES, WORDS>(rows, start);
-                    self.prefetch(rows[0], place + byte, if WORDS { 4 * LANES } else { 1 });
-                    // The next panel is 16 more streams. Each of a line's 16 windows fetches one.
-                    if !WORDS && let Some(row) = self.rows.get(first + PANEL + start / 32 % PANEL) {
-                        prefetch(&self.bytes[(row + start) / 8..][..1]);
-                    }
-                }
-                for (code, word) in codes.iter_mut().zip(window) {
-                    *code ^= (word >> (at - start) & mask) << (self.to + 8 * byte as u32);
-                }
-            }
-            *quad = codes;
+/// Sorts the pieces of a code by their tensor and the starts of its rows.
+fn split<'a>(bound: &Bound<'_, 'a>, located: Vec<Located>) -> (Vec<Windows<'a>>, Vec<Piece>) {
+    let bits =
+        |values, length| Vec::from_iter(spread(values, length).into_iter().map(|at| at as usize));
+    let (mut tensors, mut pieces) = (Vec::new(), Vec::new());
+    for Located { member, at, width, to } in located {
+        let Grid::Split(at) = at else { unreachable!("other codes are stored") };
+        let key = (member, bits(at.rows, bound.n));
+        let tensor = tensors.iter().position(|known| *known == key).unwrap_or(tensors.len());
+        if tensor == tensors.len() {
+            tensors.push(key);
         }
+        pieces.push(Piece { tensor, columns: bits(at.columns, bound.k), width, to });
     }
-
-    #[inline(always)]
-    fn window<const LANES: usize, const WORDS: bool>(
-        &self,
-        rows: &[usize; LANES],
-        start: usize,
-    ) -> [u32; LANES] {
-        if WORDS
-            && let Some(words) = self.bytes[(rows[0] + start) / 8..].as_chunks().0.first_chunk()
-        {
-            return words.map(u32::from_le_bytes);
-        }
-        let mut window = [0; LANES];
-        for (word, row) in window.iter_mut().zip(rows) {
-            *word = load(self.bytes, row + start) as u32;
-        }
-        window
-    }
-
-    /// Interleaves the bytes of four columns, so that each row's quad is one shift away.
-    fn read_narrow<const LANES: usize>(
-        &self,
-        first: usize,
-        place: usize,
-        quads: &mut [[u32; LANES]],
-    ) {
-        let rows: &[usize; LANES] = self.rows[first..].first_chunk().expect("rows of one panel");
-        let (offsets, mask) =
-            (rows.map(|row| row - rows[0]), ((1 << self.width) - 1) * 0x0101_0101);
-        for (quad, place) in quads.iter_mut().zip((place..).step_by(QUAD)) {
-            let mut words = [[0; QUAD]; 8];
-            for byte in 0..QUAD {
-                let at = self.places[place + byte];
-                let column = if at == NOWHERE { 0 } else { load(self.bytes, rows[0] + at) };
-                words
-                    .iter_mut()
-                    .zip(column.to_le_bytes())
-                    .for_each(|(word, bits)| word[byte] = bits);
-                self.prefetch(rows[0], place + byte, 1);
-            }
-            for (codes, offset) in quad.iter_mut().zip(offsets) {
-                *codes ^=
-                    (u32::from_le_bytes(words[offset / 8 % 8]) >> (offset % 8) & mask) << self.to;
-            }
-        }
-    }
-
-    /// The hardware's own prefetcher does not follow steps of a whole row of a tensor.
-    #[inline(always)]
-    fn prefetch(&self, row: usize, place: usize, length: usize) {
-        let start = row.saturating_add(self.places[place + AHEAD]) / 8;
-        for at in [start, start + length - 1] {
-            prefetch(self.bytes.get(at..=at).unwrap_or_default());
-        }
-    }
+    let windows = |(tensor, (member, rows))| {
+        let own = pieces.iter().filter(|piece| piece.tensor == tensor);
+        let runs =
+            own.flat_map(|piece| piece.columns.iter().map(|&at| at..at + piece.width as usize));
+        Windows::new(bound.bytes(member), rows, runs)
+    };
+    (tensors.into_iter().enumerate().map(windows).collect(), pieces)
 }

@@ -22,6 +22,7 @@ mod stored;
 mod tensors;
 mod value;
 mod window;
+mod windows;
 
 use nibblesmith_dsl::ir::tensor::Declaration;
 

@@ -16,12 +16,10 @@ use super::groups::{Groups, LIST_BYTES, Placing};
 use super::stored::Stored;
 use super::value::Value;
 use super::window::Window;
+use crate::scheme::packing::PanelRecords;
 use crate::scheme::records::{Read, Records};
 use crate::sys::memory;
 use crate::{Error, ErrorKind, Result};
-
-/// The longest record: a word for each plain float, and its scale.
-const MAX_WORDS: usize = BLOCK + 1;
 
 /// The name of a kernel, and whether it has code for some numerics.
 pub(crate) type Compiled<'c> = (&'c str, &'c dyn Fn(&Numerics) -> bool);
@@ -59,12 +57,9 @@ pub(crate) fn open_for<'a>(
 pub fn dequantize(
     declaration: &Declaration,
     values: &[Value],
-    [n, k]: [usize; 2],
+    shape: [usize; 2],
 ) -> Result<Vec<f32>> {
-    let records = open(declaration, values, [n, k])?;
-    let mut weights = memory::zeroed(n * k, "the decoded weights")?;
-    records.decode(&mut weights);
-    Ok(weights)
+    open(declaration, values, shape)?.dequantize()
 }
 
 /// The first block that the scheme lists which packs nearly as small as any.
@@ -110,7 +105,8 @@ fn records<'a>(bound: &Bound<'a, 'a>, case: &'a Case, groups: &Groups) -> Result
     // Groups are padded to whole blocks, so a row may have many more places than columns.
     memory::require(groups.measure(case.block).0, LIST_BYTES, "the order of columns")?;
     let Placing { columns, cells, repeat } = groups.place(case.block);
-    let codes = Codes::new(bound, &columns, harmless_code(&numerics.bound_to(&matrix)))?;
+    let codes =
+        Codes::new(bound, &columns, case.block, harmless_code(&numerics.bound_to(&matrix)))?;
     let shared = shared_words(bound, numerics, &groups.representatives(), &mut matrix)?;
     let is_in_order = columns.iter().zip(0..bound.k as u32).all(|(&column, place)| column == place);
     (matrix.columns, matrix.repeat) = ((!is_in_order).then_some(columns), repeat);
@@ -172,7 +168,7 @@ fn decoded<'a>(bound: &Bound) -> Result<impl Read + use<'a>> {
     let weights = Stored::floats(bound, &columns, &bound.form.weight())?;
     Ok(move |row: usize, block: usize, lane: usize, words: &mut [Words]| {
         for (word, column) in words[..BLOCK].iter_mut().zip(block * BLOCK..) {
-            word[lane] = if column < k { weights.get::<1>(row, column)[0] } else { 0 };
+            word[lane] = if column < k { weights.get(row, column) } else { 0 };
         }
         words[BLOCK][lane] = 1.0_f32.to_bits();
     })
@@ -187,26 +183,26 @@ struct Reader<'a> {
     cells: Vec<usize>,
 }
 
-impl Reader<'_> {
-    fn lanes<const LANES: usize>(&self, first: usize, block: usize, words: &mut [[u32; LANES]]) {
-        self.codes.read(first, block, &mut words[..self.leading]);
-        for (word, stored) in &self.shared {
-            words[*word] = stored.get(first, self.cells[block]);
-        }
-    }
-}
-
 impl Read for Reader<'_> {
     fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]) {
-        let mut record = [[0]; MAX_WORDS];
-        self.lanes(row, block, &mut record);
-        words.iter_mut().zip(record).for_each(|(words, [word])| words[lane] = word);
+        self.codes.read(row, block, lane, &mut words[..self.leading]);
+        for (word, stored) in &self.shared {
+            words[*word][lane] = stored.get(row, self.cells[block]);
+        }
     }
 
-    fn read_rows(&self, first: usize, rows: usize, block: usize, words: &mut [Words]) {
-        self.lanes(first, block, words);
-        if rows < PANEL {
-            words.iter_mut().for_each(|words| words[rows..].fill(0));
+    fn read_rows(
+        &self,
+        first: usize,
+        rows: usize,
+        block: usize,
+        records: &mut PanelRecords,
+    ) -> Result<()> {
+        self.codes.read_rows(first, rows, block, self.leading, records)?;
+        let (words, cell) = (records.words(), self.cells[block]);
+        for (word, stored) in &self.shared {
+            words[*word] = stored.rows(first, rows, cell);
         }
+        Ok(())
     }
 }

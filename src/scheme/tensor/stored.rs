@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use half::f16;
 use nibblesmith_dsl::ir::numerics::FloatFormat;
-use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::record::{PANEL, Words};
 use nibblesmith_dsl::ir::tensor::Expr;
 
 use super::bound::Bound;
@@ -64,10 +64,19 @@ impl Stored {
         batches.into_iter().filter_map(OnceLock::into_inner).collect::<Result<_>>().map(Self)
     }
 
-    /// The words of rows from `first` on, within one panel. Those past the last row mean nothing.
+    #[inline]
+    pub fn get(&self, row: usize, column: usize) -> u32 {
+        let RowBatch { rows, words } = &self.0[row / BATCH_ROWS];
+        words[column * rows + row % BATCH_ROWS]
+    }
+
+    /// The words of `count` rows from `first` on. Those in the other lanes mean nothing.
     #[inline(always)]
-    pub fn get<const LANES: usize>(&self, first: usize, column: usize) -> [u32; LANES] {
+    pub fn rows(&self, first: usize, count: usize, column: usize) -> Words {
         let RowBatch { rows, words } = &self.0[first / BATCH_ROWS];
+        if first % BATCH_ROWS + count > BATCH_ROWS {
+            return std::array::from_fn(|lane| self.get(first + lane.min(count - 1), column));
+        }
         *words[column * rows + first % BATCH_ROWS..].first_chunk().expect("a batch ends in zeros")
     }
 

@@ -1,14 +1,12 @@
 //! A block scheme, compiled into this program or read from source.
 
 use anyhow::Result;
-use nibblesmith::internal::{Quantizer, Sizes, Words};
+use nibblesmith::internal::{BlockReader, Quantizer, Sizes, Words};
 use nibblesmith_dsl::front::block::Scheme;
 use nibblesmith_dsl::ir::numerics::Numerics;
 
+use super::Weights;
 use super::builtin::Format;
-use super::{Weights, reader};
-
-type ReadBlock<'a> = &'a (dyn Fn(&[u8], usize, &mut [Words]) + Sync);
 
 pub enum Blocks {
     Compiled(&'static Format),
@@ -35,16 +33,17 @@ impl Blocks {
     }
 
     pub fn read(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Weights> {
-        let with = |name, read: ReadBlock| {
-            let blocks = self.sizes().open(name, bytes, shape, read)?;
+        let with = |name, reader: &BlockReader| {
+            let blocks = self.sizes().open(name, bytes, shape, reader)?;
             let read = |row, block, lane, words: &mut [Words]| blocks.read(row, block, lane, words);
             Weights::new(&self.numerics(), blocks.matrix.clone(), &read)
         };
         match self {
-            Self::Compiled(format) => with(format.name, &format.read),
+            Self::Compiled(format) => with(format.name, (format.blocks.reader)()),
             Self::Interpreted(scheme) => {
-                let steps = scheme.reader();
-                with(scheme.name(), &|block, lane, words| reader::read(steps, block, lane, words))
+                let reader =
+                    BlockReader::new(scheme.reader(), scheme.numerics(), scheme.header_bytes());
+                with(scheme.name(), &reader)
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use nibblesmith::formats::{self, Iq4Nl, Q4_0, Q4K, Q6K, Q8_0};
-use nibblesmith::internal::{BlockFormat, Quantizer, Routines, Words};
+use nibblesmith::internal::{BlockFormat, Quantizer, Routines};
 use nibblesmith::{Kernel, Scheme, gguf};
 use nibblesmith_dsl::cpu::variant::Tile;
 use nibblesmith_dsl::ir::numerics::Numerics;
@@ -26,8 +26,6 @@ pub struct Format {
     /// As ggml spells it.
     pub name: &'static str,
     pub blocks: BlockFormat,
-    /// Writes the record of a block's bytes into a lane.
-    pub read: fn(&[u8], usize, &mut [Words]),
     pub quantizer: fn() -> nibblesmith::Result<Quantizer<'static>>,
 }
 
@@ -46,7 +44,6 @@ impl Format {
         Self {
             name: names.find(|name| same_name(name, S::NAME)).unwrap_or(S::NAME),
             blocks: BlockFormat::of::<S>(),
-            read: S::read,
             quantizer: || Quantizer::new(S::NAME, S::ENCODING, S::DERIVE),
         }
     }

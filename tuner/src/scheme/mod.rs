@@ -3,7 +3,6 @@
 mod blocks;
 pub mod builtin;
 mod items;
-mod reader;
 pub mod source;
 mod tables;
 mod tensors;

@@ -6,9 +6,7 @@ use super::encode::{Codes, encode};
 use super::factor::LoweredFactor;
 use super::form::Form;
 use super::levels::Levels;
-use super::reader::{
-    Batch, Calculation, CodeReader, CodebookReader, Expansion, Gather, Reader, Word,
-};
+use super::reader::{Batch, Calculation, Expansion, Gather, Reader, Word};
 use super::series::Series;
 use super::specialize::Context;
 use crate::front::formula::errors::bail;
@@ -81,15 +79,12 @@ pub(super) fn lower(
     Context { value: written, ..*context }.check_coverage(&users)?;
 
     let layout = RecordLayout::new(&numerics);
-    let words = layout.indices.first().map_or(layout.words, |indices| indices.first);
-    let mut reader = Reader::new(scope.block_bytes, words, Vec::new());
-    reader.codes = match codes {
-        Codes::Stored => CodeReader::Stored,
-        Codes::Digits(all) => {
-            CodeReader::Digits(all.iter().map(|it| expansion(context, it)).collect())
-        }
-        Codes::Codebooks(all) => CodeReader::Codebooks(codebook_readers(scope, all, &layout)),
-    };
+    let mut reader = Reader::new(scope.block_bytes, layout.words, Vec::new());
+    match codes {
+        Codes::Stored => {}
+        Codes::Digits(all) => reader.expansions.extend(all.iter().map(|it| expansion(context, it))),
+        Codes::Codebooks(all) => reader.batches.push(index_batch(scope, all, &layout)),
+    }
     if numerics.decoding.is_stored() {
         reader.batches.push(code_batch(scope, &levels));
     }
@@ -110,22 +105,14 @@ fn expansion(context: &Context, digits: &Digits) -> Expansion {
     Expansion { rows: digits.rows.clone(), shared, digits: digits.reads(context.block) }
 }
 
-fn codebook_readers(
-    scope: &Scope,
-    codebooks: &[Stored],
-    layout: &RecordLayout,
-) -> Vec<CodebookReader> {
-    let (mut readers, mut code_bit) = (Vec::new(), 0);
-    for (Stored { codebook, indices }, part) in codebooks.iter().zip(&layout.indices) {
-        readers.push(CodebookReader {
-            indices: indices.iter().map(|bits| Gather::new(bits, scope.block_bytes)).collect(),
-            first_word: part.first,
-            dimension: codebook.dimension,
-            rows: codebook.entries.iter().map(|entry| entry << code_bit).collect(),
-        });
-        code_bit += codebook.width;
+fn index_batch(scope: &Scope, codebooks: &[Stored], layout: &RecordLayout) -> Batch {
+    let mut words = Vec::new();
+    for (Stored { indices, .. }, part) in codebooks.iter().zip(&layout.indices) {
+        for (index, bits) in (part.first..).zip(indices) {
+            words.push(Word { index, inputs: vec![Gather::new(bits, scope.block_bytes)] });
+        }
     }
-    readers
+    Batch { calculation: Calculation::Copy { flip: 0 }, words }
 }
 
 /// Prefers an integer map, for which it may move constants between the level and the scale.

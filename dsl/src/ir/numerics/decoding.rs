@@ -1,7 +1,7 @@
 //! The ways in which packed weights yield their codes.
 //!
-//! A new way is a case here, and one in each layer that matches on it: the front end's
-//! `CodeReader`, the quantizer's `CodeWriter`, and the CPU and GPU layouts.
+//! A new way is a case here, and one in each layer that matches on it: the readers'
+//! `CodeLookups`, the quantizer's `CodeWriter`, and the CPU and GPU layouts.
 
 use std::fmt::{self, Display};
 

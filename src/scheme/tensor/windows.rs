@@ -1,0 +1,137 @@
+//! Loads 32 bits of each row of a panel into a lane each, whichever way the tensor lies.
+
+use std::ops::Range;
+
+use nibblesmith_dsl::ir::record::{PANEL, Words};
+
+use super::evaluate::load;
+use crate::scheme::moves::{for_lanes, load_lane, vectors};
+use crate::sys::memory::prefetch;
+
+pub(super) const WINDOW_BITS: usize = 32;
+
+/// How many windows ahead to prefetch, in tensors whose rows are columns of the matrix.
+const AHEAD: usize = 32;
+
+/// The windows of one tensor. Each is the bits from `rows[row] + starts[window]` on.
+pub(super) struct Windows<'a> {
+    bytes: &'a [u8],
+    rows: Vec<usize>,
+    /// Rising multiples of [`WINDOW_BITS`].
+    starts: Vec<usize>,
+    /// No more of a window's bits are used.
+    used_bits: usize,
+}
+
+impl<'a> Windows<'a> {
+    /// Those that hold `runs`: bits of a row, none longer than a window.
+    pub fn new(
+        bytes: &'a [u8],
+        rows: Vec<usize>,
+        runs: impl Iterator<Item = Range<usize>>,
+    ) -> Self {
+        let (mut starts, mut used_bits) = (Vec::new(), 0);
+        for run in runs {
+            used_bits = used_bits.max(WINDOW_BITS.min(run.start % WINDOW_BITS + run.len()));
+            for start in [run.start, run.end - 1].map(|at| at - at % WINDOW_BITS) {
+                if starts.last() != Some(&start) {
+                    starts.push(start);
+                }
+            }
+        }
+        starts.sort_unstable();
+        starts.dedup();
+        Self { bytes, rows, starts, used_bits }
+    }
+
+    pub fn len(&self) -> usize {
+        self.starts.len()
+    }
+
+    /// The window that has bit `at` of a row. It is often `guess`.
+    #[inline]
+    pub fn position(&self, at: usize, guess: usize) -> usize {
+        let start = at - at % WINDOW_BITS;
+        let near = (guess..guess + 2).find(|&window| self.starts.get(window) == Some(&start));
+        near.unwrap_or_else(|| self.starts.partition_point(|&other| other < start))
+    }
+
+    /// The tensor, and the bit at which a window of one row starts.
+    pub fn place(&self, row: usize, window: usize) -> (&'a [u8], usize) {
+        (self.bytes, self.rows[row] + self.starts[window])
+    }
+
+    /// Fills `out` with the windows from `window` on, of the rows from `first` on.
+    pub fn load(&self, first: usize, window: usize, out: &mut [Words]) {
+        let rows: [usize; PANEL] =
+            std::array::from_fn(|lane| self.rows[(first + lane).min(self.rows.len() - 1)]);
+        let (least, starts) = (rows[0], &self.starts[window..]);
+        let is_next = |(lane, &row): (usize, &usize)| row == least + WINDOW_BITS * lane;
+        let is_near = |row: &usize| (least..=least + 64 - self.used_bits).contains(row);
+        match least.is_multiple_of(8) {
+            true if rows.iter().enumerate().all(is_next) => self.load_words(least, starts, out),
+            true if rows.iter().all(is_near) => self.load_narrow(&rows, starts, out),
+            _ => self.load_rows(first, &rows, &starts[..out.len()], out),
+        }
+    }
+
+    /// Each row has the next word of 32 bits, as in GPTQ.
+    fn load_words(&self, first: usize, starts: &[usize], out: &mut [Words]) {
+        for (index, (out, start)) in out.iter_mut().zip(starts).enumerate() {
+            self.prefetch(first, starts.get(index + AHEAD), size_of::<Words>());
+            let bytes = &self.bytes[(first + start) / 8..];
+            match bytes.as_chunks().0.first_chunk() {
+                Some(words) => *out = words.map(u32::from_le_bytes),
+                None => *out = std::array::from_fn(|lane| load(bytes, WINDOW_BITS * lane) as u32),
+            }
+        }
+    }
+
+    /// All rows lie within eight bytes, as in AWQ.
+    fn load_narrow(&self, rows: &[usize; PANEL], starts: &[usize], out: &mut [Words]) {
+        let (first, shifts) = (rows[0], rows.map(|row| (row - rows[0]) as u64));
+        vectors().run(
+            #[inline(always)]
+            move || {
+                for (index, (out, start)) in out.iter_mut().zip(starts).enumerate() {
+                    self.prefetch(first, starts.get(index + AHEAD), 1);
+                    let bits = load(self.bytes, first + start);
+                    for_lanes!(lane in PANEL => out[lane] = (bits >> (shifts[lane] % 64)) as u32);
+                }
+            },
+        );
+    }
+
+    /// Rows lie apart, so each is read on its own.
+    fn load_rows(&self, first: usize, rows: &[usize; PANEL], starts: &[usize], out: &mut [Words]) {
+        let is_dense = starts[starts.len() - 1] - starts[0] == (starts.len() - 1) * WINDOW_BITS;
+        for (lane, row) in rows.iter().enumerate() {
+            if is_dense && row.is_multiple_of(8) {
+                // A panel's rows are more streams than the hardware's own prefetcher follows.
+                let next = self
+                    .rows
+                    .get(first + PANEL + lane)
+                    .map(|row| &self.bytes[(row + starts[0]) / 8..]);
+                prefetch(
+                    next.and_then(|bytes| bytes.get(..size_of::<u32>() * starts.len()))
+                        .unwrap_or_default(),
+                );
+                load_lane(&self.bytes[(row + starts[0]) / 8..], lane, out);
+            } else {
+                out.iter_mut()
+                    .zip(starts)
+                    .for_each(|(out, start)| out[lane] = load(self.bytes, row + start) as u32);
+            }
+        }
+    }
+
+    /// The hardware's own prefetcher does not follow steps of a whole row of a tensor.
+    #[inline(always)]
+    fn prefetch(&self, row: usize, start: Option<&usize>, length: usize) {
+        let Some(start) = start.map(|start| (row + start) / 8) else { return };
+        prefetch(self.bytes.get(start..=start).unwrap_or_default());
+        if length > 1 {
+            prefetch(self.bytes.get(start + length - 1..start + length).unwrap_or_default());
+        }
+    }
+}
