@@ -200,6 +200,13 @@ DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 #define BOUNDS(threads) __launch_bounds__(threads)
 #endif
 
+// In a source that joins several products, their kernels are functions that one kernel calls.
+#if JOINED
+#define ENTRY(bounds) DEVICE void
+#else
+#define ENTRY(bounds) extern "C" __global__ void bounds
+#endif
+
 enum Element { F32, F16, BF16, U8, I8 };
 
 // Copying a vector is a single load or store.

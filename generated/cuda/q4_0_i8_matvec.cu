@@ -4,6 +4,8 @@
 #define PREPARED_ROW_BYTES 160
 #define INPUT F16
 #define OUTPUT F16
+#define GATED 0
+#define ROUTED 0
 #define ACTIVATION load<INPUT>(x, at)
 #define TENSOR_PARAMETERS const void* tensor0,
 #define TENSOR_ARGUMENTS tensor0,
@@ -193,6 +195,13 @@ DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 #define BOUNDS(threads) __launch_bounds__(threads)
 #endif
 
+// In a source that joins several products, their kernels are functions that one kernel calls.
+#if JOINED
+#define ENTRY(bounds) DEVICE void
+#else
+#define ENTRY(bounds) extern "C" __global__ void bounds
+#endif
+
 enum Element { F32, F16, BF16, U8, I8 };
 
 // Copying a vector is a single load or store.
@@ -349,6 +358,15 @@ DEVICE u64 column_at(u64 n, const Parameters& p);
 DEVICE u64 output_at(u64 m, u64 n, const Parameters& p);
 DEVICE u64 element_at(u64 m, u64 n, const Parameters& p);
 
+// The kernels of experts also take the expert that each row of y chose.
+#if ROUTED
+#define CHOICES_PARAMETER const u32* choices,
+#define CHOICES_ARGUMENT choices
+#else
+#define CHOICES_PARAMETER
+#define CHOICES_ARGUMENT nullptr
+#endif
+
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE float or_else(bool present, float value, float identity) { return present ? value : identity; }
@@ -374,7 +392,14 @@ DEVICE float requantize(float value, float scale, float before, float after, flo
     return fminf(fmaxf((ties_away != 0 ? roundf(ratio) : rintf(ratio)) + after, low), high);
 }
 
-DEVICE float epilogue(float sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
+// An output of a gated product is made of two sums: the gate's, and that of the up projection.
+#if GATED
+typedef float2 Sum;
+#else
+typedef float Sum;
+#endif
+
+DEVICE float epilogue(Sum sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
 
 // A matmul has one matrix of weights, and writes rows of y.
 #define ENTER_WEIGHTS
@@ -404,10 +429,90 @@ struct Source {
     }
 };
 
+// What one block of `multiply` takes: which tile of the output, and which of the slices of K.
+struct Block { u32 tile, slice, slices; };
+
+// A product that shares its launch is told its block, and may read what another has prepared.
+#if JOINED
+#define JOINT_PARAMETERS Block block, const uint4* prepared,
+#define ENTER_BLOCK
+#else
+#define JOINT_PARAMETERS
+#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y, gridDim.y }; const uint4* prepared = scratch
+#endif
+
+// A gated product has two sides, the gate and the up projection. Each gives half of a tile's rows of weights.
+constexpr int SIDES = GATED ? 2 : 1;
+#if GATED
+#define UP_PARAMETER const uint4* __restrict__ up,
+#define UP_ARGUMENT up
+DEVICE Sum sum_of(float gate, float up) { return make_float2(gate, up); }
+#else
+#define UP_PARAMETER
+#define UP_ARGUMENT nullptr
+DEVICE Sum sum_of(float sum, float) { return sum; }
+#endif
+
+// ROWS rows of prepared activations, and the weights that they meet. A tile has `width` columns of y.
+struct Tile {
+    // The first prepared row, and how many from there on are in use. They may be none, or more than ROWS.
+    u32 first_m, rows;
+    // Counts the tiles along a row of y.
+    u32 across;
+    // The weights of this thread's side, and what multiplies their scales.
+    const uint4* weights;
+    float gain;
+
+#if ROUTED
+    Route route;
+
+    // Puts the expert's own number and scale into `p`, for the epilogue.
+    DEVICE Tile(u32 number, u32 width, bool is_up, const uint4* gate, const uint4* up, const u32* choices, const uint4* scratch, Parameters& p) {
+        // Blocks that are likely to read the same weights run side by side.
+        u32 columns = (p.n + width - 1) / width;
+        route = find_route(SORTED ? number / columns : number % p.routing.tiles, choices, scratch, p);
+        across = SORTED ? number % columns : number / p.routing.tiles;
+        first_m = SORTED ? route.first : route.first / p.routing.copies;
+        rows = route.rows;
+        if (rows == 0) return;
+        const uint4* stack = is_up ? up : gate;
+        weights = stack + (u64)route.expert * p.routing.expert_vectors;
+        gain = factors_of(stack, route.expert, p).gain;
+        p.routing.expert = route.expert;
+        p.tensor_scale = factors_of(gate, route.expert, p).tensor_scale;
+#if GATED
+        p.up_tensor_scale = factors_of(up, route.expert, p).tensor_scale;
+#endif
+    }
+
+    DEVICE u64 row_of_y(u32 m, const uint4* scratch, const Parameters& p) const { return p.first_row + choice_at(route.first + m, scratch, p); }
+#else
+    DEVICE Tile(u32 number, u32, bool is_up, const uint4* gate, const uint4* up, const u32*, const uint4*, const Parameters& p) {
+        // Blocks that read the same weights run side by side.
+        u32 row_tiles = (p.m + ROWS - 1) / ROWS;
+        first_m = number % row_tiles * ROWS;
+        rows = p.m - first_m;
+        across = number / row_tiles;
+        weights = is_up ? up : gate;
+        gain = GAIN(p);
+#if GATED
+        if (is_up) gain = p.up_gain;
+#endif
+    }
+
+    DEVICE u64 row_of_y(u32 m, const uint4*, const Parameters& p) const { return p.first_row + first_m + m; }
+#endif
+
+    // A panel past the end repeats the last.
+    DEVICE const uint4* stream(u32 panel, const Parameters& p) const { return weights + (u64)min(panel, (p.n - 1) / 16) * p.panel_vectors; }
+};
+
 // GEMV. A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
 // chunk at a time, a row to a lane.
 
 constexpr int INTERLEAVED = 1;
+// The sixteen lanes of a panel have RUN rows of each side.
+constexpr int RUN = 16 / SIDES, WIDTH = PANELS * RUN;
 
 // A chunk of one row of activations, in order.
 struct alignas(16) Prepared {
@@ -439,9 +544,9 @@ struct Fetched {
 #endif
 };
 
-DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
-    u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
+DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 first_run, u32 chunk, const Parameters& p) {
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        u32 row = (first_run + panel) % SIDES * RUN + threadIdx.x % RUN, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
         const uint4* stored = streams[panel] + chunk * CHUNK_VECTORS;
 #if !INDEXED
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
@@ -471,7 +576,7 @@ DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, 
 }
 #endif
 
-DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, const Parameters& p) {
+DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, float gain, const Parameters& p) {
     Dot dots[PANELS][ROWS] = {};
     UNROLL for (int segment = 0; segment < CHUNK / 16; segment++) {
         UNROLL for (int m = 0; m < ROWS; m++) {
@@ -487,35 +592,35 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
 #else
                 ScaleSum scale_sum = {};
 #endif
-                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, GAIN(p)), scale_sum);
+                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, gain), scale_sum);
                 dot = 0;
             }
         }
     }
 }
 
-extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
     ENTER_WEIGHTS;
     ENTER_SCRATCH;
-    u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
+    ENTER_BLOCK;
+    Tile tile(block.tile, WIDTH, threadIdx.x % 16 >= RUN, weights, UP_ARGUMENT, CHOICES_ARGUMENT, scratch, p);
+    if (ROUTED && tile.rows == 0) return await_earlier_kernels();
+    u32 first_run = tile.across * PANELS;
     const uint4* streams[PANELS];
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        // A panel past the end repeats the last.
-        streams[panel] = weights + (u64)min(first_panel + panel, (p.n - 1) / 16) * p.panel_vectors;
-    }
+    UNROLL for (int panel = 0; panel < PANELS; panel++) streams[panel] = tile.stream((first_run + panel) / SIDES, p);
     // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
     u32 chunk = threadIdx.x / 16;
     Fetched fetched[PANELS];
-    if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
+    if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     load_table([](u32 bits) { return bits; });
     await_earlier_kernels();
     admit_next_kernel();
 
     float acc[PANELS][ROWS] = {};
     while (chunk < p.chunks) {
-        multiply_chunk(acc, fetched, (const Prepared*)scratch + first_m * p.chunks, chunk, p);
+        multiply_chunk(acc, fetched, (const Prepared*)prepared + tile.first_m * p.chunks, chunk, tile.gain, p);
         chunk += 2 * WARPS;
-        if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
+        if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     }
 
     __shared__ float sums[WARPS][ROWS][PANELS * 16];
@@ -526,13 +631,13 @@ extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__
         }
     }
     __syncthreads();
-    UNROLL for (int first = 0; first < ROWS * PANELS * 16; first += 32 * WARPS) {
-        u32 at = first + threadIdx.x, m = at / (PANELS * 16), column = at % (PANELS * 16), n = first_panel * 16 + column;
-        if (m >= ROWS || first_m + m >= p.m || n >= p.n) return;
-        float sum = 0;
-        UNROLL for (int warp = 0; warp < WARPS; warp++) sum += sums[warp][m][column];
-        u64 row = p.first_row + first_m + m;
-        store<OUTPUT>(y, output_at(row, n, p), epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
+    UNROLL for (int first = 0; first < ROWS * WIDTH; first += 32 * WARPS) {
+        u32 at = first + threadIdx.x, m = at / WIDTH, column = at % WIDTH, n = first_run * RUN + column;
+        if (m >= ROWS || m >= tile.rows || n >= p.n) return;
+        float sum[2] = {};
+        UNROLL for (int i = 0; i < WARPS * SIDES; i++) sum[i % SIDES] += sums[i / SIDES][m][column / RUN * 16 + i % SIDES * RUN + column % RUN];
+        u64 row = tile.row_of_y(m, scratch, p);
+        store<OUTPUT>(y, output_at(row, n, p), epilogue(sum_of(sum[0], sum[1]), row, n, y, TENSOR_ARGUMENTS p));
     }
 }
 
@@ -564,13 +669,18 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
 }
 #endif
 
+// Split-K counts the finished slices of each tile.
+DEVICE void clear_counts(uint4* scratch, const Parameters& p) {
+    for (u32 tile = blockIdx.x * 256 + threadIdx.x; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+}
+
 // A thread for each quad.
-extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
+ENTRY(__launch_bounds__(256)) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER CHOICES_PARAMETER Parameters p) {
     // `multiply` reads weights before it waits, so it may start only when they are written.
     // Defining CONSTANT_WEIGHTS promises that no kernel writes them, and lets it start sooner.
     // Only these first loads overlap the kernel ahead: prefetching more weights into L2 made an H200
-    // slower at every distance from 4 to 40 MiB.
-#ifdef CONSTANT_WEIGHTS
+    // slower at every distance from 4 to 40 MiB. Which expert's weights to read is never constant.
+#if defined(CONSTANT_WEIGHTS) && !ROUTED
     admit_next_kernel();
     await_earlier_kernels();
 #else
@@ -578,15 +688,18 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
     admit_next_kernel();
 #endif
     ENTER_SCRATCH;
-    u32 thread = blockIdx.x * 256 + threadIdx.x;
-    for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+    clear_counts(scratch, p);
     u64 row_chunk = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
     if (row_chunk >= (u64)(p.m + ROWS - 1) / ROWS * ROWS * p.chunks) return;
 
     u32 row = (u32)row_chunk / p.chunks, chunk = (u32)row_chunk % p.chunks, i = threadIdx.x * 4 % CHUNK;
     u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
+#if ROUTED
+    if (row >= p.m) return;
+    Source source = routed_source(x, COLUMNS_ARGUMENT, choices, row, p);
+#else
     Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
-    Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+#endif
     Vector<float, 4> quad;
     UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
 
@@ -604,12 +717,23 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
     float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
     UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
     found.sum = found.scale * sum;
-    if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
 #endif
 
+    auto store_as = [&](u32 row) {
+        Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+#if HAS_SCALE_SUMS
+        if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
+#endif
 #if INTEGER
-    store_prepared(out, row, i, codes);
+        store_prepared(out, row, i, codes);
 #else
-    store_prepared(out, row, i, quad);
+        Vector<float, 4> consumed = quad;
+        store_prepared(out, row, i, consumed);
+#endif
+    };
+#if ROUTED
+    for_each_place(row, scratch, p, store_as);
+#else
+    store_as(row);
 #endif
 }

@@ -9,6 +9,8 @@
 #define PREPARED_ROW_BYTES 576
 #define INPUT F16
 #define OUTPUT F16
+#define GATED 0
+#define ROUTED 0
 #define ACTIVATION load<INPUT>(x, at)
 #define TENSOR_PARAMETERS
 #define TENSOR_ARGUMENTS
@@ -197,6 +199,13 @@ DEVICE float bf16_to_float(u32 bits) { return __uint_as_float(bits << 16); }
 #define BOUNDS(threads) __launch_bounds__(threads)
 #endif
 
+// In a source that joins several products, their kernels are functions that one kernel calls.
+#if JOINED
+#define ENTRY(bounds) DEVICE void
+#else
+#define ENTRY(bounds) extern "C" __global__ void bounds
+#endif
+
 enum Element { F32, F16, BF16, U8, I8 };
 
 // Copying a vector is a single load or store.
@@ -376,6 +385,15 @@ DEVICE u64 column_at(u64 n, const Parameters& p);
 DEVICE u64 output_at(u64 m, u64 n, const Parameters& p);
 DEVICE u64 element_at(u64 m, u64 n, const Parameters& p);
 
+// The kernels of experts also take the expert that each row of y chose.
+#if ROUTED
+#define CHOICES_PARAMETER const u32* choices,
+#define CHOICES_ARGUMENT choices
+#else
+#define CHOICES_PARAMETER
+#define CHOICES_ARGUMENT nullptr
+#endif
+
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE float or_else(bool present, float value, float identity) { return present ? value : identity; }
@@ -401,7 +419,14 @@ DEVICE float requantize(float value, float scale, float before, float after, flo
     return fminf(fmaxf((ties_away != 0 ? roundf(ratio) : rintf(ratio)) + after, low), high);
 }
 
-DEVICE float epilogue(float sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
+// An output of a gated product is made of two sums: the gate's, and that of the up projection.
+#if GATED
+typedef float2 Sum;
+#else
+typedef float Sum;
+#endif
+
+DEVICE float epilogue(Sum sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
 
 // A matmul has one matrix of weights, and writes rows of y.
 #define ENTER_WEIGHTS
@@ -429,6 +454,84 @@ struct Source {
         return activation(x, first + k + j, p);
 #endif
     }
+};
+
+// What one block of `multiply` takes: which tile of the output, and which of the slices of K.
+struct Block { u32 tile, slice, slices; };
+
+// A product that shares its launch is told its block, and may read what another has prepared.
+#if JOINED
+#define JOINT_PARAMETERS Block block, const uint4* prepared,
+#define ENTER_BLOCK
+#else
+#define JOINT_PARAMETERS
+#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y, gridDim.y }; const uint4* prepared = scratch
+#endif
+
+// A gated product has two sides, the gate and the up projection. Each gives half of a tile's rows of weights.
+constexpr int SIDES = GATED ? 2 : 1;
+#if GATED
+#define UP_PARAMETER const uint4* __restrict__ up,
+#define UP_ARGUMENT up
+DEVICE Sum sum_of(float gate, float up) { return make_float2(gate, up); }
+#else
+#define UP_PARAMETER
+#define UP_ARGUMENT nullptr
+DEVICE Sum sum_of(float sum, float) { return sum; }
+#endif
+
+// ROWS rows of prepared activations, and the weights that they meet. A tile has `width` columns of y.
+struct Tile {
+    // The first prepared row, and how many from there on are in use. They may be none, or more than ROWS.
+    u32 first_m, rows;
+    // Counts the tiles along a row of y.
+    u32 across;
+    // The weights of this thread's side, and what multiplies their scales.
+    const uint4* weights;
+    float gain;
+
+#if ROUTED
+    Route route;
+
+    // Puts the expert's own number and scale into `p`, for the epilogue.
+    DEVICE Tile(u32 number, u32 width, bool is_up, const uint4* gate, const uint4* up, const u32* choices, const uint4* scratch, Parameters& p) {
+        // Blocks that are likely to read the same weights run side by side.
+        u32 columns = (p.n + width - 1) / width;
+        route = find_route(SORTED ? number / columns : number % p.routing.tiles, choices, scratch, p);
+        across = SORTED ? number % columns : number / p.routing.tiles;
+        first_m = SORTED ? route.first : route.first / p.routing.copies;
+        rows = route.rows;
+        if (rows == 0) return;
+        const uint4* stack = is_up ? up : gate;
+        weights = stack + (u64)route.expert * p.routing.expert_vectors;
+        gain = factors_of(stack, route.expert, p).gain;
+        p.routing.expert = route.expert;
+        p.tensor_scale = factors_of(gate, route.expert, p).tensor_scale;
+#if GATED
+        p.up_tensor_scale = factors_of(up, route.expert, p).tensor_scale;
+#endif
+    }
+
+    DEVICE u64 row_of_y(u32 m, const uint4* scratch, const Parameters& p) const { return p.first_row + choice_at(route.first + m, scratch, p); }
+#else
+    DEVICE Tile(u32 number, u32, bool is_up, const uint4* gate, const uint4* up, const u32*, const uint4*, const Parameters& p) {
+        // Blocks that read the same weights run side by side.
+        u32 row_tiles = (p.m + ROWS - 1) / ROWS;
+        first_m = number % row_tiles * ROWS;
+        rows = p.m - first_m;
+        across = number / row_tiles;
+        weights = is_up ? up : gate;
+        gain = GAIN(p);
+#if GATED
+        if (is_up) gain = p.up_gain;
+#endif
+    }
+
+    DEVICE u64 row_of_y(u32 m, const uint4*, const Parameters& p) const { return p.first_row + first_m + m; }
+#endif
+
+    // A panel past the end repeats the last.
+    DEVICE const uint4* stream(u32 panel, const Parameters& p) const { return weights + (u64)min(panel, (p.n - 1) / 16) * p.panel_vectors; }
 };
 
 // Tensor cores take 16 rows of levels as their A, and 8 rows of activations as their B. Levels
@@ -568,6 +671,8 @@ DEVICE void multiply_fragments(Dot (&dot)[4], const Levels& w, const Activations
 //   warp 1  PANELS |   |   |   |   |   and four sums in each lane
 //   ...            +---+---+---+---+
 constexpr int TILES = ROWS / 8, THREADS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16;
+// In a gated product the later half of the warps has the up projection.
+constexpr int SIDE_WARPS = WARPS / SIDES, WIDTH = COLUMNS / SIDES;
 
 typedef Vector<float, 4> Sums[PANELS][TILES];
 
@@ -592,16 +697,19 @@ DEVICE void copy_weights(Stage& stage, const uint4* const (&streams)[PANELS], u3
     }
 }
 
-DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 chunk, const Parameters& p) {
+DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 rows, u32 chunk, const Parameters& p) {
     constexpr int LENGTH = sizeof(Prepared) / 16;
     UNROLL for (int first = 0; first < TILES * LENGTH; first += THREADS) {
         u32 i = first + threadIdx.x;
-        if (i < TILES * LENGTH) copy_async((uint4*)stage.x + i, (const uint4*)(x + i / LENGTH * p.chunks + chunk) + i % LENGTH, true);
+        // An expert's rows are not padded to a whole tile.
+        bool exists = !ROUTED || i / LENGTH * 8 < rows;
+        if (i < TILES * LENGTH) copy_async((uint4*)stage.x + i, (const uint4*)(x + i / LENGTH * p.chunks + chunk) + i % LENGTH, exists);
     }
 }
 
-// The 128 weights of a row that are one `part` of the chunk. Their codes are BITS vectors.
-DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, float gain) {
+// The 128 weights of a row that are one `part` of the chunk, by the first USED x 8 rows of activations.
+// Their codes are BITS vectors.
+template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, float gain) {
     const auto& weights = stage.weights[threadIdx.x / 32];
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Words words[PANELS][2];
@@ -623,7 +731,7 @@ DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, fl
             u32 in_pair = step * DOT_LENGTH, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
             UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, gain);
-            UNROLL for (int tile = 0; tile < TILES; tile++) {
+            UNROLL for (int tile = 0; tile < USED; tile++) {
                 Activations x = fetch(stage.x[tile], part * 4 + pair);
                 // A dot product that is shorter than a segment belongs to some of the lanes.
                 if (DOT_LENGTH < 16 && 4 * t / DOT_LENGTH != in_pair % 16 / DOT_LENGTH) x = Activations();
@@ -643,32 +751,41 @@ DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, fl
     }
 }
 
+// An expert's last tile is often nearly empty, and then takes a loop for fewer rows.
+template <int USED> DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u32 start, const Tile& tile) {
+    if constexpr (ROUTED && USED > 1) {
+        if (tile.rows <= USED / 2 * 8) return multiply_chunk<USED / 2>(acc, stage, start, tile);
+    }
+    // With more straight-line code, ptxas loads so far ahead that it spills.
+    _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part<USED>(acc, stage, start, part, tile.gain);
+}
+
 // Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
 // so that the result does not depend on which one that is. Only the last returns true.
-DEVICE bool join_slices(Sums& acc, uint4* scratch, u32 rows, const Parameters& p) {
+DEVICE bool join_slices(Sums& acc, Block block, uint4* scratch, u32 rows, const Parameters& p) {
     auto place = [&](u32 slice, int fragment) {
-        return (float4*)(scratch + p.sums_at) + (((u64)blockIdx.x * gridDim.y + slice) * PANELS * TILES + fragment) * THREADS + threadIdx.x;
+        return (float4*)(scratch + p.sums_at) + (((u64)block.tile * block.slices + slice) * PANELS * TILES + fragment) * THREADS + threadIdx.x;
     };
     auto is_padding = [&](int fragment) { return fragment % TILES * 8 + threadIdx.x % 4 * 2 >= rows; };
     UNROLL for (int fragment = 0; fragment < PANELS * TILES; fragment++) {
         const float* sums = acc[fragment / TILES][fragment % TILES].at;
-        if (!is_padding(fragment)) *place(blockIdx.y, fragment) = make_float4(sums[0], sums[1], sums[2], sums[3]);
+        if (!is_padding(fragment)) *place(block.slice, fragment) = make_float4(sums[0], sums[1], sums[2], sums[3]);
         acc[fragment / TILES][fragment % TILES] = {};
     }
     __shared__ bool is_last;
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();
-        is_last = atomicAdd((u32*)(scratch + p.counts_at) + blockIdx.x, 1) == gridDim.y - 1;
+        is_last = atomicAdd((u32*)(scratch + p.counts_at) + block.tile, 1) == block.slices - 1;
         __threadfence();
     }
     __syncthreads();
     if (!is_last) return false;
     constexpr int AT_ONCE = PANELS * TILES < 4 ? 8 : PANELS * TILES < 16 ? 2 : 1;
-    for (u32 first = 0; first < gridDim.y; first += AT_ONCE) {
+    for (u32 first = 0; first < block.slices; first += AT_ONCE) {
         UNROLL for (int at = 0; at < AT_ONCE * PANELS * TILES; at++) {
             u32 slice = first + at / (PANELS * TILES), fragment = at % (PANELS * TILES);
-            float4 part = slice >= gridDim.y || is_padding(fragment) ? make_float4(0, 0, 0, 0) : __ldcg(place(slice, fragment));
+            float4 part = slice >= block.slices || is_padding(fragment) ? make_float4(0, 0, 0, 0) : __ldcg(place(slice, fragment));
             float* sums = acc[fragment / TILES][fragment % TILES].at;
             sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
         }
@@ -677,7 +794,7 @@ DEVICE bool join_slices(Sums& acc, uint4* scratch, u32 rows, const Parameters& p
 }
 
 // Goes through shared memory, so that neighbouring threads write neighbouring outputs.
-DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PARAMETERS const Parameters& p) {
+DEVICE void finish(const Sums& acc, const Tile& own, const uint4* scratch, void* y, TENSOR_PARAMETERS const Parameters& p) {
     Output& output = *(Output*)dynamic_shared();
     __syncthreads();
     UNROLL for (int at = 0; at < PANELS * TILES * 4; at++) {
@@ -686,12 +803,13 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
         output.sums[m][n] = acc[panel][tile].at[j];
     }
     __syncthreads();
-    u32 rows = min((u32)ROWS, p.m - first_m), column = threadIdx.x % (COLUMNS / 4) * 4, n = first_n + column;
-    for (u32 m = threadIdx.x / (COLUMNS / 4); m < rows; m += THREADS / (COLUMNS / 4)) {
-        u64 row = p.first_row + first_m + m;
+    u32 rows = min((u32)ROWS, own.rows), column = threadIdx.x % (WIDTH / 4) * 4, n = own.across * WIDTH + column;
+    for (u32 m = threadIdx.x / (WIDTH / 4); m < rows; m += THREADS / (WIDTH / 4)) {
+        u64 row = own.row_of_y(m, scratch, p);
         Vector<float, 4> quad = *(const Vector<float, 4>*)&output.sums[m][column];
+        Vector<float, 4> up = *(const Vector<float, 4>*)&output.sums[m][COLUMNS - WIDTH + column];
         UNROLL for (int j = 0; j < 4; j++) {
-            if (n + j < p.n) quad.at[j] = epilogue(quad.at[j], row, n + j, y, TENSOR_ARGUMENTS p);
+            if (n + j < p.n) quad.at[j] = epilogue(sum_of(quad.at[j], up.at[j]), row, n + j, y, TENSOR_ARGUMENTS p);
         }
         if (!columns_are_adjacent(p)) {
             UNROLL for (int j = 0; j < 4; j++) if (n + j < p.n) store<OUTPUT>(y, output_at(row, n + j, p), quad.at[j]);
@@ -705,19 +823,20 @@ DEVICE void finish(const Sums& acc, u32 first_m, u32 first_n, void* y, TENSOR_PA
     }
 }
 
-extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+ENTRY(BOUNDS(THREADS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
     ENTER_WEIGHTS;
     ENTER_SCRATCH;
-    // Blocks that read the same weights run side by side.
-    u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_n = blockIdx.x / row_tiles * COLUMNS;
-    u32 first = blockIdx.y * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);
-    const Prepared* x = (const Prepared*)scratch + first_m / 8 * p.chunks;
+    ENTER_BLOCK;
+    bool is_up = GATED && threadIdx.x / 32 >= SIDE_WARPS;
+    Tile tile(block.tile, WIDTH, is_up, weights, UP_ARGUMENT, CHOICES_ARGUMENT, scratch, p);
+    if (ROUTED && tile.rows == 0) return await_earlier_kernels();
+    u32 first = block.slice * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);
+    const Prepared* x = (const Prepared*)prepared + tile.first_m / 8 * p.chunks;
     Stage* stages = (Stage*)dynamic_shared();
 
     const uint4* streams[PANELS];
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        // A panel past the end repeats the last.
-        streams[panel] = weights + (u64)min(first_n / 16 + threadIdx.x / 32 * PANELS + panel, (p.n - 1) / 16) * p.panel_vectors;
+        streams[panel] = tile.stream(tile.across * WIDTH / 16 + (threadIdx.x / 32 - is_up * SIDE_WARPS) * PANELS + panel, p);
     }
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
         if (first + stage < end) copy_weights(stages[stage], streams, first + stage, p);
@@ -726,7 +845,7 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
     await_earlier_kernels();
     admit_next_kernel();
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
-        if (first + stage < end) copy_activations(stages[stage], x, first + stage, p);
+        if (first + stage < end) copy_activations(stages[stage], x, tile.rows, first + stage, p);
         commit_copies();
     }
 
@@ -736,15 +855,15 @@ extern "C" __global__ void BOUNDS(THREADS) multiply(const uint4* __restrict__ we
         __syncthreads();
         if (chunk + STAGES - 1 < end) {
             copy_weights(stages[vacant], streams, chunk + STAGES - 1, p);
-            copy_activations(stages[vacant], x, chunk + STAGES - 1, p);
+            copy_activations(stages[vacant], x, tile.rows, chunk + STAGES - 1, p);
         }
         commit_copies();
-        // With more straight-line code, ptxas loads so far ahead that it spills.
-        _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part(acc, stages[current], chunk * CHUNK, part, GAIN(p));
+        multiply_chunk<TILES>(acc, stages[current], chunk * CHUNK, tile);
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;
     }
-    if (gridDim.y == 1 || join_slices(acc, scratch, p.m - first_m, p)) finish(acc, first_m, first_n, y, TENSOR_ARGUMENTS p);
+    // Plans never split the K of experts.
+    if (ROUTED || block.slices == 1 || join_slices(acc, block, scratch, tile.rows, p)) finish(acc, tile, scratch, y, TENSOR_ARGUMENTS p);
 }
 
 // `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
@@ -775,13 +894,18 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
 }
 #endif
 
+// Split-K counts the finished slices of each tile.
+DEVICE void clear_counts(uint4* scratch, const Parameters& p) {
+    for (u32 tile = blockIdx.x * 256 + threadIdx.x; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+}
+
 // A thread for each quad.
-extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
+ENTRY(__launch_bounds__(256)) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER CHOICES_PARAMETER Parameters p) {
     // `multiply` reads weights before it waits, so it may start only when they are written.
     // Defining CONSTANT_WEIGHTS promises that no kernel writes them, and lets it start sooner.
     // Only these first loads overlap the kernel ahead: prefetching more weights into L2 made an H200
-    // slower at every distance from 4 to 40 MiB.
-#ifdef CONSTANT_WEIGHTS
+    // slower at every distance from 4 to 40 MiB. Which expert's weights to read is never constant.
+#if defined(CONSTANT_WEIGHTS) && !ROUTED
     admit_next_kernel();
     await_earlier_kernels();
 #else
@@ -789,15 +913,18 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
     admit_next_kernel();
 #endif
     ENTER_SCRATCH;
-    u32 thread = blockIdx.x * 256 + threadIdx.x;
-    for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+    clear_counts(scratch, p);
     u64 row_chunk = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
     if (row_chunk >= (u64)(p.m + ROWS - 1) / ROWS * ROWS * p.chunks) return;
 
     u32 row = (u32)row_chunk / p.chunks, chunk = (u32)row_chunk % p.chunks, i = threadIdx.x * 4 % CHUNK;
     u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
+#if ROUTED
+    if (row >= p.m) return;
+    Source source = routed_source(x, COLUMNS_ARGUMENT, choices, row, p);
+#else
     Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
-    Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+#endif
     Vector<float, 4> quad;
     UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
 
@@ -815,12 +942,23 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
     float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
     UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
     found.sum = found.scale * sum;
-    if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
 #endif
 
+    auto store_as = [&](u32 row) {
+        Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+#if HAS_SCALE_SUMS
+        if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
+#endif
 #if INTEGER
-    store_prepared(out, row, i, codes);
+        store_prepared(out, row, i, codes);
 #else
-    store_prepared(out, row, i, quad);
+        Vector<float, 4> consumed = quad;
+        store_prepared(out, row, i, consumed);
+#endif
+    };
+#if ROUTED
+    for_each_place(row, scratch, p, store_as);
+#else
+    store_as(row);
 #endif
 }

@@ -6,6 +6,13 @@ const TABLES = 0u;
 fn column_of(place: u32) -> u32 { return place; }
 fn is_padding(place: u32) -> bool { return false; }
 
+@group(0) @binding(0) var<storage, read> weights: array<vec4u>;
+const SIDES = 1u;
+fn sum_of(sum: f32, up: f32) -> f32 { return sum; }
+fn panel_at(n: u32) -> u32 { return n / 16u * p.panel_vectors; }
+fn weight_vector(at: u32) -> vec4u { return weights[at]; }
+fn weight_word(at: u32, word: u32) -> u32 { return weights[at][word]; }
+
 // The parameters of `prepare`.
 struct Batch {
     m: u32,
@@ -47,7 +54,9 @@ fn store_y(at: u32, value: f32) {
 
 @group(0) @binding(4) var<uniform> p: Parameters;
 
-fn epilogue(sum: f32, m: u32, n: u32) -> f32 {
+alias Sum = f32;
+
+fn epilogue(sum: Sum, m: u32, n: u32) -> f32 {
     let acc = sum * p.tensor_scale;
     return acc;
 }
@@ -94,8 +103,6 @@ const CHUNK = 256u;
 const FIELD_VECTORS = 5u * 4u;
 const CHUNK_VECTORS = FIELD_VECTORS + 8u * 16u;
 
-@group(0) @binding(0) var<storage, read> weights: array<vec4u>;
-
 // One chunk of one row.
 struct RowChunk {
     row: u32, // its first field word
@@ -105,7 +112,7 @@ struct RowChunk {
 }
 
 fn locate(n: u32, k: u32) -> RowChunk {
-    let panel = n / 16u * p.panel_vectors;
+    let panel = panel_at(n);
     let chunk = panel + k / CHUNK * CHUNK_VECTORS;
     return RowChunk(chunk * 4u + n % 16u, chunk + FIELD_VECTORS + n % 16u, panel + p.panel_vectors - 1u, k / CHUNK * CHUNK);
 }
@@ -113,7 +120,7 @@ fn locate(n: u32, k: u32) -> RowChunk {
 fn load_vector(at: RowChunk, vector: u32) -> vec4u {
     let index = at.codes + vector * 16u;
     // Past the end of a row the scale is zero, so any codes will do.
-    return weights[min(index, at.last)];
+    return weight_vector(min(index, at.last));
 }
 
 // A segment's codes, one in each byte. They start at bit `shift` of `low`, and may end in `high`.
@@ -140,7 +147,7 @@ fn levels(quad: u32) -> vec4f {
 // From here on, `i` is a weight of the chunk.
 fn field(row: u32, bit: u32, width: u32) -> u32 {
     let word = row + bit / 32u * 16u;
-    return extractBits(weights[word / 4u][row % 4u], bit % 32u, width);
+    return extractBits(weight_word(word / 4u, row % 4u), bit % 32u, width);
 }
 
 fn scale_float(row: u32, start: u32, i: u32) -> f32 {
@@ -206,6 +213,11 @@ fn first_weight_row() -> u32 { return 0u; }
 fn output_row(m: u32) -> u32 { return m; }
 fn output_column(n: u32) -> u32 { return n; }
 
+// Tiles take the prepared rows in order. `enter_rows` gives a tile's first row, and where its rows end at the latest.
+fn row_tiles() -> u32 { return (p.m + TILE_M - 1u) / TILE_M; }
+fn enter_rows(tile: u32, thread: u32) -> vec2u { return vec2u(tile * TILE_M, p.m); }
+fn prepared_row(m: u32) -> u32 { return current_group() * p.m + m; }
+
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 fn or_else(present: bool, value: f32, identity: f32) -> f32 { return select(identity, value, present); }
 fn keep_nan(x: f32, result: f32) -> f32 { return select(result, x, is_nan(x)); }
@@ -265,7 +277,7 @@ fn requantize(value: f32, scale: f32, before: f32, after: f32, ties_away: f32, l
 // `multiply` takes them through one shard of the weights. With split-K it leaves a sum for each
 // slice, and `finish` adds these in order.
 @group(0) @binding(1) var<storage, read_write> prepared: array<Fragment>;
-@group(0) @binding(2) var<storage, read_write> slice_sums: array<f32>;
+@group(0) @binding(2) var<storage, read_write> slice_sums: array<Sum>;
 
 // A workgroup of `prepare` takes 256 values of one row.
 struct RowPart { m: u32, first: u32 }
@@ -275,33 +287,42 @@ fn part_to_prepare(number: u32) -> RowPart {
     return RowPart(number / parts, number % parts * 256u);
 }
 
-// What a workgroup of `multiply` takes. Neighbouring workgroups share weights.
-struct Tile { m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
+// The columns of y in a tile. In a gated product, a tile's later rows of weights are those of the up projection.
+const WIDTH = TILE_N / SIDES;
 
-fn tile_to_multiply(id: vec3u, grid: vec3u) -> Tile {
+// What a workgroup of `multiply` takes, which is nothing if `n` is past the end. Neighbouring workgroups share weights.
+struct Tile { m: u32, end_m: u32, n: u32, slice: u32, first_k: u32, end_k: u32 }
+
+fn tile_to_multiply(id: vec3u, grid: vec3u, thread: u32) -> Tile {
     let number = workgroup_number(id, grid);
-    let down = (p.m + TILE_M - 1u) / TILE_M;
+    let rows = enter_rows(number % row_tiles(), thread);
+    let n = select(p.n, number / row_tiles() * WIDTH, rows.x < rows.y);
     let slice = enter_group(id.z, p.slices);
     let first_k = slice * p.slice_k;
-    return Tile(number % down * TILE_M, number / down * TILE_N, slice, first_k, min(first_k + p.slice_k, p.k));
+    return Tile(rows.x, rows.y, n, slice, first_k, min(first_k + p.slice_k, p.k));
 }
 
-// Where a row's fragments start. Rows past the end repeat the last.
-fn fragments_of(m: u32) -> u32 { return (current_group() * p.m + min(m, p.m - 1u)) * p.row_fragments; }
+// Where the fragments of a tile's row start. Rows past the end repeat the last.
+fn fragments_of(tile: Tile, row: u32) -> u32 { return prepared_row(min(tile.m + row, tile.end_m - 1u)) * p.row_fragments; }
 
-// The row of the weights for a column of y. Columns past the end repeat the last.
-fn weight_row(n: u32) -> u32 { return first_weight_row() + min(n, p.n - 1u); }
+// The row of the weights for one of a tile's TILE_N columns, with its side in the top bit. Columns past the end repeat the last.
+fn weight_row(tile: Tile, column: u32) -> u32 {
+    let side = select(0u, column / WIDTH, SIDES > 1u);
+    return (side << 31u) + first_weight_row() + min(tile.n + column - side * WIDTH, p.n - 1u);
+}
 
-fn write_output(m: u32, n: u32, sum: f32) {
+fn write_output(m: u32, n: u32, sum: Sum) {
     store_y(p.y_at + output_at(output_row(m), output_column(n)), epilogue(sum, output_row(m), output_column(n)));
 }
 
-fn deliver(m: u32, n: u32, slice: u32, sum: f32) {
-    if m >= p.m || n >= p.n {
+fn deliver(tile: Tile, row: u32, column: u32, sum: Sum) {
+    let m = tile.m + row;
+    let n = tile.n + column;
+    if m >= tile.end_m || n >= p.n {
         return;
     }
     if p.slices > 1u {
-        slice_sums[((current_group() * p.slices + slice) * p.m + m) * p.n + n] = sum;
+        slice_sums[((current_group() * p.slices + tile.slice) * p.m + m) * p.n + n] = sum;
     } else {
         write_output(m, n, sum);
     }
@@ -314,7 +335,7 @@ fn finish(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u
         return;
     }
     enter_group(id.z, 1u);
-    var sum = 0.0;
+    var sum = Sum();
     for (var slice = 0u; slice < p.slices; slice++) {
         sum += slice_sums[(current_group() * p.slices + slice) * p.m * p.n + at];
     }
@@ -357,14 +378,14 @@ var<workgroup> staged_x: array<Fragment, TILE_M * FRAGMENTS>; // [row][fragment]
 var<workgroup> staged_w: array<Fragment, FRAGMENTS * TILE_N>; // [fragment][column]
 
 fn fetch_x(tile: Tile, k: u32, item: u32) -> Fragment {
-    return prepared[fragments_of(tile.m + item / FRAGMENTS) + k / FRAGMENT + item % FRAGMENTS];
+    return prepared[fragments_of(tile, item / FRAGMENTS) + k / FRAGMENT + item % FRAGMENTS];
 }
 
 // The four quads of a segment.
 alias Fetched = array<Fragment, 4>;
 
 fn fetch_w(tile: Tile, k: u32, item: u32) -> Fetched {
-    let at = locate(weight_row(tile.n + item % TILE_N), k);
+    let at = locate(weight_row(tile, item % TILE_N), k);
     let i = k % CHUNK + item / TILE_N * 16u;
     let codes = load_segment(at, i / 16u);
     return Fetched(
@@ -385,7 +406,7 @@ fn stage_w(item: u32, fragments: Fetched) {
 
 @compute @workgroup_size(DOWN * ACROSS)
 fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let tile = tile_to_multiply(id, grid);
+    let tile = tile_to_multiply(id, grid, thread);
     if tile.n >= p.n {
         return;
     }
@@ -539,7 +560,9 @@ fn multiply(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec
         acc0_0, acc0_1, acc0_2, acc0_3,
         acc1_0, acc1_1, acc1_2, acc1_3,
     );
-    for (var at = 0u; at < 8u; at++) {
-        deliver(tile.m + at / 4u * DOWN + down, tile.n + at % 4u * ACROSS + across, tile.slice, sums[at]);
+    let columns = WIDTH / ACROSS;
+    for (var output = 0u; output < 2u * columns; output++) {
+        let at = output / columns * 4u + output % columns;
+        deliver(tile, output / columns * DOWN + down, output % columns * ACROSS + across, sum_of(sums[at], sums[at + 4u - columns]));
     }
 }

@@ -12,6 +12,8 @@ use super::launch::Module;
 use super::programs::Programs;
 use super::{Input, Output};
 use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
+use crate::scheme::records::Records;
+use crate::spec::{KernelSpec, Weights};
 use crate::sys::error::ensure;
 use crate::{ErrorKind, Format, Kernel, Result};
 
@@ -33,8 +35,8 @@ pub(super) struct Loaded {
 
 /// A matrix of weights on a device, from [`Context::pack`]. Any context of that device takes it.
 pub struct Packed {
-    matmul: Matmul,
-    shards: Vec<CudaSlice<u8>>,
+    pub(super) matmul: Matmul,
+    pub(super) shards: Vec<CudaSlice<u8>>,
 }
 
 impl Context {
@@ -56,7 +58,17 @@ impl Context {
     /// # Errors
     /// As [`Matmul::with_weights`], and if the device lacks the memory.
     pub fn pack<K: Kernel>(&self, weights: K::Weights<'_>, shape: [usize; 2]) -> Result<Packed> {
-        let (matmul, shards) = Matmul::with_weights::<K>(&self.target, weights, shape)?;
+        let (spec, records) = weights.open(K::specs(), shape)?;
+        self.pack_records(spec, &records)
+    }
+
+    /// [`pack`](Self::pack) for a matrix that is open already.
+    pub(crate) fn pack_records(
+        &self,
+        spec: &'static KernelSpec,
+        records: &Records,
+    ) -> Result<Packed> {
+        let (matmul, shards) = Matmul::with_records(spec, &self.target, records)?;
         upload(self, matmul, &shards)
     }
 
@@ -106,9 +118,7 @@ impl Context {
         epilogue: &Fused<Input<'a>>,
         y: Tensor<Output>,
     ) -> Result<()> {
-        let operands = epilogue.named_tensors().map(|(name, tensor)| Argument::of(name, *tensor));
-        let inputs: Vec<_> = [Argument::of("x", x)].into_iter().chain(operands).collect();
-        self.launch(plan, weights, &inputs, &mut [Argument::of("y", y)])
+        self.launch(plan, weights, &inputs(x, [epilogue]), &mut [Argument::of("y", y)])
     }
 
     /// Queues writing all weights to `y[n, k]`.
@@ -152,21 +162,38 @@ impl Context {
         inputs: &[Argument<'a, Input<'a>>],
         outputs: &mut [Argument<Output>],
     ) -> Result<()> {
-        if plan.dispatches.is_empty() || self.programs.defers(plan) {
+        self.launch_all(std::slice::from_ref(plan), weights, inputs, outputs)
+    }
+
+    /// Launches the `plans` of one call in order. The choices of experts are the last of `inputs`.
+    pub(super) fn launch_all<'a, 'w>(
+        &mut self,
+        plans: &[Plan],
+        weights: impl IntoIterator<Item = &'w CudaSlice<u8>>,
+        inputs: &[Argument<'a, Input<'a>>],
+        outputs: &mut [Argument<Output>],
+    ) -> Result<()> {
+        let is_due = |plan: &&Plan| !plan.dispatches.is_empty() && !self.programs.defers(plan);
+        let plans = Vec::from_iter(plans.iter().filter(is_due));
+        let Some(scratch_bytes) = plans.iter().map(|plan| plan.scratch_bytes).max() else {
             return Ok(());
+        };
+        for &plan in &plans {
+            if !self.modules.contains_key(plan.name()) {
+                let code = self.programs.code(plan)?;
+                self.load(plan.name(), code, true)?;
+            }
         }
-        if !self.modules.contains_key(plan.name()) {
-            let code = self.programs.code(plan)?;
-            self.load(plan.name(), code, true)?;
-        }
-        self.reserve(plan.scratch_bytes)?;
+        self.reserve(scratch_bytes)?;
 
         let stream = &*self.stream;
         let own = |name, slice| {
             Located::input(&Argument { name, buffer: Input(slice), alignment: 16 }, stream)
         };
-        let weights =
-            weights.iter().map(|shard| own("the weights", shard)).collect::<Result<Vec<_>>>()?;
+        let weights = weights
+            .into_iter()
+            .map(|shard| own("the weights", shard))
+            .collect::<Result<Vec<_>>>()?;
         let inputs =
             inputs.iter().map(|input| Located::input(input, stream)).collect::<Result<Vec<_>>>()?;
         let outputs = outputs
@@ -180,6 +207,7 @@ impl Context {
                 Resource::Input(index) => inputs.get(index),
                 Resource::Output(index) => outputs.get(index),
                 Resource::Weights(index) => weights.get(index),
+                Resource::Choices => inputs.last(),
                 Resource::Scratch => scratch.as_ref(),
             };
             let Located { name, address, bytes, .. } =
@@ -189,12 +217,16 @@ impl Context {
             Ok(address + binding.offset)
         };
         // All bindings are checked before anything is written.
+        let launches = plans
+            .iter()
+            .flat_map(|plan| plan.dispatches.iter().map(move |dispatch| (plan, dispatch)));
         let addresses =
-            plan.dispatches.iter().map(|dispatch| dispatch.bindings.iter().map(address).collect());
+            launches.clone().map(|(_, dispatch)| dispatch.bindings.iter().map(address).collect());
         let addresses = addresses.collect::<Result<Vec<Vec<_>>>>()?;
 
-        let Loaded { module, overlaps } = self.modules.get_mut(plan.name()).expect("loaded above");
-        for (dispatch, addresses) in plan.dispatches.iter().zip(&addresses) {
+        for ((plan, dispatch), addresses) in launches.zip(&addresses) {
+            let Loaded { module, overlaps } =
+                self.modules.get_mut(plan.name()).expect("loaded above");
             // SAFETY: the module has the plan's name, which hashes its source; `address` checked
             // each range; and cudarc frees memory only after the work that the guards record.
             unsafe { module.launch(stream, dispatch, addresses, *overlaps) }
@@ -243,6 +275,18 @@ impl fmt::Debug for Packed {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_tuple("Packed").field(&self.matmul).finish()
     }
+}
+
+/// `x`, then the tensors of each epilogue.
+pub(super) fn inputs<'a: 'e, 'e>(
+    x: Tensor<Input<'a>>,
+    epilogues: impl IntoIterator<Item = &'e Fused<Input<'a>>>,
+) -> Vec<Argument<'a, Input<'a>>> {
+    let operands = epilogues.into_iter().flat_map(Fused::named_tensors);
+    [Argument::of("x", x)]
+        .into_iter()
+        .chain(operands.map(|(name, tensor)| Argument::of(name, *tensor)))
+        .collect()
 }
 
 /// Copies what `matmul` packed to the device.

@@ -33,6 +33,8 @@ mod conv;
 mod cubins;
 mod device;
 mod driver;
+mod each;
+mod experts;
 mod launch;
 mod nvrtc;
 mod programs;
@@ -44,6 +46,7 @@ pub use conv::PackedConv;
 /// The version of the crate that this module's arguments come from.
 pub use cudarc;
 pub use device::open;
+pub use experts::PackedExperts;
 
 /// What the tuner and the tests use.
 pub(crate) mod internal {

@@ -1,6 +1,6 @@
 //! Which variant of a product runs: a winner from a lock file, or the default.
 
-use nibblesmith_dsl::gpu::{Problem, Variant};
+use nibblesmith_dsl::gpu::{Element, Problem, Variant, joint};
 use nibblesmith_dsl::sort_by;
 
 use super::matrix::DeviceMatrix;
@@ -46,6 +46,36 @@ impl Chooser {
             Self::Forced(variant) => Some(*variant),
         };
         (chosen.unwrap_or_else(|| problem.default()), chosen.is_some())
+    }
+
+    /// The variant of one launch on several matrices, which have `n` rows in all. Winners do not
+    /// apply, since the tuner times only plain products.
+    pub fn for_joint(&self, matrix: &DeviceMatrix, input: Element, [m, n]: [usize; 2]) -> Variant {
+        let problem = Problem { shape: [m, n, matrix.places], ..matrix.problem(m, input) };
+        self.forced().unwrap_or_else(|| joint::default(&problem))
+    }
+
+    /// The same for `m` choices among `count` experts.
+    pub fn for_experts(
+        &self,
+        matrix: &DeviceMatrix,
+        input: Element,
+        [m, n]: [usize; 2],
+        count: usize,
+    ) -> Variant {
+        let problem = Problem { shape: [m, n, matrix.places], ..matrix.problem(m, input) };
+        self.forced().unwrap_or_else(|| joint::default_for_experts(&problem, count))
+    }
+
+    /// Whether a plain product takes a family that cannot share a launch. It is chosen for sizes
+    /// at which its speed is worth more than a launch.
+    pub fn stands_alone(&self, matrix: &DeviceMatrix, m: usize, input: Element) -> bool {
+        let problem = matrix.problem(m, input);
+        !joint::can_share(&problem, self.choose(&problem).0)
+    }
+
+    fn forced(&self) -> Option<Variant> {
+        if let Self::Forced(variant) = self { Some(*variant) } else { None }
     }
 }
 

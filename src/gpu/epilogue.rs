@@ -2,6 +2,7 @@
 
 use super::{Element, Tensor};
 use crate::Result;
+use crate::sys::error::ensure;
 use crate::values::epilogue::runtime::{Extent, check_length};
 
 /// An [epilogue](crate::Epilogue) and its operands, for a GPU kernel.
@@ -21,9 +22,13 @@ use crate::values::epilogue::runtime::{Extent, check_length};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Fused<B> {
-    formula: &'static Formula,
+    formulas: Formulas,
     values: Vec<Value<B>>,
 }
+
+/// One formula, or two whose values are multiplied. The operands of the second follow those of the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Formulas(pub &'static Formula, pub Option<&'static Formula>);
 
 /// An epilogue's formula, as its derive writes it down.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -49,9 +54,11 @@ pub enum Value<B> {
 /// All of an epilogue that shows in the source.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Splice {
-    pub formula: &'static Formula,
+    pub formulas: Formulas,
     /// Each operand's element type, or `None` if it is absent.
     pub elements: Vec<Option<Element>>,
+    /// The operands by column that have a row for each expert.
+    pub by_expert: Vec<usize>,
 }
 
 /// # Safety
@@ -60,13 +67,37 @@ pub unsafe fn fused<B, const N: usize>(
     formula: &'static Formula,
     values: [Value<B>; N],
 ) -> Fused<B> {
-    Fused { formula, values: values.into() }
+    Fused { formulas: Formulas(formula, None), values: values.into() }
 }
 
 impl<B> Fused<B> {
     /// Leaves the sums as they are.
     pub fn none() -> Self {
-        Self { formula: &Formula { expression: "acc", operands: &[] }, values: Vec::new() }
+        Self::without_operands(&Formula { expression: "acc", operands: &[] })
+    }
+
+    /// Gives what `y` holds already.
+    pub(super) fn old_output() -> Self {
+        Self::without_operands(&Formula { expression: "old_output", operands: &[] })
+    }
+
+    fn without_operands(formula: &'static Formula) -> Self {
+        Self { formulas: Formulas(formula, None), values: Vec::new() }
+    }
+
+    /// The product of this formula and `other`. Neither is a product already.
+    pub(super) fn times(&self, other: &Self) -> Fused<()> {
+        let values = self.values.iter().chain(&other.values).map(|value| match value {
+            Value::Absent => Value::Absent,
+            Value::Scalar(scalar) => Value::Scalar(*scalar),
+            Value::Tensor(tensor) => Value::Tensor(tensor.without_buffer()),
+        });
+        let formulas = Formulas(self.formulas.0, Some(other.formulas.0));
+        Fused { formulas, values: values.collect() }
+    }
+
+    pub(super) fn reads_output(&self) -> bool {
+        self.formulas.iter().any(Formula::reads_output)
     }
 
     /// The tensors that are present. A plan binds them as inputs 1, 2 and so on.
@@ -75,46 +106,65 @@ impl<B> Fused<B> {
     }
 
     pub(crate) fn named_tensors(&self) -> impl Iterator<Item = (&'static str, &Tensor<B>)> {
-        self.formula.operands.iter().zip(&self.values).filter_map(
-            |((name, _), value)| match value {
-                Value::Tensor(tensor) => Some((*name, tensor)),
-                _ => None,
-            },
-        )
+        self.formulas.operands().zip(&self.values).filter_map(|((name, _), value)| match value {
+            Value::Tensor(tensor) => Some((*name, tensor)),
+            _ => None,
+        })
     }
 
     pub(super) fn values(&self) -> &[Value<B>] {
         &self.values
     }
 
-    pub(crate) fn splice(&self) -> Splice {
+    /// Checks the tensors against an output of `m` rows and `n` columns, which may be that of so
+    /// many `experts`.
+    pub(super) fn splice(&self, [m, n]: [usize; 2], experts: Option<usize>) -> Result<Splice> {
+        let mut by_expert = Vec::new();
+        for (index, (&(name, extent), value)) in
+            self.formulas.operands().zip(&self.values).enumerate()
+        {
+            let Value::Tensor(tensor @ Tensor { len, .. }) = value else { continue };
+            let quoted = format_args!("`{name}`");
+            tensor.check_dense(quoted)?;
+            tensor.check_input(quoted)?;
+            match experts {
+                Some(count) if extent == Extent::PerColumn && *len != n => {
+                    ensure!(
+                        count.checked_mul(n) == Some(*len),
+                        "`{name}` has {len} values, but needs n = {n}, or that many for each of {count} experts"
+                    );
+                    by_expert.push(index);
+                }
+                _ => check_length(name, *len, extent, m, n)?,
+            }
+        }
         let element = |value: &Value<B>| match value {
             Value::Absent => None,
             Value::Scalar(_) => Some(Element::F32),
             Value::Tensor(tensor) => Some(tensor.element),
         };
-        Splice { formula: self.formula, elements: self.values.iter().map(element).collect() }
+        let elements = self.values.iter().map(element).collect();
+        Ok(Splice { formulas: self.formulas, elements, by_expert })
+    }
+}
+
+impl Formula {
+    pub(super) fn reads_output(&self) -> bool {
+        self.expression.contains("old_output")
+    }
+}
+
+impl Formulas {
+    pub fn iter(self) -> impl Iterator<Item = &'static Formula> {
+        [self.0].into_iter().chain(self.1)
     }
 
-    /// Checks the tensors against an output of `m` rows and `n` columns.
-    pub(crate) fn check(&self, m: usize, n: usize) -> Result<()> {
-        for (&(name, extent), value) in self.formula.operands.iter().zip(&self.values) {
-            if let Value::Tensor(tensor) = value {
-                let quoted = format_args!("`{name}`");
-                tensor.check_dense(quoted)?;
-                tensor.check_input(quoted)?;
-                check_length(name, tensor.len, extent, m, n)?;
-            }
-        }
-        Ok(())
+    fn operands(self) -> impl Iterator<Item = &'static (&'static str, Extent)> {
+        self.iter().flat_map(|formula| formula.operands)
     }
 }
 
 impl Splice {
-    pub fn reads_output(&self) -> bool {
-        self.formula.expression.contains("old_output")
-    }
-
     /// The index, name, extent and element type of each tensor that is present.
     pub fn tensors(&self) -> impl Iterator<Item = (usize, &'static str, Extent, Element)> {
         let tensors = self.operands().filter(|operand| operand.2 != Extent::Scalar);
@@ -123,7 +173,7 @@ impl Splice {
 
     /// Each operand's index, name, extent and, unless it is absent, element type.
     pub fn operands(&self) -> impl Iterator<Item = (usize, &'static str, Extent, Option<Element>)> {
-        let pairs = self.formula.operands.iter().zip(&self.elements).enumerate();
+        let pairs = self.formulas.operands().zip(&self.elements).enumerate();
         pairs.map(|(index, (&(name, extent), &element))| (index, name, extent, element))
     }
 }

@@ -45,6 +45,9 @@ pub(super) enum ProgramKey {
     /// The split-K of the configuration is 1, since no source depends on it.
     Product(Config, CallKey),
     Depthwise(Backend, CallKey),
+    /// For each of the products that share their launches: its program's name, and which of them
+    /// prepares its activations.
+    Joint(Vec<(String, usize)>),
     Dequantize {
         backend: Backend,
         output: Element,
@@ -116,6 +119,11 @@ impl GpuKernel {
         )
     }
 
+    /// Whether the programs of this kernel can read what `other` packed.
+    pub(super) fn reads(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || self.layout == other.layout
+    }
+
     pub(crate) fn has_backend(&self, backend: Backend) -> bool {
         self.has_body(&Body::Weights.name(backend))
     }
@@ -139,7 +147,7 @@ impl GpuKernel {
         Ok(Program::new(&format!("{}_{backend}{label}", self.fingerprint), text))
     }
 
-    fn body(&self, name: &str) -> Result<Cow<'static, str>> {
+    pub(super) fn body(&self, name: &str) -> Result<Cow<'static, str>> {
         let body = match self.bodies {
             Bodies::Derived(bodies) => {
                 bodies.iter().find(|body| body.0 == name).map(|body| body.1.into())

@@ -23,8 +23,8 @@ use crate::{Error, Format, Kernel, Result};
 /// Packs one matrix of weights for a GPU, and plans the operations on it.
 #[derive(Clone)]
 pub struct Matmul {
-    matrix: DeviceMatrix,
-    chooser: Chooser,
+    pub(super) matrix: DeviceMatrix,
+    pub(super) chooser: Chooser,
     /// The derived kernel, whose scheme `pack` reads. A kernel that the tuner renders has none.
     spec: Option<&'static KernelSpec>,
 }
@@ -59,8 +59,17 @@ impl Matmul {
         shape: [usize; 2],
     ) -> Result<(Self, Vec<Vec<u8>>)> {
         let (spec, records) = weights.open(K::specs(), shape)?;
+        Self::with_records(spec, target, &records)
+    }
+
+    /// [`with_weights`](Self::with_weights) for a matrix that is open already.
+    pub(crate) fn with_records(
+        spec: &'static KernelSpec,
+        target: &Target,
+        records: &Records,
+    ) -> Result<(Self, Vec<Vec<u8>>)> {
         let matmul = matmul_of(spec.gpu(target.backend())?, target, &records.matrix)?;
-        let shards = pack_opened(&matmul, &records)?;
+        let shards = pack_opened(&matmul, records)?;
         Ok((Self { spec: Some(spec), ..matmul }, shards))
     }
 
@@ -96,10 +105,15 @@ impl Matmul {
     /// # Errors
     /// If a length does not fit the shape, or a size exceeds a limit.
     pub fn plan<B, C>(&self, x: &Tensor<B>, epilogue: &Fused<B>, y: &Tensor<C>) -> Result<Plan> {
+        Call::new(&self.matrix, self.operation(x, y)?, x, epilogue, y)?.product(&self.chooser)
+    }
+
+    /// Checks the lengths of `x` and `y`.
+    pub(super) fn operation<B, C>(&self, x: &Tensor<B>, y: &Tensor<C>) -> Result<Operation> {
         let geometry = Geometry::of((x.len, x.strides), (y.len, y.strides), self.shape())?;
         let Geometry { m, x_stride, y_stride } = geometry;
         check_sizes([("m", m), ("the stride of x", x_stride), ("the stride of y", y_stride)])?;
-        Call::new(&self.matrix, Operation::Matmul(geometry), x, epilogue, y)?.product(&self.chooser)
+        Ok(Operation::Matmul(geometry))
     }
 
     /// Plans writing all weights to `y[n, k]`.

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
 use nibblesmith_dsl::gpu::{self, Problem};
 use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
 use nibblesmith_dsl::ir::numerics::Gain;
@@ -36,11 +37,39 @@ pub(super) struct DeviceMatrix {
     /// The number of matrices of `n` by `k`. If there are several, one shard has them all, one
     /// after another.
     pub groups: usize,
+    /// If there is a matrix of `n` by `k` for each expert, where they lie.
+    pub stack: Option<Stack>,
     /// What each shard of panels starts with.
     pub header: Arc<[u8]>,
     pub panel_bytes: usize,
     /// Rows in every shard but the last: whole panels.
     shard_rows: usize,
+}
+
+/// The experts of a layer. A shard has the panels of whole experts, and then for each of them its
+/// tensor scale and its gain, as `f32`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Stack {
+    pub count: usize,
+    /// Experts in every shard but the last.
+    pub shard_experts: usize,
+    /// The places in the table of columns from one expert to the next: none if all share them.
+    pub expert_columns: usize,
+}
+
+impl Stack {
+    /// The size of one expert's tensor scale and gain.
+    pub const FACTOR_BYTES: usize = 8;
+
+    /// The experts of each shard.
+    pub fn shards(self) -> impl Iterator<Item = Range<usize>> {
+        let starts = (0..self.count).step_by(self.shard_experts);
+        starts.map(move |first| first..self.count.min(first + self.shard_experts))
+    }
+
+    fn in_shard(self, index: usize) -> usize {
+        self.shard_experts.min(self.count - index * self.shard_experts)
+    }
 }
 
 impl DeviceMatrix {
@@ -87,6 +116,7 @@ impl DeviceMatrix {
             gain,
             tensor_scale: matrix.tensor_scale,
             groups: 1,
+            stack: None,
             header,
             panel_bytes,
             shard_rows,
@@ -124,7 +154,48 @@ impl DeviceMatrix {
     /// The size of all shards.
     pub fn size_in_bytes(&self) -> usize {
         let table = self.columns.as_ref().map_or(0, |columns| 4 * columns.len());
-        self.bytes_of(self.n) + self.shards().count() * self.header.len() + table
+        (0..self.panel_shards()).map(|index| self.shard_bytes(index)).sum::<usize>() + table
+    }
+
+    /// The shards of panels, which come before the table.
+    fn panel_shards(&self) -> usize {
+        let of_experts = |stack: Stack| stack.count.div_ceil(stack.shard_experts);
+        self.stack.map_or(self.n.div_ceil(self.shard_rows), of_experts)
+    }
+
+    /// All shards.
+    pub fn shard_count(&self) -> usize {
+        self.panel_shards() + usize::from(self.columns.is_some())
+    }
+
+    /// Where the panels of a shard end.
+    pub fn panels_end(&self, index: usize) -> usize {
+        self.header.len()
+            + match self.stack {
+                Some(stack) => stack.in_shard(index) * self.bytes_of(self.n),
+                None => self.bytes_of(self.shard_rows.min(self.n - index * self.shard_rows)),
+            }
+    }
+
+    /// The size of a shard of panels.
+    pub fn shard_bytes(&self, index: usize) -> usize {
+        let factors = self.stack.map_or(0, |stack| stack.in_shard(index) * Stack::FACTOR_BYTES);
+        self.panels_end(index) + factors.next_multiple_of(VECTOR_BYTES)
+    }
+
+    /// Checks that one call can take both matrices.
+    pub fn check_same_backend(&self, other: &Self) -> Result<()> {
+        let (own, others) = (self.target.backend, other.target.backend);
+        ensure!(own == others, "one matrix is packed for {own}, and another for {others}");
+        Ok(())
+    }
+
+    /// Whether one program can read both matrices, at the same places and with the same activations.
+    pub fn lies_like(&self, other: &Self) -> bool {
+        self.kernel.reads(&other.kernel)
+            && (self.n, self.places, self.stack) == (other.n, other.places, other.stack)
+            && self.target == other.target
+            && self.columns == other.columns
     }
 
     /// What a variant for `m` rows of `input` is chosen for.
@@ -141,7 +212,7 @@ impl DeviceMatrix {
 
     /// The table of columns, if there is one.
     pub fn table(&self) -> Option<Binding> {
-        let shard = Resource::Weights(self.n.div_ceil(self.shard_rows));
+        let shard = Resource::Weights(self.panel_shards());
         self.columns.as_ref().map(|columns| Binding::read(shard, 4 * columns.len() as u64))
     }
 

@@ -1,5 +1,5 @@
-//! GPU kernels as plans: source, bindings, grids and packed weights, for a [`Matmul`] or a
-//! [`Convolution`].
+//! GPU kernels as plans: source, bindings, grids and packed weights, for a [`Matmul`], for
+//! [`Experts`] or for a [`Convolution`].
 //!
 //! Nothing here needs a GPU crate, so an engine can launch plans in its own way. The features
 //! `cuda` and `wgpu` add modules of those names that do it for you. `docs/gpu.md` is the manual.
@@ -27,13 +27,17 @@ mod call;
 mod chooser;
 mod convolution;
 mod cuda;
+mod each;
 mod epilogue;
+mod experts;
+mod gated;
 mod kernel;
 mod matmul;
 mod matrix;
 mod packer;
 mod parameters;
 mod plan;
+mod stacker;
 mod target;
 mod tensor;
 mod variant;
@@ -43,6 +47,7 @@ mod window;
 pub use affine::Scales;
 pub use convolution::Convolution;
 pub use epilogue::Fused;
+pub use experts::Experts;
 pub use matmul::Matmul;
 pub use nibblesmith_dsl::gpu::wgsl::Dialect;
 pub use nibblesmith_dsl::gpu::{Backend, Element};
@@ -61,5 +66,6 @@ pub(crate) mod internal {
     pub use super::matmul::{
         forced, matmul_for, matmul_of, pack_opened, pack_records, problem, variant,
     };
+    pub use super::stacker::{Stacker, Store};
     pub use super::target::{description, with_patch_bytes};
 }

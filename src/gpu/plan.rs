@@ -58,14 +58,25 @@ pub struct Binding {
 #[non_exhaustive]
 pub enum Resource {
     /// For a product or a convolution, `x` and then the epilogue's tensors, of which absent ones
-    /// are not counted.
+    /// are not counted. The tensors of several epilogues follow one another.
     Input(usize),
-    /// For a product or a convolution, `y`.
+    /// For a product or a convolution, `y`. Several products have one each.
     Output(usize),
-    /// A shard of the packed weights, aligned to 16 bytes.
+    /// A shard of the packed weights, aligned to 16 bytes. The shards of several matrices follow
+    /// one another.
     Weights(usize),
+    /// The expert that each row of `y` chose.
+    Choices,
     /// [`Plan::scratch_bytes`] bytes, aligned to 16.
     Scratch,
+}
+
+/// What the earlier products of a call take of its resources, besides `x`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Earlier {
+    pub tensors: usize,
+    pub outputs: usize,
+    pub shards: usize,
 }
 
 /// A whole source file.
@@ -83,6 +94,19 @@ impl Plan {
     /// A name for the source, fit for a file or as the key of a cache. It ends in a hash of the source.
     pub fn name(&self) -> &str {
         &self.program.name
+    }
+
+    /// The same plan, with its resources counted after the `earlier` ones.
+    pub(super) fn after(mut self, earlier: Earlier) -> Self {
+        for binding in self.dispatches.iter_mut().flat_map(|dispatch| &mut dispatch.bindings) {
+            match &mut binding.resource {
+                Resource::Input(0) | Resource::Choices | Resource::Scratch => {}
+                Resource::Input(index) => *index += earlier.tensors,
+                Resource::Output(index) => *index += earlier.outputs,
+                Resource::Weights(index) => *index += earlier.shards,
+            }
+        }
+        self
     }
 }
 

@@ -11,13 +11,15 @@ use super::device::{self, allocate, checked};
 use super::parameters::{Parameters, Uniform};
 use super::pipelines::{Pipeline, Pipelines};
 use crate::gpu::{Backend, Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
+use crate::scheme::records::Records;
+use crate::spec::{KernelSpec, Weights};
 use crate::sys::error::ensure;
 use crate::{Format, Kernel, Result};
 
 /// Compiled kernels and scratch memory for one device.
 pub struct Context {
-    device: Device,
-    queue: Queue,
+    pub(super) device: Device,
+    pub(super) queue: Queue,
     target: Target,
     /// What the offset of a storage binding must be a multiple of.
     alignment: u32,
@@ -29,8 +31,8 @@ pub struct Context {
 
 /// A matrix of weights on a device, from [`Context::pack`]. Any context of that device takes it.
 pub struct Packed {
-    matmul: Matmul,
-    shards: Vec<Buffer>,
+    pub(super) matmul: Matmul,
+    pub(super) shards: Vec<Buffer>,
 }
 
 impl Context {
@@ -73,7 +75,17 @@ impl Context {
     /// # Errors
     /// As [`Matmul::with_weights`], and if the device lacks the memory.
     pub fn pack<K: Kernel>(&self, weights: K::Weights<'_>, shape: [usize; 2]) -> Result<Packed> {
-        let (matmul, shards) = Matmul::with_weights::<K>(&self.target, weights, shape)?;
+        let (spec, records) = weights.open(K::specs(), shape)?;
+        self.pack_records(spec, &records)
+    }
+
+    /// [`pack`](Self::pack) for a matrix that is open already.
+    pub(crate) fn pack_records(
+        &self,
+        spec: &'static KernelSpec,
+        records: &Records,
+    ) -> Result<Packed> {
+        let (matmul, shards) = Matmul::with_records(spec, &self.target, records)?;
         upload(self, matmul, &shards)
     }
 
@@ -114,7 +126,7 @@ impl Context {
         y: Tensor<BufferSlice>,
     ) -> Result<()> {
         let plan = w.matmul.plan(&x, &epilogue, &y)?;
-        self.launch(commands, &plan, &w.shards, &inputs(&x, &epilogue), &[argument("y", &y)])
+        self.launch(commands, &plan, &w.shards, &inputs(&x, [&epilogue]), &[argument("y", &y)])
     }
 
     /// Records writing all weights to `y[n, k]`.
@@ -136,31 +148,48 @@ impl Context {
         inputs: &[Argument],
         outputs: &[Argument],
     ) -> Result<()> {
-        if plan.dispatches.is_empty() {
+        self.launch_all(commands, std::slice::from_ref(plan), weights, inputs, outputs)
+    }
+
+    /// Records the `plans` of one call in order. The choices of experts are the last of `inputs`.
+    pub(super) fn launch_all<'w>(
+        &mut self,
+        commands: &mut dyn Recorder,
+        plans: &[Plan],
+        weights: impl IntoIterator<Item = &'w Buffer>,
+        inputs: &[Argument],
+        outputs: &[Argument],
+    ) -> Result<()> {
+        let Some(first) = plans.iter().find(|plan| !plan.dispatches.is_empty()) else {
             return Ok(());
-        }
+        };
         check_apart(inputs, outputs)?;
-        self.reserve(plan.scratch_bytes)?;
+        self.reserve(plans.iter().map(|plan| plan.scratch_bytes).max().unwrap_or(0))?;
+        let weights = Vec::from_iter(weights);
         let (device, scratch, alignment) = (&self.device, &self.scratch, self.alignment);
         let bind = |binding: &Binding| {
             let argument = match binding.resource {
                 Resource::Input(index) => inputs.get(index).copied(),
                 Resource::Output(index) => outputs.get(index).copied(),
-                Resource::Weights(index) => weights.get(index).map(whole("the weights")),
+                Resource::Weights(index) => weights.get(index).copied().map(whole("the weights")),
+                Resource::Choices => inputs.last().copied(),
                 Resource::Scratch => scratch.as_ref().map(whole("scratch")),
             };
             argument.expect("a plan binds what it was made from").bind(binding, alignment)
         };
         // All bindings are checked before anything is recorded.
-        let mut steps = Vec::with_capacity(plan.dispatches.len());
-        for dispatch in &plan.dispatches {
+        let launches = plans
+            .iter()
+            .flat_map(|plan| plan.dispatches.iter().map(move |dispatch| (plan, dispatch)));
+        let mut steps = Vec::new();
+        for (plan, dispatch) in launches {
             let buffers = dispatch.bindings.iter().map(bind).collect::<Result<Vec<_>>>()?;
             let pipeline = self.pipelines.get(device, plan, dispatch)?;
             let parameters = self.parameters.place(device, &self.queue, &dispatch.parameters)?;
             let group = bind_group(device, &pipeline, buffers, &parameters)?;
             steps.push((pipeline.pipeline, group, dispatch.grid));
         }
-        commands.in_pass(plan.name(), &|pass| {
+        commands.in_pass(first.name(), &|pass| {
             for (pipeline, group, [x, y, z]) in &steps {
                 pass.set_pipeline(pipeline);
                 pass.set_bind_group(0, group, &[]);
@@ -199,13 +228,16 @@ impl fmt::Debug for Packed {
     }
 }
 
-/// `x`, then the epilogue's tensors.
-pub(super) fn inputs<'a>(
+/// `x`, then the tensors of each epilogue.
+pub(super) fn inputs<'a: 'e, 'e>(
     x: &Tensor<BufferSlice<'a>>,
-    epilogue: &Fused<BufferSlice<'a>>,
+    epilogues: impl IntoIterator<Item = &'e Fused<BufferSlice<'a>>>,
 ) -> Vec<Argument<'a>> {
-    let tensors = [("x", x)].into_iter().chain(epilogue.named_tensors());
-    tensors.map(|(name, tensor)| argument(name, tensor)).collect()
+    let operands = epilogues.into_iter().flat_map(Fused::named_tensors);
+    [argument("x", x)]
+        .into_iter()
+        .chain(operands.map(|(name, tensor)| argument(name, tensor)))
+        .collect()
 }
 
 pub(super) fn argument<'a>(name: &'a str, tensor: &Tensor<BufferSlice<'a>>) -> Argument<'a> {

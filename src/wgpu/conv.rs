@@ -72,7 +72,7 @@ impl Context {
         y: Tensor<BufferSlice>,
     ) -> Result<()> {
         let plan = w.convolution.plan(&x, shape, &epilogue, &y)?;
-        self.launch(commands, &plan, &w.shards, &inputs(&x, &epilogue), &[argument("y", &y)])
+        self.launch(commands, &plan, &w.shards, &inputs(&x, [&epilogue]), &[argument("y", &y)])
     }
 }
 

@@ -34,6 +34,8 @@ mod buffers;
 mod context;
 mod conv;
 mod device;
+mod each;
+mod experts;
 mod parameters;
 mod pipelines;
 mod recorder;
@@ -42,6 +44,7 @@ mod recorder;
 pub use ::wgpu;
 pub use context::{Context, Packed};
 pub use conv::PackedConv;
+pub use experts::PackedExperts;
 pub use recorder::Recorder;
 
 /// What the tuner and the tests use.

@@ -10,6 +10,13 @@
 #define BOUNDS(threads) __launch_bounds__(threads)
 #endif
 
+// In a source that joins several products, their kernels are functions that one kernel calls.
+#if JOINED
+#define ENTRY(bounds) DEVICE void
+#else
+#define ENTRY(bounds) extern "C" __global__ void bounds
+#endif
+
 enum Element { F32, F16, BF16, U8, I8 };
 
 // Copying a vector is a single load or store.

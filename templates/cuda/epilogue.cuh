@@ -6,6 +6,15 @@ DEVICE u64 column_at(u64 n, const Parameters& p);
 DEVICE u64 output_at(u64 m, u64 n, const Parameters& p);
 DEVICE u64 element_at(u64 m, u64 n, const Parameters& p);
 
+// The kernels of experts also take the expert that each row of y chose.
+#if ROUTED
+#define CHOICES_PARAMETER const u32* choices,
+#define CHOICES_ARGUMENT choices
+#else
+#define CHOICES_PARAMETER
+#define CHOICES_ARGUMENT nullptr
+#endif
+
 // What an epilogue may call. As on the CPU, NaN gives NaN, and an infinity gives the limit.
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE float or_else(bool present, float value, float identity) { return present ? value : identity; }
@@ -31,4 +40,11 @@ DEVICE float requantize(float value, float scale, float before, float after, flo
     return fminf(fmaxf((ties_away != 0 ? roundf(ratio) : rintf(ratio)) + after, low), high);
 }
 
-DEVICE float epilogue(float sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }
+// An output of a gated product is made of two sums: the gate's, and that of the up projection.
+#if GATED
+typedef float2 Sum;
+#else
+typedef float Sum;
+#endif
+
+DEVICE float epilogue(Sum sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS const Parameters& p) { EPILOGUE }

@@ -2,6 +2,8 @@
 // chunk at a time, a row to a lane.
 
 constexpr int INTERLEAVED = 1;
+// The sixteen lanes of a panel have RUN rows of each side.
+constexpr int RUN = 16 / SIDES, WIDTH = PANELS * RUN;
 
 // A chunk of one row of activations, in order.
 struct alignas(16) Prepared {
@@ -33,9 +35,9 @@ struct Fetched {
 #endif
 };
 
-DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
-    u32 row = threadIdx.x % 16, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
+DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANELS], u32 first_run, u32 chunk, const Parameters& p) {
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        u32 row = (first_run + panel) % SIDES * RUN + threadIdx.x % RUN, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
         const uint4* stored = streams[panel] + chunk * CHUNK_VECTORS;
 #if !INDEXED
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
@@ -65,7 +67,7 @@ DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, 
 }
 #endif
 
-DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, const Parameters& p) {
+DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, float gain, const Parameters& p) {
     Dot dots[PANELS][ROWS] = {};
     UNROLL for (int segment = 0; segment < CHUNK / 16; segment++) {
         UNROLL for (int m = 0; m < ROWS; m++) {
@@ -81,35 +83,35 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
 #else
                 ScaleSum scale_sum = {};
 #endif
-                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, GAIN(p)), scale_sum);
+                acc[panel][m] = fold(acc[panel][m], dot, factors(fetched[panel].fields, chunk * CHUNK, i, gain), scale_sum);
                 dot = 0;
             }
         }
     }
 }
 
-extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
     ENTER_WEIGHTS;
     ENTER_SCRATCH;
-    u32 row_tiles = (p.m + ROWS - 1) / ROWS, first_m = blockIdx.x % row_tiles * ROWS, first_panel = blockIdx.x / row_tiles * PANELS;
+    ENTER_BLOCK;
+    Tile tile(block.tile, WIDTH, threadIdx.x % 16 >= RUN, weights, UP_ARGUMENT, CHOICES_ARGUMENT, scratch, p);
+    if (ROUTED && tile.rows == 0) return await_earlier_kernels();
+    u32 first_run = tile.across * PANELS;
     const uint4* streams[PANELS];
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        // A panel past the end repeats the last.
-        streams[panel] = weights + (u64)min(first_panel + panel, (p.n - 1) / 16) * p.panel_vectors;
-    }
+    UNROLL for (int panel = 0; panel < PANELS; panel++) streams[panel] = tile.stream((first_run + panel) / SIDES, p);
     // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
     u32 chunk = threadIdx.x / 16;
     Fetched fetched[PANELS];
-    if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
+    if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     load_table([](u32 bits) { return bits; });
     await_earlier_kernels();
     admit_next_kernel();
 
     float acc[PANELS][ROWS] = {};
     while (chunk < p.chunks) {
-        multiply_chunk(acc, fetched, (const Prepared*)scratch + first_m * p.chunks, chunk, p);
+        multiply_chunk(acc, fetched, (const Prepared*)prepared + tile.first_m * p.chunks, chunk, tile.gain, p);
         chunk += 2 * WARPS;
-        if (chunk < p.chunks) fetch(fetched, streams, chunk, p);
+        if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     }
 
     __shared__ float sums[WARPS][ROWS][PANELS * 16];
@@ -120,12 +122,12 @@ extern "C" __global__ void BOUNDS(32 * WARPS) multiply(const uint4* __restrict__
         }
     }
     __syncthreads();
-    UNROLL for (int first = 0; first < ROWS * PANELS * 16; first += 32 * WARPS) {
-        u32 at = first + threadIdx.x, m = at / (PANELS * 16), column = at % (PANELS * 16), n = first_panel * 16 + column;
-        if (m >= ROWS || first_m + m >= p.m || n >= p.n) return;
-        float sum = 0;
-        UNROLL for (int warp = 0; warp < WARPS; warp++) sum += sums[warp][m][column];
-        u64 row = p.first_row + first_m + m;
-        store<OUTPUT>(y, output_at(row, n, p), epilogue(sum, row, n, y, TENSOR_ARGUMENTS p));
+    UNROLL for (int first = 0; first < ROWS * WIDTH; first += 32 * WARPS) {
+        u32 at = first + threadIdx.x, m = at / WIDTH, column = at % WIDTH, n = first_run * RUN + column;
+        if (m >= ROWS || m >= tile.rows || n >= p.n) return;
+        float sum[2] = {};
+        UNROLL for (int i = 0; i < WARPS * SIDES; i++) sum[i % SIDES] += sums[i / SIDES][m][column / RUN * 16 + i % SIDES * RUN + column % RUN];
+        u64 row = tile.row_of_y(m, scratch, p);
+        store<OUTPUT>(y, output_at(row, n, p), epilogue(sum_of(sum[0], sum[1]), row, n, y, TENSOR_ARGUMENTS p));
     }
 }

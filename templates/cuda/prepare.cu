@@ -26,13 +26,18 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
 }
 #endif
 
+// Split-K counts the finished slices of each tile.
+DEVICE void clear_counts(uint4* scratch, const Parameters& p) {
+    for (u32 tile = blockIdx.x * 256 + threadIdx.x; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+}
+
 // A thread for each quad.
-extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER Parameters p) {
+ENTRY(__launch_bounds__(256)) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER CHOICES_PARAMETER Parameters p) {
     // `multiply` reads weights before it waits, so it may start only when they are written.
     // Defining CONSTANT_WEIGHTS promises that no kernel writes them, and lets it start sooner.
     // Only these first loads overlap the kernel ahead: prefetching more weights into L2 made an H200
-    // slower at every distance from 4 to 40 MiB.
-#ifdef CONSTANT_WEIGHTS
+    // slower at every distance from 4 to 40 MiB. Which expert's weights to read is never constant.
+#if defined(CONSTANT_WEIGHTS) && !ROUTED
     admit_next_kernel();
     await_earlier_kernels();
 #else
@@ -40,15 +45,18 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
     admit_next_kernel();
 #endif
     ENTER_SCRATCH;
-    u32 thread = blockIdx.x * 256 + threadIdx.x;
-    for (u32 tile = thread; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
+    clear_counts(scratch, p);
     u64 row_chunk = (u64)blockIdx.x * (1024 / CHUNK) + threadIdx.x / (CHUNK / 4);
     if (row_chunk >= (u64)(p.m + ROWS - 1) / ROWS * ROWS * p.chunks) return;
 
     u32 row = (u32)row_chunk / p.chunks, chunk = (u32)row_chunk % p.chunks, i = threadIdx.x * 4 % CHUNK;
     u32 k = chunk * CHUNK + i, length = row < p.m ? p.k : 0;
+#if ROUTED
+    if (row >= p.m) return;
+    Source source = routed_source(x, COLUMNS_ARGUMENT, choices, row, p);
+#else
     Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
-    Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+#endif
     Vector<float, 4> quad;
     UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
 
@@ -66,12 +74,23 @@ extern "C" __global__ void __launch_bounds__(256) prepare(const void* x, uint4* 
     float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
     UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
     found.sum = found.scale * sum;
-    if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
 #endif
 
+    auto store_as = [&](u32 row) {
+        Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
+#if HAS_SCALE_SUMS
+        if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
+#endif
 #if INTEGER
-    store_prepared(out, row, i, codes);
+        store_prepared(out, row, i, codes);
 #else
-    store_prepared(out, row, i, quad);
+        Vector<float, 4> consumed = quad;
+        store_prepared(out, row, i, consumed);
+#endif
+    };
+#if ROUTED
+    for_each_place(row, scratch, p, store_as);
+#else
+    store_as(row);
 #endif
 }

@@ -14,6 +14,7 @@ mod conv_cases;
 mod cuda;
 #[path = "../../examples/cuda_graph.rs"]
 mod cuda_graph;
+mod engines;
 #[path = "../common/formats.rs"]
 mod formats;
 #[path = "../golden/affine_cases.rs"]

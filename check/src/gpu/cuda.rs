@@ -13,6 +13,7 @@ use nibblesmith::internal::cuda::{load_cubin, upload, upload_conv};
 
 use super::affine::{Conversion, Layout, scales};
 use super::array::POISON;
+use super::engines::Call;
 use super::layers::ConvLayer;
 use super::matmul::Packed;
 use super::{Array, Device, Fuse, refused};
@@ -121,6 +122,36 @@ impl Device for Cuda {
         let w = upload_conv(&self.context, layer.convolution.clone(), &layer.shards)?;
         let (shape, epilogue) = (layer.input.clone(), epilogue.fuse(&inputs(operands)));
         self.context.conv_with(&w, input(x), shape, epilogue, output(y)).map_err(refused)
+    }
+
+    fn engine_call(&mut self, call: &Call<Buffer>, ys: &mut [Array<Buffer>]) -> Result<()> {
+        let (x, mut epilogues) = (input(call.x), call.epilogues(input).into_iter());
+        let mut epilogue = || epilogues.next().expect("each side has one");
+        if let Some(choices) = call.choices.map(input) {
+            let (w, y) = (call.stacks(&self.context)?, output(&mut ys[0]));
+            let gpu = &mut self.context;
+            return match &w[..] {
+                [gate, up] => {
+                    gpu.matmul_experts_gated(choices, x, (gate, epilogue()), (up, epilogue()), y)
+                }
+                _ => gpu.matmul_experts_with(&w[0], choices, x, epilogue(), y),
+            }
+            .map_err(refused);
+        }
+        let w = call
+            .matrices()
+            .map(|packed| self.upload_weights(packed))
+            .collect::<Result<Vec<_>>>()?;
+        let gpu = &mut self.context;
+        match call.is_gated {
+            true => {
+                gpu.matmul_gated(x, (&w[0], epilogue()), (&w[1], epilogue()), output(&mut ys[0]))
+            }
+            false => {
+                gpu.matmul_each_with(x, w.iter().zip(ys).map(|(w, y)| (w, epilogue(), output(y))))
+            }
+        }
+        .map_err(refused)
     }
 
     fn convert<Q: Storage>(

@@ -5,6 +5,7 @@ use nibblesmith::affine::Storage;
 use nibblesmith::gpu::{Fused, Target, Tensor};
 
 use super::affine::Conversion;
+use super::engines::Call;
 use super::layers::ConvLayer;
 use super::matmul::Packed;
 use super::{Array, Host};
@@ -45,6 +46,13 @@ pub trait Device: Sized {
         epilogue: &impl Fuse,
         operands: &[Array<Self::Buffer>],
         y: &mut Array<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Uploads the call's weights, and queues it. Only several products have more than one `y`.
+    fn engine_call(
+        &mut self,
+        call: &Call<Self::Buffer>,
+        ys: &mut [Array<Self::Buffer>],
     ) -> Result<()>;
 
     /// Queues an affine conversion. `parameters` are nothing, scales, or scales and zero points.

@@ -1,11 +1,13 @@
 //! Checks on a GPU. Each operation has one harness, which runs on any [`Device`]:
-//! [`matmul`] (with dequantizing), [`layers`] (convolutions and quantized tensors) and [`affine`].
+//! [`matmul`] (with dequantizing), [`layers`] (convolutions and quantized tensors), [`engines`]
+//! (several matrices, gated products and experts) and [`affine`].
 
 pub mod affine;
 mod array;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+pub mod engines;
 pub mod epilogues;
 pub mod layers;
 pub mod matmul;

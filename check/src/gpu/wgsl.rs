@@ -13,6 +13,7 @@ use wgpu::{Buffer, BufferSlice, BufferUsages, CommandEncoder, ComputePass, Error
 
 use super::affine::{Conversion, Layout, scales};
 use super::array::POISON;
+use super::engines::Call;
 use super::layers::ConvLayer;
 use super::matmul::Packed;
 use super::{Array, Device, Fuse, refused};
@@ -165,6 +166,43 @@ impl Device for Wgsl {
         let (shape, epilogue) = (layer.input.clone(), epilogue.fuse(&tensors(operands)));
         let encoder = self.commands.encoder();
         self.context.conv_with(encoder, &w, tensor(x), shape, epilogue, tensor(y)).map_err(refused)
+    }
+
+    fn engine_call(&mut self, call: &Call<Buffer>, ys: &mut [Array<Buffer>]) -> Result<()> {
+        let (x, mut epilogues) = (tensor(call.x), call.epilogues(tensor).into_iter());
+        let mut epilogue = || epilogues.next().expect("each side has one");
+        if let Some(choices) = call.choices.map(tensor) {
+            let (w, y) = (call.stacks(&self.context)?, tensor(&ys[0]));
+            let (gpu, pass) = (&mut self.context, self.commands.pass());
+            return match &w[..] {
+                [gate, up] => gpu.matmul_experts_gated(
+                    pass,
+                    choices,
+                    x,
+                    (gate, epilogue()),
+                    (up, epilogue()),
+                    y,
+                ),
+                _ => gpu.matmul_experts_with(pass, &w[0], choices, x, epilogue(), y),
+            }
+            .map_err(refused);
+        }
+        let w = call
+            .matrices()
+            .map(|packed| self.upload_weights(packed))
+            .collect::<Result<Vec<_>>>()?;
+        let (gpu, pass) = (&mut self.context, self.commands.pass());
+        match call.is_gated {
+            true => {
+                gpu.matmul_gated(pass, x, (&w[0], epilogue()), (&w[1], epilogue()), tensor(&ys[0]))
+            }
+            false => gpu.matmul_each_with(
+                pass,
+                x,
+                w.iter().zip(ys).map(|(w, y)| (w, epilogue(), tensor(y))),
+            ),
+        }
+        .map_err(refused)
     }
 
     fn convert<Q: Storage>(

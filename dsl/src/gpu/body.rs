@@ -17,6 +17,8 @@ pub enum Body {
     Epilogue,
     /// Takes the activations of a product from the rows of `x`.
     Rows,
+    /// Finds the expert that each row chose, and has the kernel `route`, which sorts the rows.
+    Experts,
     /// Finds the inputs and the output of a pixel of a convolution.
     Window,
     /// Takes the activations of a product from patches of images.
@@ -29,12 +31,13 @@ pub enum Body {
 
 impl Body {
     /// Every case.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Elements,
         Self::Weights,
         Self::Dequantize,
         Self::Epilogue,
         Self::Rows,
+        Self::Experts,
         Self::Window,
         Self::Patches,
         Self::Depthwise,

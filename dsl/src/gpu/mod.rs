@@ -9,6 +9,7 @@ pub mod codebooks;
 pub mod cuda;
 mod decoding;
 mod family;
+pub mod joint;
 pub mod layout;
 pub mod levels;
 mod variant;

@@ -7,7 +7,7 @@ use crate::gpu::call::Call;
 use crate::values::rows::Geometry;
 
 /// More rows than fit this much scratch are multiplied in batches.
-const SCRATCH_BYTES: u64 = 64 << 20;
+pub(super) const SCRATCH_BYTES: u64 = 64 << 20;
 
 pub(super) fn addressing<'a>(call: &'a Call, geometry: &Geometry) -> Addressing<'a> {
     let [x_stride, y_stride] = [geometry.x_stride, geometry.y_stride].map(|stride| stride as u32);

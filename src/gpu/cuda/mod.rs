@@ -2,7 +2,9 @@
 
 mod conv;
 mod dequantize;
+mod experts;
 mod gemv;
+mod joint;
 mod matmul;
 mod mma;
 mod product;
@@ -12,6 +14,7 @@ use nibblesmith_dsl::gpu::cuda::{Config, Tile};
 
 pub(super) use self::conv::depthwise;
 pub(super) use self::dequantize::dequantize;
+pub(super) use self::joint::{join, variants as joint_variants};
 use super::call::{Call, Operation};
 use super::matrix::DeviceMatrix;
 use super::{Binding, Element, Plan, Resource, Tensor};
@@ -24,6 +27,7 @@ const THREADS: u64 = 256;
 pub(super) fn product(call: &Call, config: Config, input: Element) -> Result<Plan> {
     let addressing = match &call.operation {
         Operation::Matmul(geometry) => matmul::addressing(call, geometry),
+        Operation::Experts { geometry, .. } => experts::addressing(call, geometry),
         Operation::Convolution(geometry) => conv::addressing(call, geometry),
     };
     match config.tile {
@@ -33,7 +37,13 @@ pub(super) fn product(call: &Call, config: Config, input: Element) -> Result<Pla
 }
 
 fn panels(matrix: &DeviceMatrix) -> Binding {
-    Binding::read(Resource::Weights(0), matrix.bytes_of(matrix.n) as u64)
+    Binding::read(Resource::Weights(0), matrix.shard_bytes(0) as u64)
+}
+
+/// The panels of the matrix, and in a gated product then those of the up projection.
+fn weights(call: &Call) -> impl Iterator<Item = Binding> {
+    let (own, up) = (panels(call.matrix), Resource::Weights(call.matrix.shard_count()));
+    [own].into_iter().chain(call.up.map(|_| Binding { resource: up, ..own }))
 }
 
 fn x(call: &Call) -> Binding {

@@ -6,10 +6,11 @@ use nibblesmith_dsl::gpu::cuda::Config;
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
 use nibblesmith_dsl::gpu::{self, Body};
 
+use super::experts::{self, Routing};
 use super::source::Macros;
-use super::{THREADS, outputs, panels, word, x};
+use super::{THREADS, outputs, weights, word, x};
 use crate::Result;
-use crate::gpu::call::Call;
+use crate::gpu::call::{Call, Operation};
 use crate::gpu::kernel::ProgramKey;
 use crate::gpu::parameters::{Named, Table, parameters};
 use crate::gpu::plan::Program;
@@ -39,6 +40,7 @@ parameters! {
         counts_at: u32,
         counts: u32,
         groups: Option<Groups>,
+        routing: Option<Routing>,
         window: Option<Window>,
         scalars: &'a [Named<f32>],
     }
@@ -85,12 +87,16 @@ pub(super) fn prepare_and_multiply(
     if n == 0 {
         return Ok(plan);
     }
+    if let Operation::Experts { each, .. } = call.operation {
+        return experts::launches(call, each, addressing, multiply, plan);
+    }
+    let weight_rows = call.sides() * n;
     let ([tile_rows, tile_columns], chunks) = (tile.shape(), matrix.places.div_ceil(layout.chunk));
     let (slice_chunks, slices) = config.slices(chunks);
     let row_bytes = chunks as u64 * multiply.prepared_row_bytes as u64;
     let tile_bytes = (tile_rows * tile_columns * size_of::<f32>()) as u64;
     let sums_bytes =
-        if slices > 1 { tile.count(1, n) as u64 * slices as u64 * tile_bytes } else { 0 };
+        if slices > 1 { tile.count(1, weight_rows) as u64 * slices as u64 * tile_bytes } else { 0 };
     let batch_tiles = (addressing.scratch_bytes
         / (row_bytes * tile_rows as u64 + sums_bytes).max(1 << 10))
     .max(1);
@@ -105,7 +111,7 @@ pub(super) fn prepare_and_multiply(
         let (rows, groups) =
             (batch.min(m - first_row), batch_groups.min(matrix.groups - first_group));
         let (padded_rows, tiles) =
-            (rows.next_multiple_of(tile_rows) as u64, tile.count(rows, n) as u64);
+            (rows.next_multiple_of(tile_rows) as u64, tile.count(rows, weight_rows) as u64);
         // A group's scratch: prepared activations, each slice's sums, and for each tile a
         // count of finished slices.
         let sums_at = (padded_rows * row_bytes).next_multiple_of(256);
@@ -151,7 +157,7 @@ pub(super) fn prepare_and_multiply(
             grid: [word(tiles)?, slices as u32, groups as u32],
             threads: tile.threads() as u32,
             shared_bytes: multiply.shared_bytes as u32,
-            bindings: [panels(matrix), scratch].into_iter().chain(outputs(call)).collect(),
+            bindings: weights(call).chain([scratch]).chain(outputs(call)).collect(),
             parameters,
         });
     }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use nibblesmith_dsl::gpu::Body;
+use nibblesmith_dsl::gpu::joint::MAX_EXPERTS;
 
 use crate::Result;
 use crate::gpu::call::{Call, Language};
@@ -11,18 +12,15 @@ use crate::gpu::matrix::DeviceMatrix;
 use crate::gpu::parameters::{Member, definitions};
 use crate::gpu::plan::Program;
 use crate::gpu::{Backend, Element};
-use crate::values::epilogue::runtime::Extent;
 
 const CUDA: Language = Language {
     define: "auto",
-    load: |index, element, extent| {
-        let at = match extent {
-            Extent::PerRow => "m",
-            Extent::PerColumn => "column_at(n, p)",
-            _ => "element_at(m, n, p)",
-        };
-        format!("load<{}>(tensor{index}, {at})", name(element))
-    },
+    declare: "float",
+    load: |index, element, at| format!("load<{}>(tensor{index}, {at})", name(element)),
+    column_at: "column_at(n, p)",
+    expert_column_at: "element_at(p.routing.expert, n, p)",
+    element_at: "element_at(m, n, p)",
+    expert: "p",
     old_output: "load<OUTPUT>(y, output_at(m, n, p))",
 };
 
@@ -51,8 +49,12 @@ impl Macros {
     pub fn call(self, call: &Call) -> Self {
         let zero = if call.x.coding.is_some() { " - p.x_zero" } else { "" };
         let tensors = Vec::from_iter(call.splice.tensors().map(|(index, ..)| index));
-        self.define("INPUT", name(call.x.element))
+        let macros = if call.is_routed() { self.define("MAX_EXPERTS", MAX_EXPERTS) } else { self };
+        macros
+            .define("INPUT", name(call.x.element))
             .define("OUTPUT", name(call.y.element))
+            .define("GATED", u8::from(call.up.is_some()))
+            .define("ROUTED", u8::from(call.is_routed()))
             .define("ACTIVATION", format_args!("load<INPUT>(x, at){zero}"))
             .list("TENSOR_PARAMETERS", &tensors, |index| format!("const void* tensor{index},"))
             .list("TENSOR_ARGUMENTS", &tensors, |index| format!("tensor{index},"))

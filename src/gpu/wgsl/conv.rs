@@ -60,12 +60,7 @@ pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry) -> Result<P
                     let (batch, own) = parameters(geometry, range);
                     launches.prepare(groups.len() * rows.len(), images.x.0, batch);
                     let outputs = images.outputs.iter().copied();
-                    launches.multiply(
-                        [rows.len(), groups.len()],
-                        (0, &(0..matrix.n)),
-                        outputs,
-                        &own,
-                    );
+                    launches.multiply([rows.len(), groups.len()], (0, matrix.n), outputs, &own);
                 }
             }
         }

@@ -68,7 +68,7 @@ pub(in crate::gpu) fn dequantize(
                 "dequantize",
                 rows.len().div_ceil(PANEL) as u64 * k.div_ceil(128) as u64,
                 128,
-                [weights(matrix, index, &shard), y].into_iter().chain(matrix.table()).collect(),
+                [weights(matrix, index), y].into_iter().chain(matrix.table()).collect(),
                 &parameters,
             ));
         }
@@ -90,6 +90,7 @@ fn program(
             source::directives(features),
             access.output(1) + &access.pair(),
             source::matrix_constants(matrix),
+            source::weights(matrix, None, "p"),
             definitions(backend, &[parameters]),
         ];
         let label = format!("_dequantize_{output}");

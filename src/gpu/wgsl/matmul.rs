@@ -13,7 +13,16 @@ use crate::values::epilogue::runtime::Extent;
 use crate::values::rows::Geometry;
 
 /// More rows than fit this much scratch are multiplied in batches.
-const SCRATCH_BYTES: u64 = 64 << 20;
+pub(super) const SCRATCH_BYTES: u64 = 64 << 20;
+
+/// `y` and the epilogue's tensors.
+pub(super) fn views(call: &Call, y_stride: usize) -> Vec<View> {
+    outputs(call, [y_stride, 1], |extent| match extent {
+        Extent::PerRow => [1, 0],
+        Extent::PerColumn => [0, 1],
+        _ => [call.matrix.n, 1],
+    })
+}
 
 pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry) -> Result<Plan> {
     let (matrix, &Geometry { m, x_stride, y_stride }) = (call.matrix, geometry);
@@ -28,11 +37,7 @@ pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry) -> Result<P
     product::plan(call, config, &addressing, |launches| {
         let limit = matrix.target.binding_bytes as u64;
         let x = View::new("x", Resource::Input(0), &call.x, [x_stride, 1]);
-        let outputs = outputs(call, [y_stride, 1], |extent| match extent {
-            Extent::PerRow => [1, 0],
-            Extent::PerColumn => [0, 1],
-            _ => [matrix.n, 1],
-        });
+        let outputs = views(call, y_stride);
         let mut batch = launches.rows_within(SCRATCH_BYTES).min(x.rows_within(limit, matrix.k)?);
         for view in &outputs {
             batch = batch.min(view.rows_within(limit, launches.widest)?);
@@ -44,7 +49,7 @@ pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry) -> Result<P
             }
             for (index, shard) in matrix.shards().enumerate() {
                 let bound = outputs.iter().map(|view| view.bind(&rows, &shard));
-                launches.multiply([rows.len(), 1], (index, &shard), bound, &parameters);
+                launches.multiply([rows.len(), 1], (index, shard.len()), bound, &parameters);
             }
         }
         Ok(())

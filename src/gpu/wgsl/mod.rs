@@ -4,7 +4,10 @@
 mod access;
 mod conv;
 mod dequantize;
+mod experts;
 mod gemv;
+mod joint;
+mod link;
 mod matmul;
 mod product;
 mod source;
@@ -17,6 +20,7 @@ use nibblesmith_dsl::gpu::wgsl::Config;
 
 pub(super) use self::conv::depthwise;
 pub(super) use self::dequantize::dequantize;
+pub(super) use self::joint::{join, variants as joint_variants};
 use self::view::View;
 use super::call::{Call, Operation};
 use super::matrix::DeviceMatrix;
@@ -32,6 +36,7 @@ const MAX_GRID: u64 = 65535;
 pub(super) fn product(call: &Call, config: Config) -> Result<Plan> {
     match &call.operation {
         Operation::Matmul(geometry) => matmul::plan(call, config, geometry),
+        Operation::Experts { geometry, each } => experts::plan(call, config, geometry, *each),
         Operation::Convolution(geometry) => conv::plan(call, config, geometry),
     }
 }
@@ -82,9 +87,8 @@ fn outputs(
     [View::new("y", Resource::Output(0), &call.y, y_strides)].into_iter().chain(operands).collect()
 }
 
-fn weights(matrix: &DeviceMatrix, index: usize, shard: &Range<usize>) -> Binding {
-    let bytes = matrix.header.len() + matrix.bytes_of(shard.len());
-    Binding::read(Resource::Weights(index), bytes.max(VECTOR_BYTES) as u64)
+fn weights(matrix: &DeviceMatrix, index: usize) -> Binding {
+    Binding::read(Resource::Weights(index), matrix.shard_bytes(index).max(VECTOR_BYTES) as u64)
 }
 
 fn batches(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {

@@ -1,7 +1,6 @@
 //! The dispatches that take some rows through a product: `prepare`, a family's `multiply`, and
 //! after a split-K `finish`.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
@@ -10,6 +9,7 @@ use nibblesmith_dsl::gpu::wgsl::{
 };
 use nibblesmith_dsl::gpu::{self, Body};
 
+use super::experts::{self, Routing};
 use super::view::ALIGNMENT;
 use super::{check_bindings, dispatch, gemv, grid, source, weights};
 use crate::Result;
@@ -21,8 +21,9 @@ use crate::gpu::window::Window;
 use crate::gpu::{Backend, Binding, Dispatch, Plan, Resource};
 use crate::sys::error::ensure;
 
-/// The buffers of `multiply`, besides the epilogue's: the weights, two parts of scratch, and `y`.
-const BINDINGS: usize = 4;
+/// The buffers that every `multiply` starts with: the weights, and two parts of scratch. Then come
+/// the up projection's weights and the routes, if it has them, `y`, and the epilogue's tensors.
+const FIRST_BINDINGS: usize = 3;
 
 /// No binding is empty. This holds a fragment of any kind.
 const LEAST_SCRATCH: u64 = 128;
@@ -32,6 +33,7 @@ parameters! {
     struct Batch {
         window: Option<Window>,
         range: Option<ConvRange>,
+        routing: Option<Routing>,
         m: u32,
         k: u32,
         /// Where the first value of x lies in its binding.
@@ -45,6 +47,7 @@ parameters! {
     struct Parameters<'a> {
         window: Option<Window>,
         range: Option<ConvRange>,
+        routing: Option<Routing>,
         /// The sizes of this batch and shard.
         m: u32,
         n: u32,
@@ -128,7 +131,7 @@ pub(super) fn plan(
     addressing: &Addressing,
     launch: impl FnOnce(&mut Launches) -> Result<()>,
 ) -> Result<Plan> {
-    check_bindings(call, BINDINGS)?;
+    check_bindings(call, own_bindings(call))?;
     let program = program(call, config.tile, addressing)?;
     let plan = Plan { program, dispatches: Vec::new(), scratch_bytes: 0 };
     if call.matrix.n == 0 || call.m == 0 {
@@ -137,6 +140,11 @@ pub(super) fn plan(
     let mut launches = Launches::new(call, config, plan)?;
     launch(&mut launches)?;
     Ok(launches.plan)
+}
+
+/// The buffers of `multiply`, besides the epilogue's.
+fn own_bindings(call: &Call) -> usize {
+    FIRST_BINDINGS + call.sides() + usize::from(call.is_routed())
 }
 
 fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Program>> {
@@ -151,13 +159,16 @@ fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Progr
     matrix.kernel.program(&ProgramKey::Product(config, call.key(features)), || {
         let outputs = Outputs::unbound(call);
         let parameters = outputs.complete(call, addressing.parameters.clone());
+        let (own, owner) = (own_bindings(call), if call.is_routed() { "expert" } else { "p" });
+        let routes = call.is_routed().then(|| experts::prelude(tile, own - 2));
         let head = [
             source::directives(features),
             [source::dot_bytes(matrix, features), prelude].concat(),
             source::activations(call, 0, "batch", features),
-            source::matrix_constants(matrix),
+            source::matrix_constants(matrix) + &routes.unwrap_or_default(),
+            source::weights(matrix, call.up.map(|_| FIRST_BINDINGS), owner),
             definitions(Backend::Wgsl, &[addressing.batch, &parameters]),
-            source::outputs(call, BINDINGS, features),
+            source::outputs(call, own, features),
         ];
         let bodies =
             [&[Body::Weights], addressing.bodies, &[Body::Epilogue, Body::Product]].concat();
@@ -168,9 +179,11 @@ fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Progr
 /// A plan in the making.
 pub(super) struct Launches<'a> {
     call: &'a Call<'a>,
-    plan: Plan,
+    pub plan: Plan,
     /// The rows of the largest shard.
     pub widest: usize,
+    /// For experts, what the next `multiply` finds its tiles in.
+    pub routes: Option<Binding>,
     row_fragments: usize,
     config: Config,
     /// The scratch of one row: its prepared activations, and the sums of its slices.
@@ -186,7 +199,8 @@ impl<'a> Launches<'a> {
             matrix.places.next_multiple_of(K_MULTIPLE) / fragment_length(layout),
             config.slices(matrix.places).1,
         );
-        let sums_bytes = if slices > 1 { 4 * slices as u64 * widest as u64 } else { 0 };
+        let sum_bytes = 4 * call.sides() as u64;
+        let sums_bytes = if slices > 1 { sum_bytes * slices as u64 * widest as u64 } else { 0 };
         let row_bytes = [row_fragments as u64 * fragment_bytes(layout) as u64, sums_bytes];
         let most = row_bytes[0].max(sums_bytes);
         ensure!(
@@ -194,7 +208,7 @@ impl<'a> Launches<'a> {
             TooLarge,
             "a row of k = {k} needs {most} bytes of scratch, but the device binds at most {limit}"
         );
-        Ok(Self { call, plan, widest, row_fragments, config, row_bytes })
+        Ok(Self { call, plan, widest, routes: None, row_fragments, config, row_bytes })
     }
 
     /// The rows, at least one, for which each part of scratch has at most `bytes` and can be bound.
@@ -210,7 +224,8 @@ impl<'a> Launches<'a> {
         if tile_rows < batch && batch < m { batch - batch % tile_rows } else { batch }
     }
 
-    fn scratch(&mut self, rows: usize) -> [Binding; 2] {
+    /// The prepared activations of that many rows, and the sums of their slices.
+    pub fn scratch(&mut self, rows: usize) -> [Binding; 2] {
         let part = |bytes: u64| {
             Binding::write(Resource::Scratch, (rows as u64 * bytes).max(LEAST_SCRATCH))
         };
@@ -235,19 +250,21 @@ impl<'a> Launches<'a> {
         self.plan.dispatches.push(dispatch("prepare", parts, 64, bindings, parameters));
     }
 
-    /// Takes `m` prepared rows of each of `groups` through a shard. `outputs` are the bindings of
+    /// Takes `m` prepared rows of each of `groups` through a shard of `n` rows. `outputs` are the bindings of
     /// `y` and the epilogue's tensors, with their first values. `own` has the operation's parameters.
     pub fn multiply(
         &mut self,
         [m, groups]: [usize; 2],
-        (index, shard): (usize, &Range<usize>),
+        (index, n): (usize, usize),
         outputs: impl Iterator<Item = (Binding, usize)>,
         own: &Parameters,
     ) {
-        let (call, config, n) = (self.call, self.config, shard.len());
+        let (call, config) = (self.call, self.config);
         let (matrix, tile, outputs) =
             (call.matrix, config.tile.family(), Outputs::new(call, outputs));
         let (slice_k, slices) = config.slices(matrix.places);
+        // Without weights `finish` writes the outputs, but only `multiply` knows the routes.
+        let slices = slices.max(call.is_routed().into());
         // Sizes are at most 2^30, and a panel lies within a binding.
         let sizes = Parameters {
             m: m as u32,
@@ -261,10 +278,14 @@ impl<'a> Launches<'a> {
             ..own.clone()
         };
         let parameters = &outputs.complete(call, sizes);
-        let bindings =
-            [&[weights(matrix, index, shard)][..], &self.scratch(groups * m), &outputs.bindings]
-                .concat();
-        let tiles = tile.count(m, n) as u64;
+        let (shard, up) = (weights(matrix, index), Resource::Weights(matrix.shard_count() + index));
+        let mut bindings = [&[shard][..], &self.scratch(groups * m)].concat();
+        bindings.extend(
+            call.up.map(|_| Binding { resource: up, ..shard }).into_iter().chain(self.routes),
+        );
+        bindings.extend(&outputs.bindings);
+        let down = own.routing.as_ref().map_or(tile.count(m, 1), |routing| routing.tiles as usize);
+        let tiles = down as u64 * tile.count(1, call.sides() * n) as u64;
         let mut multiply = dispatch("multiply", tiles, tile.threads(), bindings, parameters);
         multiply.grid[2] = (groups * slices) as u32;
         let finish = (slices != 1).then(|| {

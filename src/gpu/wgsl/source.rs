@@ -12,18 +12,15 @@ use crate::gpu::call::{Call, Language};
 use crate::gpu::matrix::DeviceMatrix;
 use crate::gpu::plan::Program;
 use crate::gpu::{Backend, Element};
-use crate::values::epilogue::runtime::Extent;
 
 const WGSL: Language = Language {
     define: "let",
-    load: |index, _, extent| {
-        let at = match extent {
-            Extent::PerRow => "m",
-            Extent::PerColumn => "n",
-            _ => "element_at(m, n)",
-        };
-        format!("load_tensor{index}(p.tensor_at{index} + {at})")
-    },
+    declare: "var",
+    load: |index, _, at| format!("load_tensor{index}(p.tensor_at{index} + {at})"),
+    column_at: "n",
+    expert_column_at: "element_at(expert.number, n)",
+    element_at: "element_at(m, n)",
+    expert: "expert",
     old_output: "load_y(p.y_at + output_at(m, n))",
 };
 
@@ -46,6 +43,53 @@ const TABLES = 1u;
 fn column_of(place: u32) -> u32 { return columns[place]; }
 fn is_padding(place: u32) -> bool { return columns[place] == 0xffffffffu; }
 ";
+
+const ONE_SIDE: &str = "\
+const SIDES = 1u;
+fn sum_of(sum: f32, up: f32) -> f32 { return sum; }
+fn panel_at(n: u32) -> u32 { return n / 16u * p.panel_vectors; }
+fn weight_vector(at: u32) -> vec4u { return weights[at]; }
+fn weight_word(at: u32, word: u32) -> u32 { return weights[at][word]; }
+";
+
+const TWO_SIDES: &str = "\
+// The top bit of a row means the up projection, whose vectors count from UP on.
+const SIDES = 2u;
+const UP = 0x10000000u;
+fn sum_of(sum: f32, up: f32) -> vec2f { return vec2f(sum, up); }
+fn panel_at(n: u32) -> u32 { return (n >> 31u) * UP + (n & 0x7fffffffu) / 16u * p.panel_vectors; }
+
+fn weight_vector(at: u32) -> vec4u {
+    if at >= UP {
+        return up_weights[at - UP];
+    }
+    return weights[at];
+}
+
+fn weight_word(at: u32, word: u32) -> u32 {
+    if at >= UP {
+        return up_weights[at - UP][word];
+    }
+    return weights[at][word];
+}
+";
+
+/// The bindings of the weights, and the functions that read them. A gated product has the binding
+/// of its `up` projection. Gains are members of the struct `owner`.
+pub fn weights(matrix: &DeviceMatrix, up: Option<usize>, owner: &str) -> String {
+    let binding = |number, name| {
+        format!("@group(0) @binding({number}) var<storage, read> {name}: array<vec4u>;\n")
+    };
+    let (text, gain) = match up {
+        None => (binding(0, "weights") + ONE_SIDE, format!("{owner}.gain")),
+        Some(up) => (
+            binding(0, "weights") + &binding(up, "up_weights") + TWO_SIDES,
+            format!("select({owner}.gain, {owner}.up_gain, at >= UP)"),
+        ),
+    };
+    let gain = matrix.gain.map(|_| format!("fn gain_at(at: u32) -> f32 {{ return {gain}; }}\n"));
+    text + &gain.unwrap_or_default()
+}
 
 /// The parts of `head`, [`Body::Elements`], `bodies`, and the body of `tile`.
 pub fn program(
@@ -113,8 +157,10 @@ pub fn outputs(call: &Call, own: usize, features: Features) -> String {
     }
     format!(
         "{bindings}@group(0) @binding({}) var<uniform> p: Parameters;\n\n\
-         fn epilogue(sum: f32, m: u32, n: u32) -> f32 {{\n    {}\n}}\n",
+         alias Sum = {};\n\n\
+         fn epilogue(sum: Sum, m: u32, n: u32) -> f32 {{\n    {}\n}}\n",
         own + call.tensors.len(),
+        if call.up.is_some() { "vec2f" } else { "f32" },
         call.statements(&WGSL).join("\n    ")
     )
 }

@@ -26,6 +26,7 @@ pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
         Body::Dequantize => files!("dequantize.cu"),
         Body::Epilogue => files!("epilogue.cuh"),
         Body::Rows => files!("rows.cuh"),
+        Body::Experts => files!("experts.cuh"),
         Body::Window => files!("window.cuh"),
         Body::Patches => files!("patches.cuh"),
         Body::Depthwise => files!("depthwise.cu"),
@@ -35,8 +36,8 @@ pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
 
 pub(super) fn family_body(name: &str) -> Option<String> {
     match name {
-        Gemv::BODY => Some(files!("gemv.cu")),
-        Mma::BODY => Some(files!("mma_fragments.cuh", "mma.cu")),
+        Gemv::BODY => Some(files!("tile.cuh", "gemv.cu")),
+        Mma::BODY => Some(files!("tile.cuh", "mma_fragments.cuh", "mma.cu")),
         _ => None,
     }
 }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use nibblesmith::affine::Storage;
 use nibblesmith::gpu::{Binding, Dialect, Dispatch, Plan, Resource, Target, Tensor};
 use nibblesmith_check::gpu::affine::{Conversion, Layout, scales};
+use nibblesmith_check::gpu::engines::Call;
 use nibblesmith_check::gpu::layers::ConvLayer;
 use nibblesmith_check::gpu::matmul::Packed;
 use nibblesmith_check::gpu::{Device, Fuse, Host};
@@ -67,12 +68,27 @@ impl Browser {
         inputs: impl Iterator<Item = &'a Host>,
         y: &mut Host,
     ) -> Result<()> {
-        let inputs = Vec::from_iter(inputs.map(|host| host.buffer.clone()));
-        let scratch = [vec![0xff; plan.scratch_bytes as usize]];
+        self.run_all(std::slice::from_ref(plan), shards, inputs, None, std::slice::from_mut(y))
+    }
+
+    fn run_all<'a>(
+        &mut self,
+        plans: &[Plan],
+        shards: &[Vec<u8>],
+        inputs: impl Iterator<Item = &'a Host>,
+        choices: Option<&Host>,
+        ys: &mut [Host],
+    ) -> Result<()> {
+        let bytes = |host: &Host| host.buffer.clone();
+        let (inputs, outputs) =
+            (Vec::from_iter(inputs.map(bytes)), Vec::from_iter(ys.iter().map(bytes)));
+        let scratch_bytes = plans.iter().map(|plan| plan.scratch_bytes).max().unwrap();
+        let (choices, scratch) = (choices.map(bytes), [vec![0xff; scratch_bytes as usize]]);
         let kinds = [
             (Resource::Weights as fn(_) -> _, shards),
             (Resource::Input, &inputs),
-            (Resource::Output, std::slice::from_ref(&y.buffer)),
+            (Resource::Output, &outputs),
+            (|_| Resource::Choices, choices.as_slice()),
             (|_| Resource::Scratch, &scratch[..]),
         ];
         let (mut buffers, mut contents) = (Vec::new(), Vec::new());
@@ -85,14 +101,19 @@ impl Browser {
                 contents.resize(contents.len().next_multiple_of(4), 0);
             }
         }
-        let dispatches: Vec<_> = plan.dispatches.iter().map(describe).collect();
-        let (name, source) = (plan.name(), plan.source());
-        let job =
-            json!({ "name": name, "source": source, "dispatches": dispatches, "buffers": buffers });
+        let described = Vec::from_iter(plans.iter().map(|plan| {
+            let dispatches: Vec<_> = plan.dispatches.iter().map(describe).collect();
+            json!({ "name": plan.name(), "source": plan.source(), "dispatches": dispatches })
+        }));
+        let (job, name) = (json!({ "plans": described, "buffers": buffers }), plans[0].name());
         self.server.send(&[format!("{job}\n").into_bytes(), contents].concat());
         let results = self.server.receive().unwrap_or_else(|error| panic!("{name}: {error}"));
-        let len = y.buffer.len();
-        y.buffer.copy_from_slice(&results[..len]);
+        let mut start = 0;
+        for y in ys {
+            let len = y.buffer.len();
+            y.buffer.copy_from_slice(&results[start..][..len]);
+            start += len.next_multiple_of(4);
+        }
         Ok(())
     }
 }
@@ -173,6 +194,15 @@ impl Device for Browser {
             [x].into_iter().chain(epilogue.tensors().map(|it| *it.buffer())),
             y,
         )
+    }
+
+    fn engine_call(&mut self, call: &Call<Vec<u8>>, ys: &mut [Host]) -> Result<()> {
+        let (plans, shards) =
+            call.plans(&self.target, &Vec::from_iter(ys.iter().map(|y| y.form)))?;
+        let epilogues = call.epilogues(tensor);
+        let operands =
+            epilogues.iter().flat_map(|epilogue| epilogue.tensors().map(|it| *it.buffer()));
+        self.run_all(&plans, &shards, [call.x].into_iter().chain(operands), call.choices, ys)
     }
 
     fn convert<Q: Storage>(

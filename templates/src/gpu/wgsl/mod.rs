@@ -50,9 +50,10 @@ pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
         Body::Weights => weights_body(layout),
         Body::Dequantize => file!("dequantize").into(),
         Body::Epilogue => file!("epilogue").into(),
-        Body::Rows => file!("rows").into(),
+        Body::Rows => [file!("rows"), file!("in_order")].join("\n"),
+        Body::Experts => file!("experts").into(),
         Body::Window => file!("window").into(),
-        Body::Patches => file!("patches").into(),
+        Body::Patches => [file!("patches"), file!("in_order")].join("\n"),
         Body::Depthwise => file!("depthwise").into(),
         Body::Product if layout.is_integer() => {
             [file!("divide"), file!("product"), &fragments(layout)].join("\n")

@@ -20,7 +20,7 @@ const ROWS: [usize; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 512];
 const DEPTH: usize = 2304;
 /// Values of N. A narrow matrix gets split-K, and a wide one does not.
 const WIDTHS: [usize; 2] = [1024, 1 << 16];
-/// The seeded cases of affine quantization, and of layers.
+/// The seeded cases of affine quantization, of layers, and of an engine's calls.
 const SEEDS: usize = 32;
 
 pub struct Design<'a> {
@@ -49,7 +49,9 @@ impl Design<'_> {
             self.groups().iter().flat_map(|group| self.chains(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.large(group)).collect(),
             seeds
-                .flat_map(|seed| [(None, Trial::Affine(seed)), (None, Trial::Layers(seed))])
+                .flat_map(|seed| {
+                    [Trial::Affine, Trial::Layers, Trial::Engines].map(|trial| (None, trial(seed)))
+                })
                 .collect(),
         ];
         kinds[..3].iter_mut().for_each(|kind| random.shuffle(kind));

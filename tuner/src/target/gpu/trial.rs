@@ -25,6 +25,7 @@ pub enum Trial {
     /// Seeded cases that belong to no scheme, from this seed on. `--scheme` leaves them out.
     Affine(usize),
     Layers(usize),
+    Engines(usize),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,7 +59,9 @@ impl Trial {
                     check.formula()
                 ),
             },
-            Self::Affine(seed) | Self::Layers(seed) => format!("{self} {seed}"),
+            Self::Affine(seed) | Self::Layers(seed) | Self::Engines(seed) => {
+                format!("{self} {seed}")
+            }
         }
     }
 }
@@ -85,6 +88,7 @@ impl Display for Trial {
             Self::Kernel(trial) => trial,
             Self::Affine(_) => return f.write_str("affine"),
             Self::Layers(_) => return f.write_str("layers"),
+            Self::Engines(_) => return f.write_str("engine calls"),
         };
         match check {
             Check::Dequantize => return write!(f, "dequantizing to {output}"),

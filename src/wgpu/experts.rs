@@ -1,0 +1,142 @@
+//! The chosen experts of a mixture-of-experts layer, in one call.
+
+use std::fmt;
+
+use wgpu::{Buffer, BufferSlice, BufferUsages};
+
+use super::context::{argument, inputs};
+use super::device::{allocate, checked};
+use super::{Context, Recorder};
+use crate::gpu::internal::{Stacker, Store};
+use crate::gpu::{Experts, Fused, Target, Tensor};
+use crate::{Format, Kernel, Result};
+
+/// The experts of a layer on a device, from [`Context::pack_experts`]. Any context of that device
+/// takes them.
+pub struct PackedExperts {
+    experts: Experts,
+    shards: Vec<Buffer>,
+}
+
+impl Context {
+    /// Repacks a tensor of the shape `[experts, n, k]` one expert at a time, and queues their copies to the device.
+    ///
+    /// # Errors
+    /// As [`Experts::with_weights_as`], and if the device lacks the memory.
+    pub fn pack_experts<'a, K: Kernel>(
+        &self,
+        format: impl Into<Format<'a>>,
+        bytes: &[u8],
+        shape: [usize; 3],
+    ) -> Result<PackedExperts> {
+        Stacker::of_blocks::<K>(self, format.into(), bytes, shape)
+    }
+
+    /// Like [`pack_experts`](Self::pack_experts), from the `[n, k]` weights of each expert. It also
+    /// takes a [tensor scheme](crate::TensorScheme).
+    ///
+    /// # Errors
+    /// As [`Experts::with_weights`], and if the device lacks the memory.
+    pub fn pack_experts_from<'a, K: Kernel>(
+        &self,
+        experts: impl IntoIterator<Item = K::Weights<'a>, IntoIter: ExactSizeIterator>,
+        shape: [usize; 2],
+    ) -> Result<PackedExperts> {
+        Stacker::of_each::<K>(self, experts.into_iter(), shape)
+    }
+
+    /// Records multiplying each row of `x` by the experts that it chose, as ggml's `mul_mat_id` does.
+    ///
+    /// `y` has a row for each of the `choices`, which are `u32` or `i32`. The rows of `x` share them
+    /// out evenly and in order, as [on the CPU](crate::Context::matmul_experts).
+    ///
+    /// Only the device reads the choices, so an earlier dispatch may write them. For a choice that is no expert, no weights
+    /// are read, and its row of `y` keeps what it held.
+    ///
+    /// # Errors
+    /// As [`Experts::plan`] and [`matmul`](Self::matmul).
+    pub fn matmul_experts<'a>(
+        &mut self,
+        commands: &mut impl Recorder,
+        experts: &PackedExperts,
+        choices: Tensor<BufferSlice<'a>>,
+        x: Tensor<BufferSlice<'a>>,
+        y: Tensor<BufferSlice>,
+    ) -> Result<()> {
+        self.matmul_experts_with(commands, experts, choices, x, Fused::none(), y)
+    }
+
+    /// Like [`matmul_experts`](Self::matmul_experts), with an epilogue. Its `m` is the row of `y`, so
+    /// `acc * weight[m]` applies the router's weights. A tensor by `[n]` may have `n` values for each expert.
+    pub fn matmul_experts_with<'a>(
+        &mut self,
+        commands: &mut impl Recorder,
+        experts: &PackedExperts,
+        choices: Tensor<BufferSlice<'a>>,
+        x: Tensor<BufferSlice<'a>>,
+        epilogue: Fused<BufferSlice<'a>>,
+        y: Tensor<BufferSlice>,
+    ) -> Result<()> {
+        let plan = experts.experts.plan(&choices, &x, &epilogue, &y)?;
+        let mut inputs = inputs(&x, [&epilogue]);
+        inputs.push(argument("choices", &choices));
+        self.launch(commands, &plan, &experts.shards, &inputs, &[argument("y", &y)])
+    }
+
+    /// [`matmul_experts_with`](Self::matmul_experts_with) and [`matmul_gated`](Self::matmul_gated)
+    /// in one: each choice takes the same expert of `gate` and of `up`.
+    pub fn matmul_experts_gated<'a>(
+        &mut self,
+        commands: &mut impl Recorder,
+        choices: Tensor<BufferSlice<'a>>,
+        x: Tensor<BufferSlice<'a>>,
+        (gate, f): (&PackedExperts, Fused<BufferSlice<'a>>),
+        (up, g): (&PackedExperts, Fused<BufferSlice<'a>>),
+        y: Tensor<BufferSlice>,
+    ) -> Result<()> {
+        let plans = Experts::plan_gated(&choices, &x, (&gate.experts, &f), (&up.experts, &g), &y)?;
+        let (weights, mut inputs) = (gate.shards.iter().chain(&up.shards), inputs(&x, [&f, &g]));
+        inputs.push(argument("choices", &choices));
+        self.launch_all(commands, &plans, weights, &inputs, &[argument("y", &y)])
+    }
+}
+
+impl Store for Context {
+    type Buffer = Buffer;
+    type Packed = PackedExperts;
+
+    fn device(&self) -> &Target {
+        self.target()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        allocate(
+            &self.device,
+            "experts",
+            bytes as u64,
+            BufferUsages::STORAGE | BufferUsages::COPY_DST,
+        )
+    }
+
+    fn write(&self, buffer: &mut Buffer, at: usize, bytes: &[u8]) -> Result<()> {
+        let write = || self.queue.write_buffer(buffer, at as u64, bytes);
+        checked(&self.device, "copying an expert to the device", write)
+    }
+
+    fn packed(experts: Experts, shards: Vec<Buffer>) -> PackedExperts {
+        PackedExperts { experts, shards }
+    }
+}
+
+impl PackedExperts {
+    /// The stack's shape, size and variants.
+    pub fn as_experts(&self) -> &Experts {
+        &self.experts
+    }
+}
+
+impl fmt::Debug for PackedExperts {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("PackedExperts").field(&self.experts).finish()
+    }
+}
