@@ -1,7 +1,6 @@
-//! What a kernel costs besides its calls: the size of packed weights, the speed of packing, and
-//! the time to build it. Rewrites `results/costs.md`.
+//! The time that a kernel takes to build. Rewrites `results/costs.md`.
 //!
-//! `NIBBLESMITH_THREADS=1 cargo bench --bench costs`
+//! `cargo bench --bench costs`
 
 use std::error::Error;
 use std::fmt::Write;
@@ -10,11 +9,8 @@ use std::process::Command;
 use std::time::Instant;
 
 use nibblesmith::internal::device;
-use nibblesmith::{Context, Kernel, Scheme, formats};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-const SHAPE: [usize; 2] = [4096, 4096];
 
 /// The kernel that the program always has.
 const FIRST: (&str, &str) = ("Q4_0", "i8(group = 16)");
@@ -24,32 +20,22 @@ fn main() -> Result<()> {
     if !std::env::args().any(|argument| argument == "--bench") {
         return Ok(());
     }
-    if Context::new().threads() != 1 {
-        return Err("packing is measured on one thread; set NIBBLESMITH_THREADS=1".into());
-    }
     let mut page = format!(
-        "# Costs besides the calls\n\n\
-         Written by `NIBBLESMITH_THREADS=1 cargo bench --bench costs` on {} ({}).\n\n\
-         Packing is of a {SHAPE:?} matrix on one thread, counted in the file's bytes, page faults included\n\
-         (but not those of a virtual machine's host, since each matrix is freed before the next). Build\n\
-         time is what a second kernel adds to the release build of a small program, with all instruction\n\
-         sets and no lock file. Both are medians.\n\n\
-         | format | packed size / file | packing, GB/s | build with `i8`, s | build with `f32`, s |\n|---|--:|--:|--:|--:|\n",
+        "# Build time\n\n\
+         Written by `cargo bench --bench costs` on {} ({}).\n\n\
+         Build time is what a second kernel adds to the release build of a small program, with all instruction\n\
+         sets and no lock file, as a median of three. [Packing](packing.md) has the size of packed weights, and\n\
+         the speed of packing them.\n\n\
+         | format | build with `i8`, s | build with `f32`, s |\n|---|--:|--:|\n",
         device().name,
         device().microarchitecture
     );
     let program = Program::new()?;
-    macro_rules! rows {
-        ($($scheme:ident),*) => {$({
-            #[derive(Kernel)]
-            #[kernel(weights = formats::$scheme, activations = i8)]
-            struct Linear;
-            let (name, (size, speed)) = (stringify!($scheme), packing::<formats::$scheme, Linear>()?);
-            let (integer, float) = (program.added_seconds(name, "i8")?, program.added_seconds(name, "f32")?);
-            writeln!(page, "| {name} | {size:.3} | {speed:.1} | {integer:.1} | {float:.1} |")?;
-        })*};
+    for name in ["Q4_0", "Q8_0", "Q4K", "Q6K", "Iq4Nl"] {
+        let (integer, float) =
+            (program.added_seconds(name, "i8")?, program.added_seconds(name, "f32")?);
+        writeln!(page, "| {name} | {integer:.1} | {float:.1} |")?;
     }
-    rows!(Q4_0, Q8_0, Q4K, Q6K, Iq4Nl);
     let base = program.build(&[FIRST])?;
     let list = program.build(&[FIRST, ("[ggml]", "[i8, f32]")])? - base;
     writeln!(
@@ -58,19 +44,6 @@ fn main() -> Result<()> {
     )?;
     print!("{page}");
     Ok(std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("results/costs.md"), page)?)
-}
-
-fn packing<S: Scheme, K: Kernel>() -> Result<(f64, f64)> {
-    let mut bytes = vec![0; SHAPE[0] * SHAPE[1] / S::BLOCK * S::BLOCK_BYTES];
-    fastrand::Rng::with_seed(0).fill(&mut bytes);
-    let mut size = 0;
-    let seconds = median_of(21, || {
-        let start = Instant::now();
-        let packed = K::pack_as(S::NAME, &bytes, SHAPE)?;
-        size = packed.size_in_bytes();
-        Ok(start.elapsed().as_secs_f64())
-    })?;
-    Ok((size as f64 / bytes.len() as f64, bytes.len() as f64 / seconds / 1e9))
 }
 
 /// A crate outside the repository, where no lock file reaches it.

@@ -30,7 +30,7 @@ impl<'a> Writer<'a> {
         let firsts = |field: PanelField| {
             (0..field.count).step_by(field.per_container()).map(move |first| (field, first))
         };
-        let mut containers = Moves::new();
+        let mut containers = Moves::default();
         for (container, (field, first)) in layout.fields().flat_map(firsts).enumerate() {
             containers.target(container, 0);
             for value in first..field.count.min(first + field.per_container()) {
@@ -43,7 +43,7 @@ impl<'a> Writer<'a> {
             }
         }
 
-        let (mut codes, mut stored_bits) = (Moves::new(), 0);
+        let (mut codes, mut stored_bits) = (Moves::default(), 0);
         for step in 0..layout.record.numerics().block / layout.step {
             for line in 0..layout.step_lines {
                 codes.target(step * layout.step_lines + line, 0);

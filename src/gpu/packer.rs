@@ -34,7 +34,7 @@ pub fn pack(
 ) -> Result<Vec<u8>> {
     let end = header.len() + rows.len().div_ceil(PANEL) * panel_bytes;
     // WebGPU binds nothing empty.
-    let mut shard = memory::zeroed(end.max(VECTOR_BYTES), "packed weights")?;
+    let mut shard = memory::zeroed_to_fill(end.max(VECTOR_BYTES), "packed weights")?;
     shard[..header.len()].copy_from_slice(header);
     pack_into(layout, rows, k, read, &mut shard[header.len()..end])?;
     Ok(shard)
@@ -54,22 +54,24 @@ pub fn pack_into(
     let groups = layout.fields.iter().map(|field| field.group).chain([length]);
     let period =
         groups.fold(layout.chunk, |period, group| period / gcd(period, group) * group).min(k);
-    let steps =
-        memory::collect((0..period / length).map(|block| Step::new(layout, block)), "packing")?;
+    let writers = memory::collect(
+        (0..period / length).map(|block| BlockWriter::new(layout, block)),
+        "packing",
+    )?;
     let wanted = if layout.decoding().is_stored() { u32::MAX } else { 0 };
-    let (lookups, vectors) = (CodeLookups::new(&layout.record, wanted), vectors());
+    let lookups = CodeLookups::new(&layout.record, wanted);
 
     let room = (&layout.record, period.div_ceil(layout.chunk) * chunk_lines);
     let period_bytes = room.1 * size_of::<Words>();
     for_each_panel(out, layout.panel_bytes(k) as usize, room, &|index, panel, records, lines| {
         let (first, mut blocks) = (rows.start + index * PANEL, 0..k / length);
         for out in panel.chunks_mut(period_bytes) {
-            for (step, block) in steps.iter().zip(&mut blocks) {
+            for (writer, block) in writers.iter().zip(&mut blocks) {
                 read(first, PANEL.min(rows.end - first), block, records)?;
                 records.look_up(&lookups)?;
-                step.run(records.words(), lines);
+                writer.run(records.words(), lines);
             }
-            vectors.run(
+            vectors().run(
                 #[inline(always)]
                 || drain(lines, chunk_lines, layout.field_words, out),
             );
@@ -85,7 +87,7 @@ pub fn table(entries: &[u32]) -> Vec<u8> {
 
 /// Adds one block of a period to the period's *lines*: each chunk's field words, then the four words
 /// of each of its vectors, with a row in each lane.
-struct Step {
+struct BlockWriter {
     /// The words of a record that are stored in another form, and that form.
     encoded: Vec<(Range<usize>, FieldEncoding)>,
     moves: Moves,
@@ -94,7 +96,7 @@ struct Step {
 /// For each line, the bits that are flipped, and the arguments of [`Moves::add`].
 type Targets = BTreeMap<usize, (u32, Vec<(usize, u32, u32, u32)>)>;
 
-impl Step {
+impl BlockWriter {
     fn new(layout: &Layout, block: usize) -> Self {
         let (mut targets, mut encoded) = (Targets::new(), Vec::new());
         if layout.plain().is_some() {
@@ -112,7 +114,7 @@ impl Step {
                 encoded.push((first..first + count, field.encoding));
             }
         }
-        let mut moves = Moves::new();
+        let mut moves = Moves::default();
         for (line, (flip, own)) in targets {
             moves.target(line, flip);
             own.into_iter().for_each(|(word, from, to, mask)| moves.add(word, from, to, mask));

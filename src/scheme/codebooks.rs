@@ -26,7 +26,7 @@ struct Lookup {
 impl CodeLookups {
     /// For the codebooks that have one of the `wanted` bits of a code.
     pub fn new(layout: &RecordLayout, wanted: u32) -> Self {
-        let mut all = Self { lookups: Vec::new(), codes: Moves::new(), scratch_words: 0 };
+        let mut all = Self { lookups: Vec::new(), codes: Moves::default(), scratch_words: 0 };
         let codebooks = match &layout.numerics().decoding {
             Decoding::Stored => return all,
             Decoding::Codebooks(codebooks) => codebooks,

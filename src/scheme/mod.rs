@@ -1,4 +1,11 @@
 //! Schemes of both kinds: reading their weights, and quantizing to them.
+//!
+//! | stage | modules |
+//! |---|---|
+//! | find a block scheme's blocks, and read them | `blocks`; `reader`, with its `calculation` |
+//! | read a tensor scheme | `tensor` |
+//! | hand either kind to a packer | `records`, `packing`, and the look-ups of `codebooks` |
+//! | move bits for 16 rows at once, in readers and packers | `moves` |
 
 pub(crate) mod blocks;
 mod calculation;

@@ -4,13 +4,14 @@
 //! list their moves once, and the one loop here makes them with whole vectors. No scheme has code
 //! of its own.
 
+use std::sync::LazyLock;
+
 use crate::sys::settings;
 use crate::sys::vectors::Vectors;
 
 /// Words that are each put together from bits of other words.
-#[derive(Clone, PartialEq)]
+#[derive(Default, PartialEq)]
 pub(crate) struct Moves {
-    vectors: Vectors,
     targets: Vec<Target>,
     /// The moves of each target in turn.
     moves: Vec<Move>,
@@ -35,17 +36,13 @@ struct Move {
 }
 
 impl Moves {
-    pub fn new() -> Self {
-        Self { vectors: vectors(), targets: Vec::new(), moves: Vec::new() }
-    }
-
     /// Starts the next target, as `flip`.
     pub fn target(&mut self, word: usize, flip: u32) {
         self.targets.push(Target { word: word as u32, flip, moves: 0 });
     }
 
-    /// Adds bits of `word` to the last target: `mask` has them where they arrive, and the lowest
-    /// travels `from` one bit `to` another.
+    /// Adds bits of `word` to the last target. They travel as far as `from` is from `to`, and `mask`
+    /// has them where they arrive.
     pub fn add(&mut self, word: usize, from: u32, to: u32, mask: u32) {
         let (word, rotation) = (word as u32, from.wrapping_sub(to) % u32::BITS);
         let target = self.targets.last_mut().expect("a move has a target");
@@ -96,15 +93,13 @@ impl Moves {
         if self.targets.is_empty() {
             return;
         }
-        self.vectors.run(
+        vectors().run(
             #[inline(always)]
             move || {
                 let mut moves = &self.moves[..];
                 for target in &self.targets {
-                    let (own, out);
-                    ((own, moves), out) =
-                        (moves.split_at(target.moves as usize), &mut to[target.word as usize]);
-                    let mut bits = [target.flip; LANES];
+                    let own = moves.split_off(..target.moves as usize).expect("each has its moves");
+                    let (mut bits, out) = ([target.flip; LANES], &mut to[target.word as usize]);
                     for &Move { word, rotation, mask } in own {
                         let source = &from[word as usize];
                         for_lanes!(lane in LANES => bits[lane] ^= source[lane].rotate_right(rotation) & mask);
@@ -132,8 +127,11 @@ macro_rules! for_lanes {
 pub(crate) use for_lanes;
 
 /// The vectors for packing. An instruction set that is misnamed is an error only for CPU kernels.
+#[inline]
 pub(crate) fn vectors() -> Vectors {
-    settings::active_isa().map_or(Vectors::Plain, Vectors::of)
+    static VECTORS: LazyLock<Vectors> =
+        LazyLock::new(|| settings::active_isa().map_or(Vectors::Plain, Vectors::of));
+    *VECTORS
 }
 
 /// Replaces each index by its entry. The length of `table` is a power of two.

@@ -1,15 +1,15 @@
 //! What the packers of the CPU and of GPUs share: a panel's records, and the loop over panels.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 
 use super::codebooks::CodeLookups;
+use super::moves::{for_lanes, vectors};
 use crate::Result;
 use crate::sys::memory;
 use crate::sys::pool::Pool;
@@ -40,14 +40,20 @@ pub(crate) struct Lines {
 }
 
 impl Lines {
-    pub fn new(count: usize) -> Result<Self> {
-        let storage: Vec<u32> = memory::zeroed((count + 1).saturating_mul(PANEL) - 1, "packing")?;
+    pub fn new(count: usize, what: &str) -> Result<Self> {
+        let storage: Vec<u32> =
+            memory::zeroed_to_fill(count.saturating_mul(PANEL).saturating_add(PANEL - 1), what)?;
         let start = storage.as_ptr().addr().wrapping_neg() % size_of::<Words>() / size_of::<u32>();
         Ok(Self { storage, start })
     }
 
     #[inline]
-    pub fn get(&mut self) -> &mut [Words] {
+    pub fn get(&self) -> &[Words] {
+        self.storage[self.start..].as_chunks().0
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self) -> &mut [Words] {
         self.storage[self.start..].as_chunks_mut().0
     }
 }
@@ -58,7 +64,7 @@ pub struct PanelRecords {
     /// The lanes that hold a record. The others are zero.
     rows: usize,
     scratch: Lines,
-    /// The windows that a tensor scheme's reader left in the scratch, and the first of their rows.
+    /// The lines that a tensor scheme's reader left in the scratch, and the first of their rows.
     pub(super) loaded: Option<(ReaderId, usize, Range<usize>)>,
     /// The rows that a stream fetched, and their bytes.
     pub(super) fetched: Option<(ReaderId, Range<usize>, Vec<u8>)>,
@@ -80,23 +86,23 @@ impl ReaderId {
 impl PanelRecords {
     /// Room for records of `layout`.
     pub fn new(layout: &RecordLayout) -> Result<Self> {
-        let (words, scratch) = (Lines::new(layout.words)?, Lines::default());
+        let (words, scratch) = (Lines::new(layout.words, "packing")?, Lines::default());
         Ok(Self { words, rows: 0, scratch, loaded: None, fetched: None, rows_ahead: PANEL })
     }
 
     /// The records, side by side.
     #[inline]
     pub fn words(&mut self) -> &mut [Words] {
-        self.words.get()
+        self.words.get_mut()
     }
 
     /// The records, and at least `count` words of scratch. What it held is kept, unless it grows.
     #[inline]
     pub(super) fn with_scratch(&mut self, count: usize) -> Result<(&mut [Words], &mut [Words])> {
         if self.scratch.get().len() < count {
-            (self.scratch, self.loaded) = (Lines::new(count)?, None);
+            (self.scratch, self.loaded) = (Lines::new(count, "packing")?, None);
         }
-        Ok((self.words.get(), self.scratch.get()))
+        Ok((self.words.get_mut(), self.scratch.get_mut()))
     }
 
     /// Says that only the first `rows` lanes hold a record.
@@ -145,12 +151,12 @@ pub(crate) fn for_each_panel(
         let mut own = threads[thread].lock().expect("a panic ends the packing");
         let (records, lines) = match &mut *own {
             Some(own) => own,
-            None => own.insert((PanelRecords::new(layout)?, Lines::new(lines)?)),
+            None => own.insert((PanelRecords::new(layout)?, Lines::new(lines, "packing")?)),
         };
         let count = panels.len() / panel_bytes;
         panels.chunks_mut(panel_bytes).enumerate().try_for_each(|(index, panel)| {
             records.rows_ahead = (count - index) * PANEL;
-            write(task * task_panels + index, panel, records, lines.get())
+            write(task * task_panels + index, panel, records, lines.get_mut())
         })
     };
     let failure = OnceLock::new();
@@ -164,13 +170,27 @@ pub(crate) fn for_each_panel(
     failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// Replaces the bits of each `f32` by those of an `f16`.
+/// The `f16` that has the value of an `f32`, if there is one. With nothing to round, it needs no branch.
+#[inline(always)]
+pub(super) fn f16_bits(bits: u32) -> u32 {
+    let (sign, magnitude) = (bits >> 16 & 0x8000, bits << 1 >> 1);
+    // The last place of 0.5 is the least subnormal `f16`.
+    let subnormal = (f32::from_bits(magnitude) + 0.5).to_bits().wrapping_sub(0.5_f32.to_bits());
+    let normal = (magnitude >> 13).wrapping_sub(112 << 10);
+    let finite = select_unpredictable(magnitude < 113 << 23, subnormal, normal);
+    sign | select_unpredictable(magnitude < 143 << 23, finite, magnitude >> 13 & 0x3ff | 0x7c00)
+}
+
+/// Replaces the bits of each `f32` by those of the `f16` that has its value.
 pub(crate) fn narrow_to_f16(values: &mut [Words]) {
-    for words in values {
-        let mut halves = [f16::ZERO; PANEL];
-        halves.convert_from_f32_slice(&words.map(f32::from_bits));
-        *words = halves.map(|half| half.to_bits().into());
-    }
+    vectors().run(
+        #[inline(always)]
+        move || {
+            for words in values {
+                for_lanes!(lane in PANEL => words[lane] = f16_bits(words[lane]));
+            }
+        },
+    );
 }
 
 /// Replaces each word by `above_least(word) / step`.

@@ -17,14 +17,13 @@ use nibblesmith_dsl::ir::record::{RecordLayout, Words};
 use super::calculation;
 use super::codebooks::CodeLookups;
 use super::moves::{Moves, load_lane, look_up};
-use crate::Scheme;
 
 /// A calculation that reads no more bits than this becomes a table.
 const MAX_TABLE_BITS: u32 = 8;
 
 /// The reader of a block scheme, ready to run.
 pub struct BlockReader {
-    pub(super) layout: RecordLayout,
+    layout: RecordLayout,
     /// The scratch has the words of the block, then those of the header, then those of digits.
     /// They are the *sources*. Inputs follow.
     block_words: usize,
@@ -94,10 +93,10 @@ impl BlockReader {
             header_words,
             source_words: block_words + header_words,
             input_words: 0,
-            shared: Moves::new(),
+            shared: Moves::default(),
             digits: Vec::new(),
-            copies: Moves::new(),
-            inputs: Moves::new(),
+            copies: Moves::default(),
+            inputs: Moves::default(),
             calculated: Vec::new(),
             codes: CodeLookups::new(&layout, u32::MAX),
             layout,
@@ -107,15 +106,9 @@ impl BlockReader {
         ready
     }
 
-    /// The reader of `S`, which is made from the bytes of its `steps` on first use.
-    pub fn derived<S: Scheme + ?Sized>(
-        cell: &'static OnceLock<Self>,
-        steps: &'static [u8],
-    ) -> &'static Self {
-        Self::cached(cell, steps, S::NUMERICS, S::HEADER_BYTES)
-    }
-
-    fn cached(
+    /// What a derive calls: the reader in `cell`, which is made from the bytes of its `steps` and the
+    /// text of its `numerics` on first use.
+    pub fn derived(
         cell: &'static OnceLock<Self>,
         steps: &[u8],
         numerics: &str,

@@ -29,6 +29,17 @@ impl HugePages {
     }
 }
 
+/// Asks for the whole huge pages within `values`, which have not been touched yet. It is just a hint.
+pub(crate) fn advise<T>(values: &mut [T]) {
+    let (start, len) = (values.as_mut_ptr().cast::<u8>(), size_of_val(values));
+    let skipped = start.addr().wrapping_neg() % HUGE_PAGE;
+    let whole = len.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        // SAFETY: the range lies within `values`, and this advice changes no byte.
+        unsafe { libc::madvise(start.add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
+    }
+}
+
 impl Drop for HugePages {
     fn drop(&mut self) {
         COUNT.fetch_sub(1, Relaxed);

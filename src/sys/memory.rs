@@ -50,6 +50,16 @@ pub(crate) fn zeroed<T: Plain>(len: usize, what: &str) -> Result<Vec<T>> {
     Ok(unsafe { Vec::from_raw_parts(start.cast(), len, len) })
 }
 
+/// Like [`zeroed`], for values that are all about to be written. In small pages, the faults of fresh
+/// memory can take longer than the writing.
+pub(crate) fn zeroed_to_fill<T: Plain>(len: usize, what: &str) -> Result<Vec<T>> {
+    #[cfg_attr(not(target_os = "linux"), expect(unused_mut))]
+    let mut vector = zeroed(len, what)?;
+    #[cfg(target_os = "linux")]
+    super::huge_pages::advise(&mut vector);
+    Ok(vector)
+}
+
 pub(crate) fn collect<T>(values: impl ExactSizeIterator<Item = T>, what: &str) -> Result<Vec<T>> {
     let mut vector = reserved(values.len(), what)?;
     vector.extend(values);

@@ -25,7 +25,8 @@ pub(crate) fn function(scheme: &Scheme) -> TokenStream {
             #(const _: &[u8] = ::core::include_bytes!(#files);)*
             static READER: ::std::sync::OnceLock<#Runtime::internal::BlockReader> =
                 ::std::sync::OnceLock::new();
-            #Runtime::internal::BlockReader::derived::<Self>(&READER, #steps)
+            let numerics = <Self as #Runtime::Scheme>::NUMERICS;
+            #Runtime::internal::BlockReader::derived(&READER, #steps, numerics, #header_bytes)
         }
     }
 }

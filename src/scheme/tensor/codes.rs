@@ -1,6 +1,6 @@
 //! Reads the codes of a panel's rows side by side, from where their row and their column say.
 //!
-//! A *window* is 32 bits of each row, at the same distance from where the row starts. Windows are
+//! A *line* is 32 bits of each row, here at the same distance from where the row starts. Lines are
 //! loaded with a row in each lane, and from there on a block's codes are the same moves for all rows.
 
 use std::ops::Range;
@@ -12,31 +12,31 @@ use nibblesmith_dsl::ir::record::{PANEL, Words};
 use super::bound::Bound;
 use super::evaluate::{Evaluator, Located, Stop, load};
 use super::grid::{Grid, spread};
+use super::lines::{LINE_BITS, TensorLines};
 use super::stored::Stored;
-use super::windows::{WINDOW_BITS, Windows};
 use crate::Result;
 use crate::scheme::moves::Moves;
 use crate::scheme::packing::{PanelRecords, ReaderId};
 use crate::sys::memory;
 
-/// The windows that are loaded at once, where blocks take them in order. They stay in the first-level
+/// The lines that are loaded at once, where blocks take them in order. They stay in the first-level
 /// cache. Where columns are shuffled, as with act-order, all are loaded at once.
-const BATCH_WINDOWS: usize = 128;
+const BATCH_LINES: usize = 128;
 
 /// About the most memory that each piece of a code takes for each place.
 const PIECE_BYTES: usize = 96;
 
 pub(super) struct Codes<'a> {
     id: ReaderId,
-    /// The windows of each tensor, and the number of its first among those of all.
-    tensors: Vec<(Windows<'a>, usize)>,
-    /// How many windows there are, and how many are loaded at once.
-    windows: usize,
+    /// The lines of each tensor, and the number of its first among those of all.
+    tensors: Vec<(TensorLines<'a>, usize)>,
+    /// How many lines there are, and how many are loaded at once.
+    lines: usize,
     batch: usize,
-    /// The windows of each block, and which of `moves` makes its codes from them.
+    /// The lines of each block, and which of `moves` makes its codes from them.
     blocks: Vec<(Range<usize>, usize)>,
     moves: Vec<Moves>,
-    /// In place of windows: the bits of each column, and the column in each place.
+    /// In place of lines: the bits of each column, and the column in each place.
     stored: Option<(Stored, Vec<u32>)>,
 }
 
@@ -61,20 +61,20 @@ impl<'a> Codes<'a> {
         };
         memory::require(places.len(), located.len().max(1) * PIECE_BYTES, "the places of codes")?;
         let (all, pieces) = split(bound, located);
-        let (mut tensors, mut windows) = (Vec::new(), 0);
+        let (mut tensors, mut lines) = (Vec::new(), 0);
         for tensor in all {
-            let first = windows;
-            windows += tensor.len();
+            let first = lines;
+            lines += tensor.len();
             tensors.push((tensor, first));
         }
 
         let (id, blocks, moves) = (ReaderId::new(), Vec::new(), Vec::new());
-        let mut codes = Self { id, tensors, windows, batch: BATCH_WINDOWS, blocks, moves, stored };
+        let mut codes = Self { id, tensors, lines, batch: BATCH_LINES, blocks, moves, stored };
         let blank = |column| if column == PADDING { padding } else { form.flip() } as u8;
         places.chunks(block).for_each(|places| codes.add_block(places, &pieces, blank));
         let used = || codes.blocks.iter().map(|(own, _)| own).filter(|own| !own.is_empty());
-        if used().any(|own| own.len() > BATCH_WINDOWS) || !used().map(|own| own.start).is_sorted() {
-            codes.batch = windows;
+        if used().any(|own| own.len() > BATCH_LINES) || !used().map(|own| own.start).is_sorted() {
+            codes.batch = lines;
         }
         Ok(codes)
     }
@@ -83,27 +83,27 @@ impl<'a> Codes<'a> {
     fn add_block(&mut self, places: &[u32], pieces: &[Piece], blank: impl Fn(u32) -> u8) {
         // The quad, and the arguments of `Moves::add_bits`.
         let mut runs = Vec::with_capacity(places.len() * pieces.len());
-        let mut window = 0;
+        let mut line = 0;
         for (place, &column) in places.iter().enumerate().filter(|(_, column)| **column != PADDING)
         {
             for &Piece { tensor, ref columns, width, to } in pieces {
-                let ((windows, first), at) = (&self.tensors[tensor], columns[column as usize]);
-                window = windows.position(at, window);
-                let (from, to) = ((at % WINDOW_BITS) as u32, to + 8 * (place % QUAD) as u32);
+                let ((lines, first), at) = (&self.tensors[tensor], columns[column as usize]);
+                line = lines.position(at, line);
+                let (from, to) = ((at % LINE_BITS) as u32, to + 8 * (place % QUAD) as u32);
                 let low = width.min(u32::BITS - from);
-                runs.push((place / QUAD, first + window, from, to, low));
+                runs.push((place / QUAD, first + line, from, to, low));
                 if low < width {
-                    runs.push((place / QUAD, first + window + 1, 0, to + low, width - low));
+                    runs.push((place / QUAD, first + line + 1, 0, to + low, width - low));
                 }
             }
         }
         let used = || runs.iter().map(|run| run.1);
         let own = used().min().unwrap_or(0)..used().max().map_or(0, |last| last + 1);
-        let (mut moves, mut runs) = (Moves::new(), runs.into_iter().peekable());
+        let (mut moves, mut runs) = (Moves::default(), runs.into_iter().peekable());
         for (quad, columns) in places.as_chunks().0.iter().enumerate() {
             moves.target(quad, u32::from_le_bytes(columns.map(&blank)));
-            while let Some((_, window, from, to, width)) = runs.next_if(|run| run.0 == quad) {
-                moves.add_bits(window - own.start, from, to, width);
+            while let Some((_, line, from, to, width)) = runs.next_if(|run| run.0 == quad) {
+                moves.add_bits(line - own.start, from, to, width);
             }
         }
         if self.moves.last() != Some(&moves) {
@@ -115,16 +115,16 @@ impl<'a> Codes<'a> {
     /// Writes the codes of one block of one row into a lane of `quads`.
     pub fn read(&self, row: usize, block: usize, lane: usize, quads: &mut [Words]) {
         let (own, moves) = &self.blocks[block];
-        let window = |index: usize| {
+        let line = |index: usize| {
             let mut tensors = self.tensors.iter().rev();
-            let (windows, first) =
+            let (lines, first) =
                 tensors.find(|it| it.1 <= own.start + index).expect("one is first");
-            let (bytes, at) = windows.place(row, own.start + index - first);
+            let (bytes, at) = lines.place(row, own.start + index - first);
             load(bytes, at) as u32
         };
         quads
             .iter_mut()
-            .zip(self.moves[*moves].values(window))
+            .zip(self.moves[*moves].values(line))
             .for_each(|(quad, codes)| quad[lane] = codes);
         self.add_stored(row, lane..lane + 1, block, quads);
     }
@@ -150,23 +150,23 @@ impl<'a> Codes<'a> {
             }
             _ => self.load(first, own.start, records)?,
         };
-        let (words, windows) = records.with_scratch(0)?;
-        self.moves[*moves].write(&windows[own.start - start..], words);
+        let (words, lines) = records.with_scratch(0)?;
+        self.moves[*moves].write(&lines[own.start - start..], words);
         if self.stored.is_some() {
             self.add_stored(first, 0..rows, block, &mut words[..quads]);
         }
         Ok(())
     }
 
-    /// Loads a batch of windows that has those of a block from `wanted` on. Returns its first.
+    /// Loads a batch of lines that has those of a block from `wanted` on. Returns its first.
     fn load(&self, row: usize, wanted: usize, records: &mut PanelRecords) -> Result<usize> {
-        let start = if self.batch < self.windows { wanted } else { 0 };
-        let batch = start..self.windows.min(start + self.batch);
+        let start = if self.batch < self.lines { wanted } else { 0 };
+        let batch = start..self.lines.min(start + self.batch);
         let scratch = records.with_scratch(batch.len())?.1;
-        for (windows, first) in &self.tensors {
-            let own = batch.start.max(*first)..batch.end.min(first + windows.len());
+        for (lines, first) in &self.tensors {
+            let own = batch.start.max(*first)..batch.end.min(first + lines.len());
             if !own.is_empty() {
-                windows.load(
+                lines.load(
                     row,
                     own.start - first,
                     &mut scratch[own.start - start..own.end - start],
@@ -177,7 +177,7 @@ impl<'a> Codes<'a> {
         Ok(start)
     }
 
-    /// Flips the stored bits of the rows from `first` on into `lanes`, if they have no windows.
+    /// Flips the stored bits of the rows from `first` on into `lanes`, if they have no lines.
     fn add_stored(&self, first: usize, lanes: Range<usize>, block: usize, quads: &mut [Words]) {
         let Some((stored, places)) = &self.stored else { return };
         let places = places[block * quads.len() * QUAD..][..quads.len() * QUAD].iter().enumerate();
@@ -191,7 +191,7 @@ impl<'a> Codes<'a> {
 }
 
 /// Sorts the pieces of a code by their tensor and the starts of its rows.
-fn split<'a>(bound: &Bound<'_, 'a>, located: Vec<Located>) -> (Vec<Windows<'a>>, Vec<Piece>) {
+fn split<'a>(bound: &Bound<'_, 'a>, located: Vec<Located>) -> (Vec<TensorLines<'a>>, Vec<Piece>) {
     let bits =
         |values, length| Vec::from_iter(spread(values, length).into_iter().map(|at| at as usize));
     let (mut tensors, mut pieces) = (Vec::new(), Vec::new());
@@ -204,11 +204,11 @@ fn split<'a>(bound: &Bound<'_, 'a>, located: Vec<Located>) -> (Vec<Windows<'a>>,
         }
         pieces.push(Piece { tensor, columns: bits(at.columns, bound.k), width, to });
     }
-    let windows = |(tensor, (member, rows))| {
+    let lines = |(tensor, (member, rows))| {
         let own = pieces.iter().filter(|piece| piece.tensor == tensor);
         let runs =
             own.flat_map(|piece| piece.columns.iter().map(|&at| at..at + piece.width as usize));
-        Windows::new(bound.bytes(member), rows, runs)
+        TensorLines::new(bound.bytes(member), rows, runs)
     };
-    (tensors.into_iter().enumerate().map(windows).collect(), pieces)
+    (tensors.into_iter().enumerate().map(lines).collect(), pieces)
 }

@@ -10,6 +10,7 @@ use super::bound::Bound;
 use super::grid::{Grid, Split, zip};
 use super::value::Value;
 use crate::Error;
+use crate::scheme::moves::vectors;
 
 /// Why there is no value.
 pub(super) enum Stop {
@@ -200,13 +201,7 @@ impl<'e> Evaluator<'e> {
                 Value::Float(value) => everywhere(value),
                 _ => unreachable!("values are checked against their fields"),
             },
-            Kind::Read(read) => {
-                let bits = self.full(self.bits(read)?)?.into_iter();
-                match bound.type_of(read) {
-                    Type::Float(format) => bits.map(|bits| format.value(bits as u32)).collect(),
-                    mini => bits.map(|bits| mini.value(bits as u64).to_f32()).collect(),
-                }
-            }
+            Kind::Read(read) => to_floats(bound.type_of(read), &self.full(self.bits(read)?)?),
             Kind::Table(table) => {
                 let entries = &bound.declaration.tables[table].entries;
                 let places = self.full(self.entry(table, expr)?)?.into_iter();
@@ -214,7 +209,15 @@ impl<'e> Evaluator<'e> {
             }
             Kind::Negate => operand(0)?.into_iter().map(|value| -value).collect(),
             Kind::Binary(op) => {
-                operand(0)?.into_iter().zip(operand(1)?).map(|(a, b)| op.on_floats(a, b)).collect()
+                let (mut values, others) = (operand(0)?, operand(1)?);
+                let pairs = values.iter_mut().zip(others);
+                // Products and sums have loops of their own, which become vector code.
+                match op {
+                    Op::Multiply => pairs.for_each(|(a, b)| *a = Op::Multiply.on_floats(*a, b)),
+                    Op::Add => pairs.for_each(|(a, b)| *a = Op::Add.on_floats(*a, b)),
+                    _ => pairs.for_each(|(a, b)| *a = op.on_floats(*a, b)),
+                }
+                values
             }
             Kind::If => {
                 let holds = self.condition(expr)?;
@@ -243,8 +246,23 @@ impl<'e> Evaluator<'e> {
         let (origin, mut sum) = (&self.bound.form.reads[read].pieces[0].bit, None);
         for Located { member, at, width, to } in self.locate(read)? {
             let (bytes, mask) = (self.bound.bytes(member), u64::MAX >> (64 - width));
-            let part =
-                self.map(origin, at, |at| ((load(bytes, at as usize) & mask) << to) as i64)?;
+            let value = move |at: i64| ((load(bytes, at as usize) & mask) << to) as i64;
+            let part = match at {
+                // The usual case, for which the addresses need not be written down.
+                Grid::Split(Split { rows, columns })
+                    if self.may_mix && rows.len().min(columns.len()) > 1 =>
+                {
+                    let mut values = vec![0; rows.len() * columns.len()];
+                    for (values, column) in values.chunks_exact_mut(rows.len()).zip(columns) {
+                        values
+                            .iter_mut()
+                            .zip(&rows)
+                            .for_each(|(out, row)| *out = value(row + column));
+                    }
+                    Grid::Full(values)
+                }
+                at => self.map(origin, at, value)?,
+            };
             sum = Some(match sum {
                 Some(sum) => self.apply(origin, sum, Op::Add, part)?,
                 None => part,
@@ -433,7 +451,7 @@ impl<'e> Evaluator<'e> {
             _ => self.full(grid),
         };
         let (a, b) = (self.full(a)?, list(b)?);
-        match zip(&a, &b, |a, b| op.on_integers(a, b)) {
+        match zip(&a, op, &b) {
             Some(values) => Ok(Grid::Full(values)),
             None => stop!("`{}` overflows, or divides by zero", self.bound.declaration.text(expr)),
         }
@@ -452,6 +470,30 @@ impl<'e> Evaluator<'e> {
         }
         Ok(Grid::Full(changed(self.full(grid)?)))
     }
+}
+
+/// The values of bit patterns of a float type.
+fn to_floats(ty: Type, patterns: &[i64]) -> Vec<f32> {
+    let mut values = vec![0.0; patterns.len()];
+    let pairs = values.iter_mut().zip(patterns);
+    match ty {
+        Type::Float(format) => vectors().run(
+            #[inline(always)]
+            move || {
+                for (value, &bits) in pairs {
+                    *value = format.value(bits as u32);
+                }
+            },
+        ),
+        _ if patterns.len() <= 256 => {
+            pairs.for_each(|(value, &bits)| *value = ty.value(bits as u64).to_f32())
+        }
+        _ => {
+            let table: [f32; 256] = std::array::from_fn(|bits| ty.value(bits as u64).to_f32());
+            pairs.for_each(|(value, &bits)| *value = table[usize::from(bits as u8)]);
+        }
+    }
+    values
 }
 
 /// At least 57 bits from bit `at` on. Those past the end are 0.

@@ -99,16 +99,15 @@ impl Split {
 
     /// `self op other`, if that has a value everywhere and is a split too.
     pub fn apply(&self, op: Op, other: &Self) -> Option<Self> {
-        let on_integers = |a, b| op.on_integers(a, b);
         if matches!(op, Op::Add | Op::Subtract) {
-            let rows = zip(&self.rows, &other.rows, on_integers)?;
-            return Self::new(rows, zip(&self.columns, &other.columns, on_integers)?);
+            let rows = zip(&self.rows, op, &other.rows)?;
+            return Self::new(rows, zip(&self.columns, op, &other.columns)?);
         }
         match (self.as_line(), other.as_line()) {
             (Some((a_by_row, a)), Some((b_by_row, b)))
                 if a_by_row == b_by_row || a.len() == 1 || b.len() == 1 =>
             {
-                Self::from_line(a_by_row || b_by_row, zip(&a, &b, on_integers)?)
+                Self::from_line(a_by_row || b_by_row, zip(&a, op, &b)?)
             }
             (_, Some((_, constant))) if constant.len() == 1 => self.with_constant(op, constant[0]),
             (Some((_, constant)), _) if constant.len() == 1 && op == Op::Multiply => {
@@ -149,29 +148,34 @@ pub(super) fn spread(values: Vec<i64>, length: usize) -> Vec<i64> {
     if values.len() == length { values } else { vec![values[0]; length] }
 }
 
-/// Combines two lists, of which either may be one value that stands for all.
-#[inline(always)]
-pub(super) fn zip(
-    a: &[i64],
-    b: &[i64],
-    combine: impl Fn(i64, i64) -> Option<i64>,
-) -> Option<Vec<i64>> {
-    let mut is_defined = true;
-    let mut total = |a, b| {
-        let value = combine(a, b);
-        is_defined &= value.is_some();
-        value.unwrap_or(0)
-    };
-    let values = match (a, b) {
-        (_, &[b]) => a.iter().map(|&a| total(a, b)).collect(),
-        (&[a], _) => b.iter().map(|&b| total(a, b)).collect(),
-        _ => a.iter().zip(b).map(|(&a, &b)| total(a, b)).collect(),
-    };
-    is_defined.then_some(values)
+/// `a op b` for two lists, of which either may be one value that stands for all. `None` if one
+/// of the results has no value.
+pub(super) fn zip(a: &[i64], op: Op, b: &[i64]) -> Option<Vec<i64>> {
+    // The operators of addresses and zero points have loops of their own, which do not ask which it is.
+    match op {
+        Op::Add => zip_with(a, b, |a, b| Op::Add.on_integers(a, b)),
+        Op::Subtract => zip_with(a, b, |a, b| Op::Subtract.on_integers(a, b)),
+        Op::Multiply => zip_with(a, b, |a, b| Op::Multiply.on_integers(a, b)),
+        Op::Quotient => zip_with(a, b, |a, b| Op::Quotient.on_integers(a, b)),
+        Op::Remainder => zip_with(a, b, |a, b| Op::Remainder.on_integers(a, b)),
+        Op::And => zip_with(a, b, |a, b| Op::And.on_integers(a, b)),
+        _ => zip_with(a, b, |a, b| op.on_integers(a, b)),
+    }
+}
+
+fn zip_with(a: &[i64], b: &[i64], combine: impl Fn(i64, i64) -> Option<i64>) -> Option<Vec<i64>> {
+    let mut values = if a.len() == 1 { vec![a[0]; b.len()] } else { a.to_vec() };
+    match *b {
+        [b] => values.iter_mut().try_for_each(|a| combine(*a, b).map(|value| *a = value)),
+        _ => {
+            values.iter_mut().zip(b).try_for_each(|(a, &b)| combine(*a, b).map(|value| *a = value))
+        }
+    }?;
+    Some(values)
 }
 
 fn map(values: &[i64], op: Op, constant: i64) -> Option<Vec<i64>> {
-    zip(values, &[constant], |a, b| op.on_integers(a, b))
+    zip(values, op, &[constant])
 }
 
 fn ends(values: &[i64]) -> (i64, i64) {

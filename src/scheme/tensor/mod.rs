@@ -7,7 +7,7 @@
 //! | keep some rows and columns | `window` |
 //! | evaluate formulas for many weights at once | `evaluate`, on a `grid` |
 //! | lay groups out in whole blocks | `groups` |
-//! | read records | `reader`, from `codes` and from what is `stored` beforehand |
+//! | read records | `reader`, from `codes`, which are loaded as `lines`, and from what is `stored` beforehand |
 //! | or choose and write them | `quantize` |
 
 mod bound;
@@ -16,13 +16,13 @@ mod evaluate;
 mod floats;
 mod grid;
 mod groups;
+mod lines;
 mod quantize;
 mod reader;
 mod stored;
 mod tensors;
 mod value;
 mod window;
-mod windows;
 
 use nibblesmith_dsl::ir::tensor::Declaration;
 

@@ -8,23 +8,23 @@ use super::evaluate::load;
 use crate::scheme::moves::{for_lanes, load_lane, vectors};
 use crate::sys::memory::prefetch;
 
-pub(super) const WINDOW_BITS: usize = 32;
+pub(super) const LINE_BITS: usize = 32;
 
-/// How many windows ahead to prefetch, in tensors whose rows are columns of the matrix.
-const AHEAD: usize = 32;
+/// How many lines ahead to prefetch, in tensors whose rows are columns of the matrix.
+const AHEAD: usize = 128;
 
-/// The windows of one tensor. Each is the bits from `rows[row] + starts[window]` on.
-pub(super) struct Windows<'a> {
+/// The lines of one tensor. Each is the bits from `rows[row] + starts[line]` on.
+pub(super) struct TensorLines<'a> {
     bytes: &'a [u8],
     rows: Vec<usize>,
-    /// Rising multiples of [`WINDOW_BITS`].
+    /// Rising multiples of [`LINE_BITS`].
     starts: Vec<usize>,
-    /// No more of a window's bits are used.
+    /// No more of a line's bits are used.
     used_bits: usize,
 }
 
-impl<'a> Windows<'a> {
-    /// Those that hold `runs`: bits of a row, none longer than a window.
+impl<'a> TensorLines<'a> {
+    /// Those that hold `runs`: bits of a row, none longer than a line.
     pub fn new(
         bytes: &'a [u8],
         rows: Vec<usize>,
@@ -32,8 +32,8 @@ impl<'a> Windows<'a> {
     ) -> Self {
         let (mut starts, mut used_bits) = (Vec::new(), 0);
         for run in runs {
-            used_bits = used_bits.max(WINDOW_BITS.min(run.start % WINDOW_BITS + run.len()));
-            for start in [run.start, run.end - 1].map(|at| at - at % WINDOW_BITS) {
+            used_bits = used_bits.max(LINE_BITS.min(run.start % LINE_BITS + run.len()));
+            for start in [run.start, run.end - 1].map(|at| at - at % LINE_BITS) {
                 if starts.last() != Some(&start) {
                     starts.push(start);
                 }
@@ -48,25 +48,25 @@ impl<'a> Windows<'a> {
         self.starts.len()
     }
 
-    /// The window that has bit `at` of a row. It is often `guess`.
+    /// The line that has bit `at` of a row. It is often `guess`.
     #[inline]
     pub fn position(&self, at: usize, guess: usize) -> usize {
-        let start = at - at % WINDOW_BITS;
-        let near = (guess..guess + 2).find(|&window| self.starts.get(window) == Some(&start));
+        let start = at - at % LINE_BITS;
+        let near = (guess..guess + 2).find(|&line| self.starts.get(line) == Some(&start));
         near.unwrap_or_else(|| self.starts.partition_point(|&other| other < start))
     }
 
-    /// The tensor, and the bit at which a window of one row starts.
-    pub fn place(&self, row: usize, window: usize) -> (&'a [u8], usize) {
-        (self.bytes, self.rows[row] + self.starts[window])
+    /// The tensor, and the bit at which a line of one row starts.
+    pub fn place(&self, row: usize, line: usize) -> (&'a [u8], usize) {
+        (self.bytes, self.rows[row] + self.starts[line])
     }
 
-    /// Fills `out` with the windows from `window` on, of the rows from `first` on.
-    pub fn load(&self, first: usize, window: usize, out: &mut [Words]) {
+    /// Fills `out` with the lines from `line` on, of the rows from `first` on.
+    pub fn load(&self, first: usize, line: usize, out: &mut [Words]) {
         let rows: [usize; PANEL] =
             std::array::from_fn(|lane| self.rows[(first + lane).min(self.rows.len() - 1)]);
-        let (least, starts) = (rows[0], &self.starts[window..]);
-        let is_next = |(lane, &row): (usize, &usize)| row == least + WINDOW_BITS * lane;
+        let (least, starts) = (rows[0], &self.starts[line..]);
+        let is_next = |(lane, &row): (usize, &usize)| row == least + LINE_BITS * lane;
         let is_near = |row: &usize| (least..=least + 64 - self.used_bits).contains(row);
         match least.is_multiple_of(8) {
             true if rows.iter().enumerate().all(is_next) => self.load_words(least, starts, out),
@@ -82,7 +82,7 @@ impl<'a> Windows<'a> {
             let bytes = &self.bytes[(first + start) / 8..];
             match bytes.as_chunks().0.first_chunk() {
                 Some(words) => *out = words.map(u32::from_le_bytes),
-                None => *out = std::array::from_fn(|lane| load(bytes, WINDOW_BITS * lane) as u32),
+                None => *out = std::array::from_fn(|lane| load(bytes, LINE_BITS * lane) as u32),
             }
         }
     }
@@ -104,7 +104,7 @@ impl<'a> Windows<'a> {
 
     /// Rows lie apart, so each is read on its own.
     fn load_rows(&self, first: usize, rows: &[usize; PANEL], starts: &[usize], out: &mut [Words]) {
-        let is_dense = starts[starts.len() - 1] - starts[0] == (starts.len() - 1) * WINDOW_BITS;
+        let is_dense = starts[starts.len() - 1] - starts[0] == (starts.len() - 1) * LINE_BITS;
         for (lane, row) in rows.iter().enumerate() {
             if is_dense && row.is_multiple_of(8) {
                 // A panel's rows are more streams than the hardware's own prefetcher follows.
