@@ -429,16 +429,23 @@ struct Source {
     }
 };
 
-// What one block of `multiply` takes: which tile of the output, and which of the slices of K.
-struct Block { u32 tile, slice, slices; };
-
+// A `Block` is what one block of `multiply` takes: a tile of the output, and one of the slices of K.
 // A product that shares its launch is told its block, and may read what another has prepared.
 #if JOINED
+struct Block {
+    u32 tile, slice, slice_count;
+    DEVICE u32 slices() const { return slice_count; }
+};
 #define JOINT_PARAMETERS Block block, const uint4* prepared,
 #define ENTER_BLOCK
 #else
+struct Block {
+    u32 tile, slice;
+    // Read before the main loop, this would cost it registers.
+    DEVICE u32 slices() const { return gridDim.y; }
+};
 #define JOINT_PARAMETERS
-#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y, gridDim.y }; const uint4* prepared = scratch
+#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; const uint4* prepared = scratch
 #endif
 
 // A gated product has two sides, the gate and the up projection. Each gives half of a tile's rows of weights.

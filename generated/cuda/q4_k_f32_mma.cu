@@ -456,16 +456,23 @@ struct Source {
     }
 };
 
-// What one block of `multiply` takes: which tile of the output, and which of the slices of K.
-struct Block { u32 tile, slice, slices; };
-
+// A `Block` is what one block of `multiply` takes: a tile of the output, and one of the slices of K.
 // A product that shares its launch is told its block, and may read what another has prepared.
 #if JOINED
+struct Block {
+    u32 tile, slice, slice_count;
+    DEVICE u32 slices() const { return slice_count; }
+};
 #define JOINT_PARAMETERS Block block, const uint4* prepared,
 #define ENTER_BLOCK
 #else
+struct Block {
+    u32 tile, slice;
+    // Read before the main loop, this would cost it registers.
+    DEVICE u32 slices() const { return gridDim.y; }
+};
 #define JOINT_PARAMETERS
-#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y, gridDim.y }; const uint4* prepared = scratch
+#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; const uint4* prepared = scratch
 #endif
 
 // A gated product has two sides, the gate and the up projection. Each gives half of a tile's rows of weights.
@@ -764,7 +771,7 @@ template <int USED> DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u3
 // so that the result does not depend on which one that is. Only the last returns true.
 DEVICE bool join_slices(Sums& acc, Block block, uint4* scratch, u32 rows, const Parameters& p) {
     auto place = [&](u32 slice, int fragment) {
-        return (float4*)(scratch + p.sums_at) + (((u64)block.tile * block.slices + slice) * PANELS * TILES + fragment) * THREADS + threadIdx.x;
+        return (float4*)(scratch + p.sums_at) + (((u64)block.tile * block.slices() + slice) * PANELS * TILES + fragment) * THREADS + threadIdx.x;
     };
     auto is_padding = [&](int fragment) { return fragment % TILES * 8 + threadIdx.x % 4 * 2 >= rows; };
     UNROLL for (int fragment = 0; fragment < PANELS * TILES; fragment++) {
@@ -776,16 +783,16 @@ DEVICE bool join_slices(Sums& acc, Block block, uint4* scratch, u32 rows, const 
     __syncthreads();
     if (threadIdx.x == 0) {
         __threadfence();
-        is_last = atomicAdd((u32*)(scratch + p.counts_at) + block.tile, 1) == block.slices - 1;
+        is_last = atomicAdd((u32*)(scratch + p.counts_at) + block.tile, 1) == block.slices() - 1;
         __threadfence();
     }
     __syncthreads();
     if (!is_last) return false;
     constexpr int AT_ONCE = PANELS * TILES < 4 ? 8 : PANELS * TILES < 16 ? 2 : 1;
-    for (u32 first = 0; first < block.slices; first += AT_ONCE) {
+    for (u32 first = 0; first < block.slices(); first += AT_ONCE) {
         UNROLL for (int at = 0; at < AT_ONCE * PANELS * TILES; at++) {
             u32 slice = first + at / (PANELS * TILES), fragment = at % (PANELS * TILES);
-            float4 part = slice >= block.slices || is_padding(fragment) ? make_float4(0, 0, 0, 0) : __ldcg(place(slice, fragment));
+            float4 part = slice >= block.slices() || is_padding(fragment) ? make_float4(0, 0, 0, 0) : __ldcg(place(slice, fragment));
             float* sums = acc[fragment / TILES][fragment % TILES].at;
             sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
         }
@@ -863,7 +870,7 @@ ENTRY(BOUNDS(THREADS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weigh
         current = current == STAGES - 1 ? 0 : current + 1;
     }
     // Plans never split the K of experts.
-    if (ROUTED || block.slices == 1 || join_slices(acc, block, scratch, tile.rows, p)) finish(acc, tile, scratch, y, TENSOR_ARGUMENTS p);
+    if (ROUTED || block.slices() == 1 || join_slices(acc, block, scratch, tile.rows, p)) finish(acc, tile, scratch, y, TENSOR_ARGUMENTS p);
 }
 
 // `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
