@@ -199,6 +199,52 @@ fn codes_go_to_several_matrices_and_to_experts() {
     assert_eq!([each, chosen], [expected; 2]);
 }
 
+#[derive(Epilogue)]
+#[epilogue(silu(acc + bias[n]))]
+struct Gate<'a> {
+    bias: &'a [f32],
+}
+
+#[derive(Epilogue)]
+#[epilogue(acc * weight[m])]
+struct Weighted<'a> {
+    weight: &'a [f32],
+}
+
+#[test]
+fn a_gated_product_is_that_of_two_plain_calls() {
+    let (rng, mut context) = (&mut Rng::with_seed(9), Context::new());
+    let product =
+        |gates: &[f32], ups: &[f32]| Vec::from_iter(gates.iter().zip(ups).map(|(a, b)| a * b));
+    for [m, n, k] in [[1, 300, 32], [7, 19, 64], [0, 5, 32], [2, 3, 0]] {
+        let gates = [(); 2].map(|()| matrix::<Q8_0, Linear>([n, k], rng));
+        let ups = [(); 2].map(|()| matrix::<Q5_0, Linear>([n, k], rng));
+        let [x, bias, weight] = &[m * k, n, m].map(|len| floats(len, rng));
+        let (f, g) = (&Gate { bias }, &Weighted { weight });
+        let [mut gated, mut up, mut y] = [(); 3].map(|()| vec![f32::NAN; m * n]);
+        context.matmul_with(&gates[0], x, f, &mut gated).unwrap();
+        context.matmul_with(&ups[0], x, g, &mut up).unwrap();
+        context.matmul_gated(x, (&gates[0], f), (&ups[0], g), &mut y).unwrap();
+        assert_eq!(y, product(&gated, &up));
+
+        let choices = &Vec::from_iter((0..m).map(|_| rng.u32(..2)));
+        context.matmul_experts_with(&gates, choices, x, f, &mut gated).unwrap();
+        context.matmul_experts_with(&ups, choices, x, g, &mut up).unwrap();
+        context.matmul_experts_gated(choices, x, (&gates, f), (&ups, g), &mut y).unwrap();
+        assert_eq!(y, product(&gated, &up));
+
+        let (wider, mix) = (&matrix::<Q8_0, Linear>([n + 1, k], rng), Mix { weight, bias });
+        refused(
+            context.matmul_gated(x, (&gates[0], f), (wider, g), &mut y),
+            "but the up projection has",
+        );
+        refused(
+            context.matmul_gated(x, (&gates[0], f), (&ups[0], mix), &mut y),
+            "cannot read `y[m][n]`",
+        );
+    }
+}
+
 #[track_caller]
 fn refused<T>(result: Result<T>, expected: &str) {
     let message = result.err().expect("it was accepted").to_string();

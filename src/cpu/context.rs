@@ -44,6 +44,8 @@ pub struct Context {
     scratch: Vec<u8>,
     pub(crate) unpacker: Unpacker,
     pub(crate) routes: Vec<Route>,
+    /// The outputs of a gated product's gate.
+    pub(crate) gates: Vec<f32>,
 }
 
 impl Context {
@@ -55,7 +57,13 @@ impl Context {
     }
 
     fn on(pool: Arc<Pool>) -> Self {
-        Self { pool, scratch: Vec::new(), unpacker: Unpacker::default(), routes: Vec::new() }
+        Self {
+            pool,
+            scratch: Vec::new(),
+            unpacker: Unpacker::default(),
+            routes: Vec::new(),
+            gates: Vec::new(),
+        }
     }
 
     /// A context with threads of its own. The calling thread is one of them.

@@ -7,6 +7,7 @@ pub(crate) mod conv;
 pub(crate) mod driver;
 pub(crate) mod each;
 pub(crate) mod experts;
+pub(crate) mod gated;
 pub(crate) mod pack;
 pub(crate) mod packed;
 pub(crate) mod panels;
