@@ -1,5 +1,7 @@
 //! NVIDIA's own compiler on the default CUDA kernels. It needs NVRTC, but no GPU.
 
+#[path = "nvrtc/engines.rs"]
+mod engines;
 #[path = "common/formats.rs"]
 mod formats;
 

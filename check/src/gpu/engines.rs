@@ -170,6 +170,38 @@ pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
         .map_err(within(place))
 }
 
+/// Runs experts at sizes that are empty, or beyond what a sort takes in one step. The calls share
+/// few programs.
+pub fn check_odd_sizes(device: &mut impl Device) -> Result<()> {
+    let signature: Signature = SIGNATURES[4].parse().map_err(Error::msg)?;
+    let (kernel, rng) = (kernel(&signature, Default::default()), &mut Rng::with_seed(0));
+    for sizes @ [count, n, k, rows, each] in [
+        [3, 5, 0, 2, 1],
+        [3, 5, 0, 7, 1],
+        [3, 0, 32, 2, 1],
+        [3, 5, 32, 0, 1],
+        [1, 5, 32, 1, 2],
+        [30, 5, 32, 1, 70],
+        [300, 2, 32, 110, 10],
+    ] {
+        let expert = |seed| Weights::seeded(&signature, Matrix::new([n, k]), false, seed << 32);
+        let weights = Vec::from_iter((0..count as u64).map(expert));
+        let packed = pack(&kernel, device.target(), &weights, false)?;
+        let sides = vec![Side {
+            weights,
+            packed,
+            is_gate: false,
+            alpha: 1.0,
+            operands: [None, None, None],
+        }];
+        let (x, m) = (Host::random(Form::dense(Element::F32, rows, k), 0), rows * each);
+        let choices = Vec::from_iter((0..m).map(|_| rng.u32(..count as u32)));
+        let case = Case { kind: Kind::Experts, sides, x, m, output: Element::F32 };
+        case.check(device, Some(&choices)).map_err(within(format!("with the sizes {sizes:?}")))?;
+    }
+    Ok(())
+}
+
 /// An uneven routing with choices that are no experts, and one in which all choose the same.
 fn routings(m: usize, rng: &mut Rng) -> [Vec<u32>; 2] {
     let chosen = EXPERTS as u32 - 1;
@@ -305,7 +337,7 @@ impl Case {
 
     /// `y` is the product of the outputs of `sides`. A row that chose no expert is still `old`.
     fn compare(&self, sides: &[Side], choices: Option<&[u32]>, old: &Host, y: &Host) -> Result<()> {
-        let (n, each) = (sides[0].n(), self.m / self.x.form.rows);
+        let (n, each) = (sides[0].n(), self.m / self.x.form.rows.max(1));
         let exactly = |value: f32| Expected { value: value.into(), tolerance: 0.0 };
         let mut expected = Vec::from_iter(old.values().into_iter().map(exactly));
         for expert in 0..sides[0].weights.len() {
