@@ -158,10 +158,9 @@ pub(super) fn program(
     write: impl FnOnce() -> Result<String>,
 ) -> Result<Arc<Program>> {
     let key = parts.iter().map(|part| (part.program.name.clone(), part.preparer)).collect();
-    let Part { call, variant, .. } = &parts[0];
-    let kernel = &call.matrix.kernel;
-    kernel.program(&ProgramKey::Joint(key), || {
-        let label = format!("{}_{variant}_each{}", kernel.fingerprint, parts.len());
-        Ok(Program::new(&label, write()?))
+    let Part { call, program: first, .. } = &parts[0];
+    call.matrix.kernel.program(&ProgramKey::Joint(key), || {
+        let (label, _hash) = first.name.rsplit_once('_').unwrap_or_default();
+        Ok(Program::new(&format!("{label}_each{}", parts.len()), write()?))
     })
 }

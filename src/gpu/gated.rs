@@ -5,8 +5,8 @@ use super::chooser::Chooser;
 use super::matrix::DeviceMatrix;
 use super::plan::Earlier;
 use super::{Fused, Matmul, Plan, Tensor};
-use crate::Result;
 use crate::sys::error::ensure;
+use crate::{ErrorKind, Result};
 
 /// The gate or the up projection.
 pub(super) struct Side<'a, B> {
@@ -19,7 +19,7 @@ impl Matmul {
     /// Plans `y = f(x * gate^T) * g(x * up^T)`, where `f` and `g` are the epilogues beside the two
     /// matrices. With `silu(acc)` and [`Fused::none`] that is SwiGLU.
     ///
-    /// Matrices of one format get one plan, which keeps both sums in registers. Otherwise there
+    /// Matrices of one format usually get one plan, which writes only the product. Otherwise there
     /// are two, to be run in order, and the first leaves its values in `y`, rounded to its type.
     /// Resources count the gate's tensors and shards, and then those of `up`.
     ///
@@ -63,7 +63,11 @@ pub(super) fn plan<B, C>(
     let stands_alone =
         !both.is_routed() && gate.chooser.stands_alone(gate.matrix, both.m, x.element);
     if gate.matrix.lies_like(up.matrix) && !stands_alone {
-        return Ok(vec![both.gated(up.matrix).product(gate.chooser)?]);
+        match both.gated(up.matrix).product(gate.chooser) {
+            // A device that cannot bind the buffers of both sides may still bind those of each.
+            Err(error) if error.kind() == ErrorKind::TooLarge => {}
+            plan => return Ok(vec![plan?]),
+        }
     }
     let first = Call::new(gate.matrix, operation, x, gate.epilogue, y)?;
     let second = Call::new(up.matrix, operation, x, &Fused::old_output().times(up.epilogue), y)?;

@@ -15,6 +15,9 @@ use nibblesmith_check::seeds;
 
 use crate::{browser, cuda, wgsl};
 
+/// The seed of gated experts whose sides differ in format.
+const UNLIKE_SIDES: usize = 2 * KINDS + 6;
+
 fn check_seeded(device: &mut impl Device, usual: Range<usize>) {
     for seed in seeds(usual.start as u64..usual.end as u64) {
         engines::check(device, seed as usize).unwrap_or_else(|error| panic!("{error:#}"));
@@ -25,12 +28,14 @@ fn check_seeded(device: &mut impl Device, usual: Range<usize>) {
 fn seeded_cases_on_cuda() {
     let Some(mut gpu) = cuda::open() else { return };
     check_seeded(&mut gpu, 0..KINDS);
+    engines::check(&mut gpu, UNLIKE_SIDES).unwrap();
 }
 
 #[test]
 fn seeded_cases_in_wgsl() {
     let Some(mut gpu) = wgsl::open() else { return };
     check_seeded(&mut gpu, KINDS..2 * KINDS);
+    engines::check(&mut gpu, UNLIKE_SIDES).unwrap();
 }
 
 #[test]
@@ -40,16 +45,45 @@ fn seeded_cases_in_a_browser() {
     check_seeded(&mut browser, 0..KINDS);
 }
 
+/// Experts, N, K, rows of `x` and choices of each: empty, or more than a step of the sort takes.
+const ODD_SIZES: [[usize; 5]; 7] = [
+    [3, 5, 0, 2, 1],
+    [3, 5, 0, 7, 1],
+    [3, 0, 32, 2, 1],
+    [3, 5, 32, 0, 1],
+    [1, 5, 32, 1, 2],
+    [30, 5, 32, 1, 70],
+    [300, 2, 32, 110, 10],
+];
+
 #[test]
 fn odd_sizes_on_cuda() {
     let Some(mut gpu) = cuda::open() else { return };
-    engines::check_odd_sizes(&mut gpu).unwrap();
+    ODD_SIZES.into_iter().try_for_each(|sizes| engines::check_experts(&mut gpu, sizes)).unwrap();
 }
 
 #[test]
 fn odd_sizes_in_wgsl() {
     let Some(mut gpu) = wgsl::open_plain() else { return };
-    engines::check_odd_sizes(&mut gpu).unwrap();
+    ODD_SIZES.into_iter().try_for_each(|sizes| engines::check_experts(&mut gpu, sizes)).unwrap();
+}
+
+#[test]
+#[ignore = "long"]
+fn more_choices_than_one_batch_on_cuda() {
+    let Some(mut gpu) = cuda::open() else { return };
+    let (rows, each) = (1100, 60);
+    let (experts, _) =
+        Experts::with_weights_as::<Linear>("q8_0", gpu.target(), &numbered(3, 1), [3, 1, 32])
+            .unwrap();
+    let plan = experts.plan(
+        &choices(rows * each),
+        &tensor(rows * 32),
+        &Fused::none(),
+        &tensor(rows * each),
+    );
+    assert_eq!(entries(&[plan.unwrap()]), "route prepare multiply route prepare multiply");
+    engines::check_experts(&mut gpu, [3, 1, 32, rows, each]).unwrap();
 }
 
 #[derive(Kernel)]
@@ -199,6 +233,10 @@ fn products_share_their_launches_and_their_activations() {
     let q = &Matmul::new_as::<Linear>("q4_k", &Target::wgsl(), [64, k]).unwrap();
     let tall = Matmul::plan_each(&tensor(20 * k), &[(q, none, &tensor(20 * 64)); 2]).unwrap();
     assert_eq!(entries(&tall), "prepare multiply, multiply");
+
+    let q = &Matmul::new_as::<Linear>("q4_k", &Target::wgsl().bindings(6), [64, k]).unwrap();
+    let side = (q, &Bias::on_gpu(tensor(64)));
+    assert_eq!(Matmul::plan_gated(&tensor(k), side, side, &tensor(64)).unwrap().len(), 2);
 }
 
 #[test]

@@ -170,36 +170,22 @@ pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
         .map_err(within(place))
 }
 
-/// Runs experts at sizes that are empty, or beyond what a sort takes in one step. The calls share
-/// few programs.
-pub fn check_odd_sizes(device: &mut impl Device) -> Result<()> {
+/// Runs `count` experts of `n` by `k` on `rows` of `x`, which have `each` random choices.
+pub fn check_experts(
+    device: &mut impl Device,
+    sizes @ [count, n, k, rows, each]: [usize; 5],
+) -> Result<()> {
     let signature: Signature = SIGNATURES[4].parse().map_err(Error::msg)?;
     let (kernel, rng) = (kernel(&signature, Default::default()), &mut Rng::with_seed(0));
-    for sizes @ [count, n, k, rows, each] in [
-        [3, 5, 0, 2, 1],
-        [3, 5, 0, 7, 1],
-        [3, 0, 32, 2, 1],
-        [3, 5, 32, 0, 1],
-        [1, 5, 32, 1, 2],
-        [30, 5, 32, 1, 70],
-        [300, 2, 32, 110, 10],
-    ] {
-        let expert = |seed| Weights::seeded(&signature, Matrix::new([n, k]), false, seed << 32);
-        let weights = Vec::from_iter((0..count as u64).map(expert));
-        let packed = pack(&kernel, device.target(), &weights, false)?;
-        let sides = vec![Side {
-            weights,
-            packed,
-            is_gate: false,
-            alpha: 1.0,
-            operands: [None, None, None],
-        }];
-        let (x, m) = (Host::random(Form::dense(Element::F32, rows, k), 0), rows * each);
-        let choices = Vec::from_iter((0..m).map(|_| rng.u32(..count as u32)));
-        let case = Case { kind: Kind::Experts, sides, x, m, output: Element::F32 };
-        case.check(device, Some(&choices)).map_err(within(format!("with the sizes {sizes:?}")))?;
-    }
-    Ok(())
+    let expert = |seed| Weights::seeded(&signature, Matrix::new([n, k]), false, seed << 32);
+    let weights = Vec::from_iter((0..count as u64).map(expert));
+    let packed = pack(&kernel, device.target(), &weights, false)?;
+    let sides =
+        vec![Side { weights, packed, is_gate: false, alpha: 1.0, operands: [None, None, None] }];
+    let (x, m) = (Host::random(Form::dense(Element::F32, rows, k), 0), rows * each);
+    let choices = Vec::from_iter((0..m).map(|_| rng.u32(..count as u32)));
+    let case = Case { kind: Kind::Experts, sides, x, m, output: Element::F32 };
+    case.check(device, Some(&choices)).map_err(within(format!("with the sizes {sizes:?}")))
 }
 
 /// An uneven routing with choices that are no experts, and one in which all choose the same.
@@ -262,7 +248,7 @@ impl Case {
                 };
                 Weights::seeded(&signature, matrix, false, rng.u64(..))
             }));
-            let packed = pack(kernel, &target, &weights, round % 2 == 1)?;
+            let packed = pack(kernel, &target, &weights, round % 2 == 1 && kind != Kind::Each)?;
 
             let mut operand = |is_present: bool, rows, width| {
                 is_present.then(|| Host::random(Form::dense(output, rows, width), rng.u64(..)))
@@ -381,7 +367,7 @@ impl Case {
     }
 }
 
-/// With `is_cramped`, a WGSL device binds only three of several experts, and only some rows of a tensor.
+/// With `is_cramped`, a WGSL device binds only three experts or half a matrix, and only some rows of a tensor.
 fn pack(
     kernel: &Arc<GpuKernel>,
     target: &Target,
@@ -389,10 +375,11 @@ fn pack(
     is_cramped: bool,
 ) -> Result<Vec<Packed>> {
     let mut target = target.clone();
-    if is_cramped && weights.len() > 1 && target.backend() == Backend::Wgsl {
+    if is_cramped && target.backend() == Backend::Wgsl {
         let bytes = Packed::new(kernel, &target, &weights[0])?.shards[0].len();
         let columns = 4 * weights.len() * weights[0].matrix.columns.as_ref().map_or(0, Vec::len);
-        target = target.binding_bytes((3 * bytes + 64).max(columns));
+        let most = if weights.len() > 1 { 3 * bytes + 64 } else { (bytes / 2 + 256).max(8192) };
+        target = target.binding_bytes(most.max(columns));
     }
     weights.iter().map(|weights| Packed::new(kernel, &target, weights)).collect()
 }

@@ -21,6 +21,9 @@ use crate::gpu::{Binding, Dispatch, Plan};
 /// The most workgroup memory that a product has of its own: a table of levels.
 const TABLE_BYTES: usize = 1024;
 
+// Where each product's workgroups end is one vector of the parameters.
+const _: () = assert!(joint::MAX_PRODUCTS == 4);
+
 /// Each product's own tile, if all are GEMV tiles with as many threads. Other tiles each take most
 /// of the workgroup memory, and at their sizes a dispatch costs little.
 pub(in crate::gpu) fn variants(products: &[Product]) -> Option<Vec<Variant>> {

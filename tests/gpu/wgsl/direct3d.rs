@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use nibblesmith::affine::{Affine, Burn, Granularity, I4x2};
 use nibblesmith::conv::{Conv, Nhwc};
-use nibblesmith::gpu::{Dialect, Element, Fused, Plan, Scales, Target, Tensor};
-use nibblesmith::internal::gpu::{convolution_of, forced, matmul_of, problem};
+use nibblesmith::gpu::{Dialect, Element, Fused, Matmul, Plan, Scales, Target, Tensor};
+use nibblesmith::internal::gpu::{
+    Stacker, convolution_of, forced, matmul_of, pack_records, problem,
+};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use wgpu::naga::valid::{Capabilities, ValidationFlags, Validator};
 use wgpu::naga::{self, AddressSpace, Expression, TypeInner};
@@ -74,7 +76,7 @@ fn stored_pointers(block: &naga::Block) -> Vec<naga::Handle<Expression>> {
     block.iter().flat_map(of_statement).collect()
 }
 
-/// Both families of tiles, with and without split-K, dequantizing, and both kinds of convolution.
+/// Both families of tiles, with and without split-K, dequantizing, an engine's calls, and both kinds of convolution.
 fn products(signature: &str, target: &Target, element: Element) -> Vec<Plan> {
     let signature = signature.parse().unwrap();
     let kernel = nibblesmith_check::gpu::kernel(&signature, Default::default());
@@ -87,6 +89,14 @@ fn products(signature: &str, target: &Target, element: Element) -> Vec<Plan> {
         let matmul = forced(&matmul, problem(&matmul, m, element).default());
         plans.push(matmul.plan(&tensor(m * 4095), none, &tensor(m * 64)).unwrap());
     }
+    let (w, x, y) =
+        (&matmul_of(kernel.clone(), target, &matrix([1, 32])).unwrap(), &tensor(32), &tensor(1));
+    plans.extend(Matmul::plan_each(x, &[(w, none, y); 2]).unwrap());
+    plans.extend(Matmul::plan_gated(x, (w, none), (w, none), y).unwrap());
+    let mut stacker = Stacker::new(target, 1).unwrap();
+    stacker.push_packed(w, &pack_records(w, &|_, _, _, _| ()).unwrap()).unwrap();
+    let choices = &Tensor::new((), Element::U32, 2);
+    plans.push(stacker.finish().unwrap().0.plan(choices, x, none, &tensor(2)).unwrap());
     for (inputs, groups) in [(4, 1), (1, 4)].into_iter().filter(|_| signature.mode().convolves()) {
         let (conv, weights) = (Conv::new([4, inputs, 1]).groups(groups), matrix([4, inputs]));
         let packed = convolution_of(kernel.clone(), target, &conv, &weights, &|_, _, _, _| ());
