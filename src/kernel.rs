@@ -1,12 +1,14 @@
 //! What `#[derive(Kernel)]` implements.
 
-use std::io::{Read, Seek};
+use std::path::Path;
 
 use crate::cpu::conv::PackedConv;
-use crate::model::gguf::{self, Gguf};
+use crate::model::{Model, Source};
+use crate::scheme::formats::list::BuiltIn;
+use crate::spec::load::{self, Load};
 use crate::spec::{KernelSpec, Weights, choice};
 use crate::values::conv::Conv;
-use crate::{Error, Format, Packed, Result};
+use crate::{Format, Packed, Result, TensorScheme};
 
 /// Matmul kernels for a scheme, or a list of them. Derive it.
 ///
@@ -28,7 +30,7 @@ use crate::{Error, Format, Packed, Result};
 ///
 /// | key | value |
 /// |---|---|
-/// | `weights` | a [`Scheme`](trait@crate::Scheme) or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of block schemes, in which `ggml` stands for all of ggml's [`formats`](crate::formats) |
+/// | `weights` | a [`Scheme`](trait@crate::Scheme) or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of them, in which `ggml` stands for all of ggml's [`formats`](crate::formats), and `checkpoints` for all built-in tensor schemes |
 /// | `activations` | `f32` (the default), `i16`, `i8`, `i8(group = 32)`, `quantized`, or a list, of which the first that the scheme allows is taken |
 /// | `op` | `matmul` (the default), or `conv`, which implements [`ConvKernel`](crate::conv::ConvKernel) instead |
 /// | `packing` | `compact` (the default), or `wide`, which expands codebooks to plain codes: the same results, from more memory and in less time |
@@ -43,7 +45,7 @@ use crate::{Error, Format, Packed, Result};
 ///
 /// A kernel is compiled for each case of a tensor scheme. `#[only(width = 4)]` keeps fewer.
 pub trait Kernel {
-    /// What [`pack`](Self::pack) takes: `&[u8]` for block schemes, and a tensor scheme's struct.
+    /// What [`pack`](Self::pack) takes: `&[u8]` for a block scheme or a list, and a tensor scheme's struct.
     type Weights<'a>: Weights<'a>;
 
     /// One for each block scheme, or for each numerics of a tensor scheme, and never none.
@@ -95,17 +97,32 @@ pub trait Kernel {
         format.into().with(Self::specs(), |spec| spec.pack(&spec.open(bytes, shape)?))
     }
 
-    /// Reads the tensor `name` of a GGUF file, and packs it. Its last dimension is `k`, and all others
-    /// count rows.
+    /// What [`pack_as`](Self::pack_as) is for bytes: it packs any tensor scheme of a list, which
+    /// the struct's type picks.
     ///
     /// # Errors
-    /// If the file has no such tensor or cannot be read, and as [`pack_as`](Self::pack_as) does.
-    fn load(file: &Gguf<impl Read + Seek>, name: &str) -> Result<Packed> {
-        let missing = || Error::new(format!("the file has no tensor {}", gguf::quoted(name)));
-        let tensor = file.tensor(name).ok_or_else(missing)?;
-        let (k, rows) = tensor.shape().split_last().unwrap_or((&1, &[]));
-        let n = rows.iter().fold(1, |n: usize, count| n.saturating_mul(*count));
-        Self::pack_as(tensor, &file.read_tensor(tensor)?, [n, *k])
+    /// If the kernel has no such scheme, and as [`pack`](Self::pack) does for a kernel with one.
+    fn pack_tensors<'a>(weights: impl TensorScheme<'a>, shape: [usize; 2]) -> Result<Packed> {
+        let (spec, records) = weights.open(Self::specs(), shape)?;
+        spec.pack(&records)
+    }
+
+    /// Reads the matrix `name` of a [`Model`] or of a [part](crate::model::Part) of one, and packs it.
+    ///
+    /// It also takes any tensor of a [`Gguf`](crate::gguf::Gguf) file. Its last dimension is then
+    /// `k`, and all others count rows.
+    ///
+    /// # Errors
+    /// If there is no such matrix, if it is [left out](Model::skipped), if it is a model's stack of
+    /// several experts, if a file cannot be read, and as [`pack_as`](Self::pack_as) does.
+    fn load(source: &impl Source, name: &str) -> Result<Packed> {
+        Load::matrix(Self::specs(), source, name)?.pack()
+    }
+
+    /// Like [`load`](Self::load), for a stack of experts. Where each has a matrix of its own, a `*`
+    /// in `name` stands for its number.
+    fn load_experts(source: &impl Source, name: &str) -> Result<Vec<Packed>> {
+        Load::experts(Self::specs(), source, name)?.pack_experts()
     }
 
     /// Like [`pack_as`](Self::pack_as), for the matrices of a tensor of the shape `[experts, n, k]`.
@@ -125,6 +142,14 @@ pub trait Kernel {
     /// Whether `format` picks one of this kernel's schemes.
     fn supports<'a>(format: impl Into<Format<'a>>) -> bool {
         format.into().find(Self::specs()).is_some()
+    }
+}
+
+impl Model {
+    /// Like [`open`](Self::open), where the schemes of `K` come first: those that claim a GGUF type
+    /// id or a checkpoint's tensors. Their matrices are then listed, and can be dequantized.
+    pub fn open_for<K: Kernel>(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path.as_ref(), BuiltIn::new(), load::claims(K::specs()))
     }
 }
 
@@ -155,5 +180,12 @@ pub trait ConvKernel {
         let filter = conv.filter()?;
         let pack = |spec| PackedConv::new(spec, filter, &spec.open(bytes, filter.matrix())?);
         format.into().with(Self::specs(), pack)
+    }
+
+    /// Like [`pack`](Self::pack), for any tensor scheme of a list.
+    fn pack_tensors<'a>(weights: impl TensorScheme<'a>, conv: Conv) -> Result<PackedConv> {
+        let filter = conv.filter()?;
+        let (spec, records) = weights.open(Self::specs(), filter.matrix())?;
+        PackedConv::new(spec, filter, &records)
     }
 }

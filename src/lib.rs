@@ -8,7 +8,7 @@
 //! - [`conv`] runs convolutions with the same schemes and epilogues.
 //! - [`affine`] quantizes and dequantizes tensors as PyTorch, ONNX, IREE and Burn do.
 //! - [`gpu`] plans the same products for CUDA and WGSL.
-//! - [`gguf`] reads model files.
+//! - [`model`] reads GGUF and safetensors models, and [`gguf`] a GGUF file's metadata.
 
 // Lets the derives' `::nibblesmith` paths work in this crate too.
 extern crate self as nibblesmith;
@@ -18,7 +18,7 @@ mod cpu;
 pub mod cuda;
 pub mod gpu;
 mod kernel;
-mod model;
+pub mod model;
 mod scheme;
 mod spec;
 mod sys;
@@ -38,6 +38,7 @@ pub use cpu::context::Context;
 pub use cpu::packed::{Packed, Variant};
 pub use half::{bf16, f16};
 pub use kernel::Kernel;
+#[doc(inline)]
 pub use model::gguf;
 pub use nibblesmith_macros::{Epilogue, Kernel, Scheme};
 pub use scheme::Scheme;
@@ -56,11 +57,13 @@ pub use values::rows::{Rows, RowsMut};
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::__checkpoints_schemes as checkpoints_schemes;
     pub use crate::__ggml_schemes as ggml_schemes;
     pub use crate::cpu::context::{run, scratch_bytes};
     pub use crate::cpu::panels::Panels;
     pub use crate::cpu::winners::choose;
     pub use crate::scheme::blocks::{BlockFormat, Blocks, Sizes};
+    pub use crate::scheme::formats::list::Declare;
     pub use crate::scheme::load_u32;
     pub use crate::scheme::packing::PanelRecords;
     pub use crate::scheme::quantize::Quantizer;
@@ -74,7 +77,7 @@ pub mod internal {
     pub use crate::sys::settings::{active_isa, default_threads, run_time_lock};
     pub use crate::values::epilogue::runtime as epilogue;
     pub use nibblesmith_dsl::ir::record::Words;
-    pub use nibblesmith_macros::{add_ggml, finish_kernel};
+    pub use nibblesmith_macros::{add_list, finish_kernel};
 
     /// The source of every built-in scheme, for `nibblesmith explain`.
     pub const DECLARATIONS: &[&str] = &[

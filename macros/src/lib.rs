@@ -21,11 +21,11 @@ pub fn derive_kernel(input: TokenStream) -> TokenStream {
     kernel::derive(&syn::parse_macro_input!(input)).into()
 }
 
-/// The step of `#[derive(Kernel)]` that the list `ggml` calls.
+/// The step of `#[derive(Kernel)]` that the lists `ggml` and `checkpoints` call.
 #[doc(hidden)]
 #[proc_macro]
-pub fn add_ggml(input: TokenStream) -> TokenStream {
-    syn::parse_macro_input!(input with kernel::add_ggml).into()
+pub fn add_list(input: TokenStream) -> TokenStream {
+    syn::parse_macro_input!(input with kernel::add_list).into()
 }
 
 /// The last step of `#[derive(Kernel)]`, which the last scheme's own macro calls.
@@ -61,7 +61,10 @@ pub fn affine_sources(_: TokenStream) -> TokenStream {
 /// `#[table(...)]`, `#[row(...)]` and `#[derived(...)]`. The trait of the same name has an example.
 /// A struct that borrows tensors, with `#[shape(...)]` and `#[one_of(...)]` on its fields, gets the
 /// trait `TensorScheme` instead.
-#[proc_macro_derive(Scheme, attributes(scheme, unpack, table, row, derived, shape, one_of))]
+#[proc_macro_derive(
+    Scheme,
+    attributes(scheme, unpack, table, row, derived, shape, one_of, checkpoint)
+)]
 pub fn derive_scheme(input: TokenStream) -> TokenStream {
     let input = syn::parse_macro_input!(input);
     let is_tensors = nibblesmith_dsl::front::tensor::is_tensor_scheme(&input);

@@ -33,6 +33,8 @@ pub struct BlockFormat {
     pub sizes: Sizes,
     /// The text of its numerics.
     pub numerics: &'static str,
+    /// The GGUF type id that it claims.
+    pub gguf_type: Option<u32>,
     /// Its reader.
     pub reader: fn() -> &'static BlockReader,
 }
@@ -115,7 +117,13 @@ impl BlockFormat {
     pub const fn of<S: Scheme + ?Sized>() -> Self {
         let sizes =
             Sizes { block: S::BLOCK, block_bytes: S::BLOCK_BYTES, header_bytes: S::HEADER_BYTES };
-        Self { name: S::NAME, sizes, numerics: S::NUMERICS, reader: S::reader }
+        Self {
+            name: S::NAME,
+            sizes,
+            numerics: S::NUMERICS,
+            gguf_type: S::GGUF_TYPE,
+            reader: S::reader,
+        }
     }
 
     /// The length of an `[n, k]` matrix.

@@ -52,6 +52,10 @@ pub trait Scheme {
     /// The bytes before the blocks of each row: those of `#[row]`, or none.
     const HEADER_BYTES: usize = 0;
 
+    /// The GGUF type id that it claims with `#[scheme(gguf = ...)]`. Built-in formats claim none,
+    /// and go by their names.
+    const GGUF_TYPE: Option<u32> = None;
+
     /// The struct's name.
     #[doc(hidden)]
     const NAME: &'static str;

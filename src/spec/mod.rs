@@ -1,6 +1,7 @@
 //! What `#[derive(Kernel)]` hands to the runtime.
 
 pub(crate) mod choice;
+pub(crate) mod load;
 pub(crate) mod lookup;
 mod weights;
 
@@ -13,6 +14,7 @@ use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
 
 use crate::scheme::blocks::BlockFormat;
+use crate::scheme::formats::list::Declare;
 use crate::scheme::records::Records;
 use crate::sys::error::ensure;
 use crate::sys::settings;
@@ -76,6 +78,8 @@ pub struct KernelSpec {
     pub(crate) scheme: &'static str,
     /// A tensor scheme has none.
     format: Option<BlockFormat>,
+    /// A tensor scheme that has `#[checkpoint]`.
+    claim: Option<Declare>,
     signature: Signature,
     pub(crate) lock: Lock,
     tiles: Vec<(Tile, Routines)>,
@@ -92,7 +96,7 @@ impl KernelSpec {
         code: &'static KernelCode,
     ) -> Self {
         // SAFETY: the caller's promise is the same.
-        let spec = unsafe { Self::of_tensors(S::NAME, source, code) };
+        let spec = unsafe { Self::of_tensors(S::NAME, None, source, code) };
         Self { format: Some(BlockFormat::of::<S>()), ..spec }
     }
 
@@ -103,11 +107,12 @@ impl KernelSpec {
     /// bodies.
     pub unsafe fn of_tensors(
         scheme: &'static str,
+        claim: Option<Declare>,
         source: &'static KernelSource,
         code: &'static KernelCode,
     ) -> Self {
         let ((signature, lock, tiles), gpu) = (code.parse(), OnceLock::new());
-        Self { source, code, scheme, format: None, signature, lock, tiles, gpu }
+        Self { source, code, scheme, format: None, claim, signature, lock, tiles, gpu }
     }
 
     /// The name of the kernel's struct.
@@ -154,10 +159,13 @@ impl KernelSpec {
 
     /// Checks that `bytes` is a matrix of this block scheme.
     pub(crate) fn open<'a>(&'a self, bytes: &'a [u8], shape: [usize; 2]) -> Result<Records<'a>> {
+        self.block_format()?.records(bytes, shape)
+    }
+
+    fn block_format(&self) -> Result<BlockFormat> {
         let scheme = self.scheme;
-        let tensors =
-            || Error::new(format!("{scheme} is a tensor scheme; give its struct to `pack`"));
-        self.format.ok_or_else(tensors)?.records(bytes, shape)
+        let message = || format!("{scheme} is a tensor scheme; give its struct to `pack_tensors`");
+        self.format.ok_or_else(|| Error::new(message()))
     }
 
     /// The instruction set to pack for.

@@ -1,8 +1,7 @@
 //! What a kernel packs, for both kinds of scheme.
 
-use nibblesmith_dsl::ir::numerics::Numerics;
-
 use super::{KernelSpec, choice};
+use crate::scheme::formats::list::Declare;
 use crate::scheme::records::Records;
 use crate::scheme::tensor;
 use crate::scheme::tensor::internal::Value;
@@ -19,6 +18,9 @@ pub trait AnyScheme {
 
     /// A hash of its name and numerics, which a kernel compares with those that it was given.
     const IDENTITY: u64;
+
+    /// Its declaration, if it is a tensor scheme with `#[checkpoint]`.
+    const CLAIM: Option<Declare> = None;
 }
 
 #[diagnostic::do_not_recommend]
@@ -53,24 +55,15 @@ impl<'a, S: TensorScheme<'a>> Weights<'a> for S {
         specs: &'static [KernelSpec],
         shape: [usize; 2],
     ) -> Result<(&'static KernelSpec, Records<'a>)> {
-        // As text, since a level may be NaN.
-        let find = |numerics: &Numerics| {
-            let wanted = numerics.to_string();
-            specs.iter().find(|spec| spec.signature().numerics().to_string() == wanted)
-        };
-        let (kernel, has) = (specs[0].kernel(), |numerics: &Numerics| find(numerics).is_some());
         let values = self.values();
         let tensors = values.iter().filter_map(|value| match *value {
             Value::Tensor(_, bytes) => Some(bytes),
             _ => None,
         });
-        let records = tensor::open_for(
-            S::declaration(),
-            &values,
-            &tensor::Window::all(shape),
-            (kernel, &has),
-        )?;
-        let records = records.in_tensors(tensors);
-        Ok((find(records.numerics()).expect("only what is compiled is chosen"), records))
+        let (scheme, window) = (S::declaration(), tensor::Window::all(shape));
+        let open =
+            |compiled: tensor::Compiled| tensor::open_for(scheme, &values, &window, compiled);
+        let records = choice::with_cases(specs, scheme, open)?.in_tensors(tensors);
+        Ok((choice::for_records(specs, scheme, &records), records))
     }
 }

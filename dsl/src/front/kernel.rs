@@ -14,12 +14,15 @@ use crate::ir::numerics::Numerics;
 use crate::ir::signature::{Mode, Op, Signature};
 use crate::ir::tensor;
 
+/// The lists of built-in schemes.
+const LISTS: [&str; 2] = ["ggml", "checkpoints"];
+
 /// A kernel's declaration, before its schemes are known.
 pub struct Kernel {
     /// The paths of the schemes that it names.
     pub weights: Vec<Path>,
-    /// Whether it also has the list `ggml`.
-    pub ggml: bool,
+    /// The lists of built-in schemes that it also has.
+    pub lists: Vec<&'static str>,
     /// The modes that it accepts, the preferred one first.
     activations: Vec<Activations>,
     /// What it computes.
@@ -94,14 +97,17 @@ impl Kernel {
             .ok_or_else(missing)?
             .into_iter()
             .map(|Weights(path)| path)
-            .partition(|path| path.is_ident("ggml"));
+            .partition(|path| LISTS.iter().any(|list| path.is_ident(list)));
         Ok(Self {
             cpu: has(None),
             gpus: gpu::BACKENDS.into_iter().filter(|backend| has(Some(*backend))).collect(),
             weights,
             op: op.unwrap_or(Op::Matmul),
             wide: wide.unwrap_or(false),
-            ggml: !lists.is_empty(),
+            lists: LISTS
+                .into_iter()
+                .filter(|list| lists.iter().any(|it| it.is_ident(list)))
+                .collect(),
             activations: activations.unwrap_or(vec![float]),
             tiling: Tiling { m, n, k },
         })

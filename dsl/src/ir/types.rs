@@ -58,7 +58,7 @@ const FLOATS: [Type; 9] = [
     Type::Mini { exponent: 3, mantissa: 2 },
     Type::E4M3,
     Type::E5M2,
-    Type::Mini { exponent: 8, mantissa: 0 },
+    Type::E8M0,
 ];
 
 #[allow(missing_docs, reason = "each is the type of that name")]
@@ -75,6 +75,8 @@ impl Type {
     pub const I32: Self = Self::Signed(32);
     pub const E4M3: Self = Self::Mini { exponent: 4, mantissa: 3 };
     pub const E5M2: Self = Self::Mini { exponent: 5, mantissa: 2 };
+    /// The byte that is only an exponent.
+    pub const E8M0: Self = Self::Mini { exponent: 8, mantissa: 0 };
 }
 
 impl Type {

@@ -43,12 +43,8 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
         Err(error) => return stand_in(input, quote!(&'w [u8]), Some(error)),
     };
     let named = &kernel.weights;
-    let next = |architecture: &str| match kernel.ggml {
-        true => {
-            quote!(#Runtime::internal::ggml_schemes! { [#(#named),*] #architecture #input })
-        }
-        false => ask(named, architecture, input),
-    };
+    let lists = Vec::from_iter(kernel.lists.iter().map(|list| format_ident!("{list}_schemes")));
+    let next = |architecture: &str| ask(&lists, named, architecture, input);
     let known: BTreeSet<&str> = Isa::ALL.into_iter().filter_map(Isa::architecture).collect();
     let (on_known, elsewhere) = (known.iter().map(|name| next(name)), next(""));
     let any_scheme = quote!(#Runtime::internal::AnyScheme);
@@ -61,15 +57,28 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
     }
 }
 
-/// Takes the names of ggml's schemes, the paths of the others, the architecture and the kernel's
-/// declaration.
-pub fn add_ggml(input: ParseStream) -> Result<TokenStream> {
-    let (ggml, mut paths): (Vec<Ident>, _) = (list(input)?, list(input)?);
-    paths.extend(ggml.iter().map(|name| parse_quote!(#Runtime::formats::#name)));
-    Ok(ask(&paths, &input.parse::<LitStr>()?.value(), &input.parse()?))
+/// Takes the names of a list's schemes, the macros of the lists that remain, the paths so far, the
+/// architecture and the kernel's declaration.
+pub fn add_list(input: ParseStream) -> Result<TokenStream> {
+    let (names, lists, mut paths): (Vec<Ident>, _, _) = (list(input)?, list(input)?, list(input)?);
+    paths.extend(names.iter().map(|name| parse_quote!(#Runtime::formats::#name)));
+    Ok(ask(&lists, &paths, &input.parse::<LitStr>()?.value(), &input.parse()?))
 }
 
-fn ask(paths: &[syn::Path], architecture: &str, input: &DeriveInput) -> TokenStream {
+/// Asks the next of `lists` for its names, or after the last, the first scheme for its numerics.
+fn ask(
+    lists: &[Ident],
+    paths: &[syn::Path],
+    architecture: &str,
+    input: &DeriveInput,
+) -> TokenStream {
+    if let [first, others @ ..] = lists {
+        return quote! {
+            #Runtime::internal::#first! {
+                [#Runtime::internal::add_list] [#(#others),*] [#(#paths),*] #architecture #input
+            }
+        };
+    }
     let (first, others) = paths.split_first().expect("lists are not empty");
     quote! {
         #first! { #([#others])* [#Runtime::internal::finish_kernel] [#(#paths),*] #architecture #input }
@@ -130,24 +139,19 @@ fn list<T: Parse>(input: ParseStream) -> Result<Vec<T>> {
     Ok(content.parse_terminated(T::parse, Token![,])?.into_iter().collect())
 }
 
-/// `schemes` has the path, name and numerics of those that the kernel names, then of ggml's.
+/// `schemes` has the path, name and numerics of those that the kernel names, then of its lists'.
 fn members(
     declaration: &DeriveInput,
     kernel: &Kernel,
     schemes: Vec<(syn::Path, String, String)>,
 ) -> Result<Vec<Member>> {
     let (mut members, is_list) = (Vec::<Member>::new(), schemes.len() > 1);
-    for (index, (path, name, text)) in schemes.into_iter().enumerate() {
+    let texts = Vec::from_iter(schemes.iter().map(|(_, name, text)| (&**name, &**text)));
+    let kept = cases::numerics(declaration, &texts)?;
+    for (index, ((path, name, text), kept)) in schemes.iter().zip(kept).enumerate() {
         let is_tensors = text.starts_with(CASES);
-        if is_tensors && is_list {
-            let message = format!(
-                "`pack_as` takes bytes, so a list cannot have the tensor scheme `{name}`; \
-                 declare a kernel for it alone"
-            );
-            return Err(Error::new_spanned(path, message));
-        }
-        if let Some(twin) = members.iter().find(|member| same_name(&member.name, &name)) {
-            // The user's own wins, so that a format added to `ggml` breaks nobody.
+        if let Some(twin) = members.iter().find(|member| same_name(&member.name, name)) {
+            // The user's own wins, so that a format added to a list breaks nobody.
             if index >= kernel.weights.len() {
                 continue;
             }
@@ -157,15 +161,15 @@ fn members(
             );
             return Err(Error::new_spanned(path, message));
         }
-        for text in cases::numerics(declaration, &name, &text)? {
+        for text in kept {
             let numerics: Numerics =
-                text.parse().map_err(|error| Error::new_spanned(&path, error))?;
+                text.parse().map_err(|error| Error::new_spanned(path, error))?;
             let numerics = if kernel.wide { numerics.wide() } else { numerics };
             let signature = match kernel.signature(&numerics) {
                 // A model's plain floats run beside its quantized weights, whatever their mode.
                 Err(_) if is_list && matches!(numerics.map, Map::Plain(_)) => {
                     Signature::new(numerics, Mode::F32)
-                        .map_err(|error| Error::new_spanned(&path, error))
+                        .map_err(|error| Error::new_spanned(path, error))
                 }
                 Err(error) if is_list => {
                     Err(Error::new(error.span(), format!("for `{name}`: {error}")))
@@ -211,7 +215,10 @@ fn expand(
         }
         let (spec, code) = (quote!(#Runtime::internal::KernelSpec), quote!(&#home::#item));
         specs.push(match is_tensors {
-            true => quote!(#spec::of_tensors(#scheme, &SOURCE, #code)),
+            true => {
+                let claim = quote!(<#path<'static> as #Runtime::internal::AnyScheme>::CLAIM);
+                quote!(#spec::of_tensors(#scheme, #claim, &SOURCE, #code))
+            }
             false => quote!(#spec::new::<#path>(&SOURCE, #code)),
         });
     }

@@ -21,12 +21,12 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
             scheme.numerics().to_string(),
             scheme.block(),
             scheme.block_bytes(),
-            [reader::function(&scheme), writer::items(&scheme)],
+            [reader::function(&scheme), writer::items(&scheme), gguf_type(&scheme)],
             size_check(input, scheme.block_bytes()),
         ),
         // A stub keeps the users of the scheme from adding errors of their own.
         Err(error) => {
-            let stubs = [reader::stub(), writer::stub()];
+            let stubs = [reader::stub(), writer::stub(), quote!()];
             (String::new(), 1, 1, stubs, error.into_compile_error())
         }
     };
@@ -46,6 +46,11 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
         #checks
         #callback
     }
+}
+
+fn gguf_type(scheme: &Scheme) -> TokenStream {
+    let id = scheme.gguf_type().into_iter();
+    quote!(#(const GGUF_TYPE: ::core::option::Option<u32> = ::core::option::Option::Some(#id);)*)
 }
 
 /// Catches a field type that is not what its name says. Naming each field also tells the

@@ -2,7 +2,7 @@
 
 use nibblesmith_dsl::front::tensor::parse_tensors;
 use nibblesmith_dsl::ir::formula::{Kind, Table};
-use nibblesmith_dsl::ir::tensor::{Declaration, Dimension, Expr, Member, Unpacked};
+use nibblesmith_dsl::ir::tensor::{Checkpoint, Declaration, Dimension, Expr, Member, Unpacked};
 use nibblesmith_dsl::ir::types::{Number, Type};
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
@@ -17,14 +17,16 @@ use crate::compiler::Runtime;
 pub(crate) const CASES: &str = "cases\n";
 
 pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
-    let (items, cases, error) = match parse_tensors(input) {
-        Ok(declaration) => (items(input, &declaration), cases(&declaration), None),
-        Err(error) => (stub(), String::new(), Some(error.into_compile_error())),
+    let (items, cases, claims, error) = match parse_tensors(input) {
+        Ok(it) => (items(input, &it), cases(&it), it.checkpoint.is_some(), None),
+        Err(error) => (stub(), String::new(), false, Some(error.into_compile_error())),
     };
     let (ident, lifetime) =
         (&input.ident, input.generics.lifetimes().next().map(|it| &it.lifetime));
     let (name, cases) = (ident.unraw().to_string(), format!("{CASES}{cases}"));
     let (callback, identity) = (callback(input, &name, &cases), identity(&name, &cases));
+    let claim =
+        option(claims.then(|| quote!(<#ident<'static> as #Runtime::TensorScheme>::declaration)));
     let implementation = (input.generics.params.len() == 1).then(|| {
         quote! {
             const _: () = {
@@ -39,6 +41,7 @@ pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
                 #[diagnostic::do_not_recommend]
                 impl #Runtime::internal::AnyScheme for #ident<'_> {
                     const IDENTITY: ::core::primitive::u64 = #identity;
+                    const CLAIM: ::core::option::Option<#Runtime::internal::Declare> = #claim;
                 }
             };
         }
@@ -64,6 +67,7 @@ fn items(input: &DeriveInput, declaration: &Declaration) -> TokenStream {
         declaration;
     let (members, tables) = (members.iter().map(member), tables.iter().map(table));
     let (unpacked, group, value) = (unpacked.iter().map(field), expr(group), expr(value));
+    let checkpoint = option(declaration.checkpoint.as_ref().map(checkpoint));
     quote! {
         // Inline, and no `LazyLock`, so that only the programs that use a scheme compile this.
         #[inline]
@@ -79,6 +83,7 @@ fn items(input: &DeriveInput, declaration: &Declaration) -> TokenStream {
                     value: #value,
                     blocks: ::std::vec![#(#blocks),*],
                     texts: [#(#texts),*].map(::std::string::String::from).into(),
+                    checkpoint: #checkpoint,
                     cases: ::std::vec![],
                 };
                 declaration.lower().expect("the derive has lowered it before")
@@ -118,6 +123,16 @@ fn member(Member { name, ty: element, shape, is_optional, one_of }: &Member) -> 
         shape: ::std::vec![#(#shape),*],
         is_optional: #is_optional,
         one_of: ::std::vec![#(#one_of),*],
+    })
+}
+
+fn checkpoint(Checkpoint { quant_method, sources, ignored }: &Checkpoint) -> TokenStream {
+    let quant_method = option(quant_method.as_ref().map(|method| quote!(#method.into())));
+    let sources = sources.iter().map(|(field, source)| quote!((#field.into(), #source.into())));
+    quote!(__tensor::Checkpoint {
+        quant_method: #quant_method,
+        sources: ::std::vec![#(#sources),*],
+        ignored: ::std::vec![#(#ignored.into()),*],
     })
 }
 

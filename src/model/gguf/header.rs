@@ -23,6 +23,7 @@ pub(super) struct Header {
     pub metadata: BTreeMap<String, Value>,
     pub tensors: Vec<Tensor>,
     pub tensor_indices: HashMap<String, usize>,
+    pub alignment: u64,
 }
 
 impl Header {
@@ -53,7 +54,7 @@ impl Header {
         }
         let data_start = decoder.position().next_multiple_of(alignment);
         let tensors = tensor::locate(entries, data_start, file_length)?;
-        Ok(Self { metadata, tensors, tensor_indices })
+        Ok(Self { metadata, tensors, tensor_indices, alignment })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reads GGUF model files, including those with tensor types that it does not know.
 //!
-//! [`Kernel::load`](crate::Kernel::load) packs one of a file's tensors.
+//! [`Kernel::load`](crate::Kernel::load) packs one of a file's tensors. [`Model`](crate::model::Model)
+//! also takes split files, and needs less memory.
 //!
 //! ```no_run
 //! use nibblesmith::gguf::Gguf;
@@ -107,6 +108,11 @@ impl<R> Gguf<R> {
         self.header.tensor_indices.get(name).map(|&index| &self.header.tensors[index])
     }
 
+    /// Each tensor starts at a multiple of this.
+    pub(super) fn alignment(&self) -> u64 {
+        self.header.alignment
+    }
+
     /// All tensors, in the order of the header.
     pub fn tensors(&self) -> &[Tensor] {
         &self.header.tensors
@@ -143,7 +149,7 @@ fn read_at(source: &mut (impl Read + Seek), start: u64, length: u64) -> Result<V
     Ok(bytes)
 }
 
-fn io_error(error: std::io::Error) -> Error {
+pub(super) fn io_error(error: std::io::Error) -> Error {
     match error.kind() {
         std::io::ErrorKind::OutOfMemory => {
             ErrorKind::OutOfMemory.error("there is no memory to read it")

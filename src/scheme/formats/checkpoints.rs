@@ -15,6 +15,25 @@ pub struct Int8<'a> {
     pub scales: &'a [f32],
 }
 
+/// Signed bytes, with a scale and perhaps a zero point for each group, as compressed-tensors and
+/// torchao have them.
+#[derive(Scheme, Clone, Copy, Debug, Default)]
+#[scheme(g = k / group, block = [32, 16])]
+#[scheme(value = scales[n][g] * (codes[n][k] - if zero_points.is_some() { zero_points[n][g] } else { 0 }))]
+pub struct Int8Grouped<'a> {
+    /// The weights in a group.
+    pub group: usize,
+    /// `[n, k]`.
+    #[shape(N, K)]
+    pub codes: &'a [i8],
+    /// `[n, groups]`, or one row for all.
+    #[shape(N | 1, G)]
+    pub scales: Floats<'a>,
+    /// `[n, groups]`, or one row for all.
+    #[shape(N | 1, G)]
+    pub zero_points: Option<&'a [i8]>,
+}
+
 /// Unsigned codes with a float scale and a float zero point for each group, as IREE has them.
 #[derive(Scheme, Clone, Copy, Debug, Default)]
 #[scheme(g = k / group, block = [32, 16], value = (q - zero_points[n][g]) * scales[n][g])]
@@ -131,8 +150,8 @@ pub struct MatMulNBitsFloatZeros<'a> {
 #[scheme(g = k / group, value = scales[n][g] * q + biases[n][g])]
 #[unpack(q: u(width) = bits(weight[n], width * k))]
 pub struct Mlx<'a> {
-    /// The bits of a code: 2 to 6, or 8.
-    #[one_of(2, 3, 4, 5, 6, 8)]
+    /// The bits of a code: 1 to 6, or 8.
+    #[one_of(1, 2, 3, 4, 5, 6, 8)]
     pub width: usize,
     /// The weights in a group.
     pub group: usize,
@@ -156,8 +175,8 @@ pub struct Mlx<'a> {
     z: u(width) = bits(weight_zero_point[..][g], width * n),
 )]
 pub struct PackQuantized<'a> {
-    /// The bits of a code: 2 to 8.
-    #[one_of(2, 3, 4, 5, 6, 7, 8)]
+    /// The bits of a code: 1 to 8.
+    #[one_of(1, 2, 3, 4, 5, 6, 7, 8)]
     pub width: usize,
     /// The weights in a group. For a scale in each row, it is `k`.
     pub group: usize,
@@ -173,6 +192,46 @@ pub struct PackQuantized<'a> {
     /// With act-order, the group of each column.
     #[shape(K)]
     pub weight_g_idx: Option<&'a [i32]>,
+}
+
+/// [`PackQuantized`] as it was before version 0.18, when no code lay in two words.
+#[derive(Scheme, Clone, Copy, Debug, Default)]
+#[scheme(g = if weight_g_idx.is_some() { weight_g_idx[k] } else { k / group }, block = [32, 16])]
+#[scheme(value = weight_scale[n][g] * (q - if weight_zero_point.is_some() { z } else { 1 << width - 1 }))]
+#[unpack(
+    q: u(width) = weight_packed[n][k / (32 / width)] >> width * (k % (32 / width)),
+    z: u(width) = bits(weight_zero_point[..][g], width * n),
+)]
+pub struct PackQuantizedPadded<'a> {
+    /// The bits of a code: 3, 5, 6 or 7. The other widths fill their words.
+    #[one_of(3, 5, 6, 7)]
+    pub width: usize,
+    /// The weights in a group. For a scale in each row, it is `k`.
+    pub group: usize,
+    /// Each word has as many codes as fit it.
+    #[shape(N, K / ((32 - 32 % width) / width))]
+    pub weight_packed: &'a [u32],
+    /// Each column is a stream of one group's zero points, without padding.
+    #[shape(N * width / 32, G)]
+    pub weight_zero_point: Option<&'a [u32]>,
+    /// `[n, groups]`, or one for all rows.
+    #[shape(N | 1, G)]
+    pub weight_scale: Floats<'a>,
+    /// With act-order, the group of each column.
+    #[shape(K)]
+    pub weight_g_idx: Option<&'a [i32]>,
+}
+
+/// BitNet's ternary weights, as Transformers packs them: a byte has a code from each quarter of the rows.
+#[derive(Scheme, Clone, Copy, Debug, Default)]
+#[scheme(value = scale * (q - 1))]
+#[unpack(q: u2 = weight[n % ((N + 3) / 4)][k] >> 2 * (n / ((N + 3) / 4)))]
+pub struct BitNet<'a> {
+    /// `[n / 4, k]`.
+    #[shape(N / 4, K)]
+    pub weight: &'a [u8],
+    /// It multiplies: `weight_scale` for the `linear_class` `autobitlinear`, and else its reciprocal.
+    pub scale: f32,
 }
 
 /// NF4 and FP4 of bitsandbytes, which differ in their `quant_map`. Groups run on across rows.

@@ -1,19 +1,70 @@
-//! What `ggml` stands for in a kernel's `weights`.
+//! What `ggml` and `checkpoints` stand for in a kernel's `weights`.
+//!
+//! `list! { [callback] rest }` expands to `callback! { [names] rest }`.
+
+use nibblesmith_dsl::ir::tensor::Declaration;
+
+use crate::TensorScheme;
+use crate::scheme::blocks::BlockFormat;
 
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __ggml_schemes {
-    (=> [$($callback:tt)*] $($kernel:tt)*) => {
+    ([$($callback:tt)*] $($rest:tt)*) => {
         $($callback)*! {
             [
                 Q1_0, Q2_0, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q8_1, Q2K, Q3K, Q4K, Q5K, Q6K, Q8K,
                 Iq4Nl, Iq4Xs, Tq1_0, Tq2_0, Mxfp4, Nvfp4,
                 Iq1S, Iq1M, Iq2Xxs, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, F16, Bf16, F32,
             ]
-            $($kernel)*
+            $($rest)*
         }
     };
-    ($($kernel:tt)*) => {
-        $crate::__ggml_schemes! { => [$crate::internal::add_ggml] $($kernel)* }
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __checkpoints_schemes {
+    ([$($callback:tt)*] $($rest:tt)*) => {
+        $($callback)*! {
+            [
+                Int8, Int8Grouped, Grouped, Gptq, Awq, MatMulNBits, MatMulNBitsFloatZeros, Mlx,
+                PackQuantized, PackQuantizedPadded, Bnb4, Bnb4Nested, BitNet, Fp8Block,
+                MxE2m1, MxE2m3, MxE3m2, MxE4m3, MxE5m2, Nvfp4Scaled, Nvfp4Divided,
+            ]
+            $($rest)*
+        }
     };
+}
+
+macro_rules! block_formats {
+    ([$($scheme:ident,)*]) => { [$(BlockFormat::of::<super::$scheme>()),*] };
+}
+
+macro_rules! declarations {
+    ([$($scheme:ident,)*]) => { &[$((stringify!($scheme), super::$scheme::declaration)),*] };
+}
+
+/// The built-in schemes, for reading a model without a kernel.
+#[derive(Clone, Copy)]
+pub(crate) struct BuiltIn {
+    pub blocks: &'static [BlockFormat],
+    tensors: &'static [(&'static str, Declare)],
+}
+
+/// Gives a tensor scheme's declaration, which it makes on the first call.
+pub type Declare = fn() -> &'static Declaration;
+
+impl BuiltIn {
+    /// Inline, so that only the programs that open a model compile the declarations.
+    #[inline]
+    pub fn new() -> Self {
+        let blocks = const { &__ggml_schemes!([block_formats]) };
+        Self { blocks, tensors: __checkpoints_schemes!([declarations]) }
+    }
+
+    /// The tensor scheme whose struct has this name.
+    pub fn named(&self, name: &str) -> &'static Declaration {
+        self.tensors.iter().find(|scheme| scheme.0 == name).expect("a built-in scheme").1()
+    }
 }

@@ -4,11 +4,12 @@ mod checkpoints;
 mod floats;
 mod ggml;
 mod ggml_codebooks;
-mod list;
+pub(crate) mod list;
 
 pub use checkpoints::{
-    Awq, Bnb4, Bnb4Nested, Fp8Block, Gptq, Grouped, Int8, MatMulNBits, MatMulNBitsFloatZeros, Mlx,
-    MxE2m1, MxE2m3, MxE3m2, MxE4m3, MxE5m2, Nvfp4Divided, Nvfp4Scaled, PackQuantized,
+    Awq, BitNet, Bnb4, Bnb4Nested, Fp8Block, Gptq, Grouped, Int8, Int8Grouped, MatMulNBits,
+    MatMulNBitsFloatZeros, Mlx, MxE2m1, MxE2m3, MxE3m2, MxE4m3, MxE5m2, Nvfp4Divided, Nvfp4Scaled,
+    PackQuantized, PackQuantizedPadded,
 };
 pub use floats::{Bf16, F16, F32};
 pub use ggml::{

@@ -19,6 +19,7 @@ mod groups;
 mod lines;
 mod quantize;
 mod reader;
+pub(crate) mod shapes;
 mod stored;
 mod tensors;
 mod value;
@@ -28,9 +29,10 @@ use nibblesmith_dsl::ir::tensor::Declaration;
 
 use crate::Result;
 pub use floats::{Floats, e4m3, e5m2, e8m0};
-pub(crate) use reader::open_for;
+pub(crate) use reader::{ANY_CASE, Compiled, cases, open_for};
 pub use tensors::Tensors;
 use value::Value;
+pub(crate) use value::from_dtype;
 pub(crate) use window::Window;
 
 /// A quantization format whose codes and scales lie in separate tensors: a struct that borrows
@@ -146,7 +148,9 @@ pub trait TensorScheme<'a>: Sized {
 /// What generated code and the tuner use.
 pub mod internal {
     pub use nibblesmith_dsl::ir::formula::{Kind, Op, Table, Variable};
-    pub use nibblesmith_dsl::ir::tensor::{Declaration, Dimension, Expr, Member, Origin, Unpacked};
+    pub use nibblesmith_dsl::ir::tensor::{
+        Checkpoint, Declaration, Dimension, Expr, Member, Origin, Unpacked,
+    };
     pub use nibblesmith_dsl::ir::types::{Number, Type};
 
     pub use super::quantize::{quantize, saturate};

@@ -19,13 +19,13 @@ use super::window::Window;
 use crate::scheme::packing::PanelRecords;
 use crate::scheme::records::{Read, Records};
 use crate::sys::memory;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
-/// The name of a kernel, and whether it has code for some numerics.
-pub(crate) type Compiled<'c> = (&'c str, &'c dyn Fn(&Numerics) -> bool);
+/// Whether a kernel has code for some numerics, and the error for the labels of a case that it lacks.
+pub(crate) type Compiled<'c> = (&'c dyn Fn(&Numerics) -> bool, &'c dyn Fn(&str) -> Error);
 
 /// For reading without a kernel.
-pub(crate) const ANY_CASE: Compiled = ("", &|_| true);
+pub(crate) const ANY_CASE: Compiled = (&|_| true, &|case| Error::new(case));
 
 /// Checks an `[n, k]` matrix, with one of `values` for each member of the scheme.
 pub fn open<'a>(
@@ -62,8 +62,13 @@ pub fn dequantize(
     open(declaration, values, shape)?.dequantize()
 }
 
+/// The cases that a scheme may have with these values. They differ only in their block.
+pub(crate) fn cases<'d>(declaration: &'d Declaration, values: &[Value]) -> Result<Vec<&'d Case>> {
+    Ok(Bound::new(declaration, values, [0, 0])?.cases)
+}
+
 /// The first block that the scheme lists which packs nearly as small as any.
-fn choose<'d>(bound: &Bound<'d, '_>, groups: &Groups, (kernel, has): Compiled) -> Result<&'d Case> {
+fn choose<'d>(bound: &Bound<'d, '_>, groups: &Groups, (has, lack): Compiled) -> Result<&'d Case> {
     let bits = |case: &Case| {
         let (places, repeat) =
             if case.block == DECODED { (bound.k, 1) } else { groups.measure(case.block) };
@@ -78,9 +83,7 @@ fn choose<'d>(bound: &Bound<'d, '_>, groups: &Groups, (kernel, has): Compiled) -
         let labels = labels
             .filter(|label| label.0 != "block")
             .map(|(key, value)| format!("{key} = {value}"));
-        let labels = labels.collect::<Vec<_>>().join(", ");
-        ErrorKind::Unsupported
-            .error(format!("the `#[only]` of `{kernel}` leaves out the case `{labels}`"))
+        lack(&labels.collect::<Vec<_>>().join(", "))
     })
 }
 

@@ -81,7 +81,7 @@ impl Kernel {
         let (ours, theirs) = (self.signature.numerics(), other.signature.numerics());
         (self.signature.mode(), self.op, &self.tiling, &self.lock_path)
             == (other.signature.mode(), other.op, &other.tiling, &other.lock_path)
-            && scheme::same_numerics(ours, theirs)
+            && ours.is_same(theirs)
             // The length of a group is not in the numerics.
             && (!ours.repeats || self.origin == other.origin)
     }

@@ -36,7 +36,7 @@ macro_rules! table {
     };
 }
 
-nibblesmith::internal::ggml_schemes! { => [table] }
+nibblesmith::internal::ggml_schemes! { [table] }
 
 impl Format {
     fn of<S: Scheme>() -> Self {

@@ -125,11 +125,6 @@ pub fn granule(numerics: &Numerics) -> usize {
     if numerics.repeats || matches!(numerics.map, Map::Plain(_)) { 1 } else { numerics.block }
 }
 
-/// Compares their text, since a level may be NaN.
-pub fn same_numerics(a: &Numerics, b: &Numerics) -> bool {
-    a == b || matches!(a.map, Map::Floats(_)) && a.to_string() == b.to_string()
-}
-
 impl Origin {
     pub fn open(&self) -> Result<Scheme> {
         match builtin::format(&self.name).filter(|_| self.file.is_none()) {
@@ -199,7 +194,7 @@ impl Scheme {
         let spelt_out = || {
             let Kind::Tensors(tensors) = &self.kind else { return None };
             let cases = tensors.declaration.cases.iter();
-            cases.filter(|case| same_numerics(&case.numerics, numerics)).find_map(|case| {
+            cases.filter(|case| case.numerics.is_same(numerics)).find_map(|case| {
                 let settings = tensors.settings_of(case, &self.origin.settings);
                 let other = Tensors::new(tensors.declaration.clone(), &settings).ok()?;
                 let origin = Origin { settings, ..self.origin.clone() };
@@ -211,7 +206,7 @@ impl Scheme {
 
     /// In either packing.
     pub fn is_served_by(&self, numerics: &Numerics) -> bool {
-        same_numerics(numerics, &self.numerics) || *numerics == self.numerics.wide()
+        numerics.is_same(&self.numerics) || *numerics == self.numerics.wide()
     }
 
     /// What the length of a row must be a multiple of.
@@ -231,7 +226,7 @@ impl Scheme {
         let Kind::Tensors(tensors) = &self.kind else { return Ok(Matrix::new(shape)) };
         let sample = tensors.sample([SAMPLE_ROWS, k])?;
         ensure!(
-            same_numerics(&sample.numerics, &self.numerics),
+            sample.numerics.is_same(&self.numerics),
             "with K = {k}, {} needs another kernel than with K = {USUAL_K}",
             self.origin.label()
         );

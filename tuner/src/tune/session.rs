@@ -240,18 +240,28 @@ impl<'a, 's> Session<'a, 's> {
         }
         // The old copies go first, so that memory need not hold both.
         let last = self.loaded.take().filter(|_| case.backend.keeps_worker());
-        let setup = TimeSetup {
+        let setup = |tensor| TimeSetup {
             signature: case.kernel.signature.to_string(),
             n: case.shape().n,
             k: case.shape().k,
             conv: case.size.conv(),
-            tensor: case.tensor.clone(),
+            tensor,
             scheme: case.kernel.origin.clone().filter(|_| case.kernel.signature.numerics().repeats),
             weight_mib: self.weight_mib,
         };
         let mut worker = last.map_or_else(|| case.backend.worker(self.toolchain), |last| last.1);
         let start = clock::now();
-        let footprint = worker.load_weights(setup)?;
+        let footprint = match worker.load_weights(setup(case.tensor.clone())) {
+            // One layer that cannot be read is no reason to leave its shape untuned.
+            Err(error) if case.tensor.is_some() => {
+                worker = case.backend.worker(self.toolchain);
+                let footprint = worker.load_weights(setup(None))?;
+                let note = format!("warning: {error:#}; its shape is timed on random weights");
+                self.aside(|| console::note(note));
+                footprint
+            }
+            loaded => loaded?,
+        };
         self.last_costs.loading = (clock::now() - start).as_secs_f64();
         self.loaded = Some((case, worker, footprint));
         Ok(())

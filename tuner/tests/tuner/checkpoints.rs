@@ -80,7 +80,8 @@ fn each_librarys_layer_decodes_to_its_golden_weights() {
         ("nvfp4_two_level", "qdata=.weight scale=.weight_scale per_tensor_scale=.weight_scale_2"),
     ] {
         let golden = Golden::read(name);
-        let config = json!({"checkpoint_format": "gptq", "group_size": golden.parameter("group")});
+        let config =
+            json!({"bits": golden.parameter("bits"), "group_size": golden.parameter("group")});
         golden.write(&sandbox, tensors, config);
         sandbox.write("floats.safetensors", file(&[golden.tensor("y", ".weight")]));
         let expected = error("floats.safetensors");
@@ -89,10 +90,9 @@ fn each_librarys_layer_decodes_to_its_golden_weights() {
 }
 
 #[test]
-fn gptq_is_tuned_without_its_zero_convention_but_not_decoded() {
+fn gptq_is_tuned_in_its_own_format_and_a_layer_that_does_not_fit_is_named() {
     let sandbox = Sandbox::new();
     Golden::read("gptq4_act_order").write(&sandbox, GPTQ, json!({"quant_method": "gptq"}));
-    sandbox.run("explain q8_0 m").fails(1, "`checkpoint_format`");
     sandbox.run(&format!("tune m {QUICK}")).succeeds();
     let cases = cases(&sandbox);
     assert!(cases.len() == 2 && cases[0].starts_with("gptq:group="), "{cases:?}");

@@ -166,7 +166,7 @@ fn any_part_of_a_split_model_stands_for_all() {
 }
 
 #[test]
-fn a_tensor_beyond_the_schemes_range_is_saturated_and_an_error_loses_no_finished_case() {
+fn a_tensor_beyond_the_schemes_range_is_saturated_and_one_that_cannot_be_quantized_ends_no_run() {
     let sandbox = Sandbox::without_rustc();
     let write = |value: f32| {
         let odd = ("down.weight".into(), "F32", vec![1, 32], value.to_le_bytes().repeat(32));
@@ -174,8 +174,15 @@ fn a_tensor_beyond_the_schemes_range_is_saturated_and_an_error_loses_no_finished
     };
     let tune = format!("tune m.safetensors --scheme q4_0 {QUICK}");
     write(f32::NAN);
-    sandbox.run(&tune).fails(1, "down.weight");
-    assert!(!sandbox.locked().is_empty());
+    for command in [&tune, "explain q4_0 m.safetensors"] {
+        let ran = sandbox.run(command).succeeds();
+        assert!(
+            ran.stderr.contains("\"down.weight\": ") && ran.stderr.contains("NaN"),
+            "{}",
+            ran.stderr
+        );
+    }
+    assert_eq!(sandbox.locked().len(), 4);
     write(1e15);
     sandbox.run(&tune).succeeds();
     assert_eq!(sandbox.locked().len(), 4);

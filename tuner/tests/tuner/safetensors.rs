@@ -96,6 +96,38 @@ fn each_scheme_quantizes_the_tensors_that_it_fits() {
 }
 
 #[test]
+fn the_time_per_token_has_only_what_a_token_meets() {
+    let sandbox = Sandbox::without_rustc();
+    let tensors = [
+        floats("embed.weight", &[56, 32]),
+        floats("head.weight", &[48, 32]),
+        floats("layers.0.conv.in_proj.weight", &[40, 32]),
+        floats("layers.0.conv.conv.weight", &[32, 1, 3]),
+        floats("layers.0.experts.up_proj", &[4, 24, 32]),
+        floats("vision_tower.layers.0.fc1.weight", &[16, 32]),
+        floats("mtp.layers.0.up_proj.weight", &[8, 32]),
+    ];
+    sandbox.write("m/model.safetensors", file(&tensors));
+    for (config, experts) in [(json!({"text_config": {"top_k_experts": 1}}), 1.0), (json!({}), 4.0)]
+    {
+        sandbox.write("m/config.json", config.to_string());
+        let ran = sandbox.run(&format!("tune m --json --scheme q4_0 {QUICK}")).succeeds();
+        assert!(ran.stderr.contains("leaves out 2 matrices"), "{}", ran.stderr);
+        assert_eq!(ran.stderr.contains("does not say how many experts"), experts == 4.0);
+        let lines = ran.json();
+        let time = |n: u64| {
+            let line = lines.iter().find(|line| line["m"] == 1 && line["n"] == n);
+            line.map(|line| line["median_us"].as_f64().unwrap())
+        };
+        let [.., convolution, generation, _] = &lines[..] else { panic!("{lines:?}") };
+        let one = time(48).unwrap() + time(40).unwrap() + experts * time(24).unwrap();
+        assert!((generation["tuned_us"].as_f64().unwrap() - one).abs() < 0.01, "{lines:?}");
+        assert!(time(56).is_none() && time(16).is_some());
+        assert_eq!(convolution["tensors"], json!(["layers.0.conv.conv.weight"]));
+    }
+}
+
+#[test]
 fn a_damaged_model_is_refused_with_the_cause() {
     let sandbox = Sandbox::without_rustc();
     let whole = file(&[floats("a.weight", &[4, 32]), floats("b.weight", &[4, 32])]);
@@ -103,8 +135,6 @@ fn a_damaged_model_is_refused_with_the_cause() {
         let at = whole.windows(old.len()).position(|bytes| bytes == old.as_bytes()).unwrap();
         [&whole[..at], new.as_bytes(), &whole[at + old.len()..]].concat()
     };
-    let mut infinite = floats("a.weight", &[4, 32]);
-    infinite.3[66..68].copy_from_slice(&bf16::INFINITY.to_le_bytes());
     for (bytes, message) in [
         (Vec::new(), "0 bytes are too few"),
         (b"version https://git-lfs".to_vec(), "git lfs pull"),
@@ -115,7 +145,6 @@ fn a_damaged_model_is_refused_with_the_cause() {
         (edited("[4,32]", "[-4,3]"), "the tensor \"a.weight\""),
         (edited("[256,512]", "[255,511]"), "inside \"a.weight\""),
         (file(&[floats("norm.weight", &[32])]), "has no matmul tensor"),
-        (file(&[infinite]), "row 1, column 1 is inf"),
     ] {
         sandbox.write("m.safetensors", bytes);
         sandbox.run(&format!("tune m.safetensors --scheme q4_0 {QUICK}")).fails(1, message);

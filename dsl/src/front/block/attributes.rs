@@ -12,6 +12,7 @@ pub(super) struct Attributes {
     pub block: usize,
     pub value: Expr,
     pub write_if: Option<Expr>,
+    pub gguf_type: Option<u32>,
     pub tables: Vec<Definition>,
     pub unpacked: Vec<Definition>,
     pub derived: Vec<Setting>,
@@ -40,12 +41,17 @@ impl Attributes {
                 "unpack" => append(attribute, &mut unpacked),
                 "derived" => append(attribute, &mut derived),
                 "row" => append(attribute, &mut header),
+                "checkpoint" => Err(syn::Error::new_spanned(
+                    attribute,
+                    "this attribute belongs to tensor schemes; write `#[scheme(gguf = 900)]`",
+                )),
                 _ => Ok(()),
             });
         }
         errors.finish()?;
+        let gguf_type = gguf_type(&mut settings)?;
         let (block, value, write_if) = scheme_keys(&input.ident, settings)?;
-        Ok(Self { block, value, write_if, tables, unpacked, derived, header })
+        Ok(Self { block, value, write_if, gguf_type, tables, unpacked, derived, header })
     }
 }
 
@@ -55,6 +61,19 @@ pub(super) fn refuse_tensor_scheme(input: &DeriveInput) -> syn::Result<()> {
         bail!(lifetime, "this scheme borrows tensors, but the struct of one block is needed here");
     }
     Ok(())
+}
+
+/// Takes the key `gguf` out of `settings`.
+fn gguf_type(settings: &mut Vec<Setting>) -> syn::Result<Option<u32>> {
+    let given = Vec::from_iter(settings.extract_if(.., |setting| setting.is("gguf")));
+    match &given[..] {
+        [] => Ok(None),
+        [Setting { value, .. }] => match resolve::constant(value)?.try_into() {
+            Ok(id) => Ok(Some(id)),
+            Err(_) => bail!(value, "a GGUF type id is a `u32`"),
+        },
+        [_, Setting { key, .. }, ..] => bail!(key, "`{key}` is given twice; remove one"),
+    }
 }
 
 /// `block`, `value` and `write_if`.
@@ -67,7 +86,10 @@ fn scheme_keys(name: &Ident, settings: Vec<Setting>) -> syn::Result<(usize, Expr
             "write_if" => &mut write_if,
             "g" => bail!(key, "`g` belongs to tensor schemes, which borrow their fields"),
             _ => {
-                bail!(key, "unknown key `{key}`; `#[scheme]` takes `block`, `value` and `write_if`")
+                bail!(
+                    key,
+                    "unknown key `{key}`; `#[scheme]` takes `block`, `value`, `write_if` and `gguf`"
+                )
             }
         };
         if slot.replace(given).is_some() {

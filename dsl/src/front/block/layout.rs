@@ -75,7 +75,7 @@ fn append(scope: &mut Scope, field: &syn::Field) -> syn::Result<()> {
     let name = scope.fresh_name(field.ident.as_ref().expect("the fields are named"))?;
     for attribute in &field.attrs {
         let is_any = |names: &[&str]| names.iter().any(|name| attribute.path().is_ident(name));
-        if is_any(&["scheme", "table", "unpack", "derived", "row"]) {
+        if is_any(&["scheme", "table", "unpack", "derived", "row", "checkpoint"]) {
             bail!(attribute, "this attribute belongs above the struct, not on a field");
         }
         if is_any(&["shape", "one_of"]) {

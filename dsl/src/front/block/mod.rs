@@ -52,6 +52,7 @@ use reader::Reader;
 pub struct Scheme {
     name: String,
     block: usize,
+    gguf_type: Option<u32>,
     scope: Scope,
     value: Formula,
     numerics: Numerics,
@@ -101,7 +102,13 @@ impl Scheme {
             lower::lower(&scope, block, [&value, &expanded], &digits, write_if.as_ref())?
         };
         let name = input.ident.unraw().to_string();
-        Ok(Self { name, block, scope, value, numerics, reader, encoding, derived })
+        let gguf_type = attributes.gguf_type;
+        Ok(Self { name, block, gguf_type, scope, value, numerics, reader, encoding, derived })
+    }
+
+    /// The GGUF type id that it claims.
+    pub fn gguf_type(&self) -> Option<u32> {
+        self.gguf_type
     }
 
     /// The struct's name.

@@ -34,7 +34,7 @@ fn member(field: &syn::Field) -> syn::Result<(Member, Vec<syn::Expr>)> {
             append(attribute, &mut shape)?;
         } else if is("one_of") {
             append(attribute, &mut listed)?;
-        } else if ["scheme", "table", "unpack"].into_iter().any(is) {
+        } else if ["scheme", "table", "unpack", "checkpoint"].into_iter().any(is) {
             bail!(attribute, "this attribute belongs above the struct, not on a field");
         }
     }

@@ -1,5 +1,6 @@
 //! The front end of tensor schemes: from a struct that borrows tensors to its [`Declaration`].
 
+mod checkpoint;
 mod members;
 mod names;
 
@@ -40,7 +41,8 @@ pub fn parse_tensors(input: &DeriveInput) -> syn::Result<Declaration> {
     let unpacked = unpacked.collect();
     let group = errors.keep(names.resolve(Place::Value, &attributes.group, Need::Integer));
     let value = errors.keep(names.resolve(Place::Value, &attributes.value, Need::Number));
-    let (group, value) = errors.finish_with(group.zip(value))?;
+    let checkpoint = errors.keep(checkpoint::parse(input, &members));
+    let ((group, value), checkpoint) = errors.finish_with(group.zip(value).zip(checkpoint))?;
 
     let origins = names.into_origins();
     let declaration = Declaration {
@@ -52,6 +54,7 @@ pub fn parse_tensors(input: &DeriveInput) -> syn::Result<Declaration> {
         value,
         blocks: attributes.blocks,
         texts: origins.iter().map(names::text).collect(),
+        checkpoint,
         cases: Vec::new(),
     };
     declaration

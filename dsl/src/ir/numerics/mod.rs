@@ -121,6 +121,12 @@ impl Numerics {
         Self { block, code_bits, map, decoding, zero, float_zero, scale, gain, offset, repeats }
     }
 
+    /// Like `==`, but a level that is NaN equals itself.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let may_have_nan = matches!((&self.map, &other.map), (Map::Floats(a), Map::Floats(b)) if a.len() == b.len());
+        self == other || may_have_nan && self.to_string() == other.to_string()
+    }
+
     /// With the levels and the gain of `matrix` filled in, as decoding needs them.
     pub fn bound_to(&self, matrix: &Matrix) -> Self {
         let mut bound = self.clone();

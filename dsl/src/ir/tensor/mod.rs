@@ -45,8 +45,28 @@ pub struct Declaration {
     pub blocks: Vec<usize>,
     /// The source text of each [`Origin`].
     pub texts: Vec<String>,
+    /// Its `#[checkpoint]`.
+    pub checkpoint: Option<Checkpoint>,
     /// What [`lower`](Self::lower) found.
     pub cases: Vec<Case>,
+}
+
+/// How a scheme finds its fields in a model's files.
+#[derive(Clone, Debug, Default)]
+pub struct Checkpoint {
+    /// It claims layers only in models whose config has this `quant_method`.
+    pub quant_method: Option<String>,
+    /// The fields that do not go by their own names, each with its tensor, its setting or its value.
+    pub sources: Vec<(String, String)>,
+    /// The settings and the tensors of a layer that leave its weights as they are.
+    pub ignored: Vec<String>,
+}
+
+impl Checkpoint {
+    /// The tensor, the setting or the value of `member`.
+    pub fn source<'a>(&'a self, member: &'a Member) -> &'a str {
+        self.sources.iter().find(|source| source.0 == member.name).map_or(&member.name, |it| &it.1)
+    }
 }
 
 /// A field of the struct.

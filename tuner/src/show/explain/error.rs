@@ -1,13 +1,12 @@
 //! How far a model's weights move when they are quantized.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use nibblesmith::model::Model;
 use serde::Serialize;
 
 use crate::base::console;
 use crate::scheme::Scheme;
-use crate::source::checkpoint::{Checkpoint, Layer, names};
+use crate::source::checkpoint::{Checkpoint, Layer, LeftOut, names};
 
 #[derive(Clone, Copy, Default)]
 struct Sums {
@@ -45,18 +44,11 @@ struct Tensor {
 impl Errors {
     /// Over every weight of the matmuls that can be read, and that the scheme fits.
     pub fn measure(checkpoint: &Checkpoint, scheme: &Scheme) -> Result<Self> {
-        let mut obstacles = BTreeMap::new();
-        let mut obstacle = |layer: &Layer| {
-            let unknown = || layer.scheme().err().map(|error| format!("{error:#}"));
-            let unknown = obstacles.entry(layer.format()).or_insert_with(unknown).clone();
-            layer.doubt().map(String::from).or(unknown)
-        };
-        let (mut layers, unread): (Vec<_>, Vec<_>) =
-            checkpoint.layers().partition(|layer| obstacle(layer).is_none());
-        if let Some(first) = unread.first() {
-            let (count, name, cause) =
-                (unread.len(), first.name(), obstacle(first).unwrap_or_default());
-            let reason = format!("{count} tensors cannot be read, such as {name:?}: {cause}");
+        let mut layers = Vec::from_iter(checkpoint.layers());
+        if let Some(LeftOut { name, reason, .. }) = checkpoint.left_out.first() {
+            let count = checkpoint.left_out.len();
+            let reason =
+                format!("{count} tensors are left out, such as {name:?}, because {reason}");
             ensure!(!layers.is_empty(), "{}: {reason}", checkpoint.path.display());
             console::note(format_args!("note: {reason}"));
         }
@@ -67,13 +59,24 @@ impl Errors {
             console::note("note: weights that are quantized already count as they decode");
         }
         let bar = console::progress("quantizing", layers.len() as u64);
-        let mut tensors = Vec::new();
+        let (mut tensors, mut failures) = (Vec::new(), Vec::new());
         for layer in layers {
-            let sums = Sums::of(layer, scheme)
-                .with_context(|| format!("cannot quantize the tensor {:?}", layer.name()))?;
-            tensors.push(Tensor { name: layer.name().into(), error: sums.error(), sums });
+            let name = layer.name().into();
+            match Sums::of(&checkpoint.model, layer, scheme) {
+                Ok(sums) => tensors.push(Tensor { name, error: sums.error(), sums }),
+                Err(error) => {
+                    failures.push(error.context(format!("cannot quantize the tensor {name:?}")))
+                }
+            }
             bar.inc(1);
         }
+        bar.finish_and_clear();
+        if tensors.is_empty() && !failures.is_empty() {
+            return Err(failures.swap_remove(0));
+        }
+        failures
+            .iter()
+            .for_each(|error| console::note(format_args!("note: {error:#}; it is left out")));
         let total = tensors.iter().map(|tensor| tensor.sums).fold(Sums::default(), Sums::plus);
         Ok(Self { total: total.error(), tensors })
     }
@@ -91,10 +94,10 @@ impl Errors {
 }
 
 impl Sums {
-    fn of(layer: &Layer, scheme: &Scheme) -> Result<Self> {
+    fn of(model: &Model, layer: &Layer, scheme: &Scheme) -> Result<Self> {
         let mut sums = Self::default();
         for index in 0..layer.held {
-            let values = layer.values(index)?;
+            let values = layer.values(model, index)?;
             for (&value, rounded) in
                 values.iter().zip(scheme.quantize(&values, layer.shape)?.values()?)
             {

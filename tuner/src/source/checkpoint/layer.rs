@@ -1,150 +1,102 @@
 //! The weights of one matmul of a model.
 
-use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, bail, ensure};
-use nibblesmith_dsl::ir::numerics::FloatFormat;
-use nibblesmith_dsl::ir::types::Type;
+use anyhow::{Context, Result};
+use nibblesmith::model::{Matrix, Model, internal};
 use serde::{Deserialize, Serialize};
 
-use super::files::{Files, Stored};
-use super::quantized::{Module, Parts, module_of};
-use super::roles::{Role, Roles};
-use crate::base::memory::{self, require_memory};
-use crate::problem::shape::MAX_SIZE;
-use crate::scheme::{Kind, Origin, Scheme, Tensors, Weights};
+use crate::base::memory::require_memory;
+use crate::scheme::{Origin, Scheme, Weights};
 
-/// A matrix, or a stack of them, in a model's files.
+/// A matrix of a model, or a stack of them.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Layer {
-    /// Its weights, or their codes.
-    tensor: Stored,
-    parts: Option<Parts>,
+    pub name: String,
     pub shape: [usize; 2],
     pub held: usize,
-    is_transposed: bool,
+    /// The scheme that it is stored in, with the settings that decide its kernel.
+    pub stored_as: Origin,
 }
 
 /// The weights that a case is timed on: the first matrix of a layer.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct ModelTensor {
+    pub model: OsString,
     pub layer: Layer,
     /// What they are quantized to first.
     pub scheme: Option<Origin>,
 }
 
 impl Layer {
-    pub fn all(files: &Files) -> Result<Vec<(Self, Role)>> {
-        let (roles, mut layers) = (Roles::of(files), Vec::new());
-        let tensors = &BTreeMap::from_iter(files.tensors.iter().map(|it| (&*it.name, it)));
-        for tensor in files.tensors.iter().filter(|tensor| !tensor.shape.contains(&0)) {
-            let (name, &[ref stack @ .., rows, columns]) = (&tensor.name, &tensor.shape[..]) else {
-                continue;
-            };
-            let is_fused = stack.len() == 1 && name.contains(".experts.") && name.ends_with("proj");
-            let Some(module) = module_of(name).or(is_fused.then_some(name)) else { continue };
-            // These have a dimension for the bytes of a group.
-            let extra = usize::from(name.ends_with("_blocks"));
-            let held = stack.iter().rev().skip(extra).product();
-            let Some(role) = roles.role(module, held) else { continue };
-            let config = files.quantization();
-            let found =
-                config.map(|config| Module { name: module, tensors, config }.recognize(tensor));
-            let is_transposed = roles.is_transposed(module) && tensor.float_format().is_some();
-            let (parts, shape @ [n, k]) = match found.transpose()?.flatten() {
-                Some((parts, shape)) => (Some(parts), shape),
-                None => (None, if is_transposed { [columns, rows] } else { [rows, columns] }),
-            };
-            let fits = |size| (1..=MAX_SIZE).contains(size);
-            ensure!(
-                shape.iter().all(fits),
-                "the tensor {name:?} is {n}x{k}, but a side is 1 to {MAX_SIZE}"
-            );
-            layers.push((Self { tensor: tensor.clone(), parts, shape, held, is_transposed }, role));
+    pub fn of(matrix: &Matrix) -> Self {
+        let settings = internal::settings(matrix).into_iter().collect();
+        Self {
+            name: matrix.name().into(),
+            shape: matrix.shape(),
+            held: matrix.experts().unwrap_or(1),
+            stored_as: Origin { name: matrix.format(), file: None, settings },
         }
-        ensure!(!layers.is_empty(), "{} has no matmul tensor", files.path.display());
-        Ok(layers)
     }
 
     pub fn name(&self) -> &str {
-        &self.tensor.name
+        &self.name
     }
 
-    /// Layers for which this is the same have the same [`scheme`](Self::scheme).
+    /// Layers for which this is the same have the same scheme.
     pub fn format(&self) -> String {
-        self.parts.as_ref().map_or_else(|| self.tensor.ty.clone(), |parts| parts.origin.label())
+        self.stored_as.label()
     }
 
     pub fn is_float(&self) -> bool {
-        self.parts.is_none() && self.tensor.float_format().is_some()
+        ["f16", "bf16", "f32"].contains(&self.stored_as.name.as_str())
     }
 
     pub fn scheme(&self) -> Result<Scheme> {
-        match &self.parts {
-            Some(parts) => parts.origin.open(),
-            None => Scheme::of_format(&self.tensor.ty)
-                .context("this version does not have their format"),
-        }
-    }
-
-    /// Why its values are not known, if its format is.
-    pub fn doubt(&self) -> Option<&str> {
-        self.parts.as_ref()?.doubt.as_deref()
+        self.stored_as.open()
     }
 
     /// One matrix of the stack as `[N, K]` floats.
-    pub fn values(&self, index: usize) -> Result<Vec<f32>> {
+    pub fn values(&self, model: &Model, index: usize) -> Result<Vec<f32>> {
+        self.require_memory()?;
+        Ok(model.experts(index..index + 1).dequantize(&self.name)?)
+    }
+
+    /// The first matrix of the stack in its own format.
+    fn weights(&self, model: &Model) -> Result<Weights> {
+        self.require_memory()?;
+        let mut weights = None;
+        internal::with_records(model, &self.name, &mut |records| {
+            let read = |row, block, lane, words: &mut _| records.read(row, block, lane, words);
+            weights = Some(Weights::new(records.numerics(), records.matrix.clone(), &read));
+            Ok(())
+        })?;
+        weights.expect("the records were read")
+    }
+
+    /// For the floats, their records and a second copy.
+    fn require_memory(&self) -> Result<()> {
         let [n, k] = self.shape;
-        // The floats, their records and a second copy.
-        require_memory(&format!("the tensor {:?}", self.name()), 12 * n as u64 * k as u64)?;
-        if let Some(doubt) = self.doubt() {
-            bail!("{doubt}");
-        } else if !self.is_float() {
-            return self.weights(index)?.values();
-        }
-        let stored = self.tensor.floats(index, self.held)?;
-        let transposed = || memory::collect((0..n * k).map(|at| stored[at % k * n + at / k]));
-        if self.is_transposed { transposed() } else { Ok(stored) }
-    }
-
-    /// One matrix of the stack in its own format.
-    fn weights(&self, index: usize) -> Result<Weights> {
-        let scheme = self.scheme()?;
-        let weights = match (&scheme.kind, &self.parts) {
-            (Kind::Tensors(tensors), Some(parts)) => self.read_parts(tensors, parts, index)?,
-            (Kind::Blocks(blocks), _) if !self.is_transposed => {
-                blocks.read(&self.tensor.read_part(index, self.held)?, self.shape)?
-            }
-            _ => scheme.quantize(&self.values(index)?, self.shape)?,
-        };
-        Ok(weights)
-    }
-
-    fn read_parts(&self, scheme: &Tensors, parts: &Parts, index: usize) -> Result<Weights> {
-        let mut found = BTreeMap::new();
-        for member in &scheme.declaration.members {
-            let Some(tensor) = parts.tensors.get(&member.name) else { continue };
-            let is_widened = member.ty == Some(Type::Float(FloatFormat::F32));
-            let read = if is_widened && tensor.float_format().is_some() {
-                let floats = tensor.floats(index, self.held)?;
-                ("f32", memory::collect(floats.into_iter().map(f32::to_le_bytes))?.into_flattened())
-            } else {
-                (&*tensor.ty, tensor.read_part(index, self.held)?)
-            };
-            found.insert(&*member.name, read);
-        }
-        let settings = parts.origin.settings.clone().into_iter().chain(parts.own.clone()).collect();
-        Tensors::new(scheme.declaration.clone(), &settings)?.read(&found, self.shape)
+        require_memory(&format!("the tensor {:?}", self.name), 12 * n as u64 * k as u64)
     }
 }
 
 impl ModelTensor {
     pub fn weights(&self) -> Result<Weights> {
-        let Self { layer, scheme } = self;
-        let weights = || match scheme {
-            Some(origin) => origin.open()?.quantize(&layer.values(0)?, layer.shape),
-            None => layer.weights(0),
-        };
-        weights().with_context(|| format!("cannot use the tensor {:?}", layer.name()))
+        let (Self { layer, scheme, .. }, model) = (self, self.open()?);
+        let Some(origin) = scheme else { return layer.weights(&model) };
+        let weights = origin.open()?.quantize(&layer.values(&model, 0)?, layer.shape);
+        weights.with_context(|| format!("cannot quantize the tensor {:?}", layer.name))
+    }
+
+    /// A worker times many tensors of one model, and reads its headers once.
+    fn open(&self) -> Result<Arc<Model>> {
+        static LAST: Mutex<Option<(OsString, Arc<Model>)>> = Mutex::new(None);
+        let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, model)) = last.as_ref().filter(|(path, _)| *path == self.model) {
+            return Ok(model.clone());
+        }
+        Ok(last.insert((self.model.clone(), Arc::new(Model::open(&self.model)?))).1.clone())
     }
 }

@@ -1,37 +1,68 @@
-//! Reads the matmul weights of a GGUF or safetensors model.
+//! The matmuls of a model, which `nibblesmith::model` reads.
 
-pub mod files;
-mod gguf;
 mod layer;
 pub mod names;
-mod quantized;
 pub mod roles;
-mod safetensors;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use nibblesmith::model::{Model, Skipped, internal};
 
-use self::files::Files;
 pub use self::layer::{Layer, ModelTensor};
-use self::roles::Role;
+use self::roles::{Role, Roles};
 use crate::base::console;
 use crate::base::usage::WrongUsage;
+use crate::problem::shape::MAX_SIZE;
 
 /// A model's matmul weights as they are stored.
 pub struct Checkpoint {
     pub path: PathBuf,
+    pub model: Model,
     pub layers: Vec<(Layer, Role)>,
+    /// The tensors that are no matmul, or cannot be read.
+    pub left_out: Vec<LeftOut>,
+    /// Whether it has experts, but does not say how many a token meets.
+    pub lacks_routing: bool,
+}
+
+pub struct LeftOut {
+    pub name: String,
+    pub format: String,
+    pub reason: String,
 }
 
 impl Checkpoint {
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.into(), layers: Layer::all(&Files::open(path)?)? })
+        let model = Model::open(path)?;
+        let left_out = |skipped: &Skipped| LeftOut {
+            name: skipped.name().into(),
+            format: model.tensor(skipped.name()).map_or("", |tensor| tensor.dtype()).into(),
+            reason: skipped.reason().into(),
+        };
+        let mut left_out = Vec::from_iter(model.skipped().iter().map(left_out));
+        let (roles, mut layers) = (Roles::of(&model), Vec::new());
+        for matrix in model.matrices() {
+            let (Some(role), layer) = (roles.role(matrix), Layer::of(matrix)) else { continue };
+            if layer.shape.iter().all(|side| *side <= MAX_SIZE) {
+                layers.push((layer, role));
+            } else {
+                let reason = format!("a side is longer than {MAX_SIZE}");
+                left_out.push(LeftOut { format: layer.format(), name: layer.name, reason });
+            }
+        }
+        ensure!(
+            !layers.is_empty() || !left_out.is_empty(),
+            "{} has no matmul tensor",
+            path.display()
+        );
+        let lacks_routing = model.matrices().iter().any(|matrix| roles.lacks_routing(matrix));
+        Ok(Self { path: path.into(), model, layers, left_out, lacks_routing })
     }
 
     /// Whether `folder` has the files of one model.
     pub fn is_in(folder: &Path) -> bool {
-        files::main_file(folder).is_ok()
+        internal::main_file(folder).is_ok()
     }
 
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {

@@ -1,29 +1,29 @@
-//! What a tensor is used for. A file does not say, so this goes by the names that llama.cpp and
-//! Hugging Face's Transformers use.
+//! How often a matrix is multiplied. A file does not say, so this goes by the names that llama.cpp
+//! and Hugging Face's Transformers use.
 
-use serde_json::Value;
+use nibblesmith::model::{Matrix, Model, internal};
 
-use super::files::{Files, Settings};
-
-/// Parts of the names of matrices that are looked up, convolved or applied elementwise.
-const NOT_MULTIPLIED: [&str; 13] = [
-    "token_embd",
-    "position_embd",
-    "pos_embd",
-    "token_types",
-    "norm",
-    "conv",
-    "rel_b",
-    "lerp",
-    "embed_",
-    "embedding",
-    "wte",
-    "wpe",
-    "relative_attention_bias",
-];
+/// Parts of the last word of the name of a matrix whose rows are looked up.
+const LOOKED_UP: [&str; 9] =
+    ["embd", "embed", "_emb", "token_types", "rel_b", "wte", "wpe", "attention_bias", "position"];
 /// The last word of the name of a token embedding that can serve as the output layer.
-const EMBEDDINGS: [&str; 4] = ["token_embd", "embed_tokens", "wte", "shared"];
-const OUTPUTS: [&str; 3] = ["output", "lm_head", "embed_out"];
+const EMBEDDINGS: [&str; 5] = ["token_embd", "embed_tokens", "embed", "wte", "shared"];
+const OUTPUTS: [&str; 4] = ["output", "lm_head", "embed_out", "head"];
+/// The starts of words that name the parts of a model which see images or sound, or guess later tokens.
+const ASIDE: [&str; 10] = [
+    "vision",
+    "visual",
+    "image",
+    "audio",
+    "mtp",
+    "nextn",
+    "multi_modal",
+    "mm_proj",
+    "embed_vision",
+    "embed_audio",
+];
+/// The same in GGUF, as the first word.
+const ASIDE_IN_GGUF: [&str; 3] = ["v", "a", "mm"];
 
 #[derive(Clone, Copy)]
 pub enum Role {
@@ -31,57 +31,71 @@ pub enum Role {
     Layer { held: usize, matrices: usize, used: usize },
     /// It gives logits, which only the last token of a batch needs.
     Output,
+    /// It does not run for the tokens of a text.
+    Aside,
 }
 
-pub struct Roles<'a> {
-    files: &'a Files,
+pub struct Roles {
     is_tied: bool,
     experts_used: Option<usize>,
     /// How many there are, if each has tensors of its own.
     experts: usize,
+    /// The layers that every token passes, if the model says. Later ones guess further tokens.
+    layers: Option<usize>,
+    /// Whether some matrix is not aside. An image model on its own has none.
+    has_text: bool,
 }
 
-impl<'a> Roles<'a> {
-    pub fn of(files: &'a Files) -> Self {
-        let modules = || files.tensors.iter().filter_map(|it| Some(it.name.rsplit_once('.')?.0));
-        let (may_tie, experts_used) = match &files.settings {
-            Settings::Gguf { experts_used } => (true, *experts_used),
-            Settings::Safetensors { config, .. } => (
-                setting(config, "tie_word_embeddings") != false,
-                setting(config, "num_experts_per_tok").as_u64().map(|count| count as usize),
-            ),
+impl Roles {
+    pub fn of(model: &Model) -> Self {
+        let modules =
+            || model.tensors().iter().filter_map(|it| Some(it.name().rsplit_once('.')?.0));
+        let setting = |key| internal::find(model.config()?, key);
+        let may_tie = setting("tie_word_embeddings").is_none_or(|tied| tied != false);
+        let layers = match model.gguf() {
+            None => setting("num_hidden_layers")
+                .filter(|_| setting("num_nextn_predict_layers").is_some())
+                .and_then(|count| count.as_u64()?.try_into().ok()),
+            Some(file) => file.get::<&str>("general.architecture").ok().and_then(|architecture| {
+                let count = |key| file.get::<usize>(&format!("{architecture}.{key}")).ok();
+                count("block_count")?.checked_sub(count("nextn_predict_layers")?)
+            }),
         };
-        let experts = modules().filter_map(expert).max().map_or(1, |last| usize::from(last) + 1);
-        Self { files, is_tied: may_tie && !modules().any(is_output), experts_used, experts }
+        Self {
+            is_tied: may_tie && !modules().any(is_output),
+            experts_used: model.experts_per_token(),
+            experts: modules().filter_map(expert).max().map_or(1, |last| usize::from(last) + 1),
+            layers,
+            has_text: model.matrices().iter().any(|matrix| !is_aside(matrix.name())),
+        }
     }
 
-    /// The role of a module with `held` matrices; `None` if they are not the weights of a matmul.
-    pub fn role(&self, module: &str, held: usize) -> Option<Role> {
-        let is_embedding = EMBEDDINGS.contains(&last_word(module));
-        if is_output(module) || is_embedding && self.is_tied {
+    /// `None` if its rows are only looked up.
+    pub fn role(&self, matrix: &Matrix) -> Option<Role> {
+        let module = module(matrix);
+        let (word, held) = (last_word(module), matrix.experts().unwrap_or(1));
+        let is_embedding = EMBEDDINGS.contains(&word);
+        let is_later =
+            module.split('.').find_map(|word| word.parse::<usize>().ok()).zip(self.layers);
+        let is_aside =
+            self.has_text && is_aside(module) || is_later.is_some_and(|(at, count)| at >= count);
+        if !is_aside && (is_output(module) || is_embedding && self.is_tied) {
             return Some(Role::Output);
         }
-        if is_embedding || NOT_MULTIPLIED.iter().any(|part| module.contains(part)) {
+        let is_table = LOOKED_UP.iter().any(|part| word.contains(part)) && !word.contains("proj");
+        if is_embedding || is_table && held == 1 {
             return None;
+        } else if is_aside {
+            return Some(Role::Aside);
         }
-        let is_stack = module.ends_with("exps")
-            || held > 1 && (module.contains("experts") || module.contains("switch_mlp"));
         let matrices = if expert(module).is_some() { self.experts } else { held };
-        let routed = self.experts_used.filter(|_| is_stack || expert(module).is_some());
-        // Elsewhere in safetensors, more than two dimensions are a convolution's.
-        let is_matmul = held == 1 || is_stack || self.files.quantization().is_none();
-        let used = routed.unwrap_or(matrices).clamp(1, matrices);
-        is_matmul.then_some(Role::Layer { held, matrices, used })
+        let used = self.experts_used.filter(|_| is_routed(matrix)).unwrap_or(matrices);
+        Some(Role::Layer { held, matrices, used: used.clamp(1, matrices) })
     }
 
-    /// Whether the module's floats are stored as `[K, N]`.
-    pub fn is_transposed(&self, module: &str) -> bool {
-        let Settings::Safetensors { config, .. } = &self.files.settings else { return false };
-        match config["model_type"].as_str() {
-            Some("gpt2" | "openai-gpt") => last_word(module).starts_with("c_"),
-            Some("gpt_oss" | "llama4" | "llama4_text") => module.contains(".experts."),
-            _ => false,
-        }
+    /// Whether a router chooses among `matrix` and its like, but the model does not say how many.
+    pub fn lacks_routing(&self, matrix: &Matrix) -> bool {
+        self.experts_used.is_none() && is_routed(matrix)
     }
 }
 
@@ -91,6 +105,7 @@ impl Role {
     pub fn rows_and_calls(self, tokens: usize) -> (usize, f64) {
         match self {
             Self::Output => (1, 1.0),
+            Self::Aside => (tokens, 0.0),
             Self::Layer { held, matrices, used } => {
                 let rows = tokens.saturating_mul(used);
                 (rows.div_ceil(matrices), rows.min(matrices) as f64 * held as f64 / matrices as f64)
@@ -99,17 +114,30 @@ impl Role {
     }
 }
 
-/// A model that also takes images has its language model's settings one level down.
-fn setting<'a>(config: &'a Value, key: &str) -> &'a Value {
-    config.get(key).unwrap_or(&config["text_config"][key])
+fn module(matrix: &Matrix) -> &str {
+    matrix.name().strip_suffix(".weight").unwrap_or(matrix.name())
 }
 
+/// The last that is no number.
 fn last_word(module: &str) -> &str {
-    module.rsplit('.').next().unwrap_or(module)
+    module.rsplit('.').find(|word| word.parse::<usize>().is_err()).unwrap_or(module)
 }
 
 fn is_output(module: &str) -> bool {
     OUTPUTS.contains(&module) || last_word(module) == "lm_head"
+}
+
+fn is_aside(module: &str) -> bool {
+    module.split('.').next().is_some_and(|first| ASIDE_IN_GGUF.contains(&first))
+        || module.split('.').any(|word| ASIDE.iter().any(|start| word.starts_with(start)))
+}
+
+/// A stack in an attention layer has heads, all of which every token meets.
+fn is_routed(matrix: &Matrix) -> bool {
+    let module = module(matrix);
+    let has_heads =
+        (module.contains("attn") || module.contains("attention")) && !module.contains("expert");
+    matrix.experts().is_some_and(|count| count > 1) && !has_heads || expert(module).is_some()
 }
 
 /// 7 for `layers.0.mlp.experts.7.up_proj`.

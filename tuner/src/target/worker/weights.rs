@@ -6,7 +6,6 @@ use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::Signature;
 
 use super::protocol::TimeSetup;
-use crate::scheme::same_numerics;
 
 impl TimeSetup {
     /// The model's weights, or else random ones.
@@ -22,7 +21,7 @@ impl TimeSetup {
         };
         let weights = tensor.weights()?;
         ensure!(
-            same_numerics(&weights.numerics.wide(), &numerics.wide()),
+            weights.numerics.wide().is_same(&numerics.wide()),
             "the groups of {:?} need another kernel than those of its scheme's other tensors",
             tensor.layer.name()
         );

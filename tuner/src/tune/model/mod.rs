@@ -17,7 +17,7 @@ use crate::problem::size::Size;
 use crate::scheme::{Origin, builtin};
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::checkpoint::roles::Role;
-use crate::source::checkpoint::{Checkpoint, Layer, ModelTensor};
+use crate::source::checkpoint::{Checkpoint, Layer, LeftOut, ModelTensor};
 use crate::target::backend::Backend;
 use crate::target::case::Case;
 
@@ -31,6 +31,8 @@ pub struct Model {
     versions: Vec<Version>,
     /// The names of the tensors that are left out, by their format and the reason.
     lacking: BTreeMap<(String, String), Vec<String>>,
+    /// Whether it has experts, but does not say how many a token meets.
+    lacks_routing: bool,
 }
 
 struct Version {
@@ -48,8 +50,13 @@ struct Matmul {
 impl Model {
     /// Without `can_compile`, only kernels that this program carries are taken.
     pub fn new(checkpoint: &Checkpoint, catalog: &Catalog, can_compile: bool) -> Result<Self> {
-        let (path, lacking) = (checkpoint.path.clone(), BTreeMap::new());
-        let mut model = Self { path, kernels: Vec::new(), versions: Vec::new(), lacking };
+        let mut lacking = BTreeMap::<_, Vec<_>>::new();
+        for LeftOut { name, format, reason } in &checkpoint.left_out {
+            lacking.entry((format.clone(), reason.clone())).or_default().push(name.clone());
+        }
+        let (path, lacks_routing) = (checkpoint.path.clone(), checkpoint.lacks_routing);
+        let mut model =
+            Self { path, kernels: Vec::new(), versions: Vec::new(), lacking, lacks_routing };
         let floats = Vec::from_iter(checkpoint.layers().filter(|it| it.is_float()));
         let mut targets = Vec::new();
         if catalog.names_schemes() {
@@ -111,7 +118,11 @@ impl Model {
             match kernel.and_then(|kernel| runnable(kernel, layer, can_compile)) {
                 Ok(kernel) => {
                     let scheme = target.map(|(origin, _)| origin.clone());
-                    let tensor = ModelTensor { layer: layer.clone(), scheme };
+                    let tensor = ModelTensor {
+                        model: self.path.clone().into(),
+                        layer: layer.clone(),
+                        scheme,
+                    };
                     matmuls.push(Matmul { kernel: self.index_of(kernel), tensor, role: *role });
                 }
                 Err(reason) => {
@@ -167,7 +178,8 @@ impl Model {
                 let alike = self.matmuls().filter(|matmul| self.is_case_of(case, matmul, tokens));
                 alike.map(|matmul| matmul.work(tokens).1 * case.cost()).sum::<f64>()
             };
-            let total = cases.iter().map(time).sum::<f64>() * STAGES.len() as f64;
+            let total =
+                cases.iter().map(time).sum::<f64>().max(f64::MIN_POSITIVE) * STAGES.len() as f64;
             shares.iter_mut().zip(cases).for_each(|(share, case)| *share += time(case) / total);
         }
         shares
@@ -202,6 +214,10 @@ fn runnable<'a>(
 }
 
 impl Matmul {
+    fn is_aside(&self) -> bool {
+        matches!(self.role, Role::Aside)
+    }
+
     /// The shape of its matmuls for a batch of tokens, and how many there are.
     fn work(&self, tokens: usize) -> (Shape, f64) {
         let ([n, k], (m, calls)) = (self.tensor.layer.shape, self.role.rows_and_calls(tokens));
@@ -217,29 +233,24 @@ mod tests {
     use nibblesmith_dsl::ir::signature::Mode;
 
     use super::*;
-    use crate::source::checkpoint::files::{Files, Settings, Stored};
     use crate::tune::budget::Budget;
 
     #[test]
     fn the_budget_follows_how_often_a_matmul_runs() {
-        let stored = |shape: [usize; 2]| {
-            let (name, ty) = ("a.weight".into(), "q4_0".into());
-            Stored { name, ty, shape: shape.into(), file: Default::default(), bytes: 0..0 }
+        let matmul = |shape| {
+            let stored_as = Origin { name: "q4_0".into(), file: None, settings: BTreeMap::new() };
+            let layer = Layer { name: "a.weight".into(), shape, held: 1, stored_as };
+            let tensor = ModelTensor { model: Default::default(), layer, scheme: None };
+            Matmul { kernel: 0, tensor, role: Role::Layer { held: 1, matrices: 1, used: 1 } }
         };
         // Both shapes are the same work, but nine layers have the second.
-        let tensors = [[32, 64]].into_iter().chain([[64, 32]; 9]).map(stored).collect();
-        let settings = Settings::Gguf { experts_used: None };
-        let layers = Layer::all(&Files { path: PathBuf::new(), tensors, settings }).unwrap();
-        let matmul =
-            |(layer, role)| Matmul { kernel: 0, tensor: ModelTensor { layer, scheme: None }, role };
+        let shapes = [[32, 64]].into_iter().chain([[64, 32]; 9]);
         let model = Model {
             path: PathBuf::new(),
             kernels: vec![Kernel::of_format("q4_0", Mode::F32)],
-            versions: vec![Version {
-                scheme: None,
-                matmuls: layers.into_iter().map(matmul).collect(),
-            }],
+            versions: vec![Version { scheme: None, matmuls: shapes.map(matmul).collect() }],
             lacking: BTreeMap::new(),
+            lacks_routing: false,
         };
         let cases = model.cases(&[Backend::Cpu(Isa::Portable)], &[1]);
         let budget = Budget::new(Duration::from_secs(100), &cases, Some(&model));

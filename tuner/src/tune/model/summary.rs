@@ -46,6 +46,21 @@ impl Model {
         if totals.iter().any(Option::is_none) {
             console::note("note: a stage gets its time per token once all its matmuls are tuned");
         }
+        let aside =
+            distinct(self.matmuls().filter(|it| it.is_aside()).map(|it| it.tensor.layer.name()));
+        if let Some(first) = aside.first() {
+            console::note(format_args!(
+                "note: the time per token leaves out {} matrices that do not run for the tokens of \
+                 a text, such as {first:?}",
+                aside.len()
+            ));
+        }
+        if self.lacks_routing {
+            console::note(
+                "note: the model does not say how many experts a token meets, so the time per token \
+                 counts all of them",
+            );
+        }
         let totals = Vec::from_iter(totals.into_iter().flatten());
         if json {
             for ((missing_format, reason), tensors) in &self.lacking {
@@ -90,7 +105,7 @@ impl Model {
         (backend, threads): (Backend, usize),
     ) -> Option<Total> {
         let (mut default_us, mut tuned_us) = (Some(0.0), 0.0);
-        for matmul in &version.matmuls {
+        for matmul in version.matmuls.iter().filter(|matmul| !matmul.is_aside()) {
             let finding = findings.iter().find(|Finding { case, .. }| {
                 (case.backend, case.threads) == (backend.for_kernel(case.kernel), threads)
                     && self.is_case_of(case, matmul, tokens)

@@ -1,0 +1,66 @@
+//! Reading weights without a kernel.
+
+use super::gguf::quoted;
+use super::matrix::{Layout, Matrix};
+use super::part::Part;
+use super::selection::{Action, Selection};
+use super::{Model, Tensor};
+use crate::scheme::tensor::ANY_CASE;
+use crate::sys::memory;
+use crate::{ErrorKind, Result};
+
+impl Part<'_> {
+    /// As [`Model::dequantize`], for these rows, columns and experts. The values of a tensor of one
+    /// dimension count as rows, so a bias is cut as its matrix is.
+    pub fn dequantize(&self, name: &str) -> Result<Vec<f32>> {
+        let model = self.model;
+        let plain = model.tensor(name).filter(|_| !model.found.names.contains_key(name));
+        let matrices = match plain {
+            Some(tensor) => vec![as_matrix(tensor)],
+            None => model.find_all(name, &model.claims)?,
+        };
+        let selection = self.of(name, matrices)?;
+        let [n, k] = selection.shape();
+        if n * k == 0 {
+            return Ok(Vec::new());
+        }
+        let mut weights = memory::zeroed(selection.count() * n * k, "the decoded weights")?;
+        for (index, weights) in weights.chunks_mut(n * k).enumerate() {
+            read(model, &selection, index, &mut |records| records.decode(weights))?;
+        }
+        Ok(weights)
+    }
+}
+
+/// Any tensor, with its last dimension as columns and all others as rows.
+fn as_matrix(tensor: &Tensor) -> Matrix {
+    let shape = match tensor.shape.split_last() {
+        Some((&length, [])) if tensor.element().is_some() => [length, 1],
+        Some((&k, rows)) => [rows.iter().product(), k],
+        None => [1, 1],
+    };
+    let layout = Layout::Blocks { tensor: tensor.clone(), is_transposed: false };
+    Matrix { name: tensor.name.clone(), shape, experts: None, layout, tensor_scales: vec![1.0] }
+}
+
+/// Gives `action` the records of a matrix, or of the first expert of a stack.
+pub fn with_records(model: &Model, name: &str, action: Action) -> Result<()> {
+    let selection = Part::all(model).of(name, model.find_all(name, &model.claims)?)?;
+    read(model, &selection, 0, action)
+}
+
+fn read(model: &Model, selection: &Selection, index: usize, action: Action) -> Result<()> {
+    let matrix = selection.matrix(index);
+    let outcome = match matrix.block_type() {
+        None => selection.read_tensors(index, ANY_CASE, action),
+        Some((dtype, id)) => {
+            let format = model.block_format(&model.claims, dtype, id).ok_or_else(|| {
+                let name = quoted(&matrix.name);
+                let message = format!("{name} is {dtype:?}; `read_tensor` gives its bytes");
+                ErrorKind::Unsupported.error(message)
+            })?;
+            selection.read_blocks(index..index + 1, &format, action)
+        }
+    };
+    outcome.map_err(|error| selection.blame(index, error))
+}
