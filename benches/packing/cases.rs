@@ -29,7 +29,7 @@ impl Cases<'_> {
         macro_rules! each {
             ([$($scheme:ident),* $(,)?]) => { $(cases.blocks::<formats::$scheme>()?;)* };
         }
-        nibblesmith::internal::ggml_schemes! { => [each] }
+        nibblesmith::internal::ggml_schemes! { [each] }
         Ok(())
     }
 
@@ -39,6 +39,8 @@ impl Cases<'_> {
         Rng::with_seed(0).shuffle(&mut shuffled);
 
         self.tensors("", Int8::default())?;
+        self.tensors("group 32", Int8Grouped { group: 32, ..Default::default() })?;
+        self.tensors("", BitNet { weight: &[], scale: 0.01 })?;
         for (width, group) in [(1, 128), (2, 64), (4, 32), (8, 128)] {
             let settings = format!("{width}-bit, group {group}");
             self.tensors(&settings, Grouped { width, group, ..Default::default() })?;
@@ -70,6 +72,8 @@ impl Cases<'_> {
         let (weight_zero_point, weight_g_idx) = (Some(&[][..]), Some(&shuffled[..]));
         let act_order = PackQuantized { weight_zero_point, weight_g_idx, ..packed };
         self.tensors("4-bit, group 128, zeros, act-order", act_order)?;
+        let padded = PackQuantizedPadded { width: 3, group: 128, ..Default::default() };
+        self.tensors("3-bit, group 128", padded)?;
         self.tensors("group 64", Bnb4 { group: 64, ..Default::default() })?;
         let nested = Bnb4Nested { group: 64, nested_group: 256, ..Default::default() };
         self.tensors("group 64", Bnb4Nested { nested_offset: 0.01, ..nested })?;

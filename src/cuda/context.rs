@@ -12,8 +12,6 @@ use super::launch::Module;
 use super::programs::Programs;
 use super::{Input, Output};
 use crate::gpu::{Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
-use crate::scheme::records::Records;
-use crate::spec::{KernelSpec, Weights};
 use crate::sys::error::ensure;
 use crate::{ErrorKind, Format, Kernel, Result};
 
@@ -58,17 +56,7 @@ impl Context {
     /// # Errors
     /// As [`Matmul::with_weights`], and if the device lacks the memory.
     pub fn pack<K: Kernel>(&self, weights: K::Weights<'_>, shape: [usize; 2]) -> Result<Packed> {
-        let (spec, records) = weights.open(K::specs(), shape)?;
-        self.pack_records(spec, &records)
-    }
-
-    /// [`pack`](Self::pack) for a matrix that is open already.
-    pub(crate) fn pack_records(
-        &self,
-        spec: &'static KernelSpec,
-        records: &Records,
-    ) -> Result<Packed> {
-        let (matmul, shards) = Matmul::with_records(spec, &self.target, records)?;
+        let (matmul, shards) = Matmul::with_weights::<K>(&self.target, weights, shape)?;
         upload(self, matmul, &shards)
     }
 
@@ -138,10 +126,10 @@ impl Context {
         ensure!(!ptx.contains('\0'), "the PTX for {name} is not text");
         ensure!(!self.modules.contains_key(name), "{name} is loaded already");
         // PTX for sm_80 runs on later devices too, but does not wait for earlier kernels.
-        self.load(name, Ptx::from_src(ptx), ptx.contains("griddepcontrol.wait"))
+        self.load_module(name, Ptx::from_src(ptx), ptx.contains("griddepcontrol.wait"))
     }
 
-    pub(super) fn load(&mut self, name: &str, code: Ptx, waits: bool) -> Result<()> {
+    pub(super) fn load_module(&mut self, name: &str, code: Ptx, waits: bool) -> Result<()> {
         if !self.modules.contains_key(name) {
             let module = self
                 .stream
@@ -181,7 +169,7 @@ impl Context {
         for &plan in &plans {
             if !self.modules.contains_key(plan.name()) {
                 let code = self.programs.code(plan)?;
-                self.load(plan.name(), code, true)?;
+                self.load_module(plan.name(), code, true)?;
             }
         }
         self.reserve(scratch_bytes)?;
@@ -323,5 +311,5 @@ pub unsafe fn run(
 /// # Safety
 /// `cubin` is what [`Cubins`](super::cubins::Cubins) made of `plan` for this device.
 pub unsafe fn load_cubin(context: &mut Context, plan: &Plan, cubin: Vec<u8>) -> Result<()> {
-    context.load(plan.name(), Ptx::from_binary(cubin), true)
+    context.load_module(plan.name(), Ptx::from_binary(cubin), true)
 }

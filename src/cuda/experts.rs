@@ -10,6 +10,7 @@ use super::device::failed;
 use super::{Context, Input, Output};
 use crate::gpu::internal::{Stacker, Store};
 use crate::gpu::{Experts, Fused, Target, Tensor};
+use crate::spec::Weights;
 use crate::{Format, Kernel, Result};
 
 /// The experts of a layer on a device, from [`Context::pack_experts`]. Any context of that device
@@ -40,7 +41,7 @@ impl Context {
     /// As [`Experts::with_weights`], and if the device lacks the memory.
     pub fn pack_experts_from<'a, K: Kernel>(
         &self,
-        experts: impl IntoIterator<Item = K::Weights<'a>, IntoIter: ExactSizeIterator>,
+        experts: impl IntoIterator<Item: Weights<'a>>,
         shape: [usize; 2],
     ) -> Result<PackedExperts> {
         Stacker::of_each::<K>(self, experts.into_iter(), shape)

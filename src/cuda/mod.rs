@@ -36,6 +36,7 @@ mod driver;
 mod each;
 mod experts;
 mod launch;
+mod load;
 mod nvrtc;
 mod programs;
 

@@ -141,7 +141,7 @@ impl Context {
         });
         for (plan, code) in jobs {
             let code = self.programs.count(code.into_inner().expect("the pool runs every task")?);
-            self.load(plan.name(), code, true)?;
+            self.load_module(plan.name(), code, true)?;
         }
         // The driver may load a function only when it is first asked for.
         self.stream.context().bind_to_thread().map_err(failed("selecting the device"))?;

@@ -8,6 +8,7 @@ use super::gated::{self, Side};
 use super::matrix::{DeviceMatrix, check_sizes};
 use super::stacker::Stacker;
 use super::{Element, Fused, Plan, Target, Tensor};
+use crate::spec::Weights;
 use crate::sys::error::ensure;
 use crate::values::rows::{Geometry, checked_stride};
 use crate::{Format, Kernel, Result};
@@ -62,7 +63,7 @@ impl Experts {
     /// values and their order of columns.
     pub fn with_weights<'a, K: Kernel>(
         target: &Target,
-        experts: impl IntoIterator<Item = K::Weights<'a>, IntoIter: ExactSizeIterator>,
+        experts: impl IntoIterator<Item: Weights<'a>>,
         shape: [usize; 2],
     ) -> Result<(Self, Vec<Vec<u8>>)> {
         Stacker::of_each::<K>(target, experts.into_iter(), shape)

@@ -32,6 +32,7 @@ mod epilogue;
 mod experts;
 mod gated;
 mod kernel;
+mod load;
 mod matmul;
 mod matrix;
 mod packer;

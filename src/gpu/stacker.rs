@@ -2,10 +2,12 @@
 
 use nibblesmith_dsl::gpu::joint::MAX_EXPERTS;
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
+use nibblesmith_dsl::ir::numerics::FloatFormat;
 
 use super::matrix::{DeviceMatrix, Stack};
 use super::{Experts, Matmul, Target, packer};
 use crate::scheme::records::Records;
+use crate::spec::load::Pack;
 use crate::spec::{KernelSpec, Weights};
 use crate::sys::error::ensure;
 use crate::sys::memory;
@@ -106,15 +108,41 @@ impl<'a, S: Store> Stacker<'a, S> {
     /// Experts of `shape` that each have weights of their own.
     pub(crate) fn of_each<'w, K: Kernel>(
         store: &'a S,
-        experts: impl ExactSizeIterator<Item = K::Weights<'w>>,
+        experts: impl Iterator<Item: Weights<'w>>,
         shape: [usize; 2],
     ) -> Result<S::Packed> {
-        let mut stacker = Self::new(store, experts.len())?;
-        for (index, weights) in experts.enumerate() {
-            let (spec, records) = weights.open(K::specs(), shape).map_err(about(index))?;
-            stacker.push(spec, &records)?;
+        let open =
+            |(index, weights)| Weights::open(weights, K::specs(), shape).map_err(about(index));
+        let mut all = memory::try_collect(experts.enumerate().map(open), "the experts")?;
+        Self::of_all(store, all.len(), &mut |pack| {
+            all.iter_mut().try_for_each(|(spec, records)| pack(spec, records))
+        })
+    }
+
+    /// The experts that `each` hands over. A matrix keeps its scales in the narrowest float type
+    /// that holds them, and a stack has one type. So where experts differ, `each` runs again, and
+    /// all get `f32`.
+    pub(super) fn of_all(
+        store: &'a S,
+        count: usize,
+        each: &mut dyn FnMut(Pack) -> Result<()>,
+    ) -> Result<S::Packed> {
+        let mut is_wide = [false; 3];
+        loop {
+            let (mut stacker, mut first, was_wide) = (Self::new(store, count)?, None, is_wide);
+            each(&mut |spec, records| {
+                let formats = &mut records.matrix.formats;
+                let first = *first.get_or_insert(*formats);
+                for (at, format) in formats.iter_mut().enumerate() {
+                    is_wide[at] |= *format != first[at];
+                    *format = if is_wide[at] { FloatFormat::F32 } else { *format };
+                }
+                if is_wide == was_wide { stacker.push(spec, records) } else { Ok(()) }
+            })?;
+            if is_wide == was_wide {
+                return stacker.finish();
+            }
         }
-        stacker.finish()
     }
 
     /// Packs the next expert, and copies it to the store.

@@ -18,7 +18,7 @@ use crate::sys::memory;
 use crate::{Error, Result};
 
 /// What takes a matrix's records, which live no longer than the call.
-pub(crate) type Action<'a> = &'a mut dyn FnMut(&Records) -> Result<()>;
+pub(crate) type Action<'a> = &'a mut dyn FnMut(&mut Records) -> Result<()>;
 
 /// The same window of one matrix, or of some experts.
 pub struct Selection<'m> {
@@ -99,7 +99,7 @@ impl Selection<'_> {
         let rows = memory::try_collect(indices.clone().map(|it| self.rows(it, format)), "experts")?;
         let mut finish = |mut records: Records| {
             records.matrix.tensor_scale = self.tensor_scale(indices.start);
-            action(&records)
+            action(&mut records)
         };
         if let Layout::Blocks { is_transposed: true, .. } = self.matrix(indices.start).layout {
             let mut stored = memory::zeroed(format.bytes([n, k])?, "the weights")?;
@@ -175,7 +175,7 @@ impl Selection<'_> {
         self.fill(scheme, &mut loaded).map_err(|error| error.about(&scheme.name))?;
         let mut records = tensor::open_for(scheme, &values(&loaded), &self.window, compiled)?;
         records.matrix.tensor_scale = self.tensor_scale(index);
-        action(&records)
+        action(&mut records)
     }
 
     /// Reads a field, unless it is a tensor of which a part may do.

@@ -9,7 +9,7 @@ use crate::sys::error::ensure;
 use crate::{Format, Result};
 
 /// What takes a matrix's records, which live no longer than the call, and the spec for them.
-pub(crate) type Pack<'a> = &'a mut dyn FnMut(&'static KernelSpec, &Records) -> Result<()>;
+pub(crate) type Pack<'a> = &'a mut dyn FnMut(&'static KernelSpec, &mut Records) -> Result<()>;
 
 /// Some matrices of a model, for a kernel to pack.
 pub(crate) struct Load<'m> {

@@ -11,8 +11,6 @@ use super::device::{self, allocate, checked};
 use super::parameters::{Parameters, Uniform};
 use super::pipelines::{Pipeline, Pipelines};
 use crate::gpu::{Backend, Binding, Fused, Matmul, Plan, Resource, Target, Tensor};
-use crate::scheme::records::Records;
-use crate::spec::{KernelSpec, Weights};
 use crate::sys::error::ensure;
 use crate::{Format, Kernel, Result};
 
@@ -75,17 +73,7 @@ impl Context {
     /// # Errors
     /// As [`Matmul::with_weights`], and if the device lacks the memory.
     pub fn pack<K: Kernel>(&self, weights: K::Weights<'_>, shape: [usize; 2]) -> Result<Packed> {
-        let (spec, records) = weights.open(K::specs(), shape)?;
-        self.pack_records(spec, &records)
-    }
-
-    /// [`pack`](Self::pack) for a matrix that is open already.
-    pub(crate) fn pack_records(
-        &self,
-        spec: &'static KernelSpec,
-        records: &Records,
-    ) -> Result<Packed> {
-        let (matmul, shards) = Matmul::with_records(spec, &self.target, records)?;
+        let (matmul, shards) = Matmul::with_weights::<K>(&self.target, weights, shape)?;
         upload(self, matmul, &shards)
     }
 

@@ -36,6 +36,7 @@ mod conv;
 mod device;
 mod each;
 mod experts;
+mod load;
 mod parameters;
 mod pipelines;
 mod recorder;

@@ -20,6 +20,7 @@ mod formats;
 #[path = "../golden/affine_cases.rs"]
 mod golden_affine;
 mod layers;
+mod models;
 #[path = "../../examples/own_device.rs"]
 mod own_device;
 mod wgsl;

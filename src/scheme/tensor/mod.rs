@@ -155,7 +155,7 @@ pub mod internal {
 
     pub use super::quantize::{quantize, saturate};
     pub use super::reader::{dequantize, open};
-    pub use super::tensors::{Held, load};
+    pub use super::tensors::Held;
     pub use super::value::{FieldType, Value};
 }
 

@@ -8,6 +8,7 @@ use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 use nibblesmith_dsl::ir::tensor::{BLOCK, Case, DECODED, Declaration, Expr};
+use nibblesmith_dsl::ir::types::Type;
 
 use super::bound::Bound;
 use super::codes::Codes;
@@ -147,7 +148,11 @@ fn shared_words(
             (FloatFormat::E4m3, Kind::Read(read)) => byte_scales(bound, cells, read, expr)?,
             _ => {
                 let stored = Stored::floats(bound, cells, expr)?;
-                *format = stored.narrowest_format();
+                // A tensor's own type comes first, so that the experts of a layer agree.
+                let is_own =
+                    |ty| matches!(expr.kind, Kind::Read(read) if bound.type_of(read) == ty);
+                let is_bf16 = is_own(Type::Float(FloatFormat::Bf16)) || is_own(Type::E8M0);
+                *format = if is_bf16 { FloatFormat::Bf16 } else { stored.narrowest_format() };
                 stored
             }
         };

@@ -170,7 +170,7 @@ mod tests {
         for bits in halves.chain(upper_halves).flat_map(|bits| [bits, bits ^ 1, bits ^ 0x1000]) {
             let half = f16::from_f32(f32::from_bits(bits));
             assert_eq!(exceeds_f16(bits), half.to_f32().to_bits() != bits, "{bits:#x}");
-            assert!(exceeds_f16(bits) || f16_bits(bits) == half.to_bits().into(), "{bits:#x}");
+            assert!(exceeds_f16(bits) || f16_bits(bits) == u32::from(half.to_bits()), "{bits:#x}");
         }
     }
 }

@@ -126,7 +126,7 @@ impl<'a> Held<'a> {
 }
 
 /// As [`TensorScheme::load`], with one of `values` for each member.
-pub fn load<'a, T: AsRef<str>>(
+pub(super) fn load<'a, T: AsRef<str>>(
     declaration: &Declaration,
     values: &[Value<'a>],
     mut find: impl FnMut(&str) -> Option<(T, &'a [u8])>,

@@ -1,6 +1,5 @@
 //! A tensor scheme, with a value for each of its fields that is not a tensor.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -122,23 +121,6 @@ impl Tensors {
         }
         let records = tensor::open(&self.declaration, &values, shape)?;
         Ok(Sample { numerics: records.numerics().clone(), matrix: records.matrix, tensors })
-    }
-
-    /// `found` has the type and the bytes of tensors, by their members' names.
-    pub fn read(
-        &self,
-        found: &BTreeMap<&str, (&str, Vec<u8>)>,
-        shape: [usize; 2],
-    ) -> Result<Weights> {
-        let (members, groups) = (&self.declaration.members, self.groups(shape[1]));
-        let mut values = self.with_groups(&groups);
-        for (value, member) in values.iter_mut().zip(members) {
-            if found.contains_key(&*member.name) {
-                *value = Value::Absent;
-            }
-        }
-        let mut find = |name: &str| found.get(name).map(|(ty, bytes)| (*ty, &bytes[..]));
-        self.open(&tensor::load(&self.declaration, &values, &mut find)?, shape)
     }
 
     pub fn quantize(&self, weights: &[f32], shape: [usize; 2]) -> Result<Weights> {
