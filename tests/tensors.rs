@@ -323,7 +323,7 @@ fn errors_name_the_tensor_and_the_numbers() {
         (fragile(0, 8), "`shift` is 8 at"),
         (
             GptqLinear::pack_as("gptq", &[], [0, 0]).unwrap_err().to_string(),
-            "give its struct to `pack`",
+            "give its struct to `pack_tensors`",
         ),
     ] {
         assert!(message.contains(expected), "{message}");

@@ -47,6 +47,7 @@ struct OfAWrongScheme;
 
 #[derive(Kernel)]
 #[kernel(weights = [Q4_0, Gptq])]
+#[only(group = 128)]
 struct InAList;
 
 #[derive(Kernel)]
@@ -87,5 +88,15 @@ struct GroupOfGroups<'a> {
     #[shape(G)]
     scales: &'a [f32],
 }
+
+#[derive(Scheme)]
+#[scheme(value = scales[n] * codes[n][k])]
+#[checkpoint(code = "qweight")]
+struct NoSuchField<'a> { #[shape(N, K)] codes: &'a [u8], #[shape(N)] scales: &'a [f32] }
+
+#[derive(Scheme)]
+#[scheme(value = scales[n] * codes[n][k])]
+#[checkpoint(codes = qweight)]
+struct Unquoted<'a> { #[shape(N, K)] codes: &'a [u8], #[shape(N)] scales: &'a [f32] }
 
 fn main() {}

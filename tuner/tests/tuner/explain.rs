@@ -94,9 +94,11 @@ fn a_named_pipe_is_read_only_if_the_user_names_it() {
     let sandbox = Sandbox::without_rustc();
     let pipe = |name: &str| assert!(sandbox.command("mkfifo", name).status().unwrap().success());
     sandbox.write("m/model.safetensors", file(&[floats("up.weight", &[1, 32])]));
-    for name in ["quantize_config.json", "config.json", "model.safetensors.index.json"] {
-        pipe(&format!("m/{name}"));
-        sandbox.run("explain m").fails(1, &format!("{name}: it is not a file"));
+    sandbox.write("i/config.json", "{}");
+    for name in ["m/quantize_config.json", "m/config.json", "i/model.safetensors.index.json"] {
+        pipe(name);
+        let command = format!("explain {}", &name[..1]);
+        sandbox.run(&command).fails(1, &format!("{name}: it is not a file"));
     }
     sandbox.write("Cargo.toml", "[workspace]");
     pipe("pipe.rs");
@@ -119,12 +121,11 @@ fn refused_memory_is_an_error() {
     sandbox.write("m.safetensors", [&length.to_le_bytes(), header.as_bytes()].concat());
     let model = std::fs::File::options().append(true).open(sandbox.path("m.safetensors"));
     model.unwrap().set_len(8 + length + (1 << 28)).unwrap();
-    for (limit_mib, refused_mib) in [(200, 256), (600, 512)] {
+    for limit_mib in [200, 500] {
         let tuner = env!("CARGO_BIN_EXE_nibblesmith");
         let script =
             format!("ulimit -d {}; exec \"$0\" explain q4_0 m.safetensors", limit_mib << 10);
         let output = sandbox.command("sh", "-c").args([&script, tuner]).output().unwrap();
-        crate::sandbox::Ran::from(output)
-            .fails(1, &format!("the system refused {refused_mib} MiB of memory"));
+        crate::sandbox::Ran::from(output).fails(1, "no memory for the decoded weights");
     }
 }
