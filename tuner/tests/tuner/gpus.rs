@@ -202,7 +202,7 @@ fn each_kind_of_check_fails_on_a_wrong_kernel() {
         source.replace("#define OUTPUT F32", "#define OUTPUT BF16")
     });
     spoil(&sandbox, "_cuda-f32_", |source| {
-        source.replacen("auto acc = sum;", "auto acc = sum * 1.05f;", 1)
+        source.replacen("auto acc = sum", "auto acc = 1.05f * sum", 1)
     });
     let ran = sandbox.run(verify);
     for message in [
