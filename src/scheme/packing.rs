@@ -100,9 +100,15 @@ impl PanelRecords {
     #[inline]
     pub(super) fn with_scratch(&mut self, count: usize) -> Result<(&mut [Words], &mut [Words])> {
         if self.scratch.get().len() < count {
-            (self.scratch, self.loaded) = (Lines::new(count, "packing")?, None);
+            self.grow_scratch(count)?;
         }
         Ok((self.words.get_mut(), self.scratch.get_mut()))
+    }
+
+    #[cold]
+    fn grow_scratch(&mut self, count: usize) -> Result<()> {
+        (self.scratch, self.loaded) = (Lines::new(count, "packing")?, None);
+        Ok(())
     }
 
     /// Says that only the first `rows` lanes hold a record.

@@ -86,6 +86,7 @@ impl<'a> Records<'a> {
 
     /// The same for up to 16 `rows` from `first` on, and zeros in the other lanes. It is far faster,
     /// most of all for block after block, but leaves out the codes that codebook indices stand for.
+    #[inline]
     pub fn read_rows(
         &self,
         first: usize,

@@ -159,6 +159,7 @@ impl<'a> Codes<'a> {
     }
 
     /// Loads a batch of lines that has those of a block from `wanted` on. Returns its first.
+    #[inline(never)]
     fn load(&self, row: usize, wanted: usize, records: &mut PanelRecords) -> Result<usize> {
         let start = if self.batch < self.lines { wanted } else { 0 };
         let batch = start..self.lines.min(start + self.batch);
@@ -178,6 +179,7 @@ impl<'a> Codes<'a> {
     }
 
     /// Flips the stored bits of the rows from `first` on into `lanes`, if they have no lines.
+    #[inline(never)]
     fn add_stored(&self, first: usize, lanes: Range<usize>, block: usize, quads: &mut [Words]) {
         let Some((stored, places)) = &self.stored else { return };
         let places = places[block * quads.len() * QUAD..][..quads.len() * QUAD].iter().enumerate();

@@ -246,22 +246,15 @@ impl<'e> Evaluator<'e> {
         let (origin, mut sum) = (&self.bound.form.reads[read].pieces[0].bit, None);
         for Located { member, at, width, to } in self.locate(read)? {
             let (bytes, mask) = (self.bound.bytes(member), u64::MAX >> (64 - width));
-            let value = move |at: i64| ((load(bytes, at as usize) & mask) << to) as i64;
             let part = match at {
-                // The usual case, for which the addresses need not be written down.
-                Grid::Split(Split { rows, columns })
-                    if self.may_mix && rows.len().min(columns.len()) > 1 =>
+                Grid::Split(at)
+                    if self.may_mix && to == 0 && at.rows.len().min(at.columns.len()) > 1 =>
                 {
-                    let mut values = vec![0; rows.len() * columns.len()];
-                    for (values, column) in values.chunks_exact_mut(rows.len()).zip(columns) {
-                        values
-                            .iter_mut()
-                            .zip(&rows)
-                            .for_each(|(out, row)| *out = value(row + column));
-                    }
-                    Grid::Full(values)
+                    Grid::Full(gather(bytes, &at, mask))
                 }
-                at => self.map(origin, at, value)?,
+                at => {
+                    self.map(origin, at, |at| ((load(bytes, at as usize) & mask) << to) as i64)?
+                }
             };
             sum = Some(match sum {
                 Some(sum) => self.apply(origin, sum, Op::Add, part)?,
@@ -470,6 +463,29 @@ impl<'e> Evaluator<'e> {
         }
         Ok(Grid::Full(changed(self.full(grid)?)))
     }
+}
+
+/// The bits in `mask` from each place of `at` on: the usual read, whose places need not be written down.
+fn gather(bytes: &[u8], Split { rows, columns }: &Split, mask: u64) -> Vec<i64> {
+    let row_bytes = Vec::from_iter(rows.iter().map(|&row| row as usize / 8));
+    let rows_start_bytes = rows.iter().all(|row| row % 8 == 0);
+    let reach = row_bytes.iter().fold(0, |last, &row| row.max(last)) + size_of::<u64>();
+    let mut values = Vec::with_capacity(rows.len() * columns.len());
+    for &column in columns {
+        match bytes[column as usize / 8..].get(..reach) {
+            // Floats and bytes need no shift, and away from the tensor's end no care.
+            Some(bytes) if rows_start_bytes && column % 8 == 0 => {
+                let word = |row: usize| bytes[row..row + 8].try_into().expect("eight bytes");
+                values.extend(
+                    row_bytes.iter().map(|&row| (u64::from_le_bytes(word(row)) & mask) as i64),
+                );
+            }
+            _ => values.extend(
+                rows.iter().map(|row| (load(bytes, (row + column) as usize) & mask) as i64),
+            ),
+        }
+    }
+    values
 }
 
 /// The values of bit patterns of a float type.

@@ -67,7 +67,10 @@ impl<'a> TensorLines<'a> {
             std::array::from_fn(|lane| self.rows[(first + lane).min(self.rows.len() - 1)]);
         let (least, starts) = (rows[0], &self.starts[line..]);
         let is_next = |(lane, &row): (usize, &usize)| row == least + LINE_BITS * lane;
-        let is_near = |row: &usize| (least..=least + 64 - self.used_bits).contains(row);
+        let is_near = |row: &usize| {
+            let offset = row.wrapping_sub(least);
+            offset < 2 * LINE_BITS && offset % LINE_BITS + self.used_bits <= LINE_BITS
+        };
         match least.is_multiple_of(8) {
             true if rows.iter().enumerate().all(is_next) => self.load_words(least, starts, out),
             true if rows.iter().all(is_near) => self.load_narrow(&rows, starts, out),
@@ -77,26 +80,35 @@ impl<'a> TensorLines<'a> {
 
     /// Each row has the next word of 32 bits, as in GPTQ.
     fn load_words(&self, first: usize, starts: &[usize], out: &mut [Words]) {
+        let bytes = &self.bytes[first / 8..];
         for (index, (out, start)) in out.iter_mut().zip(starts).enumerate() {
-            self.prefetch(first, starts.get(index + AHEAD), size_of::<Words>());
-            let bytes = &self.bytes[(first + start) / 8..];
-            match bytes.as_chunks().0.first_chunk() {
+            prefetch_line(bytes, starts.get(index + AHEAD), 0);
+            prefetch_line(bytes, starts.get(index + AHEAD), size_of::<Words>() - 1);
+            match bytes[start / 8..].as_chunks().0.first_chunk() {
                 Some(words) => *out = words.map(u32::from_le_bytes),
-                None => *out = std::array::from_fn(|lane| load(bytes, LINE_BITS * lane) as u32),
+                None => {
+                    *out = std::array::from_fn(|lane| load(bytes, start + LINE_BITS * lane) as u32)
+                }
             }
         }
     }
 
-    /// All rows lie within eight bytes, as in AWQ.
+    /// Each row lies within one of two neighbouring words, as in AWQ.
     fn load_narrow(&self, rows: &[usize; PANEL], starts: &[usize], out: &mut [Words]) {
-        let (first, shifts) = (rows[0], rows.map(|row| (row - rows[0]) as u64));
+        let (bytes, offsets) = (&self.bytes[rows[0] / 8..], rows.map(|row| (row - rows[0]) as u32));
         vectors().run(
             #[inline(always)]
             move || {
+                let (mut in_second, mut shifts) = ([0; PANEL], [0; PANEL]);
+                for_lanes!(lane in PANEL => in_second[lane] = (offsets[lane] / u32::BITS).wrapping_neg());
+                for_lanes!(lane in PANEL => shifts[lane] = offsets[lane] % u32::BITS);
                 for (index, (out, start)) in out.iter_mut().zip(starts).enumerate() {
-                    self.prefetch(first, starts.get(index + AHEAD), 1);
-                    let bits = load(self.bytes, first + start);
-                    for_lanes!(lane in PANEL => out[lane] = (bits >> (shifts[lane] % 64)) as u32);
+                    prefetch_line(bytes, starts.get(index + AHEAD), 0);
+                    let both = load(bytes, start / 8 * 8);
+                    let (first, second) = (both as u32, (both >> u32::BITS) as u32);
+                    for_lanes!(lane in PANEL => {
+                        out[lane] = (first & !in_second[lane] | second & in_second[lane]) >> shifts[lane];
+                    });
                 }
             },
         );
@@ -124,14 +136,13 @@ impl<'a> TensorLines<'a> {
             }
         }
     }
+}
 
-    /// The hardware's own prefetcher does not follow steps of a whole row of a tensor.
-    #[inline(always)]
-    fn prefetch(&self, row: usize, start: Option<&usize>, length: usize) {
-        let Some(start) = start.map(|start| (row + start) / 8) else { return };
-        prefetch(self.bytes.get(start..=start).unwrap_or_default());
-        if length > 1 {
-            prefetch(self.bytes.get(start + length - 1..start + length).unwrap_or_default());
-        }
+/// Asks for one `byte` of the line at bit `start`. The hardware's own prefetcher does not follow steps
+/// of a whole row of a tensor.
+#[inline(always)]
+fn prefetch_line(bytes: &[u8], start: Option<&usize>, byte: usize) {
+    if let Some(byte) = start.and_then(|start| bytes.get(start / 8 + byte)) {
+        prefetch(std::slice::from_ref(byte));
     }
 }
