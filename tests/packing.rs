@@ -35,17 +35,18 @@ fn compare(case: Case) -> Result<()> {
     let (layout, blocks) =
         (RecordLayout::new(numerics), records.matrix.places(numerics) / numerics.block);
     let looked_up = if numerics.decoding.is_stored() { 0 } else { numerics.block / QUAD };
-    let mut panel = PanelRecords::new(&layout)?;
-    for (first, rows) in [(0, PANEL), (n - 11, 11)] {
-        for block in [0, 1, blocks - 1, blocks / 2] {
-            let mut single = layout.storage();
-            (0..rows).for_each(|lane| records.read(first + lane, block, lane, &mut single));
-            records.read_rows(first, rows, block, &mut panel)?;
-            assert_eq!(
-                panel.words()[looked_up..],
-                single[looked_up..],
-                "{name}: row {first}, block {block}"
-            );
+    // A packer of wide numerics has no room for indices, and needs every code.
+    for (layout, skipped) in [(layout, looked_up), (RecordLayout::new(&numerics.wide()), 0)] {
+        let (mut panel, compared) = (PanelRecords::new(&layout)?, skipped..layout.words);
+        for (first, rows) in [(0, PANEL), (n - 11, 11), (1, PANEL)] {
+            for block in [0, 1, blocks - 1, blocks / 2] {
+                let mut single = layout.storage();
+                (0..rows).for_each(|lane| records.read(first + lane, block, lane, &mut single));
+                records.read_rows(first, rows, block, &mut panel)?;
+                let (side_by_side, single) =
+                    (&panel.words()[compared.clone()], &single[compared.clone()]);
+                assert_eq!(side_by_side, single, "{name}: row {first}, block {block}");
+            }
         }
     }
     Ok(())

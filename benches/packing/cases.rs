@@ -61,7 +61,9 @@ impl Cases<'_> {
         }
         let float_zeros = MatMulNBitsFloatZeros { width: 4, group: 32, ..Default::default() };
         self.tensors("4-bit, group 32", float_zeros)?;
-        for (width, group) in [(2, 32), (2, 64), (3, 64), (4, 64), (5, 64), (6, 64), (8, 64)] {
+        for (width, group) in
+            [(1, 128), (2, 32), (2, 64), (3, 64), (4, 64), (5, 64), (6, 64), (8, 64)]
+        {
             let (scales, biases) = (Floats::Bf16(&[]), Floats::Bf16(&[]));
             let mlx = Mlx { width, group, weight: &[], scales, biases };
             self.tensors(&format!("{width}-bit, group {group}"), mlx)?;

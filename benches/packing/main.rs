@@ -17,6 +17,7 @@ use nibblesmith::gpu::Target;
 use nibblesmith::internal::gpu::{GpuKernel, matmul_of, pack_opened};
 use nibblesmith::internal::{Panels, Records, active_isa, device};
 use nibblesmith::{Context, Result};
+use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 const SHAPE: [usize; 2] = [4096, 4096];
@@ -39,7 +40,14 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
     let sweep = vec![1; SWEEP_BYTES];
     let table = |schemes: fn(&mut Cases) -> Result<()>| {
         let mut table = HEAD.to_owned();
-        let visit = &mut |case: Case| row(&case, &sweep).map(|row| table += &row);
+        let visit = &mut |case: Case| {
+            let numerics = (case.open)()?.numerics().clone();
+            table += &row(&case, "", numerics.clone(), &sweep)?;
+            if !numerics.decoding.is_stored() {
+                table += &row(&case, ", `packing = wide`", numerics.wide(), &sweep)?;
+            }
+            Ok(())
+        };
         schemes(&mut Cases { shape: SHAPE, filter: filter.as_deref().unwrap_or_default(), visit })?;
         Ok::<_, nibblesmith::Error>(table)
     };
@@ -65,8 +73,7 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn row(case: &Case, sweep: &[u8]) -> Result<String> {
-    let numerics = (case.open)()?.numerics().clone();
+fn row(case: &Case, remark: &str, numerics: Numerics, sweep: &[u8]) -> Result<String> {
     let integers = Signature::new(numerics.clone(), Mode::I8 { group: numerics.block });
     let floats = Signature::new(numerics, Mode::F32).expect("every scheme has this mode");
     let size = Panels::pack_records(&floats, &(case.open)()?)?.bytes() as f64 / case.bytes as f64;
@@ -78,7 +85,7 @@ fn row(case: &Case, sweep: &[u8]) -> Result<String> {
     let gpu = speed(case, sweep, |records| {
         pack_opened(&matmul_of(kernel.clone(), &Target::cuda(), &records.matrix)?, records)
     })?;
-    Ok(format!("| {} | {size:.3} | {integers} | {for_floats} | {gpu} |\n", case.name))
+    Ok(format!("| {}{remark} | {size:.3} | {integers} | {for_floats} | {gpu} |\n", case.name))
 }
 
 /// In GB/s.

@@ -239,6 +239,10 @@ impl RowReader<'_> {
         block: usize,
         records: &mut PanelRecords,
     ) -> Result<()> {
+        let is_wide = records.stores_codes && !self.reader.numerics().decoding.is_stored();
+        if is_wide {
+            records.lengthen(self.reader.layout.words)?;
+        }
         records.loaded = None;
         let (words, scratch) = records.with_scratch(self.reader.scratch_words())?;
         let start = self.header_bytes + block * self.record_bytes;
@@ -247,6 +251,10 @@ impl RowReader<'_> {
             self.reader.load(&row[start..], row, lane, scratch);
         }
         self.reader.run(scratch, words);
+        if is_wide {
+            records.end_at(rows);
+            records.look_up(&self.reader.codes)?;
+        }
         Ok(())
     }
 }

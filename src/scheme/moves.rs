@@ -148,15 +148,21 @@ pub(crate) fn look_up<const LANES: usize>(
     }
 }
 
-/// Puts the little-endian words at the start of `bytes` into one lane. Missing bytes are zero.
+/// Puts the little-endian words at the start of `bytes` into one lane, each shifted to the right.
+/// Missing bytes are zero.
 #[inline(always)]
-pub(crate) fn load_lane<const LANES: usize>(bytes: &[u8], lane: usize, words: &mut [[u32; LANES]]) {
+pub(crate) fn load_lane<const LANES: usize>(
+    bytes: &[u8],
+    shift: u32,
+    lane: usize,
+    words: &mut [[u32; LANES]],
+) {
     let (whole, rest) = bytes.as_chunks();
     for (words, word) in words.iter_mut().zip(whole) {
-        words[lane] = u32::from_le_bytes(*word);
+        words[lane] = u32::from_le_bytes(*word) >> shift;
     }
     if let Some([last, beyond @ ..]) = words.get_mut(whole.len()..) {
-        last[lane] = rest.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte));
+        last[lane] = rest.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte)) >> shift;
         beyond.iter_mut().for_each(|words| words[lane] = 0);
     }
 }

@@ -61,6 +61,9 @@ impl Lines {
 /// The records of one block of a panel's rows, and what their reader keeps from block to block.
 pub struct PanelRecords {
     words: Lines,
+    /// Whether the packer stores codes. With `packing = wide` it does so for codebooks too, and has a
+    /// record without their indices.
+    pub(super) stores_codes: bool,
     /// The lanes that hold a record. The others are zero.
     rows: usize,
     scratch: Lines,
@@ -87,7 +90,16 @@ impl PanelRecords {
     /// Room for records of `layout`.
     pub fn new(layout: &RecordLayout) -> Result<Self> {
         let (words, scratch) = (Lines::new(layout.words, "packing")?, Lines::default());
-        Ok(Self { words, rows: 0, scratch, loaded: None, fetched: None, rows_ahead: PANEL })
+        let stores_codes = layout.numerics().decoding.is_stored();
+        Ok(Self {
+            words,
+            stores_codes,
+            rows: 0,
+            scratch,
+            loaded: None,
+            fetched: None,
+            rows_ahead: PANEL,
+        })
     }
 
     /// The records, side by side.
@@ -103,6 +115,14 @@ impl PanelRecords {
             self.grow_scratch(count)?;
         }
         Ok((self.words.get_mut(), self.scratch.get_mut()))
+    }
+
+    /// Makes room for records of `count` words.
+    pub(super) fn lengthen(&mut self, count: usize) -> Result<()> {
+        if self.words.get().len() < count {
+            self.words = Lines::new(count, "packing")?;
+        }
+        Ok(())
     }
 
     #[cold]

@@ -23,7 +23,7 @@ const MAX_TABLE_BITS: u32 = 8;
 
 /// The reader of a block scheme, ready to run.
 pub struct BlockReader {
-    layout: RecordLayout,
+    pub(super) layout: RecordLayout,
     /// The scratch has the words of the block, then those of the header, then those of digits.
     /// They are the *sources*. Inputs follow.
     block_words: usize,
@@ -38,7 +38,7 @@ pub struct BlockReader {
     /// From the sources to the inputs of `calculated`.
     inputs: Moves,
     calculated: Vec<Calculated>,
-    codes: CodeLookups,
+    pub(super) codes: CodeLookups,
 }
 
 /// Looks up as many digits of each of some shared fields as fit one word.
@@ -227,9 +227,9 @@ impl BlockReader {
         scratch: &mut [[u32; LANES]],
     ) {
         let (block_words, rest) = scratch.split_at_mut(self.block_words);
-        load_lane(block, lane, block_words);
+        load_lane(block, 0, lane, block_words);
         if self.header_words > 0 {
-            load_lane(header, lane, &mut rest[..self.header_words]);
+            load_lane(header, 0, lane, &mut rest[..self.header_words]);
         }
     }
 

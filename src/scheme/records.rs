@@ -85,7 +85,8 @@ impl<'a> Records<'a> {
     }
 
     /// The same for up to 16 `rows` from `first` on, and zeros in the other lanes. It is far faster,
-    /// most of all for block after block, but leaves out the codes that codebook indices stand for.
+    /// most of all for block after block, but where `records` has codebook indices, it leaves out
+    /// the codes that they stand for.
     #[inline]
     pub fn read_rows(
         &self,

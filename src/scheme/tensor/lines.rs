@@ -118,7 +118,7 @@ impl<'a> TensorLines<'a> {
     fn load_rows(&self, first: usize, rows: &[usize; PANEL], starts: &[usize], out: &mut [Words]) {
         let is_dense = starts[starts.len() - 1] - starts[0] == (starts.len() - 1) * LINE_BITS;
         for (lane, row) in rows.iter().enumerate() {
-            if is_dense && row.is_multiple_of(8) {
+            if is_dense && row % 8 + self.used_bits <= LINE_BITS {
                 // A panel's rows are more streams than the hardware's own prefetcher follows.
                 let next = self
                     .rows
@@ -128,7 +128,12 @@ impl<'a> TensorLines<'a> {
                     next.and_then(|bytes| bytes.get(..size_of::<u32>() * starts.len()))
                         .unwrap_or_default(),
                 );
-                load_lane(&self.bytes[(row + starts[0]) / 8..], lane, out);
+                let bytes = &self.bytes[(row + starts[0]) / 8..];
+                match row % 8 {
+                    // With a constant, the usual loop has no shift.
+                    0 => load_lane(bytes, 0, lane, out),
+                    shift => load_lane(bytes, shift as u32, lane, out),
+                }
             } else {
                 out.iter_mut()
                     .zip(starts)
