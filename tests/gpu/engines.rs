@@ -15,8 +15,8 @@ use nibblesmith_check::seeds;
 
 use crate::{browser, cuda, wgsl};
 
-/// The seed of gated experts whose sides differ in format.
-const UNLIKE_SIDES: usize = 2 * KINDS + 6;
+/// Seeds of gated calls: with a gain on each side, with experts of two formats, and with experts that have gains.
+const GATED_SEEDS: [usize; 3] = [10, 22, 30];
 
 fn check_seeded(device: &mut impl Device, usual: Range<usize>) {
     for seed in seeds(usual.start as u64..usual.end as u64) {
@@ -28,14 +28,14 @@ fn check_seeded(device: &mut impl Device, usual: Range<usize>) {
 fn seeded_cases_on_cuda() {
     let Some(mut gpu) = cuda::open() else { return };
     check_seeded(&mut gpu, 0..KINDS);
-    engines::check(&mut gpu, UNLIKE_SIDES).unwrap();
+    GATED_SEEDS.into_iter().try_for_each(|seed| engines::check(&mut gpu, seed)).unwrap();
 }
 
 #[test]
 fn seeded_cases_in_wgsl() {
     let Some(mut gpu) = wgsl::open() else { return };
     check_seeded(&mut gpu, KINDS..2 * KINDS);
-    engines::check(&mut gpu, UNLIKE_SIDES).unwrap();
+    GATED_SEEDS.into_iter().try_for_each(|seed| engines::check(&mut gpu, seed)).unwrap();
 }
 
 #[test]
