@@ -1,4 +1,4 @@
-//! NVIDIA's own compiler on the default CUDA kernels. It needs NVRTC, but no GPU.
+//! NVIDIA's own compiler on the default CUDA kernels, and on those with `wgmma`. It needs NVRTC, but no GPU.
 
 #[path = "nvrtc/engines.rs"]
 mod engines;
@@ -14,8 +14,9 @@ use nibblesmith::cuda::ptx;
 use nibblesmith::formats::Int8;
 use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Scales, Target, Tensor};
 use nibblesmith::internal::cuda::{cubin, nvrtc_version};
-use nibblesmith::internal::gpu::{GpuKernel, matmul_of};
+use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, problem};
 use nibblesmith_dsl::gpu::ELEMENTS;
+use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::FloatFormat;
 
@@ -39,7 +40,82 @@ fn defaults_for_sm_80_do_not_spill() {
 
 #[test]
 fn defaults_for_sm_90_do_not_spill() {
-    check_defaults(90, Target::cuda().processors(132).shared_bytes(227 << 10));
+    check_defaults(90, hopper());
+}
+
+/// Every format meets one seeded tile. With `NIBBLESMITH_TEST_ALL=1`, it meets one for each M and type.
+#[test]
+fn wgmma_neither_spills_nor_is_serialized() {
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
+    let all = std::env::var_os("NIBBLESMITH_TEST_ALL").is_some();
+    let distinct: BTreeSet<_> = formats::FORMATS.iter().map(|format| format.numerics).collect();
+    let given = [
+        "block=32 bits=4 map=linear:0 zero=0..16/32 scale=given/32 repeats",
+        "block=16 bits=4 map=given float_zero=given/16 scale=given/16 repeats",
+    ];
+    let matrix = Matrix {
+        repeat: 4,
+        formats: [FloatFormat::F16; 3],
+        levels: (0..16).map(|code| code as f32 / 7.0).collect(),
+        ..Matrix::new([N, K])
+    };
+    let heavy = Heavy::on_gpu(None, Tensor::new((), Element::F16, N));
+    let (mut faults, mut rng) = (Vec::new(), fastrand::Rng::with_seed(0));
+    for (turn, numerics) in distinct.into_iter().chain(given).enumerate() {
+        let matmul = matmul_with(&format!("{numerics} activations=f32"), &hopper(), &matrix);
+        for round in turn..turn + if all { 14 } else { 1 } {
+            let (m, input) = ([4096, 8, 128, 32, 64, 16, 256][round % 7], ELEMENTS[1 + round % 2]);
+            let mut variants = problem(&matmul, m, input).candidates();
+            variants.retain(|variant| variant.rounding().is_some());
+            let variant = *rng.choice(&variants).unwrap();
+            let epilogue = if turn % 4 == 0 { &heavy } else { &Fused::none() };
+            faults.extend(fault(&plan(&forced(&matmul, variant), m, input, epilogue), 90));
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn the_largest_wgmma_tile_compiles_only_for_90a() {
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
+    let plan = largest_wgmma(nibblesmith_templates::gpu_body);
+    assert_eq!(fault(&plan, 90), None);
+    assert!(ptx(&plan, 90).unwrap().contains(".target sm_90a"));
+    let error = ptx(&plan, 80).unwrap_err().to_string();
+    assert!(error.contains("wgmma needs the target sm_90a"), "{error}");
+}
+
+#[test]
+fn a_wgmma_that_ptxas_must_serialize_or_wait_for_is_a_fault() {
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
+    fn body(layout: &Layout, name: &str) -> String {
+        nibblesmith_templates::gpu_body(layout, name).unwrap()
+    }
+    // The sums are rescaled while wgmmas are in flight on them.
+    let hasty =
+        largest_wgmma(|layout, name| Some(body(layout, name).replacen("await_wgmma<0>();", "", 1)));
+    let log = fault(&hasty, 90).unwrap();
+    assert!(log.contains("is injected"), "{log}");
+    // Registers of A are written between the wgmmas of a batch.
+    let meddling = largest_wgmma(|layout, name| {
+        let write = "fragments[at / PANELS][at % PANELS][0] += acc[0][0]; wgmma<OPERAND == F16>(";
+        Some(body(layout, name).replace("wgmma<OPERAND == F16>(", write))
+    });
+    let log = fault(&meddling, 90).unwrap();
+    assert!(log.contains("wgmma.mma_async instructions are serialized"), "{log}");
+}
+
+fn largest_wgmma(render: fn(&Layout, &str) -> Option<String>) -> Plan {
+    let signature = "block=32 bits=4 map=linear:-8 scale=f16/32 activations=f32".parse().unwrap();
+    // SAFETY: the source is only compiled.
+    let kernel = unsafe { GpuKernel::rendered(&signature, Default::default(), render) };
+    let matmul = matmul_of(kernel, &hopper(), &Matrix::new([N, K])).unwrap();
+    let variant = "cuda-f16_wgmma_m128_p2_g2_s4_c2_k1".parse().unwrap();
+    plan(&forced(&matmul, variant), 128, Element::F16, &Fused::none())
+}
+
+fn hopper() -> Target {
+    Target::cuda().compute_capability(90).processors(132).shared_bytes(227 << 10)
 }
 
 #[test]
@@ -207,14 +283,19 @@ fn plan(matmul: &Matmul, m: usize, element: Element, epilogue: &Fused<()>) -> Pl
     matmul.plan(&x, epilogue, &y).unwrap()
 }
 
-/// The log, if there is a warning or anything lives in local memory.
+/// The log, if there is a warning, if anything lives in local memory, or if ptxas notes that it
+/// serialized `wgmma`, added a wait to it, or dropped `setmaxnreg`. Those notes are C7500 to C7599.
 fn fault(plan: &Plan, architecture: u32) -> Option<String> {
     let log = cubin(plan, architecture).unwrap().log;
     let reports: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();
     assert!(!reports.is_empty(), "the log has no report on spills:\n{log}");
+    // `setmaxnreg` waits for ever unless the launch has the registers that it hands out.
+    let trades =
+        plan.name().contains("wgmma") && plan.dispatches.iter().any(|it| it.threads == 384);
+    assert!(!trades || log.contains("Used 168 registers"), "{log}");
     let clean = |line: &&str| {
         line.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads")
     };
-    (log.contains("warning") || !reports.iter().all(clean))
+    (log.contains("warning") || log.contains("(C75") || !reports.iter().all(clean))
         .then(|| format!("{}:\n{log}", plan.name()))
 }

@@ -1,5 +1,7 @@
 //! From a plan to code that the driver loads.
 
+use nibblesmith_dsl::gpu::cuda::Wgmma;
+
 use super::nvrtc::Program;
 use crate::Result;
 use crate::gpu::Plan;
@@ -36,12 +38,21 @@ pub struct Compiled {
 
 /// The plan's source as PTX for a compute capability, such as 80, and all later ones. It needs
 /// NVRTC but no GPU; [`Context::use_ptx`](super::Context::use_ptx) then needs no NVRTC.
+///
+/// A plan with a `wgmma` variant compiles only for 90, and runs on no later device.
 pub fn ptx(plan: &Plan, capability: u32) -> Result<String> {
     ptx_of(plan.into(), capability)
 }
 
 fn ptx_of(source: Source, capability: u32) -> Result<String> {
-    compile(source, &[format!("-arch=compute_{capability}"), STANDARD.into()])?.ptx()
+    let architecture = architecture(source, capability);
+    compile(source, &[format!("-arch=compute_{architecture}"), STANDARD.into()])?.ptx()
+}
+
+/// `wgmma` exists only in `90a`, whose code runs on no later device.
+fn architecture(source: Source, capability: u32) -> String {
+    let is_specific = capability == Wgmma::CAPABILITY && source.text.contains("wgmma.mma_async");
+    format!("{capability}{}", if is_specific { "a" } else { "" })
 }
 
 /// The source for exactly one compute capability.
@@ -77,8 +88,9 @@ fn spilling_registers(log: &str) -> Option<u32> {
 
 /// The options of the first attempt at machine code. They are part of the cache's key.
 pub(super) fn options(source: Source, capability: u32) -> Vec<String> {
+    let architecture = architecture(source, capability);
     let mut options =
-        vec![format!("-arch=sm_{capability}"), STANDARD.into(), "--ptxas-options=-v".into()];
+        vec![format!("-arch=sm_{architecture}"), STANDARD.into(), "--ptxas-options=-v".into()];
     // A context's weights are copied from the host, and no kernel ever writes them.
     options.extend(source.plan.map(|_| "-DCONSTANT_WEIGHTS".into()));
     options

@@ -39,6 +39,14 @@ impl Chooser {
         Ok(Self::Winners(found.into_iter().map(|(_, _, m, variant)| (m, variant)).collect()))
     }
 
+    /// Without the winners that a convolution cannot run.
+    pub fn convolving(mut self) -> Self {
+        if let Self::Winners(winners) = &mut self {
+            winners.retain(|(_, variant)| variant.config.family().convolves());
+        }
+        self
+    }
+
     /// The variant that runs, and whether it was chosen rather than the default.
     pub fn choose(&self, problem: &Problem) -> (Variant, bool) {
         let chosen = match self {

@@ -160,7 +160,7 @@ pub fn convolution_of(
         // As for a matmul, the GPU takes only the weights that the CPU does.
         Integers::new(signature.numerics(), matrix, read).map_err(Error::new)?;
     }
-    let chooser = Chooser::new(&group, &conv::fingerprint(signature))?;
+    let chooser = Chooser::new(&group, &conv::fingerprint(signature))?.convolving();
     let taps = window::table(&filter);
     let entry = |place| matrix.column(place).map_or(PADDING, |column| taps[column]);
     let columns = (0..group.places).map(entry).collect();

@@ -23,4 +23,5 @@ mod layers;
 mod models;
 #[path = "../../examples/own_device.rs"]
 mod own_device;
+mod wgmma;
 mod wgsl;

@@ -1,10 +1,11 @@
 //! The harness of matmuls and of dequantizing.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::{Error, Result};
 use nibblesmith::gpu::{Element, Matmul, Target};
-use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, pack_records, problem};
+use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, pack_records, problem, variant};
 use nibblesmith_dsl::gpu::Variant;
 use nibblesmith_dsl::gpu::bound::{self, Expected};
 use nibblesmith_dsl::ir::matrix::Matrix;
@@ -23,11 +24,12 @@ pub struct Packed {
 }
 
 /// Activations, and what their product with some weights must be.
+#[derive(Clone)]
 pub struct Reference {
     pub x: Host,
     rows: Vec<usize>,
     columns: Vec<usize>,
-    /// The sums in those rows and columns.
+    /// The sums in those rows and columns, if weights enter exactly.
     pub sums: Vec<Expected>,
 }
 
@@ -107,16 +109,29 @@ impl Reference {
     }
 
     /// For at most so many rows and columns.
-    fn of(Weights { signature, matrix, records }: &Weights, x: Host, most: [usize; 2]) -> Self {
-        let (rows, columns) = (sample(x.form.rows, most[0]), sample(matrix.n, most[1]));
+    fn of(weights: &Weights, x: Host, most: [usize; 2]) -> Self {
+        let (rows, columns) = (sample(x.form.rows, most[0]), sample(weights.matrix.n, most[1]));
+        Self { x, rows, columns, sums: Vec::new() }.with_sums(weights, None)
+    }
+
+    /// What `variant` must give, on the weights that this was made for.
+    pub fn for_variant(&self, weights: &Weights, variant: Variant) -> Cow<'_, Self> {
+        match variant.rounding() {
+            None => Cow::Borrowed(self),
+            rounding => Cow::Owned(self.clone().with_sums(weights, rounding)),
+        }
+    }
+
+    fn with_sums(self, weights: &Weights, rounding: Option<Element>) -> Self {
+        let (Self { x, rows, columns, .. }, Weights { signature, matrix, records }) =
+            (&self, weights);
         let places = rows.iter().flat_map(|&row| (0..matrix.k).map(move |column| [row, column]));
         let chosen = Vec::from_iter(places.map(|place| x.value(place)));
         let matrix = &Matrix { n: columns.len(), ..matrix.clone() };
-        let sums =
-            bound::matmul_of(signature, matrix, rows.len(), &chosen, |at, block, lane, words| {
-                records(columns[at], block, lane, words);
-            });
-        Self { x, rows, columns, sums }
+        let read =
+            |at: usize, block, lane, words: &mut [_]| records(columns[at], block, lane, words);
+        let sums = bound::matmul_with(signature, rounding, matrix, rows.len(), &chosen, read);
+        Self { sums, ..self }
     }
 
     /// All of `y` must be written, and within the error bound.
@@ -167,6 +182,12 @@ impl Case {
         problem(&self.packed.matmul, rows, element)
     }
 
+    /// The reference for the variant that runs.
+    pub fn expected(&self) -> Cow<'_, Reference> {
+        let Form { rows, element, .. } = self.reference.x.form;
+        self.reference.for_variant(&self.weights, variant(&self.packed.matmul, rows, element).0)
+    }
+
     /// The result must be right, and have the same bits a second time.
     ///
     /// The first call has poison after `x` and `y`. The second has buffers of their exact sizes,
@@ -182,7 +203,7 @@ impl Case {
             device.fetch(&y)
         };
         let first = multiply(&x.clone().guarded(), &y.clone().guarded())?;
-        self.reference.compare(&first)?;
+        self.expected().compare(&first)?;
         if multiply(&x, &y)?.buffer != first.buffer {
             return Err(wrong("a second run gives other bits"));
         }

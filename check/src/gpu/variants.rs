@@ -21,7 +21,7 @@ use crate::weights::{Weights, ordered_matrix};
 
 /// More than the widest tile, and no multiple of a panel.
 const WIDE: usize = 275;
-/// The most rows that a ragged check fills tiles for.
+/// The most rows that a ragged check fills tiles for, unless one tile has more.
 const TALLEST: usize = 128;
 /// The most of K that a ragged check has.
 const DEEPEST: usize = 4096;
@@ -127,7 +127,8 @@ impl Checker {
         let block = self.signature.numerics().block;
         // An odd number of blocks leaves a part of whatever a kernel takes at a time.
         let odd = |k: usize| (k.div_ceil(block) | 1) * block;
-        let (tall, mut checked) = (m.min(TALLEST).next_power_of_two(), false);
+        let tallest = TALLEST.max(variant.config.family().shape()[0]);
+        let (tall, mut checked) = (m.min(tallest).next_power_of_two(), false);
         for (shape, gap) in [
             ([tall + 9, WIDE, odd(384.min(k))], 0),
             ([1, 1, block], 0),
@@ -185,11 +186,12 @@ fn awkward_inputs(weights: Weights, m: usize, element: Element, backend: Backend
 /// Checks one call with `formula`, into a `y` with `gap`. Returns the epilogue and its operands.
 fn with_epilogue(
     device: &mut impl Device,
-    Case { weights, packed, reference, .. }: &Case,
+    case @ Case { weights, packed, .. }: &Case,
     formula: Formula,
     output: Element,
     gap: usize,
 ) -> Result<(Scaled, [Host; 3])> {
+    let reference = case.expected();
     let (epilogue, shape @ [m, n]) =
         (formula.scaled_for(&reference.sums), [reference.x.form.rows, weights.matrix.n]);
     let operands = Formula::operands(shape, output).map(|it| Host::random(it, it.width as u64));

@@ -11,7 +11,8 @@ use crate::ir::signature::{Mode, Signature};
 /// One element of the result.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Expected {
-    /// The product of the weights and the activations, which `i8` mode quantizes first.
+    /// The product of the weights and the activations, which `i8` mode quantizes first, unless
+    /// the weights are rounded.
     pub value: f64,
     /// The error that an `f32` result may have.
     pub tolerance: f64,
@@ -47,16 +48,18 @@ impl Expected {
     }
 }
 
-/// `y[m, n]`, with the arguments of [`reference::matmul`].
-pub fn matmul(
+/// `y[m, n]`, with the arguments of [`reference::matmul`], and the
+/// [rounding](super::Variant::rounding) of the variant.
+fn matmul(
     signature: &Signature,
+    rounding: Option<Element>,
     [m, n, k]: [usize; 3],
     x: &[f32],
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<Expected> {
     let numerics = signature.numerics();
     let x: Vec<f64> = match signature.mode() {
-        Mode::I8 { group } => (0..m)
+        Mode::I8 { group } if rounding.is_none() => (0..m)
             .flat_map(|row| x[row * k..][..k].chunks(group).flat_map(reference::quantize))
             .map(|(scale, code)| f64::from(scale) * f64::from(code))
             .collect(),
@@ -69,6 +72,13 @@ pub fn matmul(
     let relative = 2f64.powi(-15) + k as f64 * 2f64.powi(-24);
     // Below these, a GPU may flush to zero.
     let (least_x, least_term) = (2f64.powi(-100), 2f64.powi(-126));
+    // What rounding a weight may cost: a share of the weight, and in `f16`, whose exponents follow
+    // the row, a share of the row's greatest size.
+    let (of_weight, of_row, least_weight) = match rounding {
+        Some(Element::F16) => (2f64.powi(-11), 2f64.powi(-26), 2f64.powi(-115)),
+        Some(_) => (2f64.powi(-8), 0.0, 2f64.powi(-115)),
+        None => (0.0, 0.0, 0.0),
+    };
 
     let layout = RecordLayout::new(numerics);
     let (mut words, mut y) = (layout.storage(), vec![Expected::default(); m * n]);
@@ -89,22 +99,37 @@ pub fn matmul(
                     size(record.scale(i)) * level + record.offset(i).map_or(0.0, size);
             }
         }
+        let floor = least_weight + of_row * sizes.iter().copied().fold(0.0, f64::max);
         for row in 0..m {
-            let (x, mut value, mut size) = (&x[row * k..][..k], 0.0, 0.0);
+            let (x, mut value, mut size, mut rounded) = (&x[row * k..][..k], 0.0, 0.0, 0.0);
             for i in 0..k {
                 value += x[i] * f64::from(weights[i]);
                 size += (x[i].abs() + least_x) * sizes[i];
+                rounded +=
+                    (x[i].abs() + least_x) * (of_weight * f64::from(weights[i].abs()) + floor);
             }
             y[row * n + column] =
-                Expected { value, tolerance: relative * size + k as f64 * least_term };
+                Expected { value, tolerance: relative * size + rounded + k as f64 * least_term };
         }
     }
     y
 }
 
-/// Like [`matmul`], with the arguments of [`reference::matmul_of`].
+/// `y[m, n]` where weights enter exactly, with the arguments of [`reference::matmul_of`].
 pub fn matmul_of(
     signature: &Signature,
+    matrix: &Matrix,
+    m: usize,
+    x: &[f32],
+    read: impl Fn(usize, usize, usize, &mut [Words]),
+) -> Vec<Expected> {
+    matmul_with(signature, None, matrix, m, x, read)
+}
+
+/// Like [`matmul_of`], for a variant with this [rounding](super::Variant::rounding).
+pub fn matmul_with(
+    signature: &Signature,
+    rounding: Option<Element>,
     matrix: &Matrix,
     m: usize,
     x: &[f32],
@@ -118,7 +143,7 @@ pub fn matmul_of(
         let rounding = (value.abs() + tolerance) * 2f64.powi(-24) + 2f64.powi(-126);
         Expected { value, tolerance: tolerance + if scale == 1.0 { 0.0 } else { rounding } }
     };
-    let sums = matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read);
+    let sums = matmul(&signature.bound_to(matrix), rounding, [m, matrix.n, places], &x, read);
     sums.into_iter().map(scaled).collect()
 }
 

@@ -16,6 +16,17 @@ pub trait Family: Display {
     /// Whether the family's templates can spell this tile for `layout`.
     fn suits(&self, layout: &Layout) -> bool;
 
+    /// Whether it rounds each scaled weight to the type of `x`, which must then have 16 bits. Such
+    /// a family takes `x` as it is, in the mode `i8` too.
+    fn rounds_weights(&self) -> bool {
+        false
+    }
+
+    /// Whether it can be the product of a convolution.
+    fn convolves(&self) -> bool {
+        true
+    }
+
     /// The rows and columns of the output that one block, or workgroup, computes.
     fn shape(&self) -> [usize; 2];
 
@@ -40,6 +51,7 @@ pub trait Family: Display {
     fn fits(&self, problem: &Problem) -> bool {
         self.runs_on(problem.target)
             && self.suits(problem.layout)
+            && (!self.rounds_weights() || problem.input.bytes() == 2)
             && self.shared_bytes(problem.layout, problem.input) <= problem.target.shared_bytes
     }
 }

@@ -72,6 +72,13 @@ impl Config {
     }
 }
 
+impl Variant {
+    /// The type that it rounds each scaled weight to, unless weights enter exactly.
+    pub fn rounding(self) -> Option<Element> {
+        self.config.family().rounds_weights().then_some(self.input)
+    }
+}
+
 impl Problem<'_> {
     /// Whether `variant` gives the right answer within the device's limits.
     pub fn allows(&self, variant: Variant) -> bool {
@@ -89,6 +96,11 @@ impl Problem<'_> {
             Backend::Wgsl => Config::Wgsl(wgsl::Config::default_for(self)),
         };
         Variant { input: self.input, config }
+    }
+
+    /// The most promising variant of the family that is no default yet, if it can run.
+    pub fn contender(&self) -> Option<Variant> {
+        self.candidates().into_iter().find(|variant| variant.config.body() == cuda::Wgmma::BODY)
     }
 
     /// The variants that are worth timing, the default first.

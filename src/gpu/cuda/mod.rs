@@ -9,6 +9,7 @@ mod matmul;
 mod mma;
 mod product;
 mod source;
+mod wgmma;
 
 use nibblesmith_dsl::gpu::cuda::{Config, Tile};
 
@@ -33,6 +34,7 @@ pub(super) fn product(call: &Call, config: Config, input: Element) -> Result<Pla
     match config.tile {
         Tile::Gemv(tile) => gemv::plan(call, &addressing, config, tile),
         Tile::Mma(tile) => mma::plan(call, &addressing, config, tile, input),
+        Tile::Wgmma(tile) => wgmma::plan(call, &addressing, config, tile, input),
     }
 }
 

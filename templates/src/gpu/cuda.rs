@@ -1,7 +1,7 @@
 //! CUDA. Only the reading of weights is a template: the kernels take the rest as constants, so
 //! that one text serves every tile of a family.
 
-use nibblesmith_dsl::gpu::cuda::{Gemv, Mma, has_scale_sums, unabsorbed_bias};
+use nibblesmith_dsl::gpu::cuda::{Gemv, Mma, Wgmma, has_scale_sums, unabsorbed_bias};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Backend, Body};
 
@@ -38,6 +38,9 @@ pub(super) fn family_body(name: &str) -> Option<String> {
     match name {
         Gemv::BODY => Some(files!("tile.cuh", "gemv.cu")),
         Mma::BODY => Some(files!("tile.cuh", "mma_fragments.cuh", "mma.cu")),
+        Wgmma::BODY => {
+            Some(files!("wgmma_ptx.cuh", "wgmma_codes.cuh", "wgmma_operands.cuh", "wgmma.cu"))
+        }
         _ => None,
     }
 }

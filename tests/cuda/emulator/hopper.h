@@ -14,8 +14,8 @@ void sync_cluster(int line = __builtin_LINE());
 
 void init_mbarrier(unsigned long long& barrier, unsigned arrivals, int line = __builtin_LINE());
 void fence_mbarrier_init();
-void arrive(unsigned long long& barrier, int line = __builtin_LINE());
-void arrive_in_block(unsigned long long& barrier, unsigned rank, int line = __builtin_LINE());
+void arrive_if(bool condition, unsigned long long& barrier, int line = __builtin_LINE());
+void arrive_in_block_if(bool condition, unsigned long long& barrier, unsigned rank, int line = __builtin_LINE());
 void arrive_expecting(unsigned long long& barrier, unsigned bytes, int line = __builtin_LINE());
 void await_phase(unsigned long long& barrier, unsigned parity, int line = __builtin_LINE());
 void copy_bulk(void* shared, const void* global, unsigned bytes, unsigned long long& barrier, int line = __builtin_LINE());

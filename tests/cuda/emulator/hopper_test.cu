@@ -45,9 +45,7 @@ void produce(Shared& s, const Arguments& p) {
 void consume(Shared& s, const Arguments& p) {
     u32 row = 64 * blockIdx.x + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, t = threadIdx.x % 4, a[4][4];
     float d[N / 2] = {};
-    auto release = [&](int stage) {
-        for (int rank = 0; rank < BLOCKS && threadIdx.x % 32 == 0; rank++) arrive_in_block(s.empty[stage], rank);
-    };
+    auto release = [&](int stage) { arrive_in_block_if(threadIdx.x % 32 < BLOCKS, s.empty[stage], threadIdx.x % BLOCKS); };
     for (int step = 0; step < STEPS; step++) {
         int stage = step % STAGES;
         if (!MAKES("no wait for a full stage")) await_phase(s.full[stage], step / STAGES % 2);
@@ -82,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(160) __cluster_dims__(BLOCKS, 1, 1)
     }
     if (MAKES("no cluster barrier at the start")) __syncthreads();
     else sync_cluster();
-    if (MAKES("too many arrivals") && threadIdx.x == 0) arrive_expecting(s.full[0], 16), arrive(s.full[0]);
+    if (MAKES("too many arrivals") && threadIdx.x == 0) arrive_expecting(s.full[0], 16), arrive_if(true, s.full[0]);
     if (MAKES("no wait for a copy")) {
         if (threadIdx.x == 0) copy_bulk(s.b[0], p.b, 16, s.full[0]);
         return;

@@ -130,8 +130,12 @@ void fence_mbarrier_init() {
         if (place.first == block_rank() && barrier.unfenced_by == int(thread_rank())) barrier.unfenced_by = -1;
 }
 
-void arrive(unsigned long long& barrier, int line) { arrive_in_block(barrier, block_rank(), line); }
-void arrive_in_block(unsigned long long& barrier, unsigned rank, int line) { count(find(barrier, rank, line), 1, 0, line); }
+void arrive_if(bool condition, unsigned long long& barrier, int line) { arrive_in_block_if(condition, barrier, block_rank(), line); }
+
+void arrive_in_block_if(bool condition, unsigned long long& barrier, unsigned rank, int line) {
+    if (condition) count(find(barrier, rank, line), 1, 0, line);
+}
+
 void arrive_expecting(unsigned long long& barrier, unsigned bytes, int line) { count(find(barrier, block_rank(), line), 1, bytes, line); }
 
 // A parity names the current phase or the one before it, so the odd one is over from the start.

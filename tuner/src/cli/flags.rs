@@ -148,8 +148,8 @@ pub struct Emit {
     /// With --backend cuda, compile the source to PTX
     #[arg(long)]
     pub ptx: bool,
-    /// The oldest compute capability that the PTX runs on [default: 80]
-    #[arg(long, value_name = "NUMBER", requires = "ptx", value_parser = clap::value_parser!(u32).range(80..))]
+    /// With --backend cuda, the oldest compute capability to run on; 90 adds the wgmma kernels [default: 80]
+    #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(u32).range(80..))]
     pub arch: Option<u32>,
     /// Print one JSON object for each program
     #[arg(long, conflicts_with = "out")]
@@ -184,6 +184,11 @@ impl Command {
             (
                 "--ptx",
                 matches!(self, Self::Emit(Emit { ptx: true, .. })),
+                backend == BackendName::Cuda,
+            ),
+            (
+                "--arch",
+                matches!(self, Self::Emit(Emit { arch: Some(_), .. })),
                 backend == BackendName::Cuda,
             ),
         ] {

@@ -101,7 +101,7 @@ fn wrong_usage_exits_with_2_and_leaves_nothing_behind() {
         ("tune --backend cuda --isa avx2", "--isa does not apply to --backend cuda"),
         ("verify --backend wgsl --threads 2", "--threads does not apply"),
         ("emit --backend wgsl --ptx", "--ptx does not apply"),
-        ("emit --backend cuda --arch 90", "--ptx"),
+        ("emit --backend wgsl --arch 90", "--arch does not apply"),
         ("bench --backend cuda --element f64", "f32, f16 and bf16"),
         ("bench --budget 0s", "above zero"),
         ("bench --budget 60", "a number and a unit"),

@@ -335,6 +335,20 @@ fn ptx_needs_a_compiler_and_no_device() {
 }
 
 #[test]
+fn emit_for_hopper_adds_the_wgmma_kernel() {
+    let Some(sandbox) = emulated() else { return };
+    let emit = "emit --json --backend cuda --scheme q4_0 --shape 64x96x512";
+    for (flags, count) in
+        [("--arch 80", 0), ("--arch 90", 1), ("--arch 90 --ptx", 1), ("--arch 100", 0)]
+    {
+        let programs = sandbox.run(&format!("{emit} {flags}")).json();
+        let has =
+            |program: &&Value| program["source"].as_str().unwrap().contains("wgmma.mma_async");
+        assert_eq!([programs.len(), programs.iter().filter(has).count()], [1 + count, count]);
+    }
+}
+
+#[test]
 #[ignore = "long"]
 fn a_rebuilt_program_and_one_given_the_lock_file_run_the_winners() {
     let sandbox = user_crate("gpu_cycle", "\"cuda\"", include_str!("fixtures/gpu_program.rs"));

@@ -2,11 +2,13 @@
 
 mod gemv;
 mod mma;
+mod wgmma;
 
 use std::fmt::{self, Display};
 
 pub use gemv::Gemv;
 pub use mma::{MMA_ROWS, Mma, Operands};
+pub use wgmma::{Scaling, Wgmma};
 
 use super::layout::Layout;
 use super::levels::Table;
@@ -18,7 +20,7 @@ pub const OLDEST_CAPABILITY: u32 = 80;
 
 /// The body of each family. A tile is only constants in front of it, so a lock file that is read
 /// at run time can choose any.
-pub(super) const BODIES: [&str; 2] = [Gemv::BODY, Mma::BODY];
+pub(super) const BODIES: [&str; 3] = [Gemv::BODY, Mma::BODY, Wgmma::BODY];
 
 /// What is compiled: a kernel family, with its sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -27,6 +29,8 @@ pub enum Tile {
     Gemv(Gemv),
     /// For more rows, on tensor cores.
     Mma(Mma),
+    /// For 16-bit activations on Hopper. It is no default, since it has not run on a GPU.
+    Wgmma(Wgmma),
 }
 
 /// A tile and how it is launched. Written `matvec_m1_p1_w4` or `mma_m16_p2_w4_s4_k2`.
@@ -68,6 +72,7 @@ impl Tile {
         match self {
             Self::Gemv(tile) => tile,
             Self::Mma(tile) => tile,
+            Self::Wgmma(tile) => tile,
         }
     }
 
@@ -76,6 +81,7 @@ impl Tile {
         match self {
             Self::Gemv(_) => Gemv::BODY,
             Self::Mma(_) => Mma::BODY,
+            Self::Wgmma(_) => Wgmma::BODY,
         }
     }
 }
@@ -97,11 +103,12 @@ impl Config {
 
     pub(super) fn candidates(problem: &Problem) -> Vec<Self> {
         let rows = problem.shape[0].min(64).next_power_of_two();
-        [Gemv::candidates(rows), Mma::candidates(problem, rows)].concat()
+        [Gemv::candidates(rows), Mma::candidates(problem, rows), Wgmma::candidates(problem)]
+            .concat()
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
-        Gemv::parse(text).or_else(|| Mma::parse(text))
+        Gemv::parse(text).or_else(|| Mma::parse(text)).or_else(|| Wgmma::parse(text))
     }
 }
 

@@ -115,7 +115,9 @@ impl Behaviour for GpuSet {
     }
 
     fn candidates(&self, case: &Case) -> Vec<Variant> {
-        let variants = self.gpu.candidates(&case.kernel.signature, self.input, case.size.key());
+        let mut variants = self.gpu.candidates(&case.kernel.signature, self.input, case.size.key());
+        variants
+            .retain(|variant| case.kernel.op == Op::Matmul || variant.config.family().convolves());
         variants.into_iter().map(Variant::Gpu).collect()
     }
 

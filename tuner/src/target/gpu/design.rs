@@ -41,7 +41,7 @@ impl Design<'_> {
         let mut random = Rng::with_seed(0);
         let kernels = 0..self.kernels.len();
         let seeds = (0..SEEDS).step_by(SEEDS_IN_A_TRIAL).filter(|_| !self.is_deep);
-        let mut kinds: [Vec<Entry>; 7] = [
+        let mut kinds = vec![
             kernels.clone().flat_map(|kernel| self.defaults(kernel)).collect(),
             kernels.flat_map(|kernel| self.dequantizing(kernel)).collect(),
             self.groups().iter().flat_map(|group| self.tiles(group, &mut random)).collect(),
@@ -54,6 +54,7 @@ impl Design<'_> {
                 })
                 .collect(),
         ];
+        kinds.push(self.contenders(&kinds));
         kinds[..3].iter_mut().for_each(|kind| random.shuffle(kind));
         let longest = kinds.iter().map(Vec::len).max().unwrap_or(0);
         let turns =
@@ -198,6 +199,32 @@ impl Design<'_> {
         sizes.iter().enumerate().map(trial).collect()
     }
 
+    /// What the defaults get, for the family that is to replace them: each kernel on ragged shapes
+    /// with each type, and the epilogues, chains and large shapes among `kinds`.
+    fn contenders(&self, kinds: &[Vec<Entry>]) -> Vec<Entry> {
+        let halves = Vec::from_iter(self.elements.iter().filter(|element| element.bytes() == 2));
+        let ragged = (0..self.kernels.len()).flat_map(|kernel| {
+            let rows = move |turn: usize| [16, 128, 64][(kernel + turn) % 3];
+            let check = move |(turn, input)| {
+                (kernel, Check::Ragged, input, self.shape(kernel, rows(turn), WIDTHS[0]))
+            };
+            halves.iter().copied().enumerate().map(check)
+        });
+        let others = kinds
+            .iter()
+            .flatten()
+            .filter_map(|(kernel, trial)| Some(((*kernel)?, trial.kernel()?)));
+        let others = others
+            .filter(|(_, trial)| !matches!(trial.check, Check::Ragged | Check::Dequantize))
+            .zip(halves.iter().cycle())
+            .map(|((kernel, trial), input)| (kernel, trial.check, *input, trial.shape));
+        let entry = |(kernel, check, input, shape): (usize, _, &Element, _)| {
+            let variant = self.gpu.contender(self.kernels[kernel].0, *input, shape)?;
+            Some(self.entry(kernel, check, variant, shape))
+        };
+        others.chain(ragged).filter_map(entry).collect()
+    }
+
     fn default(&self, kernel: usize, check: Check, input: Element, shape: Shape) -> Entry {
         self.entry(kernel, check, self.candidates(kernel, input, shape)[0], shape)
     }
@@ -242,7 +269,8 @@ mod tests {
             modes.iter().map(move |mode| format!("{numerics} activations={mode}").parse().unwrap())
         });
         let signatures: Vec<Signature> = signatures.collect();
-        for target in [Target::cuda(), Target::wgsl()] {
+        let hopper = Target::cuda().compute_capability(90).shared_bytes(227 << 10);
+        for target in [Target::cuda(), hopper, Target::wgsl()] {
             let gpu = &Gpu {
                 index: 0,
                 target,
@@ -259,7 +287,18 @@ mod tests {
             let trials = entries.iter().filter_map(|(_, trial)| trial.kernel());
             let ragged = Vec::from_iter(trials.filter(|trial| trial.check == Check::Ragged));
             let tiles: HashSet<_> = ragged.iter().map(|trial| gpu_tile(trial.variant)).collect();
+            let has_wgmma = gpu.target.get_compute_capability() == Some(90);
+            let contenders = entries.iter().filter_map(|(_, trial)| trial.kernel());
+            let contenders =
+                Vec::from_iter(contenders.filter(|trial| trial.variant.rounding().is_some()));
+            for check in [Check::Whole, Check::Chain, Check::Epilogue(Formula::Gate)] {
+                assert_eq!(contenders.iter().any(|trial| trial.check == check), has_wgmma);
+            }
             for signature in &signatures {
+                for input in [Element::F16, Element::Bf16] {
+                    let mut own = contenders.iter().filter(|trial| trial.signature == *signature);
+                    assert_eq!(own.any(|trial| trial.variant.input == input), has_wgmma);
+                }
                 let own =
                     Vec::from_iter(ragged.iter().filter(|trial| trial.signature == *signature));
                 assert!(

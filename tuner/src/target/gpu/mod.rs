@@ -133,8 +133,21 @@ impl Gpu {
 
     /// The variants worth timing, the default first.
     pub fn candidates(&self, signature: &Signature, input: Element, shape: Shape) -> Vec<Variant> {
-        let (layout, target) = (&Layout::new(signature), description(&self.target));
-        Problem { layout, target, input, shape: shape.sizes() }.candidates()
+        self.problem(&Layout::new(signature), input, shape).candidates()
+    }
+
+    /// See [`Problem::contender`].
+    pub fn contender(
+        &self,
+        signature: &Signature,
+        input: Element,
+        shape: Shape,
+    ) -> Option<Variant> {
+        self.problem(&Layout::new(signature), input, shape).contender()
+    }
+
+    fn problem<'a>(&'a self, layout: &'a Layout, input: Element, shape: Shape) -> Problem<'a> {
+        Problem { layout, target: description(&self.target), input, shape: shape.sizes() }
     }
 }
 

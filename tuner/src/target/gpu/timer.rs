@@ -167,7 +167,10 @@ impl<D: Timed> Timer<D> {
         )?;
         // SAFETY: the plan was just made for this matrix.
         unsafe { device.run(&plan, &self.copies[0], x, &mut y) }?;
-        problem.reference.compare(&device.device().fetch(&y)?)?;
+        problem
+            .reference
+            .for_variant(&self.weights, variant)
+            .compare(&device.device().fetch(&y)?)?;
 
         let mut one = Batch { plan, calls: 1, recording: None, microseconds: LONG_US };
         self.time(device, problem, &mut one, 1)?;

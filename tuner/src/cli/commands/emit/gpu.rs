@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use nibblesmith::gpu::{Backend, Dispatch, Element, Fused, Plan, Resource, Target, Tensor};
-use nibblesmith_dsl::gpu::cuda::OLDEST_CAPABILITY;
+use nibblesmith::internal::gpu::{forced, problem, variant};
+use nibblesmith_dsl::gpu::cuda::{OLDEST_CAPABILITY, Wgmma};
 use nibblesmith_dsl::ir::signature::Op;
 use serde::Serialize;
 use serde_json::json;
@@ -50,6 +51,15 @@ struct Range {
 /// A program, and the launches of it that were asked for.
 type Program = (Plan, Vec<Launch>);
 
+/// Which variant of a product is emitted.
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    /// The one that a program would run.
+    Running,
+    /// One of the `wgmma` family, unless that is what runs, or none can.
+    Contender,
+}
+
 pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
     let Emit { selection, out, ptx, arch, json } = arguments;
     let mut target = match selection.device {
@@ -75,7 +85,17 @@ pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
         }
         let shapes = (!selection.shapes.is_empty()).then_some(&shapes[..]);
         for element in selection.elements_or(&[Element::F32]) {
-            plan(kernel, &target, element, shapes, &mut programs)?;
+            plan(kernel, &target, Choice::Running, element, shapes, &mut programs)?;
+        }
+        if *arch == Some(Wgmma::CAPABILITY) {
+            // These run on no later device, so they can count on all that an H100 has.
+            let hopper = match selection.device {
+                Some(_) => target.clone(),
+                None => target.clone().processors(132).shared_bytes(227 << 10),
+            };
+            for element in selection.elements_or(&[Element::Bf16]) {
+                plan(kernel, &hopper, Choice::Contender, element, shapes, &mut programs)?;
+            }
         }
     }
     let extension = match backend {
@@ -111,11 +131,12 @@ pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
     Ok(())
 }
 
-/// Adds what would run at `shapes`. Without any, what would run at the usual ones, and the program
-/// that dequantizes.
+/// Adds the products at `shapes`. Without any, those at the usual ones, and the program that
+/// dequantizes.
 fn plan(
     kernel: &Kernel,
     target: &Target,
+    choice: Choice,
     element: Element,
     shapes: Option<&[Shape]>,
     programs: &mut Vec<Program>,
@@ -130,7 +151,14 @@ fn plan(
     let rendered = gpu::kernel(&kernel.signature, lock_file::read(&kernel.lock_path)?);
     let tensor = |rows: usize, width: usize| Tensor::new((), element, rows * width);
     for &shape @ Shape { m, n, k } in shapes.unwrap_or(&default_shapes(kernel)) {
-        let matmul = gpu::matrix((&rendered, &kernel.signature), target, shape)?;
+        let mut matmul = gpu::matrix((&rendered, &kernel.signature), target, shape)?;
+        if choice == Choice::Contender {
+            let is_running = variant(&matmul, m, element).0.config.body() == Wgmma::BODY;
+            match problem(&matmul, m, element).contender() {
+                Some(contender) if !is_running => matmul = forced(&matmul, contender),
+                _ => continue,
+            }
+        }
         let plan = matmul.plan(&tensor(m, k), &Fused::none(), &tensor(m, n))?;
         let launch = shapes.map(|_| Launch {
             program: plan.name().into(),
@@ -141,7 +169,7 @@ fn plan(
             dispatches: plan.dispatches.iter().map(step).collect(),
         });
         add(plan, launch);
-        if shapes.is_none() {
+        if shapes.is_none() && choice == Choice::Running {
             add(matmul.plan_dequantize(&tensor(n, k))?, None);
         }
     }

@@ -1,0 +1,231 @@
+//! The `wgmma` family, on a GPU of compute capability 9.0 or on the emulator.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use nibblesmith::conv::{Conv, Nhwc};
+use nibblesmith::gpu::{Element, Fused, Matmul, Target, Tensor};
+use nibblesmith::internal::gpu::{convolution_of, forced, matmul_of, problem};
+use nibblesmith_check::gpu::cuda::Cuda;
+use nibblesmith_check::gpu::epilogues::Formula;
+use nibblesmith_check::gpu::variants::{Check, Checker, Subject};
+use nibblesmith_check::gpu::{Device, Host, kernel};
+use nibblesmith_check::inputs::{Fill, Inputs};
+use nibblesmith_check::signatures::{random_rich_signature, random_signature};
+use nibblesmith_check::weights::{Weights, random_matrix};
+use nibblesmith_check::{seeds, skip};
+use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::ir::conv;
+use nibblesmith_dsl::ir::matrix::Matrix;
+use nibblesmith_dsl::ir::record::RecordLayout;
+use nibblesmith_dsl::ir::signature::Signature;
+
+use crate::formats::FORMATS;
+use crate::suite::{Floats, Q4_0_NUMERICS, check, prepare, signature};
+
+const HALVES: [Element; 2] = [Element::F16, Element::Bf16];
+
+/// The tile that is quickest to emulate.
+const SMALL: &str = "m8_p1_g1_s2_c1_k1";
+
+fn open() -> Option<Cuda> {
+    let device = crate::cuda::open()?;
+    if device.target().get_compute_capability() != Some(90) {
+        skip("wgmma needs compute capability 9.0");
+        return None;
+    }
+    Some(device)
+}
+
+fn variant(input: Element, config: &str) -> Variant {
+    format!("cuda-{input}_wgmma_{config}").parse().unwrap()
+}
+
+fn multiply(device: &mut Cuda, inputs: Inputs, variant: Variant) -> Host {
+    let mut case = prepare(device, inputs, variant.input);
+    case.packed.force(variant);
+    check(device, &case, Element::F32)
+}
+
+/// With all fills, on a matrix with any order of columns whose K ends inside a chunk.
+fn check_numerics(device: &mut Cuda, signature: &Signature, input: Element, rng: &mut Rng) {
+    let blocks = (300 / signature.numerics().block) | 1;
+    let matrix = random_matrix(signature.numerics(), [19, blocks], rng);
+    for fill in Fill::ALL {
+        multiply(
+            device,
+            Inputs::of(signature, 7, matrix.clone(), fill, rng),
+            variant(input, SMALL),
+        );
+    }
+}
+
+#[test]
+fn each_way_of_decoding_and_scaling() {
+    let Some(mut device) = open() else { return };
+    let format = |name| FORMATS.iter().find(|it| it.name == name).unwrap().numerics;
+    let cases = [
+        (format("q4_k"), "i8/256"),
+        (format("q6_k"), "f32"),
+        (format("q8_0"), "i16/32"),
+        (format("mxfp4"), "f32"),
+        (format("iq2_xs"), "f32"),
+        (format("bf16"), "f32"),
+        (
+            "block=12 bits=2 map=floats:-1,0,0.3,1 scale=f16/12 book=12:1:2:012301230123321032100000",
+            "f32",
+        ),
+        (format("iq3_s"), "f32"),
+        ("block=32 bits=3 map=linear:0 zero=0..8/32 scale=given/32 repeats", "f32"),
+        ("block=8 bits=2 map=given zero=0..3/4 scale=e4m3/8 gain=given", "f32"),
+    ];
+    for (seed, (numerics, mode)) in (0..).zip(cases) {
+        let input = HALVES[(seed as usize + 1) % 2];
+        check_numerics(&mut device, &signature(numerics, mode), input, &mut Rng::with_seed(seed));
+    }
+}
+
+#[test]
+#[ignore = "long"]
+fn every_built_in_format_and_random_numerics() {
+    let Some(mut device) = open() else { return };
+    let distinct: BTreeMap<_, _> = FORMATS.iter().map(|it| (it.numerics, it.name)).collect();
+    let built_in = distinct.into_keys().map(|numerics| signature(numerics, "f32"));
+    let random = seeds(0..8).flat_map(|seed| {
+        let (bits, rng) = (seed as u32 % 8 + 1, &mut Rng::with_seed(seed));
+        [random_signature(bits, rng), random_rich_signature(bits, rng)]
+    });
+    let mut rng = Rng::with_seed(1);
+    for signature in built_in.chain(random).filter(|it| it.mode().name() != "quantized") {
+        HALVES.iter().for_each(|input| check_numerics(&mut device, &signature, *input, &mut rng));
+    }
+}
+
+/// The emulator has four multiprocessors, so its blocks take several tasks each.
+#[test]
+fn tiles_clusters_and_splits() {
+    let Some(mut device) = open() else { return };
+    let q3_k = FORMATS.iter().find(|it| it.name == "q3_k").unwrap().numerics;
+    for (numerics, input, config, shape) in [
+        (Q4_0_NUMERICS, Element::F16, "m16_p2_g2_s8_c1_k3", [35, 270, 416]),
+        (Q4_0_NUMERICS, Element::Bf16, "m256_p1_g2_s2_c2_k1", [259, 261, 160]),
+        (q3_k, Element::Bf16, "m32_p1_g1_s3_c2_k2", [70, 260, 1280]),
+    ] {
+        let mut rng = Rng::with_seed(2);
+        let inputs = Inputs::new(&signature(numerics, "f32"), shape, Fill::Random, &mut rng);
+        multiply(&mut device, inputs, variant(input, config));
+    }
+}
+
+#[test]
+fn the_checks_of_verify_pass() {
+    let Some(mut device) = open() else { return };
+    // SAFETY: this context has one stream. A chain is captured, which events would spoil.
+    unsafe { device.stream.context().disable_event_tracking() };
+    let mut checker = Checker::new(&signature(Q4_0_NUMERICS, "i8/32"));
+    let (variant, output) = (variant(Element::F16, "m8_p1_g1_s2_c1_k2"), Element::F16);
+    for check in [Check::Ragged, Check::Epilogue(Formula::Accumulate), Check::Chain] {
+        checker
+            .check(&mut device, check, Subject { variant, output, shape: [5, 160, 160] })
+            .unwrap();
+    }
+}
+
+#[test]
+fn empty_sizes() {
+    let Some(mut device) = open() else { return };
+    for shape in [[2, 3, 0], [0, 3, 32], [2, 0, 32]] {
+        let numerics = signature(Q4_0_NUMERICS, "f32");
+        let inputs = Inputs::new(&numerics, shape, Fill::Random, &mut Rng::with_seed(3));
+        let y = multiply(&mut device, inputs, variant(Element::Bf16, SMALL));
+        assert_eq!(y.values(), vec![0.0; shape[0] * shape[1]]);
+    }
+}
+
+/// Rows of the identity give the weights as the tensor cores had them.
+#[test]
+fn each_weight_is_rounded_once() {
+    let Some(mut device) = open() else { return };
+    let (n, k) = (32, 64);
+    for (numerics, input) in [
+        (Q4_0_NUMERICS, Element::Bf16),
+        (Q4_0_NUMERICS, Element::F16),
+        ("block=32 bits=4 map=linear:0 scale=f16/32 offset=f16/32", Element::Bf16),
+    ] {
+        let (numerics, mut rng) = (signature(numerics, "f32"), Rng::with_seed(4));
+        let mut inputs = Inputs::new(&numerics, [k, n, k], Fill::Random, &mut rng);
+        inputs.x = (0..k * k).map(|at| f32::from(at / k == at % k)).collect();
+        let rounded = Host::new(&inputs.weights.decoded(), input).values();
+        let y = multiply(&mut device, inputs, variant(input, SMALL)).values();
+        assert_eq!(Vec::from_iter((0..n * k).map(|at| y[at % k * n + at / k])), rounded);
+    }
+}
+
+/// Scales far beyond `f16`'s exponents, which rise, fall or jump about along a row.
+#[test]
+fn f16_follows_the_scales_of_each_row() {
+    let Some(mut device) = open() else { return };
+    for offset in ["", " offset=bf16/32"] {
+        let numerics =
+            signature(&format!("block=32 bits=4 map=linear:-8 scale=f32/32{offset}"), "f32");
+        let mut inputs =
+            Inputs::new(&numerics, [3, 18, 1024], Fill::Random, &mut Rng::with_seed(5));
+        let (layout, records) = (RecordLayout::new(numerics.numerics()), inputs.weights.records);
+        inputs.weights.records = Box::new(move |row, block, lane, words| {
+            records(row, block, lane, words);
+            let along = [block, 31 - block, block * 11 % 32][row % 3];
+            let exponent = 9 * row as i32 - 90 + along as i32 / 2;
+            let scale = (1.37 * 2f32.powi(exponent)).to_bits();
+            words[layout.scale.float.first][lane] = scale;
+            layout.offset.iter().for_each(|offset| words[offset.float.first][lane] = scale >> 16);
+        });
+        multiply(&mut device, inputs, variant(Element::F16, SMALL));
+    }
+}
+
+#[test]
+fn it_is_a_candidate_only_on_hopper_for_16_bit_activations_and_never_the_default() {
+    for capability in [80, 89, 90, 100, 120] {
+        let target = Target::cuda().compute_capability(capability).shared_bytes(227 << 10);
+        let matmul = Matmul::new::<Floats>(&target, [4096, 4096]).unwrap();
+        for input in [Element::F32, Element::F16, Element::Bf16] {
+            let is_offered = capability == 90 && input != Element::F32;
+            for m in [1, 17, 4096] {
+                let problem = problem(&matmul, m, input);
+                assert_eq!(problem.default().rounding(), None);
+                assert_eq!(problem.contender().is_some(), is_offered);
+                for variant in problem.candidates() {
+                    assert_eq!(variant.to_string().parse(), Ok(variant));
+                }
+            }
+            // The derive has the body, so a lock file that is read at run time can choose it.
+            let [x, y] = [(); 2].map(|()| Tensor::new((), input, 4096));
+            let plan = forced(&matmul, variant(input, SMALL)).plan(&x, &Fused::none(), &y);
+            assert_eq!(plan.is_ok(), is_offered);
+        }
+    }
+}
+
+#[test]
+fn a_lock_file_chooses_it_for_matmuls_and_never_for_a_convolution() {
+    let (numerics, chosen) = (signature(Q4_0_NUMERICS, "f32"), variant(Element::F16, SMALL));
+    let entries = [numerics.fingerprint(), conv::fingerprint(&numerics)]
+        .map(|fingerprint| format!("{fingerprint} 8x64x64 threads=1 {chosen}\n"));
+    let lock = format!("version 1\ndevice sm_90 Hopper\n{}", entries.concat()).parse().unwrap();
+    let (kernel, target) =
+        (kernel(&numerics, lock), Target::cuda().compute_capability(90).named("sm_90", "Hopper"));
+    let weights = Weights::repeating(&numerics, Matrix::new([64, 64]));
+
+    let w = matmul_of(kernel.clone(), &target, &weights.matrix).unwrap();
+    let (rows, none) = (&Tensor::new((), Element::F16, 8 * 64), &Fused::none());
+    let each = Matmul::plan_each(rows, &[(&w, none, rows); 2]).unwrap();
+    let gated = Matmul::plan_gated(rows, (&w, none), (&w, none), rows).unwrap();
+    let plans = [vec![w.plan(rows, none, rows).unwrap()], each, gated].concat();
+    assert_eq!(plans.iter().filter(|plan| plan.name().contains("wgmma")).count(), 5);
+
+    let pointwise = Conv::new([64, 64, 1]);
+    let (layer, _) =
+        convolution_of(kernel, &target, &pointwise, &weights.matrix, &weights.records).unwrap();
+    let plan = layer.plan(rows, Nhwc([1, 8, 64]), none, rows).unwrap();
+    assert!(!plan.name().contains("wgmma"));
+}
