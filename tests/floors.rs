@@ -7,7 +7,7 @@ use std::path::Path;
 const FLOORS: [(&str, &str); 3] = [
     ("dsl/src", "ir cpu lock description gpu front"),
     ("src", "sys values scheme model spec cpu kernel gpu cuda wgpu"),
-    ("tuner/src", "base scheme problem source target search db tune show cli"),
+    ("tuner/src", "base scheme carried problem source target search db tune show cli"),
 ];
 
 fn words(text: &str) -> impl Iterator<Item = &str> {

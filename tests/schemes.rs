@@ -376,7 +376,7 @@ fn an_included_file_may_have_any_line_ending_and_names_its_faults() {
         std::fs::write(folder.path().join("t.txt"), text).unwrap();
         let source = r#"#[scheme(block = 4, value = T[qs[i] & 3])] #[table(T: [i8; 4] = include("t.txt"))]
             #[repr(C)] struct S { qs: [u8; 4] }"#;
-        let parsed = Declaration::parse_in(&syn::parse_str(source).unwrap(), folder.path());
+        let parsed = Declaration::parse_in(&syn::parse_str(source).unwrap(), Some(folder.path()));
         parsed.map_err(|error| error.to_string())
     };
     for text in ["1 -2 +3 4", "\u{feff}# é\r\n1,\t-2 # 9\r\n[3, 4],\r\n", "# old\r1 -2\r3\u{a0}4"]

@@ -4,7 +4,9 @@
 
 mod base;
 
-mod scheme;
+use nibblesmith_schemes as scheme;
+
+mod carried;
 
 mod problem;
 

@@ -5,4 +5,5 @@ pub mod lists;
 pub mod machine;
 pub mod memory;
 pub mod statistics;
-pub mod usage;
+
+pub use nibblesmith_schemes::usage;

@@ -13,10 +13,11 @@ use super::project::Project;
 use crate::base::console;
 use crate::base::lists::distinct;
 use crate::base::usage::{WrongUsage, did_you_mean};
+use crate::carried;
 use crate::problem::kernel::Kernel;
 use crate::problem::selection::{Activations, Packing, Selection};
 use crate::problem::size::Size;
-use crate::scheme::{self, Choice, Origin, Scheme, Settings, builtin};
+use crate::scheme::{self, Choice, Origin, Scheme, Settings};
 
 /// What `--conv` times if nothing names a scheme.
 const CONV_SCHEME: &str = "int8";
@@ -117,7 +118,7 @@ impl<'a> Catalog<'a> {
             if self.project.workspace.is_some() {
                 console::note("note: this crate derives no kernels, so the built-in set is used");
             }
-            for scheme in builtin::COMMON.into_iter().filter_map(Scheme::of_format) {
+            for scheme in carried::COMMON.into_iter().filter_map(Scheme::of_format) {
                 kernels.extend(self.of_scheme(&scheme, modes, &[Op::Matmul])?);
             }
             if self.wants(Op::Conv)

@@ -64,17 +64,19 @@ pub struct Scheme {
 impl Scheme {
     /// Checks and lowers a declaration. The error may hold several messages.
     pub fn parse(input: &DeriveInput) -> syn::Result<Self> {
-        Self::parse_in(input, Path::new(""))
+        Self::parse_in(input, Some(Path::new("")))
     }
 
     /// The same, where included files lie under `folder` rather than beside the manifest.
-    pub fn parse_in(input: &DeriveInput, folder: &Path) -> syn::Result<Self> {
+    /// Without a folder, no file may be included.
+    pub fn parse_in(input: &DeriveInput, folder: Option<&Path>) -> syn::Result<Self> {
         attributes::refuse_tensor_scheme(input)?;
         let mut errors = Errors::default();
         let parsed = errors.keep(Attributes::parse(input)).zip(errors.keep(layout::scope(input)));
         let (attributes, mut scope) = errors.finish_with(parsed)?;
         layout::add_header(&mut scope, &attributes.header)?;
-        scope.files.folder = folder.to_owned();
+        scope.files.folder = folder.map(Into::into).unwrap_or_default();
+        scope.files.are_refused = folder.is_none();
 
         let mut errors = Errors::default();
         for table in &attributes.tables {

@@ -20,6 +20,8 @@ const BUILT_IN: [(&str, &str); 7] =
 pub(crate) struct Files {
     /// If empty, the folder of the manifest that Cargo is building, or else the current one.
     pub folder: PathBuf,
+    /// Whether the declaration is data from elsewhere, which may name no file.
+    pub are_refused: bool,
     pub read: Vec<PathBuf>,
 }
 
@@ -53,6 +55,9 @@ impl Files {
                 let names = BUILT_IN.map(|(name, _)| name).join(", ");
                 format!("is none of the built-in tables ({names}); a file's path has a `.` or `/`")
             });
+        }
+        if self.are_refused {
+            return Err("is a file, which a declaration given as text cannot include".into());
         }
         let manifest = std::env::var_os("CARGO_MANIFEST_DIR");
         let folder = match &manifest {

@@ -9,7 +9,8 @@ use nibblesmith_dsl::same_name;
 use crate::base::console;
 use crate::base::lists::distinct;
 use crate::base::usage::{WrongUsage, did_you_mean};
-use crate::scheme::{self, Choice, Scheme, builtin};
+use crate::carried;
+use crate::scheme::{self, Choice, Scheme};
 use crate::show::explain::Explanation;
 use crate::source::checkpoint::Checkpoint;
 use crate::source::project::Project;
@@ -47,7 +48,7 @@ pub fn run(Explain { subjects, schemes, json }: &Explain) -> Result<()> {
         names = if is_list {
             scheme::built_in_names()
         } else {
-            builtin::COMMON.map(String::from).into()
+            carried::COMMON.map(String::from).into()
         };
     }
     let workspace = project.as_ref().and_then(Project::sources);

@@ -13,7 +13,7 @@ use nibblesmith_dsl::cpu::variant::{Tile, Variant};
 use nibblesmith_dsl::ir::signature::Signature;
 
 use crate::base::machine;
-use crate::scheme::builtin;
+use crate::carried;
 use crate::target::candidate::{Code, FailureKind};
 
 /// Loads candidates for one signature. A worker uses them only with weights packed for that.
@@ -42,7 +42,7 @@ impl Loader {
         let routines = match self.routines.entry(tile) {
             Entry::Occupied(loaded) => *loaded.get(),
             Entry::Vacant(vacant) => *vacant.insert(match code {
-                Code::Carried => builtin::routines(&self.signature, tile)
+                Code::Carried => carried::routines(&self.signature, tile)
                     .with_context(|| format!("{tile} is not compiled into this program"))?,
                 Code::Library(path) => load(path, tile).map_err(|error| {
                     FailureKind::Load.because(format!("{}: {error:#}", path.display()))

@@ -3,7 +3,7 @@
 use super::plan::Costs;
 use crate::base::lists::distinct;
 use crate::base::machine;
-use crate::scheme::builtin::COMMON;
+use crate::carried::COMMON;
 use crate::target::backend::Toolchain;
 use crate::target::case::Case;
 use crate::target::worker::copies_to_fill;

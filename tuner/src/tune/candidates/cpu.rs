@@ -8,10 +8,10 @@ use nibblesmith_dsl::stable_hash;
 
 use super::CandidatePool;
 use crate::base::console;
+use crate::carried;
 use crate::db::store::Store;
 use crate::problem::size::Size;
 use crate::problem::variant::Variant;
-use crate::scheme::builtin;
 use crate::target::backend::{Backend, Toolchain};
 use crate::target::candidate::{Candidate, Code, Failure};
 use crate::target::compiler::Compiler;
@@ -84,7 +84,7 @@ pub fn fill(pools: &mut [CandidatePool], compiler: Option<&Compiler>) -> Result<
 
 fn fill_with_carried(pool: &mut CandidatePool) -> Result<()> {
     for tile in pool.tiles() {
-        if builtin::routines(&pool.kernel.signature, tile).is_some() {
+        if carried::routines(&pool.kernel.signature, tile).is_some() {
             pool.add(CARRIED, tile, |_| Ok(Code::Carried));
         }
     }

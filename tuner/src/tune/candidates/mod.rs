@@ -11,11 +11,11 @@ use anyhow::Result;
 
 pub use self::preparer::Preparer;
 use crate::base::machine::clock;
+use crate::carried;
 use crate::db::store::Store;
 use crate::problem::kernel::Kernel;
 use crate::problem::size::Size;
 use crate::problem::variant::Variant;
-use crate::scheme::builtin;
 use crate::target::backend::{Backend, Toolchain};
 use crate::target::candidate::{Candidate, Failure, FailureKind};
 use crate::target::case::Case;
@@ -122,7 +122,7 @@ impl<'a> CandidatePool<'a> {
         let signature = &self.kernel.signature;
         self.wanted
             .iter()
-            .all(|it| it.cpu().is_some_and(|it| builtin::routines(signature, it.tile).is_some()))
+            .all(|it| it.cpu().is_some_and(|it| carried::routines(signature, it.tile).is_some()))
     }
 
     /// Lists the candidates of a case, and leaves compiling and checking them for later.

@@ -11,10 +11,11 @@ use nibblesmith_dsl::ir::signature::Op;
 
 use crate::base::console;
 use crate::base::usage::WrongUsage;
+use crate::carried;
 use crate::problem::kernel::Kernel;
 use crate::problem::shape::Shape;
 use crate::problem::size::Size;
-use crate::scheme::{Origin, builtin};
+use crate::scheme::Origin;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::checkpoint::roles::Role;
 use crate::source::checkpoint::{Checkpoint, Layer, LeftOut, ModelTensor};
@@ -206,7 +207,7 @@ fn runnable<'a>(
 ) -> Result<&'a Kernel, String> {
     if !layer.shape[1].is_multiple_of(kernel.granule) {
         Err(format!("their rows are not whole blocks of {}", kernel.granule))
-    } else if !can_compile && !builtin::carries(&kernel.signature) {
+    } else if !can_compile && !carried::carries(&kernel.signature) {
         Err("this program does not carry their kernels, and rustc was not found".into())
     } else {
         Ok(kernel)

@@ -16,13 +16,13 @@ use self::kernels::Subject;
 use crate::base::lists::distinct;
 use crate::base::memory::require_memory;
 use crate::base::{console, machine};
+use crate::carried;
 use crate::cli::flags::Verify;
 use crate::problem::kernel::Kernel;
 use crate::problem::selection::{Activations, Selection};
 use crate::problem::shape::Shape;
 use crate::problem::size::Size;
 use crate::problem::variant::Variant;
-use crate::scheme::builtin;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::project::Project;
 use crate::target::backend::Backend;
@@ -113,7 +113,7 @@ fn covering_pools<'a>(
             .collect());
     }
     asked.retain(|it| {
-        it.family == kernels::Family::Format && builtin::carries(&it.kernel.signature)
+        it.family == kernels::Family::Format && carried::carries(&it.kernel.signature)
     });
     ensure!(
         !asked.is_empty(),

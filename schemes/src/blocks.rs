@@ -48,14 +48,15 @@ impl Blocks {
         }
     }
 
-    pub fn quantize(&self, values: &[f32], shape: [usize; 2]) -> Result<Weights> {
-        let quantizer = match self {
+    pub fn quantizer(&self) -> Result<Quantizer<'_>> {
+        Ok(match self {
             Self::Compiled(format) => (format.quantizer)()?,
             // Derived fields stay blank, since no reader looks at them.
-            Self::Interpreted(scheme) => {
-                Quantizer::new(scheme.name(), &scheme.encoding().to_bytes(), None)?
-            }
-        };
-        self.read(&quantizer.saturate(values, shape, None)?, shape)
+            Self::Interpreted(scheme) => Quantizer::of(scheme.name(), scheme.encoding().clone())?,
+        })
+    }
+
+    pub fn quantize(&self, values: &[f32], shape: [usize; 2]) -> Result<Weights> {
+        self.read(&self.quantizer()?.saturate(values, shape, None)?, shape)
     }
 }

@@ -28,7 +28,12 @@ impl Declaration {
 
 /// There is at least one.
 pub fn in_file(path: &Path) -> Result<Vec<Declaration>> {
-    let found = in_text(&fs::read_to_string(path)?).map_err(located)?;
+    in_text(&fs::read_to_string(path)?)
+}
+
+/// There is at least one.
+pub fn in_text(text: &str) -> Result<Vec<Declaration>> {
+    let found = parse(text).map_err(located)?;
     ensure!(!found.is_empty(), "it has no struct with #[derive(Scheme)]");
     Ok(found)
 }
@@ -36,7 +41,7 @@ pub fn in_file(path: &Path) -> Result<Vec<Declaration>> {
 pub fn built_in() -> Vec<Declaration> {
     thread_local! {
         static ALL: Vec<Declaration> =
-            DECLARATIONS.iter().flat_map(|text| in_text(text).expect("the library compiles")).collect();
+            DECLARATIONS.iter().flat_map(|text| parse(text).expect("the library compiles")).collect();
     }
     ALL.with(Vec::clone)
 }
@@ -81,7 +86,7 @@ pub fn located(errors: syn::Error) -> anyhow::Error {
     anyhow!(Vec::from_iter(errors.into_iter().map(line)).join("\n"))
 }
 
-fn in_text(text: &str) -> syn::Result<Vec<Declaration>> {
+fn parse(text: &str) -> syn::Result<Vec<Declaration>> {
     let parse = |item: Item| Ok(Declaration { input: item.parse()?, name: item.name });
     items::schemes(text)?.into_iter().map(parse).collect()
 }

@@ -6,7 +6,7 @@ use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::record::{RecordLayout, Words};
 use rayon::prelude::*;
 
-use crate::base::memory;
+use crate::memory;
 
 pub struct Weights {
     pub numerics: Numerics,

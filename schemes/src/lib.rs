@@ -1,18 +1,22 @@
-//! Schemes at run time: built in, or declared in a source file.
+//! Schemes at run time: built in, or declared in a source file or a text.
+
+#![allow(missing_docs, reason = "only this workspace uses it")]
 
 mod blocks;
 pub mod builtin;
 mod items;
+mod memory;
 pub mod source;
 mod tables;
 mod tensors;
+pub mod usage;
 mod weights;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::front::block as front_end;
 use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors};
 use nibblesmith_dsl::ir::matrix::Matrix;
@@ -25,7 +29,7 @@ pub use self::blocks::Blocks;
 use self::source::{Declaration, located};
 pub use self::tensors::Tensors;
 pub use self::weights::Weights;
-use crate::base::usage::WrongUsage;
+use crate::usage::WrongUsage;
 
 /// The row length at which a scheme is described.
 pub const USUAL_K: usize = 4096;
@@ -168,12 +172,27 @@ impl Scheme {
     fn declared(found: &Declaration, file: Option<&Path>, settings: &Settings) -> Result<Self> {
         let name = if file.is_some() { found.name.clone() } else { found.name.to_lowercase() };
         let origin = Origin { name, file: file.map(Into::into), settings: settings.clone() };
+        Self::parse(found, origin)
+    }
+
+    /// The one scheme that `text` declares. The text is data, and so may include no file.
+    /// Its origin has only its name, and does not open again.
+    pub fn from_text(text: &str, settings: &Settings) -> Result<Self> {
+        let all = source::in_text(text)?;
+        let [found] = &all[..] else { bail!("it declares {} schemes, not one", all.len()) };
+        let name = found.name.clone();
+        Self::parse(found, Origin { name, file: None, settings: settings.clone() })
+    }
+
+    fn parse(found: &Declaration, origin: Origin) -> Result<Self> {
         if is_tensor_scheme(&found.input) {
             let declaration = parse_tensors(&found.input).map_err(located)?;
-            return Self::of_tensors(origin, Tensors::new(declaration.into(), settings)?);
+            let tensors = Tensors::new(declaration.into(), &origin.settings)?;
+            return Self::of_tensors(origin, tensors);
         }
-        let folder = file.map_or(Ok(PathBuf::new()), source::crate_folder)?;
-        let scheme = front_end::Scheme::parse_in(&found.input, &folder).map_err(located)?;
+        let folder = origin.file.as_ref().map(|file| source::crate_folder(file.as_ref()));
+        let scheme = front_end::Scheme::parse_in(&found.input, folder.transpose()?.as_deref());
+        let scheme = scheme.map_err(located)?;
         Self::of_blocks(origin, Blocks::Interpreted(scheme.into()))
     }
 
@@ -247,6 +266,22 @@ mod tests {
     use nibblesmith_dsl::ir::record::RecordLayout;
 
     use super::*;
+
+    #[test]
+    fn a_text_includes_built_in_tables_and_no_file() {
+        let open = |table: &str| {
+            let text = format!(
+                "#[derive(Scheme)] #[scheme(block = 32, value = d * T[q[i]])]
+                 #[table(T: [i8; 16] = include({table:?}))]
+                 #[unpack(q: [u4; 32] = |i| bits(qs, 4 * i))]
+                 #[repr(C)] struct Mine {{ d: f16, qs: [u8; 16] }}"
+            );
+            Scheme::from_text(&text, &Settings::new()).map_err(|error| error.to_string())
+        };
+        assert_eq!(open("iq4_nl").unwrap().origin.name, "Mine");
+        let complaint = open("../dsl/tables/iq4_nl.txt").err().unwrap();
+        assert!(complaint.starts_with("line 2") && complaint.contains("is a file"), "{complaint}");
+    }
 
     #[test]
     fn a_built_in_declaration_read_as_source_gives_the_same_records() {

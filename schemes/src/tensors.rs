@@ -11,7 +11,7 @@ use nibblesmith_dsl::ir::tensor::{BLOCK, Case, DECODED, Declaration, Member};
 use nibblesmith_dsl::ir::types::Type;
 
 use super::{Settings, Weights, tables};
-use crate::base::usage::{WrongUsage, did_you_mean};
+use crate::usage::{WrongUsage, did_you_mean};
 
 /// What an integer is if no setting gives it: the usual group, and the usual width.
 const USUAL_SIZE: i64 = 128;
