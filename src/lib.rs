@@ -57,8 +57,11 @@ pub use values::rows::{Rows, RowsMut};
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::__block_schemes as block_schemes;
+    pub use crate::__bonsai_schemes as bonsai_schemes;
     pub use crate::__checkpoints_schemes as checkpoints_schemes;
     pub use crate::__ggml_schemes as ggml_schemes;
+    pub use crate::__ik_schemes as ik_schemes;
     pub use crate::cpu::context::{run, scratch_bytes};
     pub use crate::cpu::panels::Panels;
     pub use crate::cpu::winners::choose;
@@ -84,6 +87,8 @@ pub mod internal {
         include_str!("scheme/formats/floats.rs"),
         include_str!("scheme/formats/ggml.rs"),
         include_str!("scheme/formats/ggml_codebooks.rs"),
+        include_str!("scheme/formats/ik.rs"),
+        include_str!("scheme/formats/bonsai.rs"),
         include_str!("scheme/formats/checkpoints.rs"),
     ];
 

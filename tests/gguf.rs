@@ -9,7 +9,7 @@ use nibblesmith::gguf::{Array, Gguf, Value};
 const F32: u32 = 0;
 const Q4_0: u32 = 2;
 const Q4_K: u32 = 12;
-const UNKNOWN: u32 = 137;
+const UNKNOWN: u32 = 937;
 
 /// Writes a file field by field, so that any field can be wrong.
 #[derive(Clone)]
@@ -119,6 +119,23 @@ fn an_unknown_type_reaches_to_the_next_data_or_the_end() {
     let model = file.data(32, 0, 75).open();
     let sizes: Vec<_> = model.tensors().iter().map(|t| t.byte_range().count()).collect();
     assert_eq!(sizes, [11, 32, 0, 4]);
+}
+
+#[test]
+fn the_type_of_a_fork_is_known_by_its_id_and_its_size() {
+    let described = |dimensions: &[u64], id, room: usize| {
+        let file = Writer::new(2, 0).tensor("t", dimensions, id, 0);
+        let model = file.tensor("next", &[1], F32, room as u64).data(32, 0, room + 4).open();
+        (model.tensors()[0].type_name(), model.tensors()[0].byte_range().count())
+    };
+    // Each row of each expert has a header.
+    assert_eq!(described(&[512, 3, 2], 144, 1664), (Some("iq4_ks"), 6 * (4 + 2 * 136)));
+    assert_eq!(described(&[1024, 8], 142, 2176), (Some("pq2_0"), 2176));
+    // ik_llama.cpp's retired IQ2_TN had that id.
+    assert_eq!(described(&[1024, 8], 142, 2080), (None, 2080));
+    assert_eq!(described(&[1024, 8], 142, 2208), (None, 2208));
+    assert_eq!(described(&[50, 3], 137, 64), (None, 64));
+    assert_eq!(described(&[256, 4], 339, 576), (Some("iq4_k_r4"), 576));
 }
 
 #[test]

@@ -178,7 +178,7 @@ fn a_wrong_or_missing_choice_is_an_error_with_the_choices() {
     let choices = "Q4_0, Q8_0, FloatLevels";
     assert_says(Few::pack_as("q9", &[], [0, 0]).unwrap_err(), &["`Few`", "\"q9\"", choices]);
     assert_says(Few::pack_as(12, &[], [0, 0]).unwrap_err(), &["type 12 (q4_k)", choices]);
-    assert_says(Few::pack_as(137, &[], [0, 0]).unwrap_err(), &["type 137 (unknown)", choices]);
+    assert_says(Few::pack_as(937, &[], [0, 0]).unwrap_err(), &["type 937 (unknown)", choices]);
     assert_says(Few::pack(&[], [0, 0]).unwrap_err(), &["`pack_as`", choices]);
     let target = Target::cuda();
     assert_says(Matmul::new::<Few>(&target, [0, 0]).unwrap_err(), &["`new_as`", choices]);
@@ -199,15 +199,15 @@ fn a_tensor_picks_by_its_type_and_is_named_in_errors() {
         bytes.extend(f16::ONE.to_le_bytes().into_iter().chain([0x99; 16]));
         Gguf::read(Cursor::new(bytes)).unwrap()
     };
-    let (known, unknown) = (file(2), file(137));
+    let (known, unknown) = (file(2), file(937));
     let (tensor, other) = (&known.tensors()[0], &unknown.tensors()[0]);
     let bytes = known.read_tensor(tensor).unwrap();
     assert!(Few::supports(tensor) && !Few::supports(other));
     assert_eq!(product(&Few::pack_as(tensor, &bytes, [1, 32]).unwrap(), &[1.0; 32]), [32.0]);
     assert_eq!(product(&Few::load(&known, "head").unwrap(), &[1.0; 32]), [32.0]);
     assert_says(Few::load(&known, "tail").unwrap_err(), &["no tensor \"tail\""]);
-    assert_says(Few::load(&unknown, "head").unwrap_err(), &["\"head\"", "137"]);
-    assert_says(Few::pack_as(other, &bytes, [1, 32]).unwrap_err(), &["\"head\"", "137"]);
+    assert_says(Few::load(&unknown, "head").unwrap_err(), &["\"head\"", "937"]);
+    assert_says(Few::pack_as(other, &bytes, [1, 32]).unwrap_err(), &["\"head\"", "937"]);
     assert_says(Few::pack_as(tensor, &bytes, [2, 32]).unwrap_err(), &["\"head\"", "36", "18"]);
 }
 

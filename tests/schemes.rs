@@ -68,6 +68,17 @@ lowers! {
     #[unpack(q: [u3; 32] = |i| bits(qs, 3 * i))]
     { d: f16, qs: [u8; 12] }
 
+    gray_codes: "block=8 bits=4 map=linear:-8 scale=f16/8"
+    #[scheme(block = 8, value = d * q[i])]
+    #[unpack(q: [i4; 8] = |i| (qs ^ !qs >> 1) >> 4 * i)]
+    { qs: u32, d: f16, unused: u16 }
+
+    a_codebook_of_pairs: "block=8 bits=2 map=integers:-3,1,2,2 scale=f16/8 book=4:2:2:0101120101121212"
+    #[scheme(block = 8, value = d * PAIRS[ix[i / 2]][i % 2])]
+    #[table(PAIRS: [[i8; 2]; 2] = [[-3, 1], [1, 2]])]
+    #[unpack(ix: [u1; 4] = |p| qs >> 3 - p)]
+    { d: f16, qs: u16 }
+
     sub_scales_cut_in_value: "block=64 bits=2 map=linear:0 scale=f16/64*0..15/16 offset=f16/64*0..15/16"
     #[scheme(block = 64, value = -((s[i / 16] >> 4) * dmin) + q[i] * (s[i / 16] & 15) * d)]
     #[unpack(q: [u2; 64] = |i| qs[i / 4] / pow(4, i % 4) % 4)]
@@ -522,7 +533,7 @@ fn digits_are_read_once_and_in_every_combination() {
     let tables = "#[table(T: [[i8; 2]; 256] = |b, t| b / pow(3, t) % 3)]
         #[table(SAME: [[i8; 2]; 256] = |b, t| b % 3, SHORT: [[i8; 2]; 9] = |b, t| b / pow(3, t) % 3)]";
     for (level, message) in [
-        ("SAME[qs[i / 2]][i % 2]", "each index must then serve a run of 4, 8, 12"),
+        ("SAME[qs[i / 2]][i % 2]", "the index of a pair has at most 6 bits, not 8"),
         ("SHORT[qs[i / 2]][i % 2]", "`SHORT` needs a row for each of its values"),
         ("T[s][i % 2]", "`u1` to `u12`"),
         ("T[qs[i / 4]][i % 2]", "digit 0 of `qs[0]` is read twice, by weights 0 and 2"),
@@ -532,6 +543,25 @@ fn digits_are_read_once_and_in_every_combination() {
         ("if i < 8 { T[qs[i / 2]][i % 2] } else { qs[i] }", "weight 8 reads no digit"),
     ] {
         assert_refused(&format!("#[scheme(block = 16, value = d * {level})] {tables}"), message);
+    }
+}
+
+#[test]
+fn an_exclusive_or_is_for_codes_and_of_their_own_bits() {
+    let codes = "q: [u4; 32] = |i| bits(qs, 4 * i)";
+    for (fields, message) in [
+        (
+            format!("{codes}, z: u4 = s ^ s >> 4"),
+            "`z` has an exclusive or of stored bits, which only",
+        ),
+        (
+            format!("z: u4 = s, {codes} ^ if i == 0 {{ s }} else {{ 0 }}"),
+            "bit 0 of `s` is read twice, by `z`",
+        ),
+        (format!("z: u4 = s, {codes} ^ bits(qs, 124 - 4 * i)"), "that lie within 32 of each other"),
+    ] {
+        let scheme = "#[scheme(block = 32, value = d * (q[i] - z))]";
+        assert_refused(&format!("{scheme} #[unpack({fields})]"), message);
     }
 }
 

@@ -8,7 +8,7 @@ use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::same_name;
 
 pub struct Format {
-    /// As ggml spells it.
+    /// As GGUF files spell it.
     pub name: &'static str,
     pub blocks: BlockFormat,
     pub quantizer: fn() -> nibblesmith::Result<Quantizer<'static>>,
@@ -21,7 +21,7 @@ macro_rules! table {
     };
 }
 
-nibblesmith::internal::ggml_schemes! { [table] }
+nibblesmith::internal::block_schemes! { [table] }
 
 impl Format {
     fn of<S: Scheme>() -> Self {

@@ -11,6 +11,7 @@ pub struct Format {
     pub name: &'static str,
     pub block: usize,
     pub block_bytes: usize,
+    pub header_bytes: usize,
     pub numerics: &'static str,
     pub reader: BlockFormat,
     pub dequantize: fn(&[u8], [usize; 2]) -> Result<Vec<f32>>,
@@ -25,6 +26,11 @@ impl Format {
         self.numerics.contains("book=")
     }
 
+    /// The size of a row of `k` weights.
+    pub fn row_bytes(&self, k: usize) -> usize {
+        self.header_bytes + k / self.block * self.block_bytes
+    }
+
     /// Whether its weights are floats themselves.
     pub fn is_plain(&self) -> bool {
         self.block == 1
@@ -36,6 +42,7 @@ pub const fn format<S: Scheme>(name: &'static str) -> Format {
         name,
         block: S::BLOCK,
         block_bytes: S::BLOCK_BYTES,
+        header_bytes: S::HEADER_BYTES,
         numerics: S::NUMERICS,
         reader: BlockFormat::of::<S>(),
         dequantize: S::dequantize,
@@ -45,6 +52,7 @@ pub const fn format<S: Scheme>(name: &'static str) -> Format {
     }
 }
 
+/// The list `ggml`.
 pub const FORMATS: &[Format] = &[
     format::<formats::Q1_0>("q1_0"),
     format::<formats::Q2_0>("q2_0"),
@@ -77,3 +85,28 @@ pub const FORMATS: &[Format] = &[
     format::<formats::Bf16>("bf16"),
     format::<formats::F32>("f32"),
 ];
+
+/// The list `ik`.
+pub const IK: &[Format] = &[
+    format::<formats::Q6_0>("q6_0"),
+    format::<formats::Iq2K>("iq2_k"),
+    format::<formats::Iq3K>("iq3_k"),
+    format::<formats::Iq4K>("iq4_k"),
+    format::<formats::Iq5K>("iq5_k"),
+    format::<formats::Iq6K>("iq6_k"),
+    format::<formats::Iq2Ks>("iq2_ks"),
+    format::<formats::Iq2Kl>("iq2_kl"),
+    format::<formats::Iq3Ks>("iq3_ks"),
+    format::<formats::Iq4Ks>("iq4_ks"),
+    format::<formats::Iq4Kss>("iq4_kss"),
+    format::<formats::Iq5Ks>("iq5_ks"),
+];
+
+/// The list `bonsai`.
+pub const BONSAI: &[Format] =
+    &[format::<formats::Pq2_0>("pq2_0"), format::<formats::Ptq1_0>("ptq1_0")];
+
+/// The formats of all three lists.
+pub fn all() -> impl Iterator<Item = &'static Format> + Clone {
+    FORMATS.iter().chain(IK).chain(BONSAI)
+}

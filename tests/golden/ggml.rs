@@ -1,11 +1,11 @@
-//! ggml's block formats.
+//! The block formats of ggml and ik_llama.cpp.
 
 use nibblesmith::Scheme as _;
 use nibblesmith::formats::{Iq2Xs, Mxfp4};
 use nibblesmith_dsl::ir::numerics::Numerics;
 
 use crate::case::Case;
-use crate::formats::FORMATS;
+use crate::formats::{self, FORMATS};
 
 pub fn check(case: &Case) {
     if case.op == "tables" {
@@ -13,7 +13,7 @@ pub fn check(case: &Case) {
     }
     assert_eq!(case.op, "decode", "nothing runs this operation");
     let name = case.text("format");
-    let format = FORMATS.iter().find(|format| format.name == name);
+    let format = formats::all().find(|format| format.name == name);
     let format = format.unwrap_or_else(|| panic!("no scheme for {name}"));
     let shape = serde_json::from_value(case.params["shape"].clone()).unwrap();
     case.expect("y", (format.dequantize)(&case.tensor("data").bytes, shape).unwrap());

@@ -24,7 +24,7 @@ fn check(family: &str, case: &Case) {
     match family {
         "affine" => affine::check(case),
         "checkpoints" => checkpoints::check(case),
-        "ggml" => ggml::check(case),
+        "ggml" | "ik" => ggml::check(case),
         "iree" => iree::check(case),
         "onednn" if case.op == "linear" => onednn::check(case, &linear::Linear),
         "onednn" if case.op.starts_with("conv") => conv::check(case),

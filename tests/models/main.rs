@@ -3,6 +3,7 @@
 mod claims;
 mod experts;
 mod files;
+mod forks;
 mod layouts;
 mod left_out;
 mod mutated;

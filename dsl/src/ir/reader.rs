@@ -47,9 +47,9 @@ pub struct Word {
     pub inputs: Vec<Gather>,
 }
 
-/// Up to 32 bits from anywhere in the block: the OR of the moves, XOR `flip`.
+/// Up to 32 bits from anywhere in the block: the XOR of the moves and `flip`.
 pub struct Gather {
-    /// Their masks do not overlap.
+    /// Their masks overlap only where the formula has an exclusive or.
     pub moves: Vec<Move>,
     /// The bits that are inverted, or always set.
     pub flip: u32,

@@ -94,8 +94,8 @@ fn gather(gather: &Gather) -> TokenStream {
         }
     });
     match gather.flip {
-        0 => quote!(#(#moves)|*),
-        flip => quote!((#(#moves)|*) ^ #flip),
+        0 => quote!(#(#moves)^*),
+        flip => quote!(#(#moves)^* ^ #flip),
     }
 }
 

@@ -41,6 +41,7 @@ use header::Header;
 pub use tensor::Tensor;
 #[doc(hidden)]
 pub use types::type_name;
+pub(crate) use types::why_unread;
 pub use value::{Array, Value};
 
 /// A GGUF file whose header has been read and checked. Tensor data is read on demand.

@@ -1,6 +1,6 @@
 //! What a tensor is, and where in the file it lies.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use super::decoder::Decoder;
 use super::quoted;
@@ -17,6 +17,7 @@ pub struct Tensor {
     name: String,
     shape: Vec<usize>,
     type_id: u32,
+    type_name: Option<&'static str>,
     byte_range: Range<u64>,
 }
 
@@ -38,9 +39,11 @@ impl Tensor {
         self.type_id
     }
 
-    /// ggml's name for the type in lower case, such as `q4_k`, if ggml 0.26 has the type.
+    /// The type's name in lower case, such as `q4_k`, if ggml 0.26, ik_llama.cpp or Bonsai 2 has it.
+    ///
+    /// Forks reuse ids. So a fork's type counts as unknown unless the tensor has that type's size.
     pub fn type_name(&self) -> Option<&'static str> {
-        super::type_name(self.type_id)
+        self.type_name
     }
 
     /// Where the data lies, counted from the start of the file.
@@ -59,8 +62,10 @@ pub(super) struct Entry {
     type_id: u32,
     /// Counted from the start of the data section.
     offset: u64,
-    /// In bytes, unless the type is unknown.
+    /// In bytes, if ggml has the type or the tensor is empty.
     size: Option<u64>,
+    /// The sizes that a fork's type of this id would have: without padding, and with it.
+    size_in_fork: Option<RangeInclusive<u64>>,
 }
 
 impl Entry {
@@ -78,8 +83,13 @@ impl Entry {
             "its offset {offset} is not a multiple of the alignment {alignment}"
         );
         let size = size_in_bytes(&dimensions, type_id)?;
+        let size_in_fork =
+            GgmlType::from_id(type_id).filter(GgmlType::is_of_a_fork).and_then(|it| {
+                let size = it.size(dimensions.iter().product(), *dimensions.last()?)?;
+                Some(size..=size.checked_next_multiple_of(alignment)?)
+            });
         let shape = dimensions.iter().map(|&dimension| dimension as usize).collect();
-        Ok(Self { name: name.into(), shape, type_id, offset, size })
+        Ok(Self { name: name.into(), shape, type_id, offset, size, size_in_fork })
     }
 }
 
@@ -92,7 +102,8 @@ fn size_in_bytes(shape: &[u64], type_id: u32) -> Result<Option<u64>> {
         .filter(|&product| isize::try_from(product).is_ok())
         .ok_or_else(too_large)?;
     let elements = if shape.contains(&0) { 0 } else { elements };
-    let Some(GgmlType { name, block_length, block_bytes, .. }) = GgmlType::from_id(type_id) else {
+    let known = GgmlType::from_id(type_id).filter(|known| !known.is_of_a_fork());
+    let Some(known @ GgmlType { name, block_length, .. }) = known else {
         return Ok((elements == 0).then_some(0));
     };
     let k = shape.last().copied().unwrap_or(1);
@@ -101,7 +112,7 @@ fn size_in_bytes(shape: &[u64], type_id: u32) -> Result<Option<u64>> {
         InvalidFile,
         "its row length {k} is not a multiple of {name}'s block length {block_length}"
     );
-    (elements / block_length).checked_mul(block_bytes).map(Some).ok_or_else(too_large)
+    known.size(elements, k).map(Some).ok_or_else(too_large)
 }
 
 /// Gives each tensor its bytes, which must lie within the file and belong to no other tensor.
@@ -139,12 +150,16 @@ pub(super) fn locate(
     let starts: Vec<u64> = occupied.into_iter().map(start_of).collect();
     let tensors = entries.into_iter().map(|entry| {
         let start = start_of(&entry);
-        let end = entry.size.map(|size| start + size).unwrap_or_else(|| {
+        let room = entry.size.unwrap_or_else(|| {
             let next = starts.partition_point(|&other| other <= start);
-            starts.get(next).copied().unwrap_or(file_length)
+            starts.get(next).copied().unwrap_or(file_length) - start
         });
-        let Entry { name, shape, type_id, .. } = entry;
-        Tensor { name, shape, type_id, byte_range: start..end }
+        let Entry { name, shape, type_id, size_in_fork, .. } = entry;
+        let size_in_fork = size_in_fork.filter(|sizes| sizes.contains(&room));
+        let known =
+            GgmlType::from_id(type_id).filter(|it| !it.is_of_a_fork() || size_in_fork.is_some());
+        let end = start + size_in_fork.map_or(room, |sizes| *sizes.start());
+        Tensor { name, shape, type_id, type_name: known.map(|it| it.name), byte_range: start..end }
     });
     Ok(tensors.collect())
 }

@@ -4,7 +4,7 @@ use super::module::Module;
 use super::{Claims, leave_out};
 use crate::Result;
 use crate::model::Tensor;
-use crate::model::gguf::Gguf;
+use crate::model::gguf::{self, Gguf};
 use crate::model::matrix::{Layout, Matrix};
 use crate::model::storage::Storage;
 use crate::sys::error::ensure;
@@ -15,7 +15,7 @@ const ROTATION: &str = "prism.hadamard.";
 pub(super) fn read(module: &Module, claims: &Claims) -> Result<Matrix> {
     let (model, codes) = (module.model, module.codes);
     if model.block_format(claims, &codes.dtype, codes.type_id).is_none() {
-        leave_out!("this version does not have the format");
+        leave_out!("{}", gguf::why_unread(&codes.dtype, codes.type_id));
     }
     let scale = module.has(".scale").then(|| module.take(".scale")).transpose()?;
     let scale = scale.filter(|_| scale_name(codes).is_some()).map(|it| (it, &model.storage));

@@ -1,4 +1,4 @@
-//! What `ggml` and `checkpoints` stand for in a kernel's `weights`.
+//! What `ggml`, `ik`, `bonsai` and `checkpoints` stand for in a kernel's `weights`.
 //!
 //! `list! { [callback] rest }` expands to `callback! { [names] rest }`.
 
@@ -19,6 +19,44 @@ macro_rules! __ggml_schemes {
             ]
             $($rest)*
         }
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __ik_schemes {
+    ([$($callback:tt)*] $($rest:tt)*) => {
+        $($callback)*! {
+            [
+                Q6_0, Iq2K, Iq3K, Iq4K, Iq5K, Iq6K, Iq2Ks, Iq2Kl, Iq3Ks, Iq4Ks, Iq4Kss, Iq5Ks,
+            ]
+            $($rest)*
+        }
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __bonsai_schemes {
+    ([$($callback:tt)*] $($rest:tt)*) => {
+        $($callback)*! { [Pq2_0, Ptq1_0,] $($rest)* }
+    };
+}
+
+/// The lists of block schemes, joined.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __block_schemes {
+    ([$($more:ident,)*] @ [$($names:tt)*] [$next:ident $($lists:ident)*] $($rest:tt)*) => {
+        $crate::$next! {
+            [$crate::__block_schemes] @ [$($names)* $($more,)*] [$($lists)*] $($rest)*
+        }
+    };
+    ([$($more:ident,)*] @ [$($names:tt)*] [] [$($callback:tt)*] $($rest:tt)*) => {
+        $($callback)*! { [$($names)* $($more,)*] $($rest)* }
+    };
+    ($($call:tt)*) => {
+        $crate::__block_schemes! { [] @ [] [__ggml_schemes __ik_schemes __bonsai_schemes] $($call)* }
     };
 }
 
@@ -59,7 +97,7 @@ impl BuiltIn {
     /// Inline, so that only the programs that open a model compile the declarations.
     #[inline]
     pub fn new() -> Self {
-        let blocks = const { &__ggml_schemes!([block_formats]) };
+        let blocks = const { &__block_schemes!([block_formats]) };
         Self { blocks, tensors: __checkpoints_schemes!([declarations]) }
     }
 

@@ -6,13 +6,10 @@ use nibblesmith_dsl::ir::encoding::Encoding;
 use nibblesmith_dsl::ir::numerics::QUAD;
 
 use super::codebooks::{CodebookSearch, Scratch};
-use super::lanes::{
-    Floats, LANES, Lanes, ROUNDER, Words, each, for_lanes, greater, lesser, ratio, select,
-};
+use super::lanes::{Floats, LANES, Lanes, ROUNDER, Words, each, for_lanes, greater, lesser, ratio};
+use super::parities::ParitySearch;
+use super::steps::{Steps, level};
 use crate::sys::vectors::Vectors;
-
-/// Up to this many levels, comparing all lanes with each is faster than a search in each lane.
-const MAX_SCANNED: usize = 32;
 
 const ONES: Floats = Lanes([1.0; LANES]);
 
@@ -20,15 +17,13 @@ pub(super) struct Grid {
     vectors: Vectors,
     /// If there are codebooks, they say which levels neighbours can have.
     pub codebooks: Option<CodebookSearch>,
+    /// So do parities.
+    parities: Option<ParitySearch>,
     /// In rising order.
     pub levels: Vec<f32>,
-    /// Each level with its code in place of its lowest byte, so that one look-up gives both.
-    /// The 16 bits that remain of the level are enough to judge the loss by.
-    coded_levels: Vec<f32>,
-    /// Half of the widest gap between levels, unless codebooks keep weights from their nearest.
+    steps: Steps,
+    /// Half of the widest gap between levels, unless codebooks or parities keep weights from their nearest.
     pub half_gap: Option<f32>,
-    /// Halfway between each level and the next.
-    borders: Vec<f32>,
     /// Whether levels and codes are both consecutive integers.
     pub is_linear: bool,
     /// Whether the opposite of each level is one too.
@@ -95,24 +90,20 @@ impl Moments {
 impl Grid {
     pub fn new(encoding: &mut Encoding, vectors: Vectors) -> Self {
         let (codebooks, table) = (CodebookSearch::new(encoding), &encoding.levels);
-        let levels = table.values.clone();
+        let (levels, parities) = (table.values.clone(), ParitySearch::new(encoding));
+        let is_free = codebooks.is_none() && parities.is_none();
         let codes: Vec<f32> = table.patterns.iter().map(|&code| code as f32).collect();
         let counts_up = |list: &[f32]| list.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
         let is_small_integer = levels[0].fract() == 0.0 && levels[0].abs() < 65536.0;
-        let coded =
-            |(level, code): (&f32, &u32)| f32::from_bits(level.to_bits() & !0xff | code & 0xff);
         let half_gaps = levels.windows(2).map(|pair| 0.5 * pair[1] - 0.5 * pair[0]);
         Self {
             vectors,
-            coded_levels: levels.iter().zip(&table.patterns).map(coded).collect(),
-            half_gap: codebooks.is_none().then(|| half_gaps.fold(0.0, f32::max)),
-            borders: levels.windows(2).map(|pair| 0.5 * pair[0] + 0.5 * pair[1]).collect(),
-            is_linear: codebooks.is_none()
-                && is_small_integer
-                && counts_up(&levels)
-                && counts_up(&codes),
+            steps: Steps::new(table, |_| true),
+            half_gap: is_free.then(|| half_gaps.fold(0.0, f32::max)),
+            is_linear: is_free && is_small_integer && counts_up(&levels) && counts_up(&codes),
             is_symmetric: levels.iter().zip(levels.iter().rev()).all(|(low, high)| *low == -high),
             codebooks,
+            parities,
             levels,
         }
     }
@@ -126,8 +117,8 @@ impl Grid {
     /// `inverse` is one over the scale.
     #[inline(always)]
     pub fn moments(&self, run: Group, inverse: &Floats, offset: Option<&Floats>) -> Moments {
-        if let Some(codebooks) = &self.codebooks {
-            return self.sum_rows(codebooks, run, inverse, offset.unwrap_or(&Floats::splat(0.0)));
+        if let Some(span) = self.span() {
+            return self.sum_spans(span, run, inverse, offset.unwrap_or(&Floats::splat(0.0)));
         }
         match (self.is_linear, offset) {
             (true, None) => self.sum::<true, false>(run, inverse, inverse),
@@ -137,20 +128,20 @@ impl Grid {
         }
     }
 
+    /// The weights that are rounded together, if there are several.
+    #[inline(always)]
+    fn span(&self) -> Option<usize> {
+        self.codebooks.as_ref().map(|it| it.span).or(self.parities.as_ref().map(|it| it.span))
+    }
+
     #[inline(never)]
-    fn sum_rows(
-        &self,
-        codebooks: &CodebookSearch,
-        run: Group,
-        inverse: &Floats,
-        offset: &Floats,
-    ) -> Moments {
+    fn sum_spans(&self, span: usize, run: Group, inverse: &Floats, offset: &Floats) -> Moments {
         let (mut sums, scratch) = (Moments::default(), &mut *run.scratch.borrow_mut());
         self.vectors.run_up_to_avx2(
             #[inline(always)]
             || {
-                for first in (0..run.weights.len()).step_by(codebooks.span) {
-                    self.search_span(codebooks, run, first, [inverse, offset], scratch);
+                for first in (0..run.weights.len()).step_by(span) {
+                    self.search_span(span, run, first, [inverse, offset], scratch);
                     for (at, level) in (first..).zip(&scratch.levels) {
                         let counts = run.importance.map_or(Floats::splat(1.0), |all| all[at]);
                         let exact = each!(l => (run.weights[at][l] - offset[l]) * inverse[l]);
@@ -162,20 +153,26 @@ impl Grid {
         sums
     }
 
+    /// Leaves the levels in `scratch`. Under parities they are coded, which moves them very little.
     #[inline(always)]
     fn search_span(
         &self,
-        codebooks: &CodebookSearch,
+        span: usize,
         run: Group,
         first: usize,
         [inverse, offset]: [&Floats; 2],
         scratch: &mut Scratch,
     ) {
-        scratch.levels.resize(codebooks.span, Floats::default());
+        scratch.levels.resize(span, Floats::default());
         for (exact, x) in scratch.levels.iter_mut().zip(&run.weights[first..]) {
             *exact = each!(l => (x[l] - offset[l]) * inverse[l]);
         }
-        codebooks.search(self.vectors, run.importance.map(|all| &all[first..]), scratch);
+        let importance = run.importance.map(|all| &all[first..]);
+        if let Some(codebooks) = &self.codebooks {
+            codebooks.search(self.vectors, importance, scratch);
+        } else if let Some(parities) = &self.parities {
+            parities.round(self.vectors, &self.steps, importance, &mut scratch.levels);
+        }
     }
 
     #[inline(never)]
@@ -215,7 +212,7 @@ impl Grid {
             let exact = each!(l => f32::from_bits(exact[l].to_bits() & mask));
             let levels = match LINEAR {
                 true => each!(l => rounded(exact[l], ends) - ROUNDER),
-                false => look_up(&self.borders[first..], &exact, &self.levels[first..]),
+                false => self.steps.nearest(first, &exact),
             };
             sums.add::<OFFSET>(&exact, &levels, if WEIGHTED { importance } else { &ONES });
         }
@@ -235,8 +232,8 @@ impl Grid {
     ) -> T {
         self.vectors.run_up_to_avx2(
             #[inline(always)]
-            || match &self.codebooks {
-                Some(codebooks) => self.pick_rows(codebooks, run, line, words, state, step),
+            || match self.span() {
+                Some(span) => self.round_spans(span, run, line, words, state, step),
                 None if self.is_linear => {
                     self.round::<true, T>(run.weights, line, words, state, step)
                 }
@@ -246,9 +243,9 @@ impl Grid {
     }
 
     #[inline(always)]
-    fn pick_rows<T>(
+    fn round_spans<T>(
         &self,
-        codebooks: &CodebookSearch,
+        span: usize,
         run: Group,
         line: &Line,
         mut words: &mut [Words],
@@ -256,9 +253,12 @@ impl Grid {
         mut step: impl FnMut(T, &Floats, &Floats) -> T,
     ) -> T {
         let scratch = &mut *run.scratch.borrow_mut();
-        for first in (0..run.weights.len()).step_by(codebooks.span) {
-            self.search_span(codebooks, run, first, [&line.inverse(), &line.offset], scratch);
-            words = codebooks.indices(scratch, words);
+        for first in (0..run.weights.len()).step_by(span) {
+            self.search_span(span, run, first, [&line.inverse(), &line.offset], scratch);
+            words = match &self.codebooks {
+                Some(codebooks) => codebooks.indices(scratch, words),
+                None => take_codes(&mut scratch.levels, words),
+            };
             for (x, levels) in run.weights[first..].iter().zip(&scratch.levels) {
                 state = step(state, x, &line.at(levels));
             }
@@ -276,7 +276,7 @@ impl Grid {
         mut step: impl FnMut(T, &Floats, &Floats) -> T,
     ) -> T {
         let (ends, inverse, line) = (self.ends(), line.inverse(), *line);
-        let code_of_zero = self.coded_levels[0].to_bits().wrapping_sub(ends[0] as i32 as u32);
+        let code_of_zero = self.steps.coded_levels[0].to_bits().wrapping_sub(ends[0] as i32 as u32);
         for (weights, quad) in weights.as_chunks::<QUAD>().0.iter().zip(quads) {
             let mut word = Words::splat(0);
             for x in weights {
@@ -287,9 +287,8 @@ impl Grid {
                     let codes = each!(l => nearest[l].to_bits().wrapping_add(code_of_zero));
                     (codes, each!(l => nearest[l] - ROUNDER))
                 } else {
-                    let nearest = look_up(&self.borders, &exact, &self.coded_levels);
-                    let codes = each!(l => nearest[l].to_bits());
-                    (codes, each!(l => f32::from_bits(codes[l] & !0xff)))
+                    let nearest = self.steps.coded(&exact);
+                    (each!(l => nearest[l].to_bits()), each!(l => level(nearest[l])))
                 };
                 word = each!(l => word[l] >> 8 | codes[l] << 24);
                 state = step(state, x, &line.at(&levels));
@@ -300,22 +299,17 @@ impl Grid {
     }
 }
 
-/// The entry of `results` for the level that is nearest in each lane.
-#[inline(always)]
-fn look_up(borders: &[f32], exact: &Floats, results: &[f32]) -> Floats {
-    if results.len() > MAX_SCANNED {
-        return search(borders, *exact, results);
-    }
-    let mut nearest = Floats::splat(results[0]);
-    for (&border, &result) in borders.iter().zip(&results[1..]) {
-        nearest = each!(l => select(exact[l] > border, result, nearest[l]));
-    }
-    nearest
-}
-
+/// Moves the codes out of coded levels, four to a word. Returns the rest of `quads`.
 #[inline(never)]
-fn search(borders: &[f32], exact: Floats, results: &[f32]) -> Floats {
-    each!(l => results[borders.partition_point(|&border| exact[l] > border)])
+fn take_codes<'a>(coded: &mut [Floats], quads: &'a mut [Words]) -> &'a mut [Words] {
+    let (own, rest) = quads.split_at_mut(coded.len() / QUAD);
+    for (quad, coded) in own.iter_mut().zip(coded.as_chunks_mut::<QUAD>().0) {
+        for one in coded {
+            *quad = each!(l => quad[l] >> 8 | one[l].to_bits() << 24);
+            *one = each!(l => level(one[l]));
+        }
+    }
+    rest
 }
 
 /// The nearest integer between the ends, plus [`ROUNDER`].

@@ -3,7 +3,7 @@
 //! | stage | modules |
 //! |---|---|
 //! | work out what the scheme leaves to choose | `plan` |
-//! | search for each group's best scale and offset | `fit`, on the levels of `grid` or the rows of `codebooks` |
+//! | search for each group's best scale and offset | `fit`, on the levels of `grid` and `steps`, under `parities`, or on the rows of `codebooks` |
 //! | pick the stored values, then the codes | `batch`, with `choice` |
 //! | write the bits | `writer` |
 //! | refuse weights that the scheme cannot hold | `range` for one weight, `loss` for the matrix |
@@ -17,10 +17,12 @@ mod fit;
 mod grid;
 mod lanes;
 mod loss;
+mod parities;
 mod plain;
 mod plan;
 mod range;
 mod row;
+mod steps;
 mod writer;
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -104,6 +106,7 @@ impl<'a> Quantizer<'a> {
         if let CodeWriter::Codebooks(all, levels) = &encoding.writer {
             codebooks::check(name, all, levels, &encoding.parameters)?;
         }
+        parities::check(name, &encoding)?;
         let (vectors, pool) = (Vectors::of(isa), Pool::global().clone());
         Ok(Self { name, encoding, derive: None, vectors, pool })
     }

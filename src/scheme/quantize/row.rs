@@ -2,7 +2,7 @@
 //! the scheme's blocks has whole words, and a copy of the header.
 
 use nibblesmith_dsl::ir::encoding::{
-    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Shared, Slot,
+    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Parity, Shared, Slot,
 };
 
 use crate::Result;
@@ -49,6 +49,10 @@ pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
         let copies = (0..blocks).flat_map(|block| shared.iter().map(move |one| copy(one, block)));
         Digits { patterns: patterns.clone(), shared: copies.collect() }
     };
+    let parity = |Parity { masks, remainder }: &Parity, block: usize| Parity {
+        masks: masks.iter().map(|&(weight, mask)| (weight + block * one.block, mask)).collect(),
+        remainder: *remainder,
+    };
     let codebook = |CodebookWriter { codebook, indices }: &CodebookWriter| CodebookWriter {
         codebook: codebook.clone(),
         indices: in_each(indices),
@@ -61,6 +65,11 @@ pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
         codes: in_each(&one.codes),
         writer: match &one.writer {
             CodeWriter::Stored => CodeWriter::Stored,
+            CodeWriter::WithParities(all) => {
+                let copies =
+                    (0..blocks).flat_map(|block| all.iter().map(move |it| parity(it, block)));
+                CodeWriter::WithParities(copies.collect())
+            }
             CodeWriter::Digits(all) => CodeWriter::Digits(all.iter().map(digits).collect()),
             CodeWriter::Codebooks(all, levels) => {
                 CodeWriter::Codebooks(all.iter().map(codebook).collect(), levels.clone())

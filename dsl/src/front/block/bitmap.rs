@@ -36,7 +36,10 @@ pub(super) fn declare(scope: &mut Scope, definition: &Definition) -> syn::Result
     let field = scope.fields.len() - 1;
     let bits = (0..scope.fields[field].elements())
         .map(|index| claim(scope, &formula, Element { field, index }))
-        .collect::<syn::Result<_>>()?;
+        .collect::<syn::Result<Vec<_>>>()?;
+    for (index, bits) in bits.iter().enumerate() {
+        claim_mixed(scope, &formula, Element { field, index }, bits)?;
+    }
     scope.fields[field].source = Source::Unpacked { formula, bits };
     Ok(())
 }
@@ -48,16 +51,41 @@ fn claim(scope: &mut Scope, formula: &Formula, element: Element) -> syn::Result<
         if let Bit::Stored { at, .. } = *bit
             && let Some(owner) = scope.owners[at].replace(element)
         {
-            bail!(
-                formula.body.origin,
-                "{} is read twice, by `{}` and by `{}`; correct the index, the shift or the width",
-                scope.bit_name(at),
-                scope.element_name(owner),
-                scope.element_name(element)
-            );
+            return read_twice(scope, formula, at, [owner, element]);
         }
     }
     Ok(bits)
+}
+
+/// Marks what the exclusive ors among `bits` read. The values of one field may share those bits.
+fn claim_mixed(
+    scope: &mut Scope,
+    formula: &Formula,
+    element: Element,
+    bits: &[Bit],
+) -> syn::Result<()> {
+    for at in bits.iter().filter(|bit| matches!(bit, Bit::Xor { .. })).flat_map(|bit| bit.sources())
+    {
+        let owner = *scope.owners[at].get_or_insert(element);
+        if owner.field != element.field {
+            return read_twice(scope, formula, at, [owner, element]);
+        }
+    }
+    Ok(())
+}
+
+fn read_twice<T>(
+    scope: &Scope,
+    formula: &Formula,
+    at: usize,
+    readers: [Element; 2],
+) -> syn::Result<T> {
+    let [first, second] = readers.map(|element| scope.element_name(element));
+    bail!(
+        formula.body.origin,
+        "{} is read twice, by `{first}` and by `{second}`; correct the index, the shift or the width",
+        scope.bit_name(at)
+    );
 }
 
 fn element_bits(scope: &Scope, formula: &Formula, element: Element) -> syn::Result<Vec<Bit>> {
@@ -67,6 +95,11 @@ fn element_bits(scope: &Scope, formula: &Formula, element: Element) -> syn::Resu
     let name = || scope.element_name(element);
     let bit = |place| match value.get(place) {
         Traced::Known(bit) => Ok(bit),
+        Traced::Mixed(expr) if expr.kind == Kind::Binary(Op::Xor) => bail!(
+            expr.origin,
+            "bit {place} of `{}` is no exclusive or of stored bits that lie within 32 of each other",
+            name()
+        ),
         Traced::Mixed(expr) => bail!(
             expr.origin,
             "bit {place} of `{}` depends on several stored bits; mask the parts with `&`",
@@ -142,7 +175,12 @@ impl<'a> Value<'a> {
             may_carry |= op == Op::Add && fixed != Some(false);
             match (op, fixed, free) {
                 _ if may_carry => Traced::Mixed(expr),
-                (_, None, _) => Traced::Mixed(expr),
+                (_, None, _) => match (op, a, b) {
+                    (Op::Xor, Traced::Known(a), Traced::Known(b)) => {
+                        a.xor(b).map_or(Traced::Mixed(expr), Traced::Known)
+                    }
+                    _ => Traced::Mixed(expr),
+                },
                 (Op::And, Some(false), _) => ZERO,
                 (Op::Or, Some(true), _) => Traced::Known(Bit::Constant(true)),
                 (Op::Xor, Some(true), Traced::Known(bit)) => Traced::Known(bit.inverted()),

@@ -10,13 +10,16 @@ use super::specialize::Context;
 use crate::front::formula::errors::bail;
 use crate::front::formula::evaluate::Evaluator;
 use crate::front::formula::expr::{Expr, Formula, Kind, Op};
-use crate::front::formula::scope::{Bit, Scope};
+use crate::front::formula::scope::{Bit, Element, Scope};
 use crate::ir::formula::form::{Parts, terms};
 use crate::ir::numerics::{Codebook, QUAD};
 use crate::ir::types::Type;
 
 /// The widest field of a group that may become part of the code.
 const MAX_SHIFT_BITS: u32 = 2;
+
+/// Two such indices make the widest one of a quad.
+const MAX_PAIR_BITS: u32 = 6;
 
 /// A codebook, and the stored bits of each index into it, lowest first.
 pub(super) struct Stored {
@@ -104,15 +107,23 @@ fn of_table(context: &Context, digits: &Digits, finest_group: usize) -> syn::Res
     let reads = digits.reads(context.block);
     let dimension = reads.iter().take_while(|(shared, _)| *shared == 0).count();
     let is_regular = |i: usize| reads[i] == (i / dimension, reads[i % dimension].1);
-    if !dimension.is_multiple_of(QUAD)
+    // Kernels take whole quads, so two neighbouring indices of pairs become one.
+    let (index_bits, joined) = (digits.rows.len().ilog2(), if dimension == 2 { 2 } else { 1 });
+    if !(joined * dimension).is_multiple_of(QUAD)
         || !context.block.is_multiple_of(dimension)
         || !(0..context.block).all(is_regular)
     {
         bail!(
             digits.origin,
             "the rows of this table lack some combination of its values, so it is a codebook; \
-             each index must then serve a run of 4, 8, 12, ... weights in the same way, \
+             each index must then serve a run of 2, 4, 8, 12, ... weights in the same way, \
              as in `GRID[ix[i / 8]][i % 8]`"
+        );
+    }
+    if joined == 2 && index_bits > MAX_PAIR_BITS {
+        bail!(
+            digits.origin,
+            "the index of a pair has at most {MAX_PAIR_BITS} bits, not {index_bits}"
         );
     }
     if !finest_group.is_multiple_of(dimension) {
@@ -123,14 +134,19 @@ fn of_table(context: &Context, digits: &Digits, finest_group: usize) -> syn::Res
         );
     }
     let columns = &reads[..dimension];
-    let entries = digits.rows.iter().flat_map(|row| columns.iter().map(|&(_, place)| row[place]));
+    let count = digits.rows.len();
+    let rows = (0..count.pow(joined as u32))
+        .flat_map(|index| [index % count, index / count].into_iter().take(joined));
+    let entries =
+        rows.flat_map(|row| columns.iter().map(move |&(_, place)| digits.rows[row][place]));
     let codebook = Codebook {
-        dimension,
-        index_bits: digits.rows.len().ilog2(),
+        dimension: joined * dimension,
+        index_bits: joined as u32 * index_bits,
         width: digits.base.next_power_of_two().ilog2(),
         entries: entries.collect(),
     };
-    let indices = digits.shared.iter().map(|&(element, _)| context.scope.bits(element));
+    let bits = |(element, _): &(Element, _)| context.scope.bits(*element);
+    let indices = digits.shared.chunks(joined).map(|run| run.iter().flat_map(bits).collect());
     Ok(Stored { codebook, indices: indices.collect() })
 }
 

@@ -214,7 +214,10 @@ fn share(
         if known.is_none() {
             for bit in scope.bits(element) {
                 let Bit::Stored { at, .. } = bit else {
-                    bail!(lookup.origin, "a field that picks a row cannot have constant bits");
+                    bail!(
+                        lookup.origin,
+                        "a field that picks a row cannot have constant bits, or an exclusive or"
+                    );
                 };
                 if scope.is_in_header(bit) {
                     bail!(lookup.origin, "an index cannot lie in the header that all blocks share");

@@ -7,6 +7,7 @@ use super::digits;
 use super::form::{Form, Product};
 use super::levels::Levels;
 use super::parameters::parameters;
+use super::parities::{self, Solution};
 use super::specialize::Context;
 use crate::front::formula::errors::bail;
 use crate::front::formula::evaluate::Evaluator;
@@ -31,13 +32,30 @@ impl Blank {
 
     /// What writes a pattern to `bits`, lowest first. It also makes them read as 0.
     pub fn moves(&mut self, bits: &[Bit]) -> Vec<Move> {
+        let places = bits.iter().enumerate();
+        self.flipping(
+            places.flat_map(|(place, &bit)| bit.sources().map(move |at| (place, bit, at))),
+        )
+    }
+
+    /// The same for codes that have exclusive ors: the moves of each quad.
+    fn solved_moves(&mut self, codes: &[Vec<Bit>], solution: &Solution) -> Vec<Vec<Move>> {
+        let quad = |first: usize| {
+            let own = solution.flips.range((first, 0)..(first + QUAD, 0));
+            self.flipping(own.flat_map(|(&(weight, place), all)| {
+                all.iter().map(move |&at| (8 * (weight - first) + place, codes[weight][place], at))
+            }))
+        };
+        (0..codes.len()).step_by(QUAD).map(quad).collect()
+    }
+
+    /// Each of `flips` is a place in a pattern, how it is read, and a stored bit that it flips.
+    fn flipping(&mut self, flips: impl Iterator<Item = (usize, Bit, usize)>) -> Vec<Move> {
         let mut masks = BTreeMap::<(usize, i32), u32>::new();
-        for (place, &bit) in bits.iter().enumerate() {
-            self.set(bit, false);
-            if let Bit::Stored { at, .. } = bit {
-                let distance = (at % 32) as i32 - place as i32;
-                *masks.entry((at / 32, distance)).or_default() |= 1 << (at % 32);
-            }
+        for (place, bit, at) in flips {
+            self.0[at / 32] ^= u32::from(bit.is_inverted()) << (at % 32);
+            let distance = (at % 32) as i32 - place as i32;
+            *masks.entry((at / 32, distance)).or_default() |= 1 << (at % 32);
         }
         let moves = masks.into_iter().map(|((word, distance), mask)| {
             let (left, right) = (distance.max(0) as u32, (-distance).max(0) as u32);
@@ -79,6 +97,13 @@ pub(super) fn encode(
         (0..context.block / QUAD).map(|quad| blank.moves(&levels.quad(quad))).collect()
     };
     let (codes, writer) = match source {
+        Codes::Stored if parities::has_xor(&levels.codes) => {
+            let solution = parities::solve(&levels.codes);
+            (
+                blank.solved_moves(&levels.codes, &solution),
+                CodeWriter::WithParities(solution.parities),
+            )
+        }
         Codes::Stored => (quads(&mut blank), CodeWriter::Stored),
         Codes::Digits(all) => {
             let codes = quads(&mut blank);

@@ -6,6 +6,7 @@ use super::encode::{Codes, encode};
 use super::factor::LoweredFactor;
 use super::form::Form;
 use super::levels::Levels;
+use super::parities;
 use super::reader::{Batch, Calculation, Expansion, Gather, Reader, Word};
 use super::series::Series;
 use super::specialize::Context;
@@ -30,6 +31,7 @@ pub(super) fn lower(
 ) -> syn::Result<(Numerics, Reader, Encoding)> {
     let context = &Context { scope, block, value };
     let mut users = context.check_variation()?;
+    parities::check(context, &users, !digits.is_empty())?;
     if !context.has_code(&value.body) {
         bail!(
             value.body.origin,

@@ -8,7 +8,7 @@
 //! | give digits and codebook entries codes of their own | `digits`, `codebooks` |
 //! | sort `value` into scale, level, zero and offset | `variation`, `form` |
 //! | turn those into numerics and a reader | `levels`, `series`, `range`, `factor`, `lower`; or `plain` |
-//! | and into what the quantizer may choose and write | `parameters`, `encode` |
+//! | and into what the quantizer may choose and write | `parameters`, `parities`, `encode` |
 //! | compile the fields that are only written | `derived` |
 
 mod attributes;
@@ -24,6 +24,7 @@ mod layout;
 mod levels;
 mod lower;
 mod parameters;
+mod parities;
 pub mod picture;
 mod plain;
 mod range;

@@ -17,7 +17,8 @@ pub struct FieldBits {
     pub length: Option<usize>,
     /// Its first byte, if it is a field of the struct.
     pub offset: Option<usize>,
-    /// For each value, lowest bit first, the bit of the block that holds it. A constant has none.
+    /// For each value, lowest bit first, the bit of the block that holds it. A constant has none,
+    /// and an exclusive or has the first of its bits.
     pub bits: Vec<Vec<Option<usize>>>,
 }
 
@@ -30,7 +31,7 @@ pub fn fields(input: &DeriveInput) -> syn::Result<Vec<FieldBits>> {
         let _ = tables::declare(&mut scope, table);
     }
     attributes.unpacked.iter().try_for_each(|field| bitmap::declare(&mut scope, field))?;
-    let place = |bit| if let Bit::Stored { at, .. } = bit { Some(at) } else { None };
+    let place = |bit: Bit| bit.sources().next();
     let places = |element| scope.bits(element).into_iter().map(place).collect();
     let fields = scope.fields.iter().enumerate().map(|(field, declared)| FieldBits {
         name: declared.name.clone(),

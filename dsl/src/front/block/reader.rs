@@ -10,16 +10,16 @@ impl Gather {
     pub(super) fn new(bits: &[Bit], block_bytes: usize) -> Self {
         let (mut by_distance, mut flip) = (BTreeMap::<isize, Vec<Move>>::new(), 0);
         for (place, &bit) in bits.iter().enumerate() {
-            let (Bit::Constant(is_flipped) | Bit::Stored { inverted: is_flipped, .. }) = bit;
-            flip |= u32::from(is_flipped) << place;
-            let Bit::Stored { at, .. } = bit else { continue };
-            let moves = by_distance.entry(at as isize - place as isize).or_default();
-            match moves.last_mut() {
-                Some(last) if at / 8 < last.byte + LOAD_BYTES => last.mask |= 1 << place,
-                _ => {
-                    let byte = (at / 8).min(block_bytes.saturating_sub(LOAD_BYTES));
-                    let shift = (at - 8 * byte) as i32 - place as i32;
-                    moves.push(Move { byte, shift, mask: 1 << place });
+            flip |= u32::from(bit.is_inverted()) << place;
+            for at in bit.sources() {
+                let moves = by_distance.entry(at as isize - place as isize).or_default();
+                match moves.last_mut() {
+                    Some(last) if at / 8 < last.byte + LOAD_BYTES => last.mask |= 1 << place,
+                    _ => {
+                        let byte = (at / 8).min(block_bytes.saturating_sub(LOAD_BYTES));
+                        let shift = (at - 8 * byte) as i32 - place as i32;
+                        moves.push(Move { byte, shift, mask: 1 << place });
+                    }
                 }
             }
         }

@@ -1,5 +1,7 @@
 //! The fields and tables that formulas can name.
 
+use std::collections::BTreeSet;
+
 use syn::Ident;
 use syn::ext::IdentExt;
 
@@ -49,6 +51,12 @@ pub(crate) enum Bit {
         at: usize,
         inverted: bool,
     },
+    /// The exclusive or of several stored bits. Bit 0 of `mask` is set, and stands for bit `first`.
+    Xor {
+        first: usize,
+        mask: u32,
+        inverted: bool,
+    },
 }
 
 /// One value of a field. A scalar's index is 0.
@@ -63,7 +71,41 @@ impl Bit {
         match self {
             Self::Constant(value) => Self::Constant(!value),
             Self::Stored { at, inverted } => Self::Stored { at, inverted: !inverted },
+            Self::Xor { first, mask, inverted } => Self::Xor { first, mask, inverted: !inverted },
         }
+    }
+
+    /// Its value in a block of zeros.
+    pub fn is_inverted(self) -> bool {
+        let (Self::Constant(inverted) | Self::Stored { inverted, .. } | Self::Xor { inverted, .. }) =
+            self;
+        inverted
+    }
+
+    /// The stored bits that it depends on, in rising order.
+    pub fn sources(self) -> impl Iterator<Item = usize> {
+        let (first, mask) = match self {
+            Self::Constant(_) => (0, 0),
+            Self::Stored { at, .. } => (at, 1),
+            Self::Xor { first, mask, .. } => (first, mask),
+        };
+        let places =
+            (0..u32::BITS - mask.leading_zeros()).filter(move |place| mask >> place & 1 == 1);
+        places.map(move |place| first + place as usize)
+    }
+
+    /// `None` if that takes stored bits which are 32 or more apart.
+    pub fn xor(self, other: Self) -> Option<Self> {
+        let [a, b] = [self, other].map(|bit| BTreeSet::from_iter(bit.sources()));
+        let inverted = self.is_inverted() != other.is_inverted();
+        Some(match Vec::from_iter(&a ^ &b)[..] {
+            [] => Self::Constant(inverted),
+            [at] => Self::Stored { at, inverted },
+            ref all @ [first, ..] => {
+                let bits = all.iter().map(|at| 1u32.checked_shl((at - first) as u32));
+                Self::Xor { first, mask: bits.sum::<Option<_>>()?, inverted }
+            }
+        })
     }
 }
 
@@ -113,7 +155,7 @@ impl Scope {
     /// Whether it is a bit of the row's header.
     pub fn is_in_header(&self, bit: Bit) -> bool {
         let header = self.block_bytes - self.header_bytes..self.block_bytes;
-        matches!(bit, Bit::Stored { at, .. } if header.contains(&(at / 8)))
+        bit.sources().any(|at| header.contains(&(at / 8)))
     }
 
     pub fn type_of(&self, element: Element) -> Type {

@@ -1,8 +1,8 @@
 //! An encoding as bytes, in which it travels from the derive to the quantizer.
 
 use super::{
-    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Shared, Slot, Table, Term,
-    Values,
+    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Parity, Shared, Slot, Table,
+    Term, Values,
 };
 use crate::ir::numerics::Codebook;
 use crate::ir::wire::{Wire, structs};
@@ -45,6 +45,7 @@ impl Wire for CodeWriter {
     fn put(&self, bytes: &mut Vec<u8>) {
         match self {
             Self::Stored => 0u32.put(bytes),
+            Self::WithParities(all) => (3u32, all.clone()).put(bytes),
             Self::Digits(digits) => (1u32, digits.clone()).put(bytes),
             Self::Codebooks(all, levels) => (2u32, (all.clone(), levels.clone())).put(bytes),
         }
@@ -54,6 +55,7 @@ impl Wire for CodeWriter {
         match u32::take(bytes)? {
             0 => Some(Self::Stored),
             1 => Wire::take(bytes).map(Self::Digits),
+            3 => Wire::take(bytes).map(Self::WithParities),
             _ => Wire::take(bytes).map(|(all, levels)| Self::Codebooks(all, levels)),
         }
     }
@@ -71,6 +73,7 @@ structs! {
     Slot { groups, values, moves }
     Term { constant, parameters }
     Move { word, left, right, mask }
+    Parity { masks, remainder }
     Digits { patterns, shared }
     Shared { digits, moves }
 }

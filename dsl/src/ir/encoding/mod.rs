@@ -44,10 +44,21 @@ pub struct Encoding {
 pub enum CodeWriter {
     /// They go into its bits.
     Stored,
+    /// They go into its bits through exclusive ors, and must have these parities.
+    WithParities(Vec<Parity>),
     /// They go into bytes after it, and from there into fields that several weights share.
     Digits(Vec<Digits>),
     /// Indices into these codebooks are written in their place. The floats are each code's level.
     Codebooks(Vec<CodebookWriter>, Vec<f32>),
+}
+
+/// Bits of several codes that the block has one bit too few for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parity {
+    /// Each weight, and the bits of its code that count.
+    pub masks: Vec<(usize, u32)>,
+    /// What their number of ones leaves when it is divided by 2.
+    pub remainder: u32,
 }
 
 /// Finite values in rising order, each with the bit pattern that stands for it.

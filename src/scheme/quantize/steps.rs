@@ -1,0 +1,68 @@
+//! The nearest of some uneven levels.
+
+use nibblesmith_dsl::ir::encoding::Table;
+
+use super::lanes::{Floats, each, select};
+
+/// Up to this many levels, comparing all lanes with each is faster than a search in each lane.
+const MAX_SCANNED: usize = 32;
+
+pub(super) struct Steps {
+    /// In rising order.
+    levels: Vec<f32>,
+    /// Each level with its code in place of its lowest byte, so that one look-up gives both.
+    /// The 16 bits that remain of the level are enough to judge the loss by.
+    pub coded_levels: Vec<f32>,
+    /// Halfway between each level and the next.
+    borders: Vec<f32>,
+}
+
+impl Steps {
+    /// The levels of `table` whose codes are wanted. There is at least one.
+    pub fn new(table: &Table, is_wanted: impl Fn(u32) -> bool) -> Self {
+        let entries =
+            table.values.iter().zip(&table.patterns).filter(|(_, code)| is_wanted(**code));
+        let coded = |(&level, &code): (&f32, &u32)| {
+            (level, f32::from_bits(level.to_bits() & !0xff | code & 0xff))
+        };
+        let (levels, coded_levels): (Vec<f32>, _) = entries.map(coded).unzip();
+        let borders = levels.windows(2).map(|pair| 0.5 * pair[0] + 0.5 * pair[1]).collect();
+        Self { levels, coded_levels, borders }
+    }
+
+    /// The nearest of the levels from the `first` on.
+    #[inline(always)]
+    pub fn nearest(&self, first: usize, exact: &Floats) -> Floats {
+        look_up(&self.borders[first..], exact, &self.levels[first..])
+    }
+
+    /// The nearest level, with its code.
+    #[inline(always)]
+    pub fn coded(&self, exact: &Floats) -> Floats {
+        look_up(&self.borders, exact, &self.coded_levels)
+    }
+}
+
+/// A coded level without its code.
+#[inline(always)]
+pub(super) fn level(coded: f32) -> f32 {
+    f32::from_bits(coded.to_bits() & !0xff)
+}
+
+/// The entry of `results` for the level that is nearest in each lane.
+#[inline(always)]
+fn look_up(borders: &[f32], exact: &Floats, results: &[f32]) -> Floats {
+    if results.len() > MAX_SCANNED {
+        return search(borders, *exact, results);
+    }
+    let mut nearest = Floats::splat(results[0]);
+    for (&border, &result) in borders.iter().zip(&results[1..]) {
+        nearest = each!(l => select(exact[l] > border, result, nearest[l]));
+    }
+    nearest
+}
+
+#[inline(never)]
+fn search(borders: &[f32], exact: Floats, results: &[f32]) -> Floats {
+    each!(l => results[borders.partition_point(|&border| exact[l] > border)])
+}
