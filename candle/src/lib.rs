@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Device, Error, Layout, Module, Result, Shape, Tensor, bail};
+use nibblesmith::model::Source;
 use nibblesmith::{Kernel, Packed};
 
 /// What errors call the operation.
@@ -32,6 +33,21 @@ impl From<Packed> for QMatMul {
 }
 
 impl QMatMul {
+    /// Loads the matrix `name` of a model onto `device`, for the kernel `K`.
+    ///
+    /// # Errors
+    /// As [`Kernel::load`], and unless `device` is the CPU or, with the feature `cuda`, a CUDA device.
+    pub fn load<K: Kernel>(model: &impl Source, name: &str, device: &Device) -> Result<Self> {
+        match device {
+            Device::Cpu => K::load(model, name).map(Self::from).map_err(Error::wrap),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) => Self::on_cuda(device, |gpu| gpu.load::<K>(model, name)),
+            _ => bail!(
+                "nibblesmith-candle takes the CPU, and CUDA with its feature `cuda`, not {device:?}"
+            ),
+        }
+    }
+
     /// Packs one of candle's quantized matrices for the kernel `K`. With the feature `cuda`, one that
     /// is on a CUDA device stays there. Any other goes to the CPU.
     ///

@@ -2,7 +2,7 @@
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
-use nibblesmith::{Kernel, formats::Q8_0};
+use nibblesmith::{Kernel, formats::Q8_0, model::Model};
 use nibblesmith_candle::QMatMul;
 
 #[derive(Kernel)]
@@ -35,7 +35,7 @@ fn check((w, values): &(QMatMul, Tensor), x: &Tensor, view: View) -> Result<()> 
     let y = w.forward(&view(&x.to_device(&w.device())?)?)?;
     let x = view(x)?;
     assert!(y.device().same_device(&w.device()) && y.dtype() == x.dtype());
-    assert_eq!(y.dims(), [&x.dims()[..x.rank() - 1], &[N]].concat());
+    assert_eq!(y.dims(), [&x.dims()[..x.rank() - 1], &[values.dim(0)?]].concat());
     let (rows, values) = (floats(&x)?, floats(values)?);
     let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(x, w)| x * w).sum::<f32>();
     let expected = rows.chunks(K).flat_map(|x| values.chunks(K).map(move |w| dot(x, w)));
@@ -66,6 +66,20 @@ fn any_view_of_any_float_type_multiplies() -> Result<()> {
     for dtype in [DType::F32, DType::F16, DType::BF16] {
         let wide = random(&[3, 4, K + 3])?.to_dtype(dtype)?;
         views.into_iter().try_for_each(|view| check(&w, &wide, view))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_models_matrix_loads_onto_either_device() -> Result<()> {
+    let model =
+        Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/llama/tiny.gguf")).unwrap();
+    let name = "output.weight";
+    let values = Tensor::new(model.dequantize(name).unwrap(), &Device::Cpu)?.reshape(((), K))?;
+    for device in [Device::Cpu, Device::new_cuda(0)?] {
+        let w = QMatMul::load::<Linear>(&model, name, &device)?;
+        assert!(w.device().same_device(&device));
+        check(&(w, values.clone()), &random(&[2, K])?, |x| Ok(x.clone()))?;
     }
     Ok(())
 }

@@ -82,23 +82,45 @@ fn mix(weights: &[f32], rows: &[Lanes]) -> Lanes {
     sums
 }
 
-/// For each of some tokens, the sine and cosine by which each pair of a head's channels turns.
-pub struct Rotation(Vec<Vec<(f32, f32)>>);
+/// Which channels of a head turn against each other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pairing {
+    /// As in GGUF, whose converter permutes the rows of the query and key matrices for it.
+    Neighbours,
+    /// As in Transformers: each channel of the first half, with its like in the second.
+    Halves,
+}
+
+pub struct Rotation {
+    /// For each of some tokens, the sine and cosine by which each pair of a head's channels turns.
+    pub turns: Vec<Vec<[f32; 2]>>,
+}
 
 impl Rotation {
     pub fn new(positions: std::ops::Range<usize>, width: usize, base: f32) -> Self {
         let speed = |channel: usize| base.powf(-(channel as f32) / width as f32);
         let speeds: Vec<f32> = (0..width).step_by(2).map(speed).collect();
-        let turns = |at: usize| speeds.iter().map(|speed| (at as f32 * speed).sin_cos()).collect();
-        Self(positions.map(turns).collect())
+        let turn = |at: usize, speed: &f32| (at as f32 * speed).sin_cos().into();
+        let turns = |at| speeds.iter().map(|speed| turn(at, speed)).collect();
+        Self { turns: positions.map(turns).collect() }
     }
 
     /// `rows` has the heads of each token.
-    pub fn apply(&self, rows: &mut [f32]) {
-        for (row, turns) in rows.chunks_mut(rows.len() / self.0.len()).zip(&self.0) {
-            for head in row.as_chunks_mut().0.chunks_mut(turns.len()) {
-                for ([a, b], (sin, cos)) in head.iter_mut().zip(turns) {
-                    (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+    pub fn apply(&self, pairing: Pairing, rows: &mut [f32]) {
+        let turn = |((a, b), [sin, cos]): ((&mut f32, &mut f32), &[f32; 2])| {
+            (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+        };
+        for (row, turns) in rows.chunks_mut(rows.len() / self.turns.len()).zip(&self.turns) {
+            for head in row.chunks_mut(2 * turns.len()) {
+                match pairing {
+                    Pairing::Neighbours => {
+                        let pairs = head.as_chunks_mut().0.iter_mut().map(|[a, b]| (a, b));
+                        pairs.zip(turns).for_each(turn);
+                    }
+                    Pairing::Halves => {
+                        let (first, second) = head.split_at_mut(turns.len());
+                        first.iter_mut().zip(second).zip(turns).for_each(turn);
+                    }
                 }
             }
         }

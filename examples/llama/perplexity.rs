@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use crate::model::Model;
+use crate::model::Llama;
 
 /// Cuts the text into whole windows of `length` tokens. The first half of each is only context.
-pub fn measure(model: &mut Model, tokens: &[usize], length: usize) -> Result<f64> {
+pub fn measure(model: &mut dyn Llama, tokens: &[usize], length: usize) -> Result<f64> {
     ensure!(tokens.len() >= length, "the text has {} tokens, and needs {length}", tokens.len());
     let mut surprises = Vec::new();
     for window in tokens.chunks_exact(length) {

@@ -1,10 +1,9 @@
 //! CUDA, on the GPU if there is one and else on the emulator.
 
-#[path = "../cuda/emulator/mod.rs"]
-mod emulator;
+#[path = "../common/cuda.rs"]
+mod driver;
 
 use std::process::Command;
-use std::sync::LazyLock;
 
 use fastrand::Rng;
 use nibblesmith::Result;
@@ -19,23 +18,7 @@ use crate::suite::{Floats, Q4_0_NUMERICS, check, prepare, signature};
 
 /// `None` after reporting a skip.
 pub fn open() -> Option<Cuda> {
-    static LIBRARIES: LazyLock<Result<(), String>> = LazyLock::new(|| {
-        // SAFETY: this only loads NVIDIA's library.
-        if unsafe { sys::is_culib_present() } {
-            return Ok(());
-        }
-        let folder = emulator::folder()?;
-        for name in ["libcuda.so", "libnvrtc.so"] {
-            // SAFETY: the emulator's initializers need nothing. It is never unloaded.
-            let library = unsafe { libloading::Library::new(folder.join(name)) };
-            std::mem::forget(library.map_err(|error| error.to_string())?);
-        }
-        let note =
-            b"skipped on hardware: there is no CUDA driver; the kernels are emulated instead\n";
-        std::io::Write::write_all(&mut std::io::stderr(), note).map_err(|error| error.to_string())
-    });
-    LIBRARIES.clone().map_err(skip).ok()?;
-    let stream = cuda::open(0).map_err(skip).ok()?.new_stream().unwrap();
+    let stream = driver::device()?.new_stream().unwrap();
     Cuda::new(stream).map_err(skip).ok()
 }
 
@@ -235,7 +218,7 @@ fn a_failing_device_is_named_in_the_error() {
         };
         return println!("{}", multiply().unwrap_err());
     }
-    let Ok(folder) = emulator::folder().map_err(skip) else { return };
+    let Ok(folder) = driver::emulator::folder().map_err(skip) else { return };
     for (variable, value, message) in [
         ("NIBBLESMITH_EMULATOR_FAULT", "no_device", "CUDA_ERROR_NO_DEVICE"),
         (
