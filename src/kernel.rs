@@ -8,7 +8,7 @@ use crate::scheme::formats::list::BuiltIn;
 use crate::spec::load::{self, Load};
 use crate::spec::{KernelSpec, Weights, choice};
 use crate::values::conv::Conv;
-use crate::{Format, Packed, Result, TensorScheme};
+use crate::{Format, Packed, Result, TensorScheme, Transform};
 
 /// Matmul kernels for a scheme, or a list of them. Derive it.
 ///
@@ -104,6 +104,21 @@ pub trait Kernel {
     /// If the kernel has no such scheme, and as [`pack`](Self::pack) does for a kernel with one.
     fn pack_tensors<'a>(weights: impl TensorScheme<'a>, shape: [usize; 2]) -> Result<Packed> {
         let (spec, records) = weights.open(Self::specs(), shape)?;
+        spec.pack(&records)
+    }
+
+    /// Like [`pack`](Self::pack), with `transform` around the weights. They are the bytes of a block
+    /// scheme, a tensor scheme's struct, or for a list a pair such as `(Format::from("q4_k"), &bytes)`.
+    ///
+    /// # Errors
+    /// If the transform does not fit the shape, if it has a part for the input and the mode is
+    /// `quantized`, and as `pack` does.
+    fn pack_transformed<'a>(
+        weights: impl Weights<'a>,
+        transform: &Transform,
+        shape: [usize; 2],
+    ) -> Result<Packed> {
+        let (spec, records) = (weights, transform).open(Self::specs(), shape)?;
         spec.pack(&records)
     }
 

@@ -5,6 +5,7 @@
 //! - [`Kernel`](trait@Kernel) generates kernels for one scheme or a list, and packs weights for them.
 //! - [`Packed`] multiplies by packed weights, and [`Context`] does so on threads of your choosing.
 //! - [`Epilogue`](trait@Epilogue) fuses a bias or an activation into the product.
+//! - [`Transform`] puts vectors and Hadamard rotations around any matrix.
 //! - [`conv`] runs convolutions with the same schemes and epilogues.
 //! - [`affine`] quantizes and dequantizes tensors as PyTorch, ONNX, IREE and Burn do.
 //! - [`gpu`] plans the same products for CUDA and WGSL.
@@ -53,6 +54,7 @@ pub use values::element::Element;
 pub use values::epilogue::{Epilogue, Operand};
 pub use values::float::Float;
 pub use values::rows::{Rows, RowsMut};
+pub use values::transform::Transform;
 
 /// What generated code and the tuner use. Not a stable interface.
 #[doc(hidden)]
@@ -79,6 +81,7 @@ pub mod internal {
     pub use crate::sys::detect::{device, missing_features};
     pub use crate::sys::settings::{active_isa, default_threads, run_time_lock};
     pub use crate::values::epilogue::runtime as epilogue;
+    pub use crate::values::transform::parts as transform;
     pub use nibblesmith_dsl::ir::record::Words;
     pub use nibblesmith_macros::{add_list, finish_kernel};
 

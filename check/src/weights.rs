@@ -6,6 +6,7 @@ use nibblesmith_dsl::ir::matrix::{MAX_REPEAT, Matrix, PADDING};
 use nibblesmith_dsl::ir::numerics::{FloatFormat, Map, Numerics, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::transform::{Side, Transform};
 
 /// Writes the record of one block of a matrix into a lane: `(row, block, lane, words)`.
 pub type Records = Box<dyn Fn(usize, usize, usize, &mut [Words]) + Sync>;
@@ -109,7 +110,7 @@ impl Weights {
         Self { records, ..self }
     }
 
-    /// All weights, row after row.
+    /// All weights, row after row, with the transform unfolded.
     pub fn decoded(&self) -> Vec<f32> {
         let (matrix, numerics) = (&self.matrix, &self.signature.numerics().bound_to(&self.matrix));
         let layout = RecordLayout::new(numerics);
@@ -126,6 +127,7 @@ impl Weights {
                 }
             }
         }
+        matrix.transform.unfold(&mut weights, [matrix.n, matrix.k]);
         weights
     }
 
@@ -191,6 +193,22 @@ pub fn shuffled_columns(k: usize, block: usize, rng: &mut Rng) -> Vec<u32> {
     columns.resize((k + 1).next_multiple_of(block), PADDING);
     rng.shuffle(&mut columns);
     columns
+}
+
+/// A transform with these Hadamard blocks, the input's first, and vectors of either sign. The mode
+/// `quantized` gets only the output's side.
+pub fn random_transform(
+    mode: Mode,
+    [n, k]: [usize; 2],
+    blocks: [usize; 2],
+    rng: &mut Rng,
+) -> Transform {
+    let mut side = |len, block| {
+        let factor = |_| (0.5 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
+        Side { vector: Some((0..len).map(factor).collect()), block }
+    };
+    let input = if mode == Mode::Quantized { Side::default() } else { side(k, blocks[0]) };
+    Transform { order: None, input, output: side(n, blocks[1]) }
 }
 
 /// `n` rows of `blocks` blocks, with anything that a matrix may give, and columns that are in

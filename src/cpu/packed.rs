@@ -59,6 +59,7 @@ impl Packed {
 
     /// Writes the `k` weights of one row to `out`, as an embedding look-up does. They are those of
     /// [`Scheme::dequantize`](crate::Scheme::dequantize), bit for bit, rounded if `T` is narrower.
+    /// A [transform](crate::Transform::unfold) is unfolded, which reads every row of the output's Hadamard block.
     ///
     /// # Errors
     /// Unless `row` is less than `n` and `out` has `k` values. `out` is then untouched.

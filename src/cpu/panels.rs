@@ -8,6 +8,7 @@ use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::FloatFormat;
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::transform::Transform;
 
 use super::placement::Placement;
 use super::row_terms::RowTerms;
@@ -42,6 +43,7 @@ pub struct Panels {
     /// The terms of each panel, in the mode `quantized` and no other.
     pub(crate) row_terms: Option<Arc<[RowTerms]>>,
     pub(crate) tensor_scales: TensorScales,
+    pub(crate) transform: Transform,
 }
 
 /// What micro-kernels learn of a matrix at run time. `templates/simd/stream.rs.tera` has its twin.
@@ -115,6 +117,10 @@ impl Panels {
             given: self.given.clone(),
             row_terms: self.row_terms.as_ref().map(terms),
             tensor_scales: self.tensor_scales.part(rows.clone()),
+            transform: Transform {
+                output: self.transform.output.part(rows.clone()),
+                ..self.transform.clone()
+            },
             ..*self
         }
     }
@@ -123,6 +129,7 @@ impl Panels {
     pub fn pack_rows(signature: &Signature, mut matrix: Matrix, read: ReadRows) -> Result<Self> {
         let numerics = signature.numerics();
         matrix.validate(numerics).map_err(Error::new)?;
+        check_transform(signature, &matrix.transform)?;
         let is_quantized = signature.mode() == Mode::Quantized;
         if is_quantized && numerics.repeats {
             // A row has one scale, so any number is right. K blocks end only where it is stored.
@@ -155,7 +162,19 @@ impl Panels {
             given: Arc::new(Given::new(&matrix)),
             row_terms,
             tensor_scales: TensorScales::new(&[matrix.tensor_scale], n),
+            transform: matrix.transform.clone(),
             placement: Placement::new(matrix, places)?.map(Arc::new),
         })
     }
+}
+
+/// Checks that the mode can have `transform`, on any back end.
+pub(crate) fn check_transform(signature: &Signature, transform: &Transform) -> Result<()> {
+    ensure!(
+        signature.mode() != Mode::Quantized || !transform.has_input(),
+        Unsupported,
+        "these weights transform their input, which cannot be done to the codes of \
+         `activations = quantized`; use `i8`, `i16` or `f32`"
+    );
+    Ok(())
 }

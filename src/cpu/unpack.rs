@@ -1,5 +1,7 @@
 //! The packer's inverse: from one row of the panels back to records, and so to weights.
 
+use std::mem::take;
+
 use nibblesmith_dsl::cpu::panel::{Coding, LINE, PanelField, PanelLayout, Source};
 use nibblesmith_dsl::ir::numerics::{Map, QUAD};
 use nibblesmith_dsl::ir::record::{PANEL, Words};
@@ -8,6 +10,7 @@ use super::codebooks::look_up;
 use super::panels::Panels;
 use crate::sys::error::ensure;
 use crate::sys::memory;
+use crate::values::transform::unfold_row;
 use crate::{Float, Result};
 
 /// Room for one row, kept from call to call.
@@ -16,6 +19,8 @@ pub(crate) struct Unpacker {
     words: Vec<Words>,
     places: Vec<f32>,
     columns: Vec<f32>,
+    /// The rows that a transform is unfolded in.
+    unfolded: Vec<f32>,
 }
 
 impl Unpacker {
@@ -23,12 +28,48 @@ impl Unpacker {
         let &Panels { n, k, .. } = panels;
         ensure!(row < n, "there is no row {row} in weights with n = {n} rows");
         ensure!(out.len() == k, "the output has {} values, but a row has k = {k}", out.len());
-        let weights = self.weights(panels, row)?;
+        let is_folded = panels.transform.is_some();
+        let weights =
+            if is_folded { self.unfolded(panels, row) } else { self.stored(panels, row) }?;
         T::update(out, |at, out| out.copy_from_slice(&weights[at..][..out.len()]));
         Ok(())
     }
 
-    fn weights(&mut self, panels: &Panels, row: usize) -> Result<&[f32]> {
+    fn unfolded(&mut self, panels: &Panels, row: usize) -> Result<&[f32]> {
+        let (transform, k, mut rows) = (&panels.transform, panels.k, take(&mut self.unfolded));
+        let levels = transform.output.block.ilog2() as usize;
+        memory::resize(&mut rows, (levels + 2) * k, 0.0, "some rows of weights")?;
+        self.signed_sum(panels, row, 1, &mut rows)?;
+        self.unfolded = rows;
+        let (weights, room) = self.unfolded.split_at_mut(k);
+        let (norm, factor) = (transform.output.norm(), transform.output.factor(row));
+        weights.iter_mut().for_each(|weight| *weight = *weight * norm * factor);
+        unfold_row(transform, weights, &mut room[..k]);
+        Ok(weights)
+    }
+
+    /// Starts `rows` with what `row` holds after the output's butterflies down to `stride`. It keeps
+    /// one row for each level of that tree, rather than all rows of a Hadamard block.
+    fn signed_sum(
+        &mut self,
+        panels: &Panels,
+        row: usize,
+        stride: usize,
+        rows: &mut [f32],
+    ) -> Result<()> {
+        if stride == panels.transform.output.block {
+            rows[..panels.k].copy_from_slice(self.stored(panels, row)?);
+            return Ok(());
+        }
+        self.signed_sum(panels, row & !stride, 2 * stride, rows)?;
+        let (low, high) = rows.split_at_mut(panels.k);
+        self.signed_sum(panels, row | stride, 2 * stride, high)?;
+        let sign = if row & stride == 0 { 1.0 } else { -1.0 };
+        low.iter_mut().zip(high).for_each(|(low, high)| *low += sign * *high);
+        Ok(())
+    }
+
+    fn stored(&mut self, panels: &Panels, row: usize) -> Result<&[f32]> {
         let (layout, lane) = (&*panels.layout, row % PANEL);
         if self.words.len() < layout.words {
             self.words.resize(layout.words, [0; PANEL]);

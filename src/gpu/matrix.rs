@@ -77,6 +77,7 @@ impl DeviceMatrix {
         let (target, &Matrix { n, k, .. }) = (target.checked()?.clone(), matrix);
         check_sizes([("n", n), ("k", k)])?;
         matrix.validate(kernel.layout.numerics()).map_err(Error::new)?;
+        ensure!(!matrix.transform.is_some(), Unsupported, "GPU kernels cannot have a transform");
         let places = if k == 0 { 0 } else { matrix.places(kernel.layout.numerics()) };
         check_sizes([("k with its padding", places)])?;
         let kernel = kernel.for_matrix(matrix);

@@ -6,8 +6,9 @@ use super::part::Part;
 use super::selection::{Action, Selection};
 use super::{Model, Tensor};
 use crate::scheme::tensor::ANY_CASE;
+use crate::sys::error::ensure;
 use crate::sys::memory;
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, Transform};
 
 impl Part<'_> {
     /// As [`Model::dequantize`], for these rows, columns and experts. The values of a tensor of one
@@ -30,6 +31,17 @@ impl Part<'_> {
         }
         Ok(weights)
     }
+
+    /// As [`Model::transform`], for these rows, columns and experts.
+    pub fn transform(&self, name: &str) -> Result<Transform> {
+        let selection = self.of(name, self.model.find_all(name, &self.model.claims)?)?;
+        ensure!(
+            selection.count() == 1 || selection.shares_transform(),
+            "the experts of {} have transforms of their own; choose one with `Model::experts`",
+            quoted(name)
+        );
+        selection.transform(0).map(Transform).map_err(|error| selection.blame(0, error))
+    }
 }
 
 /// Any tensor, with its last dimension as columns and all others as rows.
@@ -40,7 +52,7 @@ fn as_matrix(tensor: &Tensor) -> Matrix {
         None => [1, 1],
     };
     let layout = Layout::Blocks { tensor: tensor.clone(), is_transposed: false };
-    Matrix { name: tensor.name.clone(), shape, experts: None, layout, tensor_scales: vec![1.0] }
+    Matrix::new(tensor.name.clone(), shape, None, layout)
 }
 
 /// Gives `action` the records of a matrix, or of the first expert of a stack.

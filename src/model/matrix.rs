@@ -7,11 +7,12 @@ use nibblesmith_dsl::ir::types::Type;
 
 use super::convert::Conversion;
 use super::storage::Tensor;
+use super::transform::StoredTransform;
 use crate::Error;
 use crate::scheme::tensor::internal::Value;
 
 /// The weights of a layer or an embedding, or a stack of experts, as the model means them: with
-/// the scale of the whole tensor, and with a row for each output whichever way the file has it.
+/// the scale of the whole tensor, with its transform, and with a row for each output whichever way the file has it.
 #[derive(Clone)]
 pub struct Matrix {
     pub(super) name: String,
@@ -20,6 +21,7 @@ pub struct Matrix {
     pub(super) layout: Layout,
     /// What multiplies all weights: one number, or one for each expert.
     pub(super) tensor_scales: Vec<f32>,
+    pub(super) transform: StoredTransform,
 }
 
 #[derive(Clone)]
@@ -57,6 +59,16 @@ pub(super) struct Input {
 }
 
 impl Matrix {
+    pub(super) fn new(
+        name: String,
+        shape: [usize; 2],
+        experts: Option<usize>,
+        layout: Layout,
+    ) -> Self {
+        let (tensor_scales, transform) = (vec![1.0], StoredTransform::default());
+        Self { name, shape, experts, layout, tensor_scales, transform }
+    }
+
     /// The name that loads it. It ends in `.weight` whatever a quantizer calls the layer's tensors,
     /// unless the original has no such ending, as with `experts.gate_up_proj`.
     pub fn name(&self) -> &str {
@@ -79,6 +91,11 @@ impl Matrix {
             Layout::Blocks { tensor, .. } => tensor.dtype.clone(),
             Layout::Tensors { scheme, .. } => scheme.name.to_lowercase(),
         }
+    }
+
+    /// Whether its stored weights have a [transform](super::Model::transform) around them.
+    pub fn has_transform(&self) -> bool {
+        self.transform.is_some()
     }
 
     /// Its scheme, unless that is a block scheme.

@@ -15,6 +15,7 @@ mod recognize;
 mod safetensors;
 mod selection;
 mod storage;
+mod transform;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -27,7 +28,7 @@ use serde_json::Value;
 use crate::scheme::blocks::BlockFormat;
 use crate::scheme::formats::list::BuiltIn;
 use crate::sys::error::ensure;
-use crate::{Error, Result};
+use crate::{Error, Result, Transform};
 use config::Config;
 use gguf::{Gguf, quoted};
 use matrix::Named;
@@ -142,6 +143,15 @@ impl Model {
     /// known, if its tensors hold an impossible value, or if a file cannot be read.
     pub fn dequantize(&self, name: &str) -> Result<Vec<f32>> {
         Part::all(self).dequantize(name)
+    }
+
+    /// The transform that the stored weights of a matrix have around them. Loading and dequantizing
+    /// apply it already.
+    ///
+    /// # Errors
+    /// If there is no such matrix, if its experts may differ in theirs, or if a file cannot be read.
+    pub fn transform(&self, name: &str) -> Result<Transform> {
+        Part::all(self).transform(name)
     }
 
     /// Only these outputs of each matrix.

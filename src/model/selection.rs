@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use nibblesmith_dsl::ir::tensor::Declaration;
+use nibblesmith_dsl::ir::transform::Transform;
 
 use super::convert::Conversion;
 use super::gguf::quoted;
@@ -57,13 +58,25 @@ impl Selection<'_> {
         tensor_scales[expert % tensor_scales.len()]
     }
 
+    pub(super) fn transform(&self, index: usize) -> Result<Transform> {
+        let (matrix, expert) = self.locate(index);
+        matrix.transform.read(self.storage(), (expert, matrix.experts.unwrap_or(1)), &self.window)
+    }
+
+    /// Whether all rows of all matrices have one transform.
+    pub(super) fn shares_transform(&self) -> bool {
+        let first = &self.matrices[0].transform.fixed;
+        self.matrices.iter().all(|it| it.transform.suits_all_rows() && it.transform.fixed == *first)
+    }
+
     /// Whether all hold rows of one block format, so that they can be read as one matrix.
     pub(crate) fn is_one_run_of_rows(&self) -> bool {
         let first = self.matrices[0].block_type();
-        self.matrices.iter().all(|matrix| {
-            matches!(matrix.layout, Layout::Blocks { is_transposed: false, .. })
-                && matrix.block_type() == first
-        })
+        self.shares_transform()
+            && self.matrices.iter().all(|matrix| {
+                matches!(matrix.layout, Layout::Blocks { is_transposed: false, .. })
+                    && matrix.block_type() == first
+            })
     }
 
     /// Names the matrix in front of an error.
@@ -97,7 +110,9 @@ impl Selection<'_> {
     ) -> Result<()> {
         let [n, k] = self.shape();
         let rows = memory::try_collect(indices.clone().map(|it| self.rows(it, format)), "experts")?;
-        let mut finish = |mut records: Records| {
+        let transform = self.transform(indices.start)?;
+        let finish = |mut records: Records| {
+            records.matrix.transform = transform;
             records.matrix.tensor_scale = self.tensor_scale(indices.start);
             action(&mut records)
         };
@@ -169,12 +184,13 @@ impl Selection<'_> {
         let Layout::Tensors { scheme, fields, .. } = &matrix.layout else {
             unreachable!("the caller has looked at the format")
         };
-        let stack = (expert, matrix.experts.unwrap_or(1));
+        let (stack, transform) = ((expert, matrix.experts.unwrap_or(1)), self.transform(index)?);
         let mut loaded =
             fields.iter().map(|field| self.start(field, stack)).collect::<Result<Vec<_>>>()?;
         self.fill(scheme, &mut loaded).map_err(|error| error.about(&scheme.name))?;
         let mut records = tensor::open_for(scheme, &values(&loaded), &self.window, compiled)?;
         records.matrix.tensor_scale = self.tensor_scale(index);
+        records.matrix.transform = transform;
         action(&mut records)
     }
 

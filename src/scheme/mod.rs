@@ -18,7 +18,7 @@ pub(crate) mod reader;
 pub(crate) mod records;
 pub(crate) mod tensor;
 
-use crate::Result;
+use crate::{Result, Transform};
 use blocks::BlockFormat;
 use quantize::Quantizer;
 use reader::BlockReader;
@@ -132,6 +132,26 @@ pub trait Scheme {
     fn quantize_weighted(values: &[f32], shape: [usize; 2], importance: &[f32]) -> Result<Vec<u8>> {
         let quantizer = Quantizer::new(Self::NAME, Self::ENCODING, Self::DERIVE)?;
         quantizer.quantize(values, shape, Some(importance))
+    }
+
+    /// Encodes the weights that give `values` with `transform` around them, for
+    /// [`Kernel::pack_transformed`](crate::Kernel::pack_transformed). An `importance` is that of
+    /// the columns of `values`.
+    ///
+    /// # Errors
+    ///
+    /// As [`Transform::fold`] and [`quantize_weighted`](Self::quantize_weighted).
+    fn quantize_transformed(
+        values: &[f32],
+        shape: [usize; 2],
+        transform: &Transform,
+        importance: Option<&[f32]>,
+    ) -> Result<Vec<u8>> {
+        let folded = transform.fold(values, shape)?;
+        match importance {
+            Some(it) => Self::quantize_weighted(&folded, shape, &transform.fold_importance(it)?),
+            None => Self::quantize(&folded, shape),
+        }
     }
 }
 

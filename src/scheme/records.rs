@@ -9,6 +9,7 @@ use super::packing::PanelRecords;
 use crate::Result;
 use crate::sys::mapped::Mapped;
 use crate::sys::memory;
+use crate::values::transform::unfold;
 
 /// A matrix that has passed every check, and the reader of its records.
 pub struct Records<'a> {
@@ -103,7 +104,7 @@ impl<'a> Records<'a> {
         Ok(())
     }
 
-    /// All weights, row by row.
+    /// All weights, row by row, with the matrix's transform unfolded.
     pub fn dequantize(&self) -> Result<Vec<f32>> {
         let mut weights = memory::zeroed(self.matrix.n * self.matrix.k, "the decoded weights")?;
         self.decode(&mut weights)?;
@@ -134,6 +135,6 @@ impl<'a> Records<'a> {
                 }
             }
         }
-        Ok(())
+        unfold(&matrix.transform, weights, matrix.k)
     }
 }

@@ -5,7 +5,8 @@ use crate::scheme::formats::list::Declare;
 use crate::scheme::records::Records;
 use crate::scheme::tensor;
 use crate::scheme::tensor::internal::Value;
-use crate::{Result, Scheme, TensorScheme};
+use crate::sys::error::ensure;
+use crate::{Format, Result, Scheme, TensorScheme, Transform};
 
 /// A scheme of either kind. A kernel names it, so that a wrong `weights` gets this advice.
 #[diagnostic::on_unimplemented(
@@ -28,7 +29,8 @@ impl<S: Scheme> AnyScheme for S {
     const IDENTITY: u64 = <S as Scheme>::IDENTITY;
 }
 
-/// What a kernel packs: the bytes of blocks, or the struct of a tensor scheme.
+/// What a kernel packs: the bytes of blocks, those bytes after a [`Format`] in a pair, or the struct
+/// of a tensor scheme. Any of them may have a [`Transform`] after it in a pair.
 pub trait Weights<'a> {
     /// Checks an `[n, k]` matrix, and picks the one of a kernel's `specs` that multiplies by it.
     fn open(
@@ -46,6 +48,39 @@ impl<'a> Weights<'a> for &'a [u8] {
     ) -> Result<(&'static KernelSpec, Records<'a>)> {
         let spec = choice::only(specs, "pack_as")?;
         Ok((spec, spec.open(self, shape)?))
+    }
+}
+
+impl<'a> Weights<'a> for &'a Vec<u8> {
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)> {
+        self.as_slice().open(specs, shape)
+    }
+}
+
+impl<'a, B: AsRef<[u8]> + ?Sized> Weights<'a> for (Format<'_>, &'a B) {
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)> {
+        self.0.with(specs, |spec| Ok((spec, spec.open(self.1.as_ref(), shape)?)))
+    }
+}
+
+impl<'a, W: Weights<'a>> Weights<'a> for (W, &Transform) {
+    fn open(
+        self,
+        specs: &'static [KernelSpec],
+        shape: [usize; 2],
+    ) -> Result<(&'static KernelSpec, Records<'a>)> {
+        let (spec, mut records) = self.0.open(specs, shape)?;
+        ensure!(!records.matrix.transform.is_some(), "these weights have a transform already");
+        records.matrix.transform = self.1.0.clone();
+        Ok((spec, records))
     }
 }
 

@@ -5,4 +5,6 @@ pub(crate) mod conv;
 pub(crate) mod element;
 pub(crate) mod epilogue;
 pub(crate) mod float;
+pub(crate) mod hadamard;
 pub(crate) mod rows;
+pub(crate) mod transform;

@@ -13,6 +13,7 @@ mod ggml;
 mod iree;
 mod linear;
 mod onednn;
+mod transform;
 
 use std::io::Write;
 use std::panic::catch_unwind;
@@ -28,6 +29,7 @@ fn check(family: &str, case: &Case) {
         "iree" => iree::check(case),
         "onednn" if case.op == "linear" => onednn::check(case, &linear::Linear),
         "onednn" if case.op.starts_with("conv") => conv::check(case),
+        "transform" => transform::check(case),
         _ => panic!("nothing runs the family `{family}`"),
     }
 }

@@ -134,7 +134,7 @@ pub fn save_quantized(tensors: &[Tensor], quantization: Value) -> Saved {
     save(tensors, json!({"quantization_config": quantization}))
 }
 
-/// A tensor's `dtype` is its type id, or `F32`. Metadata are numbers, or lists of names.
+/// A tensor's `dtype` is its type id, or `F32`. Metadata are numbers, flags, words, or lists.
 pub fn gguf(metadata: Value, tensors: &[Tensor]) -> Vec<u8> {
     let word = |word: u32| word.to_le_bytes().to_vec();
     let long = |long: usize| (long as u64).to_le_bytes().to_vec();
@@ -143,12 +143,17 @@ pub fn gguf(metadata: Value, tensors: &[Tensor]) -> Vec<u8> {
     let mut header = vec![b"GGUF".to_vec(), word(3), long(tensors.len()), long(metadata.len())];
     for (key, value) in metadata {
         header.push(text(key));
-        match value.as_array() {
-            None => header.extend([word(4), word(value.as_u64().unwrap() as u32)]),
-            Some(names) => {
-                header.extend([word(9), word(8), long(names.len())]);
-                header.extend(names.iter().map(|name| text(name.as_str().unwrap())));
+        let item = |item: &Value| {
+            item.as_i64().map_or_else(|| text(item.as_str().unwrap()), |it| word(it as u32))
+        };
+        match value {
+            Value::Bool(flag) => header.extend([word(7), vec![u8::from(*flag)]]),
+            Value::Array(items) => {
+                let kind = if items.iter().all(Value::is_string) { 8 } else { 5 };
+                header.extend([word(9), word(kind), long(items.len())]);
+                header.extend(items.iter().map(item));
             }
+            _ => header.extend([word(if value.is_string() { 8 } else { 4 }), item(value)]),
         }
     }
     let mut data = Vec::new();

@@ -11,7 +11,7 @@ use crate::Linear;
 use crate::files::*;
 
 #[track_caller]
-fn assert_left_out(model: &Model, reason: &str) {
+pub fn assert_left_out(model: &Model, reason: &str) {
     let names = Vec::from_iter(model.matrices().iter().map(|it| it.name()));
     assert!(!names.contains(&"a.weight"), "{reason}");
     let skipped = model.skipped();
@@ -59,7 +59,7 @@ fn a_layer_that_cannot_be_read_leaves_the_others() {
         vec![random("a.weight", "U8", &[4, 16]), random("a.weight_scale", "F8_E4M3", &[4, 2])];
     let (none, method) = (Value::Null, |name| json!({"quant_method": name}));
     for (tensors, config, reason) in [
-        (with(fp8(), random("a.pre_quant_scale", "F32", &[64])), none.clone(), "`pre_quant_scale`"),
+        (with(fp8(), random("a.pre_quant_scale", "F32", &[4])), none.clone(), "of 64 floats"),
         (with(plain(), random("a.weight_scale", "F32", &[4, 1])), none.clone(), "`weight_scale`"),
         (with(gptq(), random("a.lora_A.bin", "F32", &[4])), none.clone(), "`lora_A.bin`"),
         (with(fp8(), random("a.weight_scale", "F32", &[3])), none.clone(), "fit none"),
@@ -139,7 +139,7 @@ fn files_that_disagree_are_not_guessed_at() {
 fn gguf_leaves_out_what_is_rotated_or_scaled_in_an_unknown_way() {
     let weights = ["a.weight", "b.weight"].map(|name| random(name, "F32", &[4, 32]));
     for (metadata, more, reason) in [
-        (json!({"prism.hadamard.weight_names": ["a.weight"]}), None, "rotates"),
+        (json!({"prism.hadamard.weight_names": ["a.weight"]}), None, "block_size"),
         (json!({}), Some(random("a.scale", "F32", &[4])), "not one float"),
         (json!({}), Some(floats("a.scale", &[1], &[f32::NAN])), "not finite"),
     ] {

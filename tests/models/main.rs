@@ -8,6 +8,7 @@ mod layouts;
 mod left_out;
 mod mutated;
 mod parts;
+mod transforms;
 mod written;
 
 use nibblesmith::formats::{Bf16, F16, F32, Mxfp4, Nvfp4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Tq1_0};

@@ -1,6 +1,7 @@
 //! What a matrix adds to its numerics: all that is known only when it is packed.
 
 use super::numerics::{FloatFormat, Map, Numerics};
+use super::transform::Transform;
 
 /// In [`Matrix::columns`], a place that holds no weight. Its activation is zero, and its level is
 /// finite if any is.
@@ -32,13 +33,16 @@ pub struct Matrix {
     /// Multiplies every sum before the epilogue, and every dequantized weight. Any scheme may have
     /// one, as GGUF's `NAME.scale` is.
     pub tensor_scale: f32,
+    /// What is done to the input before its columns are placed, and to the scaled sums.
+    pub transform: Transform,
 }
 
 impl Matrix {
     /// `[n, k]` weights in order.
     pub fn new([n, k]: [usize; 2]) -> Self {
         let (formats, levels) = ([FloatFormat::F32; 3], Vec::new());
-        Self { n, k, columns: None, repeat: 1, formats, gain: 1.0, levels, tensor_scale: 1.0 }
+        let (tensor_scale, transform) = (1.0, Transform::default());
+        Self { n, k, columns: None, repeat: 1, formats, gain: 1.0, levels, tensor_scale, transform }
     }
 
     /// The places in a row.
@@ -76,6 +80,7 @@ impl Matrix {
             let (bits, levels) = (numerics.code_bits, self.levels.len());
             return Err(format!("codes of {bits} bits need {} levels, not {levels}", 1 << bits));
         }
+        self.transform.validate([self.n, k])?;
         let Some(columns) = &self.columns else {
             let places = k.checked_next_multiple_of(block);
             return places.map(drop).ok_or_else(|| format!("k = {k} is too long to address"));

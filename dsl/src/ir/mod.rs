@@ -10,5 +10,6 @@ pub mod record;
 pub mod reference;
 pub mod signature;
 pub mod tensor;
+pub mod transform;
 pub mod types;
 mod wire;

@@ -129,6 +129,7 @@ pub fn matmul_quantized(
                 sum as f32 * x_scale * scale.unwrap_or(0.0) * matrix.tensor_scale;
         }
     }
+    matrix.transform.outputs(&mut y, matrix.n);
     y
 }
 
@@ -141,9 +142,11 @@ pub fn matmul_of(
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<f32> {
     let places = matrix.places(signature.numerics());
-    let x = matrix.placed(places, m, x);
+    let x = matrix.placed(places, m, &matrix.transform.inputs(x, matrix.k));
     let sums = matmul(&signature.bound_to(matrix), [m, matrix.n, places], &x, read);
-    sums.into_iter().map(|sum| sum * matrix.tensor_scale).collect()
+    let mut y = Vec::from_iter(sums.into_iter().map(|sum| sum * matrix.tensor_scale));
+    matrix.transform.outputs(&mut y, matrix.n);
+    y
 }
 
 /// The scale and the 8-bit code of each activation of one group.

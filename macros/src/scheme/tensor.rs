@@ -126,13 +126,18 @@ fn member(Member { name, ty: element, shape, is_optional, one_of }: &Member) -> 
     })
 }
 
-fn checkpoint(Checkpoint { quant_method, sources, ignored }: &Checkpoint) -> TokenStream {
+fn checkpoint(claim: &Checkpoint) -> TokenStream {
+    let Checkpoint { quant_method, sources, ignored, vectors, hadamard } = claim;
+    let vectors = vectors.iter().map(|name| option(name.as_ref().map(|name| quote!(#name.into()))));
+    let hadamard = hadamard.iter().map(|block| option(block.map(|block| quote!(#block))));
     let quant_method = option(quant_method.as_ref().map(|method| quote!(#method.into())));
     let sources = sources.iter().map(|(field, source)| quote!((#field.into(), #source.into())));
     quote!(__tensor::Checkpoint {
         quant_method: #quant_method,
         sources: ::std::vec![#(#sources),*],
         ignored: ::std::vec![#(#ignored.into()),*],
+        vectors: [#(#vectors),*],
+        hadamard: [#(#hadamard),*],
     })
 }
 

@@ -88,6 +88,7 @@ impl Weights {
             "a convolution cannot have `{}` activations",
             mode.name()
         );
+        ensure!(!matrix.transform.is_some(), Unsupported, "a convolution cannot have a transform");
         assert_eq!([matrix.n, matrix.k], filter.matrix());
         matrix.validate(numerics).map_err(Error::new)?;
         let integers = (mode == Mode::Quantized).then(|| {

@@ -6,27 +6,24 @@ use nibblesmith_dsl::cpu::panel::LINE;
 use nibblesmith_dsl::cpu::space::MAX_PANELS;
 use nibblesmith_dsl::ir::record::PANEL;
 
-use super::{Blocking, Plan, ThreadScratch, chunks};
+use super::{Blocking, Plan, chunks};
 use crate::cpu::panels::Panels;
 use crate::sys::memory::prefetch;
-use crate::sys::plain::bytes_mut;
 
 impl Plan<'_> {
-    /// The sums of the first `rows` rows of `prepared_rows` and one N block of columns.
-    /// Their rows lie `nc` apart.
-    pub(super) fn accumulate<'s>(
+    /// Adds the products of the first `rows` rows of `prepared_rows` and one N block of columns to
+    /// `sums`, which start with that block in whole tiles of a span's rows.
+    pub(super) fn accumulate(
         &self,
         blocking: &Blocking,
-        scratch: &'s mut ThreadScratch,
+        (sums, expanded): (&mut [f32], &mut [u8]),
         prepared_rows: &[u8],
         rows: usize,
         columns: Range<usize>,
-    ) -> &'s mut [f32] {
+    ) {
         let (Panels { data, layout, panel_bytes, .. }, tile) = (self.panels, self.variant.tile);
         let (data, tiles) = (&data[..], rows.div_ceil(tile.m));
-        let sums = &mut scratch.sums[..tiles * tile.m * blocking.nc];
-        let expanded = &mut scratch.expanded[..blocking.expanded_bytes];
-        bytes_mut(sums).fill(0);
+        let expanded = &mut expanded[..blocking.expanded_bytes];
         let last_panel = (columns.end - 1) / PANEL;
         for k_block in chunks(0..blocking.blocks, blocking.kc_blocks) {
             // A K block starts where fields are stored, so its start is the size of what is before it.
@@ -59,16 +56,16 @@ impl Plan<'_> {
                     }
                     let x = &prepared_rows[index * blocking.tile_bytes..][..blocking.tile_bytes];
                     let x = &x[k_block.start * tile.m * self.routines.prepared_bytes..];
-                    let y = &mut sums[index * tile.m * blocking.nc + column - columns.start..];
+                    let y = &mut sums[index * tile.m * blocking.span + column - columns.start..];
                     // SAFETY: `x` and `panels` hold the K block's blocks. `sums` has whole tiles of
-                    // rows of `nc`, which is a multiple of `nr`. See `new` for the rest.
+                    // rows of `span`, which is a multiple of `nr`. See `new` for the rest.
                     unsafe {
                         (self.routines.multiply)(
                             x.as_ptr(),
                             panels.as_ptr(),
                             k_block.len(),
                             y.as_mut_ptr(),
-                            blocking.nc,
+                            blocking.span,
                             skip,
                             self.given(),
                         )
@@ -76,7 +73,6 @@ impl Plan<'_> {
                 }
             }
         }
-        sums
     }
 
     fn given(&self) -> *const u8 {

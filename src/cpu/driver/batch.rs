@@ -6,6 +6,7 @@ use std::ptr::fn_addr_eq;
 use nibblesmith_dsl::cpu::panel::LINE;
 
 use super::scratch::Sizes;
+use super::transform::has_same_input;
 use super::{Activations, Blocking, Finish, Plan};
 use crate::sys::pool::{Disjoint, Pool};
 
@@ -61,6 +62,7 @@ impl Plan<'_> {
         fn_addr_eq(self.routines.prepare, other.routines.prepare)
             && key(self) == key(other)
             && self.panels.placement == other.panels.placement
+            && has_same_input(&self.panels.transform, &other.panels.transform)
     }
 }
 

@@ -3,7 +3,8 @@
 //!
 //! The rows of a *pass* are prepared at once. They are cut into M blocks of `mc` rows, and those
 //! into tiles of `mr`. A task's columns are cut into N blocks of `nc`, which are accumulated at
-//! once, and those into micro-panels of a tile's `nr`. One call of a tile covers a K block.
+//! once, and those into micro-panels of a tile's `nr`. One call of a tile covers a K block. The
+//! columns of a *span* are finished at once: one N block, or enough for a transform's Hadamard block.
 
 use std::ops::Range;
 
@@ -48,6 +49,7 @@ pub(super) struct Blocking {
     pub pass_rows: usize,
     pub mc: usize,
     pub nc: usize,
+    pub span: usize,
     task_columns: usize,
     n: usize,
 }
@@ -85,7 +87,8 @@ impl Blocking {
         } else {
             (mc_tiles, tasks.div_ceil(m_blocks))
         };
-        let task_tiles = n_tiles.div_ceil(column_tasks);
+        let unit = unit_tiles(plan);
+        let task_tiles = n_tiles.div_ceil(column_tasks).next_multiple_of(unit);
         // One micro-panel at a time reads the weights as a single stream. With a single
         // K block, any number do. Wider N blocks are cheaper to finish.
         let nc_tiles = if mc_tiles * tile_bytes <= M_BLOCK_BYTES && !has_one_k_block {
@@ -93,6 +96,8 @@ impl Blocking {
         } else {
             even_part(task_tiles, WIDE_NC / tile.n)
         };
+        let span_tiles = (nc_tiles / unit).max(1) * unit;
+        let nc_tiles = even_part(span_tiles, nc_tiles);
         Self {
             blocks,
             kc_blocks,
@@ -102,6 +107,7 @@ impl Blocking {
             pass_rows: pass_tiles * tile.m,
             mc: mc_tiles * tile.m,
             nc: nc_tiles * tile.n,
+            span: span_tiles * tile.n,
             task_columns: task_tiles * tile.n,
             n,
         }
@@ -143,10 +149,15 @@ impl ScratchBounds {
             prepared_bytes: rows
                 .saturating_mul(row_bytes)
                 .min(PASS_BYTES.max(MAX_ROWS * row_bytes)),
-            sums: rows.min(MAX_MC) * WIDE_NC,
+            sums: rows.min(MAX_MC) * WIDE_NC.max(unit_tiles(plan) * variant.tile.n),
             expanded_bytes: variant.tile.n / PANEL * kc_blocks * routines.expanded_bytes,
         }
     }
+}
+
+/// The fewest tiles whose columns are whole Hadamard blocks of the output.
+fn unit_tiles(plan: &Plan) -> usize {
+    (plan.panels.transform.output.block >> plan.variant.tile.n.trailing_zeros()).max(1)
 }
 
 /// The most groups in a K block. A group is the blocks that share their fields, and is never cut.

@@ -10,6 +10,7 @@ mod finish;
 mod rescale;
 mod scratch;
 pub(crate) mod source;
+mod transform;
 
 use std::ops::Range;
 
@@ -19,6 +20,7 @@ use super::panels::Panels;
 use crate::Result;
 use crate::spec::Routines;
 use crate::sys::error::ensure;
+use crate::sys::plain::bytes_mut;
 use crate::sys::pool::{Disjoint, Pool};
 pub(crate) use batch::{BatchItem, run_batch};
 use blocking::Blocking;
@@ -129,7 +131,8 @@ impl<'a> Plan<'a> {
         let tiles = out.chunks_exact_mut(blocking.tile_bytes);
         for (first, out) in rows.clone().step_by(mr).zip(tiles) {
             for lane in 0..mr {
-                let x = source.placed(self.panels, (first + lane).min(rows.end - 1), room);
+                let row = (first + lane).min(rows.end - 1);
+                let x = source.placed(self.panels, self.isa(), row, room);
                 let out = out[lane * self.routines.prepared_bytes..].as_mut_ptr();
                 // SAFETY: `x` is a whole row, of the type that `check_mode` found the mode to take,
                 // and `out` has a tile's room; see `new` for the rest.
@@ -138,7 +141,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Accumulates and finishes `rows`, which `prepared_rows` holds prepared, an N block at a time.
+    /// Accumulates and finishes `rows`, which `prepared_rows` holds prepared, a span at a time.
     fn multiply(
         &self,
         blocking: &Blocking,
@@ -147,15 +150,23 @@ impl<'a> Plan<'a> {
         [rows, columns]: [Range<usize>; 2],
         finish: Finish,
     ) {
-        for columns in chunks(columns, blocking.nc) {
-            let values =
-                self.accumulate(blocking, scratch, prepared_rows, rows.len(), columns.clone());
-            let mut sums = Sums { rows: rows.clone(), columns, stride: blocking.nc, values };
+        let ThreadScratch { sums, expanded, .. } = scratch;
+        let values = &mut sums[..rows.len().next_multiple_of(self.variant.tile.m) * blocking.span];
+        for columns in chunks(columns, blocking.span) {
+            bytes_mut(values).fill(0);
+            for n_block in chunks(columns.clone(), blocking.nc) {
+                let own = &mut values[n_block.start - columns.start..];
+                self.accumulate(blocking, (own, expanded), prepared_rows, rows.len(), n_block);
+            }
+            let mut sums = Sums { rows: rows.clone(), columns, stride: blocking.span, values };
             if let (Activations::Codes(_, codec), Some(terms)) = (x, &self.panels.row_terms) {
                 // SAFETY: the processor has the tile's instruction set; see `new`.
                 unsafe { rescale::rescale(self.variant.tile.isa, &mut sums, terms, codec) };
             }
             self.panels.tensor_scales.scale_sums(&mut sums);
+            if self.panels.transform.output.is_some() {
+                transform::output(self.isa(), &self.panels.transform.output, &mut sums);
+            }
             finish(sums);
         }
     }

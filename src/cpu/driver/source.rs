@@ -1,5 +1,8 @@
 //! Where the first stage finds its rows of activations.
 
+use nibblesmith_dsl::cpu::variant::Isa;
+
+use super::transform;
 use crate::cpu::panels::Panels;
 use crate::sys::plain::{bytes, cast_mut};
 use crate::values::affine::internal::Codec;
@@ -36,17 +39,29 @@ impl<'a> Activations<'a> {
         }
     }
 
-    /// A row as `prepare` takes it: in the places of `panels`, and unsigned if it is codes. `room`
-    /// is aligned, and has [`placing_room`] before the source's.
+    /// A row as `prepare` takes it: transformed, in the places of `panels`, and unsigned if it is
+    /// codes. `room` is aligned, and has [`placing_room`] before the source's.
     #[inline]
-    pub(super) fn placed<'r>(self, panels: &Panels, row: usize, room: &'r mut [u8]) -> &'r [u8]
+    pub(super) fn placed<'r>(
+        self,
+        panels: &Panels,
+        isa: Isa,
+        row: usize,
+        room: &'r mut [u8],
+    ) -> &'r [u8]
     where
         'a: 'r,
     {
         let (places, room) = room.split_at_mut(placing_room(panels));
         match self {
             Self::Floats(source) => {
-                let columns = &source.row(row, cast_mut(room))[..panels.k];
+                let mut columns = &source.row(row, cast_mut(room))[..panels.k];
+                let (transformed, places) = places.split_at_mut(transform_room(panels));
+                if panels.transform.has_input() {
+                    let transformed = cast_mut(transformed);
+                    transform::input(isa, &panels.transform, columns, transformed);
+                    columns = transformed;
+                }
                 let Some(placement) = &panels.placement else { return bytes(columns) };
                 placement.gather(columns, 0.0, cast_mut(places));
                 places
@@ -67,13 +82,18 @@ impl<'a> Activations<'a> {
     }
 }
 
-/// The bytes in which a row is put in its places.
+/// The bytes in which a row is transformed and put in its places.
 pub(super) fn placing_room(panels: &Panels) -> usize {
-    match (&panels.row_terms, &panels.placement) {
+    let places = match (&panels.row_terms, &panels.placement) {
         (Some(_), _) => panels.places,
         (None, Some(_)) => panels.places * size_of::<f32>(),
         (None, None) => 0,
-    }
+    };
+    transform_room(panels) + places
+}
+
+fn transform_room(panels: &Panels) -> usize {
+    if panels.transform.has_input() { panels.k * size_of::<f32>() } else { 0 }
 }
 
 /// The rows that a caller passed, checked.

@@ -82,7 +82,10 @@ pub(super) fn read(module: &Module, scheme: &'static Declaration) -> Result<Matr
     let fields = reading.in_order();
     let values = Vec::from_iter(fields.iter().map(Field::blank));
     reading.shape = shapes::infer(scheme, &values, &given_shapes(&fields))?;
-    module.finish(module.choose(vec![reading])?)
+    let vectors = claim.vectors.each_ref().map(|name| Some(format!(".{}", name.as_ref()?)));
+    let (blocks, vectors) =
+        (claim.hadamard.map(|block| block.unwrap_or(1)), vectors.each_ref().map(Option::as_deref));
+    module.finish(module.transformed(module.choose(vec![reading])?, blocks, vectors)?)
 }
 
 /// `None` for an optional tensor that is not there.

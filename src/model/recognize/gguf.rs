@@ -1,16 +1,13 @@
-//! The matrices of a GGUF model. Each is one tensor, perhaps with a scale beside it.
+//! The matrices of a GGUF model. Each is one tensor, perhaps with a scale beside it and a rotation in the metadata.
 
 use super::module::Module;
-use super::{Claims, leave_out};
+use super::{Claims, leave_out, prism};
 use crate::Result;
 use crate::model::Tensor;
 use crate::model::gguf::{self, Gguf};
 use crate::model::matrix::{Layout, Matrix};
 use crate::model::storage::Storage;
 use crate::sys::error::ensure;
-
-/// The start of the keys with which Bonsai 2 declares rotations.
-const ROTATION: &str = "prism.hadamard.";
 
 pub(super) fn read(module: &Module, claims: &Claims) -> Result<Matrix> {
     let (model, codes) = (module.model, module.codes);
@@ -35,9 +32,6 @@ pub(in crate::model) fn matrix<R>(
     tensor: &Tensor,
     scale: Option<(&Tensor, &Storage)>,
 ) -> Result<Matrix> {
-    if is_rotated(file, &tensor.name) {
-        leave_out!("`{ROTATION}*` rotates its input, which this version cannot do");
-    }
     let (shape, experts) = match tensor.shape[..] {
         [] => ([1, 1], None),
         [k] => ([1, k], None),
@@ -65,14 +59,8 @@ pub(in crate::model) fn matrix<R>(
         );
     }
     let layout = Layout::Blocks { tensor: tensor.clone(), is_transposed: false };
-    Ok(Matrix { name: tensor.name.clone(), shape, experts, layout, tensor_scales })
-}
-
-/// Where the keys list no tensors that can be read, any may be rotated.
-fn is_rotated<R>(file: &Gguf<R>, name: &str) -> bool {
-    let listed = |key| file.get::<&[String]>(&format!("{ROTATION}{key}")).ok();
-    let Some(forward) = listed("weight_names") else {
-        return file.metadata().any(|(key, _)| key.starts_with(ROTATION));
-    };
-    forward.iter().chain(listed("inverse_weight_names").unwrap_or_default()).any(|it| it == name)
+    let mut matrix =
+        Matrix { tensor_scales, ..Matrix::new(tensor.name.clone(), shape, experts, layout) };
+    matrix.transform.fixed = prism::transform(file, &tensor.name, shape[1])?;
+    Ok(matrix)
 }

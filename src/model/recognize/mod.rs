@@ -10,7 +10,7 @@
 //! | the order of axes | `axes` |
 //! | the formats of safetensors, by their writers | `gptq`, `compressed`, `bitsandbytes`, `mlx`, `scaled` |
 //! | a user's scheme | `claims` |
-//! | GGUF | `gguf` |
+//! | GGUF, and its rotations | `gguf`, `prism` |
 
 mod axes;
 mod bitsandbytes;
@@ -20,6 +20,7 @@ pub(super) mod gguf;
 mod gptq;
 mod mlx;
 mod module;
+mod prism;
 mod scaled;
 mod settings;
 

@@ -47,6 +47,9 @@ const HARMLESS: [&str; 21] = [
     "wg.weight",
 ];
 
+/// What ModelOpt and torchao call a vector that multiplies a layer's input, in any format.
+const INPUT_VECTORS: [&str; 2] = [".pre_quant_scale", "._weight_act_pre_scale"];
+
 /// A layer: all tensors whose names start with that of its module.
 #[derive(Clone)]
 pub(super) struct Module<'m> {
@@ -218,12 +221,46 @@ impl<'m> Module<'m> {
     }
 
     pub fn matrix(&self, shape: [usize; 2], layout: Layout) -> Matrix {
-        let (name, experts) = (self.matrix_name(), self.experts());
-        Matrix { name, shape, experts, layout, tensor_scales: vec![1.0] }
+        Matrix::new(self.matrix_name(), shape, self.experts(), layout)
+    }
+
+    /// `matrix` with a transform. The input's Hadamard block comes first, and so does the tensor of
+    /// its vector. It [takes](Self::take) those tensors.
+    pub fn transformed(
+        &self,
+        mut matrix: Matrix,
+        blocks: [usize; 2],
+        vectors: [Option<&str>; 2],
+    ) -> Result<Matrix> {
+        let ([n, k], transform) = (matrix.shape, &mut matrix.transform);
+        [transform.fixed.input.block, transform.fixed.output.block] = blocks;
+        transform.fixed.validate([n, k]).map_err(|error| ErrorKind::InvalidFile.error(error))?;
+        for ((suffix, len), stored) in vectors.into_iter().zip([k, n]).zip(&mut transform.vectors) {
+            let Some(suffix) = suffix else { continue };
+            let Input { tensor, shape, .. } = self.input(suffix)?;
+            ensure!(
+                tensor.float_format().is_some()
+                    && shape.iter().product::<usize>() == len
+                    && shape.contains(&len),
+                InvalidFile,
+                "`{}` is {shape:?} of {}, not a vector of {len} floats",
+                shown(suffix),
+                tensor.dtype.escape_debug()
+            );
+            *stored = Some(tensor);
+        }
+        Ok(matrix)
     }
 
     /// `matrix`, unless the layer has a tensor that may change what it means.
-    pub fn finish(&self, matrix: Matrix) -> Result<Matrix> {
+    pub fn finish(&self, mut matrix: Matrix) -> Result<Matrix> {
+        let is_free =
+            |suffix: &&str| self.peek(suffix).is_some_and(|it| !self.taken().contains(&&*it.name));
+        if let Some(suffix) =
+            INPUT_VECTORS.into_iter().find(is_free).filter(|_| !matrix.has_transform())
+        {
+            matrix = self.transformed(matrix, [1, 1], [Some(suffix), None])?;
+        }
         let taken = self.taken();
         for Tensor { name, .. } in self.tensors().filter(|it| !taken.contains(&it.name.as_str())) {
             let own = shown(name.strip_prefix(self.name).unwrap_or(name));

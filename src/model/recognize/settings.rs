@@ -22,7 +22,7 @@ const READ: &str = "quant_method method bits w_bit wbits group_size q_group_size
 /// calibrated, how to load them, or how to quantize activations and the cache.
 const INERT: &str = "sym zero_point pack_dtype lm_head fmt scale_fmt expert_dtype quant_type \
     quant_algo qformat_weight store_dtype data_type scale_dtype quantization_status \
-    global_compression_ratio moe_sparsity_config sparsity_config quantized_layers \
+    global_compression_ratio moe_sparsity_config sparsity_config quantized_layers pre_quant_scale \
     \
     ignore ignored_layers exclude_modules modules_to_not_convert modules_to_convert \
     modules_in_block_to_quantize block_name_to_quantize module_name_preceding_first_block \

@@ -27,7 +27,7 @@ mod window;
 
 use nibblesmith_dsl::ir::tensor::Declaration;
 
-use crate::Result;
+use crate::{Result, Transform};
 pub use floats::{Floats, e4m3, e5m2, e8m0};
 pub(crate) use reader::{ANY_CASE, Compiled, cases, open_for};
 pub use tensors::Tensors;
@@ -127,6 +127,22 @@ pub trait TensorScheme<'a>: Sized {
             Some(importance),
         );
         held.map(Tensors::new)
+    }
+
+    /// Like [`quantize`](Self::quantize), for weights with `transform` around them, as in
+    /// [`Scheme::quantize_transformed`](crate::Scheme::quantize_transformed).
+    fn quantize_transformed(
+        &self,
+        values: &[f32],
+        shape: [usize; 2],
+        transform: &Transform,
+        importance: Option<&[f32]>,
+    ) -> Result<Tensors<'static, Self::Lent<'static>>> {
+        let folded = transform.fold(values, shape)?;
+        match importance {
+            Some(it) => self.quantize_weighted(&folded, shape, &transform.fold_importance(it)?),
+            None => self.quantize(&folded, shape),
+        }
     }
 
     /// Fills in each tensor that is empty or `None` from a file. `find` takes a field's name, and

@@ -7,6 +7,7 @@ use crate::front::formula::attributes::{Setting, append};
 use crate::front::formula::errors::bail;
 use crate::front::formula::resolve::peel;
 use crate::ir::tensor::{Checkpoint, Member};
+use crate::ir::transform::MAX_BLOCK;
 
 pub(super) fn parse(input: &DeriveInput, members: &[Member]) -> syn::Result<Option<Checkpoint>> {
     let (mut claim, mut settings, mut seen) = (None, Vec::new(), Vec::new());
@@ -39,16 +40,32 @@ pub(super) fn parse(input: &DeriveInput, members: &[Member]) -> syn::Result<Opti
             (None, _) if name == "ignore" => {
                 bail!(value, "write a list, as in `ignore = [\"seed\"]`")
             }
+            (None, _) if name == "input_vector" => claim.vectors[0] = Some(text(&value)?),
+            (None, _) if name == "output_vector" => claim.vectors[1] = Some(text(&value)?),
+            (None, _) if name == "input_hadamard" => claim.hadamard[0] = Some(block(&value)?),
+            (None, _) if name == "output_hadamard" => claim.hadamard[1] = Some(block(&value)?),
             (None, _) => {
                 bail!(
                     key,
-                    "`{key}` is no field; `#[checkpoint]` takes those, `quant_method` and `ignore`"
+                    "`{key}` is no field; `#[checkpoint]` takes those, `quant_method`, `ignore`, \
+                     `input_vector`, `input_hadamard`, `output_hadamard` and `output_vector`"
                 )
             }
         }
         seen.push(name);
     }
     Ok(Some(claim))
+}
+
+fn block(written: &Expr) -> syn::Result<usize> {
+    let block = match peel(written) {
+        Expr::Lit(ExprLit { lit: Lit::Int(number), .. }) => number.base10_parse().unwrap_or(0),
+        _ => 0_usize,
+    };
+    if !block.is_power_of_two() || block > MAX_BLOCK {
+        bail!(written, "write a power of two up to {MAX_BLOCK}, as in `input_hadamard = 128`");
+    }
+    Ok(block)
 }
 
 fn text(written: &Expr) -> syn::Result<String> {

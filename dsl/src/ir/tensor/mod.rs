@@ -60,6 +60,10 @@ pub struct Checkpoint {
     pub sources: Vec<(String, String)>,
     /// The settings and the tensors of a layer that leave its weights as they are.
     pub ignored: Vec<String>,
+    /// The tensors with the vectors of a layer's transform: the input's, and the output's.
+    pub vectors: [Option<String>; 2],
+    /// The Hadamard blocks of that transform, in the same order.
+    pub hadamard: [Option<usize>; 2],
 }
 
 impl Checkpoint {

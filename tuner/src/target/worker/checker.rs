@@ -3,7 +3,7 @@
 use anyhow::Result;
 use fastrand::Rng;
 use nibblesmith_check::cpu::Problem;
-use nibblesmith_check::weights::{Weights, ordered_matrix, shuffled_columns};
+use nibblesmith_check::weights::{Weights, ordered_matrix, random_transform, shuffled_columns};
 use nibblesmith_check::within;
 use nibblesmith_dsl::ir::signature::Signature;
 
@@ -39,10 +39,12 @@ impl Checker {
         let ragged = ragged.map(|(shape, remainders)| (Size::Matmul(shape), remainders));
         let sizes = ragged.into_iter().chain(setup.sizes.iter().map(|size| (*size, false)));
         // Groups of 2, 3, 4 and more blocks, where the matrix chooses.
+        let transformed = Case::transformed(loader.signature());
         let cases = sizes.zip((2..8).cycle()).map(|((size, remainders), repeat)| {
             Case::new(loader.signature(), size, remainders, repeat)
         });
-        Ok(Self { cases: cases.collect::<Result<_>>()?, loader, threads: setup.threads })
+        let cases = cases.chain([transformed]).collect::<Result<_>>()?;
+        Ok(Self { cases, loader, threads: setup.threads })
     }
 
     pub fn check(&mut self, variant: &str, code: &Code) -> Result<()> {
@@ -79,5 +81,16 @@ impl Case {
             None => Problem::mixed_matmul(weights, m),
         }?;
         Ok(Self { size, with_remainders, problem })
+    }
+
+    /// A matrix with a transform on both sides, whose output's block is wider than any tile.
+    fn transformed(signature: &Signature) -> Result<Self> {
+        let (numerics, rng) = (signature.numerics(), &mut Rng::with_seed(0));
+        let shape @ Shape { m, n, k } = Shape { m: 3, n: 128, k: 2 * numerics.block };
+        let blocks = [(1 << k.trailing_zeros()).min(128), n];
+        let mut matrix = ordered_matrix(numerics, [n, k], 2);
+        matrix.transform = random_transform(signature.mode(), [n, k], blocks, rng);
+        let problem = Problem::mixed_matmul(Weights::mixed(signature, matrix), m)?;
+        Ok(Self { size: Size::Matmul(shape), with_remainders: false, problem })
     }
 }
