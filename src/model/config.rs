@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
@@ -29,6 +30,10 @@ pub(super) struct Config {
     pub quantization: Map<String, Value>,
     /// The keys to which two files give different values.
     pub disputed: Vec<String>,
+    /// What is wrong with the settings. They may list every layer, so each is looked at only once.
+    pub objection: OnceLock<Result<()>>,
+    /// The widths and group lengths of GPTQ and AWQ that they state, for the same reason.
+    pub gptq_groups: OnceLock<Result<Vec<(Option<usize>, Value)>>>,
 }
 
 impl Config {

@@ -67,13 +67,18 @@ pub fn main_file(folder: &Path) -> Result<PathBuf> {
     if let Some(file) = usual.into_iter().find(|file| file.exists()) {
         return Ok(file);
     }
+    only_model(folder, &[".safetensors.index.json", ".safetensors", ".gguf"])
+}
+
+/// The one model in `folder` whose files have the first of these suffixes that any file has.
+pub(super) fn only_model(folder: &Path, suffixes: &[&str]) -> Result<PathBuf> {
     let entries = fs::read_dir(folder)
         .map_err(|error| io_error(error).about(format_args!("cannot read {}", folder.display())))?;
     let mut all = Vec::from_iter(entries.flatten().map(|entry| entry.path()));
     // macOS leaves `._NAME` beside each file that it copies.
     all.retain(|path| path.file_name().is_some_and(|name| name.as_encoded_bytes()[0] != b'.'));
     nibblesmith_dsl::sort_by(&mut all, Ord::cmp);
-    for suffix in [".safetensors.index.json", ".safetensors", ".gguf"] {
+    for suffix in suffixes {
         let mut models = Vec::from_iter(all.iter().filter(|path| has_suffix(path, suffix)));
         models.dedup_by(|a, b| split_name(a).is_some() && split_name(a) == split_name(b));
         ensure!(

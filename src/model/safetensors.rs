@@ -11,6 +11,7 @@ use super::config::read_json;
 use super::files;
 use super::gguf::{io_error, quoted};
 use super::storage::Tensor;
+use crate::scheme::tensor::from_dtype;
 use crate::sys::error::ensure;
 use crate::{ErrorKind, Result};
 
@@ -52,6 +53,13 @@ pub(super) fn read_index(path: &Path) -> Result<Headers> {
         );
     }
     let parts = Vec::from_iter(names.iter().map(|name| path.with_file_name(name)));
+    // Converters leave the index of their input beside shards of their own, which are fewer.
+    if !parts.iter().any(|part| part.exists())
+        && let Ok(shard) = files::only_model(&path.with_file_name("."), &[".safetensors"])
+        && files::parts(&shard).is_ok_and(|shards| shards.len() > 1)
+    {
+        return read(&shard);
+    }
     files::require_parts(&parts)?;
     let headers = Headers::read(parts)?;
     let found = HashSet::<&str>::from_iter(headers.tensors.iter().map(Tensor::name));
@@ -181,5 +189,6 @@ fn checked(entry: &Value, data_bytes: u64) -> Result<(String, Vec<usize>, [u64; 
 
 /// A type's name has its width: `BF16`, `I32`, `F8_E4M3`.
 fn bits(dtype: &str) -> Option<u8> {
-    dtype.trim_start_matches(char::is_alphabetic).split('_').next()?.parse().ok()
+    let in_name = || dtype.trim_start_matches(char::is_alphabetic).split('_').next()?.parse().ok();
+    from_dtype(dtype).map(|ty| ty.width() as u8).or_else(in_name)
 }

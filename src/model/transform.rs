@@ -15,6 +15,8 @@ pub(super) struct StoredTransform {
     pub fixed: Transform,
     /// The floats of the input's vector and of the output's. In a stack, each expert has a part.
     pub vectors: [Option<Tensor>; 2],
+    /// Whether the input's vector is stored as its reciprocal.
+    pub divides_input: bool,
 }
 
 impl StoredTransform {
@@ -39,6 +41,9 @@ impl StoredTransform {
             if let Some(tensor) = tensor {
                 side.vector = Some(storage.floats(&tensor.part(expert, count))?.into());
             }
+        }
+        if let Some(vector) = whole.input.vector.as_mut().filter(|_| self.divides_input) {
+            *vector = vector.iter().map(|divisor| divisor.recip()).collect();
         }
         whole.validate(window.whole).map_err(|error| ErrorKind::InvalidFile.error(error))?;
         if window.shape() == window.whole {

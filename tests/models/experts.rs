@@ -68,6 +68,21 @@ fn fused_experts_of_fp8_are_read_either_way() {
 }
 
 #[test]
+fn a_scale_for_each_output_of_turned_experts_is_a_row_or_a_column() {
+    let codes = random(DOWN, "F8_E4M3", &[1, 64, 32]);
+    for (suffix, shape) in [("_scale", [1, 32, 1]), ("_weight_scale", [1, 1, 32])] {
+        let scale = random(&format!("{DOWN}{suffix}"), "F32", &shape);
+        let expected = scaled(&transposed(&codes.values(), [64, 32]), 64, &scale.values(), [1, 64]);
+        assert_reads(
+            &save(&[codes.clone(), scale], json!({"hidden_size": 32})),
+            DOWN,
+            [32, 64],
+            &expected,
+        );
+    }
+}
+
+#[test]
 fn each_expert_of_a_gguf_stack_has_its_own_scale() {
     for n in [5, 16] {
         let bytes = Q8_0::quantize(&random("", "F32", &[3 * n, 32]).values(), [3 * n, 32]).unwrap();

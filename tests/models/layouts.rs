@@ -195,6 +195,66 @@ fn gpt2s_layers_are_turned_with_its_config_or_without() {
 }
 
 #[test]
+fn mlx_keeps_the_config_of_a_model_whose_conventions_it_changes() {
+    let by_mlx = |tensors: &[Tensor], model_type: &str| {
+        let config =
+            json!({"model_type": model_type, "quantization": {"bits": 4, "group_size": 64}});
+        let file = safetensors(tensors, json!({"format": "mlx"}));
+        save_files(&[("model.safetensors", &file), ("config.json", config.to_string().as_bytes())])
+    };
+    let square = [random("h.0.attn.c_proj.weight", "F32", &[8, 8])];
+    assert_reads(&by_mlx(&square, "gpt2"), &square[0].name, [8, 8], &square[0].values());
+    let ternary =
+        [tensor("a.weight", "U8", &[1, 32], &[0xaa; 32]), floats("a.weight_scale", &[1], &[4.0])];
+    assert_reads(&by_mlx(&ternary, "bitnet"), "a.weight", [4, 32], &[4.0; 128]);
+    assert!(by_mlx(&ternary, "llama").skipped()[0].reason().contains("multiplies or divides"));
+
+    let layer = |groups| {
+        let ones = |name, value| floats(name, &[1, groups], &vec![value; groups]);
+        [
+            tensor("up_proj.weight", "U32", &[1, 32], &[1; 128]),
+            ones("up_proj.scales", 1.0),
+            ones("up_proj.biases", 0.0),
+        ]
+    };
+    let own = json!({"bits": 4, "group_size": 32, "mode": "mxfp4", "up_proj": {"bits": 8}});
+    assert_reads(
+        &save(&layer(2), json!({"quantization": own})),
+        "up_proj.weight",
+        [1, 128],
+        &[1.0; 128],
+    );
+    let unnamed = json!({"hidden_size": 128, "quantization": {"bits": 4, "group_size": 64}});
+    assert!(save(&layer(4), unnamed).skipped()[0].reason().contains("another K"));
+}
+
+#[test]
+fn awqs_activation_function_divides_the_input_of_the_down_projection() {
+    let tensors = [
+        words("mlp.c_proj.qweight", &[32, 1], &[0x1111_1111; 32]),
+        words("mlp.c_proj.qzeros", &[1, 1], &[0]),
+        floats("mlp.c_proj.scales", &[1, 8], &[1.0; 8]),
+        floats("mlp.act.scales", &[32], &[4.0; 32]),
+    ];
+    let model = save_quantized(&tensors, json!({"quant_method": "awq"}));
+    assert_reads(&model, "mlp.c_proj.weight", [8, 32], &[0.25; 256]);
+}
+
+#[test]
+fn an_index_of_shards_that_are_gone_gives_way_to_those_that_are_there() {
+    let shard = |name| safetensors(&[random(name, "F32", &[2, 2])], json!({}));
+    let model = save_files(&[
+        (
+            "model.safetensors.index.json",
+            br#"{"weight_map": {"a.weight": "model-00001-of-00005.safetensors"}}"#,
+        ),
+        ("model-00001-of-00002.safetensors", &shard("a.weight")),
+        ("model-00002-of-00002.safetensors", &shard("b.weight")),
+    ]);
+    assert_eq!(model.matrices().len(), 2);
+}
+
+#[test]
 fn every_layer_and_embedding_is_a_matrix_and_other_tensors_are_read_by_name() {
     let matrices = [
         "embed.weight",

@@ -122,6 +122,17 @@ fn a_rotation_at_run_time_leaves_floats_out_too() {
     };
     assert_left_out(&model("input"), "rotates");
     assert_eq!(model("weight_input").matrices().len(), 1);
+
+    let step = json!({"location": "input", "targets": ["re:.*down_proj$"]});
+    let layers = ["up_proj.weight", "down_proj.weight"].map(|name| random(name, "F32", &[4, 32]));
+    let model = save_quantized(
+        &layers,
+        json!({"transform_config": {"config_groups": {"r4": {"apply": [step]}}}}),
+    );
+    assert_eq!(
+        (model.matrices()[0].name(), model.skipped()[0].name()),
+        ("up_proj.weight", "down_proj.weight")
+    );
 }
 
 #[test]

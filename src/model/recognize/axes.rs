@@ -20,7 +20,8 @@ pub(super) fn is_transposed(module: &Module, sides: [usize; 2]) -> Result<bool> 
     let word = module.name.rsplit('.').next().unwrap_or("");
     if module.experts().is_none() {
         let is_conv1d = word.starts_with("c_") || word == "q_attn";
-        return Ok(is_conv1d && (CONV1D_MODELS.contains(&model_type) || bias_says_so(module)));
+        let by_type = || CONV1D_MODELS.contains(&model_type) && !module.is_by_mlx();
+        return Ok(is_conv1d && by_bias(module).unwrap_or_else(by_type));
     }
     // A module's `weight` is a linear layer's, whatever the model that it was converted from.
     if !module.codes_suffix().is_empty() {
@@ -35,12 +36,14 @@ pub(super) fn is_transposed(module: &Module, sides: [usize; 2]) -> Result<bool> 
     Ok(TRANSPOSED_EXPERTS.contains(&model_type) || word.ends_with("projs"))
 }
 
-/// For GPT-2 without its config. A bias has a value for each output, and `c_fc` is not square.
-fn bias_says_so(module: &Module) -> bool {
+/// For GPT-2, which converters may have turned. A bias has a value for each output, and `c_fc` is
+/// not square.
+fn by_bias(module: &Module) -> Option<bool> {
     let layer =
         module.name.rsplitn(3, '.').nth(2).map_or(String::new(), |layer| format!("{layer}."));
     let shape = |kind| Some(&module.model.tensor(&format!("{layer}mlp.c_fc.{kind}"))?.shape[..]);
-    matches!((shape("weight"), shape("bias")), (Some([k, n]), Some([bias])) if n == bias && k != n)
+    let ([rows, columns], [outputs]) = (shape("weight")?, shape("bias")?) else { return None };
+    ((rows == outputs) != (columns == outputs)).then_some(columns == outputs)
 }
 
 /// The model's width is the input of an up projection, and the output of a down projection.
@@ -48,7 +51,8 @@ fn by_hidden_size(module: &Module, word: &str, [rows, columns]: [usize; 2]) -> O
     let size = |key| module.config.find(key)?.as_u64();
     let hidden = size("moe_latent_size").or_else(|| size("hidden_size"))?;
     let (in_rows, in_columns) = (rows as u64 == hidden, columns as u64 == hidden);
-    (in_rows != in_columns).then_some(in_rows != word.starts_with("down"))
+    (in_rows != in_columns)
+        .then_some(in_rows != (word.starts_with("down") || word.starts_with("w2")))
 }
 
 /// A fused gate and up projection has twice as many outputs as the down projection has inputs.

@@ -122,7 +122,13 @@ fn is_by_auto_gptq(config: &Config) -> bool {
 }
 
 /// The width and the group length of the model, and those of layers that have their own.
-fn stated(config: &Config) -> Result<Vec<(Option<usize>, &Value)>> {
+fn stated(config: &Config) -> Result<impl Iterator<Item = (Option<usize>, &Value)>> {
+    let all =
+        config.gptq_groups.get_or_init(|| find_stated(config)).as_ref().map_err(Clone::clone)?;
+    Ok(all.iter().map(|(width, group)| (*width, group)))
+}
+
+fn find_stated(config: &Config) -> Result<Vec<(Option<usize>, Value)>> {
     let first = |keys: &[&str]| keys.iter().map(|key| config.setting(key)).find(|it| !it.is_null());
     let (width, group) =
         (first(&["bits", "w_bit", "wbits"]), first(&["group_size", "q_group_size"]));
@@ -136,7 +142,7 @@ fn stated(config: &Config) -> Result<Vec<(Option<usize>, &Value)>> {
             .get("bits")
             .or(width)
             .map(|it| it.as_f64().filter(|it| it.fract() == 0.0).unwrap_or(0.0) as usize);
-        let pair = (width, own.get("group_size").or(group).unwrap_or(&Value::Null));
+        let pair = (width, own.get("group_size").or(group).cloned().unwrap_or_default());
         all.extend(Some(pair).filter(|pair| !all.contains(pair)));
     }
     Ok(all)

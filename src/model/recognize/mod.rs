@@ -59,7 +59,7 @@ pub(super) struct Found {
 
 impl Found {
     pub fn in_model(model: &Model) -> Self {
-        let (mut found, objection) = (Self::default(), settings::check(model, &[]).err());
+        let mut found = Self::default();
         // The tensors that belong to a layer, each with the reason if that is left out.
         let mut members = HashMap::<&str, Option<String>>::new();
         for codes in &model.tensors {
@@ -76,7 +76,7 @@ impl Found {
             let outcome = match claim {
                 Some((_, scheme)) => claims::read(&module, scheme),
                 None if model.gguf.is_some() => gguf::read(&module, &model.claims),
-                None => read(&module, objection.as_ref()),
+                None => read(&module),
             };
             let named = match outcome {
                 Ok(matrix) => {
@@ -129,7 +129,7 @@ pub(super) fn no_matrix(model: &Model, name: &str) -> Error {
     } else {
         let unknown =
             || format!("no known format has such a tensor of {}", tensor.dtype.escape_debug());
-        settings::check(model, &[]).map_or_else(|error| error.to_string(), |()| unknown())
+        settings::check_once(model).map_or_else(|error| error.to_string(), |()| unknown())
     };
     ErrorKind::Unsupported.error(reason)
 }
@@ -140,8 +140,9 @@ fn module_of<'m>(model: &'m Model, codes: &'m Tensor) -> Option<Module<'m>> {
     if rank < 2 || no_matmul(codes).is_some() {
         return None;
     }
+    let is_projection = name.trim_end_matches('s').ends_with("proj") || name.ends_with("_weight");
     let is_fused =
-        rank == 3 && name.contains("expert") && name.trim_end_matches('s').ends_with("proj");
+        rank == 3 && is_projection && (name.contains("expert") || name.contains("feed_forward"));
     // PyTorch's own attention layer has `in_proj_weight`.
     let bare = (is_fused || name.ends_with("proj_weight")).then_some(name);
     let module = CODES.iter().find_map(|suffix| name.strip_suffix(suffix)).or(bare)?;
@@ -174,16 +175,14 @@ fn no_matmul(tensor: &Tensor) -> Option<&'static str> {
         .then_some("it has more dimensions than a matrix, and is not named like a stack of experts")
 }
 
-/// A layer of a safetensors model. `objection` is what is wrong with the quantizer's settings.
-fn read(module: &Module, objection: Option<&Error>) -> Result<Matrix> {
+/// A layer of a safetensors model.
+fn read(module: &Module) -> Result<Matrix> {
     let (codes, suffix) = (module.codes, module.codes_suffix());
     settings::check_inputs(module)?;
     if codes.float_format().is_some() && !module.has(".weight.absmax") {
         return module.finish(plain(module)?);
     }
-    if let Some(objection) = objection {
-        return Err(objection.clone());
-    }
+    settings::check_once(module.model)?;
     module.finish(match (suffix, codes.dtype.as_str()) {
         (".qweight", _) => gptq::read(module),
         (".weight", _) if module.has(".weight.absmax") => bitsandbytes::four_bits(module),

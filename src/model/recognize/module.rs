@@ -50,6 +50,9 @@ const HARMLESS: [&str; 21] = [
 /// What ModelOpt and torchao call a vector that multiplies a layer's input, in any format.
 const INPUT_VECTORS: [&str; 2] = [".pre_quant_scale", "._weight_act_pre_scale"];
 
+/// The layers that follow an activation function.
+const DOWN_PROJECTIONS: [&str; 5] = ["down_proj", "c_proj", "dense_4h_to_h", "fc_out", "fc2"];
+
 /// A layer: all tensors whose names start with that of its module.
 #[derive(Clone)]
 pub(super) struct Module<'m> {
@@ -90,6 +93,10 @@ impl<'m> Module<'m> {
     /// `experts.gate_up_proj` is, and not the `weight` of a module.
     pub fn is_parameter(&self) -> bool {
         ["", "_blocks", ".blocks"].contains(&self.codes_suffix())
+    }
+
+    pub fn is_by_mlx(&self) -> bool {
+        self.model.metadata.get("format").is_some_and(|format| format == "mlx")
     }
 
     pub fn matrix_name(&self) -> String {
@@ -252,6 +259,16 @@ impl<'m> Module<'m> {
         Ok(matrix)
     }
 
+    /// Where AWQ cannot fold a down projection's scaling into the layer before it, it has the
+    /// activation function divide by a vector.
+    fn activation_divisors(&self) -> Option<&'m Tensor> {
+        let (parent, _) =
+            self.name.rsplit_once('.').filter(|it| DOWN_PROJECTIONS.contains(&it.1))?;
+        ["act", "gelu_impl"]
+            .iter()
+            .find_map(|act| self.model.tensor(&format!("{parent}.{act}.scales")))
+    }
+
     /// `matrix`, unless the layer has a tensor that may change what it means.
     pub fn finish(&self, mut matrix: Matrix) -> Result<Matrix> {
         let is_free =
@@ -260,6 +277,17 @@ impl<'m> Module<'m> {
             INPUT_VECTORS.into_iter().find(is_free).filter(|_| !matrix.has_transform())
         {
             matrix = self.transformed(matrix, [1, 1], [Some(suffix), None])?;
+        }
+        if let Some(divisors) = self.activation_divisors() {
+            ensure!(
+                divisors.shape == [matrix.shape[1]]
+                    && divisors.float_format().is_some()
+                    && !matrix.has_transform(),
+                InvalidFile,
+                "the `scales` of its activation function are not a float for each input"
+            );
+            (matrix.transform.vectors[0], matrix.transform.divides_input) =
+                (Some(divisors.clone()), true);
         }
         let taken = self.taken();
         for Tensor { name, .. } in self.tensors().filter(|it| !taken.contains(&it.name.as_str())) {

@@ -14,7 +14,7 @@ use crate::scheme::tensor::internal::Value;
 use crate::sys::error::ensure;
 
 /// The names of the scales. All multiply, even those that are called inverse.
-const SCALES: [&str; 10] = [
+const SCALES: [&str; 11] = [
     ".weight_scale",
     ".weight_scale_inv",
     "._weight_scale",
@@ -23,6 +23,7 @@ const SCALES: [&str; 10] = [
     ".qscale_weight",
     ".scale_weight",
     "_scale",
+    "_weight_scale",
     "_scale_inv",
     "_scales",
 ];
@@ -112,6 +113,13 @@ fn unswizzled(scale: Input, shape @ [rows, columns]: [usize; 2]) -> Result<Input
 
 fn bitnet(module: &Module, codes: &Input, scale: &str) -> Result<Matrix> {
     let scale = match module.config.word(&["linear_class"]).as_deref() {
+        // MLX drops the class from the config, and only its own model of BitNet loads without it.
+        None if module.is_by_mlx() && module.config.method().is_none() => {
+            if module.config.model["model_type"] != "bitnet" {
+                leave_out!("nothing tells whether BitNet's `weight_scale` multiplies or divides");
+            }
+            module.number(scale, |scale| scale)?
+        }
         None | Some("bitlinear") => module.number(scale, f32::recip)?,
         Some("autobitlinear") => module.number(scale, |scale| scale)?,
         Some(other) => {
@@ -146,7 +154,7 @@ fn four_bits(module: &Module, codes: Input, scale: &Input) -> Result<Matrix> {
         let divisor = ("global_scale", number(".weight_global_scale")?);
         return microscaled(module, "Nvfp4Divided", &codes, scale, Some(divisor));
     }
-    let names = [".weight_scale_2", "_scale_2", "._weight_per_tensor_scale"];
+    let names = [".weight_scale_2", "_scale_2", "_weight_scale_2", "._weight_per_tensor_scale"];
     let overall = match names.into_iter().find(|name| module.has(name)) {
         Some(name) => number(name)?,
         None if module.codes_suffix() == "._weight_qdata" => Field::Value(Value::Float(1.0)),
@@ -174,8 +182,10 @@ pub(super) fn microscaled(
 fn eight_bits(module: &Module, mut codes: Input, mut scale: Input) -> Result<Matrix> {
     let mut zeros = zero_points(module, codes.ty)?;
     if axes::is_transposed(module, codes.sides()?)? && module.experts().is_some() {
-        let turned =
-            |input: Input| if input.shape.len() == 2 { input.transposed() } else { Ok(input) };
+        // FBGEMM keeps a scale for each output as a column, whichever way the codes lie.
+        let [_, outputs] = codes.sides()?;
+        let is_turned = |input: &Input| input.shape.len() == 2 && input.shape != [outputs, 1];
+        let turned = |input: Input| if is_turned(&input) { input.transposed() } else { Ok(input) };
         (codes, scale, zeros) =
             (codes.transposed()?, turned(scale)?, zeros.map(turned).transpose()?);
     }

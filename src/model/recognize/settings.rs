@@ -27,7 +27,7 @@ const INERT: &str = "sym zero_point pack_dtype lm_head fmt scale_fmt expert_dtyp
     ignore ignored_layers exclude_modules modules_to_not_convert modules_to_convert \
     modules_in_block_to_quantize block_name_to_quantize module_name_preceding_first_block \
     to_quant_block_names quant_block_list supported_types include_input_output_embeddings \
-    untie_embedding_weights \
+    untie_embedding_weights packed_modules_mapping \
     \
     damp_percent damp_auto_increment true_sequential act_group_aware dataset tokenizer batch_size \
     model_seqlen pad_token_id cache_block_outputs mse iters lr minmax_lr nsamples seqlen amp \
@@ -43,7 +43,9 @@ const INERT: &str = "sym zero_point pack_dtype lm_head fmt scale_fmt expert_dtyp
     llm_int8_skip_modules llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight \
     \
     activation activation_scheme activation_scale_ub qscheme_act act_bits act_data_type \
-    act_dynamic act_group_size act_sym kv_cache_scheme kv_cache_quant_algo";
+    act_dynamic act_group_size act_sym kv_cache_scheme kv_cache_quant_algo \
+    static_kv_dtype static_attention_dtype static_kv_granularity static_attention_granularity \
+    weight_per_tensor act_per_tensor";
 
 /// What two files must agree on.
 const DECISIVE: &str = "quant_method bits group_size checkpoint_format desc_act version";
@@ -75,6 +77,11 @@ fn unknown(key: &str) -> Result<()> {
     leave_out!("this version does not know the quantization setting {}", quoted(key))
 }
 
+/// [`check`] for the built-in schemes.
+pub(super) fn check_once(model: &Model) -> Result<()> {
+    model.config.objection.get_or_init(|| check(model, &[])).clone()
+}
+
 /// Whether quantized layers can be read. `own` has the method and the keys that a user's scheme names.
 pub(super) fn check(model: &Model, own: &[&str]) -> Result<()> {
     let config = &model.config;
@@ -97,16 +104,19 @@ pub(super) fn check(model: &Model, own: &[&str]) -> Result<()> {
 }
 
 /// Fails where the model changes a layer's input or its weights at run time, which holds for layers
-/// of floats too. Embeddings and the output layer are no exception unless the settings make one.
+/// of floats too.
 pub(super) fn check_inputs(module: &Module) -> Result<()> {
     let config = module.config;
     let transforms = config.setting("transform_config");
     let groups = transforms["config_groups"].as_object().into_iter().flatten();
     let steps = groups.flat_map(|(_, group)| group["apply"].as_array().into_iter().flatten());
-    let mut locations = steps.map(|step| step["location"].as_str().unwrap_or("")).peekable();
+    // These are folded into the weights, or turn queries and keys alike.
+    let is_folded = |step: &&Value| {
+        lists("weight_input weight_output q_attn k_cache", step["location"].as_str().unwrap_or(""))
+    };
     let is_unclear = !is_off(transforms) && transforms.get("config_groups").is_none();
-    // The others are folded into the weights, or turn queries and keys alike.
-    if is_unclear || locations.any(|it| !lists("weight_input weight_output q_attn k_cache", it)) {
+    if is_unclear || steps.filter(|step| !is_folded(step)).any(|step| may_target(step, module.name))
+    {
         leave_out!("its `transform_config` rotates activations, which this version cannot do");
     }
     let is_online = config.word(&["quantization_mode"]).is_some_and(|mode| mode != "offline");
@@ -114,4 +124,16 @@ pub(super) fn check_inputs(module: &Module) -> Result<()> {
         leave_out!("its `quantization_mode` has the weights rounded only when they are used");
     }
     Ok(())
+}
+
+/// Only a pattern that is a plain ending, such as `re:.*down_proj$`, is known to spare a module.
+fn may_target(step: &Value, module: &str) -> bool {
+    let spares = |target: &Value| {
+        let ending = target.as_str().and_then(|it| it.strip_prefix("re:.*")?.strip_suffix('$'));
+        ending.is_some_and(|ending| {
+            ending.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+                && !module.ends_with(ending)
+        })
+    };
+    !step["targets"].as_array().is_some_and(|targets| targets.iter().all(spares))
 }

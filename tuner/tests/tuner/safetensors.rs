@@ -142,6 +142,7 @@ fn a_damaged_model_is_refused_with_the_cause() {
         (whole[..whole.len() - 1].to_vec(), "bytes 256 to 512 of the data, which has 511"),
         (edited("{", "["), "its header is damaged"),
         (edited("[4,32]", "[5,32]"), "takes 320 bytes, not 256"),
+        (edited("BF16", "E4M3"), "takes 128 bytes, not 256"),
         (edited("[4,32]", "[-4,3]"), "the tensor \"a.weight\""),
         (edited("[256,512]", "[255,511]"), "inside \"a.weight\""),
         (file(&[floats("norm.weight", &[32])]), "has no matmul tensor"),
