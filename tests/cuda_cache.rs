@@ -15,7 +15,7 @@ use anyhow::Result;
 use nibblesmith::cuda::cudarc::driver::CudaSlice;
 use nibblesmith::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use nibblesmith::cuda::{self, Context};
-use nibblesmith::{Kernel, formats::Q4_0};
+use nibblesmith::{Kernel, formats::Q4_0, gpu::Fused};
 use nibblesmith_check::skip;
 
 #[derive(Kernel)]
@@ -24,8 +24,8 @@ struct Linear;
 
 const CHILD: &str = "NIBBLESMITH_TEST_CHILD";
 const ROWS: usize = 2;
-/// A product for each number of rows, and a source of the engine's own.
-const PROGRAMS: usize = ROWS + 1;
+/// A product for each number of rows, a gated one, one of experts, and a source of the engine's own.
+const PROGRAMS: usize = ROWS + 3;
 
 /// An engine's start: it compiles ahead, captures a graph at once, and checks what that computes.
 fn start() -> Result<usize> {
@@ -36,9 +36,14 @@ fn start() -> Result<usize> {
     let mut gpu = Context::new(stream.clone())?;
     let twos = [&[0x00, 0x3c][..], &[0xaa; 16]].concat();
     let w = gpu.pack::<Linear>(&twos, [1, 32])?;
-    let (x, mut y) = (stream.clone_htod(&[1f32; ROWS * 32])?, stream.alloc_zeros::<f32>(ROWS)?);
+    let (x, mut y) = (stream.clone_htod(&[1f32; ROWS * 32])?, stream.alloc_zeros::<f32>(ROWS + 2)?);
+    let experts = gpu.pack_experts::<Linear>("q4_0", &twos.repeat(2), [2, 1, 32])?;
+    let (choice, row) = (stream.clone_htod(&[1u32])?, x.slice(..32));
     let forward = |gpu: &mut Context, y: &mut CudaSlice<f32>| {
-        (1..=ROWS).try_for_each(|m| gpu.matmul(&w, &x.slice(..m * 32), &mut y.slice_mut(..m)))
+        (1..=ROWS).try_for_each(|m| gpu.matmul(&w, &x.slice(..m * 32), &mut y.slice_mut(..m)))?;
+        let side = || (&w, Fused::none());
+        gpu.matmul_gated(&row, side(), side(), &mut y.slice_mut(ROWS..ROWS + 1))?;
+        gpu.matmul_experts(&experts, &choice, &row, &mut y.slice_mut(ROWS + 1..))
     };
 
     // A dry run that ends badly leaves a context that launches.
@@ -52,7 +57,7 @@ fn start() -> Result<usize> {
         assert!(gpu.is_dry_run() && gpu.programs_compiled() == 0);
         forward(gpu, &mut y)
     })?;
-    assert_eq!(stream.clone_dtoh(&y)?, [0.0; ROWS]);
+    assert_eq!(stream.clone_dtoh(&y)?, [0.0; ROWS + 2]);
     gpu.compile("extern \"C\" __global__ void own(int* y) { *y = 1; }")?.load_function("own")?;
     assert!(gpu.compile("\0").is_err());
 
@@ -60,7 +65,7 @@ fn start() -> Result<usize> {
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
     forward(&mut gpu, &mut y)?;
     stream.end_capture(CUgraphInstantiate_flags(0))?.expect("calls were captured").launch()?;
-    assert_eq!(stream.clone_dtoh(&y)?, [64.0; ROWS]);
+    assert_eq!(stream.clone_dtoh(&y)?, [64.0, 64.0, 64.0 * 64.0, 64.0]);
     assert_eq!(gpu.programs_compiled(), compiled);
     Ok(compiled)
 }
