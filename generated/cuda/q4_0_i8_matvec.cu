@@ -3,10 +3,10 @@
 #define ROWS 1
 #define PREPARED_ROW_BYTES 160
 #define INPUT F16
-#define OUTPUT F16
 #define GATED 0
 #define ROUTED 0
 #define ACTIVATION load<INPUT>(x, at)
+#define OUTPUT F16
 #define TENSOR_PARAMETERS const void* tensor0,
 #define TENSOR_ARGUMENTS tensor0,
 #define EPILOGUE \
@@ -269,7 +269,8 @@ constexpr int UNABSORBED_BIAS = -8;
 #define GAIN(p) 1
 
 // K counts the places of a row. Unless these are its columns, a table says what each holds.
-#if GATHER
+// That table also has the vectors of a transform.
+#if HAS_TABLE
 #define COLUMNS_PARAMETER const u32* __restrict__ columns,
 #define COLUMNS_ARGUMENT columns
 #else
@@ -406,7 +407,11 @@ DEVICE float epilogue(Sum sum, u64 m, u64 n, const void* y, TENSOR_PARAMETERS co
 #define ENTER_SCRATCH
 
 DEVICE u64 column_at(u64 n, const Parameters& p) { return n; }
+#if TRANSFORMS_OUTPUT
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return (m - p.first_y_row) * p.y_stride + n; }
+#else
 DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride + n; }
+#endif
 DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
 DEVICE bool columns_are_adjacent(const Parameters& p) { return true; }
 
@@ -418,6 +423,12 @@ struct Source {
     const Parameters& p;
 
     DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride), p(p) {}
+
+#if GATHER
+    DEVICE u32 column(u32 place) const { return columns[place]; }
+#else
+    DEVICE u32 column(u32 place) const { return place; }
+#endif
 
     DEVICE float at(u32 k, int j) const {
 #if GATHER
@@ -656,6 +667,15 @@ ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ we
 // those two, and `store_prepared`.
 static_assert(sizeof(Prepared) == INTERLEAVED * PREPARED_ROW_BYTES, "plans size the scratch");
 
+#if !TRANSFORMS_INPUT
+// The quad at place `k`, or zeros from `length` on.
+DEVICE Vector<float, 4> load_quad(const Source& x, u32 k, u32 length) {
+    Vector<float, 4> quad;
+    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? x.at(k, j) : 0;
+    return quad;
+}
+#endif
+
 #if INTEGER
 // The scale of the group that holds activation `k`: NaN if any of its values is not finite.
 DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
@@ -666,9 +686,11 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
     if (GROUP == 4 * LANES) {
         UNROLL for (int i = 0; i < 4; i++) include(quad.at[i]);
     } else {
-        u32 first = k - k % GROUP, end = min(first + GROUP, length);
+        // The lanes of a warp end together, since they may share the work of loading.
+        u32 first = k - k % GROUP, end = min(first + GROUP, (length + 127) / 128 * 128);
         for (u32 at = first + k % (4 * LANES); at < end; at += 4 * LANES) {
-            UNROLL for (int i = 0; i < 4; i++) include(x.at(at, i));
+            Vector<float, 4> other = load_quad(x, at, length);
+            UNROLL for (int i = 0; i < 4; i++) include(other.at[i]);
         }
     }
     UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
@@ -707,8 +729,7 @@ ENTRY(__launch_bounds__(256)) prepare(const void* x, uint4* scratch, COLUMNS_PAR
 #else
     Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
 #endif
-    Vector<float, 4> quad;
-    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
+    Vector<float, 4> quad = load_quad(source, k, length);
 
     ScaleSum found = { 1, 0 };
 #if INTEGER

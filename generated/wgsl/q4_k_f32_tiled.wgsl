@@ -2,9 +2,11 @@
 fn load_x(at: u32) -> f32 { return widen_f16((x_values[at / 2u] >> (at % 2u * 16u)) & 0xffffu); }
 fn activation(at: u32) -> f32 { return load_x(at); }
 
+const GATHERS = false;
 const TABLES = 0u;
-fn column_of(place: u32) -> u32 { return place; }
-fn is_padding(place: u32) -> bool { return false; }
+fn table_word(at: u32) -> u32 { return 0u; }
+fn column_of(place: u32) -> u32 { return table_word(place); }
+fn is_padding(place: u32) -> bool { return table_word(place) == 0xffffffffu; }
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4u>;
 const SIDES = 1u;
@@ -60,6 +62,10 @@ fn epilogue(sum: Sum, m: u32, n: u32) -> f32 {
     let acc = sum * p.tensor_scale;
     return acc;
 }
+
+const TRANSFORMS_OUTPUT = false;
+fn transform_part(m: u32, first: u32, thread: u32) {}
+fn input_value(row: vec2u, column: u32) -> f32 { return activation(row.x + column); }
 
 // A function, because a constant expression must be finite.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
@@ -187,20 +193,7 @@ fn factors(at: RowChunk, i: u32) -> Factors {
 // The activations of a product are the rows of x.
 @group(0) @binding(2u + TABLES) var<uniform> batch: Batch;
 
-fn load_quad(m: u32, k: u32) -> vec4f {
-    if k >= batch.k {
-        return vec4f();
-    }
-    let at = batch.x_at + m * batch.x_stride;
-    return vec4f(load_place(at, k), load_place(at, k + 1u), load_place(at, k + 2u), load_place(at, k + 3u));
-}
-
-fn load_place(row: u32, place: u32) -> f32 {
-    if is_padding(place) {
-        return 0.0;
-    }
-    return activation(row + column_of(place));
-}
+fn input_row(m: u32) -> vec2u { return vec2u(batch.x_at + m * batch.x_stride, 0u); }
 
 // Where an output lies in y, and in an operand by element.
 fn output_at(m: u32, n: u32) -> u32 { return m * p.y_stride + n; }
@@ -212,6 +205,27 @@ fn current_group() -> u32 { return 0u; }
 fn first_weight_row() -> u32 { return 0u; }
 fn output_row(m: u32) -> u32 { return m; }
 fn output_column(n: u32) -> u32 { return n; }
+fn enter_output_row(m: u32) -> bool { return true; }
+fn output_table() -> u32 { return 0u; }
+
+fn load_quad(m: u32, k: u32) -> vec4f {
+    if k >= batch.k {
+        return vec4f();
+    }
+    let row = input_row(m);
+    return vec4f(load_place(row, k), load_place(row, k + 1u), load_place(row, k + 2u), load_place(row, k + 3u));
+}
+
+// `row` is where a row starts in x, and where its matrix starts in the table.
+fn load_place(row: vec2u, place: u32) -> f32 {
+    if !GATHERS {
+        return input_value(row, place);
+    }
+    if is_padding(row.y + place) {
+        return 0.0;
+    }
+    return input_value(row, column_of(row.y + place));
+}
 
 // Tiles take the prepared rows in order. `enter_rows` gives a tile's first row, and where its rows end at the latest.
 fn row_tiles() -> u32 { return (p.m + TILE_M - 1u) / TILE_M; }
@@ -321,7 +335,9 @@ fn deliver(tile: Tile, row: u32, column: u32, sum: Sum) {
     if m >= tile.end_m || n >= p.n {
         return;
     }
-    if p.slices > 1u {
+    if TRANSFORMS_OUTPUT {
+        slice_sums[(tile.slice * p.m + output_row(m)) * p.n + n] = sum;
+    } else if p.slices > 1u {
         slice_sums[((current_group() * p.slices + tile.slice) * p.m + m) * p.n + n] = sum;
     } else {
         write_output(m, n, sum);
@@ -358,8 +374,12 @@ fn accumulate(acc: f32, x: Fragment, w: Fragment) -> f32 {
 @compute @workgroup_size(64)
 fn prepare(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) thread: u32) {
     let part = part_to_prepare(workgroup_number(id, grid));
+    if part.m >= batch.m {
+        return;
+    }
+    transform_part(part.m, part.first, thread);
     let k = part.first + thread * 4u;
-    if part.m < batch.m && k < batch.row_fragments * FRAGMENT {
+    if k < batch.row_fragments * FRAGMENT {
         prepared[part.m * batch.row_fragments + k / FRAGMENT] = load_quad(part.m, k);
     }
 }

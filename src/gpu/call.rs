@@ -11,6 +11,7 @@ use super::chooser::Chooser;
 use super::epilogue::{Formula, Formulas, Splice, Value};
 use super::matrix::DeviceMatrix;
 use super::parameters::Named;
+use super::table::TableForm;
 use super::tensor::Coding;
 use super::{Element, Fused, Plan, Tensor, cuda, wgsl};
 use crate::Result;
@@ -56,7 +57,7 @@ pub(super) struct CallKey {
     types: [Element; 2],
     splice: Splice,
     features: Features,
-    gathers: bool,
+    form: TableForm,
     is_gated: bool,
 }
 
@@ -164,7 +165,7 @@ impl<'a> Call<'a> {
             types: [self.x.element, self.y.element],
             splice: self.splice.clone(),
             features,
-            gathers: self.matrix.columns.is_some(),
+            form: self.matrix.form,
             is_gated: self.up.is_some(),
         }
     }

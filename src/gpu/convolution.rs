@@ -147,6 +147,7 @@ pub fn convolution_of(
     let (shape @ [outputs, k], n) = (filter.matrix(), filter.group_outputs());
     let given = [matrix.n, matrix.k];
     ensure!(given == shape, "the convolution has {shape:?} weights, not {given:?}");
+    ensure!(!matrix.transform.is_some(), Unsupported, "a convolution cannot have a transform");
     check_sizes([("the number of output channels", outputs)])?;
     ensure!(
         k <= MAX_TAPS,

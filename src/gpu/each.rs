@@ -147,7 +147,7 @@ fn prepare_alike(first: &Call, second: &Call) -> bool {
             let terms = (!layout.is_integer()).then_some((element, x_terms));
             (layout.chunk, has_scale_sums(layout).then_some(layout.dot_length), terms)
         });
-        (matrix.places, codes, chunks)
+        (matrix.places, matrix.form, codes, chunks)
     };
     form(first) == form(second) && first.matrix.columns == second.matrix.columns
 }

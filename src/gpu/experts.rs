@@ -56,11 +56,12 @@ impl Experts {
     }
 
     /// Like [`with_weights_as`](Self::with_weights_as), from the `[n, k]` weights of each expert.
-    /// It also takes a [tensor scheme](crate::TensorScheme).
+    /// It also takes a [tensor scheme](crate::TensorScheme), and pairs of weights and a
+    /// [`&Transform`](crate::Transform).
     ///
     /// # Errors
     /// As `with_weights_as` and [`Kernel::pack`], and if the experts differ in more than their
-    /// values and their order of columns.
+    /// values, their order of columns and the vectors of their transforms.
     pub fn with_weights<'a, K: Kernel>(
         target: &Target,
         experts: impl IntoIterator<Item: Weights<'a>>,

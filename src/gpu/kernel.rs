@@ -15,6 +15,7 @@ use nibblesmith_dsl::lock::Lock;
 
 use super::call::CallKey;
 use super::plan::Program;
+use super::table::TableForm;
 use crate::spec::KernelSpec;
 use crate::{ErrorKind, Result};
 
@@ -52,7 +53,7 @@ pub(super) enum ProgramKey {
         backend: Backend,
         output: Element,
         features: Features,
-        gathers: bool,
+        form: TableForm,
     },
 }
 

@@ -6,7 +6,7 @@ use crate::model::Source;
 use crate::spec::Weights;
 use crate::spec::load::Load;
 use crate::sys::error::ensure;
-use crate::{Kernel, Result, TensorScheme};
+use crate::{Kernel, Result, TensorScheme, Transform};
 
 impl Matmul {
     /// Reads a matrix as [`Kernel::load`] does, and packs it into shards.
@@ -34,6 +34,17 @@ impl Matmul {
         shape: [usize; 2],
     ) -> Result<(Self, Vec<Vec<u8>>)> {
         let (spec, records) = weights.open(K::specs(), shape)?;
+        Self::with_records(spec, target, &records)
+    }
+
+    /// Like [`with_weights`](Self::with_weights), for what [`Kernel::pack_transformed`] takes.
+    pub fn with_transformed<'a, K: Kernel>(
+        target: &Target,
+        weights: impl Weights<'a>,
+        transform: &Transform,
+        shape: [usize; 2],
+    ) -> Result<(Self, Vec<Vec<u8>>)> {
+        let (spec, records) = (weights, transform).open(K::specs(), shape)?;
         Self::with_records(spec, target, &records)
     }
 }

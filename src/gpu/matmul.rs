@@ -116,7 +116,7 @@ impl Matmul {
         Ok(Operation::Matmul(geometry))
     }
 
-    /// Plans writing all weights to `y[n, k]`.
+    /// Plans writing all weights to `y[n, k]`, with a transform [unfolded](crate::Transform::unfold).
     ///
     /// # Errors
     /// If the length does not fit the shape, or a size exceeds a limit.

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
 use nibblesmith_dsl::gpu::{self, Problem};
-use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
+use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::Gain;
 use nibblesmith_dsl::ir::record::PANEL;
 
 use super::packer;
+use super::table::TableForm;
 use super::{Backend, Binding, Element, GpuKernel, Resource, Target};
+use crate::cpu::panels::check_transform;
 use crate::scheme::packing::{PanelRecords, ReadRows};
 use crate::sys::error::ensure;
 use crate::{Error, Result};
@@ -28,8 +30,9 @@ pub(super) struct DeviceMatrix {
     pub k: usize,
     /// What kernels count in place of `k`: whole blocks, padding included.
     pub places: usize,
-    /// The column in each place, unless that is the place itself. It is the last shard.
+    /// The last shard, if there is any part that `form` lists.
     pub columns: Option<Arc<[u32]>>,
+    pub form: TableForm,
     /// The factor of every scale, if the matrix gives it. It is the last parameter of a launch.
     pub gain: Option<f32>,
     /// The factor of every sum, and of every dequantized weight. It is a parameter of a launch.
@@ -53,7 +56,7 @@ pub(super) struct Stack {
     pub count: usize,
     /// Experts in every shard but the last.
     pub shard_experts: usize,
-    /// The places in the table of columns from one expert to the next: none if all share them.
+    /// The words in the table of columns from one expert to the next: none if all share them.
     pub expert_columns: usize,
 }
 
@@ -77,27 +80,33 @@ impl DeviceMatrix {
         let (target, &Matrix { n, k, .. }) = (target.checked()?.clone(), matrix);
         check_sizes([("n", n), ("k", k)])?;
         matrix.validate(kernel.layout.numerics()).map_err(Error::new)?;
-        ensure!(!matrix.transform.is_some(), Unsupported, "GPU kernels cannot have a transform");
+        check_transform(&kernel.layout.signature, &matrix.transform)?;
         let places = if k == 0 { 0 } else { matrix.places(kernel.layout.numerics()) };
         check_sizes([("k with its padding", places)])?;
         let kernel = kernel.for_matrix(matrix);
-        let gathers =
-            places != k || matrix.columns.iter().flatten().zip(0..).any(|(&at, to)| at != to);
-        let column = |place| matrix.column(place).map_or(PADDING, |column| column as u32);
-        let columns = gathers.then(|| (0..places).map(column).collect());
+        let form = TableForm::of(matrix, places);
         let gain = (kernel.layout.numerics().gain == Gain::Given).then_some(matrix.gain);
         let header =
             if target.backend == Backend::Wgsl { kernel.layout.shard_header() } else { vec![] };
 
         let panel_bytes = kernel.layout.panel_bytes(places);
-        let least =
-            (header.len() as u64 + panel_bytes).max(if gathers { 4 * places as u64 } else { 0 });
+        // A shard has whole Hadamard blocks of the output.
+        let unit = form.output_block.max(PANEL);
+        let least = header.len() as u64 + (unit / PANEL) as u64 * panel_bytes;
         ensure!(
             least <= target.binding_bytes as u64,
             TooLarge,
-            "{PANEL} rows of k = {k} take {least} bytes, but the device binds at most {}",
+            "{unit} rows of k = {k} take {least} bytes, but the device binds at most {}",
             target.binding_bytes
         );
+        let table_bytes = 4 * form.words(n, places);
+        ensure!(
+            table_bytes <= target.binding_bytes as u64,
+            TooLarge,
+            "the columns and vectors of {n} x {k} weights take {table_bytes} bytes, but the device binds at most {}",
+            target.binding_bytes
+        );
+        let columns = form.table(matrix, places)?;
         let panel_bytes = panel_bytes as usize;
         ensure!(
             n.div_ceil(PANEL).checked_mul(panel_bytes).is_some(),
@@ -105,7 +114,7 @@ impl DeviceMatrix {
             "{n} x {k} weights are too many to address"
         );
         let shard_panels = (target.binding_bytes - header.len()) / panel_bytes.max(1);
-        let shard_rows = shard_panels.clamp(1, MAX_SIZE / PANEL) * PANEL;
+        let shard_rows = shard_panels.clamp(1, MAX_SIZE / PANEL) * PANEL / unit * unit;
         let header = header.into();
         Ok(Self {
             kernel,
@@ -114,6 +123,7 @@ impl DeviceMatrix {
             k,
             places,
             columns,
+            form,
             gain,
             tensor_scale: matrix.tensor_scale,
             groups: 1,
@@ -126,7 +136,9 @@ impl DeviceMatrix {
 
     /// Stacks `groups` matrices of this shape in one shard, with `columns` as their table.
     pub fn stacked(self, groups: usize, columns: Arc<[u32]>) -> Self {
-        Self { groups, columns: Some(columns), shard_rows: MAX_SIZE, ..self }
+        let mut form = self.form;
+        form.gathers = true;
+        Self { groups, columns: Some(columns), form, shard_rows: MAX_SIZE, ..self }
     }
 
     /// The shards. `read` counts the rows of all groups.
@@ -196,7 +208,8 @@ impl DeviceMatrix {
         self.kernel.reads(&other.kernel)
             && (self.n, self.places, self.stack) == (other.n, other.places, other.stack)
             && self.target == other.target
-            && self.columns == other.columns
+            && (&self.columns, self.form) == (&other.columns, other.form)
+            && !self.form.transforms_output()
     }
 
     /// What a variant for `m` rows of `input` is chosen for.

@@ -39,6 +39,7 @@ mod packer;
 mod parameters;
 mod plan;
 mod stacker;
+mod table;
 mod target;
 mod tensor;
 mod variant;

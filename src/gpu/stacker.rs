@@ -1,5 +1,7 @@
 //! Stacks experts as they come, so that the host holds one at a time.
 
+use std::sync::Arc;
+
 use nibblesmith_dsl::gpu::joint::MAX_EXPERTS;
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
 use nibblesmith_dsl::ir::numerics::FloatFormat;
@@ -57,7 +59,8 @@ impl Store for Target {
     }
 }
 
-/// A stack in the making. Each expert may have its own tensor scale, gain and order of columns.
+/// A stack in the making. Each expert may have its own tensor scale, gain, order of columns
+/// and vectors of a transform.
 pub struct Stacker<'a, S: Store> {
     store: &'a S,
     count: usize,
@@ -65,8 +68,8 @@ pub struct Stacker<'a, S: Store> {
     first: Option<Experts>,
     /// Each expert's tensor scale and gain.
     factors: Vec<[f32; 2]>,
-    /// Each expert's columns, once one has others than the first.
-    columns: Vec<u32>,
+    /// Whether each expert gathers its columns, and its table.
+    tables: Vec<(bool, Option<Arc<[u32]>>)>,
     shards: Vec<S::Buffer>,
 }
 
@@ -78,8 +81,8 @@ impl<'a, S: Store> Stacker<'a, S> {
             TooLarge,
             "on a GPU a layer has 1 to {MAX_EXPERTS} experts, not {count}"
         );
-        let (factors, columns, shards) = Default::default();
-        Ok(Self { store, count, first: None, factors, columns, shards })
+        let (factors, tables, shards) = Default::default();
+        Ok(Self { store, count, first: None, factors, tables, shards })
     }
 
     /// The experts of a tensor of the shape `[count, n, k]`, in the block scheme that `format` picks.
@@ -178,29 +181,31 @@ impl<'a, S: Store> Stacker<'a, S> {
             self.store.write(shard, header + in_shard * bytes, &shards[0][header..][..bytes])?;
         }
 
-        if !self.columns.is_empty() || expert.columns != first.columns {
-            let known = self.columns.len() / first.places.max(1);
-            for matrix in std::iter::repeat_n(first, index - known).chain([expert]) {
-                memory::grow(&mut self.columns, first.places, "the columns of experts")?;
-                match &matrix.columns {
-                    Some(columns) => self.columns.extend(columns.iter()),
-                    None => self.columns.extend(0..matrix.places as u32),
-                }
-            }
-        }
+        let alike = if expert.columns == first.columns { first } else { expert };
+        self.tables.push((expert.form.gathers, alike.columns.clone()));
         self.factors.push([expert.tensor_scale, expert.gain.unwrap_or(1.0)]);
         Ok(())
     }
 
     /// The stack, once every expert was pushed.
     pub fn finish(self) -> Result<S::Packed> {
-        let Self { store, count, first, factors, columns, mut shards } = self;
+        let Self { store, count, first, factors, tables, mut shards } = self;
         let missing = || Error::new(format!("there are {} of {count} experts", factors.len()));
         let mut experts = first.filter(|_| factors.len() == count).ok_or_else(missing)?;
         let matrix = &mut experts.matrix;
         let stack = matrix.stack.as_mut().expect("the first expert was stacked");
-        if !columns.is_empty() {
-            (stack.expert_columns, matrix.columns) = (matrix.places, Some(columns.into()));
+        if tables.iter().any(|table| *table != tables[0]) {
+            matrix.form.gathers = tables.iter().any(|(gathers, _)| *gathers);
+            stack.expert_columns = matrix.form.words(matrix.n, matrix.places) as usize;
+            let words = count.saturating_mul(stack.expert_columns);
+            let mut all = memory::reserved(words, "the columns of experts")?;
+            for (gathers, table) in &tables {
+                all.extend(
+                    (0..matrix.places as u32).take_while(|_| matrix.form.gathers && !gathers),
+                );
+                all.extend(table.as_deref().unwrap_or_default());
+            }
+            matrix.columns = Some(all.into());
         }
         for (index, (shard, own)) in shards.iter_mut().zip(stack.shards()).enumerate() {
             let bytes = factors[own].as_flattened().iter().flat_map(|factor| factor.to_le_bytes());
@@ -211,7 +216,7 @@ impl<'a, S: Store> Stacker<'a, S> {
             ensure!(
                 bytes <= limit,
                 TooLarge,
-                "the columns of {count} experts take {bytes} bytes, but the device binds at most {limit}"
+                "the columns and vectors of {count} experts take {bytes} bytes, but the device binds at most {limit}"
             );
             let mut table = store.allocate(bytes.max(4))?;
             store.write(&mut table, 0, &packer::table(columns))?;
@@ -249,7 +254,9 @@ fn check_alike(first: &DeviceMatrix, expert: &DeviceMatrix) -> Result<()> {
     let (layout, own) = (&first.kernel.layout, &expert.kernel.layout);
     let groups =
         |matrix: &DeviceMatrix| matrix.kernel.layout.fields.first().map(|field| field.group);
-    let difference = if first.kernel.reads(&expert.kernel) {
+    let difference = if !expert.form.has_transform_of(first.form) {
+        "the parts or the Hadamard blocks of its transform"
+    } else if first.kernel.reads(&expert.kernel) {
         if expert.places == first.places {
             return Ok(());
         }

@@ -5,7 +5,8 @@ use super::{Context, Packed, PackedExperts};
 use crate::gpu::Matmul;
 use crate::gpu::internal::Stacker;
 use crate::model::Source;
-use crate::{Kernel, Result, TensorScheme};
+use crate::spec::Weights;
+use crate::{Kernel, Result, TensorScheme, Transform};
 
 impl Context {
     /// Reads a matrix as [`Kernel::load`] does, repacks it on the host, and copies it to the device.
@@ -25,6 +26,18 @@ impl Context {
         name: &str,
     ) -> Result<PackedExperts> {
         Stacker::of_model::<K>(self, source, name)
+    }
+
+    /// Like [`pack`](Self::pack), for what [`Kernel::pack_transformed`] takes.
+    pub fn pack_transformed<'a, K: Kernel>(
+        &self,
+        weights: impl Weights<'a>,
+        transform: &Transform,
+        shape: [usize; 2],
+    ) -> Result<Packed> {
+        let (matmul, shards) =
+            Matmul::with_transformed::<K>(self.target(), weights, transform, shape)?;
+        upload(self, matmul, &shards)
     }
 
     /// Like [`pack`](Self::pack), for any tensor scheme of a list.

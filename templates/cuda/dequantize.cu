@@ -2,6 +2,9 @@
 extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __restrict__ weights, void* y, COLUMNS_PARAMETER Parameters p) {
     load_table([](u32 bits) { return bits; });
     await_earlier_kernels();
+#if TRANSFORMS_INPUT || TRANSFORMS_OUTPUT
+    weights += (u64)(p.unfolding.first_row / 16) * p.panel_vectors;
+#endif
     u64 panel_chunk = blockIdx.x * 4ull + threadIdx.x / 64;
     u32 panel = panel_chunk / p.chunks, chunk = panel_chunk % p.chunks, row = threadIdx.x / 4 % 16, t = threadIdx.x % 4;
     u32 n = panel * 16 + row, start = chunk * CHUNK;

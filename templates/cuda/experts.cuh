@@ -33,10 +33,10 @@ DEVICE u32 choice_at(u32 place, const uint4* scratch, const Parameters& p) {
     return SORTED ? ((const u32*)(scratch + p.routing.choices_at))[place] : place;
 }
 
-// Row `row` of `prepare` serves `copies` choices. If experts differ in their columns, that is one.
+// Row `row` of `prepare` serves `copies` choices. If experts differ in their tables, that is one.
 DEVICE Source routed_source(const void* x, const u32* columns, const u32* choices, u32 row, const Parameters& p) {
     u32 choice = p.first_row + row * p.routing.copies;
-#if GATHER
+#if HAS_TABLE
     columns += (u64)min(choices[choice], p.routing.experts - 1) * p.routing.expert_columns;
 #endif
     return Source(x, columns, choice / p.routing.each, p);

@@ -6,6 +6,15 @@
 // those two, and `store_prepared`.
 static_assert(sizeof(Prepared) == INTERLEAVED * PREPARED_ROW_BYTES, "plans size the scratch");
 
+#if !TRANSFORMS_INPUT
+// The quad at place `k`, or zeros from `length` on.
+DEVICE Vector<float, 4> load_quad(const Source& x, u32 k, u32 length) {
+    Vector<float, 4> quad;
+    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? x.at(k, j) : 0;
+    return quad;
+}
+#endif
+
 #if INTEGER
 // The scale of the group that holds activation `k`: NaN if any of its values is not finite.
 DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
@@ -16,9 +25,11 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
     if (GROUP == 4 * LANES) {
         UNROLL for (int i = 0; i < 4; i++) include(quad.at[i]);
     } else {
-        u32 first = k - k % GROUP, end = min(first + GROUP, length);
+        // The lanes of a warp end together, since they may share the work of loading.
+        u32 first = k - k % GROUP, end = min(first + GROUP, (length + 127) / 128 * 128);
         for (u32 at = first + k % (4 * LANES); at < end; at += 4 * LANES) {
-            UNROLL for (int i = 0; i < 4; i++) include(x.at(at, i));
+            Vector<float, 4> other = load_quad(x, at, length);
+            UNROLL for (int i = 0; i < 4; i++) include(other.at[i]);
         }
     }
     UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
@@ -57,8 +68,7 @@ ENTRY(__launch_bounds__(256)) prepare(const void* x, uint4* scratch, COLUMNS_PAR
 #else
     Source source(x, COLUMNS_ARGUMENT, p.first_row + row, p);
 #endif
-    Vector<float, 4> quad;
-    UNROLL for (int j = 0; j < 4; j++) quad.at[j] = k < length ? source.at(k, j) : 0;
+    Vector<float, 4> quad = load_quad(source, k, length);
 
     ScaleSum found = { 1, 0 };
 #if INTEGER

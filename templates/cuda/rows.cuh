@@ -3,7 +3,11 @@
 #define ENTER_SCRATCH
 
 DEVICE u64 column_at(u64 n, const Parameters& p) { return n; }
+#if TRANSFORMS_OUTPUT
+DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return (m - p.first_y_row) * p.y_stride + n; }
+#else
 DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride + n; }
+#endif
 DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
 DEVICE bool columns_are_adjacent(const Parameters& p) { return true; }
 
@@ -15,6 +19,12 @@ struct Source {
     const Parameters& p;
 
     DEVICE Source(const void* x, const u32* columns, u32 row, const Parameters& p) : x(x), columns(columns), first((u64)row * p.x_stride), p(p) {}
+
+#if GATHER
+    DEVICE u32 column(u32 place) const { return columns[place]; }
+#else
+    DEVICE u32 column(u32 place) const { return place; }
+#endif
 
     DEVICE float at(u32 k, int j) const {
 #if GATHER

@@ -23,7 +23,7 @@ fn dequantize(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: v
         }
         values = rounded(values) * p.tensor_scale;
         let y_row = p.y_at + row * p.y_stride;
-        if TABLES == 0u {
+        if !GATHERS {
             store_pair(y_row + k, values.xy);
             store_pair(y_row + k + 2u, values.zw);
             continue;

@@ -8,30 +8,17 @@ const SORTED = TILE_M > 1u;
 // The expert of an idle tile.
 const NOBODY = 0xffffffffu;
 
-// A row of `prepare` is a row of x, or a choice if experts differ in their columns.
+// A row of `prepare` is a row of x, or a choice if experts differ in their tables.
 @group(0) @binding(2u + TABLES) var<storage, read> batch_choices: array<u32>;
 @group(0) @binding(3u + TABLES) var<uniform> batch: Batch;
 
-fn load_quad(m: u32, k: u32) -> vec4f {
-    if k >= batch.k {
-        return vec4f();
-    }
+fn input_row(m: u32) -> vec2u {
     let r = batch.routing;
-    var row = m;
-    var place = k;
-    if r.expert_columns > 0u {
-        row = (r.skipped + m) / r.each;
-        place += min(batch_choices[r.choices_at + m], r.experts - 1u) * r.expert_columns;
+    if r.expert_columns == 0u {
+        return vec2u(batch.x_at + m * batch.x_stride, 0u);
     }
-    let at = batch.x_at + row * batch.x_stride;
-    return vec4f(load_place(at, place), load_place(at, place + 1u), load_place(at, place + 2u), load_place(at, place + 3u));
-}
-
-fn load_place(row: u32, place: u32) -> f32 {
-    if is_padding(place) {
-        return 0.0;
-    }
-    return activation(row + column_of(place));
+    let number = min(batch_choices[r.choices_at + m], r.experts - 1u);
+    return vec2u(batch.x_at + (r.skipped + m) / r.each * batch.x_stride, number * r.expert_columns);
 }
 
 // The expert of this workgroup. A shard has the scale and the gain of each, after the weights of all.
@@ -52,17 +39,29 @@ fn enter_rows(tile: u32, thread: u32) -> vec2u {
         }
     }
     let own = workgroupUniformLoad(&own_route);
-    let in_shard = own.x - p.routing.first_expert;
+    // The result is to be uniform, so it may depend only on `own` and on the parameters.
+    enter_expert(own.x);
+    return select(vec2u(), own.yz, own.x - p.routing.first_expert < p.routing.shard_experts);
+}
+
+// False unless the expert is in this shard.
+fn enter_expert(number: u32) -> bool {
+    let in_shard = number - p.routing.first_expert;
     if in_shard >= p.routing.shard_experts {
-        return vec2u();
+        return false;
     }
     let at = p.routing.factors_at + in_shard / 2u;
     let both = bitcast<vec4f>(weight_vector(at));
     let up_both = bitcast<vec4f>(weight_vector(at + panel_at((SIDES - 1u) << 31u)));
     let factors = select(vec4f(both.xy, up_both.xy), vec4f(both.zw, up_both.zw), in_shard % 2u == 1u);
-    expert = Expert(own.x, factors.x, factors.y, factors.z, factors.w);
-    return own.yz;
+    expert = Expert(number, factors.x, factors.y, factors.z, factors.w);
+    return true;
 }
+
+// `finish_transformed` goes by rows of y, and has the choices in place of the routes.
+@group(0) @binding(ROUTES_BINDING) var<storage, read> output_choices: array<u32>;
+fn enter_output_row(m: u32) -> bool { return enter_expert(output_choices[p.routing.choices_at + m]); }
+fn output_table() -> u32 { return expert.number * p.routing.expert_columns; }
 
 fn output_row(m: u32) -> u32 {
     if SORTED {

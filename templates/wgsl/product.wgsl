@@ -46,7 +46,9 @@ fn deliver(tile: Tile, row: u32, column: u32, sum: Sum) {
     if m >= tile.end_m || n >= p.n {
         return;
     }
-    if p.slices > 1u {
+    if TRANSFORMS_OUTPUT {
+        slice_sums[(tile.slice * p.m + output_row(m)) * p.n + n] = sum;
+    } else if p.slices > 1u {
         slice_sums[((current_group() * p.slices + tile.slice) * p.m + m) * p.n + n] = sum;
     } else {
         write_output(m, n, sum);

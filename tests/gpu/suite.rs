@@ -7,7 +7,7 @@ use nibblesmith::formats::{Bnb4, F16, Gptq, Q4_0, Q4_1, Q8_0};
 use nibblesmith::gpu::{Element, Fused, Matmul, Tensor};
 use nibblesmith::{Epilogue, Kernel, Scheme, TensorScheme, f16};
 use nibblesmith_check::gpu::matmul::{Case, Packed};
-use nibblesmith_check::gpu::{Device, Form, Fuse, Host};
+use nibblesmith_check::gpu::{Device, Form, Fuse, Host, transforms};
 use nibblesmith_check::inputs::{Fill, Inputs};
 use nibblesmith_check::seeds;
 use nibblesmith_check::signatures::{random_rich_signature, random_signature};
@@ -32,6 +32,7 @@ macro_rules! suite {
             split_k_gives_the_same_bits_every_time,
             gaps_between_rows_are_neither_read_nor_written,
             empty_sizes,
+            seeded_transforms,
             sums_that_overflow_narrow_accumulators,
             epilogues_agree_with_the_cpu,
             an_epilogue_with_many_odd_names,
@@ -148,6 +149,12 @@ fn check_any_matrix(device: &mut impl Device, signature: &Signature, m: usize, r
         if fill == Fill::Random {
             check_dequantize(device, &case, Element::F32);
         }
+    }
+}
+
+pub fn seeded_transforms(device: &mut impl Device) {
+    for seed in seeds(0..transforms::KINDS as u64) {
+        transforms::check(device, seed as usize).unwrap_or_else(|error| panic!("{error:#}"));
     }
 }
 

@@ -12,7 +12,7 @@ use nibblesmith_check::gpu::variants::{Check, Checker, Subject};
 use nibblesmith_check::gpu::{Device, Host, kernel};
 use nibblesmith_check::inputs::{Fill, Inputs};
 use nibblesmith_check::signatures::{random_rich_signature, random_signature};
-use nibblesmith_check::weights::{Weights, random_matrix};
+use nibblesmith_check::weights::{Weights, random_matrix, random_transform};
 use nibblesmith_check::{seeds, skip};
 use nibblesmith_dsl::gpu::Variant;
 use nibblesmith_dsl::ir::conv;
@@ -83,6 +83,17 @@ fn each_way_of_decoding_and_scaling() {
         let input = HALVES[(seed as usize + 1) % 2];
         check_numerics(&mut device, &signature(numerics, mode), input, &mut Rng::with_seed(seed));
     }
+}
+
+#[test]
+fn a_transform_on_both_sides() {
+    let Some(mut device) = open() else { return };
+    let (signature, shape) = (signature(Q4_0_NUMERICS, "i8/32"), [128, 256]);
+    let rng = &mut Rng::with_seed(0);
+    let transform = random_transform(signature.mode(), shape, [128, 128], rng);
+    let inputs =
+        Inputs::of(&signature, 7, Matrix { transform, ..Matrix::new(shape) }, Fill::Random, rng);
+    multiply(&mut device, inputs, variant(Element::F16, SMALL));
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! The programs of experts, of gated products and of several products at once.
 
-use nibblesmith::Epilogue;
 use nibblesmith::formats::{Mxfp4, Q4K, Q6K};
 use nibblesmith::gpu::{Element, Experts, Fused, Matmul, Plan, Target, Tensor};
 use nibblesmith::internal::cuda::nvrtc_version;
+use nibblesmith::{Epilogue, Format, Transform};
 
 use super::{K, fault};
 
@@ -56,6 +56,17 @@ fn experts<L: nibblesmith::Kernel>(
     [gated, vec![w.plan(choices, x, none, y).unwrap()]].concat()
 }
 
+/// A product and the dequantizing of a matrix with a transform on both sides.
+fn transformed<L: nibblesmith::Kernel>(target: &Target, m: usize, block: usize) -> Vec<Plan> {
+    let (shape @ [n, k], ones) = ([128, 1024], [1.0; 1024]);
+    let input = Transform::new().input_vector(&ones).input_hadamard(block);
+    let transform = input.output_hadamard(128).output_vector(&ones[..n]);
+    let weights = (Format::from("q4_k"), &vec![0; n * k / 256 * 144]);
+    let (w, _) = Matmul::with_transformed::<L>(target, weights, &transform, shape).unwrap();
+    let product = w.plan(&tensor(m * k), &Gate::on_gpu(tensor(n)), &tensor(m * n));
+    vec![product.unwrap(), w.plan_dequantize(&tensor(n * k)).unwrap()]
+}
+
 /// The two architectures take turns. `NIBBLESMITH_TEST_ALL=1` gives both every program, of more sizes.
 #[test]
 fn they_do_not_spill() {
@@ -70,6 +81,8 @@ fn they_do_not_spill() {
         experts::<Integers>(few, q4_k, 1),
         experts::<Integers>(few, q4_k, 32),
         experts::<Floats>(few, mxfp4, 4),
+        transformed::<Integers>(target, 1, 1024),
+        transformed::<Floats>(target, 16, 128),
     ];
     for rows in [1, 4, 10, 32, 64].into_iter().filter(|_| all) {
         plans.extend([dense::<Integers>(target, rows), dense::<Floats>(target, rows)]);

@@ -10,13 +10,13 @@ use nibblesmith::Epilogue;
 use nibblesmith::gpu::{Backend, Element, Experts, Fused, Matmul, Plan, Target, Tensor};
 use nibblesmith::internal::gpu::{GpuKernel, Stacker, Store};
 use nibblesmith_dsl::gpu::ELEMENTS;
-use nibblesmith_dsl::gpu::bound::{self, Expected};
+use nibblesmith_dsl::gpu::bound::Expected;
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::Signature;
 
-use super::matmul::Packed;
+use super::matmul::{self, Packed};
 use super::{Array, Device, Form, Host, kernel, wrong};
-use crate::weights::{Weights, ordered_matrix, shuffled_columns};
+use crate::weights::{Weights, ordered_matrix, random_transform, shuffled_columns};
 use crate::within;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -155,8 +155,17 @@ struct Case {
 
 /// Runs the case with this seed. Each [`KINDS`] seeds in a row have every kind.
 pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
+    check_seeded(device, seed, false)
+}
+
+/// The same, on matrices that have transforms.
+pub fn check_transformed(device: &mut impl Device, seed: usize) -> Result<()> {
+    check_seeded(device, seed, true).map_err(within("with transforms"))
+}
+
+fn check_seeded(device: &mut impl Device, seed: usize, has_transforms: bool) -> Result<()> {
     let rng = &mut Rng::with_seed(seed as u64);
-    let case = Case::new(device.target(), seed, rng)?;
+    let case = Case::new(device.target(), seed, has_transforms, rng)?;
     let signatures =
         Vec::from_iter(case.sides.iter().map(|side| side.weights[0].signature.to_string()));
     let place = format!("in engine call {seed} ({:?}, m = {}, {signatures:?})", case.kind, case.m);
@@ -199,7 +208,7 @@ fn routings(m: usize, rng: &mut Rng) -> [Vec<u32>; 2] {
 }
 
 impl Case {
-    fn new(target: &Target, seed: usize, rng: &mut Rng) -> Result<Self> {
+    fn new(target: &Target, seed: usize, has_transforms: bool, rng: &mut Rng) -> Result<Self> {
         let kind = [Kind::Each, Kind::Gated, Kind::Experts, Kind::GatedExperts][seed / 2 % 4];
         let (is_many, round) = (seed % 2 == 1, seed / KINDS);
         let has_experts = matches!(kind, Kind::Experts | Kind::GatedExperts);
@@ -235,17 +244,28 @@ impl Case {
             if kind == Kind::Each {
                 n = rng.usize(1..150);
             }
+            // Matrices share a transform of the input, as in Bonsai, or each has its own on both sides, as in EXL3.
+            let is_own = (seed + seed / 4 + round) % 2 == 1;
+            n = n.next_multiple_of(if has_transforms && is_own { 16 } else { 1 });
             let weights = Vec::from_iter((0..count).map(|expert| {
                 // Columns are in order, shuffled alike, or shuffled for each expert.
                 let order = [None, Some(0), Some(expert as u64)][(seed + round) % 3];
                 let shuffle =
                     |order| shuffled_columns(k, 256, &mut Rng::with_seed(columns_seed ^ order));
-                let matrix = Matrix {
+                let mut matrix = Matrix {
                     columns: order.map(shuffle),
                     gain: 0.5 + rng.f32(),
                     tensor_scale: 0.5 + rng.f32(),
                     ..ordered_matrix(signature.numerics(), [n, k], 2)
                 };
+                if has_transforms {
+                    let own = if is_own { 1 + index * count + expert } else { 0 };
+                    let (rng, blocks) = (&mut Rng::with_seed(own as u64), [128, 16]);
+                    matrix.transform = random_transform(signature.mode(), [n, k], blocks, rng);
+                    if !is_own {
+                        matrix.transform.output = Default::default();
+                    }
+                }
                 Weights::seeded(&signature, matrix, false, rng.u64(..))
             }));
             let packed = pack(kernel, &target, &weights, round % 2 == 1 && kind != Kind::Each)?;
@@ -376,8 +396,8 @@ fn pack(
 ) -> Result<Vec<Packed>> {
     let mut target = target.clone();
     if is_cramped && target.backend() == Backend::Wgsl {
-        let bytes = Packed::new(kernel, &target, &weights[0])?.shards[0].len();
-        let columns = 4 * weights.len() * weights[0].matrix.columns.as_ref().map_or(0, Vec::len);
+        let shards = Packed::new(kernel, &target, &weights[0])?.shards;
+        let (bytes, columns) = (shards[0].len(), weights.len() * shards.get(1).map_or(0, Vec::len));
         let most = if weights.len() > 1 { 3 * bytes + 64 } else { (bytes / 2 + 256).max(8192) };
         target = target.binding_bytes(most.max(columns));
     }
@@ -391,12 +411,10 @@ impl Side {
 
     /// These `rows` of `x` times one of its matrices.
     fn sums(&self, x: &Host, expert: usize, rows: &[usize]) -> Vec<Expected> {
-        let Weights { signature, matrix, records } = &self.weights[expert];
-        let values =
-            rows.iter().flat_map(|&row| (0..matrix.k).map(move |column| x.value([row, column])));
+        let columns = Vec::from_iter(0..self.n());
         match rows.len() {
             0 => Vec::new(),
-            m => bound::matmul_of(signature, matrix, m, &Vec::from_iter(values), records),
+            _ => matmul::sums(&self.weights[expert], None, x, [rows, &columns]),
         }
     }
 

@@ -110,7 +110,11 @@ impl Reference {
 
     /// For at most so many rows and columns.
     fn of(weights: &Weights, x: Host, most: [usize; 2]) -> Self {
-        let (rows, columns) = (sample(x.form.rows, most[0]), sample(weights.matrix.n, most[1]));
+        // A transform mixes the columns of a block.
+        let (n, block) = (weights.matrix.n, weights.matrix.transform.output.block);
+        let blocks = sample(n / block, most[1].div_ceil(block).max(2)).into_iter();
+        let columns = blocks.flat_map(|index| index * block..(index + 1) * block).collect();
+        let rows = sample(x.form.rows, most[0]);
         Self { x, rows, columns, sums: Vec::new() }.with_sums(weights, None)
     }
 
@@ -123,15 +127,7 @@ impl Reference {
     }
 
     fn with_sums(self, weights: &Weights, rounding: Option<Element>) -> Self {
-        let (Self { x, rows, columns, .. }, Weights { signature, matrix, records }) =
-            (&self, weights);
-        let places = rows.iter().flat_map(|&row| (0..matrix.k).map(move |column| [row, column]));
-        let chosen = Vec::from_iter(places.map(|place| x.value(place)));
-        let matrix = &Matrix { n: columns.len(), ..matrix.clone() };
-        let read =
-            |at: usize, block, lane, words: &mut [_]| records(columns[at], block, lane, words);
-        let sums = bound::matmul_with(signature, rounding, matrix, rows.len(), &chosen, read);
-        Self { sums, ..self }
+        Self { sums: sums(weights, rounding, &self.x, [&self.rows, &self.columns]), ..self }
     }
 
     /// All of `y` must be written, and within the error bound.
@@ -213,6 +209,27 @@ impl Case {
     pub fn check_dequantize(&self, device: &mut impl Device, output: Element) -> Result<()> {
         self.packed.check_dequantize(device, &self.weights.decoded(), output)
     }
+}
+
+/// The product of some rows of `x` and some rows of the weights, which are whole Hadamard blocks.
+pub(super) fn sums(
+    Weights { signature, matrix, records }: &Weights,
+    rounding: Option<Element>,
+    x: &Host,
+    [rows, columns]: [&[usize]; 2],
+) -> Vec<Expected> {
+    let (transform, n) = (&matrix.transform, columns.len());
+    let places = rows.iter().flat_map(|&row| (0..matrix.k).map(move |column| [row, column]));
+    let mut chosen = Vec::from_iter(places.map(|place| x.value(place)));
+    if transform.has_input() {
+        chosen = Host::new(&transform.inputs(&chosen, matrix.k), x.form.element).values();
+    }
+    let plain = &Matrix { n, transform: Default::default(), ..matrix.clone() };
+    let read = |at: usize, block, lane, words: &mut [_]| records(columns[at], block, lane, words);
+    let sums = bound::matmul_with(signature, rounding, plain, rows.len(), &chosen, read);
+    let mut side = transform.output.clone();
+    side.vector = side.vector.map(|v| columns.iter().map(|&column| v[column]).collect());
+    bound::transformed(&side, &sums, n)
 }
 
 /// Adds the shape of a matmul to an error.

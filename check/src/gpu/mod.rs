@@ -1,6 +1,6 @@
 //! Checks on a GPU. Each operation has one harness, which runs on any [`Device`]:
 //! [`matmul`] (with dequantizing), [`layers`] (convolutions and quantized tensors), [`engines`]
-//! (several matrices, gated products and experts) and [`affine`].
+//! (several matrices, gated products and experts), [`transforms`] and [`affine`].
 
 pub mod affine;
 mod array;
@@ -11,6 +11,7 @@ pub mod engines;
 pub mod epilogues;
 pub mod layers;
 pub mod matmul;
+pub mod transforms;
 pub mod variants;
 #[cfg(feature = "wgpu")]
 pub mod wgsl;

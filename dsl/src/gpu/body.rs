@@ -27,11 +27,19 @@ pub enum Body {
     Depthwise,
     /// The kernel `prepare`, and what else the families of a product share.
     Product,
+    /// The butterflies that a block of threads shares.
+    Hadamard,
+    /// Gives `prepare` the activations of a matrix whose transform changes them.
+    Pretransform,
+    /// The kernel that takes sums through a transform, and then through the epilogue.
+    Posttransform,
+    /// The kernels that follow `dequantize` if a matrix has a transform.
+    Unfold,
 }
 
 impl Body {
     /// Every case.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 14] = [
         Self::Elements,
         Self::Weights,
         Self::Dequantize,
@@ -42,6 +50,10 @@ impl Body {
         Self::Patches,
         Self::Depthwise,
         Self::Product,
+        Self::Hadamard,
+        Self::Pretransform,
+        Self::Posttransform,
+        Self::Unfold,
     ];
 
     /// Such as `cuda_weights`.

@@ -7,6 +7,7 @@ use crate::ir::numerics::Map;
 use crate::ir::record::{RecordLayout, Words};
 use crate::ir::reference;
 use crate::ir::signature::{Mode, Signature};
+use crate::ir::transform::Side;
 
 /// One element of the result.
 #[derive(Clone, Copy, Debug, Default)]
@@ -135,6 +136,7 @@ pub fn matmul_with(
     x: &[f32],
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<Expected> {
+    assert!(!matrix.transform.is_some(), "`transformed` takes a matrix with a transform");
     let places = matrix.places(signature.numerics());
     let (x, scale) = (matrix.placed(places, m, x), f64::from(matrix.tensor_scale));
     let scaled = |Expected { value, tolerance }| {
@@ -145,6 +147,28 @@ pub fn matmul_with(
     };
     let sums = matmul(&signature.bound_to(matrix), rounding, [m, matrix.n, places], &x, read);
     sums.into_iter().map(scaled).collect()
+}
+
+/// What the output's `side` of a transform makes of rows of `n` sums.
+pub fn transformed(side: &Side, sums: &[Expected], n: usize) -> Vec<Expected> {
+    if !side.is_some() {
+        return sums.into();
+    }
+    // Each stage of butterflies rounds, and so do the norm, the vector and the tensor's scale.
+    let rounding = f64::from(side.block.ilog2() + 4) * 2f64.powi(-24);
+    let result = |at: usize| {
+        let (own, mut sum) = (at % side.block, Expected::default());
+        for (other, Expected { value, tolerance }) in
+            sums[at - own..][..side.block].iter().enumerate()
+        {
+            sum.value += if (own & other).count_ones().is_multiple_of(2) { *value } else { -value };
+            sum.tolerance += tolerance + rounding * (value.abs() + tolerance);
+        }
+        let factor = f64::from(side.factor(at % n)) / (side.block as f64).sqrt();
+        let tolerance = sum.tolerance * factor.abs() + 2f64.powi(-120);
+        Expected { value: sum.value * factor, tolerance }
+    };
+    (0..sums.len()).map(result).collect()
 }
 
 /// A convolution's sums, which lie as `geometry` says, like `x`. Each group is a product.

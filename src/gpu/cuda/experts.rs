@@ -5,7 +5,7 @@ use nibblesmith_dsl::gpu::cuda::MMA_ROWS;
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
 
 use super::product::{Addressing, Multiply, Parameters};
-use super::{THREADS, matmul, outputs, weights, word, x};
+use super::{THREADS, finish, matmul, outputs, weights, word, x};
 use crate::Result;
 use crate::gpu::call::Call;
 use crate::gpu::parameters::{Table, parameters};
@@ -57,8 +57,8 @@ pub(super) fn launches(
     let (is_sorted, row_bytes) =
         (tile_rows > 1, chunks as u64 * multiply.prepared_row_bytes as u64);
     let copies = if stack.expert_columns > 0 || each > MAX_COPIES { 1 } else { each };
-    let batch =
-        ((addressing.scratch_bytes / row_bytes.max(1 << 10)) as usize / copies).max(1) * copies;
+    let choice_bytes = (row_bytes + finish::row_bytes(call)).max(1 << 10);
+    let batch = ((addressing.scratch_bytes / choice_bytes) as usize / copies).max(1) * copies;
     let vectors = |bytes: u64| word(bytes.div_ceil(VECTOR_BYTES as u64));
     let choices_binding = Binding::read(Resource::Choices, 4 * call.m as u64);
 
@@ -84,7 +84,7 @@ pub(super) fn launches(
             copies: copies as u32,
             experts: stack.count as u32,
             expert_vectors: vectors(matrix.bytes_of(matrix.n) as u64)?,
-            expert_columns: stack.expert_columns as u32,
+            expert_columns: word(stack.expert_columns as u64)?,
             tiles: tiles as u32,
             routes_at: vectors(routes_at)?,
             places_at: vectors(places_at)?,
@@ -101,8 +101,7 @@ pub(super) fn launches(
             panel_vectors: vectors(matrix.panel_bytes as u64)?,
             routing: Some(routing),
             ..addressing.parameters.clone()
-        }
-        .words(Backend::Cuda);
+        };
         let dispatch = |entry, blocks: u64, threads: u64, bindings: Vec<Binding>| -> Result<_> {
             let (grid, threads) = ([word(blocks.max(1))?, 1, 1], threads as u32);
             Ok(Dispatch {
@@ -111,7 +110,7 @@ pub(super) fn launches(
                 threads,
                 shared_bytes: 0,
                 bindings,
-                parameters: parameters.clone(),
+                parameters: parameters.words(Backend::Cuda),
             })
         };
 
@@ -133,6 +132,7 @@ pub(super) fn launches(
             shared_bytes: multiply.shared_bytes as u32,
             ..dispatch("multiply", blocks, tile.threads() as u64, bindings.collect())?
         });
+        finish::append(&mut plan, call, &parameters, (choices, scratch))?;
     }
     Ok(plan)
 }

@@ -3,6 +3,7 @@
 mod conv;
 mod dequantize;
 mod experts;
+mod finish;
 mod gemv;
 mod joint;
 mod matmul;
@@ -21,7 +22,7 @@ use super::matrix::DeviceMatrix;
 use super::{Binding, Element, Plan, Resource, Tensor};
 use crate::{ErrorKind, Result};
 
-/// The threads of `prepare`, `depthwise` and `dequantize`.
+/// The threads of every kernel but `multiply` and `route`.
 const THREADS: u64 = 256;
 
 /// `input` is the type that the activations count as.

@@ -8,7 +8,7 @@ use nibblesmith_dsl::gpu::{self, Body};
 
 use super::experts::{self, Routing};
 use super::source::Macros;
-use super::{THREADS, outputs, weights, word, x};
+use super::{THREADS, finish, outputs, weights, word, x};
 use crate::Result;
 use crate::gpu::call::{Call, Operation};
 use crate::gpu::kernel::ProgramKey;
@@ -30,6 +30,8 @@ parameters! {
         first_row: u32,
         x_stride: u32,
         y_stride: u32,
+        /// The row that y starts with. For `multiply` y is scratch, if a transform follows.
+        first_y_row: Option<u32>,
         /// The chunks of a row, and those that one block takes.
         chunks: u32,
         slice_chunks: u32,
@@ -98,7 +100,7 @@ pub(super) fn prepare_and_multiply(
     let sums_bytes =
         if slices > 1 { tile.count(1, weight_rows) as u64 * slices as u64 * tile_bytes } else { 0 };
     let batch_tiles = (addressing.scratch_bytes
-        / (row_bytes * tile_rows as u64 + sums_bytes).max(1 << 10))
+        / ((row_bytes + finish::row_bytes(call)) * tile_rows as u64 + sums_bytes).max(1 << 10))
     .max(1);
     let batch_groups = batch_tiles.min(MAX_GROUPS).min(matrix.groups as u64) as usize;
     let batch = batch_tiles as usize / batch_groups * tile_rows;
@@ -141,7 +143,7 @@ pub(super) fn prepare_and_multiply(
                 scratch_vectors: vectors(group_bytes)?,
             };
         }
-        let parameters = parameters.words(Backend::Cuda);
+        let words = parameters.words(Backend::Cuda);
 
         let quads = padded_rows * (chunks * layout.chunk / 4) as u64;
         plan.dispatches.push(Dispatch {
@@ -150,7 +152,7 @@ pub(super) fn prepare_and_multiply(
             threads: THREADS as u32,
             shared_bytes: 0,
             bindings: [x(call), scratch].into_iter().chain(matrix.table()).collect(),
-            parameters: parameters.clone(),
+            parameters: words.clone(),
         });
         plan.dispatches.push(Dispatch {
             entry: "multiply",
@@ -158,8 +160,9 @@ pub(super) fn prepare_and_multiply(
             threads: tile.threads() as u32,
             shared_bytes: multiply.shared_bytes as u32,
             bindings: weights(call).chain([scratch]).chain(outputs(call)).collect(),
-            parameters,
+            parameters: words,
         });
+        finish::append(&mut plan, call, &parameters, (rows, scratch))?;
     }
     Ok(plan)
 }
@@ -173,9 +176,14 @@ fn program(call: &Call, addressing: &Addressing, multiply: &Multiply) -> Result<
             .define("PREPARED_ROW_BYTES", multiply.prepared_row_bytes)
             .matrix(matrix)
             .call(call);
-        let shared = [Body::Weights, Body::Epilogue].iter().chain(addressing.bodies);
-        let own = [config.body(), Body::Product.name(Backend::Cuda)];
-        let bodies = shared.map(|body| body.name(Backend::Cuda)).chain(own);
+        let before = [Body::Weights, Body::Epilogue].iter().chain(addressing.bodies);
+        let before = before.chain(matrix.form.transforms_input().then_some(&Body::Pretransform));
+        let after = match matrix.form.transforms_output() {
+            true => &[Body::Product, Body::Hadamard, Body::Posttransform][..],
+            false => &[Body::Product],
+        };
+        let name = |body: &Body| body.name(Backend::Cuda);
+        let bodies = before.map(name).chain([config.body()]).chain(after.iter().map(name));
         macros.program(matrix, &call.label(tile), &addressing.parameters, bodies)
     })
 }

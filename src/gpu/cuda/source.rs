@@ -42,7 +42,16 @@ impl Macros {
         if let Some(levels) = matrix.kernel.given_levels() {
             self = self.define("GIVEN_LEVELS", levels);
         }
-        if matrix.columns.is_some() { self.define("GATHER", 1) } else { self }
+        let form = matrix.form;
+        let switches = [
+            ("HAS_TABLE", matrix.columns.is_some()),
+            ("GATHER", form.gathers),
+            ("TRANSFORMS_INPUT", form.transforms_input()),
+            ("TRANSFORMS_OUTPUT", form.transforms_output()),
+        ];
+        let switches = switches.into_iter().filter_map(|(name, is_on)| is_on.then_some((name, 1)));
+        let constants = form.constants().into_iter().filter(|_| form.transforms());
+        switches.chain(constants).fold(self, |macros, (name, value)| macros.define(name, value))
     }
 
     /// Adds what [`Body::Epilogue`] expects.
@@ -50,15 +59,28 @@ impl Macros {
         let zero = if call.x.coding.is_some() { " - p.x_zero" } else { "" };
         let tensors = Vec::from_iter(call.splice.tensors().map(|(index, ..)| index));
         let macros = if call.is_routed() { self.define("MAX_EXPERTS", MAX_EXPERTS) } else { self };
-        macros
+        let mut macros = macros
             .define("INPUT", name(call.x.element))
-            .define("OUTPUT", name(call.y.element))
             .define("GATED", u8::from(call.up.is_some()))
             .define("ROUTED", u8::from(call.is_routed()))
-            .define("ACTIVATION", format_args!("load<INPUT>(x, at){zero}"))
-            .list("TENSOR_PARAMETERS", &tensors, |index| format!("const void* tensor{index},"))
-            .list("TENSOR_ARGUMENTS", &tensors, |index| format!("tensor{index},"))
-            .list("EPILOGUE", &call.statements(&CUDA), |line| format!("\\\n    {line}"))
+            .define("ACTIVATION", format_args!("load<INPUT>(x, at){zero}"));
+        let mut prefix = "";
+        if call.matrix.form.transforms_output() {
+            macros = macros.output("", Element::F32, &[], &["return sum * p.tensor_scale;".into()]);
+            prefix = "FINAL_";
+        }
+        macros.output(prefix, call.y.element, &tensors, &call.statements(&CUDA))
+    }
+
+    /// Adds the type of a kernel's output, and its epilogue, which reads the operands `tensors`.
+    fn output(self, prefix: &str, y: Element, tensors: &[usize], statements: &[String]) -> Self {
+        let named = |name: &str| format!("{prefix}{name}");
+        self.define(&named("OUTPUT"), name(y))
+            .list(&named("TENSOR_PARAMETERS"), tensors, |index| {
+                format!("const void* tensor{index},")
+            })
+            .list(&named("TENSOR_ARGUMENTS"), tensors, |index| format!("tensor{index},"))
+            .list(&named("EPILOGUE"), statements, |line| format!("\\\n    {line}"))
     }
 
     fn list<T>(self, name: &str, items: &[T], spell: impl Fn(&T) -> String) -> Self {

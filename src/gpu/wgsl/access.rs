@@ -38,33 +38,38 @@ impl Access {
         )
     }
 
-    /// The binding, `load_y` and `store_y`.
-    pub fn output(self, binding: usize) -> String {
+    /// The binding, `load_NAME` and `store_NAME`.
+    pub fn output(self, name: &str, binding: usize) -> String {
         let (stored, value, store) = match self {
-            Self::Direct(Element::F32) => ("f32", "y[at]".into(), "y[at] = value;".into()),
-            Self::Direct(_) => {
-                ("f16", "f32(y[at])".into(), "y[at] = f16(widen_f16(narrow_f16(value)));".into())
+            Self::Direct(Element::F32) => {
+                ("f32", format!("{name}[at]"), format!("{name}[at] = value;"))
             }
+            Self::Direct(_) => (
+                "f16",
+                format!("f32({name}[at])"),
+                format!("{name}[at] = f16(widen_f16(narrow_f16(value)));"),
+            ),
             Self::Halves(element) => (
                 "atomic<u32>",
-                half(element, "atomicLoad(&y[at / 2u])"),
+                half(element, &format!("atomicLoad(&{name}[at / 2u])")),
                 format!(
-                    "atomicAnd(&y[at / 2u], 0xffff0000u >> (at % 2u * 16u));\n    \
-                     atomicOr(&y[at / 2u], narrow_{element}(value) << (at % 2u * 16u));"
+                    "atomicAnd(&{name}[at / 2u], 0xffff0000u >> (at % 2u * 16u));\n    \
+                     atomicOr(&{name}[at / 2u], narrow_{element}(value) << (at % 2u * 16u));"
                 ),
             ),
             Self::Bytes(element) => (
                 "atomic<u32>",
-                byte(element, "atomicLoad(&y[at / 4u])"),
-                "atomicAnd(&y[at / 4u], ~(0xffu << (at % 4u * 8u)));\n    \
-                 atomicOr(&y[at / 4u], (bitcast<u32>(i32(value)) & 0xffu) << (at % 4u * 8u));"
-                    .into(),
+                byte(element, &format!("atomicLoad(&{name}[at / 4u])")),
+                format!(
+                    "atomicAnd(&{name}[at / 4u], ~(0xffu << (at % 4u * 8u)));\n    \
+                 atomicOr(&{name}[at / 4u], (bitcast<u32>(i32(value)) & 0xffu) << (at % 4u * 8u));"
+                ),
             ),
         };
         format!(
-            "@group(0) @binding({binding}) var<storage, read_write> y: array<{stored}>;\n\
-             fn load_y(at: u32) -> f32 {{ return {value}; }}\n\
-             fn store_y(at: u32, value: f32) {{\n    {store}\n}}\n"
+            "@group(0) @binding({binding}) var<storage, read_write> {name}: array<{stored}>;\n\
+             fn load_{name}(at: u32) -> f32 {{ return {value}; }}\n\
+             fn store_{name}(at: u32, value: f32) {{\n    {store}\n}}\n"
         )
     }
 

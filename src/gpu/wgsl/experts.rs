@@ -51,7 +51,8 @@ pub(super) fn prelude(tile: Tile, binding: usize) -> String {
     let access = if is_sorted(tile) { "read_write" } else { "read" };
     format!(
         "const MAX_EXPERTS = {MAX_EXPERTS}u;\n\
-         @group(0) @binding({binding}) var<storage, {access}> routes: array<u32>;\n"
+         const ROUTES_BINDING = {binding}u;\n\
+         @group(0) @binding(ROUTES_BINDING) var<storage, {access}> routes: array<u32>;\n"
     )
 }
 
@@ -108,7 +109,7 @@ pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry, each: usize
                 tiles: tiles as u32,
                 ..Default::default()
             };
-            launches.routes = Some(choices);
+            (launches.routes, launches.choices) = (Some(choices), Some(choices));
             if is_sorted(config.tile) {
                 let [_, last] = launches.scratch(count);
                 let offset = (last.offset + last.bytes).next_multiple_of(ALIGNMENT);

@@ -1,5 +1,5 @@
 //! The dispatches that take some rows through a product: `prepare`, a family's `multiply`, and
-//! after a split-K `finish`.
+//! after a split-K `finish`, or for a transform of the output `finish_transformed`.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use crate::gpu::call::Call;
 use crate::gpu::kernel::ProgramKey;
 use crate::gpu::parameters::{Named, definitions, parameters};
 use crate::gpu::plan::Program;
+use crate::gpu::table::spans;
 use crate::gpu::window::Window;
 use crate::gpu::{Backend, Binding, Dispatch, Plan, Resource};
 use crate::sys::error::ensure;
@@ -54,6 +55,8 @@ parameters! {
         k: u32,
         /// The rows of all shards.
         whole_n: u32,
+        /// Where the shard starts among them.
+        first_column: Option<u32>,
         y_stride: u32,
         /// The length of a prepared row.
         row_fragments: u32,
@@ -107,6 +110,11 @@ impl Outputs {
     /// `parameters`, with all that the epilogue reads.
     pub fn complete<'a>(&'a self, call: &'a Call, parameters: Parameters<'a>) -> Parameters<'a> {
         Parameters {
+            first_column: call
+                .matrix
+                .form
+                .transforms_output()
+                .then(|| parameters.first_column.unwrap_or(0)),
             y_at: self.y_at,
             tensors_at: &self.tensors_at,
             scalars: &call.scalars,
@@ -161,6 +169,7 @@ fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Progr
         let parameters = outputs.complete(call, addressing.parameters.clone());
         let (own, owner) = (own_bindings(call), if call.is_routed() { "expert" } else { "p" });
         let routes = call.is_routed().then(|| experts::prelude(tile, own - 2));
+        let (transform, transform_bodies) = source::transform(call);
         let head = [
             source::directives(features),
             [source::dot_bytes(matrix, features), prelude].concat(),
@@ -169,9 +178,15 @@ fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Progr
             source::weights(matrix, call.up.map(|_| FIRST_BINDINGS), owner),
             definitions(Backend::Wgsl, &[addressing.batch, &parameters]),
             source::outputs(call, own, features),
+            transform,
         ];
-        let bodies =
-            [&[Body::Weights], addressing.bodies, &[Body::Epilogue, Body::Product]].concat();
+        let bodies = [
+            &[Body::Weights],
+            addressing.bodies,
+            &[Body::Epilogue, Body::Product],
+            &transform_bodies,
+        ]
+        .concat();
         source::program(matrix, &call.label(tile), &head, &bodies, Some(tile))
     })
 }
@@ -184,6 +199,8 @@ pub(super) struct Launches<'a> {
     pub widest: usize,
     /// For experts, what the next `multiply` finds its tiles in.
     pub routes: Option<Binding>,
+    /// For experts, the choices of the batch.
+    pub choices: Option<Binding>,
     row_fragments: usize,
     config: Config,
     /// The scratch of one row: its prepared activations, and the sums of its slices.
@@ -200,7 +217,9 @@ impl<'a> Launches<'a> {
             config.slices(matrix.places).1,
         );
         let sum_bytes = 4 * call.sides() as u64;
-        let sums_bytes = if slices > 1 { sum_bytes * slices as u64 * widest as u64 } else { 0 };
+        let keeps_sums = slices > 1 || matrix.form.transforms_output();
+        let sums_bytes =
+            if keeps_sums { sum_bytes * slices.max(1) as u64 * widest as u64 } else { 0 };
         let row_bytes = [row_fragments as u64 * fragment_bytes(layout) as u64, sums_bytes];
         let most = row_bytes[0].max(sums_bytes);
         ensure!(
@@ -208,7 +227,16 @@ impl<'a> Launches<'a> {
             TooLarge,
             "a row of k = {k} needs {most} bytes of scratch, but the device binds at most {limit}"
         );
-        Ok(Self { call, plan, widest, routes: None, row_fragments, config, row_bytes })
+        Ok(Self {
+            call,
+            plan,
+            widest,
+            routes: None,
+            choices: None,
+            row_fragments,
+            config,
+            row_bytes,
+        })
     }
 
     /// The rows, at least one, for which each part of scratch has at most `bytes` and can be bound.
@@ -271,6 +299,11 @@ impl<'a> Launches<'a> {
             n: n as u32,
             k: matrix.places as u32,
             whole_n: matrix.n as u32,
+            first_column: matrix
+                .shards()
+                .nth(index)
+                .filter(|_| !call.is_routed())
+                .map(|it| it.start as u32),
             row_fragments: self.row_fragments as u32,
             panel_vectors: (matrix.panel_bytes / VECTOR_BYTES) as u32,
             slice_k: slice_k as u32,
@@ -288,7 +321,10 @@ impl<'a> Launches<'a> {
         let tiles = down as u64 * tile.count(1, call.sides() * n) as u64;
         let mut multiply = dispatch("multiply", tiles, tile.threads(), bindings, parameters);
         multiply.grid[2] = (groups * slices) as u32;
-        let finish = (slices != 1).then(|| {
+        let finish = (slices != 1 || matrix.form.transforms_output()).then(|| {
+            if matrix.form.transforms_output() {
+                return self.finish_transformed(&multiply, [m, n]);
+            }
             let [x, y, _] = grid((m as u64 * n as u64).div_ceil(128));
             Dispatch {
                 entry: "finish",
@@ -298,5 +334,14 @@ impl<'a> Launches<'a> {
             }
         });
         self.plan.dispatches.extend((slices > 0).then_some(multiply).into_iter().chain(finish));
+    }
+
+    /// It has the bindings of `multiply`, but for two that it does not need.
+    fn finish_transformed(&self, multiply: &Dispatch, [m, n]: [usize; 2]) -> Dispatch {
+        let (matrix, mut bindings) = (self.call.matrix, multiply.bindings.clone());
+        bindings[1] = matrix.table().filter(|_| matrix.form.has_v).unwrap_or(bindings[1]);
+        bindings[FIRST_BINDINGS] = self.choices.unwrap_or(bindings[FIRST_BINDINGS]);
+        let grid = grid(spans(m, n, matrix.form.output_block));
+        Dispatch { entry: "finish_transformed", grid, threads: 128, bindings, ..multiply.clone() }
     }
 }

@@ -11,6 +11,7 @@ use crate::Result;
 use crate::gpu::call::{Call, Language};
 use crate::gpu::matrix::DeviceMatrix;
 use crate::gpu::plan::Program;
+use crate::gpu::table::span;
 use crate::gpu::{Backend, Element};
 
 const WGSL: Language = Language {
@@ -31,18 +32,35 @@ fn signed_bytes(word: u32) -> vec4i { return bitcast<vec4i>(vec4u(word) << vec4u
 fn dot_bytes(a: u32, b: u32) -> i32 { return dot(signed_bytes(a), signed_bytes(b)); }
 ";
 
-const COLUMNS_IN_ORDER: &str = "\
+const NO_TABLE: &str = "\
 const TABLES = 0u;
-fn column_of(place: u32) -> u32 { return place; }
-fn is_padding(place: u32) -> bool { return false; }
+fn table_word(at: u32) -> u32 { return 0u; }
 ";
 
-const COLUMNS_IN_A_TABLE: &str = "\
+const TABLE: &str = "\
 const TABLES = 1u;
 @group(0) @binding(2) var<storage, read> columns: array<u32>;
-fn column_of(place: u32) -> u32 { return columns[place]; }
-fn is_padding(place: u32) -> bool { return columns[place] == 0xffffffffu; }
+fn table_word(at: u32) -> u32 { return columns[at]; }
 ";
+
+const COLUMNS: &str = "\
+fn column_of(place: u32) -> u32 { return table_word(place); }
+fn is_padding(place: u32) -> bool { return table_word(place) == 0xffffffffu; }
+";
+
+/// What stands in for [`Body::Pretransform`].
+const PLAIN_INPUT: &str = "\
+fn transform_part(m: u32, first: u32, thread: u32) {}
+fn input_value(row: vec2u, column: u32) -> f32 { return activation(row.x + column); }
+";
+
+/// `finish_transformed` has the table in place of the prepared activations.
+const OUTPUT_VECTOR: &str = "\
+@group(0) @binding(1) var<storage, read> output_words: array<u32>;
+fn output_factor(at: u32) -> f32 { return bitcast<f32>(output_words[at]); }
+";
+
+const NO_OUTPUT_VECTOR: &str = "fn output_factor(at: u32) -> f32 { return 1.0; }\n";
 
 const ONE_SIDE: &str = "\
 const SIDES = 1u;
@@ -124,11 +142,38 @@ pub fn storage_features(call: &Call) -> Features {
 pub fn matrix_constants(matrix: &DeviceMatrix) -> String {
     let sizes = matrix.kernel.layout.constants().into_iter();
     let levels = matrix.kernel.given_levels();
-    let columns = if matrix.columns.is_some() { COLUMNS_IN_A_TABLE } else { COLUMNS_IN_ORDER };
+    let (form, table) = (matrix.form, if matrix.columns.is_some() { TABLE } else { NO_TABLE });
+    let transform = form.constants().into_iter().filter(|_| form.transforms());
     (sizes.map(|(name, value)| format!("const {name} = {value}u;\n")))
+        .chain(transform.map(|(name, value)| format!("const {name} = {value}u;\n")))
         .chain(levels.map(|levels| format!("const GIVEN_LEVELS = array({levels});\n")))
-        .chain([columns.into()])
+        .chain([format!("const GATHERS = {};\n{table}{COLUMNS}", form.gathers)])
         .collect()
+}
+
+/// What a product's transform adds to the head of its source, and to its bodies.
+pub fn transform(call: &Call) -> (String, Vec<Body>) {
+    let (form, mut bodies) = (call.matrix.form, Vec::new());
+    let mut head = format!("const TRANSFORMS_OUTPUT = {};\n", form.transforms_output());
+    if form.transforms() {
+        head += &format!("const SPAN = {}u;\n", span(form.output_block));
+        bodies.push(Body::Hadamard);
+    }
+    if form.transforms_input() {
+        let rounded = match call.x.element {
+            Element::F32 => "value".into(),
+            narrow => format!("widen_{narrow}(narrow_{narrow}(value))"),
+        };
+        head += &format!("fn round_as_x(value: f32) -> f32 {{ return {rounded}; }}\n");
+        bodies.push(Body::Pretransform);
+    } else {
+        head += PLAIN_INPUT;
+    }
+    if form.transforms_output() {
+        head += if form.has_v { OUTPUT_VECTOR } else { NO_OUTPUT_VECTOR };
+        bodies.push(Body::Posttransform);
+    }
+    (head, bodies)
 }
 
 pub fn directives(features: Features) -> String {
@@ -150,7 +195,7 @@ pub fn activations(call: &Call, binding: usize, uniform: &str, features: Feature
 /// `y`, which is the last of the `own` bindings, the epilogue's tensors, the binding of the
 /// parameters, and the function `epilogue`.
 pub fn outputs(call: &Call, own: usize, features: Features) -> String {
-    let mut bindings = Access::new(call.y.element, features).output(own - 1) + "\n";
+    let mut bindings = Access::new(call.y.element, features).output("y", own - 1) + "\n";
     for (binding, (index, _, _, element)) in (own..).zip(call.splice.tensors()) {
         bindings +=
             &(Access::new(element, features).input(&format!("tensor{index}"), binding) + "\n");

@@ -31,6 +31,10 @@ pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
         Body::Patches => files!("patches.cuh"),
         Body::Depthwise => files!("depthwise.cu"),
         Body::Product => files!("prepare.cu"),
+        Body::Hadamard => files!("hadamard.cuh"),
+        Body::Pretransform => files!("pretransform.cuh"),
+        Body::Posttransform => files!("posttransform.cu"),
+        Body::Unfold => files!("unfold.cu"),
     }
 }
 

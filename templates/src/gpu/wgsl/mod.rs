@@ -50,11 +50,15 @@ pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
         Body::Weights => weights_body(layout),
         Body::Dequantize => file!("dequantize").into(),
         Body::Epilogue => file!("epilogue").into(),
-        Body::Rows => [file!("rows"), file!("in_order")].join("\n"),
-        Body::Experts => file!("experts").into(),
+        Body::Rows => [file!("rows"), file!("quads"), file!("in_order")].join("\n"),
+        Body::Experts => [file!("experts"), file!("quads")].join("\n"),
         Body::Window => file!("window").into(),
         Body::Patches => [file!("patches"), file!("in_order")].join("\n"),
         Body::Depthwise => file!("depthwise").into(),
+        Body::Hadamard => file!("hadamard").into(),
+        Body::Pretransform => file!("pretransform").into(),
+        Body::Posttransform => file!("posttransform").into(),
+        Body::Unfold => file!("unfold").into(),
         Body::Product if layout.is_integer() => {
             [file!("divide"), file!("product"), &fragments(layout)].join("\n")
         }

@@ -50,7 +50,8 @@ impl Design<'_> {
             self.groups().iter().flat_map(|group| self.large(group)).collect(),
             seeds
                 .flat_map(|seed| {
-                    [Trial::Affine, Trial::Layers, Trial::Engines].map(|trial| (None, trial(seed)))
+                    [Trial::Affine, Trial::Layers, Trial::Engines, Trial::Transforms]
+                        .map(|trial| (None, trial(seed)))
                 })
                 .collect(),
         ];

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, ensure};
 use nibblesmith::gpu::Backend;
 use nibblesmith_check::gpu::variants::Checker;
-use nibblesmith_check::gpu::{Device, affine, engines, layers};
+use nibblesmith_check::gpu::{Device, affine, engines, layers, transforms};
 
 use super::timer::{self, Timed, Timer};
 use super::trial::{SEEDS_IN_A_TRIAL, Trial};
@@ -66,6 +66,9 @@ impl<D: Timed> OpenDevice for Opened<D> {
             }
             &Trial::Affine(first) => seeds(first).try_for_each(|seed| affine::check(device, seed)),
             &Trial::Layers(first) => seeds(first).try_for_each(|seed| layers::check(device, seed)),
+            &Trial::Transforms(first) => {
+                seeds(first).try_for_each(|seed| transforms::check(device, seed))
+            }
             &Trial::Engines(first) => {
                 seeds(first).try_for_each(|seed| engines::check(device, seed))
             }

@@ -26,6 +26,7 @@ pub enum Trial {
     Affine(usize),
     Layers(usize),
     Engines(usize),
+    Transforms(usize),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -59,7 +60,10 @@ impl Trial {
                     check.formula()
                 ),
             },
-            Self::Affine(seed) | Self::Layers(seed) | Self::Engines(seed) => {
+            Self::Affine(seed)
+            | Self::Layers(seed)
+            | Self::Engines(seed)
+            | Self::Transforms(seed) => {
                 format!("{self} {seed}")
             }
         }
@@ -89,6 +93,7 @@ impl Display for Trial {
             Self::Affine(_) => return f.write_str("affine"),
             Self::Layers(_) => return f.write_str("layers"),
             Self::Engines(_) => return f.write_str("engine calls"),
+            Self::Transforms(_) => return f.write_str("transforms"),
         };
         match check {
             Check::Dequantize => return write!(f, "dequantizing to {output}"),
