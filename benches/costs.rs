@@ -37,11 +37,11 @@ fn main() -> Result<()> {
         writeln!(page, "| {name} | {integer:.1} | {float:.1} |")?;
     }
     let base = program.build(&[FIRST])?;
-    let list = program.build(&[FIRST, ("[ggml]", "[i8, f32]")])? - base;
-    writeln!(
-        page,
-        "\nOne kernel with `weights = [ggml], activations = [i8, f32]` adds {list:.0} s."
-    )?;
+    page += "\n| list | one build with `activations = [i8, f32]`, s |\n|---|--:|\n";
+    for list in ["ggml", "checkpoints", "ik"] {
+        let added = program.build(&[FIRST, (&format!("[{list}]"), "[i8, f32]")])? - base;
+        writeln!(page, "| `{list}` | {added:.0} |")?;
+    }
     print!("{page}");
     Ok(std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("results/costs.md"), page)?)
 }
