@@ -71,7 +71,7 @@ pub mod internal {
     pub use crate::scheme::formats::list::Declare;
     pub use crate::scheme::load_u32;
     pub use crate::scheme::packing::PanelRecords;
-    pub use crate::scheme::quantize::Quantizer;
+    pub use crate::scheme::quantize::{Column, Panel, Quantizer, Stepwise};
     pub use crate::scheme::reader::BlockReader;
     pub use crate::scheme::records::Records;
     pub use crate::scheme::tensor::internal as tensor;

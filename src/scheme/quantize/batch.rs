@@ -1,5 +1,7 @@
 //! Quantizes a block in each lane: fits its runs, picks what to store, and rounds its weights.
 
+pub(crate) mod stepwise;
+
 use std::cell::RefCell;
 
 use nibblesmith_dsl::ir::encoding::Values;

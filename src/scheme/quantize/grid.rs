@@ -130,7 +130,7 @@ impl Grid {
 
     /// The weights that are rounded together, if there are several.
     #[inline(always)]
-    fn span(&self) -> Option<usize> {
+    pub fn span(&self) -> Option<usize> {
         self.codebooks.as_ref().map(|it| it.span).or(self.parities.as_ref().map(|it| it.span))
     }
 

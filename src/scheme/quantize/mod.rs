@@ -37,6 +37,7 @@ use crate::sys::pool::Pool;
 use crate::sys::settings::{active_isa, default_threads};
 use crate::sys::vectors::Vectors;
 use crate::{Error, Result};
+pub use batch::stepwise::{Column, Panel, Stepwise};
 use batch::{Batch, OutOfRange};
 use fit::Search;
 use lanes::LANES;

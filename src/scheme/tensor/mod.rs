@@ -169,7 +169,7 @@ pub mod internal {
     };
     pub use nibblesmith_dsl::ir::types::{Number, Type};
 
-    pub use super::quantize::{quantize, saturate};
+    pub use super::quantize::{Scales, quantize, saturate, steered};
     pub use super::reader::{dequantize, open};
     pub use super::tensors::Held;
     pub use super::value::{FieldType, Value};

@@ -4,10 +4,12 @@
 //! |---|---|
 //! | work out what the formulas leave to choose | `parameters` |
 //! | find the weights that share those choices, and make them | `sets` |
+//! | let error feedback choose the codes | `steered` |
 //! | write the bits where the reader would look for them | here |
 
 mod parameters;
 mod sets;
+mod steered;
 
 use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::tensor::Declaration;
@@ -24,6 +26,8 @@ use crate::sys::error::ensure;
 use crate::sys::memory;
 use parameters::{Parameters, Roles};
 use sets::Sets;
+pub use steered::Scales;
+use steered::Steer;
 
 /// A tensor may take this many bytes for each weight. Beyond that, a setting is absurd.
 const MAX_BYTES_PER_WEIGHT: usize = 64;
@@ -42,9 +46,21 @@ pub fn quantize(
     shape: [usize; 2],
     importance: Option<&[f32]>,
 ) -> Result<Vec<Held<'static>>> {
+    steered(declaration, settings, weights, shape, importance, None)
+}
+
+/// Like [`quantize`], but `steer` may replace the codes.
+pub fn steered(
+    declaration: &Declaration,
+    settings: &[Value],
+    weights: &[f32],
+    shape: [usize; 2],
+    importance: Option<&[f32]>,
+    steer: Option<Steer>,
+) -> Result<Vec<Held<'static>>> {
     let name = &declaration.name;
     let (held, estimate) = Bound::new(declaration, settings, shape)
-        .and_then(|bound| run(bound, weights, importance, Beyond::Refuse))
+        .and_then(|bound| run(bound, weights, importance, Beyond::Refuse, steer))
         .map_err(|error| error.about(name))?;
     if !estimate.is_harmless() {
         let (values, mut loss) = (Vec::from_iter(held.iter().map(Held::value)), Loss::default());
@@ -63,7 +79,7 @@ pub fn saturate(
     importance: Option<&[f32]>,
 ) -> Result<Vec<Held<'static>>> {
     let held = Bound::new(declaration, settings, shape)
-        .and_then(|bound| run(bound, weights, importance, Beyond::Saturate));
+        .and_then(|bound| run(bound, weights, importance, Beyond::Saturate, None));
     held.map(|(held, _)| held).map_err(|error| error.about(&declaration.name))
 }
 
@@ -79,6 +95,7 @@ fn run(
     weights: &[f32],
     importance: Option<&[f32]>,
     beyond: Beyond,
+    steer: Option<Steer>,
 ) -> Result<(Vec<Held<'static>>, Estimate)> {
     let (n, k, form, given) = (bound.n, bound.k, bound.form, weights.len());
     ensure!(given == n * k, "a {n} x {k} matrix has {} values, but {given} were given", n * k);
@@ -105,8 +122,11 @@ fn run(
             range.check("the scheme", weights, k, 0)?;
         }
         let sets = Sets::new(&bound, &groups, &roles)?;
-        let (codes, patterns) =
+        let (mut codes, patterns) =
             sets.quantize(&bound, &parameters, weights, importance, &mut estimate)?;
+        if let Some(steer) = steer {
+            steer(&Scales::new([n, k], &groups, &sets, &parameters, &patterns)?, &mut codes);
+        }
         memory::require(k, LOCATING_BYTES, SEARCH)?;
         let (columns, cells) = ((0..k as u32).collect::<Vec<_>>(), groups.representatives());
         let flip = form.flip();

@@ -8,6 +8,7 @@ use nibblesmith_dsl::ir::numerics::QUAD;
 use nibblesmith_dsl::ir::record::PANEL;
 
 use super::parameters::{Parameters, Roles};
+use super::steered::decoder;
 use super::{LOCATING_BYTES, SEARCH};
 use crate::Result;
 use crate::scheme::quantize::{Estimate, Quantizer, Range};
@@ -23,7 +24,7 @@ const BATCH: usize = 1 << 20;
 const MAX_FITTED: usize = 1 << 15;
 
 /// The patterns of a set's scale, zero and offset.
-type Patterns = [u32; 3];
+pub(super) type Patterns = [u32; 3];
 
 /// An *item* is one cell of one row, and is numbered row by row.
 pub(super) struct Sets<'g> {
@@ -216,15 +217,7 @@ impl Batch<'_> {
         let mut fixed = self.parameters.values();
         for (values, pattern) in fixed.iter_mut().zip(patterns) {
             let Some(values) = values else { continue };
-            let value = match values {
-                Values::Table(table) => {
-                    let mut entries = table.patterns.iter().zip(&table.values);
-                    *entries.find(|entry| *entry.0 == pattern).expect("a listed pattern").1
-                }
-                Values::Float(format) => format.value(pattern),
-                Values::Reciprocal(format) => 1.0 / format.value(pattern),
-                Values::Integer(..) => pattern as i32 as f32,
-            };
+            let value = decoder(values)(pattern);
             *values = Values::Table(Table::new([(value, pattern)]));
         }
         for part in places.chunks(BATCH) {
