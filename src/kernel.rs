@@ -162,7 +162,8 @@ pub trait Kernel {
 
 impl Model {
     /// Like [`open`](Self::open), where the schemes of `K` come first: those that claim a GGUF type
-    /// id or a checkpoint's tensors. Their matrices are then listed, and can be dequantized.
+    /// id or a checkpoint's tensors, and those that the file declares alike.
+    /// Their matrices are then listed, and can be dequantized.
     pub fn open_for<K: Kernel>(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(path.as_ref(), BuiltIn::new(), load::claims(K::specs()))
     }

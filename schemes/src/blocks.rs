@@ -4,9 +4,12 @@ use anyhow::Result;
 use nibblesmith::internal::{BlockReader, Quantizer, Sizes, Words};
 use nibblesmith_dsl::front::block::Scheme;
 use nibblesmith_dsl::ir::numerics::Numerics;
+use rayon::prelude::*;
 
-use super::Weights;
 use super::builtin::Format;
+use super::{Weights, memory};
+
+const TASK_ROWS: usize = 64;
 
 pub enum Blocks {
     Compiled(&'static Format),
@@ -32,20 +35,45 @@ impl Blocks {
         }
     }
 
-    pub fn read(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Weights> {
-        let with = |name, reader: &BlockReader| {
-            let blocks = self.sizes().open(name, bytes, shape, reader)?;
-            let read = |row, block, lane, words: &mut [Words]| blocks.read(row, block, lane, words);
-            Weights::new(&self.numerics(), blocks.matrix.clone(), &read)
-        };
+    fn with_reader<T>(&self, action: impl FnOnce(&str, &BlockReader) -> Result<T>) -> Result<T> {
         match self {
-            Self::Compiled(format) => with(format.name, (format.blocks.reader)()),
+            Self::Compiled(format) => action(format.name, (format.blocks.reader)()),
             Self::Interpreted(scheme) => {
                 let reader =
                     BlockReader::new(scheme.reader(), scheme.numerics(), scheme.header_bytes());
-                with(scheme.name(), &reader)
+                action(scheme.name(), &reader)
             }
         }
+    }
+
+    pub fn read(&self, bytes: &[u8], shape: [usize; 2]) -> Result<Weights> {
+        self.with_reader(|name, reader| {
+            let blocks = self.sizes().open(name, bytes, shape, reader)?;
+            let read = |row, block, lane, words: &mut [Words]| blocks.read(row, block, lane, words);
+            Weights::new(reader.numerics(), blocks.matrix.clone(), &read)
+        })
+    }
+
+    /// Row by row, on all threads.
+    pub fn dequantize(&self, bytes: &[u8], shape @ [n, k]: [usize; 2]) -> Result<Vec<f32>> {
+        let sizes = self.sizes();
+        self.with_reader(|name, reader| {
+            sizes.open(name, bytes, shape, reader)?;
+            let (mut values, row) = (memory::zeros(n * k)?, bytes.len() / n.max(1));
+            let tasks = values.par_chunks_mut(TASK_ROWS * k.max(1));
+            tasks.zip(bytes.par_chunks(TASK_ROWS * row.max(1))).try_for_each(
+                |(values, bytes)| {
+                    let blocks = sizes.open(name, bytes, [values.len() / k, k], reader)?;
+                    blocks.records().dequantize().map(|decoded| values.copy_from_slice(&decoded))
+                },
+            )?;
+            Ok(values)
+        })
+    }
+
+    /// A hash that is the same for schemes that read the same bytes as the same weights.
+    pub fn layout(&self) -> Result<u64> {
+        self.with_reader(|_, reader| Ok(self.sizes().layout(reader)?))
     }
 
     pub fn quantizer(&self) -> Result<Quantizer<'_>> {

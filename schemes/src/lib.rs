@@ -9,6 +9,7 @@ mod memory;
 pub mod source;
 mod tables;
 mod tensors;
+pub mod travel;
 pub mod usage;
 mod weights;
 
@@ -49,6 +50,8 @@ pub struct Origin {
     /// `None` for a built-in one.
     pub file: Option<OsString>,
     pub settings: Settings,
+    /// Its declaration, if that came as data.
+    pub text: Option<String>,
 }
 
 pub struct Scheme {
@@ -114,7 +117,7 @@ impl<'a> Choice<'a> {
     }
 
     fn origin(&self, file: Option<OsString>) -> Origin {
-        Origin { name: self.name.into(), file, settings: self.settings.clone() }
+        Origin { name: self.name.into(), file, settings: self.settings.clone(), text: None }
     }
 }
 
@@ -131,6 +134,9 @@ pub fn granule(numerics: &Numerics) -> usize {
 
 impl Origin {
     pub fn open(&self) -> Result<Scheme> {
+        if let Some(text) = &self.text {
+            return Scheme::from_text(text, &self.settings);
+        }
         match builtin::format(&self.name).filter(|_| self.file.is_none()) {
             Some(format) => {
                 let origin = Self { name: format.name.into(), ..self.clone() };
@@ -144,9 +150,10 @@ impl Origin {
     }
 
     pub fn declaration(&self) -> Result<Declaration> {
-        let all = match &self.file {
-            None => source::built_in(),
-            Some(file) => source::in_file(file.as_ref())?,
+        let all = match (&self.text, &self.file) {
+            (Some(text), _) => source::in_text(text)?,
+            (_, None) => source::built_in(),
+            (_, Some(file)) => source::in_file(file.as_ref())?,
         };
         source::named(all, &self.name)
     }
@@ -166,22 +173,27 @@ impl Scheme {
     /// The block scheme of this name.
     pub fn of_format(name: &str) -> Option<Self> {
         let format = builtin::format(name)?;
-        Origin { name: format.name.into(), file: None, settings: Settings::new() }.open().ok()
+        Origin { name: format.name.into(), file: None, settings: Settings::new(), text: None }
+            .open()
+            .ok()
     }
 
     fn declared(found: &Declaration, file: Option<&Path>, settings: &Settings) -> Result<Self> {
         let name = if file.is_some() { found.name.clone() } else { found.name.to_lowercase() };
-        let origin = Origin { name, file: file.map(Into::into), settings: settings.clone() };
+        let origin =
+            Origin { name, file: file.map(Into::into), settings: settings.clone(), text: None };
         Self::parse(found, origin)
     }
 
     /// The one scheme that `text` declares. The text is data, and so may include no file.
-    /// Its origin has only its name, and does not open again.
     pub fn from_text(text: &str, settings: &Settings) -> Result<Self> {
         let all = source::in_text(text)?;
         let [found] = &all[..] else { bail!("it declares {} schemes, not one", all.len()) };
         let name = found.name.clone();
-        Self::parse(found, Origin { name, file: None, settings: settings.clone() })
+        Self::parse(
+            found,
+            Origin { name, file: None, settings: settings.clone(), text: Some(text.into()) },
+        )
     }
 
     fn parse(found: &Declaration, origin: Origin) -> Result<Self> {

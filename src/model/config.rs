@@ -13,11 +13,12 @@ use crate::sys::error::ensure;
 use crate::{ErrorKind, Result};
 
 /// The files in which quantizers keep their settings apart: GPTQ's, AWQ's and ModelOpt's.
-const QUANTIZERS_FILES: [&str; 3] =
+pub const QUANTIZERS_FILES: [&str; 3] =
     ["quantize_config.json", "quant_config.json", "hf_quant_config.json"];
 /// The keys that hold those settings in a model's config. MLX writes the first, and may leave the
 /// second behind from the model that it converted.
-const QUANTIZATION_KEYS: [&str; 3] = ["quantization", "quantization_config", "compression_config"];
+pub const QUANTIZATION_KEYS: [&str; 3] =
+    ["quantization", "quantization_config", "compression_config"];
 /// Where a model that also takes images or sound keeps the settings of its language model.
 const NESTED: [&str; 6] =
     ["text_config", "llm_config", "language_config", "thinker_config", "ffn_config", "moe"];

@@ -66,11 +66,14 @@ fn read(model: &Model, selection: &Selection, index: usize, action: Action) -> R
     let outcome = match matrix.block_type() {
         None => selection.read_tensors(index, ANY_CASE, action),
         Some((dtype, id)) => {
-            let format = model.block_format(&model.claims, dtype, id).ok_or_else(|| {
-                let name = quoted(&matrix.name);
-                let message = format!("{name} is {dtype:?}; `read_tensor` gives its bytes");
-                ErrorKind::Unsupported.error(message)
-            })?;
+            let declared = matrix.declared().and_then(|it| model.claims.for_declared(it)).copied();
+            let format = declared
+                .or_else(|| model.block_format(&model.claims, dtype, id))
+                .ok_or_else(|| {
+                    let name = quoted(&matrix.name);
+                    let message = format!("{name} is {dtype:?}; `read_tensor` gives its bytes");
+                    ErrorKind::Unsupported.error(message)
+                })?;
             selection.read_blocks(index..index + 1, &format, action)
         }
     };

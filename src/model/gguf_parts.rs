@@ -54,6 +54,7 @@ pub(super) fn tensor<R>(file: &Gguf<R>, tensor: &gguf::Tensor) -> Tensor {
         shape: tensor.shape().into(),
         type_id: Some(id),
         file: 0,
+        described: None,
         bytes: tensor.byte_range(),
         most_padding: if known.is_some() { 0 } else { file.alignment() - 1 },
     }

@@ -6,6 +6,7 @@ use nibblesmith_dsl::ir::tensor::Declaration;
 use nibblesmith_dsl::ir::types::Type;
 
 use super::convert::Conversion;
+use super::described::Described;
 use super::storage::Tensor;
 use super::transform::StoredTransform;
 use crate::Error;
@@ -88,7 +89,9 @@ impl Matrix {
     /// The name of its scheme in lower case, such as `q4_k`, `bf16` or `gptq`.
     pub fn format(&self) -> String {
         match &self.layout {
-            Layout::Blocks { tensor, .. } => tensor.dtype.clone(),
+            Layout::Blocks { tensor, .. } => {
+                self.declared().map_or_else(|| tensor.dtype.clone(), |it| it.name.to_lowercase())
+            }
             Layout::Tensors { scheme, .. } => scheme.name.to_lowercase(),
         }
     }
@@ -101,6 +104,12 @@ impl Matrix {
     /// Its scheme, unless that is a block scheme.
     pub(crate) fn tensor_scheme(&self) -> Option<&'static Declaration> {
         if let Layout::Tensors { scheme, .. } = self.layout { Some(scheme) } else { None }
+    }
+
+    /// Its scheme, if its file declares that.
+    pub(crate) fn declared(&self) -> Option<&Described> {
+        let Layout::Blocks { tensor, .. } = &self.layout else { return None };
+        tensor.described.as_deref().filter(|scheme| scheme.declared.is_some())
     }
 
     /// The name of a block scheme's type, and its number in GGUF.

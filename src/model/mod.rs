@@ -5,10 +5,13 @@
 mod config;
 mod convert;
 mod decode;
+mod described;
 mod files;
 #[doc(hidden)]
 pub mod gguf;
 mod gguf_parts;
+#[doc(hidden)]
+pub mod internal;
 mod matrix;
 mod part;
 mod recognize;
@@ -82,7 +85,7 @@ impl Model {
 
     pub(crate) fn open_with(path: &Path, built_in: BuiltIn, claims: Claims) -> Result<Self> {
         let file = if path.is_dir() { files::main_file(path)? } else { path.into() };
-        let (paths, tensors, gguf, config, metadata);
+        let (paths, mut tensors, gguf, config, metadata);
         let is_index = files::has_suffix(&file, ".json");
         if is_index || files::has_suffix(&file, ".safetensors") {
             let headers =
@@ -99,6 +102,12 @@ impl Model {
             let is_new = places.insert(name.clone(), place).is_none();
             let (shown, name) = (path.display(), || quoted(name));
             ensure!(is_new, InvalidFile, "two parts of {shown} have the tensor {}", name());
+        }
+        let in_gguf = gguf.as_ref().and_then(|file| file.get(described::KEY).ok());
+        if let Some(text) = in_gguf.or(metadata.get(described::KEY).map(String::as_str)) {
+            described::apply(text, &mut tensors, &places, built_in.blocks).map_err(|error| {
+                error.about(format_args!("{}: the metadata `{}`", path.display(), described::KEY))
+            })?;
         }
         let storage =
             Storage::Files(paths.iter().map(|it| KnownFile::new(it)).collect::<Result<_>>()?);
@@ -265,13 +274,4 @@ impl fmt::Debug for Model {
         fields.field("folder", &self.folder).field("matrices", &self.matrices().len());
         fields.field("skipped", &self.skipped().len()).finish_non_exhaustive()
     }
-}
-
-/// What the tuner uses.
-#[doc(hidden)]
-pub mod internal {
-    pub use super::config::find;
-    pub use super::decode::with_records;
-    pub use super::files::main_file;
-    pub use super::matrix::settings;
 }

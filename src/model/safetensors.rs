@@ -110,6 +110,7 @@ impl Headers {
                 file,
                 bytes,
                 most_padding: 0,
+                described: None,
             });
         }
         nibblesmith_dsl::sort_by_key(&mut tensors, |it| (it.bytes.start, it.bytes.end));

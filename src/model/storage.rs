@@ -4,12 +4,13 @@ use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
 use nibblesmith_dsl::ir::numerics::FloatFormat;
 use nibblesmith_dsl::ir::types::Type;
 
+use super::described::Described;
 use super::gguf::{io_error, quoted};
 use crate::scheme::tensor::from_dtype;
 use crate::sys::error::ensure;
@@ -33,6 +34,8 @@ pub struct Tensor {
     pub(super) bytes: Range<u64>,
     /// How many of the last bytes may be padding, as they are where GGUF's type is unknown.
     pub(super) most_padding: u64,
+    /// Its scheme, if the file has it as bytes and names that in its metadata.
+    pub(super) described: Option<Arc<Described>>,
 }
 
 impl Tensor {
@@ -47,7 +50,7 @@ impl Tensor {
     }
 
     /// The name of its type in lower case, such as `bf16`, `i32`, `f8_e4m3` or `q4_k`. A GGUF type
-    /// that ggml lacks is `type 900` or the like.
+    /// that ggml lacks is `type 900` or the like, and a scheme that the file declares is `scheme NAME`.
     pub fn dtype(&self) -> &str {
         &self.dtype
     }
@@ -82,7 +85,7 @@ pub(super) enum Storage {
 
 pub(super) struct KnownFile {
     /// Absolute, since the working folder may change.
-    path: PathBuf,
+    pub path: PathBuf,
     version: (u64, Option<SystemTime>),
 }
 

@@ -14,7 +14,7 @@ use crate::sys::memory::{self, prefetch};
 use crate::{ErrorKind, Result, Scheme};
 
 /// The sizes in a file.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sizes {
     /// Weights in a block.
     pub block: usize,

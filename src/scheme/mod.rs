@@ -3,6 +3,7 @@
 //! | stage | modules |
 //! |---|---|
 //! | find a block scheme's blocks, and read them | `blocks`; `reader`, with its `calculation` |
+//! | tell block schemes apart, whatever their names | `layout` |
 //! | read a tensor scheme | `tensor` |
 //! | hand either kind to a packer | `records`, `packing`, and the look-ups of `codebooks` |
 //! | move bits for 16 rows at once, in readers and packers | `moves` |
@@ -11,6 +12,7 @@ pub(crate) mod blocks;
 mod calculation;
 pub(crate) mod codebooks;
 pub mod formats;
+mod layout;
 pub(crate) mod moves;
 pub(crate) mod packing;
 pub(crate) mod quantize;

@@ -7,6 +7,7 @@ use nibblesmith_dsl::same_name;
 use super::KernelSpec;
 use crate::model::Matrix;
 use crate::model::gguf::{self, Tensor};
+use crate::model::internal::Described;
 use crate::scheme::records::Records;
 use crate::scheme::tensor::{self, Compiled};
 use crate::sys::error::ensure;
@@ -32,6 +33,8 @@ enum Key<'a> {
     TypeId(u32),
     /// One of a tensor scheme.
     Tensors(&'a Matrix),
+    /// One that a file declares.
+    Declared(&'a Described),
 }
 
 impl<'a> From<&'a str> for Format<'a> {
@@ -60,10 +63,11 @@ impl<'a> From<&'a Tensor> for Format<'a> {
 
 impl<'a> From<&'a Matrix> for Format<'a> {
     fn from(matrix: &'a Matrix) -> Self {
-        let key = match matrix.block_type() {
-            Some((_, Some(id))) => Key::TypeId(id),
-            Some((name, None)) => Key::Name(name),
-            None => Key::Tensors(matrix),
+        let key = match (matrix.declared(), matrix.block_type()) {
+            (Some(scheme), _) => Key::Declared(scheme),
+            (_, Some((_, Some(id)))) => Key::TypeId(id),
+            (_, Some((name, None))) => Key::Name(name),
+            (_, None) => Key::Tensors(matrix),
         };
         Self { key, tensor: None }
     }
@@ -78,6 +82,9 @@ impl Format<'_> {
                 let claims =
                     |spec: &&KernelSpec| spec.format.is_some_and(|it| it.gguf_type == Some(id));
                 specs.iter().find(claims).or_else(|| named(gguf::type_name(id)?))
+            }
+            Key::Declared(scheme) => {
+                specs.iter().find(|spec| spec.format.is_some_and(|it| scheme.is_read_by(&it)))
             }
             Key::Tensors(matrix) => {
                 let cases = tensor::cases(matrix.tensor_scheme()?, &matrix.blank_values()).ok()?;
@@ -109,6 +116,10 @@ impl Format<'_> {
                 format!("for GGUF type {id} ({})", gguf::type_name(id).unwrap_or("unknown"))
             }
             Key::Tensors(matrix) => format!("for this case of {}", matrix.format()),
+            Key::Declared(scheme) => {
+                return ErrorKind::Unsupported
+                    .error(scheme.refusal(specs.iter().map(|it| it.scheme)));
+            }
         };
         let (kernel, choices) = (specs[0].kernel(), choices(specs));
         ErrorKind::Unsupported.error(format!("`{kernel}` has no scheme {wanted}; it has {choices}"))

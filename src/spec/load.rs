@@ -17,13 +17,13 @@ pub(crate) struct Load<'m> {
     pub selection: Selection<'m>,
 }
 
-/// The schemes of a kernel that claim a GGUF type id or a checkpoint's tensors.
+/// The schemes of a kernel that may claim a model's tensors.
 pub(crate) fn claims(specs: &[KernelSpec]) -> Claims {
-    let blocks = specs.iter().filter_map(|spec| spec.format.filter(|it| it.gguf_type.is_some()));
+    let blocks = specs.iter().filter_map(|spec| spec.format);
     let mut tensors = Vec::from_iter(specs.iter().filter_map(|spec| Some(spec.claim?())));
     // Each case of a scheme has a spec.
     tensors.dedup_by_key(|scheme| std::ptr::from_ref(*scheme));
-    Claims { blocks: blocks.collect(), tensors }
+    Claims { blocks: blocks.collect(), tensors, takes_declared: false }
 }
 
 impl<'m> Load<'m> {

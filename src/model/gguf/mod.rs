@@ -24,6 +24,7 @@
 
 mod decoder;
 mod header;
+pub(super) mod raw;
 mod tensor;
 mod types;
 mod value;

@@ -7,6 +7,7 @@ use nibblesmith_dsl::ir::types::Type;
 use super::module::{Module, Reading, given_shapes};
 use super::{leave_out, settings};
 use crate::Result;
+use crate::model::described::Described;
 use crate::model::matrix::{Field, Matrix};
 use crate::model::{Model, Tensor};
 use crate::scheme::blocks::BlockFormat;
@@ -16,15 +17,21 @@ use crate::scheme::tensor::shapes;
 /// The schemes of a kernel that come before the built-in ones.
 #[derive(Default)]
 pub struct Claims {
-    /// Those with a GGUF type id.
+    /// Those with a GGUF type id claim it, and each claims what a file declares with its layout.
     pub(crate) blocks: Vec<BlockFormat>,
     /// Those with `#[checkpoint]`.
     pub(crate) tensors: Vec<&'static Declaration>,
+    /// Whether the caller reads any scheme that a file declares.
+    pub(crate) takes_declared: bool,
 }
 
 impl Claims {
     pub(in crate::model) fn for_type(&self, id: Option<u32>) -> Option<&BlockFormat> {
-        self.blocks.iter().find(|format| format.gguf_type == id)
+        self.blocks.iter().find(|format| id.is_some() && format.gguf_type == id)
+    }
+
+    pub(in crate::model) fn for_declared(&self, scheme: &Described) -> Option<&BlockFormat> {
+        self.blocks.iter().find(|format| scheme.is_read_by(format))
     }
 
     /// The layer of which `tensor` is the first that a scheme names, and that scheme.

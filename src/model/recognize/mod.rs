@@ -10,12 +10,14 @@
 //! | the order of axes | `axes` |
 //! | the formats of safetensors, by their writers | `gptq`, `compressed`, `bitsandbytes`, `mlx`, `scaled` |
 //! | a user's scheme | `claims` |
+//! | a scheme that the metadata describes | `described` |
 //! | GGUF, and its rotations | `gguf`, `prism` |
 
 mod axes;
 mod bitsandbytes;
 mod claims;
 mod compressed;
+mod described;
 pub(super) mod gguf;
 mod gptq;
 mod mlx;
@@ -52,6 +54,8 @@ use leave_out;
 #[derive(Default)]
 pub(super) struct Found {
     pub matrices: Vec<Matrix>,
+    /// The names of each matrix's tensors, its codes first.
+    pub members: Vec<Vec<String>>,
     pub skipped: Vec<Skipped>,
     /// Each layer, by its matrix's name and by that of its codes.
     pub names: HashMap<String, Named>,
@@ -75,12 +79,14 @@ impl Found {
             }
             let outcome = match claim {
                 Some((_, scheme)) => claims::read(&module, scheme),
+                None if codes.described.is_some() => described::read(&module, &model.claims),
                 None if model.gguf.is_some() => gguf::read(&module, &model.claims),
                 None => read(&module),
             };
             let named = match outcome {
                 Ok(matrix) => {
                     members.extend(module.taken().into_iter().map(|name| (name, None)));
+                    found.members.push(module.taken().into_iter().map(Into::into).collect());
                     found.matrices.push(matrix);
                     Named::Matrix(found.matrices.len() - 1)
                 }
@@ -107,6 +113,9 @@ impl Found {
 
 /// The matrix `name`, if one of `claims` is for it.
 pub(super) fn claimed(model: &Model, name: &str, claims: &Claims) -> Option<Result<Matrix>> {
+    if let Some(codes) = model.tensor(name).filter(|tensor| tensor.described.is_some()) {
+        return Some(described::read(&module_of(model, codes)?, claims));
+    }
     if model.gguf.is_some() {
         let codes = model.tensor(name).filter(|it| claims.for_type(it.type_id).is_some())?;
         return Some(gguf::read(&module_of(model, codes)?, claims));

@@ -1,6 +1,7 @@
 //! What every floor uses: the console, the machine, and small helpers.
 
 pub mod console;
+pub mod interrupt;
 pub mod lists;
 pub mod machine;
 pub mod memory;

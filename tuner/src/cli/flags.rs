@@ -11,13 +11,14 @@ use clap::{Args, Parser, Subcommand};
 use super::commands::completions::Completions;
 use super::commands::db::Db;
 use super::commands::explain::Explain;
+use super::commands::quantize::Quantize;
 use super::commands::report::Report;
 use crate::base::usage::WrongUsage;
 use crate::problem::selection::{BackendName, Selection};
 use crate::tune::session::Searching;
 
 const MAX_THREADS: u64 = 1024;
-const MAX_WEIGHT_MIB: u64 = 1 << 20;
+pub const MAX_WEIGHT_MIB: u64 = 1 << 20;
 const MAX_BUDGET: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Times nibblesmith's kernels on this machine and locks in the fastest.
@@ -32,6 +33,8 @@ pub struct Cli {
 pub enum Command {
     /// Tune the kernels of the crate in this directory, a built-in set, or those of a model
     Tune(Tune),
+    /// Write a model in one format, or in the best mix for a size and a time
+    Quantize(Quantize),
     /// Time the winners, or the defaults where there are none
     Bench(Bench),
     /// Check every variant against the reference on this machine
@@ -168,6 +171,7 @@ impl Command {
     pub fn check_flags(&self) -> Result<()> {
         let (selection, threads) = match self {
             Self::Tune(Tune { selection, running, .. })
+            | Self::Quantize(Quantize { selection, running, .. })
             | Self::Bench(Bench { selection, running, .. })
             | Self::Verify(Verify { selection, running, .. }) => (selection, &running.threads[..]),
             Self::Why(Why { selection, threads, .. }) => (selection, &threads[..]),

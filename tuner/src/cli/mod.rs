@@ -21,6 +21,7 @@ pub fn run() -> ExitCode {
         Command::Tune(arguments) if arguments.check => commands::check::run(&arguments),
         Command::Why(arguments) => commands::why::run(&arguments),
         Command::Tune(arguments) => commands::tune::run(&arguments),
+        Command::Quantize(arguments) => commands::quantize::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Verify(arguments) if arguments.selection.backend.gpu().is_some() => {
             commands::verify_gpu::run(&arguments)

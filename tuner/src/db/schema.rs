@@ -5,11 +5,12 @@ use sqlx::SqlStr;
 use sqlx::migrate::{Migration, MigrationType, Migrator};
 
 /// The description and text of each file of `tuner/migrations`, from version 1 on.
-const MIGRATIONS: [(&str, &str); 4] = [
+const MIGRATIONS: [(&str, &str); 5] = [
     ("measurements", include_str!("../../migrations/0001_measurements.sql")),
     ("reports", include_str!("../../migrations/0002_reports.sql")),
     ("geometry", include_str!("../../migrations/0003_geometry.sql")),
     ("busy", include_str!("../../migrations/0004_busy.sql")),
+    ("mixes", include_str!("../../migrations/0005_mixes.sql")),
 ];
 
 pub fn migrator() -> Migrator {

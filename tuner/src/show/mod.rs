@@ -2,4 +2,5 @@
 
 pub mod explain;
 pub mod plots;
+pub mod quantized;
 pub mod report;

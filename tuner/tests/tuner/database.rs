@@ -59,7 +59,13 @@ fn released_migrations_never_change() {
     // With another checksum, every existing database would be refused. Add a migration instead.
     assert_eq!(
         sandbox.sql("SELECT substr(hex(checksum), 1, 16) FROM _sqlx_migrations ORDER BY version"),
-        ["252E9B4F35E4E894", "BADCF8FCA91CE79A", "2824A80C59172D03", "9AA51D20DF3AD2F9"]
+        [
+            "252E9B4F35E4E894",
+            "BADCF8FCA91CE79A",
+            "2824A80C59172D03",
+            "9AA51D20DF3AD2F9",
+            "89890B2B98A3BEE1"
+        ]
     );
 }
 

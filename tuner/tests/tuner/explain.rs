@@ -8,7 +8,7 @@ use crate::safetensors::{file, floats, values};
 use crate::sandbox::Sandbox;
 
 #[path = "fixtures/three_bit.rs"]
-mod three_bit;
+pub mod three_bit;
 
 #[test]
 fn the_picture_shows_which_field_has_each_bit() {

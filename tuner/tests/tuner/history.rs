@@ -12,7 +12,8 @@ pub const WIDEST: &str = "avx2_1x64_direct_k4096";
 pub const UNDO_FOURTH_MIGRATION: &str = "
     DROP VIEW best; DROP INDEX failures_by_case; DROP INDEX failures_by_run; DROP INDEX peers_by_time;
     ALTER TABLE winners DROP busy_percent; ALTER TABLE measurements DROP busy_percent;
-    ALTER TABLE runs DROP usual_sizes; DELETE FROM _sqlx_migrations WHERE version = 4;";
+    ALTER TABLE runs DROP usual_sizes; DROP TABLE losses; DROP TABLE mixes;
+    DELETE FROM _sqlx_migrations WHERE version >= 4;";
 
 /// One run with one case, whose id is also the run's.
 #[derive(Clone, Copy)]

@@ -15,6 +15,7 @@ mod help;
 mod history;
 mod lock_files;
 mod model;
+mod quantize;
 mod random_schemes;
 mod report;
 mod safetensors;

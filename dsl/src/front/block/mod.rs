@@ -44,6 +44,7 @@ use super::formula::resolve::{self, Need};
 use super::formula::scope::Scope;
 use super::formula::tables;
 use crate::ir::encoding::Encoding;
+use crate::ir::formula::Table;
 use crate::ir::numerics::Numerics;
 use attributes::Attributes;
 pub use derived::Derived;
@@ -142,6 +143,11 @@ impl Scheme {
     /// The files that its tables were read from.
     pub fn files(&self) -> &[PathBuf] {
         &self.scope.files.read
+    }
+
+    /// Its tables.
+    pub fn tables(&self) -> &[Table] {
+        &self.scope.tables
     }
 
     /// How a block becomes a record.

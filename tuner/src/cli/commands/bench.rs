@@ -6,15 +6,14 @@ use anyhow::{Result, ensure};
 
 use crate::base::console;
 use crate::cli::flags::Bench;
-use crate::db::lock_file;
 use crate::db::store::Store;
-use crate::problem::variant::Variant;
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::project::Project;
-use crate::target::backend::{Backend, Toolchain};
+use crate::target::backend::Backend;
 use crate::target::case::Case;
 use crate::target::finding::Finding;
-use crate::tune::candidates::{self, CandidatePool};
+use crate::tune::bench::{chosen, prepare, winners};
+use crate::tune::candidates::CandidatePool;
 use crate::tune::ceilings;
 use crate::tune::session::Session;
 
@@ -29,22 +28,11 @@ pub fn run(arguments: &Bench) -> Result<()> {
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
     let cases = Case::all(&kernels, selection, &backends, &threads)?;
     cases.iter().try_for_each(|case| case.require_memory(weight_mib))?;
-    let mut winners: Vec<Option<Variant>> =
-        cases.iter().map(lock_file::winner).collect::<Result<_>>()?;
+    let winners = winners(&cases)?;
     let mut store = Store::for_project(&project, running.db.as_deref(), "bench", backend)?;
 
-    let needs_code =
-        !CandidatePool::covering(&wanted(&cases, &winners)).iter().all(CandidatePool::is_carried);
-    let toolchain = if needs_code { backend.toolchain(&project)? } else { Toolchain::default() };
-    if needs_code && !backend.can_compile() {
-        // As in a prebuilt program, a winner that was not compiled gives way to the default.
-        for (case, winner) in cases.iter().zip(&mut winners) {
-            winner.take_if(|it| !CandidatePool::new(case.kernel, case.backend, [*it]).is_carried());
-        }
-    }
-    let wanted = wanted(&cases, &winners);
-    let mut pools = CandidatePool::covering(&wanted);
-    candidates::fill_and_check(&wanted, &mut pools, &threads, &toolchain, &mut store)?;
+    let wanted = cases.iter().zip(&winners).map(|(case, winner)| (case, chosen(case, *winner)));
+    let (mut pools, toolchain) = prepare(wanted, &threads, &project, &mut store)?;
     let copy_gb_s = ceilings::measure(&mut store, &cases, weight_mib, &toolchain)?;
 
     let count = cases.len() as u32;
@@ -69,17 +57,6 @@ pub fn run(arguments: &Bench) -> Result<()> {
     let failures: Vec<String> = pools.iter().flat_map(CandidatePool::failures).collect();
     ensure!(failures.is_empty(), failures.join("\n"));
     Ok(())
-}
-
-fn chosen(case: &Case, winner: Option<Variant>) -> Variant {
-    winner.unwrap_or_else(|| case.default_variant())
-}
-
-fn wanted<'a>(
-    cases: &'a [Case<'a>],
-    winners: &[Option<Variant>],
-) -> Vec<(&'a Case<'a>, Vec<Variant>)> {
-    cases.iter().zip(winners).map(|(case, winner)| (case, vec![chosen(case, *winner)])).collect()
 }
 
 fn print_table(

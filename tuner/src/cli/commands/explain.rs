@@ -84,7 +84,7 @@ fn is_model(subject: &str) -> bool {
     is_path && !subject.ends_with(".rs") && (!subject.contains('=') || Path::new(subject).exists())
 }
 
-fn named(text: &str, workspace: Option<&Path>) -> Result<Vec<Scheme>> {
+pub(super) fn named(text: &str, workspace: Option<&Path>) -> Result<Vec<Scheme>> {
     let choice = Choice::parse(text)?;
     if choice.is_file() {
         return choice.in_file();

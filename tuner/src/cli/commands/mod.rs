@@ -7,6 +7,7 @@ pub mod db;
 pub mod devices;
 pub mod emit;
 pub mod explain;
+pub mod quantize;
 pub mod report;
 pub mod tune;
 pub mod verify;

@@ -3,6 +3,7 @@
 pub mod export;
 pub mod history;
 pub mod merge;
+pub mod mixes;
 pub mod peers;
 pub mod prune;
 pub mod records;

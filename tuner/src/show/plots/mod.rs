@@ -7,6 +7,7 @@ pub mod grid;
 pub mod progress;
 pub mod ratios;
 pub mod tiles;
+pub mod tradeoff;
 
 /// What a plot says about itself, so that its file can stand alone.
 pub struct Heading {

@@ -2,6 +2,7 @@
 
 mod comparison;
 mod figures;
+mod mixes;
 mod page;
 mod searches;
 mod timing;
@@ -46,11 +47,11 @@ pub fn write(
         Some(names) => Some(comparison::asked(&history, names)?),
         None => comparison::unasked(&history, &devices)?,
     };
-    let page = Page::new(&history, &devices, comparison)?;
+    let page = Page::new(&history, &devices, comparison, mixes::figures(&archive.mixes()?)?)?;
 
     let mut files = Files::default();
     files.save(folder.join("index.html"), &page.html()?)?;
-    files.save_figures(folder, &page.comparison)?;
+    files.save_figures(folder, page.mixes.iter().chain(&page.comparison))?;
     for section in &page.sections {
         let own =
             files.unused(folder, &format!("{} {}", section.device.backend, section.device.device));

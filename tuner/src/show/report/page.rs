@@ -22,6 +22,7 @@ pub struct Page {
     summary: String,
     pub sections: Vec<Section>,
     pub comparison: Option<Figure>,
+    pub mixes: Vec<Figure>,
     runs: Vec<[String; 6]>,
     release: &'static str,
 }
@@ -40,7 +41,12 @@ pub struct Section {
 }
 
 impl Page {
-    pub fn new(history: &History, devices: &[Device], comparison: Option<Figure>) -> Result<Self> {
+    pub fn new(
+        history: &History,
+        devices: &[Device],
+        comparison: Option<Figure>,
+        mixes: Vec<Figure>,
+    ) -> Result<Self> {
         let runs = Vec::from_iter(history.runs.iter().filter(|run| devices.contains(&run.device)));
         let days = distinct(
             [runs.last(), runs.first()]
@@ -49,6 +55,7 @@ impl Page {
                 .map(|run| String::from_iter(run.started_at.chars().take(10))),
         );
         let summary = match &days[..] {
+            [] if !mixes.is_empty() => "The database has mixes of formats, and no times.".into(),
             [] => "The database has no runs.".into(),
             _ => format!(
                 "{} on {}, {}.",
@@ -74,6 +81,7 @@ impl Page {
             summary,
             sections,
             comparison,
+            mixes,
             runs: runs.collect(),
             release: env!("CARGO_PKG_VERSION"),
         })

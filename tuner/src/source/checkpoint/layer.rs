@@ -8,7 +8,7 @@ use nibblesmith::model::{Matrix, Model, internal};
 use serde::{Deserialize, Serialize};
 
 use crate::base::memory::require_memory;
-use crate::scheme::{Origin, Scheme, Weights};
+use crate::scheme::{Kind, Origin, Scheme, Weights, travel};
 
 /// A matrix of a model, or a stack of them.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,11 +32,20 @@ pub struct ModelTensor {
 impl Layer {
     pub fn of(matrix: &Matrix) -> Self {
         let settings = internal::settings(matrix).into_iter().collect();
+        let stored_as = match internal::declared(matrix) {
+            Some((name, it)) => Origin {
+                name: name.into(),
+                file: None,
+                settings,
+                text: Some(it.declaration.clone()),
+            },
+            None => Origin { name: matrix.format(), file: None, settings, text: None },
+        };
         Self {
             name: matrix.name().into(),
             shape: matrix.shape(),
             held: matrix.experts().unwrap_or(1),
-            stored_as: Origin { name: matrix.format(), file: None, settings },
+            stored_as,
         }
     }
 
@@ -50,7 +59,8 @@ impl Layer {
     }
 
     pub fn is_float(&self) -> bool {
-        ["f16", "bf16", "f32"].contains(&self.stored_as.name.as_str())
+        self.stored_as.text.is_none()
+            && ["f16", "bf16", "f32"].contains(&self.stored_as.name.as_str())
     }
 
     pub fn scheme(&self) -> Result<Scheme> {
@@ -60,12 +70,16 @@ impl Layer {
     /// One matrix of the stack as `[N, K]` floats.
     pub fn values(&self, model: &Model, index: usize) -> Result<Vec<f32>> {
         self.require_memory()?;
-        Ok(model.experts(index..index + 1).dequantize(&self.name)?)
+        travel::rows(model, self.matrix(model)?, index, 0..self.shape[0])
     }
 
     /// The first matrix of the stack in its own format.
     fn weights(&self, model: &Model) -> Result<Weights> {
         self.require_memory()?;
+        let matrix = self.matrix(model)?;
+        if let Some(Scheme { kind: Kind::Blocks(blocks), .. }) = travel::scheme(matrix)? {
+            return blocks.read(&internal::read_rows(model, matrix, 0..self.shape[0])?, self.shape);
+        }
         let mut weights = None;
         internal::with_records(model, &self.name, &mut |records| {
             let read = |row, block, lane, words: &mut _| records.read(row, block, lane, words);
@@ -73,6 +87,10 @@ impl Layer {
             Ok(())
         })?;
         weights.expect("the records were read")
+    }
+
+    fn matrix<'m>(&self, model: &'m Model) -> Result<&'m Matrix> {
+        model.matrix(&self.name).with_context(|| format!("the model no longer has {:?}", self.name))
     }
 
     /// For the floats, their records and a second copy.
@@ -97,6 +115,6 @@ impl ModelTensor {
         if let Some((_, model)) = last.as_ref().filter(|(path, _)| *path == self.model) {
             return Ok(model.clone());
         }
-        Ok(last.insert((self.model.clone(), Arc::new(Model::open(&self.model)?))).1.clone())
+        Ok(last.insert((self.model.clone(), Arc::new(travel::open(&self.model)?))).1.clone())
     }
 }

@@ -14,6 +14,7 @@ use self::roles::{Role, Roles};
 use crate::base::console;
 use crate::base::usage::WrongUsage;
 use crate::problem::shape::MAX_SIZE;
+use crate::scheme::travel;
 
 /// A model's matmul weights as they are stored.
 pub struct Checkpoint {
@@ -34,7 +35,7 @@ pub struct LeftOut {
 
 impl Checkpoint {
     pub fn read(path: &Path) -> Result<Self> {
-        let model = Model::open(path)?;
+        let model = travel::open(path)?;
         let left_out = |skipped: &Skipped| LeftOut {
             name: skipped.name().into(),
             format: model.tensor(skipped.name()).map_or("", |tensor| tensor.dtype()).into(),

@@ -239,7 +239,8 @@ mod tests {
     #[test]
     fn the_budget_follows_how_often_a_matmul_runs() {
         let matmul = |shape| {
-            let stored_as = Origin { name: "q4_0".into(), file: None, settings: BTreeMap::new() };
+            let stored_as =
+                Origin { name: "q4_0".into(), file: None, settings: BTreeMap::new(), text: None };
             let layer = Layer { name: "a.weight".into(), shape, held: 1, stored_as };
             let tensor = ModelTensor { model: Default::default(), layer, scheme: None };
             Matmul { kernel: 0, tensor, role: Role::Layer { held: 1, matrices: 1, used: 1 } }

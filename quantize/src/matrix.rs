@@ -1,0 +1,151 @@
+//! Quantizes one matrix as well as what is known of its inputs allows.
+
+use std::ops::AddAssign;
+
+use anyhow::{Result, bail, ensure};
+use nibblesmith::internal::Stepwise;
+use nibblesmith::internal::tensor::{self, Held, Scales, Value};
+use nibblesmith_dsl::ir::tensor::Declaration;
+use nibblesmith_schemes::{Blocks, Kind, Scheme};
+use rayon::prelude::*;
+
+use crate::feedback::{self, PANEL, TASK_ROWS, TensorRows};
+use crate::hessian::Hessian;
+
+/// What quantizing some rows loses, as sums over them.
+#[derive(Clone, Copy, Default)]
+pub struct Errors {
+    /// The squared errors, and the squared weights.
+    pub plain: [f64; 2],
+    /// The squared errors of the outputs, and the squared weights times their inputs' mean squares.
+    pub weighted: [f64; 2],
+}
+
+impl Errors {
+    /// The RMS of the errors over that of the weights: plain, and weighted.
+    pub fn relative(&self) -> [f64; 2] {
+        [self.plain, self.weighted]
+            .map(|[errors, all]| if all > 0.0 { (errors / all).sqrt() } else { 0.0 })
+    }
+
+    /// `decoded` has a value for each of `weights`, and `importance` for each column.
+    pub(crate) fn of(weights: &[f32], decoded: &[f32], importance: &[f32]) -> Self {
+        let mut sums = Self::default();
+        for (weights, decoded) in
+            weights.chunks(importance.len()).zip(decoded.chunks(importance.len()))
+        {
+            for ((&weight, &decoded), &counts) in weights.iter().zip(decoded).zip(importance) {
+                let plain = [weight - decoded, weight].map(|it| f64::from(it).powi(2));
+                sums += Self { plain, weighted: plain.map(|it| it * f64::from(counts)) };
+            }
+        }
+        sums
+    }
+}
+
+impl AddAssign for Errors {
+    fn add_assign(&mut self, other: Self) {
+        self.plain = [0, 1].map(|at| self.plain[at] + other.plain[at]);
+        self.weighted = [0, 1].map(|at| self.weighted[at] + other.weighted[at]);
+    }
+}
+
+/// The bytes of an `[n, k]` matrix in a block scheme.
+pub fn quantize(
+    scheme: &Scheme,
+    weights: &[f32],
+    shape: [usize; 2],
+    hessian: Option<&Hessian>,
+) -> Result<Vec<u8>> {
+    let Kind::Blocks(blocks) = &scheme.kind else {
+        bail!("{} is a tensor scheme, not a block scheme", scheme.origin.name)
+    };
+    match hessian {
+        Some(hessian) => Ok(measured(blocks, weights, shape, hessian)?.0),
+        None => Ok(blocks.quantizer()?.quantize(weights, shape, None)?),
+    }
+}
+
+pub(crate) fn measured(
+    blocks: &Blocks,
+    weights: &[f32],
+    shape: [usize; 2],
+    hessian: &Hessian,
+) -> Result<(Vec<u8>, Errors)> {
+    check_shape(weights, shape, hessian)?;
+    let (quantizer, importance) = (blocks.quantizer()?, hessian.importance());
+    if hessian.is_full()
+        && let Some(stepwise) = quantizer.stepwise(weights, shape)?
+    {
+        let (bytes, loss) = with_feedback(&stepwise, weights, hessian)?;
+        let mut errors = Errors::of(weights, &blocks.dequantize(&bytes, shape)?, importance);
+        errors.weighted[0] = loss;
+        // Where the scheme cannot hold the weights, errors only pile up. The plain search says why.
+        if errors.relative().iter().any(|error| *error < 0.9) {
+            return Ok((bytes, errors));
+        }
+    }
+    let bytes = quantizer.quantize(weights, shape, Some(importance))?;
+    let errors = Errors::of(weights, &blocks.dequantize(&bytes, shape)?, importance);
+    Ok((bytes, errors))
+}
+
+fn with_feedback(
+    stepwise: &Stepwise,
+    weights: &[f32],
+    hessian: &Hessian,
+) -> Result<(Vec<u8>, f64)> {
+    let factor = hessian.factor(stepwise.block(), stepwise.span())?;
+    let k = factor.order.len();
+    let task = |weights: &[f32]| {
+        let rows = weights.chunks(PANEL * k).map(|panel| panel.len() / k);
+        let mut panels = rows.clone().map(|_| stepwise.panel()).collect::<Result<Vec<_>, _>>()?;
+        let loss = feedback::run(&factor, weights, &mut panels)?;
+        let bytes = panels.into_iter().zip(rows).map(|(panel, rows)| panel.into_bytes(rows));
+        Ok((bytes.collect::<Result<Vec<_>, _>>()?.concat(), loss))
+    };
+    let done = weights.par_chunks(TASK_ROWS * k).map(task).collect::<Result<Vec<_>>>()?;
+    let (bytes, losses): (Vec<_>, Vec<f64>) = done.into_iter().unzip();
+    Ok((bytes.concat(), losses.iter().sum()))
+}
+
+/// The fields of an `[n, k]` matrix in a tensor scheme. There is one of `settings` for each.
+pub fn quantize_tensors(
+    declaration: &Declaration,
+    settings: &[Value],
+    weights: &[f32],
+    shape @ [_, k]: [usize; 2],
+    hessian: &Hessian,
+) -> Result<Vec<Held<'static>>> {
+    check_shape(weights, shape, hessian)?;
+    if !hessian.is_full() {
+        let importance = Some(hessian.importance());
+        return Ok(tensor::quantize(declaration, settings, weights, shape, importance)?);
+    }
+    let factor = hessian.factor(k, 1)?;
+    let steer = |scales: &Scales, codes: &mut [u8]| {
+        let tasks = weights.par_chunks(TASK_ROWS * k).zip(codes.par_chunks_mut(TASK_ROWS * k));
+        tasks.enumerate().for_each(|(task, (weights, codes))| {
+            let panels = (task * TASK_ROWS..).step_by(PANEL).zip(codes.chunks_mut(PANEL * k));
+            let panels =
+                panels.map(|(first_row, codes)| TensorRows { scales, first_row, k, codes });
+            feedback::run(&factor, weights, &mut Vec::from_iter(panels))
+                .expect("nothing is fitted");
+        });
+    };
+    Ok(tensor::steered(
+        declaration,
+        settings,
+        weights,
+        shape,
+        Some(&factor.importance),
+        Some(&steer),
+    )?)
+}
+
+fn check_shape(weights: &[f32], [n, k]: [usize; 2], hessian: &Hessian) -> Result<()> {
+    let (given, inputs) = (weights.len(), hessian.importance().len());
+    ensure!(n.checked_mul(k) == Some(given), "{given} weights are no {n} x {k} matrix");
+    ensure!(inputs == k && k > 0, "the Hessian is of {inputs} inputs, but the matrix has {k}");
+    Ok(())
+}

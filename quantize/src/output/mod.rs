@@ -1,0 +1,154 @@
+//! Writes a model in the container that it came in, one slab of rows at a time.
+
+mod destination;
+mod gguf;
+mod safetensors;
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use nibblesmith::model::internal::{self, Described};
+use nibblesmith::model::{Matrix, Tensor};
+
+pub use self::destination::Destination;
+use crate::calibration::Calibration;
+use crate::format::Format;
+use crate::matrix::{Errors, measured};
+use crate::source::Source;
+
+const FLOATS: [&str; 3] = ["f16", "bf16", "f32"];
+
+/// Hears of each piece of work: its tensor, and the weights that it quantized. An error stops the run.
+pub type Progress<'a> = &'a dyn Fn(&str, u64) -> Result<()>;
+
+/// A tensor of the output.
+struct Entry<'a> {
+    name: &'a str,
+    /// In weights, unless it is `described`: then the last dimension is a row's bytes.
+    shape: Vec<usize>,
+    bytes: u64,
+    /// Its type in each container, unless it is `described`.
+    type_id: Option<u32>,
+    dtype: &'a str,
+    described: Option<&'a Described>,
+    content: Content<'a>,
+}
+
+enum Content<'a> {
+    Copy,
+    /// With its place among the source's matrices.
+    Quantize(usize, &'a Matrix, &'a Format),
+}
+
+/// Writes `source` with one of `formats` for each of its matrices, and returns what each lost.
+pub fn write(
+    source: &Source,
+    formats: &[Rc<Format>],
+    calibration: &Calibration,
+    destination: &Destination,
+    progress: Progress,
+) -> Result<Vec<Errors>> {
+    let mut entries = entries(source, formats)?;
+    let schemes = schemes(&entries)?;
+    let (header, alignment) = match source.model.gguf() {
+        Some(file) => gguf::header(source, file, &entries, schemes)?,
+        None => (safetensors::header(source, &mut entries, schemes)?, 1),
+    };
+    let mut draft = destination.draft(source)?;
+    let mut put = |bytes: &[u8]| draft.write_all(bytes).with_context(|| destination.trouble());
+    put(&header)?;
+    let mut errors = vec![Errors::default(); formats.len()];
+    for Entry { name, bytes, content, .. } in &entries {
+        match *content {
+            Content::Copy => {
+                put(&source.model.read_tensor(name)?).and_then(|()| progress(name, 0))?
+            }
+            Content::Quantize(index, matrix, format) => {
+                for expert in 0..matrix.experts().unwrap_or(1) {
+                    let (hessian, k) = (calibration.hessian(matrix, expert), matrix.shape()[1]);
+                    let done = hessian.and_then(|hessian| {
+                        source.for_slabs(matrix, expert, |_, slab| {
+                            let shape = [slab.len() / k, k];
+                            let (bytes, own) = measured(format.blocks(), slab, shape, &hessian)?;
+                            errors[index] += own;
+                            put(&bytes).and_then(|()| progress(name, slab.len() as u64))
+                        })
+                    });
+                    done.with_context(|| format!("stopped at {name:?}"))?;
+                }
+            }
+        }
+        put(&vec![0; (bytes.next_multiple_of(alignment) - bytes) as usize])?;
+    }
+    draft.publish().with_context(|| destination.trouble())?;
+    Ok(errors)
+}
+
+/// In the order of the source. A matrix takes the place of its first tensor.
+fn entries<'a>(source: &'a Source, formats: &'a [Rc<Format>]) -> Result<Vec<Entry<'a>>> {
+    let model = &source.model;
+    let copies = source.others().map(|tensor| (tensor.name(), Entry::copy(tensor)));
+    let mut found = HashMap::<&str, Entry>::from_iter(copies);
+    for (index, (matrix, format)) in source.matrices().zip(formats).enumerate() {
+        ensure!(format.fits(matrix), "the rows of {:?} are not whole blocks", matrix.name());
+        let entry = match source.lone_tensor(matrix) {
+            Some(tensor) if is_stored_as(tensor, format) => Entry::copy(tensor),
+            _ => Entry::quantized(source, index, matrix, format),
+        };
+        found.insert(&internal::members(model, matrix)[0], entry);
+    }
+    Ok(model.tensors().iter().filter_map(|tensor| found.remove(tensor.name())).collect())
+}
+
+fn is_stored_as(tensor: &Tensor, Format { described, .. }: &Format) -> bool {
+    match internal::stored(tensor).described {
+        Some(own) => own == described,
+        None => described.declared.is_none() && tensor.dtype() == described.name,
+    }
+}
+
+impl<'a> Entry<'a> {
+    fn copy(tensor: &'a Tensor) -> Self {
+        let internal::Stored { bytes, type_id, described } = internal::stored(tensor);
+        let (name, shape, dtype) = (tensor.name(), tensor.shape().into(), tensor.dtype());
+        Self { name, shape, bytes, type_id, dtype, described, content: Content::Copy }.in_rows()
+    }
+
+    fn quantized(source: &'a Source, index: usize, matrix: &'a Matrix, format: &'a Format) -> Self {
+        // GGUF may count experts in two dimensions.
+        let in_gguf = source.model.gguf().and_then(|file| file.tensor(matrix.name()));
+        let stack = in_gguf.map(|tensor| tensor.shape()[..tensor.shape().len() - 2].to_vec());
+        let stack = stack.unwrap_or_else(|| Vec::from_iter(matrix.experts()));
+        let type_id = format.type_id.filter(|_| source.model.gguf().is_some());
+        let entry = Self {
+            name: matrix.name(),
+            shape: [&stack[..], &matrix.shape()].concat(),
+            bytes: format.bytes(matrix),
+            type_id,
+            dtype: format.name(),
+            described: type_id.is_none().then_some(&format.described),
+            content: Content::Quantize(index, matrix, format),
+        };
+        entry.in_rows()
+    }
+
+    fn in_rows(mut self) -> Self {
+        if let (Some(_), Some((last, rows))) = (self.described, self.shape.split_last_mut()) {
+            *last = self.bytes as usize / rows.iter().product::<usize>();
+        }
+        self
+    }
+}
+
+/// The metadata that describes tensors, if any needs it.
+fn schemes(entries: &[Entry]) -> Result<Option<String>> {
+    let described = || entries.iter().filter_map(|entry| Some((entry.name, entry.described?)));
+    let mut named = HashMap::new();
+    for (_, scheme @ Described { name, .. }) in described() {
+        let is_the_same = *named.entry(name).or_insert(scheme) == scheme;
+        ensure!(is_the_same, "the file would have two schemes named {name:?}; rename one");
+    }
+    Ok((!named.is_empty()).then(|| internal::metadata(described())))
+}

@@ -1,0 +1,74 @@
+//! What the tuner and the Python package use. Not a stable interface.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::Path;
+
+pub use super::config::{QUANTIZATION_KEYS, QUANTIZERS_FILES, find};
+pub use super::decode::with_records;
+pub use super::described::{Declared, Described, KEY, metadata};
+pub use super::files::main_file;
+pub use super::gguf::raw::raw_metadata;
+pub use super::matrix::settings;
+use super::matrix::{Layout, Named};
+use super::storage::Storage;
+use super::{Claims, Matrix, Model, Tensor};
+use crate::Result;
+use crate::scheme::formats::list::BuiltIn;
+
+/// What it takes to copy a tensor into another file.
+pub struct Stored<'a> {
+    /// Its length.
+    pub bytes: u64,
+    /// Its GGUF type, unless it is described.
+    pub type_id: Option<u32>,
+    /// Its scheme, if the metadata gives that.
+    pub described: Option<&'a Described>,
+}
+
+/// How its file has it.
+pub fn stored(tensor: &Tensor) -> Stored<'_> {
+    let bytes = tensor.bytes.end - tensor.bytes.start;
+    Stored { bytes, type_id: tensor.type_id, described: tensor.described.as_deref() }
+}
+
+/// Like [`Model::open`], but it also lists the matrices whose scheme the file declares, which only
+/// [`read_rows`] reads.
+#[inline]
+pub fn open_with_declared(path: &Path) -> Result<Model> {
+    Model::open_with(path, BuiltIn::new(), Claims { takes_declared: true, ..Claims::default() })
+}
+
+/// The name and the declaration of a matrix's scheme, if its file has them.
+pub fn declared(matrix: &Matrix) -> Option<(&str, &Declared)> {
+    let Described { name, declared } = matrix.declared()?;
+    Some((name, declared.as_ref()?))
+}
+
+/// The bytes of some rows of a matrix whose scheme is declared. Those of experts follow each other.
+pub fn read_rows(model: &Model, matrix: &Matrix, rows: Range<usize>) -> Result<Vec<u8>> {
+    let Layout::Blocks { tensor, .. } = &matrix.layout else { unreachable!("it is of blocks") };
+    let count = matrix.experts.unwrap_or(1) * matrix.shape[0];
+    assert!(rows.start <= rows.end && rows.end <= count, "the matrix has no rows {rows:?}");
+    let start = |row| tensor.part(row, count).bytes.start;
+    model.storage.read(&Tensor { bytes: start(rows.start)..start(rows.end), ..tensor.clone() })
+}
+
+/// The names of all tensors of one of the model's matrices, its codes first.
+pub fn members<'m>(model: &'m Model, matrix: &Matrix) -> &'m [String] {
+    match model.found.names.get(&matrix.name) {
+        Some(Named::Matrix(index)) => &model.found.members[*index],
+        _ => &[],
+    }
+}
+
+/// The files with its tensors. Of a GGUF model, the first has the metadata.
+pub fn paths(model: &Model) -> Vec<&Path> {
+    let Storage::Files(files) = &model.storage else { return Vec::new() };
+    files.iter().map(|file| file.path.as_path()).collect()
+}
+
+/// The `__metadata__` of its safetensors files.
+pub fn safetensors_metadata(model: &Model) -> &HashMap<String, String> {
+    &model.metadata
+}
