@@ -312,6 +312,7 @@ multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARA
     if (warp >= WARPS) {
         if constexpr (TRADES_REGISTERS) release_registers<40>();
         if (threadIdx.x == CONSUMERS) produce(s, weights, (const Prepared*)scratch, p);
+        __syncwarp();
         // A block must outlast the signals that the others send it.
         if (CLUSTER > 1) sync_cluster();
     } else {

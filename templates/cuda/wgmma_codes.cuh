@@ -25,9 +25,19 @@ struct RowPart {
     u32 row, start, part;
 };
 
+#ifdef LEVEL_BYTES
+// For four nibbles of a word, their bytes in the table of levels, plus 128.
+DEVICE u32 look_up_nibbles(u32 word, int half) {
+    constexpr u32 LEVELS[4] = { LEVEL_BYTES };
+    if (BITS < 4) return pick_bytes(LEVELS[0], LEVELS[1], word >> 16 * half);
+    u32 indices = (word & 0x77777777u) >> 16 * half, uppers = mask_and_flip(word >> 1, 0x44444444u, 0x32103210u) >> 16 * half;
+    return pick_bytes(pick_bytes(LEVELS[0], LEVELS[1], indices), pick_bytes(LEVELS[2], LEVELS[3], indices), uppers);
+}
+#endif
+
 // Each way of reading codes defines these:
 //
-//   Codes       what a lane holds of a row. `bytes` and its kin take it, with a step's `segment_of`
+//   Codes       what a lane holds of a row; with a step's `segment_of`, it names a quad
 //   load_codes  readies it for a step whose segment is 0, and for the steps until the next such one
 #if !INDEXED
 
@@ -108,13 +118,6 @@ DEVICE void load_codes(Codes& codes, const RowPart& at, int step) {
         };
         codes.nibbles |= book.dimension == 4 ? look_up(4 * step) + (look_up(4 * step + 4) << 16) : look_up(4 * step);
     }
-}
-
-DEVICE u32 bytes(const Codes& codes, int segment) {
-    constexpr u32 LEVELS[4] = { LEVEL_BYTES };
-    if (BITS < 4) return pick_bytes(LEVELS[0], LEVELS[1], codes.nibbles >> 16 * segment);
-    u32 indices = (codes.nibbles & 0x77777777u) >> 16 * segment, halves = mask_and_flip(codes.nibbles >> 1, 0x44444444u, 0x32103210u) >> 16 * segment;
-    return pick_bytes(pick_bytes(LEVELS[0], LEVELS[1], indices), pick_bytes(LEVELS[2], LEVELS[3], indices), halves);
 }
 
 #else

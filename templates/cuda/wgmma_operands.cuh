@@ -25,11 +25,18 @@ struct Prepared { Slab slabs[PARTS][2]; };
 
 DEVICE u32 pack(float low, float high) { return OPERAND == F16 ? pack_f16x2(low, high) : pack_bf16x2(low, high); }
 
-// Stores the quad at value `i` of a row's chunk. Weights come out of a word as bytes 0 and 2, then 1 and 3.
+// Weights come out of a word as bytes 0 and 2, then 1 and 3, but stored nibbles out of a table in order.
+#if defined(LEVEL_BYTES) && !INDEXED
+DEVICE int weight_of(int pair, int half) { return 2 * pair + half; }
+#else
+DEVICE int weight_of(int pair, int half) { return pair + 2 * half; }
+#endif
+
+// Stores the quad at value `i` of a row's chunk.
 DEVICE void store_prepared(Prepared& out, u32 row, u32 i, const Vector<float, 4>& quad) {
     u32 t = i / 32 % 4, step = step_of(i / 4 % 8, t);
     UNROLL for (int pair = 0; pair < 2; pair++) {
-        out.slabs[i / PART][step / 4].words[row % ROWS][(step % 4 * 2 + pair) ^ row % 8][t] = pack(quad.at[pair], quad.at[pair + 2]);
+        out.slabs[i / PART][step / 4].words[row % ROWS][(step % 4 * 2 + pair) ^ row % 8][t] = pack(quad.at[weight_of(pair, 0)], quad.at[weight_of(pair, 1)]);
     }
 }
 
@@ -38,18 +45,32 @@ DEVICE void store_prepared(Prepared& out, u32 row, u32 i, const Vector<float, 4>
 //   Run      the fields of a run; `read_run` gives them, and `size` a limit of its weights
 //   Scaling  what `scale_quad` needs of a run, whose weights it also multiplies by `unit`
 //
-// `scale_quad` gives weights 0 and 2 of a quad, then 1 and 3.
+// `scale_quad` gives a quad as two pairs.
 #if SCALE_TERMS > 0
 
-// Integer levels, two at a time. Under the exponent of 1024 in f16, or of 128 in bf16, a small
-// integer counts as itself. That lift and the zero point are subtracted exactly.
-constexpr int FRACTION_BITS = OPERAND == F16 ? 10 : 7;
-constexpr u32 BOTH = 0x10001, LIFTED = OPERAND == F16 ? 0x6400 : 0x4300;
-// The second segment's codes need no shift if they lie in the fraction as they are.
-constexpr bool IN_PLACE = NARROW && !INDEXED && 2 * BITS <= 8 && 2 * BITS <= FRACTION_BITS;
-// Inverting its sign makes a byte unsigned. bf16 has no room for all eight bits.
-constexpr u32 SIGN = OPERAND == F16 ? 128 : 64;
-constexpr bool SPLITS_BYTES = !NARROW && OPERAND == BF16 && !SMALL_BYTES;
+// Integer levels, two at a time. An unsigned integer in the low bits of a float counts as itself:
+// in f16 under the exponent of 1024, and in bf16, as a subnormal, in steps of 2^-133. One exact
+// multiply-add then gives the level less the zero point, in f16 as it is and in bf16 over 64.
+constexpr u32 BOTH = 0x10001, LIFT = OPERAND == F16 ? 0x6400 : 0;
+constexpr float LEVEL_DIVISOR = OPERAND == F16 ? 1 : 64;
+// The second segment's codes need no shift if they lie in the same bytes. They count 2^BITS times.
+constexpr bool IN_PLACE = NARROW && !INDEXED && 2 * BITS <= 8;
+
+DEVICE int place_of(int segment) { return IN_PLACE ? segment * BITS : 0; }
+
+// The quad's codes if they are narrow, and else its bytes plus 128.
+DEVICE u32 lifted_pair(const Codes& codes, int segment, int pair) {
+#if NARROW
+    return mask_and_flip(raw_codes(codes, IN_PLACE ? 0 : segment) >> 8 * pair, ((1u << BITS) - 1) * BOTH << place_of(segment), LIFT * BOTH);
+#elif defined(BOOKS)
+    return pick_bytes(look_up_nibbles(codes.nibbles, segment), LIFT, pair ? 0x5351 : 0x5250);
+#elif defined(LEVEL_BYTES)
+    // The nibbles of a word's half are two neighbours of both segments, in turn.
+    return pick_bytes(look_up_nibbles(codes[0], pair), LIFT, segment ? 0x5351 : 0x5250);
+#else
+    return pick_bytes(bytes(codes, segment) ^ 0x80808080u, LIFT, pair ? 0x5351 : 0x5250);
+#endif
+}
 
 struct Run { float scale, zero; };
 struct Scaling { u32 scale[SCALE_TERMS], zero[2]; };
@@ -68,35 +89,26 @@ DEVICE float size(Run run) { return fabsf(run.scale) * (PEAK + fabsf(run.zero));
 // A scale that OPERAND cannot hold is the sum of two terms.
 DEVICE Scaling scaling(Run run, float unit) {
     Scaling found;
-    float scale = run.scale * unit;
+    float scale = run.scale * (unit * LEVEL_DIVISOR);
     UNROLL for (int term = 0; term < SCALE_TERMS; term++) {
         found.scale[term] = pack(scale, scale);
         scale -= widen<OPERAND>(found.scale[term]);
     }
     UNROLL for (int segment = 0; segment < 2; segment++) {
-        int lift = SPLITS_BYTES ? 0 : (1 << (FRACTION_BITS - IN_PLACE * segment * BITS)) + (NARROW ? 0 : SIGN);
-        found.zero[segment] = pack(run.zero + (lift - BIAS), run.zero + (lift - BIAS));
+        int lift = (OPERAND == F16 ? 1024 >> place_of(segment) : 0) + (NARROW ? 0 : 128);
+        float subtracted = (BIAS - lift - run.zero) / LEVEL_DIVISOR;
+        found.zero[segment] = pack(subtracted, subtracted);
     }
     return found;
 }
 
-DEVICE Vector<u32, 2> scale_quad(const Codes& words, int segment, const Scaling& by) {
-    auto subtract = [](u32 a, u32 b) { return OPERAND == F16 ? subtract_f16x2(a, b) : subtract_bf16x2(a, b); };
+DEVICE Vector<u32, 2> scale_quad(const Codes& codes, int segment, const Scaling& by) {
     auto multiply_add = [](u32 a, u32 b, u32 c) { return OPERAND == F16 ? multiply_add_f16x2(a, b, c) : multiply_add_bf16x2(a, b, c); };
-#if NARROW
-    u32 quad = raw_codes(words, IN_PLACE ? 0 : segment);
-#else
-    u32 quad = bytes(words, segment);
-#endif
-    u32 place = IN_PLACE * segment * BITS;
+    // 1 or 2^127, for a code in the lowest bits.
+    u32 step = OPERAND == F16 ? (15 - place_of(segment)) << 10 : (254 - place_of(segment)) << 7;
     Vector<u32, 2> found;
-    UNROLL for (int pair = 0; pair < 2; pair++, quad >>= 8) {
-        u32 level;
-        if (NARROW) level = mask_and_flip(quad, ((1u << BITS) - 1) * BOTH << place, (LIFTED - (place << FRACTION_BITS)) * BOTH);
-        else if (!SPLITS_BYTES) level = mask_and_flip(quad, (2 * SIGN - 1) * BOTH, (LIFTED + SIGN) * BOTH);
-        // The sign turns the 128 that is subtracted into 256.
-        else level = subtract(mask_and_flip(quad, 0x7f * BOTH, LIFTED * BOTH), mask_and_flip(quad, 0x80 * BOTH, LIFTED * BOTH));
-        if (!SPLITS_BYTES || HAS_ZERO || BIAS != 0) level = subtract(level, by.zero[segment]);
+    UNROLL for (int pair = 0; pair < 2; pair++) {
+        u32 level = multiply_add(lifted_pair(codes, segment, pair), step * BOTH, by.zero[segment]);
         found.at[pair] = 0x8000 * BOTH;
         UNROLL for (int term = SCALE_TERMS - 1; term >= 0; term--) found.at[pair] = multiply_add(level, by.scale[term], found.at[pair]);
     }
@@ -114,9 +126,9 @@ DEVICE Run read_run(const RowPart& at, u32 i, float gain) {
     // Plain weights have no scale that would limit them. Their greatest takes the offset's place.
     float peak = 0;
     UNROLL for (int step = 0; step < STEPS; step++) {
-        Codes words;
-        load_codes(words, at, step);
-        UNROLL for (int j = 0; j < 4; j++) peak = fmaxf(peak, fabsf(levels<0>(words, step % 2).at[j]));
+        Codes lane_codes;
+        load_codes(lane_codes, at, step);
+        UNROLL for (int j = 0; j < 4; j++) peak = fmaxf(peak, fabsf(levels<0>(lane_codes, step % 2).at[j]));
     }
     return { 0, peak };
 #else
@@ -134,14 +146,14 @@ DEVICE Scaling scaling(Run run, float unit) {
     return { scale, NARROW ? fmaf(BIAS - 128, scale, offset) : offset };
 }
 
-DEVICE Vector<u32, 2> scale_quad(const Codes& words, int segment, const Scaling& by) {
+DEVICE Vector<u32, 2> scale_quad(const Codes& lane_codes, int segment, const Scaling& by) {
 #if PLAIN
-    if (WEIGHT == OPERAND) return { { words[2 * segment], words[2 * segment + 1] } };
+    if (WEIGHT == OPERAND) return { { lane_codes[2 * segment], lane_codes[2 * segment + 1] } };
 #endif
-    Vector<float, 4> quad = levels<0>(words, segment);
+    Vector<float, 4> quad = levels<0>(lane_codes, segment);
     UNROLL for (int j = 0; j < 4; j++) {
 #if NARROW
-        quad.at[j] = __uint_as_float(pick_bytes(codes(words, segment), 0x43000000u, 0x7044 + 0x100 * j));
+        quad.at[j] = __uint_as_float(pick_bytes(codes(lane_codes, segment), 0x43000000u, 0x7044 + 0x100 * j));
 #endif
         quad.at[j] = fmaf(quad.at[j], by.scale, by.offset);
     }

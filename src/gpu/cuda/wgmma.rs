@@ -26,8 +26,8 @@ pub(super) fn plan(
     let layout = &call.matrix.kernel.layout;
     let (shared_bytes, blocks) = (tile.dynamic_shared_bytes(layout), tile.blocks(layout));
     let macros = &|| {
-        let Scaling { scale_terms, has_small_bytes, is_narrow, peak } = Scaling::new(layout, input);
-        nibble_books(instruction(tile.rows), layout)
+        let Scaling { scale_terms, is_narrow, peak } = Scaling::new(layout, input);
+        nibble_tables(instruction(tile.rows), layout, scale_terms > 0)
             .define("PANELS", tile.panels)
             .define("WARPGROUPS", tile.warpgroups)
             .define("STAGES", tile.stages)
@@ -38,7 +38,6 @@ pub(super) fn plan(
             .define("OPERAND", name(input))
             .define("RUN_LENGTH", Wgmma::run_length(layout))
             .define("SCALE_TERMS", scale_terms)
-            .define("SMALL_BYTES", u8::from(has_small_bytes))
             .define("NARROW", u8::from(is_narrow))
             .define("HAS_ZERO", u8::from(layout.numerics().zero.is_some()))
             .define("PEAK", format_args!("{peak:e}f"))
@@ -56,12 +55,21 @@ pub(super) fn plan(
     Ok(plan)
 }
 
-/// Adds the codebooks and their levels, if the kernel keeps them in shared memory.
-fn nibble_books(macros: Macros, layout: &Layout) -> Macros {
-    let (Some(sizes), Table::Bytes(levels)) = (Wgmma::nibble_words(layout), &layout.levels.table)
-    else {
-        return macros;
+/// Adds what the kernel needs if codes are nibbles, which pick the bytes of pairs from a table:
+/// that table, and any codebooks that it keeps in shared memory.
+fn nibble_tables(macros: Macros, layout: &Layout, scales_pairs: bool) -> Macros {
+    let sizes = Wgmma::nibble_words(layout);
+    let stores_nibbles = layout.decoding().is_stored() && layout.numerics().code_bits == 4;
+    let levels = match &layout.levels.table {
+        Table::Bytes(levels) if sizes.is_some() || stores_nibbles && scales_pairs => levels,
+        _ => return macros,
     };
+    let unsigned = |byte: &i8| u32::from(byte.cast_unsigned() ^ 0x80);
+    let word = |bytes: &[i8]| bytes.iter().rfold(0, |word, byte| word << 8 | unsigned(byte));
+    let levels = Vec::from_iter(levels.chunks(4).map(|bytes| format!("{:#010x}u", word(bytes))));
+    let macros = macros.define("LEVEL_BYTES", levels.join(", "));
+    let Some(sizes) = sizes else { return macros };
+
     let (books, mut end) = (layout.decoding().codebooks(), 0);
     let placements = codebooks::table(books, layout.levels.flip).1;
     let describe = |number: usize| {
@@ -74,14 +82,7 @@ fn nibble_books(macros: Macros, layout: &Layout) -> Macros {
         )
     };
     let books = Vec::from_iter((0..books.len()).map(describe)).join(", ");
-    let word = |bytes: &[i8]| {
-        bytes.iter().rfold(0, |word, byte| word << 8 | u32::from(byte.cast_unsigned()))
-    };
-    let levels = Vec::from_iter(levels.chunks(4).map(|bytes| format!("{:#010x}u", word(bytes))));
-    macros
-        .define("BOOKS", books)
-        .define("NIBBLE_WORDS", end)
-        .define("LEVEL_BYTES", levels.join(", "))
+    macros.define("BOOKS", books).define("NIBBLE_WORDS", end)
 }
 
 /// The parts of the instruction's text that depend on its n. It must name every sum.

@@ -53,8 +53,6 @@ pub struct Wgmma {
 pub struct Scaling {
     /// The 16-bit terms of a scale, if two levels are scaled at once. With 0, each is scaled in `f32`.
     pub scale_terms: usize,
-    /// Whether levels are a table of bytes that fit seven bits.
-    pub has_small_bytes: bool,
     /// Whether levels are codes of under 8 bits, plus a constant.
     pub is_narrow: bool,
     /// At least the greatest finite |level|, and not zero.
@@ -65,10 +63,8 @@ impl Scaling {
     /// Pairs are for integer levels without an offset, if the type holds every difference.
     pub fn new(layout: &Layout, operand: Element) -> Self {
         let (numerics, levels) = (layout.numerics(), &layout.levels);
-        let has_small_bytes = matches!(&levels.table, Table::Bytes(bytes)
-            if bytes.iter().all(|byte| (-64..64).contains(byte)));
         let is_narrow = levels.table == Table::None && numerics.code_bits < 8;
-        let in_floats = |peak| Self { scale_terms: 0, has_small_bytes, is_narrow, peak };
+        let in_floats = |peak| Self { scale_terms: 0, is_narrow, peak };
         let Some(integers) = numerics.integer_levels() else {
             let floats = if let Table::Floats(floats) = &levels.table { &floats[..] } else { &[] };
             let finite = floats.iter().map(|level| level.abs()).filter(|level| level.is_finite());
@@ -76,14 +72,12 @@ impl Scaling {
         };
         let peak = integers.iter().fold(1, |peak, level| level.abs().max(peak)) as f32;
 
-        // What the kernel adds to a byte when it makes a `bf16` of it.
-        let lift = 128 * i32::from(is_narrow) + 192 * i32::from(has_small_bytes);
+        // The kernel subtracts from narrow codes, or from bytes that it has made unsigned.
+        let base = levels.bias - if is_narrow { 0 } else { 128 };
         let zeros = numerics.zero.map_or([0, 0], |zero| [zero.min, zero.max]);
-        let bf16_holds = zeros.into_iter().all(|zero| {
-            let subtrahends = [zero - levels.bias, zero - levels.bias + lift];
-            let differences = integers.iter().map(|level| level - zero);
-            differences.chain(subtrahends).all(|integer| integer.abs() <= 256)
-        });
+        let bf16_holds = zeros
+            .into_iter()
+            .all(|zero| integers.iter().chain([&base]).all(|level| (level - zero).abs() <= 256));
         if numerics.offset.is_some()
             || numerics.float_zero.is_some()
             || operand == Element::Bf16 && !bf16_holds
