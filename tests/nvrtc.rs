@@ -66,7 +66,7 @@ fn wgmma_neither_spills_nor_is_serialized() {
         for round in turn..turn + if all { 14 } else { 1 } {
             let (m, input) = ([4096, 8, 128, 32, 64, 16, 256][round % 7], ELEMENTS[1 + round % 2]);
             let mut variants = problem(&matmul, m, input).candidates();
-            variants.retain(|variant| variant.rounding().is_some());
+            variants.retain(|variant| variant.is_contending());
             let variant = *rng.choice(&variants).unwrap();
             let epilogue = if turn % 4 == 0 { &heavy } else { &Fused::none() };
             faults.extend(fault(&plan(&forced(&matmul, variant), m, input, epilogue), 90));

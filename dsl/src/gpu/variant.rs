@@ -77,6 +77,11 @@ impl Variant {
     pub fn rounding(self) -> Option<Element> {
         self.config.family().rounds_weights().then_some(self.input)
     }
+
+    /// Whether its family is meant to replace defaults, once it has passed `verify` on a GPU.
+    pub fn is_contending(self) -> bool {
+        self.config.body() == cuda::Wgmma::BODY
+    }
 }
 
 impl Problem<'_> {
@@ -98,9 +103,9 @@ impl Problem<'_> {
         Variant { input: self.input, config }
     }
 
-    /// The most promising variant of the family that is no default yet, if it can run.
+    /// The most promising [contending](Variant::is_contending) variant, if any can run.
     pub fn contender(&self) -> Option<Variant> {
-        self.candidates().into_iter().find(|variant| variant.config.body() == cuda::Wgmma::BODY)
+        self.candidates().into_iter().find(|variant| variant.is_contending())
     }
 
     /// The variants that are worth timing, the default first.

@@ -19,6 +19,11 @@ impl Variant {
         if let Self::Cpu(variant) = self { Some(variant) } else { None }
     }
 
+    /// See [`gpu::Variant::is_contending`].
+    pub fn is_contending(self) -> bool {
+        matches!(self, Self::Gpu(variant) if variant.is_contending())
+    }
+
     /// Names what is compiled. Variants that differ only in how they are called share it.
     pub fn tile(self) -> String {
         match self {

@@ -28,10 +28,16 @@ impl<'a> Guide<'a> {
         let hinted = Vec::from_iter(
             hints.iter().map(|(variant, ratio)| (variant.traits(), ratio.min(SLOWEST).ln())),
         );
+        // A family that is no default yet would come last, so its best guess counts as a default too.
+        let contender = candidates.iter().position(|variant| variant.is_contending());
+        let steps = |own: &Traits| {
+            let from_default = own.distance(&traits[0]);
+            contender.map_or(from_default, |at| from_default.min(own.distance(&traits[at])))
+        };
         let first_guess = |(own, variant): (&Traits, &Variant)| {
             let unhinted = prior.get(variant).map(|ratio| ratio.min(SLOWEST).ln());
             let mut weights = 0.01;
-            let mut sum = weights * unhinted.unwrap_or(SLOPE * own.distance(&traits[0]));
+            let mut sum = weights * unhinted.unwrap_or(SLOPE * steps(own));
             for (other, hint) in &hinted {
                 if own == other {
                     return *hint;
@@ -84,5 +90,23 @@ impl<'a> Guide<'a> {
             *mean += gain * surprise;
             row.iter_mut().zip(&shared).for_each(|(entry, other)| *entry -= gain * other);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_contender_is_tried_before_the_neighbours_of_the_default() {
+        let names = [
+            "mma_m64_p2_w4_s3_k1",
+            "mma_m64_p2_w4_s4_k1",
+            "wgmma_m128_p1_g2_s4_c1_k1",
+            "wgmma_m128_p2_g2_s4_c1_k1",
+        ];
+        let all: [Variant; 4] = names.map(|name| format!("cuda-bf16_{name}").parse().unwrap());
+        let guide = Guide::new(&all, &Hints::default(), &Hints::default());
+        assert_eq!(guide.suggest(&all[1..], 1), [all[2]]);
     }
 }

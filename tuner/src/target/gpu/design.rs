@@ -291,7 +291,7 @@ mod tests {
             let has_wgmma = gpu.target.get_compute_capability() == Some(90);
             let contenders = entries.iter().filter_map(|(_, trial)| trial.kernel());
             let contenders =
-                Vec::from_iter(contenders.filter(|trial| trial.variant.rounding().is_some()));
+                Vec::from_iter(contenders.filter(|trial| trial.variant.is_contending()));
             for check in [Check::Whole, Check::Chain, Check::Epilogue(Formula::Gate)] {
                 assert_eq!(contenders.iter().any(|trial| trial.check == check), has_wgmma);
             }

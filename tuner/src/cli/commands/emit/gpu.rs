@@ -153,7 +153,7 @@ fn plan(
     for &shape @ Shape { m, n, k } in shapes.unwrap_or(&default_shapes(kernel)) {
         let mut matmul = gpu::matrix((&rendered, &kernel.signature), target, shape)?;
         if choice == Choice::Contender {
-            let is_running = variant(&matmul, m, element).0.config.body() == Wgmma::BODY;
+            let is_running = variant(&matmul, m, element).0.is_contending();
             match problem(&matmul, m, element).contender() {
                 Some(contender) if !is_running => matmul = forced(&matmul, contender),
                 _ => continue,
