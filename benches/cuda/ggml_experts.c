@@ -7,21 +7,7 @@
 // GATED, a call is SwiGLU on two of them. It writes the last call's output to FOLDER/y, and prints
 // the median time of a call in microseconds.
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <strings.h>
-
-#include "ggml-alloc.h"
-#include "ggml-backend.h"
-#include "ggml.h"
-
-// experts.rs samples in the same way.
-enum { WARM_UPS = 4, SAMPLES = 5, SAMPLE_US = 20000 };
-
-static void fail(const char *what, const char *subject) {
-    fprintf(stderr, "ggml_experts: %s %s\n", what, subject);
-    exit(1);
-}
+#include "ggml_timing.h"
 
 static FILE *open_file(const char *folder, const char *name, const char *mode) {
     char path[4096];
@@ -47,32 +33,6 @@ static void write_tensor(FILE *file, const struct ggml_tensor *tensor) {
     ggml_backend_tensor_get(tensor, bytes, 0, size);
     if (fwrite(bytes, 1, size, file) != size || fclose(file)) fail("cannot write", "y");
     free(bytes);
-}
-
-static double time_graph(ggml_backend_t device, struct ggml_cgraph *graph, int repeats) {
-    int64_t start = ggml_time_us();
-    for (int i = 0; i < repeats; i++) {
-        if (ggml_backend_graph_compute_async(device, graph) != GGML_STATUS_SUCCESS) fail("cannot compute", "the graph");
-    }
-    ggml_backend_synchronize(device);
-    return (double)(ggml_time_us() - start) / repeats;
-}
-
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static enum ggml_type type_named(const char *name) {
-    for (int type = 0; type < GGML_TYPE_COUNT; type++) {
-        if (ggml_type_name(type) && !strcasecmp(ggml_type_name(type), name)) return type;
-    }
-    fail("has no format", name);
-    return GGML_TYPE_COUNT;
-}
-
-static void only_errors(enum ggml_log_level level, const char *text, void *unused) {
-    (void)unused;
-    if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
 }
 
 int main(int argc, char **argv) {
@@ -107,12 +67,7 @@ int main(int argc, char **argv) {
     FILE *choices = open_file(folder, "choices", "rb");
     for (int i = 0; i < calls; i++) read_tensor(choices, ids[i]);
 
-    // ggml captures a CUDA graph once it has seen the same work again.
-    time_graph(device, graph, WARM_UPS);
-    int repeats = 1 + SAMPLE_US / (1 + time_graph(device, graph, 1));
-    double samples[SAMPLES];
-    for (int i = 0; i < SAMPLES; i++) samples[i] = time_graph(device, graph, repeats) / calls;
-    qsort(samples, SAMPLES, sizeof *samples, ascending);
+    double microseconds = median_time(device, graph) / calls;
     write_tensor(open_file(folder, "y", "wb"), y);
-    printf("%.3f\n", samples[SAMPLES / 2]);
+    printf("%.3f\n", microseconds);
 }
