@@ -23,6 +23,9 @@ pub const QUANTIZATION_KEYS: [&str; 3] =
 const NESTED: [&str; 6] =
     ["text_config", "llm_config", "language_config", "thinker_config", "ffn_config", "moe"];
 
+/// The bits of a code, if they are stated, and the length of a group as it is written.
+pub(super) type WidthAndGroup = (Option<usize>, Value);
+
 #[derive(Default)]
 pub(super) struct Config {
     /// `config.json`, or Mistral's `params.json`, or null.
@@ -34,7 +37,7 @@ pub(super) struct Config {
     /// What is wrong with the settings. They may list every layer, so each is looked at only once.
     pub objection: OnceLock<Result<()>>,
     /// The widths and group lengths of GPTQ and AWQ that they state, for the same reason.
-    pub gptq_groups: OnceLock<Result<Vec<(Option<usize>, Value)>>>,
+    pub gptq_groups: OnceLock<Result<Vec<WidthAndGroup>>>,
 }
 
 impl Config {

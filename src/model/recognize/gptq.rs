@@ -6,7 +6,7 @@ use super::leave_out;
 use super::module::{Module, likely_lengths, stated_length};
 use super::settings::check_keys;
 use crate::Result;
-use crate::model::config::Config;
+use crate::model::config::{Config, WidthAndGroup};
 use crate::model::convert::Conversion;
 use crate::model::gguf::quoted;
 use crate::model::matrix::{Field, Input, Matrix};
@@ -128,7 +128,7 @@ fn stated(config: &Config) -> Result<impl Iterator<Item = (Option<usize>, &Value
     Ok(all.iter().map(|(width, group)| (*width, group)))
 }
 
-fn find_stated(config: &Config) -> Result<Vec<(Option<usize>, Value)>> {
+fn find_stated(config: &Config) -> Result<Vec<WidthAndGroup>> {
     let first = |keys: &[&str]| keys.iter().map(|key| config.setting(key)).find(|it| !it.is_null());
     let (width, group) =
         (first(&["bits", "w_bit", "wbits"]), first(&["group_size", "q_group_size"]));
