@@ -6,6 +6,7 @@ mod codebooks;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;
+mod ik;
 mod random;
 mod refusals;
 mod rows;

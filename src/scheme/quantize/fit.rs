@@ -51,6 +51,8 @@ struct Start {
     middle: f32,
     /// -1 to send the largest weight to the end that is nearer to 0.
     mirror: f32,
+    /// The least and the greatest level that it may make decode to 0.
+    zeros: [f32; 2],
 }
 
 impl Bounds {
@@ -110,36 +112,50 @@ impl Search {
         let is_quick = is_even && !is_weighted;
         let (levels, has_codebooks) = (plan.grid.levels.len(), plan.grid.codebooks.is_some());
         let both = |overshoots: &[f32]| overshoots.iter().map(|&by| [by; 2]).collect();
+        let zeros = fine_zeros(plan);
         let (overshoots, repeats): (Vec<_>, _) = match plan.shift {
             Shift::None if has_sparse_scales(plan) => return Self::unmeasured(plan),
             // A round costs far more with codebooks, and a table's neighbours take three already.
             _ if has_codebooks && !plan.rough_slots.is_empty() => (both(&[0.4]), 0),
             _ if has_codebooks => (both(&[0.0, 0.4, 0.8]), 1),
             Shift::Offset if is_quick && levels > 8 => return Self::unmeasured(plan),
+            // Six and seven bits are rare enough to afford three starts, which take 2% off the error.
+            Shift::None if is_quick && (33..=128).contains(&levels) => (both(&[0.0, 0.5, -0.5]), 1),
             Shift::None if is_quick && levels > 8 || levels <= 2 => (both(&[0.0]), 0),
             _ if is_quick => (both(&[0.0, 0.5, 1.0]), 1),
             Shift::None if is_even && levels > 128 => (both(&[0.0, 0.6, -0.6]), 0),
             Shift::None if is_even && levels <= 4 => (both(&[0.0, 0.3, 0.6, 0.9, -0.4]), 2),
-            Shift::None => (both(&[0.0, 0.2, -0.2, 0.4, -0.4, 0.6, -0.6, 0.9, -0.9]), 2),
-            Shift::Zero(_) | Shift::Offset => {
+            _ if plan.shift == Shift::None || zeros.len() > 1 => {
+                (both(&[0.0, 0.2, -0.2, 0.4, -0.4, 0.6, -0.6, 0.9, -0.9]), 2)
+            }
+            _ => {
                 let ends = [0.0, 0.35, -0.35, 0.7];
                 (ends.iter().flat_map(|&low| ends.map(|high| [low, high])).collect(), 2)
             }
         };
         let mirrors = if plan.sign.is_none() && !is_quick { &[1.0, -1.0][..] } else { &[1.0] };
-        let starts = mirrors.iter().flat_map(|&mirror| {
-            overshoots.iter().map(move |&overshoot| Start::new(plan, overshoot, mirror))
-        });
+        let mut starts = Vec::new();
+        for (&mirror, &zeros) in
+            mirrors.iter().flat_map(|it| zeros.iter().map(move |zeros| (it, zeros)))
+        {
+            starts.extend(
+                overshoots.iter().map(|&overshoot| Start::new(plan, overshoot, mirror, zeros)),
+            );
+        }
         let is_only_scaled = plan.shift == Shift::None && plan.bias == 0.0 && !has_codebooks;
         Self {
-            starts: starts.collect(),
-            rounds: mirrors.len() * overshoots.len() + repeats,
+            rounds: starts.len() + repeats,
+            starts,
             keeps_last_round: levels <= 4 && is_only_scaled && !is_weighted,
         }
     }
 
     fn unmeasured(plan: &Plan) -> Self {
-        Self { starts: vec![Start::new(plan, [0.0; 2], 1.0)], rounds: 0, keeps_last_round: false }
+        Self {
+            starts: vec![Start::new(plan, [0.0; 2], 1.0, plan.zeros)],
+            rounds: 0,
+            keeps_last_round: false,
+        }
     }
 
     /// `first_cell` is where the run starts. Only some searches set `last`.
@@ -212,6 +228,20 @@ fn aim_at_flat_rows([least, most]: [f32; 2], bounds: &Bounds, sign: &Floats, lin
     });
 }
 
+/// The ranges of the zero to start from. A zero of two values that moves the levels by less than a gap
+/// does not fit them to a run's bounds. It gives a second table, so each value gets starts of its own.
+fn fine_zeros(plan: &Plan) -> Vec<[f32; 2]> {
+    let is_fine = plan.grid.half_gap.is_none_or(|half| plan.zeros[1] - plan.zeros[0] < 2.0 * half);
+    if let Shift::Zero(parameter) = plan.shift
+        && let Values::Table(table) = plan.values(plan.parameters[parameter].slots.start)
+        && table.values.len() == 2
+        && is_fine
+    {
+        return table.values.iter().map(|&zero| [zero; 2]).collect();
+    }
+    vec![plan.zeros]
+}
+
 /// Whether scales are a factor of 2 or more apart, so that only those beside the first fit matter.
 fn has_sparse_scales(plan: &Plan) -> bool {
     let finest = plan
@@ -236,7 +266,7 @@ fn preferred_sign(plan: &Plan, bounds: &Bounds) -> Floats {
 
 impl Start {
     /// The ends lie beyond the outer levels by `overshoot` times the gap to the next level.
-    fn new(plan: &Plan, overshoot: [f32; 2], mirror: f32) -> Self {
+    fn new(plan: &Plan, overshoot: [f32; 2], mirror: f32, zeros: [f32; 2]) -> Self {
         let (levels, [least, most]) = (&plan.grid.levels, plan.grid.ends());
         let gaps = match &plan.grid.codebooks {
             // Codebooks offer each weight only some of the levels.
@@ -252,19 +282,20 @@ impl Start {
             true => 1.0 / greater(moved, 0.5 * usual),
             false => 0.0,
         };
-        let [least_zero, most_zero] = plan.zeros;
+        let [least_zero, most_zero] = zeros;
         Self {
             per_high: per(most - least_zero, high - least_zero),
             per_low: -per(most_zero - least, most_zero - low),
             per_width: if least_zero < most_zero { per(most - least, high - low) } else { 0.0 },
             middle: 0.5 * (low + high),
             mirror,
+            zeros,
         }
     }
 
     #[inline(always)]
     fn line(&self, plan: &Plan, cell: usize, bounds: &Bounds, sign: &Floats) -> Line {
-        let (mut line, [least_zero, most_zero]) = (Line::default(), plan.zeros);
+        let (mut line, [least_zero, most_zero]) = (Line::default(), self.zeros);
         for_lanes!(l => {
             let sign = sign[l] * self.mirror;
             let (a, b) = (sign * bounds.low[l], sign * bounds.high[l]);
