@@ -99,6 +99,12 @@ DEVICE int dot_bytes(u32 a, u32 b, int sum) {
     return sum;
 }
 
+// The byte of a shared table that byte `i` of `indices`, which is below 128, picks. One product both
+// cuts the index out and adds the table's address, and leaves the integer pipe free.
+DEVICE u32 shared_byte(const void* table, u32 indices, int i) {
+    return *(const u8*)__cvta_shared_to_generic((u32)dot_bytes(indices, 1u << 8 * i, shared_address(table)));
+}
+
 DEVICE u32 subtract_f16x2(u32 a, u32 b) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;

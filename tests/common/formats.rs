@@ -110,3 +110,12 @@ pub const BONSAI: &[Format] =
 pub fn all() -> impl Iterator<Item = &'static Format> + Clone {
     FORMATS.iter().chain(IK).chain(BONSAI)
 }
+
+/// ggml's formats, and one of each kind that the other lists add. `NIBBLESMITH_TEST_ALL=1` takes all.
+pub fn sample() -> impl Iterator<Item = &'static Format> {
+    let is_all = std::env::var_os("NIBBLESMITH_TEST_ALL").is_some();
+    let kinds = ["iq2_k", "iq2_kl", "iq5_ks"];
+    let others =
+        all().skip(FORMATS.len()).filter(move |format| is_all || kinds.contains(&format.name));
+    FORMATS.iter().chain(others)
+}

@@ -17,8 +17,6 @@ use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
-use crate::formats::FORMATS;
-
 /// Declares the suite's tests for the device that `$open()` gives, unless it reports a skip.
 macro_rules! suite {
     ($open:path) => {
@@ -85,7 +83,7 @@ fn ragged_k(signature: &Signature, length: usize) -> usize {
 pub fn every_built_in_format_with_its_defaults(device: &mut impl Device) {
     let mut rng = Rng::with_seed(1);
     let distinct: BTreeMap<_, _> =
-        FORMATS.iter().map(|format| (format.numerics, format.block)).collect();
+        crate::formats::sample().map(|format| (format.numerics, format.block)).collect();
     for (index, (numerics, block)) in distinct.into_iter().enumerate() {
         let numerics: nibblesmith_dsl::ir::numerics::Numerics = numerics.parse().unwrap();
         // Each format meets both modes and both kernels; which meets which alternates.

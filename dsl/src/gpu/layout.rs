@@ -169,9 +169,11 @@ impl Layout {
         sort_by_key(&mut fields, |field| std::cmp::Reverse(field.width));
 
         // Padding is stored as index 0, whose levels must be finite. Failing that, codes are stored.
-        let finite = Levels::new(numerics).are_finite();
+        let is_needless =
+            matches!(numerics.decoding.codebooks(), [only] if !only.saves(only.index_bits));
+        let keeps = Levels::new(numerics).are_finite() && !is_needless;
         let indices =
-            numerics.decoding.indices().into_iter().zip(&record.indices).filter(|_| finite);
+            numerics.decoding.indices().into_iter().zip(&record.indices).filter(|_| keeps);
         let index = |(index, part): (Index, &Part)| {
             field("index", FieldEncoding::Steps { least: 0, step: 1 }, index.bits as usize, *part)
         };

@@ -11,6 +11,7 @@ unsigned float_to_bf16(float value);
 inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) { return (word & mask) ^ flip; }
 unsigned pick_bytes(unsigned low, unsigned high, unsigned selector);
 int dot_bytes(unsigned a, unsigned b, int sum);
+inline unsigned shared_byte(const void* table, unsigned indices, int i) { return ((const unsigned char*)table)[dot_bytes(indices, 1u << 8 * i, 0)]; }
 unsigned subtract_f16x2(unsigned a, unsigned b);
 unsigned subtract_bf16x2(unsigned a, unsigned b);
 

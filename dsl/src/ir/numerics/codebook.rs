@@ -25,6 +25,12 @@ impl Codebook {
         &self.entries[index as usize * self.dimension..][..self.dimension]
     }
 
+    /// Whether an index of `stored_bits` is shorter than its row by more than a sixth. If not, packed
+    /// weights hold the entries, since a look-up is the dearest part of decoding.
+    pub fn saves(&self, stored_bits: u32) -> bool {
+        5 * self.width * self.dimension as u32 > 6 * stored_bits
+    }
+
     pub(super) fn index(&self) -> Index {
         Index { weights: self.dimension, bits: self.index_bits }
     }
