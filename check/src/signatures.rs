@@ -11,7 +11,8 @@ use crate::weights::GIVEN_FORMATS;
 /// The usual numerics, and the edges of every range.
 pub fn edges() -> Vec<Signature> {
     let q4_k = "block=256 bits=4 map=linear:0 scale=f16/256*0..63/32 offset=f16/256*0..63/32";
-    let iq4_nl = "block=32 bits=4 map=integers:-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113 scale=f16/32";
+    let levels = "bits=4 map=integers:-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113";
+    let iq4_nl = &*format!("block=32 {levels} scale=f16/32");
     let cases = [
         ("block=32 bits=4 map=linear:-8 scale=f16/32", "i8/32"),
         ("block=32 bits=8 map=linear:-128 scale=f16/32", "i8/96"),
@@ -22,6 +23,11 @@ pub fn edges() -> Vec<Signature> {
         ("block=64 bits=4 map=linear:0 zero=0..15/32 scale=f16/64 offset=f16/32*0..15/32", "i8/64"),
         (iq4_nl, "i8/32"),
         (iq4_nl, "f32"),
+        (
+            "block=128 bits=2 map=integers:-31,-13,1,17 zero=-5..0:5/16 scale=f16/128*-8..7/16",
+            "i8/128",
+        ),
+        (&format!("block=128 {levels} zero=-4..0:4/16 scale=f16/128*-128..127/16"), "i8/64"),
         ("block=32 bits=5 map=linear:-16 scale=f16/32 offset=f16/32", "i8/32"),
         ("block=64 bits=7 map=linear:0 scale=f32/64*0..255/16", "i8/64"),
         (

@@ -137,7 +137,7 @@ fn read_value(field: PanelField, packed: &[u8], index: usize, lane: usize) -> u3
     match field.coding {
         Coding::Unsigned => topmost >> spare,
         Coding::Signed => (topmost as i32 >> spare) as u32,
-        Coding::Steps(small) => small.min as u32 + small.step as u32 * (topmost >> spare),
+        Coding::Steps(small) => (small.min + small.step * (topmost >> spare) as i32) as u32,
         Coding::Narrowed(format) => format.value(topmost >> spare).to_bits(),
     }
 }
@@ -187,6 +187,7 @@ mod tests {
         let shapes = [
             (4, "scale=bf16/4*0..15/4"),
             (24, "zero=0..15/4 scale=f32/12*-8..7/8 offset=f16/24*0..15/8"),
+            (64, "zero=-5..0:5/4 scale=f16/64*-3..3:6/8"),
             (96, "zero=-128..127/32 scale=f16/96*0..255/16 offset=bf16/96*-32..31/16"),
             (128, "zero=1..16/64 scale=e4m3/128*3..48:3/16 gain=0.3 offset=f32/128*1..31:2/16"),
         ];

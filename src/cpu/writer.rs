@@ -116,7 +116,8 @@ fn encode(field: &PanelField, words: &mut [Words]) {
     let own = field.part.first..field.part.first + field.count;
     match field.coding {
         Coding::Steps(small) => {
-            count_steps(&mut words[own], small.step, |word| word.saturating_sub(small.min as u32));
+            let above_least = |word: u32| (word as i32).saturating_sub(small.min).max(0) as u32;
+            count_steps(&mut words[own], small.step, above_least);
         }
         Coding::Narrowed(FloatFormat::F16) => narrow_to_f16(&mut words[own]),
         Coding::Narrowed(FloatFormat::Bf16) => {

@@ -82,6 +82,7 @@ pub fn _mm512_slli_epi16<const BITS: u32>(v: __m512i) -> __m512i { cast(cast::<_
 pub fn _mm512_srai_epi16<const BITS: u32>(v: __m512i) -> __m512i { cast(cast::<_, [i16; 32]>(v).map(|half| half >> BITS)) }
 pub fn _mm512_srai_epi32<const BITS: u32>(v: __m512i) -> __m512i { ints(|i| v.0[i] >> BITS) }
 pub fn _mm512_add_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_add_epi16(a, b) }) }
+pub fn _mm512_mullo_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_mullo_epi16(a, b) }) }
 pub fn _mm512_madd_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_madd_epi16(a, b) }) }
 pub fn _mm512_maddubs_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_maddubs_epi16(a, b) }) }
 pub fn _mm512_sub_epi16(a: __m512i, b: __m512i) -> __m512i {

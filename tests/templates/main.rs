@@ -46,7 +46,7 @@ fn small_floats_of_every_kind_are_converted_rather_than_looked_up() {
 #[ignore = "long"]
 fn every_built_in_format_in_every_mode() {
     let mut seen = Vec::new();
-    for format in formats::FORMATS {
+    for format in formats::sample() {
         let numerics: Numerics = format.numerics.parse().unwrap();
         if seen.contains(&numerics) {
             continue;

@@ -82,10 +82,6 @@ fn unit_factors() -> Ints {
     _mm256_set1_epi16(1)
 }
 
-fn sixteenfold(factors: Ints) -> Ints {
-    _mm256_slli_epi16::<4>(factors)
-}
-
 /// The same reference, through which the compiler loads again rather than spill what it loaded.
 fn afresh<T>(reference: &T) -> &T {
     let mut pointer = core::ptr::from_ref(reference);
@@ -140,12 +136,17 @@ fn byte(v: Ints, index: usize) -> Ints {
 
 /// Replaces each byte with the entry that it indexes.
 fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
+    let entries = |row: usize| _mm256_broadcastsi128_si256(load_16_bytes(&table[row]));
     let mut found = splat(0);
-    for (row, entries) in table.iter().enumerate() {
-        // The codes of other rows get their top bit set, for which a shuffle gives zero.
-        let others_hidden = _mm256_adds_epu8(_mm256_xor_si256(codes, _mm256_set1_epi8((16 * row) as i8)), _mm256_set1_epi8(0x70));
-        let entries = _mm256_broadcastsi128_si256(load_16_bytes(entries));
-        found = or(found, _mm256_shuffle_epi8(entries, if ROWS == 1 { codes } else { others_hidden }));
+    for row in 0..ROWS {
+        // A shuffle gives zero for an index whose top bit is set. Up to eight rows, that hides the codes
+        // of earlier rows, and each row corrects the one before. Otherwise it hides all other rows.
+        let (entries, indices) = match (ROWS, row) {
+            (..=8, 0) => (entries(0), codes),
+            (..=8, _) => (_mm256_xor_si256(entries(row - 1), entries(row)), sub_bytes(codes, 16 * row as i32)),
+            _ => (entries(row), _mm256_adds_epu8(_mm256_xor_si256(codes, _mm256_set1_epi8((16 * row) as i8)), _mm256_set1_epi8(0x70))),
+        };
+        found = _mm256_xor_si256(found, _mm256_shuffle_epi8(entries, indices));
     }
     found
 }
@@ -216,6 +217,17 @@ fn odd_bytes(v: Ints) -> Ints {
 /// The low half of each lane, twice.
 fn in_both_halves(v: Ints) -> Ints {
     or(_mm256_and_si256(v, splat(0xffff)), left::<16>(v))
+}
+
+fn mul_pairs(a: Ints, b: Ints) -> Ints {
+    _mm256_mullo_epi16(a, b)
+}
+
+/// The second of `values` in the lanes that have this bit set, and the first in the others.
+fn by_bit(bits: Ints, place: usize, values: [i32; 2]) -> Ints {
+    let floats = |v: Ints| _mm256_castsi256_ps(v);
+    let signs = _mm256_sllv_epi32(bits, splat(31 - place as i32));
+    _mm256_castps_si256(_mm256_blendv_ps(floats(splat(values[0])), floats(splat(values[1])), floats(signs)))
 }
 
 fn add_pairs(a: Ints, b: Ints) -> Ints {

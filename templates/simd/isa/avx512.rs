@@ -74,10 +74,6 @@ fn unit_factors() -> Ints {
     splat(0x0001_0001)
 }
 
-fn sixteenfold(factors: Ints) -> Ints {
-    _mm512_slli_epi16::<4>(factors)
-}
-
 fn left<const BITS: u32>(v: Ints) -> Ints {
     _mm512_slli_epi32::<BITS>(v)
 }
@@ -115,12 +111,17 @@ fn byte(v: Ints, index: usize) -> Ints {
 
 /// Replaces each byte with the entry that it indexes.
 fn look_up<const ROWS: usize>(table: &[[u8; 16]; ROWS], codes: Ints) -> Ints {
+    let entries = |row: usize| _mm512_broadcast_i32x4(load_16_bytes(&table[row]));
     let mut found = splat(0);
-    for (row, entries) in table.iter().enumerate() {
-        // The codes of other rows get their top bit set, for which a shuffle gives zero.
-        let others_hidden = _mm512_adds_epu8(_mm512_xor_si512(codes, _mm512_set1_epi8((16 * row) as i8)), _mm512_set1_epi8(0x70));
-        let entries = _mm512_broadcast_i32x4(load_16_bytes(entries));
-        found = or(found, _mm512_shuffle_epi8(entries, if ROWS == 1 { codes } else { others_hidden }));
+    for row in 0..ROWS {
+        // A shuffle gives zero for an index whose top bit is set. Up to eight rows, that hides the codes
+        // of earlier rows, and each row corrects the one before. Otherwise it hides all other rows.
+        let (entries, indices) = match (ROWS, row) {
+            (..=8, 0) => (entries(0), codes),
+            (..=8, _) => (_mm512_xor_si512(entries(row - 1), entries(row)), sub_bytes(codes, 16 * row as i32)),
+            _ => (entries(row), _mm512_adds_epu8(_mm512_xor_si512(codes, _mm512_set1_epi8((16 * row) as i8)), _mm512_set1_epi8(0x70))),
+        };
+        found = _mm512_xor_si512(found, _mm512_shuffle_epi8(entries, indices));
     }
     found
 }
@@ -177,6 +178,14 @@ fn odd_bytes(v: Ints) -> Ints {
 /// The low half of each lane, twice.
 fn in_both_halves(v: Ints) -> Ints {
     or(_mm512_and_si512(v, splat(0xffff)), left::<16>(v))
+}
+
+fn mul_pairs(a: Ints, b: Ints) -> Ints {
+    _mm512_mullo_epi16(a, b)
+}
+
+fn add_pairs(a: Ints, b: Ints) -> Ints {
+    _mm512_add_epi16(a, b)
 }
 
 fn sub_pairs(a: Ints, b: Ints) -> Ints {

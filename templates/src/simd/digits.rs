@@ -4,16 +4,19 @@
 //! A level is a stored byte less a bias. The bias never enters the inner loop: a partial sum
 //! starts from `-bias * sum of activations`. Where partial sums are `i16` they may wrap on the
 //! way, as long as the end result fits. Bytes too large for that are split into two digits,
-//! which halves the speed of the arithmetic. Widening them to `i16` would need as many operations,
-//! and a second form of the activations.
+//! which halves the speed of the arithmetic. Where a table is nearly a line, the code itself is the
+//! high digit, and only what the line misses is looked up.
 //! Arm multiplies signed bytes, so there large ones get a smaller bias.
 
 use nibblesmith_dsl::cpu::variant::Isa;
-use nibblesmith_dsl::ir::numerics::{Map, Numerics};
+use nibblesmith_dsl::ir::numerics::{Map, Numerics, QUAD, Small};
 use nibblesmith_dsl::ir::signature::{ACTIVATION_MAX, Mode};
 
 use super::operations;
 use crate::engine::context;
+
+/// This times any small integer fits `i16`.
+const MAX_WORTH: i32 = 128;
 
 context! {
     /// A function from codes to the bytes that are multiplied.
@@ -21,13 +24,20 @@ context! {
         name: &'static str,
         meaning: String,
         bias: i32,
+        /// What it counts for in the level.
+        worth: i32,
         table: Option<Vec<Vec<i32>>>,
+        is_code: bool,
         /// What is subtracted from a code that no table replaces.
         lowered: i32,
         /// The operation that multiplies it.
         dot: &'static str,
         /// How many of its products fit an `i16`.
         chain: i32,
+        /// The most quads in a narrow partial sum of it, less the zero.
+        quads_with_zero: usize,
+        /// Whether it is still a byte that `dot` takes once the zero is subtracted.
+        has_room_for_zero: bool,
     }
 }
 
@@ -35,14 +45,19 @@ context! {
 pub(super) struct Digit {
     pub values: Vec<i32>,
     pub bias: i32,
+    pub worth: i32,
 }
 
 impl Digit {
     /// The whole level as one digit; `None` if levels are not integers.
     pub fn whole(numerics: &Numerics) -> Option<Self> {
-        let levels = numerics.integer_levels()?;
-        let bias = -*levels.iter().min()?;
-        Some(Self { values: levels.iter().map(|level| level + bias).collect(), bias })
+        numerics.integer_levels().map(Self::unsigned)
+    }
+
+    fn unsigned(mut values: Vec<i32>) -> Self {
+        let bias = -values.iter().copied().fold(i32::MAX, i32::min);
+        values.iter_mut().for_each(|value| *value += bias);
+        Self { values, bias, worth: 1 }
     }
 
     /// The most quads whose products an `i16` half of a lane can hold; 0 if even the instruction's
@@ -52,6 +67,34 @@ impl Digit {
         let per_value =
             |&value: &i32| if fit(value) == 0 { 0 } else { fit((value - self.bias).abs()) };
         self.values.iter().map(per_value).min().unwrap_or(0) as usize
+    }
+
+    /// The same, once any value of `zero` is subtracted.
+    fn narrow_quads_with(&self, zero: Option<Small>) -> usize {
+        let less =
+            |zero: i32| Self { values: self.values.iter().map(|it| it - zero).collect(), ..*self };
+        zero.map_or([0; 2], |zero| [zero.min, zero.max])
+            .map(|it| less(it).narrow_quads())
+            .into_iter()
+            .fold(usize::MAX, usize::min)
+    }
+
+    /// The code as the high digit, with the slope and the middle that leave the least low digit.
+    /// `None` if partial sums would then be shorter than `quads`.
+    fn split_at_line(&self, zero: Option<Small>, quads: usize) -> Option<[Self; 2]> {
+        let count = self.values.len() as i32;
+        let slope = (self.values[self.values.len() - 1] - self.values[0]) / (count - 1);
+        let lines = (slope - 1..=slope + 2).filter(|worth| (1..=MAX_WORTH).contains(worth));
+        let split = |worth: i32, bias: i32| {
+            let rest = (0..)
+                .zip(&self.values)
+                .map(|(code, value)| value - self.bias - worth * (code - bias));
+            [Self { values: (0..count).collect(), bias, worth }, Self::unsigned(rest.collect())]
+        };
+        let all =
+            lines.flat_map(|worth| [count / 2 - 1, count / 2].map(|middle| split(worth, middle)));
+        all.filter(|digits| digits.iter().all(|digit| digit.narrow_quads() >= quads))
+            .max_by_key(|[_, low]| low.narrow_quads_with(zero))
     }
 
     /// The same levels as signed bytes.
@@ -64,6 +107,41 @@ impl Digit {
         Self { bias: self.bias - shift, ..self }
     }
 
+    pub fn describe(
+        mut self,
+        numerics: &Numerics,
+        isa: Isa,
+        signed: bool,
+        (name, meaning): (&'static str, &str),
+    ) -> Described {
+        let peak = self.values.iter().fold(1, |peak, value: &i32| value.abs().max(peak));
+        let is_short = peak < 128 && operations::has(isa, "dot_7_bits");
+        let fits =
+            |zero: Small| zero.max <= 0 && peak - zero.min < if is_short { 128 } else { 256 };
+        let (quads_with_zero, is_code) = (
+            self.narrow_quads_with(numerics.zero),
+            (0..).zip(&self.values).all(|(code, value)| code == *value),
+        );
+        let (lowered, byte) = (-self.values[0], if signed { "a signed" } else { "an unsigned" });
+        self.values.iter_mut().for_each(|value| *value &= 0xff);
+        self.values.resize(self.values.len().next_multiple_of(16), 0);
+        let table = (matches!(numerics.map, Map::Integers(_)) && !is_code)
+            .then(|| self.values.chunks(16).map(Vec::from).collect());
+        Described {
+            name,
+            meaning: format!("{meaning}, plus {}, as {byte} byte.", self.bias),
+            bias: self.bias,
+            worth: self.worth,
+            table,
+            is_code,
+            lowered,
+            dot: if is_short { "dot_7_bits" } else { "dot" },
+            chain: i32::from(i16::MAX) / (ACTIVATION_MAX * peak),
+            quads_with_zero,
+            has_room_for_zero: !signed && numerics.zero.is_some_and(fits),
+        }
+    }
+
     /// The high and the low digit in base 16.
     pub fn split(mut self, map: &Map) -> [Self; 2] {
         // A table can be shifted so that the low digit has no bias, and so needs no start.
@@ -72,11 +150,12 @@ impl Digit {
             self.values.iter_mut().for_each(|value| *value += shift);
             self.bias += shift;
         }
-        let digit = |of: fn(i32) -> i32| Self {
+        let digit = |worth, of: fn(i32) -> i32| Self {
             values: self.values.iter().copied().map(of).collect(),
             bias: of(self.bias),
+            worth,
         };
-        [digit(|value| value >> 4), digit(|value| value & 15)]
+        [digit(16, |value| value >> 4), digit(1, |value| value & 15)]
     }
 }
 
@@ -91,40 +170,37 @@ pub(super) fn describe(
     }
     let Some(whole) = Digit::whole(numerics) else {
         let meaning = "Float levels are looked up later, by the code itself.".into();
-        let (name, dot) = ("stored", "dot");
-        let codes = Described { name, meaning, bias: 0, table: None, lowered: 0, dot, chain: 0 };
-        return (vec![codes], None);
+        let codes = Digit::unsigned((0..1 << numerics.code_bits).collect());
+        return (
+            vec![Described { meaning, ..codes.describe(numerics, isa, false, ("stored", "")) }],
+            None,
+        );
     };
     let narrow = matches!(mode, Mode::I8 { .. }) && operations::has_narrow_partials(isa);
     let signed = matches!(mode, Mode::I8 { .. }) && operations::has_signed_products(isa);
     let digits: Vec<_> = if narrow && whole.narrow_quads() == 0 {
-        let names = [
-            ("high", "The high base-16 digit of each level"),
-            ("low", "The low base-16 digit of each level"),
-        ];
-        names.into_iter().zip(whole.split(&numerics.map)).collect()
+        let (is_table, quads) =
+            (matches!(numerics.map, Map::Integers(_)), numerics.finest_group() / QUAD);
+        let (meanings, digits) =
+            match is_table.then(|| whole.split_at_line(numerics.zero, quads.min(8))).flatten() {
+                Some(digits) => (
+                    [
+                        "Each code less that of the middle",
+                        "What a line through the codes misses of each level",
+                    ],
+                    digits,
+                ),
+                None => (
+                    ["The high base-16 digit of each level", "The low base-16 digit of each level"],
+                    whole.split(&numerics.map),
+                ),
+            };
+        ["high", "low"].into_iter().zip(meanings).zip(digits).collect()
     } else {
         vec![(("stored", "Each level"), if signed { whole.signed(&numerics.map) } else { whole })]
     };
     let most_quads = digits.iter().map(|(_, digit)| digit.narrow_quads()).min().filter(|_| narrow);
-    let describe = |((name, meaning), Digit { mut values, bias }): ((_, &str), _)| {
-        let peak = values.iter().fold(1, |peak, value: &i32| value.abs().max(peak));
-        let is_short = peak < 128 && operations::has(isa, "dot_7_bits");
-        let (lowered, byte) = (-values[0], if signed { "a signed" } else { "an unsigned" });
-        values.iter_mut().for_each(|value| *value &= 0xff);
-        values.resize(values.len().next_multiple_of(16), 0);
-        let table = matches!(numerics.map, Map::Integers(_))
-            .then(|| values.chunks(16).map(Vec::from).collect());
-        Described {
-            name,
-            meaning: format!("{meaning}, plus {bias}, as {byte} byte."),
-            bias,
-            table,
-            lowered,
-            dot: if is_short { "dot_7_bits" } else { "dot" },
-            chain: i32::from(i16::MAX) / (ACTIVATION_MAX * peak),
-        }
-    };
+    let describe = |(names, digit): (_, Digit)| digit.describe(numerics, isa, signed, names);
     (digits.into_iter().map(describe).collect(), most_quads)
 }
 
@@ -145,6 +221,19 @@ mod tests {
         assert_eq!(quads(7, "linear:0"), 1);
         assert_eq!(quads(7, "linear:100"), 0);
         assert_eq!(quads(8, "linear:-128"), 0);
+    }
+
+    #[test]
+    fn a_table_near_a_line_has_the_code_as_its_high_digit() {
+        let table = "integers:-127,-104,-83,-65,-49,-35,-22,-10,1,13,25,38,53,69,89,113";
+        let whole = Digit::whole(&numerics(4, table)).unwrap();
+        let [high, low] = whole.split_at_line(None, 8).unwrap();
+        for (code, value) in whole.values.iter().enumerate() {
+            let sum = high.worth * (code as i32 - high.bias) + low.values[code] - low.bias;
+            assert_eq!(sum, value - whole.bias);
+        }
+        let scattered = Digit::whole(&numerics(2, "integers:-127,100,-90,113")).unwrap();
+        assert!(scattered.split_at_line(None, 4).is_none());
     }
 
     #[test]

@@ -7,6 +7,7 @@ use nibblesmith_dsl::ir::numerics::{Map, Numerics, QUAD};
 use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
+use super::digits::Digit;
 use super::levels::{self, Float};
 use super::packed::codebooks::{self, Codebooks};
 use super::packed::{self, Accessor, CodeSlice, Packed, Smalls};
@@ -75,6 +76,19 @@ context! {
         /// Whether a zero is subtracted in integers after each partial sum, or in floats after each span.
         partial_zero: bool,
         span_zero: bool,
+        /// Whether direct tiles take a zero of one bit as a choice between two starts instead.
+        two_starts: bool,
+        /// The zero's least and greatest value.
+        zeros: [i32; 2],
+        /// Whether expanding subtracts such a zero from the bytes instead.
+        expands_zero: bool,
+        /// The whole level, if expanding makes `i16` of it, less the zero and times the scale's integer.
+        /// Those cost no more to multiply than two digits, and leave nothing to do for each group.
+        in_pairs: Vec<digits::Described>,
+        /// The fields that an expanded block does without.
+        applied: Vec<&'static str>,
+        /// Quads that share all their integers.
+        unchanging: usize,
         /// Whether each partial sum needs its sum of activations, and whether anything needs sums.
         partial_sums: bool,
         sums: bool,
@@ -254,7 +268,31 @@ fn describe_integer(
         .is_some_and(|zero| numerics.scale.small.is_some() || !zero.group.is_multiple_of(span));
     let span_zero = numerics.float_zero.is_some() || numerics.zero.is_some() && !partial_zero;
     let partial_sums = partial_zero || digits.iter().any(|digit| digit.bias != 0);
+    let last = digits.last()?;
+    let has_room = most_quads.is_none() || last.quads_with_zero >= partial_quads;
+    let zeros = numerics.zero.map_or([0; 2], |zero| [zero.min, zero.max]);
+    let expands_zero = partial_zero && digits.len() == 1 && has_room && last.has_room_for_zero;
+    let levels = numerics.integer_levels()?;
+    let peak = levels.iter().flat_map(|level| zeros.map(|zero| (level - zero).abs())).max()?;
+    let fits_pairs =
+        numerics.scale.small.is_some_and(|small| small.magnitude() * peak <= i16::MAX.into());
+    let whole =
+        Digit::whole(numerics).filter(|_| isa == Isa::Avx2 && digits.len() == 2 && fits_pairs);
     Some(Integer {
+        two_starts: isa == Isa::Avx2
+            && partial_zero
+            && has_room
+            && layout.zero.is_some_and(|zero| zero.bits == 1),
+        zeros,
+        expands_zero,
+        applied: match whole {
+            Some(_) => vec!["zero", "scale_small"],
+            None => Vec::from_iter(expands_zero.then_some("zero")),
+        },
+        in_pairs: Vec::from_iter(
+            whole.map(|it| it.describe(numerics, isa, false, ("whole", "Each level"))),
+        ),
+        unchanging,
         span,
         narrow: most_quads.is_some(),
         row_pairs: operations::has_row_pairs(isa, partial_weights),

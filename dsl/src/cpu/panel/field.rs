@@ -82,15 +82,19 @@ impl Fields {
         }
     }
 
-    /// Kernels cut out a nibble with a shift and a mask. Other widths would save little more.
+    /// Kernels cut out a nibble or a bit with a shift and a mask. Other widths would save little more.
     pub fn small(&mut self, part: Part, small: Small, per_load: usize) -> PanelField {
         let in_pairs = self.block.is_multiple_of(2 * small.group);
+        let in_eights = self.block.is_multiple_of(8 * small.group) && per_load == 1;
+        let steps = (small.max - small.min) / small.step;
         let (bits, coding) = match small {
-            Small { min: ..0, .. } => (8, Coding::Signed),
-            Small { max: ..16, .. } if in_pairs => (4, Coding::Unsigned),
-            Small { min, max, step, .. } if in_pairs && (max - min) / step < 16 => {
+            _ if in_eights && steps == 1 => (1, Coding::Steps(small)),
+            Small { min: 0.., max: ..16, .. } if in_pairs => (4, Coding::Unsigned),
+            // Not every set can add a negative least value to both halves of a lane.
+            _ if in_pairs && steps < 16 && (small.min >= 0 || per_load == 1) => {
                 (4, Coding::Steps(small))
             }
+            Small { min: ..0, .. } => (8, Coding::Signed),
             _ => (8, Coding::Unsigned),
         };
         self.add(part, bits, coding, per_load)

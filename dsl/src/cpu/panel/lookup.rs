@@ -1,6 +1,7 @@
 //! How codebooks are stored. A look-up is the dearest part of decoding, so there are as few as
-//! the size allows: a codebook that its index would not shorten, such as one of signs, is stored as
-//! plain bits, and a codebook that only adds the same to a whole row of its neighbour joins that one.
+//! the size allows: a codebook that its index would shorten by at most a sixth, such as one of signs or
+//! of pairs, is stored as plain bits, and a codebook that only adds the same to a whole row of its
+//! neighbour joins that one.
 
 use std::ops::Range;
 
@@ -46,7 +47,7 @@ fn divide_codebooks(codebooks: &[Codebook]) -> Vec<Bits> {
     let (mut all, mut code_bit) = (Vec::<Bits>::new(), 0);
     for (index, codebook) in codebooks.iter().enumerate() {
         let stored_bits: u32 = field_widths(codebook.index_bits).sum();
-        let is_plain = codebook.width * codebook.dimension as u32 <= stored_bits;
+        let is_plain = !codebook.saves(stored_bits);
         let end = code_bit + codebook.width;
         match all.last_mut() {
             Some(last) if is_plain && last.codebooks.is_empty() => last.in_code.end = end,

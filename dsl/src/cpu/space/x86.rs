@@ -43,6 +43,11 @@ pub(super) fn preferred(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)
             Mode::I8 { .. } => expanded(if decodes_slowly { 4 } else { 5 }, 16, 1024),
             Mode::Quantized => expanded(6, 16, 1024),
         };
+        // Expanding applies such zeros once for all rows, and that pays from the third row on.
+        let numerics = signature.numerics();
+        if matches!(mode, Mode::I8 { .. }) && numerics.zero.and(numerics.scale.small).is_some() {
+            return with(32, expanded(4, 16, 512), most);
+        }
         return with(few, direct(4, 16), most);
     }
     let (one, two) = ((1, direct(1, 32)), (2, direct(2, 32)));

@@ -33,6 +33,8 @@ context! {
         count: usize,
         /// For containers of two nibbles, whether a load takes `"one"` or `"both"`.
         nibbles: Option<&'static str>,
+        /// Whether a container has eight values.
+        is_bit: bool,
         steps: Option<Steps>,
         /// The expression that multiplies it.
         gain: Option<String>,
@@ -43,7 +45,7 @@ context! {
     }
 
     /// A value is `least + step * stored`, in as many halves of a lane as it fills.
-    struct Steps { step: i32, least: i32 }
+    struct Steps { step: i32, least: i32, add: &'static str }
 
     struct CodeSlice {
         /// A line of the step, or a word or a plane of `row`.
@@ -100,10 +102,13 @@ pub(super) fn fields(numerics: &Numerics, layout: &PanelLayout, smalls: Smalls) 
             } else {
                 "one"
             }),
+            is_bit: stored.bits == 1,
             steps: match stored.coding {
                 Coding::Steps(small) => {
-                    let least = small.min * if in_halves { 0x1_0001 } else { 1 };
-                    Some(Steps { step: small.step, least })
+                    let least =
+                        if in_halves { small.min << 16 | small.min & 0xffff } else { small.min };
+                    let add = if in_halves && least < 0 { "add_pairs" } else { "add" };
+                    Some(Steps { step: small.step, least, add })
                 }
                 _ => None,
             },
