@@ -15,7 +15,7 @@ use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::stable_hash;
 
 use super::layer::Shape;
-use super::rounds::Job;
+use super::subject::{Subject, Weights};
 use super::{Result, SCRATCH, output};
 
 const FLAGS: &str = "--edition 2024 --crate-type cdylib --crate-name tiles -C opt-level=3 \
@@ -97,12 +97,17 @@ impl Kernel {
 }
 
 impl<'a> Matrices<'a> {
-    pub fn new(job: &Job<'a>, kernel: &Kernel, shapes: &[Shape], copies: usize) -> Result<Self> {
-        let reader = job.subject.format.ok_or("it is no block scheme")?.reader;
+    pub fn new(
+        (subject, weights, x): (&Subject, &Weights, &'a [f32]),
+        kernel: &Kernel,
+        shapes: &[Shape],
+        copies: usize,
+    ) -> Result<Self> {
+        let reader = subject.format.ok_or("it is no block scheme")?.reader;
         let signature = kernel.signature.clone();
         let pack = |&shape: &Shape| -> Result<_> {
-            let (size, len) = ([shape.n, shape.k], job.subject.bytes(shape));
-            let bytes = job.weights.blocks.repeat(len.div_ceil(job.weights.blocks.len()));
+            let (size, len) = ([shape.n, shape.k], subject.bytes(shape));
+            let bytes = weights.blocks.repeat(len.div_ceil(weights.blocks.len()));
             let blocks = reader.open(&bytes[..len], size)?;
             let panels = Panels::pack(&signature, size, |row, block, lane, words| {
                 blocks.read(row, block, lane, words)
@@ -110,7 +115,7 @@ impl<'a> Matrices<'a> {
             Ok((shape, vec![panels; copies].into()))
         };
         let weights = shapes.iter().map(pack).collect::<Result<_>>()?;
-        Ok(Self { signature, weights, x: &job.settings.x, y: Vec::new() })
+        Ok(Self { signature, weights, x, y: Vec::new() })
     }
 
     /// For each shape, the mean microseconds of `layers` products.

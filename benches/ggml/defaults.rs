@@ -53,7 +53,7 @@ fn search(
     threads: usize,
 ) -> Result<Vec<Series>> {
     let copies = job.subject.copies(&job.shapes, job.settings.weight_bytes);
-    let mut matrices = Matrices::new(job, default, &job.shapes, copies)?;
+    let mut matrices = Matrices::new(job.inputs(), default, &job.shapes, copies)?;
     let mut context = Context::with_threads(threads)?;
     matrices.time(&mut context, default, m, 1)?;
     let layers = layers_in_round(matrices.time(&mut context, default, m, 1)?[0], copies);

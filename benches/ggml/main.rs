@@ -15,7 +15,6 @@ mod defaults;
 mod figures;
 #[path = "../../tests/common/formats.rs"]
 mod formats;
-mod ik_llama;
 mod layer;
 mod plot;
 mod records;

@@ -10,7 +10,7 @@ use super::layer::{BATCHES, MODELS, PROMPT};
 use super::records::{PEERS, Series, Side, median};
 use super::side::LONGEST_US;
 use super::subject::Subject;
-use super::{defaults, ik_llama, targets};
+use super::{defaults, targets};
 
 pub fn page(figures: &Figures, stem: &str) -> Result<String, fmt::Error> {
     let version =
@@ -20,14 +20,13 @@ pub fn page(figures: &Figures, stem: &str) -> Result<String, fmt::Error> {
          Written by `cargo bench --bench ggml` on {} ({}), with `{}`.\n\
          The peers are {}. Misses are in bold.\n\n{}\n\
          ![Speed as a multiple of each peer's]({stem}.svg)\n\n\
-         ![Speed as a share of the machine's limits]({stem}-limits.svg)\n\n{}\n{}",
+         ![Speed as a share of the machine's limits]({stem}-limits.svg)\n\n{}",
         device().name,
         device().microarchitecture,
         figures.isa,
         Vec::from_iter(PEERS.into_iter().filter_map(version)).join(", "),
         targets::section(figures)?,
         method(figures),
-        ik_llama::section(figures)?,
     );
     for setting in figures.settings() {
         table(figures, setting, &mut page)?;

@@ -110,6 +110,10 @@ impl<'a> Job<'a> {
         Series { case, side, notes, rounds: Vec::new(), weight_bytes: self.settings.weight_bytes }
     }
 
+    pub fn inputs(&self) -> (&'a Subject, &'a Weights, &'a [f32]) {
+        (self.subject, self.weights, &self.settings.x)
+    }
+
     fn commands(&self, programs: &Programs) -> Vec<(Side, Vec<OsString>)> {
         let mut commands = vec![(Side::Ours, vec![programs.ours.clone().into()])];
         if let Some(ggml) = programs.ggml.as_ref().filter(|_| self.subject.is_in_ggml()) {
@@ -159,7 +163,7 @@ impl<'a> Job<'a> {
         if is_integer {
             let kernel = kernel("f32")?;
             let copies = self.subject.copies(&self.shapes, self.settings.weight_bytes);
-            let matrices = Matrices::new(self, &kernel, &self.shapes, copies)?;
+            let matrices = Matrices::new(self.inputs(), &kernel, &self.shapes, copies)?;
             let contexts = BTreeMap::new();
             timers
                 .push((Side::OursInF32, Box::new(InF32 { job: self, kernel, matrices, contexts })));

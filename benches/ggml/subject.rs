@@ -32,13 +32,6 @@ pub struct Weights {
 }
 
 pub fn all() -> Vec<Subject> {
-    let of_ggml = FORMATS.iter().map(|format| Subject {
-        name: format.name.into(),
-        format: Some(format),
-        activations: if format.is_plain() { "f32" } else { "i8" },
-        block: format.block,
-        block_bytes: format.block_bytes,
-    });
     let grouped = GROUPED.map(|(block, activations)| Subject {
         name: format!("nbits_{block}_{activations}"),
         format: None,
@@ -46,7 +39,7 @@ pub fn all() -> Vec<Subject> {
         block,
         block_bytes: block / 2 + size_of::<f32>(),
     });
-    of_ggml.chain(grouped).collect()
+    FORMATS.iter().map(Subject::of).chain(grouped).collect()
 }
 
 /// Every product takes its rows from the start of these.
@@ -62,6 +55,16 @@ fn gaussian(count: usize, seed: u64) -> Vec<f32> {
 }
 
 impl Subject {
+    pub fn of(format: &'static Format) -> Self {
+        Self {
+            name: format.name.into(),
+            format: Some(format),
+            activations: if format.is_plain() { "f32" } else { "i8" },
+            block: format.block,
+            block_bytes: format.block_bytes,
+        }
+    }
+
     /// ggml keeps activations in two formats, and cannot multiply by weights that have them.
     pub fn is_in_ggml(&self) -> bool {
         self.format.is_some() && !["q8_1", "q8_k"].contains(&&*self.name)
@@ -92,7 +95,8 @@ impl Subject {
 
     /// The size of a matrix in a file.
     pub fn bytes(&self, shape: Shape) -> usize {
-        shape.weights() / self.block * self.block_bytes
+        let headers = shape.n * self.format.map_or(0, |format| format.header_bytes);
+        headers + shape.weights() / self.block * self.block_bytes
     }
 
     /// How many copies of a matrix of each shape fill `bytes`.
@@ -101,7 +105,12 @@ impl Subject {
     }
 
     pub fn weights(&self) -> Result<Weights> {
-        let (source, shape) = (gaussian(DISTINCT_WEIGHTS, 2), [DISTINCT_WEIGHTS / 256, 256]);
+        self.weights_in_rows([DISTINCT_WEIGHTS / 256, 256])
+    }
+
+    /// Where rows have a header, they fill only matrices of this K.
+    pub fn weights_in_rows(&self, shape @ [n, k]: [usize; 2]) -> Result<Weights> {
+        let source = gaussian(n * k, 2);
         if let Some(format) = self.format {
             let blocks = (format.quantize)(&source, shape)?;
             return Ok(Weights { values: (format.dequantize)(&blocks, shape)?, blocks });

@@ -40,7 +40,7 @@ impl TileLoop {
     pub fn new(job: &Job, kernel: &Kernel) -> Result<Self> {
         let tile = kernel.variant.tile;
         let shape = Shape { n: tile.n, k: DEPTH, count: 1 };
-        let mut matrices = Matrices::new(job, kernel, &[shape], 1)?;
+        let mut matrices = Matrices::new(job.inputs(), kernel, &[shape], 1)?;
         let mut context = Context::with_threads(1)?;
         let mut product = || matrices.time(&mut context, kernel, tile.m, 1).map(drop);
         // Allocating would take many steps.

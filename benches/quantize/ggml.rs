@@ -1,4 +1,4 @@
-//! ggml's quantizers and decoders, loaded from its library.
+//! The quantizers and decoders of ggml, or of its fork in ik_llama.cpp, loaded from its library.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::path::Path;
@@ -9,14 +9,25 @@ use libloading::Library;
 use crate::Result;
 use crate::formats::Format;
 
-/// One more than the greatest type id.
-const TYPES: c_int = 43;
+/// One more than the greatest type id, in ggml and in ik_llama.cpp.
+const TYPES: [c_int; 2] = [43, 400];
+
+/// ik_llama.cpp's kernels, which we follow, decode these otherwise than its dequantizer.
+const DISPUTED: [&str; 3] = ["iq6_k", "iq2_kt", "iq3_kt"];
+
+#[repr(C)]
+struct InitParams {
+    size: usize,
+    buffer: *const u8,
+    no_alloc: bool,
+}
 
 type Chunk = unsafe extern "C" fn(c_int, *const f32, *mut u8, i64, i64, i64, *const f32) -> usize;
 type Encode = unsafe extern "C" fn(*const f32, *mut u8, i64);
 type Decode = unsafe extern "C" fn(*const u8, *mut f32, i64);
 
-pub struct Ggml(Library);
+/// The library, and whether it is ik_llama.cpp's.
+pub struct Ggml(Library, bool);
 
 /// ggml's functions for one format.
 pub struct Codec<'a> {
@@ -25,6 +36,7 @@ pub struct Codec<'a> {
     decode: Option<Decode>,
     /// Whether ggml aborts without an importance.
     pub needs_importance: bool,
+    pub is_ik: bool,
 }
 
 enum Quantizer {
@@ -35,9 +47,15 @@ enum Quantizer {
 }
 
 impl Ggml {
-    pub fn load(path: &Path) -> Result<Self> {
-        // SAFETY: loading ggml runs nothing that has a requirement.
-        Ok(Self(unsafe { Library::new(path) }?))
+    pub fn load(path: &Path, is_ik: bool) -> Result<Self> {
+        // SAFETY: loading ggml runs nothing that has a requirement, and this is the type in `ggml.h`.
+        unsafe {
+            let library = Library::new(path)?;
+            // The first context fills the table of `f16`.
+            let init = library.get::<unsafe extern "C" fn(InitParams) -> *const u8>("ggml_init")?;
+            init(InitParams { size: 1024, buffer: null(), no_alloc: true });
+            Ok(Self(library, is_ik))
+        }
     }
 
     pub fn codec<'a>(&'a self, format: &'a Format) -> Result<Codec<'a>> {
@@ -45,7 +63,7 @@ impl Ggml {
         unsafe {
             let type_name =
                 self.0.get::<unsafe extern "C" fn(c_int) -> *const c_char>("ggml_type_name")?;
-            let mut types = (0..TYPES)
+            let mut types = (0..TYPES[usize::from(self.1)])
                 .filter(|&id| !type_name(id).is_null())
                 .map(|id| (id, CStr::from_ptr(type_name(id)).to_string_lossy()));
             let (id, name) = types
@@ -63,10 +81,11 @@ impl Ggml {
                 _ => format!("dequantize_row_{name}"),
             };
             let decode = self.0.get(&*decoder).ok().map(|found| *found);
+            let decode = decode.filter(|_| !DISPUTED.contains(&format.name));
             let needs = self
                 .0
                 .get::<unsafe extern "C" fn(c_int) -> bool>("ggml_quantize_requires_imatrix")?;
-            Ok(Codec { format, quantizer, decode, needs_importance: needs(id) })
+            Ok(Codec { format, quantizer, decode, needs_importance: needs(id), is_ik: self.1 })
         }
     }
 }
@@ -81,8 +100,7 @@ impl Codec<'_> {
         threads: usize,
     ) -> Vec<u8> {
         assert!(values.len() == n * k && importance.is_none_or(|all| all.len() == k));
-        let (rows, row_bytes) =
-            (n.div_ceil(threads), k / self.format.block * self.format.block_bytes);
+        let (rows, row_bytes) = (n.div_ceil(threads), self.format.row_bytes(k));
         let mut bytes = vec![0; n * row_bytes];
         let run = |(values, bytes): (&[f32], &mut [u8])| {
             let (count, importance) =
@@ -108,10 +126,13 @@ impl Codec<'_> {
     }
 
     /// `None` if ggml has no decoder for the format.
-    pub fn dequantize(&self, bytes: &[u8]) -> Option<Vec<f32>> {
-        let mut values = vec![0.0; bytes.len() / self.format.block_bytes * self.format.block];
-        // SAFETY: both slices hold the same blocks, and the allocator aligns them for any field.
-        unsafe { self.decode?(bytes.as_ptr(), values.as_mut_ptr(), values.len() as i64) };
+    pub fn dequantize(&self, bytes: &[u8], k: usize) -> Option<Vec<f32>> {
+        let rows = bytes.chunks_exact(self.format.row_bytes(k));
+        let mut values = vec![0.0; rows.len() * k];
+        for (row, values) in rows.zip(values.chunks_mut(k)) {
+            // SAFETY: both slices hold the same row, and the allocator aligns it for any field.
+            unsafe { self.decode?(row.as_ptr(), values.as_mut_ptr(), k as i64) };
+        }
         Some(values)
     }
 }

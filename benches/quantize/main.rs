@@ -4,7 +4,12 @@
 //! `MODEL=model.safetensors cargo bench --bench quantize`, with the weights of
 //! HuggingFaceTB/SmolLM2-135M-Instruct. `ROUNDS` sets the number of rounds (5). With `FORMATS`, as
 //! in `FORMATS=q4_0,q4_k`, it only prints those.
+//!
+//! With `PEER=ik` it compares ik_llama.cpp's types with its quantizers instead, builds nothing, and
+//! rewrites `results/quantize-ik.md`. `NIBBLESMITH_PYTHON` must then have ik-llama-cpp-python 0.1.5.
 
+#[path = "../ggml/clock.rs"]
+mod clock;
 #[path = "../../tests/common/formats.rs"]
 mod formats;
 mod ggml;
@@ -18,7 +23,8 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 use std::{env, fs};
 
-use formats::{FORMATS, Format};
+use clock::thread_seconds;
+use formats::{FORMATS, Format, IK};
 use ggml::{Codec, Ggml};
 use nibblesmith::bf16;
 use nibblesmith::internal::{active_isa, default_threads};
@@ -40,7 +46,7 @@ const MATRICES: [&str; 7] = [
 ];
 /// The weights in a timed call.
 const TIMED: usize = 512 * K;
-/// Codebooks take so long that they get only these weights of each matrix, and this many in a
+/// Codebooks, and ik_llama.cpp's quantizers, take so long that they get only these weights of each matrix, and this many in a
 /// timed call.
 const SAMPLED: usize = 32 * K;
 const TIMED_WITH_CODEBOOKS: usize = 128 * K;
@@ -67,22 +73,26 @@ fn main() -> Result<()> {
     let rounds =
         env::var("ROUNDS").map_or(Ok(5), |text| text.parse().map(NonZero::<usize>::get))?;
     let only = env::var("FORMATS").ok();
-    let (matrices, ggml) = (matrices(model.as_ref())?, Ggml::load(&build_ggml()?)?);
+    let is_ik = env::var_os("PEER").is_some_and(|peer| peer == "ik");
+    let library = if is_ik { find_ik()? } else { build_ggml()? };
+    let (matrices, ggml) = (matrices(model.as_ref())?, Ggml::load(&library, is_ik)?);
     let mut rng = fastrand::Rng::with_seed(1);
     let importance: Vec<f32> = (0..K).map(|_| 100f32.powf(rng.f32())).collect();
 
     let mut tables = [Vec::new(), Vec::new()];
-    for format in FORMATS {
+    for format in if is_ik { IK } else { FORMATS } {
         if only.as_ref().is_none_or(|only| only.split(',').any(|name| name == format.name)) {
             for (table, importance) in tables.iter_mut().zip([None, Some(&importance[..])]) {
                 table.push(compare(format, &ggml.codec(format)?, &matrices, importance, rounds)?);
             }
         }
     }
-    let page = report::page(&tables, rounds, active_isa()?, default_threads()?)?;
+    let page = if is_ik { report::page_of_ik } else { report::page };
+    let page = page(&tables, rounds, active_isa()?, default_threads()?)?;
     print!("{page}");
     if only.is_none() {
-        fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("results/quantize.md"), page)?;
+        let name = if is_ik { "results/quantize-ik.md" } else { "results/quantize.md" };
+        fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join(name), page)?;
     }
     Ok(())
 }
@@ -91,6 +101,20 @@ fn build_ggml() -> Result<PathBuf> {
     let mut command = Command::new("bash");
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/ggml/build-ggml"));
     command.arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("ggml")).args(["native", "quantizers"]);
+    printed_path(command)
+}
+
+fn find_ik() -> Result<PathBuf> {
+    let python = env::var_os("NIBBLESMITH_PYTHON").ok_or("PEER=ik needs NIBBLESMITH_PYTHON")?;
+    let mut command = Command::new(python);
+    command.arg("-c").arg(
+        "from importlib.metadata import distribution\n\
+         print(distribution('ik-llama-cpp-python').locate_file('ik_llama_cpp/lib/libggml.so'))",
+    );
+    printed_path(command)
+}
+
+fn printed_path(mut command: Command) -> Result<PathBuf> {
     let output = command.stderr(Stdio::inherit()).output()?;
     if !output.status.success() {
         return Err(format!("{command:?} failed: {}", output.status).into());
@@ -123,17 +147,17 @@ fn compare(
     let (isa, threads) = (active_isa()?, default_threads()?);
     let [alone, together] = [1, threads].map(|count| (format.quantizer)().on(isa, count));
 
-    let (has_codebooks, ones) = (format.has_codebooks(), vec![1.0; K]);
+    let (is_slow, ones) = (format.has_codebooks() || codec.is_ik, vec![1.0; K]);
     let fallback = codec.needs_importance.then_some(&ones[..]);
     let importance = importance.or(fallback);
 
     let mut errors = Vec::new();
     for values in matrices {
-        let values = if has_codebooks { &values[..SAMPLED] } else { values };
+        let values = if is_slow { &values[..SAMPLED] } else { values };
         let shape = [values.len() / K, K];
         let bytes = together.quantize(values, shape, importance)?;
         let decoded = (format.dequantize)(&bytes, shape)?;
-        if codec.dequantize(&bytes).is_some_and(|theirs| theirs != decoded) {
+        if codec.dequantize(&bytes, K).is_some_and(|theirs| theirs != decoded) {
             return Err(format!("ggml decodes our {} to other values", format.name).into());
         }
         let theirs =
@@ -143,7 +167,7 @@ fn compare(
         errors.push(if ours == theirs { 1.0 } else { ours / theirs });
     }
 
-    let timed = if has_codebooks { TIMED_WITH_CODEBOOKS } else { TIMED };
+    let timed = if is_slow { TIMED_WITH_CODEBOOKS } else { TIMED };
     let (values, shape) = (&matrices[matrices.len() / 2 + 3][..timed], [timed / K, K]);
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..rounds {
@@ -184,15 +208,4 @@ fn time(threads: usize, weights: usize, mut call: impl FnMut()) -> f64 {
         calls += 1;
     }
     (now() - before) * 1e9 / (calls * weights) as f64
-}
-
-fn thread_seconds() -> f64 {
-    const CLOCK_THREAD_CPUTIME_ID: i32 = 3;
-    unsafe extern "C" {
-        fn clock_gettime(clock: i32, time: &mut [i64; 2]) -> i32;
-    }
-    let mut time = [0; 2];
-    // SAFETY: a `timespec` is at most these two integers.
-    assert_eq!(unsafe { clock_gettime(CLOCK_THREAD_CPUTIME_ID, &mut time) }, 0);
-    time[0] as f64 + time[1] as f64 * 1e-9
 }

@@ -32,6 +32,32 @@ pub fn page(tables: &[Vec<Row>; 2], rounds: usize, isa: Isa, threads: usize) -> 
     Ok(page)
 }
 
+pub fn page_of_ik(
+    tables: &[Vec<Row>; 2],
+    rounds: usize,
+    isa: Isa,
+    threads: usize,
+) -> Result<String> {
+    let mut page = format!(
+        "# The quantizer against ik_llama.cpp's\n\n\
+         Written by `PEER=ik NIBBLESMITH_PYTHON=python3 MODEL=model.safetensors cargo bench --bench quantize` on\n\
+         {} ({}), with {isa}.\n\n\
+         The method is that of [the comparison with ggml](quantize.md), on the first {SAMPLED} weights of each matrix.\n\
+         Times are for {TIMED_WITH_CODEBOOKS} weights, as the median of {rounds} alternating rounds. The peer is the AVX2 build in\n\
+         ik-llama-cpp-python 0.1.5. It decodes all our bytes to our values, except in the types whose kernels\n\
+         and dequantizer disagree. Both sides' bytes are judged by the kernels' values.\n\n\
+         Its quantizers count a large weight's error for more than a small one's, and ours count them alike. So a\n\
+         lower RMSE here need not be a better model.\n",
+        device().name,
+        device().microarchitecture
+    );
+    for (title, rows) in ["Without", "With"].into_iter().zip(tables) {
+        write!(page, "\n## {title} importance\n\n")?;
+        table(&mut page, rows.iter(), threads)?;
+    }
+    Ok(page.replace("ggml, ns", "theirs, ns"))
+}
+
 fn table<'a>(page: &mut String, rows: impl Iterator<Item = &'a Row>, threads: usize) -> Result<()> {
     writeln!(
         page,
