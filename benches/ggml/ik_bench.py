@@ -30,10 +30,15 @@ class InitParams(c.Structure):
 
 
 class Traits(c.Structure):
-    _fields_ = [("name", c.c_char_p), ("block", c.c_int64), ("interleave", c.c_int64),
-                ("size", c.c_size_t), ("quantized", c.c_bool),
-                ("to_float", c.CFUNCTYPE(None, Pointer, Pointer, c.c_int64)),
-                ("unused", c.c_int64 * 10)]
+    _fields_ = [
+        ("name", c.c_char_p),
+        ("block", c.c_int64),
+        ("interleave", c.c_int64),
+        ("size", c.c_size_t),
+        ("quantized", c.c_bool),
+        ("to_float", c.CFUNCTYPE(None, Pointer, Pointer, c.c_int64)),
+        ("unused", c.c_int64 * 10),
+    ]
 
 
 PACKAGE = distribution("ik-llama-cpp-python")

@@ -65,8 +65,8 @@ fn each_type_of_bonsai_loads_with_the_weights_of_its_definition() {
         };
         u32::from(codes[byte]) * 3u32.pow(place as u32) % 256 * 3 / 256
     };
-    let formats: [(_, _, _, fn(&[u8], usize) -> u32); 2] =
-        [("pq2_0", 142, 32, two_bits), ("ptq1_0", 143, 26, digit)];
+    type Code = fn(&[u8], usize) -> u32;
+    let formats: [(_, _, _, Code); 2] = [("pq2_0", 142, 32, two_bits), ("ptq1_0", 143, 26, digit)];
     let mut rng = fastrand::Rng::with_seed(1);
     for (name, id, length, code) in formats {
         let (mut bytes, mut weights) = (Vec::new(), Vec::new());
