@@ -29,7 +29,8 @@ FIGURES = {
 
 
 def run(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    words = list(map(str, command))
+    done = subprocess.run(words, check=False, capture_output=True, text=True, errors="replace")
     if done.returncode != 0:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr

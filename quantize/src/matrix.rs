@@ -30,15 +30,19 @@ impl Errors {
 
     /// `decoded` has a value for each of `weights`, and `importance` for each column.
     pub(crate) fn of(weights: &[f32], decoded: &[f32], importance: &[f32]) -> Self {
-        let mut sums = Self::default();
-        for (weights, decoded) in
-            weights.chunks(importance.len()).zip(decoded.chunks(importance.len()))
-        {
+        let k = importance.len();
+        let row = |(weights, decoded): (&[f32], &[f32])| {
+            let mut sums = Self::default();
             for ((&weight, &decoded), &counts) in weights.iter().zip(decoded).zip(importance) {
-                let plain = [weight - decoded, weight].map(|it| f64::from(it).powi(2));
+                let plain = [weight - decoded, weight].map(|it| f64::from(it) * f64::from(it));
                 sums += Self { plain, weighted: plain.map(|it| it * f64::from(counts)) };
             }
-        }
+            sums
+        };
+        // Rows are added up in order, so that the number of threads changes no mix.
+        let rows: Vec<Self> = weights.par_chunks(k).zip(decoded.par_chunks(k)).map(row).collect();
+        let mut sums = Self::default();
+        rows.into_iter().for_each(|row| sums += row);
         sums
     }
 }

@@ -51,6 +51,14 @@ pub fn total(options: Options, choice: &[usize]) -> Cost {
 
 /// An index into each matrix's options. `None` if no mix was found within the limits.
 pub fn choose(options: Options, limits: Limits) -> Option<Vec<usize>> {
+    search(options, limits).or_else(|| {
+        // Prices can step over the few mixes that keep two tight limits.
+        let choice = fastest(options, limits.bytes)?;
+        limits.admit(total(options, &choice)).then(|| spend_the_rest(options, limits, choice))
+    })
+}
+
+fn search(options: Options, limits: Limits) -> Option<Vec<usize>> {
     // Prices leave a gap as large as a step of the largest matrix, which may be a fifth of the
     // model. So each of its options is tried.
     let size = |at: &usize| options[*at].iter().map(|it| it.bytes).fold(0.0, f64::max);
@@ -69,7 +77,7 @@ pub fn choose(options: Options, limits: Limits) -> Option<Vec<usize>> {
 pub fn fastest(options: Options, bytes: f64) -> Option<Vec<usize>> {
     let as_loss =
         |all: &Vec<Cost>| all.iter().map(|it| Cost { loss: it.microseconds, ..*it }).collect();
-    choose(
+    search(
         &Vec::from_iter(options.iter().map(as_loss)),
         Limits { bytes, microseconds: f64::INFINITY },
     )

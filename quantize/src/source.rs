@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use nibblesmith::model::{Matrix, Model, Tensor, internal};
 use nibblesmith_schemes::travel;
+use rayon::prelude::*;
 
 /// Parts of the names of matrices that stay as they are. They are small, and either their errors
 /// cost much, as a router's do, or llama.cpp runs them only as floats.
@@ -48,6 +49,8 @@ const LEAST_SIDE: usize = 16;
 const THREAD_WEIGHTS: usize = 1 << 21;
 /// A slab has a multiple of these rows, which no Hadamard block of a transform crosses.
 const SLAB_ROWS: usize = 1024;
+/// The rows that one thread decodes at a time.
+const READ_ROWS: usize = 256;
 
 pub struct Source {
     pub model: Model,
@@ -108,7 +111,12 @@ impl Source {
         let rows = (rayon::current_num_threads() * THREAD_WEIGHTS).div_ceil(k);
         let rows = rows.next_multiple_of(SLAB_ROWS).min(n);
         for first in (0..n).step_by(rows) {
-            let slab = travel::rows(&self.model, matrix, expert, first..n.min(first + rows))?;
+            let (end, step) =
+                (n.min(first + rows), if matrix.has_transform() { SLAB_ROWS } else { READ_ROWS });
+            let read =
+                |start| travel::rows(&self.model, matrix, expert, start..end.min(start + step));
+            let pieces = (first..end).into_par_iter().step_by(step).map(read);
+            let slab = pieces.collect::<Result<Vec<_>>>()?.concat();
             if let Some(at) = slab.iter().position(|weight| !weight.is_finite()) {
                 let (row, column) = (first + at / k, at % k);
                 bail!("the weight in row {row} and column {column} is {}", slab[at]);

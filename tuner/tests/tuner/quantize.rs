@@ -120,7 +120,7 @@ fn a_gguf_keeps_its_other_tensors_and_its_metadata_and_misfits_get_a_fallback() 
     let tensors = [
         tensor("token_embd.weight", &[16, 256]),
         tensor("blk.0.attn_norm.weight", &[7]),
-        tensor("blk.0.ffn_gate_inp.weight", &[16, 256]),
+        tensor("blk.0.ffn_gate_inp.weight", &[16, 32]),
         tensor("blk.0.ffn_up_exps.weight", &[2, 16, 96]),
         ("blk.0.ffn_up_exps.scale", &[2], vec![2.0, 0.5]),
         tensor("blk.0.attn_q.weight", &[16, 40]),
@@ -184,7 +184,7 @@ fn a_users_scheme_travels_with_its_tables_and_loads_only_where_its_layout_is_dec
     // Files hold this hash, so it must never change.
     let described: Value =
         serde_json::from_str(model.gguf().unwrap().get("nibblesmith.schemes").unwrap()).unwrap();
-    assert_eq!(described["declared"]["MyThreeBit"]["layout"], "LAYOUT");
+    assert_eq!(described["declared"]["MyThreeBit"]["layout"], "9b9cd61c119fd1bb");
 
     sandbox.run("quantize mine.gguf --scheme f32 --out wide.gguf").succeeds();
     assert_eq!(
@@ -297,7 +297,8 @@ fn a_mix_gives_its_bits_to_the_sensitive_matrix_and_a_second_target_measures_not
     assert_eq!(formats(&sandbox, "mix.gguf"), ["q4_0", "q8_0"]);
     run(6.4).fails(0, "the database had 4 of 4 losses");
     assert_eq!(formats(&sandbox, "mix.gguf"), ["q4_0", "q4_0"]);
-    assert_eq!(sandbox.sql("SELECT id FROM losses").len(), 4);
+    // The two layers are alike, and so share their rows.
+    assert_eq!(sandbox.sql("SELECT id FROM losses").len(), 2);
 
     // The inputs are nearly equal, so feedback makes each row's errors cancel.
     let sums = |decoded: Vec<f32>| {

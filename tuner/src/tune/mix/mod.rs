@@ -116,6 +116,7 @@ impl<'a> Study<'a> {
         let (mut worths, mut keys, mut counts) = (Vec::new(), String::new(), [0, 0]);
         for (index, matrix) in self.matrices.clone().into_iter().enumerate() {
             bar.set_message(console::printable(matrix.name()));
+            interrupt.check()?;
             let about = || format!("cannot measure {:?}", matrix.name());
             let sample = Sample::take(self.source, matrix, calibration).with_context(about)?;
             let (mut known, mut new) = (archive.losses(&sample.key)?, Vec::new());
