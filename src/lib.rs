@@ -64,10 +64,11 @@ pub mod internal {
     pub use crate::__checkpoints_schemes as checkpoints_schemes;
     pub use crate::__ggml_schemes as ggml_schemes;
     pub use crate::__ik_schemes as ik_schemes;
-    pub use crate::cpu::context::{run, scratch_bytes};
+    pub use crate::cpu::context::{context_on, run, scratch_bytes};
     pub use crate::cpu::panels::Panels;
     pub use crate::cpu::winners::choose;
     pub use crate::scheme::blocks::{BlockFormat, Blocks, Sizes};
+    pub use crate::scheme::calculation::read_words;
     pub use crate::scheme::formats::list::Declare;
     pub use crate::scheme::load_u32;
     pub use crate::scheme::packing::PanelRecords;
@@ -98,6 +99,7 @@ pub mod internal {
     #[cfg(feature = "cudarc")]
     pub mod cache {
         pub use crate::sys::cache::{read, write};
+        pub use crate::sys::settings::cache_folder as folder;
     }
 
     #[cfg(feature = "cudarc")]

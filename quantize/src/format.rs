@@ -8,7 +8,7 @@ use nibblesmith::internal::Sizes;
 use nibblesmith::model::Matrix;
 use nibblesmith::model::internal::Described;
 use nibblesmith_schemes::usage::WrongUsage;
-use nibblesmith_schemes::{Blocks, Kind, Scheme, travel};
+use nibblesmith_schemes::{Blocks, Kind, Scheme, builtin, travel};
 
 /// What a mix chooses from by default: the formats in which llama.cpp multiplies weights.
 pub const GGML: [&str; 26] = [
@@ -79,14 +79,15 @@ impl Format {
         if self.fits(matrix) {
             return Ok(self.clone());
         }
-        let own = self.blocks().sizes();
-        for name in FALLBACKS {
-            let format = Self::built_in(name)?;
-            let Sizes { block, block_bytes, .. } = format.blocks().sizes();
-            if format.fits(matrix) && block_bytes * own.block >= own.block_bytes * block {
-                return Ok(format);
-            }
-        }
-        Self::built_in(if matrix.format() == "bf16" { "bf16" } else { "f16" })
+        let floats = if matrix.format() == "bf16" { "bf16" } else { "f16" };
+        Self::built_in(fallback(self.blocks().sizes(), matrix.shape()[1]).unwrap_or(floats))
     }
+}
+
+/// The narrowest fallback for rows of `k` weights that has at least the bits of a scheme's `own`.
+pub fn fallback(own: Sizes, k: usize) -> Option<&'static str> {
+    FALLBACKS.into_iter().find(|name| {
+        let Sizes { block, block_bytes, .. } = builtin::format(name).expect("ggml's").blocks.sizes;
+        k.is_multiple_of(block) && block_bytes * own.block >= own.block_bytes * block
+    })
 }

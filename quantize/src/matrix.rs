@@ -64,10 +64,12 @@ pub fn quantize(
     let Kind::Blocks(blocks) = &scheme.kind else {
         bail!("{} is a tensor scheme, not a block scheme", scheme.origin.name)
     };
-    match hessian {
-        Some(hessian) => Ok(measured(blocks, weights, shape, hessian)?.0),
-        None => Ok(blocks.quantizer()?.quantize(weights, shape, None)?),
-    }
+    let Some(hessian) = hessian else {
+        let mut bytes = blocks.quantizer()?.quantize(weights, shape, None)?;
+        blocks.fill_derived(&mut bytes, shape[1]);
+        return Ok(bytes);
+    };
+    Ok(measured(blocks, weights, shape, hessian)?.0)
 }
 
 pub(crate) fn measured(
@@ -81,7 +83,8 @@ pub(crate) fn measured(
     if hessian.is_full()
         && let Some(stepwise) = quantizer.stepwise(weights, shape)?
     {
-        let (bytes, loss) = with_feedback(&stepwise, weights, hessian)?;
+        let (mut bytes, loss) = with_feedback(&stepwise, weights, hessian)?;
+        blocks.fill_derived(&mut bytes, shape[1]);
         let mut errors = Errors::of(weights, &blocks.dequantize(&bytes, shape)?, importance);
         errors.weighted[0] = loss;
         // Where the scheme cannot hold the weights, errors only pile up. The plain search says why.
@@ -89,7 +92,8 @@ pub(crate) fn measured(
             return Ok((bytes, errors));
         }
     }
-    let bytes = quantizer.quantize(weights, shape, Some(importance))?;
+    let mut bytes = quantizer.quantize(weights, shape, Some(importance))?;
+    blocks.fill_derived(&mut bytes, shape[1]);
     let errors = Errors::of(weights, &blocks.dequantize(&bytes, shape)?, importance);
     Ok((bytes, errors))
 }

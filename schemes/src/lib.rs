@@ -6,6 +6,7 @@ mod blocks;
 pub mod builtin;
 mod items;
 mod memory;
+pub mod rustc;
 pub mod source;
 mod tables;
 mod tensors;
@@ -19,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith_dsl::front::block as front_end;
-use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors};
+use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors_in};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::{Map, Numerics};
 use nibblesmith_dsl::ir::tensor::BLOCK;
@@ -197,13 +198,14 @@ impl Scheme {
     }
 
     fn parse(found: &Declaration, origin: Origin) -> Result<Self> {
+        let folder = origin.file.as_ref().map(|file| source::crate_folder(file.as_ref()));
+        let folder = folder.transpose()?;
         if is_tensor_scheme(&found.input) {
-            let declaration = parse_tensors(&found.input).map_err(located)?;
+            let declaration = parse_tensors_in(&found.input, folder.as_deref()).map_err(located)?;
             let tensors = Tensors::new(declaration.into(), &origin.settings)?;
             return Self::of_tensors(origin, tensors);
         }
-        let folder = origin.file.as_ref().map(|file| source::crate_folder(file.as_ref()));
-        let scheme = front_end::Scheme::parse_in(&found.input, folder.transpose()?.as_deref());
+        let scheme = front_end::Scheme::parse_in(&found.input, folder.as_deref());
         let scheme = scheme.map_err(located)?;
         Self::of_blocks(origin, Blocks::Interpreted(scheme.into()))
     }
@@ -293,6 +295,24 @@ mod tests {
         assert_eq!(open("iq4_nl").unwrap().origin.name, "Mine");
         let complaint = open("../dsl/tables/iq4_nl.txt").err().unwrap();
         assert!(complaint.starts_with("line 2") && complaint.contains("is a file"), "{complaint}");
+    }
+
+    #[test]
+    fn derived_fields_of_a_text_are_those_of_the_compiled_scheme() {
+        let mut random = fastrand::Rng::with_seed(0);
+        let values = Vec::from_iter((0..2 * 512).map(|_| random.f32() - 0.4));
+        for name in ["q8_1", "q8_k"] {
+            let text = source::named(source::built_in(), name).unwrap().text();
+            let both = [Scheme::of_format(name), Scheme::from_text(&text, &Settings::new()).ok()];
+            let [compiled, read] = both.map(|scheme| {
+                let Kind::Blocks(blocks) = scheme.unwrap().kind else { unreachable!() };
+                let mut bytes =
+                    blocks.quantizer().unwrap().quantize(&values, [2, 512], None).unwrap();
+                blocks.fill_derived(&mut bytes, 512);
+                bytes
+            });
+            assert_eq!(compiled, read, "{name}");
+        }
     }
 
     #[test]

@@ -124,9 +124,14 @@ impl Tensors {
     }
 
     pub fn quantize(&self, weights: &[f32], shape: [usize; 2]) -> Result<Weights> {
-        let groups = self.groups(shape[1]);
-        let values = self.with_groups(&groups);
-        self.open(&tensor::saturate(&self.declaration, &values, weights, shape, None)?, shape)
+        let saturate =
+            |values: &[Value]| tensor::saturate(&self.declaration, values, weights, shape, None);
+        self.open(&self.with_values(shape[1], saturate)?, shape)
+    }
+
+    /// Calls `action` with what a quantizer starts from, for rows of `k` weights.
+    pub fn with_values<T>(&self, k: usize, action: impl FnOnce(&[Value]) -> T) -> T {
+        action(&self.with_groups(&self.groups(k)))
     }
 
     fn open(&self, held: &[Held], shape: [usize; 2]) -> Result<Weights> {

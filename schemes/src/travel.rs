@@ -6,7 +6,6 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith::model::internal::{self, Declared, Described};
 use nibblesmith::model::{Matrix, Model};
-use nibblesmith_dsl::front::block as front_end;
 use nibblesmith_dsl::ir::formula::Table;
 use nibblesmith_dsl::ir::types::Number;
 use proc_macro2::TokenTree;
@@ -66,14 +65,24 @@ fn stored_rows(model: &Model, matrix: &Matrix, rows: Range<usize>) -> Result<Vec
 pub fn describe(origin: &Origin, blocks: &Blocks) -> Result<Described> {
     let name = origin.name.clone();
     let Blocks::Interpreted(scheme) = blocks else { return Ok(Described { name, declared: None }) };
-    let declaration = with_tables_listed(&origin.declaration()?, scheme);
+    let declaration = with_tables_listed(&origin.declaration()?, &scheme.tables);
     let declared = Declared { declaration, sizes: blocks.sizes(), layout: blocks.layout()? };
     check(&declared).with_context(|| format!("{name} cannot travel in a file"))?;
     Ok(Described { name, declared: Some(declared) })
 }
 
+/// The declaration of a scheme, in a form that needs no other file.
+pub fn text(scheme: &Scheme) -> Result<String> {
+    let tables = match &scheme.kind {
+        Kind::Blocks(Blocks::Compiled(_)) => &[][..],
+        Kind::Blocks(Blocks::Interpreted(lowered)) => &lowered.tables,
+        Kind::Tensors(tensors) => &tensors.declaration.tables,
+    };
+    Ok(with_tables_listed(&scheme.origin.declaration()?, tables))
+}
+
 /// The text of a declaration, with a list in place of each table that is included from a file.
-fn with_tables_listed(declaration: &Declaration, scheme: &front_end::Scheme) -> String {
+fn with_tables_listed(declaration: &Declaration, tables: &[Table]) -> String {
     let mut text = declaration.text();
     for attribute in &declaration.input.attrs {
         let Meta::List(list) = &attribute.meta else { continue };
@@ -81,7 +90,7 @@ fn with_tables_listed(declaration: &Declaration, scheme: &front_end::Scheme) -> 
         for pair in tokens.windows(2) {
             match pair {
                 [TokenTree::Ident(name), TokenTree::Punct(colon)] if colon.as_char() == ':' => {
-                    table = scheme.tables().iter().find(|table| *name == table.name);
+                    table = tables.iter().find(|table| *name == table.name);
                 }
                 [TokenTree::Ident(word), TokenTree::Group(path)]
                     if word == "include" && path.to_string().contains(['.', '/']) =>

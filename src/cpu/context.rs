@@ -14,7 +14,7 @@ use super::unpack::Unpacker;
 use crate::spec::Routines;
 use crate::sys::error::ensure;
 use crate::sys::memory;
-use crate::sys::pool::{MAX_THREADS, Pool};
+use crate::sys::pool::{MAX_THREADS, Pool, UserPool};
 use crate::values::affine::internal::Codec;
 use crate::values::rows::Geometry;
 use crate::{Element, Epilogue, Packed, Result, Rows, RowsMut, Variant};
@@ -194,6 +194,11 @@ impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Context").field("threads", &self.threads()).finish_non_exhaustive()
     }
+}
+
+/// A context that alone runs on a pool such as [`use_pool`](crate::use_pool) takes.
+pub fn context_on(threads: usize, run: Box<UserPool>) -> Context {
+    Context::on(Arc::new(Pool::of_user(threads.clamp(1, MAX_THREADS), run)))
 }
 
 /// The scratch that `context` holds.

@@ -15,7 +15,8 @@ use crate::{ErrorKind, Packed, Result};
 const MAX_EXPERTS: usize = 1 << 16;
 
 impl KernelSpec {
-    pub(crate) fn pack(&'static self, records: &Records) -> Result<Packed> {
+    /// Packs `records`, which have its numerics.
+    pub fn pack(&'static self, records: &Records) -> Result<Packed> {
         let isa = self.cpu()?;
         let panels = Panels::pack_records(self.signature(), records)?;
         Packed::new(self, isa, panels)

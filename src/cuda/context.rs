@@ -28,7 +28,7 @@ pub struct Context {
 pub(super) struct Loaded {
     pub module: Module,
     /// Whether its kernels wait for earlier ones themselves, and so may be started early.
-    overlaps: bool,
+    pub overlaps: bool,
 }
 
 /// A matrix of weights on a device, from [`Context::pack`]. Any context of that device takes it.
@@ -142,6 +142,14 @@ impl Context {
         Ok(())
     }
 
+    pub(super) fn load_program(&mut self, plan: &Plan) -> Result<()> {
+        if self.modules.contains_key(plan.name()) {
+            return Ok(());
+        }
+        let code = self.programs.code(plan)?;
+        self.load_module(plan.name(), code, true)
+    }
+
     /// Every kernel of `plan` must call `await_earlier_kernels`.
     pub(super) fn launch<'a>(
         &mut self,
@@ -166,12 +174,7 @@ impl Context {
         let Some(scratch_bytes) = plans.iter().map(|plan| plan.scratch_bytes).max() else {
             return Ok(());
         };
-        for &plan in &plans {
-            if !self.modules.contains_key(plan.name()) {
-                let code = self.programs.code(plan)?;
-                self.load_module(plan.name(), code, true)?;
-            }
-        }
+        plans.iter().try_for_each(|plan| self.load_program(plan))?;
         self.reserve(scratch_bytes)?;
 
         let stream = &*self.stream;
@@ -212,12 +215,13 @@ impl Context {
             launches.clone().map(|(_, dispatch)| dispatch.bindings.iter().map(address).collect());
         let addresses = addresses.collect::<Result<Vec<Vec<_>>>>()?;
 
+        stream.context().bind_to_thread().map_err(failed("selecting the device"))?;
         for ((plan, dispatch), addresses) in launches.zip(&addresses) {
             let Loaded { module, overlaps } =
                 self.modules.get_mut(plan.name()).expect("loaded above");
             // SAFETY: the module has the plan's name, which hashes its source; `address` checked
             // each range; and cudarc frees memory only after the work that the guards record.
-            unsafe { module.launch(stream, dispatch, addresses, *overlaps) }
+            unsafe { module.launch(stream.cu_stream(), dispatch, addresses, *overlaps) }
                 .map_err(|error| failed(&format!("launching {}", plan.name()))(error))?;
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdeviceptr, CUfunction_attribute};
-use cudarc::driver::{CudaFunction, CudaModule, CudaStream, DriverError};
+use cudarc::driver::{CudaFunction, CudaModule, DriverError};
 
 use crate::gpu::Dispatch;
 
@@ -21,16 +21,15 @@ impl Module {
     /// With `overlap`, the kernel may start before the one ahead of it has ended.
     ///
     /// # Safety
-    /// The module was compiled from the dispatch's plan, and each address has the bytes that its
-    /// binding needs, for as long as the stream takes.
+    /// The module's device is current. The module was compiled from the dispatch's plan, and each
+    /// address has the bytes that its binding needs, for as long as the stream takes.
     pub unsafe fn launch(
         &mut self,
-        stream: &CudaStream,
+        stream: sys::CUstream,
         dispatch: &Dispatch,
         addresses: &[CUdeviceptr],
         overlap: bool,
     ) -> Result<(), DriverError> {
-        stream.context().bind_to_thread()?;
         let function = self.function(dispatch)?;
         let pointers = addresses.iter().map(|address| std::ptr::from_ref(address).cast::<c_void>());
         let mut arguments: Vec<_> = pointers
@@ -50,7 +49,7 @@ impl Module {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: dispatch.shared_bytes,
-            hStream: stream.cu_stream(),
+            hStream: stream,
             attrs: &mut attribute,
             numAttrs: overlap.into(),
         };

@@ -35,6 +35,7 @@ mod device;
 mod driver;
 mod each;
 mod experts;
+mod foreign;
 mod launch;
 mod load;
 mod nvrtc;
@@ -55,6 +56,7 @@ pub(crate) mod internal {
     pub use super::context::{load_cubin, run, upload};
     pub use super::conv::upload_conv;
     pub use super::cubins::{Code, Cubins};
+    pub use super::foreign::launch_on;
     pub use super::nvrtc::nvrtc_version;
     pub use super::programs::use_cache;
 }

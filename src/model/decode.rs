@@ -6,6 +6,7 @@ use super::part::Part;
 use super::selection::{Action, Selection};
 use super::{Model, Tensor};
 use crate::scheme::tensor::ANY_CASE;
+use crate::scheme::tensor::internal::Held;
 use crate::sys::error::ensure;
 use crate::sys::memory;
 use crate::{ErrorKind, Result, Transform};
@@ -53,6 +54,14 @@ fn as_matrix(tensor: &Tensor) -> Matrix {
     };
     let layout = Layout::Blocks { tensor: tensor.clone(), is_transposed: false };
     Matrix::new(tensor.name.clone(), shape, None, layout)
+}
+
+/// The fields of a tensor scheme's matrix, and what multiplies all weights of any matrix. Of a stack
+/// it takes the first expert.
+pub fn fields(model: &Model, name: &str) -> Result<(Vec<Held<'static>>, f32)> {
+    let selection = Part::all(model).of(name, model.find_all(name, &model.claims)?)?;
+    let fields = selection.fields(0).map_err(|error| selection.blame(0, error))?;
+    Ok((fields, selection.tensor_scale(0)))
 }
 
 /// Gives `action` the records of a matrix, or of the first expert of a stack.

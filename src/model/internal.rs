@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 pub use super::config::{QUANTIZATION_KEYS, QUANTIZERS_FILES, find};
-pub use super::decode::with_records;
+pub use super::decode::{fields, with_records};
 pub use super::described::{Declared, Described, KEY, metadata};
 pub use super::files::main_file;
 pub use super::gguf::raw::raw_metadata;

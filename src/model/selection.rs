@@ -12,7 +12,7 @@ use super::matrix::{Field, Layout, Matrix};
 use super::storage::{Storage, Tensor, blank};
 use crate::scheme::blocks::{BlockFormat, Sizes};
 use crate::scheme::records::Records;
-use crate::scheme::tensor::internal::Value;
+use crate::scheme::tensor::internal::{Held, Value};
 use crate::scheme::tensor::{self, Compiled, Window};
 use crate::sys::error::ensure;
 use crate::sys::memory;
@@ -192,6 +192,16 @@ impl Selection<'_> {
         records.matrix.tensor_scale = self.tensor_scale(index);
         records.matrix.transform = transform;
         action(&mut records)
+    }
+
+    /// The fields of a matrix of a tensor scheme. The window is all of it.
+    pub(super) fn fields(&self, index: usize) -> Result<Vec<Held<'static>>> {
+        let (matrix, expert) = self.locate(index);
+        let Layout::Tensors { scheme, fields, .. } = &matrix.layout else { return Ok(Vec::new()) };
+        let start = |field| self.start(field, (expert, matrix.experts.unwrap_or(1)));
+        let mut loaded = fields.iter().map(start).collect::<Result<Vec<_>>>()?;
+        self.fill(scheme, &mut loaded)?;
+        values(&loaded).into_iter().map(Held::copied).collect()
     }
 
     /// Reads a field, unless it is a tensor of which a part may do.

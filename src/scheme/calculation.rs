@@ -2,7 +2,25 @@
 
 use std::array::from_fn;
 
-use nibblesmith_dsl::ir::reader::{Arithmetic, Calculation};
+use nibblesmith_dsl::ir::reader::{Arithmetic, Calculation, Gather, Move, Reader};
+
+/// The words of a reader that has no expansions, as that of a derived field. It is slow.
+pub fn read_words(reader: &Reader, block: &[u8]) -> Vec<u32> {
+    let moved = |&Move { byte, shift, mask }: &Move| {
+        let loaded = u32::from_le_bytes(from_fn(|at| block.get(byte + at).copied().unwrap_or(0)));
+        mask & if shift < 0 { loaded << -shift } else { loaded >> shift }
+    };
+    let gather =
+        |input: &Gather| [input.moves.iter().fold(0, |it, at| it | moved(at)) ^ input.flip];
+    let mut words = vec![0; reader.words];
+    for batch in &reader.batches {
+        for target in &batch.words {
+            let inputs = Vec::from_iter(target.inputs.iter().map(gather));
+            [words[target.index]] = word(&batch.calculation, &inputs);
+        }
+    }
+    words
+}
 
 /// The word of a record: an integer in two's complement, or the bits of a float.
 pub(super) fn word<const LANES: usize>(

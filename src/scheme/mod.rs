@@ -9,7 +9,7 @@
 //! | move bits for 16 rows at once, in readers and packers | `moves` |
 
 pub(crate) mod blocks;
-mod calculation;
+pub(crate) mod calculation;
 pub(crate) mod codebooks;
 pub mod formats;
 mod layout;

@@ -33,7 +33,7 @@ pub(crate) use reader::{ANY_CASE, Compiled, cases, open_for};
 pub use tensors::Tensors;
 use value::Value;
 pub(crate) use value::from_dtype;
-pub(crate) use window::Window;
+pub use window::Window;
 
 /// A quantization format whose codes and scales lie in separate tensors: a struct that borrows
 /// them, and what they mean.
@@ -170,9 +170,10 @@ pub mod internal {
     pub use nibblesmith_dsl::ir::types::{Number, Type};
 
     pub use super::quantize::{Scales, quantize, saturate, steered};
-    pub use super::reader::{dequantize, open};
+    pub use super::reader::{dequantize, open, open_window};
     pub use super::tensors::Held;
     pub use super::value::{FieldType, Value};
+    pub use super::window::Window;
 }
 
 #[cfg(doctest)]

@@ -37,6 +37,15 @@ pub fn open<'a>(
     open_for(declaration, values, &Window::all(shape), ANY_CASE)
 }
 
+/// Like [`open`], for a window that lies within its matrix.
+pub fn open_window<'a>(
+    declaration: &'a Declaration,
+    values: &[Value<'a>],
+    window: &Window,
+) -> Result<Records<'a>> {
+    open_for(declaration, values, window, ANY_CASE)
+}
+
 pub(crate) fn open_for<'a>(
     declaration: &'a Declaration,
     values: &[Value<'a>],

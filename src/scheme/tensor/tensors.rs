@@ -110,7 +110,7 @@ impl<'a> Held<'a> {
         }
     }
 
-    pub(super) fn copied(value: Value) -> Result<Held<'static>> {
+    pub(crate) fn copied(value: Value) -> Result<Held<'static>> {
         let (value, owned) = match value {
             Value::Tensor(ty, bytes) => {
                 let mut words = memory::zeroed(bytes.len().div_ceil(size_of::<u64>()), "a tensor")?;

@@ -13,18 +13,22 @@ use crate::Result;
 
 /// Formulas still count rows and columns in the whole matrix, so a window may cut anywhere.
 #[derive(Clone, Debug)]
-pub(crate) struct Window {
+pub struct Window {
     /// `[N, K]`.
     pub whole: [usize; 2],
+    /// Some of the `N`.
     pub rows: Range<usize>,
+    /// Some of the `K`.
     pub columns: Range<usize>,
 }
 
 impl Window {
+    /// The whole of an `[N, K]` matrix.
     pub fn all(whole @ [n, k]: [usize; 2]) -> Self {
         Self { whole, rows: 0..n, columns: 0..k }
     }
 
+    /// Its own `[n, k]`.
     pub fn shape(&self) -> [usize; 2] {
         [self.rows.len(), self.columns.len()]
     }

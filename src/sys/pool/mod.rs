@@ -22,7 +22,7 @@ static SHARED: OnceLock<Arc<Pool>> = OnceLock::new();
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
 /// What [`use_pool`] takes.
-type UserPool = dyn Fn(usize, &(dyn Fn() + Sync)) + Send + Sync;
+pub type UserPool = dyn Fn(usize, &(dyn Fn() + Sync)) + Send + Sync;
 
 /// Runs all work on a pool of yours, such as rayon's, in place of the shared threads, which are then
 /// never started. That includes packing and quantizing, and every context but those of
@@ -53,7 +53,7 @@ pub fn use_pool(
         "a pool has 1 to {MAX_THREADS} threads, not {threads}"
     );
     ensure!(
-        SHARED.set(Arc::new(Pool { threads, runner: Runner::Users(Box::new(run)) })).is_ok(),
+        SHARED.set(Arc::new(Pool::of_user(threads, Box::new(run)))).is_ok(),
         "the shared pool is already chosen; call `use_pool` once, before anything is packed, \
          quantized or multiplied, and before `Context::new`"
     );
@@ -75,6 +75,10 @@ impl Pool {
     pub fn new(threads: usize) -> Self {
         let workers = Workers::new(threads.saturating_sub(1));
         Self { threads: workers.count() + 1, runner: Runner::Own(workers) }
+    }
+
+    pub fn of_user(threads: usize, run: Box<UserPool>) -> Self {
+        Self { threads, runner: Runner::Users(run) }
     }
 
     /// The pool of plain calls.

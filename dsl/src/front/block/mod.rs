@@ -77,8 +77,7 @@ impl Scheme {
         let parsed = errors.keep(Attributes::parse(input)).zip(errors.keep(layout::scope(input)));
         let (attributes, mut scope) = errors.finish_with(parsed)?;
         layout::add_header(&mut scope, &attributes.header)?;
-        scope.files.folder = folder.map(Into::into).unwrap_or_default();
-        scope.files.are_refused = folder.is_none();
+        scope.files.look_in(folder);
 
         let mut errors = Errors::default();
         for table in &attributes.tables {
@@ -163,5 +162,10 @@ impl Scheme {
     /// The fields that are calculated from the others.
     pub fn derived(&self) -> &[Derived] {
         &self.derived
+    }
+
+    /// The same, to keep.
+    pub fn into_derived(self) -> Vec<Derived> {
+        self.derived
     }
 }

@@ -19,13 +19,19 @@ const BUILT_IN: [(&str, &str); 7] =
 #[derive(Default)]
 pub(crate) struct Files {
     /// If empty, the folder of the manifest that Cargo is building, or else the current one.
-    pub folder: PathBuf,
+    folder: PathBuf,
     /// Whether the declaration is data from elsewhere, which may name no file.
-    pub are_refused: bool,
+    are_refused: bool,
     pub read: Vec<PathBuf>,
 }
 
 impl Files {
+    /// Paths start from `folder`. Without one, only built-in tables can be included.
+    pub(crate) fn look_in(&mut self, folder: Option<&Path>) {
+        self.folder = folder.map(Into::into).unwrap_or_default();
+        self.are_refused = folder.is_none();
+    }
+
     /// The `count` numbers that `call` includes.
     pub(crate) fn entries(
         &mut self,

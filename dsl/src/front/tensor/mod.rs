@@ -4,6 +4,8 @@ mod checkpoint;
 mod members;
 mod names;
 
+use std::path::Path;
+
 use syn::ext::IdentExt;
 use syn::parse::{Parse, ParseStream};
 use syn::{DeriveInput, Ident, Token};
@@ -25,8 +27,14 @@ pub fn is_tensor_scheme(input: &DeriveInput) -> bool {
 
 /// Checks and lowers the declaration of a tensor scheme. The error may hold several messages.
 pub fn parse_tensors(input: &DeriveInput) -> syn::Result<Declaration> {
+    parse_tensors_in(input, Some(Path::new("")))
+}
+
+/// The same, where included files lie under `folder`. Without one, no file may be included.
+pub fn parse_tensors_in(input: &DeriveInput, folder: Option<&Path>) -> syn::Result<Declaration> {
     let mut errors = Errors::default();
-    let parsed = errors.keep(Attributes::parse(input)).zip(errors.keep(members::parse(input)));
+    let parsed =
+        errors.keep(Attributes::parse(input, folder)).zip(errors.keep(members::parse(input)));
     let (attributes, fields) = errors.finish_with(parsed)?;
     let (mut members, shapes): (Vec<_>, Vec<_>) = fields.into_iter().unzip();
     let names = Names::new(input, &members, &shapes, &attributes)?;
@@ -85,7 +93,7 @@ struct Attributes {
 }
 
 impl Attributes {
-    fn parse(input: &DeriveInput) -> syn::Result<Self> {
+    fn parse(input: &DeriveInput, folder: Option<&Path>) -> syn::Result<Self> {
         let (mut settings, mut listed, mut unpacked) = (Vec::new(), Vec::new(), Vec::new());
         for attribute in &input.attrs {
             match attribute.path().get_ident().map(Ident::to_string).unwrap_or_default().as_str() {
@@ -98,6 +106,7 @@ impl Attributes {
             }
         }
         let mut scope = Scope::default();
+        scope.files.look_in(folder);
         listed.iter().try_for_each(|table| tables::declare(&mut scope, table))?;
 
         let (mut group, mut value, mut block) = (None, None, None);

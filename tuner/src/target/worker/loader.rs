@@ -2,10 +2,8 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::ffi::OsStr;
 
 use anyhow::{Context as _, Error, Result, bail};
-use libloading::Library;
 use nibblesmith::Context;
 use nibblesmith::internal::Routines;
 use nibblesmith_check::cpu::Runner;
@@ -14,6 +12,7 @@ use nibblesmith_dsl::ir::signature::Signature;
 
 use crate::base::machine;
 use crate::carried;
+use crate::scheme::rustc;
 use crate::target::candidate::{Code, FailureKind};
 
 /// Loads candidates for one signature. A worker uses them only with weights packed for that.
@@ -44,7 +43,8 @@ impl Loader {
             Entry::Vacant(vacant) => *vacant.insert(match code {
                 Code::Carried => carried::routines(&self.signature, tile)
                     .with_context(|| format!("{tile} is not compiled into this program"))?,
-                Code::Library(path) => load(path, tile).map_err(|error| {
+                // SAFETY: the tuner compiled this library.
+                Code::Library(path) => unsafe { rustc::load(path, tile) }.map_err(|error| {
                     FailureKind::Load.because(format!("{}: {error:#}", path.display()))
                 })?,
                 Code::Gpu => bail!("{tile} is not a GPU's"),
@@ -58,13 +58,4 @@ impl Loader {
         // harm only this process, which exists to take that risk.
         Ok(unsafe { Runner::new(&mut self.context, variant, routines) })
     }
-}
-
-fn load(path: &OsStr, tile: Tile) -> Result<Routines> {
-    // SAFETY: the tuner compiled this library from generated source, which has no initializers.
-    let library = unsafe { Library::new(path) }?;
-    // The routines point into it, so it is never unloaded.
-    let library: &'static Library = Box::leak(Box::new(library));
-    // SAFETY: generated libraries export a static `Routines` under each tile's name.
-    Ok(unsafe { **library.get::<*const Routines>(tile.to_string().as_str())? })
 }
