@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ KEY = "nibblesmith.calibration"
 # A sensitivity is one number, so it needs far fewer tokens than a Hessian.
 SENSITIVITY_TOKENS = 2048
 
-Batch = Tensor | Mapping[str, Any]
+Batch: TypeAlias = Tensor | Mapping[str, Any]
 """A model's one input, such as token ids, or its keyword arguments."""
 
 

@@ -1,0 +1,103 @@
+//! A model's files, through the library's one reader.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use nibblesmith::model::{self, internal};
+use nibblesmith_schemes::{Kind, Origin, travel};
+use pyo3::prelude::*;
+
+use crate::error::Result;
+use crate::matrix::describe;
+use crate::scheme::Scheme;
+use crate::values::{self, BLOCKS, Bytes, Field, Fields};
+
+#[pyclass(frozen)]
+pub struct Model(model::Model);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(py: Python, path: PathBuf) -> Result<Self> {
+        py.detach(|| Ok(Self(travel::open(path)?)))
+    }
+
+    /// `None` unless it is a GGUF model.
+    #[getter]
+    fn architecture(&self) -> Option<&str> {
+        Some(self.0.gguf()?.get("general.architecture").unwrap_or_default())
+    }
+
+    /// An integer of a GGUF model's metadata.
+    fn integer(&self, key: &str) -> Option<usize> {
+        self.0.gguf()?.get(key).ok()
+    }
+
+    /// The name, the format, the shape and the number of experts of each.
+    fn matrices(&self) -> Vec<(&str, String, [usize; 2], Option<usize>)> {
+        let all = self.0.matrices().iter();
+        all.map(|it| (it.name(), it.format(), it.shape(), it.experts())).collect()
+    }
+
+    /// The name and the reason of each.
+    fn skipped(&self) -> Vec<(&str, &str)> {
+        self.0.skipped().iter().map(|it| (it.name(), it.reason())).collect()
+    }
+
+    /// The name, the type and the shape of each.
+    fn tensors(&self) -> Vec<(&str, &str, &[usize])> {
+        self.0.tensors().iter().map(|it| (it.name(), it.dtype(), it.shape())).collect()
+    }
+
+    fn read_tensor(&self, py: Python, name: &str) -> Result<Bytes> {
+        py.detach(|| Ok(Bytes(self.0.read_tensor(name)?)))
+    }
+
+    /// The bytes of `f32` values.
+    fn dequantize(&self, py: Python, name: &str) -> Result<Bytes<f32>> {
+        py.detach(|| Ok(Bytes(travel::dequantize(&self.0, name)?)))
+    }
+
+    /// Matrices with the same label have the same scheme.
+    fn label(&self, name: &str) -> Result<String> {
+        let matrix = self.matrix(name)?;
+        let declared = internal::declared(matrix).map(|(_, it)| it.declaration.clone());
+        Ok(declared.unwrap_or_else(|| origin(matrix).label()))
+    }
+
+    fn scheme(&self, name: &str) -> Result<Scheme> {
+        let matrix = self.matrix(name)?;
+        let inner = travel::scheme(matrix)?.map_or_else(|| origin(matrix).open(), Ok)?;
+        Ok(Scheme { declaration: inner.origin.text.clone(), inner: inner.into() })
+    }
+
+    /// A matrix that is no stack, as it is stored in its `scheme`.
+    fn fields(&self, py: Python, name: &str, scheme: &Scheme) -> Result<Fields> {
+        py.detach(|| {
+            let (held, scale) = internal::fields(&self.0, name)?;
+            let mut fields = match &scheme.inner.kind {
+                Kind::Tensors(tensors) => values::fields(&tensors.declaration, &held),
+                Kind::Blocks(blocks) => {
+                    let mut bytes = self.0.read_tensor(name)?;
+                    // A tensor of a type that ggml lacks may end in padding.
+                    bytes.truncate(blocks.sizes().bytes(name, self.matrix(name)?.shape())?);
+                    Fields::from([(BLOCKS.into(), Field::bytes(bytes))])
+                }
+            };
+            let transform = self.0.transform(name)?;
+            describe(&mut fields, scale, nibblesmith::internal::transform(&transform));
+            Ok(fields)
+        })
+    }
+}
+
+impl Model {
+    fn matrix(&self, name: &str) -> anyhow::Result<&model::Matrix> {
+        self.0.matrix(name).with_context(|| format!("the model has no matrix {name:?}"))
+    }
+}
+
+fn origin(matrix: &model::Matrix) -> Origin {
+    let settings = internal::settings(matrix).into_iter().collect();
+    Origin { name: matrix.format(), file: None, settings, text: None }
+}

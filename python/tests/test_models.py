@@ -1,0 +1,189 @@
+"""Whole models of Transformers: quantizing, loading and evaluating them."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from common import ROOT, THREE_BIT, error, tiny
+from torch import nn
+
+from nibblesmith import dequantize, quantize
+from nibblesmith.torch import Linear, _quantize, calibrate, evaluate, load, load_, quantize_
+from nibblesmith.torch._files import Files
+
+IDS = torch.randint(96, (4, 48), generator=torch.Generator().manual_seed(1))
+
+
+def logits(model: Any) -> torch.Tensor:
+    with torch.no_grad():
+        return model(IDS[:1]).logits
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_calibration_lowers_the_divergence(architecture: str, monkeypatch: Any) -> None:
+    original = tiny(architecture)
+    plain, fed, in_passes = (copy.deepcopy(original) for _ in range(3))
+    batches = torch.randint(96, (4, 8, 48)).unbind()
+    chosen = quantize_(plain, "q4_0")
+    quantize_(fed, "q4_0", calibration=iter(batches))
+    monkeypatch.setattr(_quantize, "HESSIAN_BYTES", 300_000)
+    quantize_(in_passes, "q4_0", calibration=[{"input_ids": batch} for batch in batches])
+    ours = [name for name, layer in plain.named_modules() if isinstance(layer, Linear)]
+    assert ours == list(chosen) and len(ours) == {"llama": 14, "gpt2": 8}[architecture]
+    without, *others = (evaluate(it, original, [IDS]) for it in (plain, fed, in_passes))
+    assert all(0 < it.kl_divergence < 0.9 * without.kl_divergence < 0.05 for it in others)
+    assert fed.generate(IDS[:1, :4], min_new_tokens=3, max_new_tokens=3).shape == (1, 7)
+
+
+def test_short_rows_get_a_fallback_and_layers_can_be_selected() -> None:
+    model = tiny(tie_word_embeddings=True)
+    before = logits(model)
+    chosen = quantize_(model, "q4_k", select=lambda name, _: "self_attn" not in name)
+    names = {name.rpartition(".")[2]: scheme.name for name, scheme in chosen.items()}
+    assert names == dict.fromkeys(["gate_proj", "up_proj", "lm_head"], "iq4_nl") | {
+        "down_proj": "q4_k"
+    }
+    model.tie_weights()
+    assert isinstance(model.lm_head, Linear) and error(logits(model), before) < 0.3
+
+
+def test_a_model_that_looks_at_its_weights_runs() -> None:
+    config = transformers.T5Config(
+        vocab_size=96, d_model=64, d_ff=64, d_kv=16, num_heads=4, num_layers=1
+    )
+    model, batch = transformers.T5Model(config).eval(), {"input_ids": IDS, "decoder_input_ids": IDS}
+    before = model(**batch).last_hidden_state
+    quantize_(model, "q8_0", calibration=[batch])
+    assert 0 < error(model(**batch).last_hidden_state, before) < 0.03
+
+
+def test_evaluation_agrees_with_transformers_loss_and_ignores_padding() -> None:
+    original, other = tiny(), tiny()
+    found = evaluate(other, original, IDS.split(3))
+    with torch.no_grad():
+        theirs, ours = original(IDS, labels=IDS), other(IDS, labels=IDS)
+    p, q = (torch.distributions.Categorical(logits=it.logits[:, :-1]) for it in (theirs, ours))
+    assert found.tokens == 4 * 47
+    assert found.perplexity == pytest.approx(ours.loss.exp().item(), 1e-4)
+    assert found.original_perplexity == pytest.approx(theirs.loss.exp().item(), 1e-4)
+    assert found.kl_divergence == pytest.approx(
+        torch.distributions.kl_divergence(p, q).mean().item(), 1e-4
+    )
+    assert found.top_token_agreement == pytest.approx((p.mode == q.mode).double().mean().item())
+    mask = (torch.arange(48) < 20).expand(4, 48)
+    padded = evaluate(other, original, [{"input_ids": IDS, "attention_mask": mask}])
+    assert padded.perplexity == pytest.approx(
+        evaluate(other, original, [IDS[:, :20]]).perplexity, 1e-4
+    )
+    with pytest.raises(ValueError, match="copy"):
+        evaluate(other, other, [IDS])
+    with pytest.raises(ValueError, match="no token"):
+        evaluate(other, original, [IDS[:, :1]])
+
+
+def test_a_calibration_file_has_both_kinds_of_name(tmp_path: Path) -> None:
+    calibrate(tiny(), [IDS], tmp_path / "stats.gguf")
+    names = gguf.GGUFReader(tmp_path / "stats.gguf").fields["nibblesmith.calibration.names"]
+    assert {"model.layers.1.mlp.up_proj.weight", "blk.1.ffn_up.weight"} <= set(names.contents())
+
+
+def test_llama_cpps_llama_is_the_one_that_transformers_reads() -> None:
+    path = ROOT / "tests/llama/tiny.gguf"
+    options = {"gguf_file": path.name, "dtype": torch.float32}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(path.parent, **options)
+    ours = load(path, activations="f32")
+    attention = ours.model.layers[0].self_attn
+    assert [type(it) for it in (attention.q_proj, attention.v_proj)] == [Linear, nn.Linear]
+    ids = IDS[:1] % ours.config.vocab_size
+    assert error(ours(ids).logits, theirs(ids).logits) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2", "qwen3"])
+def test_a_gguf_file_gives_the_model_that_it_was_made_of(architecture: str, tmp_path: Path) -> None:
+    model = tiny(architecture, tie_word_embeddings=True)
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", architecture)
+    writer.add_block_count(2)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
+    for name, parameter in model.named_parameters():
+        rows = parameter.data.T if ".c_" in name and parameter.ndim == 2 else parameter.data
+        key = names.get_name(name, (".weight", ".bias"))
+        # One square matrix stays in floats, where a missing transposition would raise no error.
+        if rows.ndim == 2 and key != "blk.0.attn_output.weight":
+            stored = gguf.quantize(rows.contiguous().numpy(), gguf.GGMLQuantizationType.Q4_0)
+            rows[:] = torch.from_numpy(gguf.dequantize(stored, gguf.GGMLQuantizationType.Q4_0))
+            writer.add_tensor(key, stored, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+        else:
+            writer.add_tensor(key, rows.contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    loaded = load(tmp_path / "model.gguf", model.config, activations="f32")
+    assert isinstance(loaded.lm_head, Linear)
+    assert error(logits(loaded), logits(model)) < 1e-5
+
+
+def test_a_gptq_checkpoint_loads_as_it_is_stored(tmp_path: Path) -> None:
+    model, tensors = tiny(), {}
+    for name, parameter in model.named_parameters():
+        if "_proj" not in name:
+            tensors[name] = parameter.data
+            continue
+        quantized, (n, k) = quantize(parameter, "gptq:group=32,zero_bias=0"), parameter.shape
+        parameter.data = dequantize(quantized)
+        shapes = {"qweight": (k // 8, n), "qzeros": (-1, n // 8), "scales": (-1, n), "g_idx": (k,)}
+        for field, shape in shapes.items():
+            stored = quantized.tensors[field].reshape(shape)
+            stored = stored if field == "scales" else stored.view(torch.int32)
+            tensors[name.replace("weight", field)] = stored
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "checkpoint_format": "gptq_v2"}
+    config = model.config.to_dict() | {"quantization_config": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = load(tmp_path, activations="f32")
+    assert loaded.model.layers[1].mlp.down_proj.scheme.name == "gptq"
+    assert error(logits(loaded), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize("known", sorted(ROOT.glob("tests/models/cases/*.expected.safetensors")))
+def test_other_writers_matrices_keep_their_weights(known: Path) -> None:
+    path = known.with_name(known.name.partition(".")[0])
+    files = Files.__new__(Files)
+    files._gguf_names = lambda: None
+    files.__init__(path if path.exists() else path.with_suffix(".gguf"), None)
+    for name, expected in safetensors.torch.load_file(known).items():
+        # The answer to a model of one matrix may have any name.
+        name = files.find(name) or files.matrices()[0]
+        is_quantized = files.is_quantized(name)
+        found = dequantize(files.quantized(name)) if is_quantized else files.values(name)
+        assert error(found.flatten(0, -2), expected) < 1e-6
+
+
+@pytest.mark.parametrize("architecture, scheme", [("llama", THREE_BIT), ("gpt2", "q4_0")])
+def test_what_save_pretrained_writes_loads(architecture: str, scheme: str, tmp_path: Path) -> None:
+    model = tiny(architecture, tie_word_embeddings=True)
+    quantize_(model, scheme, select=lambda name, _: "0.attn.c_proj" not in name)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_the_files_of_another_model_are_refused_and_change_nothing(tmp_path: Path) -> None:
+    tiny().save_pretrained(tmp_path)
+    for model, message in [
+        (tiny(intermediate_size=128), r"gate_proj.weight has the shape \[256, 64\]"),
+        (tiny(num_hidden_layers=3), "layers.2.self_attn.q_proj.weight is not in the files"),
+    ]:
+        before = logits(model)
+        with pytest.raises(ValueError, match=message):
+            load_(model, tmp_path)
+        assert torch.equal(logits(model), before)
+    with pytest.warns(UserWarning, match="no place for 7 matrices"):
+        load_(tiny(num_hidden_layers=1), tmp_path)
+    with pytest.raises(FileNotFoundError):
+        load(tmp_path / "absent")
