@@ -7,6 +7,7 @@ use nibblesmith_dsl::ir::transform::{self as ir, Side};
 use super::hadamard::{butterflies, hadamard};
 use crate::sys::error::ensure;
 use crate::sys::memory;
+use crate::sys::vectors::Vectors;
 use crate::{Error, Result};
 
 /// `y = v * H(W * H(u * x))`: a vector and a block Hadamard matrix on either side of the weights
@@ -105,7 +106,7 @@ impl Transform {
             for (at, weight) in row.iter_mut().enumerate() {
                 *weight = given[self.0.column(at)] / input.factor(at) / output.factor(index);
             }
-            hadamard(input, row, None);
+            hadamard(Vectors::Plain, input, row);
         }
         mix_rows(&Side { vector: None, ..*output }, &mut folded, k);
         Ok(folded)
@@ -180,7 +181,9 @@ pub(crate) fn unfold(transform: &ir::Transform, weights: &mut [f32], k: usize) -
 
 /// The input's side of [`unfold`], for one row. `room` is as long.
 pub(crate) fn unfold_row(transform: &ir::Transform, row: &mut [f32], room: &mut [f32]) {
-    hadamard(&transform.input, row, transform.input.vector.as_deref());
+    hadamard(Vectors::Plain, &transform.input, row);
+    let u = transform.input.vector.as_deref().unwrap_or_default();
+    row.iter_mut().zip(u).for_each(|(weight, u)| *weight *= u);
     let Some(order) = &transform.order else { return };
     room.copy_from_slice(row);
     order.iter().zip(room).for_each(|(&column, weight)| row[column as usize] = *weight);

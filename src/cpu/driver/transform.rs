@@ -12,31 +12,32 @@ use crate::values::hadamard::hadamard;
 pub(super) fn input(isa: Isa, transform: &Transform, x: &[f32], out: &mut [f32]) {
     Vectors::of(isa).run(
         #[inline(always)]
-        || {
-            match (&transform.order, &transform.input.vector) {
-                (None, None) => out.copy_from_slice(x),
-                (None, Some(u)) => {
-                    out.iter_mut().zip(x).zip(&u[..]).for_each(|((out, x), u)| *out = x * u);
-                }
-                (Some(order), _) => {
-                    for (at, (out, &column)) in out.iter_mut().zip(&order[..]).enumerate() {
-                        *out = x[column as usize] * transform.input.factor(at);
-                    }
+        || match (&transform.order, &transform.input.vector) {
+            (None, None) => out.copy_from_slice(x),
+            (None, Some(u)) => {
+                out.iter_mut().zip(x).zip(&u[..]).for_each(|((out, x), u)| *out = x * u);
+            }
+            (Some(order), _) => {
+                for (at, (out, &column)) in out.iter_mut().zip(&order[..]).enumerate() {
+                    *out = x[column as usize] * transform.input.factor(at);
                 }
             }
-            hadamard(&transform.input, out, None);
         },
     );
+    hadamard(Vectors::of(isa), &transform.input, out);
 }
 
 /// Turns `sums`, whose columns are whole blocks, into `v * H(sums)`.
 pub(super) fn output(isa: Isa, side: &Side, sums: &mut Sums) {
-    let factors = side.vector.as_ref().map(|v| &v[sums.columns.clone()]);
+    // The stride is whole blocks too, so what lies between the rows is mixed only with itself.
+    let values = &mut sums.values[..sums.rows.len() * sums.stride];
+    hadamard(Vectors::of(isa), side, values);
+    let Some(v) = side.vector.as_ref().map(|v| &v[sums.columns.clone()]) else { return };
     Vectors::of(isa).run(
         #[inline(always)]
         || {
-            for row in sums.values.chunks_mut(sums.stride).take(sums.rows.len()) {
-                hadamard(side, &mut row[..sums.columns.len()], factors);
+            for row in values.chunks_mut(sums.stride) {
+                row.iter_mut().zip(v).for_each(|(sum, v)| *sum *= v);
             }
         },
     );

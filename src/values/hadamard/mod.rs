@@ -1,26 +1,39 @@
-//! The block Hadamard transform, in plain Rust that vectorizes. It has the reference's bits.
+//! The block Hadamard transform. It has the reference's bits.
+
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use nibblesmith_dsl::ir::transform::Side;
+
+use crate::sys::vectors::Vectors;
 
 /// Butterflies of a shorter stride than this stay within one vector.
 const LANES: usize = 16;
 
-/// Multiplies each run of `side.block` values by `H`, and then all by `factors`, if there are any.
-#[inline(always)]
-pub(crate) fn hadamard(side: &Side, values: &mut [f32], factors: Option<&[f32]>) {
+/// Multiplies each run of `side.block` values by `H`.
+pub(crate) fn hadamard(vectors: Vectors, side: &Side, values: &mut [f32]) {
     let (block, norm) = (side.block, side.norm());
-    if block >= LANES {
-        let vectors = values.as_chunks_mut::<LANES>().0;
-        across_vectors(vectors, block / LANES);
-        for vector in vectors {
-            let sums = within::<1>(within::<2>(within::<4>(within::<8>(*vector))));
-            *vector = sums.map(|sum| sum * norm);
+    match vectors {
+        _ if block == 1 => {}
+        _ if block < LANES => {
+            butterflies(values, 1, block);
+            values.iter_mut().for_each(|value| *value *= norm);
         }
-    } else if block > 1 {
-        butterflies(values, 1, block);
-        values.iter_mut().for_each(|value| *value *= norm);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: `Vectors::of` detected the set.
+        Vectors::Avx512 => unsafe { x86::with_avx512(values, block, norm) },
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: likewise.
+        Vectors::Avx2 => unsafe { x86::with_avx2(values, block, norm) },
+        Vectors::Plain => {
+            let vectors = values.as_chunks_mut::<LANES>().0;
+            across_vectors(vectors, block / LANES);
+            for vector in vectors {
+                let sums = within::<1>(within::<2>(within::<4>(within::<8>(*vector))));
+                *vector = sums.map(|sum| sum * norm);
+            }
+        }
     }
-    values.iter_mut().zip(factors.unwrap_or_default()).for_each(|(value, factor)| *value *= factor);
 }
 
 /// The butterflies of each run of `block` items, where an item is `width` values side by side.
