@@ -529,6 +529,37 @@ fn habits_from_c_and_rust_get_advice() {
 }
 
 #[test]
+fn a_family_that_no_scheme_can_be_is_named() {
+    let tables = "#[table(SIGNS: [i8; 32] = |i| 1 - 2 * (i % 3 % 2))]
+        #[table(A: [[f32; 8]; 256] = |r, c| 0.3 * r + c, B: [[f32; 8]; 256] = |r, c| 0.7 * c * r)]";
+    for (value, advice) in [
+        ("d * SIGNS[i] * q[i]", "pack them with a `Transform`"),
+        ("d * (q[i / 2 * 2] + SIGNS[i] * q[i / 2 * 2 + 1])", "mixes the codes of several weights"),
+        ("d * (A[qs[i / 8]][i % 8] + B[qs[4 + i / 8]][i % 8])", "additive codebooks, as in AQLM"),
+        ("if i == s { 100 * d } else { d * q[i] }", "sparse outliers, as in SpQR, and 2:4"),
+    ] {
+        assert_refused(
+            &format!("#[scheme(block = 32, value = {value})] {FIELDS} {tables}"),
+            advice,
+        );
+    }
+    let fields = "struct S<'a> { #[shape(N, K)] q: &'a [u8], #[shape(K)] u: &'a [f32], \
+                  #[shape(2, 256, 8)] books: &'a [f32], #[shape(N)] at: &'a [u16] }";
+    for (value, advice) in [
+        ("u[k] * q[n][k]", "pack them with a `Transform`"),
+        ("q[n][k] * u[k]", "pack them with a `Transform`"),
+        ("q[n][k / 2 * 2] - q[n][k / 2 * 2 + 1]", "pack them with a `Transform`"),
+        ("books[0][q[n][k / 8]][k % 8] + books[1][q[n][k / 8 + 1]][k % 8]", "additive codebooks"),
+        ("books[0][q[n][k / 8]][k % 8]", "as in AQLM and VPTQ"),
+        ("if at[n] == k { 100 } else { q[n][k] }", "sparse outliers"),
+    ] {
+        let input = syn::parse_str(&format!("#[scheme(value = {value})] {fields}")).unwrap();
+        let error = nibblesmith_dsl::front::tensor::parse_tensors(&input).expect_err(value);
+        assert!(error.to_string().contains(advice), "{value}: {error}");
+    }
+}
+
+#[test]
 fn digits_are_read_once_and_in_every_combination() {
     let tables = "#[table(T: [[i8; 2]; 256] = |b, t| b / pow(3, t) % 3)]
         #[table(SAME: [[i8; 2]; 256] = |b, t| b % 3, SHORT: [[i8; 2]; 9] = |b, t| b / pow(3, t) % 3)]";

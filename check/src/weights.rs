@@ -25,7 +25,9 @@ impl Weights {
     /// Random blocks, or if `is_extreme`, blocks that are all of the least or the greatest level.
     pub fn seeded(signature: &Signature, matrix: Matrix, is_extreme: bool, seed: u64) -> Self {
         let numerics = signature.numerics().bound_to(&matrix);
-        let by_level = |a: &u32, b: &u32| numerics.level(*a).total_cmp(&numerics.level(*b));
+        let level =
+            |code: u32| if numerics.map == Map::Rows { code as f32 } else { numerics.level(code) };
+        let by_level = |a: &u32, b: &u32| level(*a).total_cmp(&level(*b));
         let codes = 0..1 << numerics.code_bits.min(8);
         let extremes = [codes.clone().min_by(by_level).unwrap(), codes.max_by(by_level).unwrap()];
         let has_codes = numerics.decoding.is_stored() && !matches!(numerics.map, Map::Plain(_));
@@ -142,8 +144,13 @@ impl Weights {
             let values = numerics.block / QUAD..layout.words;
             (if numerics.repeats { matrix.repeat } else { 1 }, values.clone(), values)
         };
+        let levels = layout.levels.clone();
         let records: Records = Box::new(move |row, block, lane, words| {
-            let mut kept = Vec::new();
+            let (mut kept, mut table) = (Vec::new(), Vec::new());
+            if !levels.is_empty() {
+                independent(row, 0, lane, words);
+                table.extend(words[levels.clone()].iter().map(|word| word[lane]));
+            }
             if blocks > 1 {
                 independent(row, block - block % blocks, lane, words);
                 kept.extend(words[source.clone()].iter().map(|word| word[lane]));
@@ -152,6 +159,10 @@ impl Weights {
             for (word, kept) in words[shared.clone()].iter_mut().zip(kept.iter().cycle()) {
                 word[lane] = *kept;
             }
+            words[levels.clone()]
+                .iter_mut()
+                .zip(table)
+                .for_each(|(word, level)| word[lane] = level);
         });
         Self { signature: signature.clone(), matrix, records }
     }

@@ -486,6 +486,10 @@ struct Tile {
     // The weights of this thread's side, and what multiplies their scales.
     const uint4* weights;
     float gain;
+#if ROW_TABLES
+    // The table of the first row of each of this warp's panels, if its family keeps them here.
+    const float* tables[PANELS];
+#endif
 
 #if ROUTED
     Route route;
@@ -572,6 +576,9 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         u32 row = (first_run + panel) % SIDES * RUN + threadIdx.x % RUN, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
         const uint4* stored = streams[panel] + chunk * CHUNK_VECTORS;
+#if ROW_TABLES
+        UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t].table = row_table(streams[panel], row, p);
+#endif
 #if !INDEXED
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;

@@ -12,6 +12,7 @@ pub(crate) mod pack;
 pub(crate) mod packed;
 pub(crate) mod panels;
 pub(crate) mod placement;
+mod row_tables;
 pub(crate) mod row_terms;
 pub(crate) mod tensor_scales;
 mod unpack;

@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use nibblesmith_dsl::cpu::panel::PanelLayout;
+use nibblesmith_dsl::cpu::space::MAX_PANELS;
 use nibblesmith_dsl::ir::matrix::Matrix;
-use nibblesmith_dsl::ir::numerics::FloatFormat;
+use nibblesmith_dsl::ir::numerics::{FloatFormat, Map};
 use nibblesmith_dsl::ir::record::{PANEL, RecordLayout, Words};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use nibblesmith_dsl::ir::transform::Transform;
 
 use super::placement::Placement;
+use super::row_tables;
 use super::row_terms::RowTerms;
 use super::tensor_scales::TensorScales;
 use super::writer::Writer;
@@ -39,7 +41,8 @@ pub struct Panels {
     pub(crate) layout: Arc<PanelLayout>,
     /// Where the columns go; `None` if each is in its own place.
     pub(crate) placement: Option<Arc<Placement>>,
-    pub(crate) given: Arc<Given>,
+    /// One, or under `Map::Rows` one for each panel and for those that a last tile reads past the end.
+    pub(crate) given: Arc<[Given]>,
     /// The terms of each panel, in the mode `quantized` and no other.
     pub(crate) row_terms: Option<Arc<[RowTerms]>>,
     pub(crate) tensor_scales: TensorScales,
@@ -47,9 +50,11 @@ pub struct Panels {
 }
 
 /// What micro-kernels learn of a matrix at run time. `templates/simd/stream.rs.tera` has its twin.
+#[derive(Clone)]
 #[repr(C)]
 pub(crate) struct Given {
-    levels: [f32; 256],
+    /// Under `Map::Rows`, the [differences](super::row_tables) of a panel's levels.
+    pub levels: [u32; 256],
     gain: f32,
     repeat: u32,
     /// The formats of the scale, the float zero and the offset: 0 for `f16`, 1 for `bf16`, 2 for `f32`.
@@ -59,7 +64,9 @@ pub(crate) struct Given {
 impl Given {
     fn new(matrix: &Matrix) -> Self {
         Self {
-            levels: std::array::from_fn(|code| matrix.levels.get(code).copied().unwrap_or(0.0)),
+            levels: std::array::from_fn(|code| {
+                matrix.levels.get(code).map_or(0, |level| level.to_bits())
+            }),
             gain: matrix.gain,
             repeat: matrix.repeat as u32,
             formats: matrix.formats.map(|format| match format {
@@ -105,6 +112,11 @@ impl Panels {
         self.data.len()
     }
 
+    /// Which of `given` the panel of `row` has.
+    pub(crate) fn given_at(&self, row: usize) -> usize {
+        if self.layout.record.levels.is_empty() { 0 } else { row / PANEL }
+    }
+
     /// A matrix of some of its rows, which are whole panels, in the same memory.
     pub(crate) fn part(&self, rows: Range<usize>) -> Self {
         let panels = rows.start / PANEL..rows.end / PANEL;
@@ -114,7 +126,11 @@ impl Panels {
             n: rows.len(),
             layout: self.layout.clone(),
             placement: self.placement.clone(),
-            given: self.given.clone(),
+            given: self.given[self.given_at(rows.start)..]
+                .iter()
+                .take(panels.len() + MAX_PANELS)
+                .cloned()
+                .collect(),
             row_terms: self.row_terms.as_ref().map(terms),
             tensor_scales: self.tensor_scales.part(rows.clone()),
             transform: Transform {
@@ -151,6 +167,10 @@ impl Panels {
         if !data.is_empty() {
             Writer::new(&layout).write_all([n, blocks], read, &mut data)?;
         }
+        let given = match numerics.map {
+            Map::Rows => row_tables::given(&layout.record, Given::new(&matrix), [n, blocks], read)?,
+            _ => [Given::new(&matrix)].into(),
+        };
         Ok(Self {
             data,
             n,
@@ -159,7 +179,7 @@ impl Panels {
             block,
             panel_bytes,
             layout: Arc::new(layout),
-            given: Arc::new(Given::new(&matrix)),
+            given,
             row_terms,
             tensor_scales: TensorScales::new(&[matrix.tensor_scale], n),
             transform: matrix.transform.clone(),

@@ -8,6 +8,7 @@ use nibblesmith_dsl::ir::record::{PANEL, Words};
 
 use super::codebooks::look_up;
 use super::panels::Panels;
+use super::row_tables;
 use crate::sys::error::ensure;
 use crate::sys::memory;
 use crate::values::transform::unfold_row;
@@ -75,6 +76,10 @@ impl Unpacker {
             self.words.resize(layout.words, [0; PANEL]);
         }
         memory::resize(&mut self.places, panels.places, 0.0, "a row of weights")?;
+        if !layout.record.levels.is_empty() {
+            let levels = &mut self.words[layout.record.levels.clone()];
+            row_tables::restore(&panels.given[panels.given_at(row)], lane, levels);
+        }
         let mut packed = &panels.data[row / PANEL * panels.panel_bytes..];
         for group in self.places.chunks_mut(layout.repeat * panels.block) {
             read_fields(layout, packed, lane, &mut self.words);

@@ -65,7 +65,8 @@ pub fn pack_into(
     let period_bytes = room.1 * size_of::<Words>();
     for_each_panel(out, layout.panel_bytes(k) as usize, room, &|index, panel, records, lines| {
         let (first, mut blocks) = (rows.start + index * PANEL, 0..k / length);
-        for out in panel.chunks_mut(period_bytes) {
+        let (chunks, tables) = panel.split_at_mut(panel.len() - layout.row_table_bytes());
+        for out in chunks.chunks_mut(period_bytes) {
             for (writer, block) in writers.iter().zip(&mut blocks) {
                 read(first, PANEL.min(rows.end - first), block, records)?;
                 records.look_up(&lookups)?;
@@ -76,6 +77,13 @@ pub fn pack_into(
                 || drain(lines, chunk_lines, layout.field_words, out),
             );
         }
+        let levels = records.words()[layout.record.levels.clone()].as_flattened();
+        tables
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(levels)
+            .for_each(|(out, level)| *out = level.to_le_bytes());
         Ok(())
     })
 }

@@ -20,6 +20,9 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
         words[vector] = at < p.panel_vectors ? ((const u32*)(stream + at))[t] : 0;
     }
 #endif
+#if ROW_TABLES
+    words.table = row_table(stream, row, p);
+#endif
     StoredFields fields = { stream + chunk * CHUNK_VECTORS, row };
     UNROLL for (int segment = 0; segment < CHUNK / 16; segment++) {
         u32 i = segment * 16 + t * 4;

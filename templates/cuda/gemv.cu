@@ -39,6 +39,9 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         u32 row = (first_run + panel) % SIDES * RUN + threadIdx.x % RUN, first = chunk * CHUNK_VECTORS + FIELD_VECTORS + row;
         const uint4* stored = streams[panel] + chunk * CHUNK_VECTORS;
+#if ROW_TABLES
+        UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t].table = row_table(streams[panel], row, p);
+#endif
 #if !INDEXED
         UNROLL for (int vector = 0; vector < VECTORS; vector++) {
             bool exists = first + vector * 16 < p.panel_vectors;

@@ -45,7 +45,7 @@ DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 rows, u32 chun
 
 // The 128 weights of a row that are one `part` of the chunk, by the first USED x 8 rows of activations.
 // Their codes are BITS vectors.
-template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, float gain) {
+template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, const Tile& own) {
     const auto& weights = stage.weights[threadIdx.x / 32];
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Words words[PANELS][2];
@@ -61,12 +61,15 @@ template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32
                 if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
             }
 #endif
+#if ROW_TABLES
+            UNROLL for (int half = 0; half < 2; half++) words[panel][half].table = own.tables[panel] + g + 8 * half;
+#endif
             levels[panel] = unpack(words[panel], pair);
         }
         UNROLL for (int step = 0; step < 32 / DOT_LENGTH; step++) {
             u32 in_pair = step * DOT_LENGTH, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
-            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, gain);
+            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, own.gain);
             UNROLL for (int tile = 0; tile < USED; tile++) {
                 Activations x = fetch(stage.x[tile], part * 4 + pair);
                 // A dot product that is shorter than a segment belongs to some of the lanes.
@@ -93,7 +96,7 @@ template <int USED> DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u3
         if (tile.rows <= USED / 2 * 8) return multiply_chunk<USED / 2>(acc, stage, start, tile);
     }
     // With more straight-line code, ptxas loads so far ahead that it spills.
-    _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part<USED>(acc, stage, start, part, tile.gain);
+    _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part<USED>(acc, stage, start, part, tile);
 }
 
 // Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
@@ -173,6 +176,9 @@ ENTRY(BOUNDS(THREADS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weigh
     const uint4* streams[PANELS];
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
         streams[panel] = tile.stream(tile.across * WIDTH / 16 + (threadIdx.x / 32 - is_up * SIDE_WARPS) * PANELS + panel, p);
+#if ROW_TABLES
+        tile.tables[panel] = row_table(streams[panel], 0, p);
+#endif
     }
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
         if (first + stage < end) copy_weights(stages[stage], streams, first + stage, p);

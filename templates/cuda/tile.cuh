@@ -38,6 +38,10 @@ struct Tile {
     // The weights of this thread's side, and what multiplies their scales.
     const uint4* weights;
     float gain;
+#if ROW_TABLES
+    // The table of the first row of each of this warp's panels, if its family keeps them here.
+    const float* tables[PANELS];
+#endif
 
 #if ROUTED
     Route route;

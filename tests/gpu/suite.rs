@@ -31,6 +31,7 @@ macro_rules! suite {
             gaps_between_rows_are_neither_read_nor_written,
             empty_sizes,
             seeded_transforms,
+            a_table_for_each_row,
             sums_that_overflow_narrow_accumulators,
             epilogues_agree_with_the_cpu,
             an_epilogue_with_many_odd_names,
@@ -147,6 +148,15 @@ fn check_any_matrix(device: &mut impl Device, signature: &Signature, m: usize, r
         if fill == Fill::Random {
             check_dequantize(device, &case, Element::F32);
         }
+    }
+}
+
+pub fn a_table_for_each_row(device: &mut impl Device) {
+    let mut rng = Rng::with_seed(0);
+    for (bits, m) in [(4, 1), (3, 20)] {
+        let numerics =
+            format!("block=32 bits={bits} map=rows scale=given/32 offset=given/32 repeats");
+        check_any_matrix(device, &signature(&numerics, "f32"), m, &mut rng);
     }
 }
 

@@ -164,6 +164,33 @@ fn gguf_leaves_out_what_is_rotated_or_scaled_in_an_unknown_way() {
 }
 
 #[test]
+fn a_family_that_no_scheme_can_be_is_named() {
+    let layer = |names: &[&str]| {
+        Vec::from_iter(names.iter().map(|it| random(&format!("a.{it}"), "F32", &[4, 8])))
+    };
+    for (tensors, method, name) in [
+        (layer(&["codes", "codebooks", "scales"]), None, "AQLM's additive codebooks"),
+        (layer(&["centroids.weight", "res_centroids.weight", "indices"]), None, "VPTQ"),
+        (layer(&["col_vals", "row_offsets", "dense_weights"]), None, "SpQR's sparse outliers"),
+        (layer(&["compressed", "bitmask"]), None, "2:4 or unstructured sparsity"),
+        (layer(&["weight_packed", "meta"]), None, "2:4 sparsity"),
+        ([gptq(), layer(&["pairs", "theta"])].concat(), None, "ParoQuant"),
+        (vec![random("a.codes", "I32", &[4, 8])], Some("aqlm"), "AQLM"),
+        (gptq(), Some("gptq_marlin_24"), "2:4 sparsity"),
+    ] {
+        let tensors = [tensors, vec![random("b.weight", "F32", &[4, 8])]].concat();
+        let model = save_quantized(&tensors, json!({"quant_method": method}));
+        assert_left_out(&model, name);
+        assert!(
+            model.skipped().iter().all(|it| it.reason().contains(name)),
+            "{:?}",
+            model.skipped()
+        );
+        assert_eq!(Vec::from_iter(model.matrices().iter().map(|it| it.name())), ["b.weight"]);
+    }
+}
+
+#[test]
 fn a_file_that_changes_is_an_error() {
     for tensors in [gptq(), vec![random("a.weight", "F32", &[4, 32])]] {
         let model = save(&tensors, json!({}));

@@ -67,6 +67,15 @@ fn every_built_in_format_in_every_mode() {
 }
 
 #[test]
+fn a_table_for_each_row() {
+    let signature = |bits| {
+        let text = format!("block=32 bits={bits} map=rows scale=given/32 offset=given/32 repeats");
+        Signature::new(text.parse().unwrap(), Mode::F32).unwrap()
+    };
+    check_all([1, 3, 4].map(signature).into());
+}
+
+#[test]
 fn random_numerics() {
     for seed in seeds(0..16) {
         let rng = &mut Rng::with_seed(seed);

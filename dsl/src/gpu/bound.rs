@@ -68,7 +68,7 @@ fn matmul(
     };
     let is_plain = matches!(numerics.map, Map::Plain(_));
     let codes = 0..if is_plain { 0 } else { 1 << numerics.code_bits };
-    let levels = codes.map(|code| numerics.level(code).abs());
+    let levels = codes.filter(|_| numerics.map != Map::Rows).map(|code| numerics.level(code).abs());
     let peak = levels.filter(|level| level.is_finite()).fold(0.0, f32::max);
     let relative = 2f64.powi(-15) + k as f64 * 2f64.powi(-24);
     // Below these, a GPU may flush to zero.
@@ -89,6 +89,8 @@ fn matmul(
             read(column, block, 0, &mut words);
             let (record, first) = (layout.record(&words, 0), block * numerics.block);
             record.decode(&mut weights[first..]);
+            let own = (0..layout.levels.len() as u32).map(|code| record.level(code).abs());
+            let peak = own.fold(peak, f32::max);
             let size = |(float, small): (f32, i32)| (f64::from(float) * f64::from(small)).abs();
             for i in 0..numerics.block {
                 let zero = record.float_zero(i).unwrap_or(record.zero(i) as f32);

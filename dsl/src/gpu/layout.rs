@@ -19,7 +19,8 @@
 //! Scales multiply the `f32` sums rather than the weights. That keeps levels exact in 16 bits, and
 //! makes every scheme the same to the inner loop.
 //!
-//! A row's last chunk stores only the vectors that it needs. Whatever is absent reads as zero.
+//! A row's last chunk stores only the vectors that it needs. Whatever is absent reads as zero,
+//! unless the rows have tables of their own. Those follow, and as codes they meet only padding.
 
 use super::levels::Levels;
 use crate::ir::matrix::Matrix;
@@ -254,7 +255,13 @@ impl Layout {
             0 => 0,
             rest => self.field_bytes() + self.vectors(rest) * PANEL * VECTOR_BYTES,
         };
-        (k / self.chunk) as u64 * self.chunk_bytes() as u64 + last as u64
+        let tables = if k == 0 { 0 } else { self.row_table_bytes() };
+        (k / self.chunk) as u64 * self.chunk_bytes() as u64 + (last + tables) as u64
+    }
+
+    /// The size of the tables that end a panel, if each row has one.
+    pub fn row_table_bytes(&self) -> usize {
+        self.record.levels.len() * PANEL * 4
     }
 
     /// The one or two ranges of a segment's codes, the lowest first, if they have at most 8 bits.

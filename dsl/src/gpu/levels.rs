@@ -25,6 +25,8 @@ pub enum Table {
     Floats(Vec<f32>),
     /// Floats that only a matrix knows.
     Given,
+    /// Finite floats for each row, which end its panel as `[code][row]`.
+    Rows,
 }
 
 impl Levels {
@@ -42,6 +44,7 @@ impl Levels {
                 Self { flip: 0, bias, table: Table::Bytes(bytes) }
             }
             Map::Given => Self { flip: 0, bias: 0, table: Table::Given },
+            Map::Rows => Self { flip: 0, bias: 0, table: Table::Rows },
             Map::Plain(_) => Self { flip: 0, bias: 0, table: Table::None },
             Map::Floats(levels) => {
                 let flip = levels.iter().position(|level| level.is_finite()).unwrap_or(0);
@@ -66,6 +69,7 @@ impl Levels {
             Table::Bytes(bytes) => bytes[usize::from(stored)],
             Table::Floats(floats) => return floats[usize::from(stored)],
             Table::Given => unreachable!("given levels are bound before they are read"),
+            Table::Rows => unreachable!("only a record has the levels of its row"),
         };
         (i32::from(byte) + self.bias) as f32
     }

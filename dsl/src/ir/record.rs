@@ -1,6 +1,8 @@
 //! A block with its layout removed: what a scheme's reader writes, and all that the
 //! decoder, the packer and the reference read.
 
+use std::ops::Range;
+
 use super::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small};
 
 /// Rows of weights in a panel.
@@ -42,6 +44,8 @@ pub struct RecordLayout {
     pub float_zero: Option<Part>,
     /// The offset's words.
     pub offset: Option<FactorParts>,
+    /// The level of each code as an `f32`, under [`Map::Rows`].
+    pub levels: Range<usize>,
     /// The words of each of the decoding's [indices](crate::ir::numerics::Decoding::indices).
     pub indices: Vec<Part>,
     /// The length of a record.
@@ -66,7 +70,10 @@ impl RecordLayout {
         };
         let (scale, offset) = (parts(numerics.scale), numerics.offset.map(parts));
         let indices = numerics.decoding.indices().iter().map(|index| part(index.weights)).collect();
-        Self { numerics: numerics.clone(), scale, zero, float_zero, offset, indices, words }
+        let levels =
+            words..words + if numerics.map == Map::Rows { 1 << numerics.code_bits } else { 0 };
+        let words = levels.end;
+        Self { numerics: numerics.clone(), scale, zero, float_zero, offset, levels, indices, words }
     }
 
     /// The numerics that this is the layout of.
@@ -120,6 +127,9 @@ impl RecordLayout {
         for (index, &part) in numerics.decoding.indices().iter().zip(&self.indices) {
             fill(part, &mut || pick((1 << index.bits) - 1));
         }
+        for level in &mut words[self.levels.clone()] {
+            level[lane] = some_float(FloatFormat::F32, &mut pick);
+        }
         self.look_up_codes(words, lane);
     }
 
@@ -164,6 +174,17 @@ impl Record<'_> {
         }
     }
 
+    /// The level of `code` in this record's row.
+    #[inline]
+    pub fn level(&self, code: u32) -> f32 {
+        match self.layout.numerics.map {
+            Map::Rows => {
+                f32::from_bits(self.words[self.layout.levels.start + code as usize][self.lane])
+            }
+            _ => self.layout.numerics.level(code),
+        }
+    }
+
     /// The float zero, if there is one.
     pub fn float_zero(&self, i: usize) -> Option<f32> {
         let format = self.layout.numerics.float_zero?.format;
@@ -200,7 +221,7 @@ impl Record<'_> {
             let scale = product(self.scale(first));
             let zero = self.float_zero(first).unwrap_or(self.zero(first) as f32);
             for (i, weight) in run.iter_mut().enumerate() {
-                *weight = scale * (numerics.level(self.code(first + i)) - zero);
+                *weight = scale * (self.level(self.code(first + i)) - zero);
             }
             if let Some(offset) = self.offset(first).map(product) {
                 run.iter_mut().for_each(|weight| *weight += offset);

@@ -35,7 +35,8 @@ impl Plan<'_> {
                     &data[last_panel.min(column / PANEL + index) * panel_bytes + k_start..]
                         [..k_bytes]
                 };
-                let panels = self.readable(std::array::from_fn(packed), k_block.len(), expanded);
+                let panels =
+                    self.readable(std::array::from_fn(packed), column, k_block.len(), expanded);
                 // Direct tiles prefetch as they go. For expanded tiles, what is expanded next arrives
                 // in shares while they multiply.
                 let next = if column + tile.n < columns.end {
@@ -67,7 +68,7 @@ impl Plan<'_> {
                             y.as_mut_ptr(),
                             blocking.span,
                             skip,
-                            self.given(),
+                            self.given(column),
                         )
                     };
                 }
@@ -75,23 +76,26 @@ impl Plan<'_> {
         }
     }
 
-    fn given(&self) -> *const u8 {
-        std::sync::Arc::as_ptr(&self.panels.given).cast()
+    /// For the panel of this column, and those after it.
+    fn given(&self, column: usize) -> *const u8 {
+        self.panels.given[self.panels.given_at(column)..].as_ptr().cast()
     }
 
     /// Where the tile finds `blocks` blocks of each of its panels: in place, or expanded into `room`.
     fn readable(
         &self,
         packed: [&[u8]; MAX_PANELS],
+        column: usize,
         blocks: usize,
         room: &mut [u8],
     ) -> [*const u8; MAX_PANELS] {
         let mut panels = packed.map(<[u8]>::as_ptr);
         if let Some(expand) = self.routines.expand {
             let rooms = room.chunks_exact_mut(blocks * self.routines.expanded_bytes);
-            for (panel, room) in panels[..self.variant.tile.n / PANEL].iter_mut().zip(rooms) {
+            let columns = (column..column + self.variant.tile.n).step_by(PANEL);
+            for ((panel, room), column) in panels.iter_mut().zip(rooms).zip(columns) {
                 // SAFETY: both hold that many blocks; see `new` for the rest.
-                unsafe { expand(*panel, blocks, room.as_mut_ptr(), self.given()) };
+                unsafe { expand(*panel, blocks, room.as_mut_ptr(), self.given(column)) };
                 *panel = room.as_ptr();
             }
         }

@@ -9,6 +9,7 @@
 //! | the quantizer's settings that are known | `settings` |
 //! | the order of axes | `axes` |
 //! | the formats of safetensors, by their writers | `gptq`, `compressed`, `bitsandbytes`, `mlx`, `scaled` |
+//! | formats that no scheme can be | `families` |
 //! | a user's scheme | `claims` |
 //! | a scheme that the metadata describes | `described` |
 //! | GGUF, and its rotations | `gguf`, `prism` |
@@ -18,6 +19,7 @@ mod bitsandbytes;
 mod claims;
 mod compressed;
 mod described;
+mod families;
 pub(super) mod gguf;
 mod gptq;
 mod mlx;
@@ -129,6 +131,8 @@ pub(super) fn no_matrix(model: &Model, name: &str) -> Error {
     let tensor = model.tensor(name).expect("the caller has found it");
     let reason = if tensor.shape.len() < 2 {
         "it has fewer than two dimensions".into()
+    } else if let Err(error) = families::check_tensor(model, name) {
+        error.to_string()
     } else if let Some(reason) = no_matmul(tensor) {
         reason.into()
     } else if name.ends_with(".trellis") {
@@ -187,6 +191,7 @@ fn no_matmul(tensor: &Tensor) -> Option<&'static str> {
 /// A layer of a safetensors model.
 fn read(module: &Module) -> Result<Matrix> {
     let (codes, suffix) = (module.codes, module.codes_suffix());
+    families::check_tensor(module.model, &codes.name)?;
     settings::check_inputs(module)?;
     if codes.float_format().is_some() && !module.has(".weight.absmax") {
         return module.finish(plain(module)?);

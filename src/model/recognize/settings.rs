@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::leave_out;
 use super::module::Module;
+use super::{families, leave_out};
 use crate::Result;
 use crate::model::Model;
 use crate::model::gguf::quoted;
@@ -86,6 +86,10 @@ pub(super) fn check_once(model: &Model) -> Result<()> {
 pub(super) fn check(model: &Model, own: &[&str]) -> Result<()> {
     let config = &model.config;
     let is_own = |word: &str| own.iter().any(|known| known.eq_ignore_ascii_case(word));
+    let formats = ["format", "checkpoint_format"].into_iter().filter_map(|key| config.word(&[key]));
+    for word in config.method().into_iter().chain(formats).filter(|it| !is_own(it)) {
+        families::check_word(&word)?;
+    }
     if let Some(method) = config.method().filter(|it| !lists(METHODS, it) && !is_own(it)) {
         leave_out!("this version does not know the quantization method {}", quoted(&method));
     }

@@ -44,6 +44,9 @@ pub(crate) struct Loss {
 }
 
 impl Estimate {
+    /// The loss has to be measured.
+    pub const UNKNOWN: Self = Self { errors: f64::INFINITY, squares: f64::INFINITY };
+
     /// Whether it proves that the loss is acceptable. Sums that have overflowed prove nothing.
     pub fn is_harmless(&self) -> bool {
         self.squares.is_finite() && self.errors <= f64::from(HARMLESS) * self.squares

@@ -98,7 +98,9 @@ impl<'a> Quantizer<'a> {
             |values: &Values| matches!(values, Values::Table(table) if table.values.is_empty());
         ensure!(
             !encoding.levels.values.is_empty(),
-            "{name} has no finite level that every weight can store"
+            Unsupported,
+            "{name} can be read but not written: it has no finite level that every weight can store \
+             whatever its neighbours have"
         );
         ensure!(
             !encoding.values.iter().any(is_empty),

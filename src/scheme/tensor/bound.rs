@@ -134,11 +134,26 @@ impl<'d, 'a> Bound<'d, 'a> {
         Ok(shapes)
     }
 
-    /// The level of each code of a record. The matrix is not empty.
-    pub fn levels(&self) -> Result<Vec<f32>> {
-        let (form, codes) = (self.form, 0..1 << self.form.code_type().width());
-        let patterns: Vec<i64> = codes.map(|code| (code ^ form.flip()).into()).collect();
-        Ok(Evaluator::tabulate(self, &form.level, form.code, &patterns)?)
+    /// The level of each code of a record, in one of the rows. The matrix is not empty.
+    pub fn levels(&self, row: usize) -> Result<Vec<f32>> {
+        let (form, patterns) = (self.form, self.code_patterns());
+        let columns = vec![0; patterns.len()];
+        let evaluator = Evaluator::new(self, row..row + 1, &columns).assuming(form.code, &patterns);
+        let levels = evaluator.floats(&form.level)?;
+        // Padding may get any code of such tables, and must add nothing to a sum.
+        let may_pad = form.has_row_tables || form.choice.is_some();
+        if let Some(level) = levels.iter().find(|level| may_pad && !level.is_finite()) {
+            let (text, n) = (self.declaration.text(&form.level), self.origin[0] + row);
+            return Err(Error::new(format!(
+                "the level `{text}` is {level} at n = {n}, for some code"
+            )));
+        }
+        Ok(levels)
+    }
+
+    /// What is stored for each code of a record, with the choice of a table above it.
+    pub fn code_patterns(&self) -> Vec<i64> {
+        (0..1 << self.form.code_bits()).map(|code| (code ^ self.form.flip()).into()).collect()
     }
 
     /// Whether `g` is looked up in a tensor.

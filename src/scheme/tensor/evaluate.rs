@@ -89,8 +89,13 @@ impl<'e> Evaluator<'e> {
         patterns: &[i64],
     ) -> Outcome<Vec<f32>> {
         let columns = vec![0; patterns.len()];
-        Evaluator { assumed: Some((read, patterns)), ..Evaluator::new(bound, 0..1, &columns) }
-            .floats(expr)
+        Evaluator::new(bound, 0..1, &columns).assuming(read, patterns).floats(expr)
+    }
+
+    /// For one row, as if `read` had one of `patterns` in each column. A pattern of the code has the
+    /// choice of a table above its own bits.
+    pub fn assuming(self, read: usize, patterns: &'e [i64]) -> Self {
+        Self { assumed: Some((read, patterns)), ..self }
     }
 
     /// The value at the first weight.
@@ -240,8 +245,20 @@ impl<'e> Evaluator<'e> {
 
     /// The bit pattern of a read.
     pub fn bits(&self, read: usize) -> Outcome<Grid> {
-        if let Some((_, patterns)) = self.assumed.filter(|assumed| assumed.0 == read) {
-            return Ok(Grid::Full(patterns.to_vec()));
+        let form = self.bound.form;
+        match self.assumed {
+            Some((code, patterns))
+                if code == form.code && [Some(code), form.choice].contains(&Some(read)) =>
+            {
+                let count = 1 << form.code_type().width();
+                let part =
+                    |pattern: &i64| if read == code { pattern % count } else { pattern / count };
+                return Ok(Grid::Full(patterns.iter().map(part).collect()));
+            }
+            Some((assumed, patterns)) if assumed == read => {
+                return Ok(Grid::Full(patterns.to_vec()));
+            }
+            _ => {}
         }
         let (origin, mut sum) = (&self.bound.form.reads[read].pieces[0].bit, None);
         for Located { member, at, width, to } in self.locate(read)? {

@@ -7,7 +7,7 @@
 //! | keep some rows and columns | `window` |
 //! | evaluate formulas for many weights at once | `evaluate`, on a `grid` |
 //! | lay groups out in whole blocks | `groups` |
-//! | read records | `reader`, from `codes`, which are loaded as `lines`, and from what is `stored` beforehand |
+//! | read records | `reader`, from `codes`, which are loaded as `lines`, and from `tables` and what else is `stored` beforehand |
 //! | or choose and write them | `quantize` |
 
 mod bound;
@@ -21,6 +21,7 @@ mod quantize;
 mod reader;
 pub(crate) mod shapes;
 mod stored;
+mod tables;
 mod tensors;
 mod value;
 mod window;

@@ -15,6 +15,7 @@ use super::codes::Codes;
 use super::evaluate::Evaluator;
 use super::groups::{Groups, LIST_BYTES, Placing};
 use super::stored::Stored;
+use super::tables::Tables;
 use super::value::Value;
 use super::window::Window;
 use crate::scheme::packing::PanelRecords;
@@ -102,7 +103,7 @@ fn records<'a>(bound: &Bound<'a, 'a>, case: &'a Case, groups: &Groups) -> Result
     let mut matrix = Matrix::new([bound.n, bound.k]);
     if numerics.map == Map::Given {
         let unused = vec![0.0; 1 << numerics.code_bits];
-        matrix.levels = if groups.cells.is_empty() { unused } else { bound.levels()? };
+        matrix.levels = if groups.cells.is_empty() { unused } else { bound.levels(0)? };
     }
     if groups.cells.is_empty() {
         return Ok(Records::new(numerics, matrix, |_, _, _, words: &mut [Words]| {
@@ -123,12 +124,18 @@ fn records<'a>(bound: &Bound<'a, 'a>, case: &'a Case, groups: &Groups) -> Result
     let shared = shared_words(bound, numerics, &groups.representatives(), &mut matrix)?;
     let is_in_order = columns.iter().zip(0..bound.k as u32).all(|(&column, place)| column == place);
     (matrix.columns, matrix.repeat) = ((!is_in_order).then_some(columns), repeat);
-    Ok(Records::new(numerics, matrix, Reader { leading: case.block / QUAD, codes, shared, cells }))
+    let tables = Tables::new(bound, numerics, &groups.representatives())?;
+    Ok(Records::new(
+        numerics,
+        matrix,
+        Reader { leading: case.block / QUAD, codes, shared, tables, cells },
+    ))
 }
 
 /// The code for padding: that of the finite level nearest to 0.
 fn harmless_code(numerics: &Numerics) -> u32 {
     (0..1 << numerics.code_bits)
+        .filter(|_| numerics.map != Map::Rows)
         .min_by_key(|&code| numerics.level(code).abs().to_bits())
         .unwrap_or(0)
 }
@@ -196,6 +203,7 @@ struct Reader<'a> {
     leading: usize,
     codes: Codes<'a>,
     shared: Vec<(usize, Stored)>,
+    tables: Tables,
     /// The cell of each block.
     cells: Vec<usize>,
 }
@@ -206,6 +214,7 @@ impl Read for Reader<'_> {
         for (word, stored) in &self.shared {
             words[*word][lane] = stored.get(row, self.cells[block]);
         }
+        self.tables.read(row, self.cells[block], lane..lane + 1, words);
     }
 
     fn read_rows(
@@ -220,6 +229,7 @@ impl Read for Reader<'_> {
         for (word, stored) in &self.shared {
             words[*word] = stored.rows(first, rows, cell);
         }
+        self.tables.read(first, cell, 0..rows, words);
         Ok(())
     }
 }

@@ -37,6 +37,8 @@ context! {
         byte_table: Vec<String>,
         /// The bit patterns of the table of floats, in lines. Empty if there is none.
         float_table: Vec<String>,
+        /// Whether each row has a table, at the end of its panel.
+        row_tables: bool,
     }
 
     struct FieldReader {
@@ -67,7 +69,7 @@ pub(super) fn describe(layout: &Layout) -> Weights {
         Gain::Given => Some("gain".into()),
     };
     let (byte_table, float_table) = match &layout.levels.table {
-        Table::None => Default::default(),
+        Table::None | Table::Rows => Default::default(),
         Table::Bytes(bytes) => (lines(&Vec::from_iter(bytes.chunks(4).map(word_of))), Vec::new()),
         Table::Floats(floats) => {
             (Vec::new(), lines(&Vec::from_iter(floats.iter().map(|level| level.to_bits()))))
@@ -100,6 +102,7 @@ pub(super) fn describe(layout: &Layout) -> Weights {
         bias: layout.levels.bias,
         byte_table,
         float_table,
+        row_tables: layout.levels.table == Table::Rows,
     }
 }
 

@@ -18,6 +18,9 @@ context! {
         levels: Option<Vec<Level>>,
         levels_given: bool,
         mini: Option<MiniFloat>,
+        /// With a table for each row: the width of a code, and a level as an expression.
+        row_bits: Option<u32>,
+        row_level: String,
         sharing_quads: usize,
     }
 
@@ -52,16 +55,29 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> 
         },
         _ => (None, None),
     };
+    let row_bits = (numerics.map == Map::Rows).then_some(numerics.code_bits);
     Float {
         is_plain: matches!(numerics.map, Map::Plain(_)),
         bias,
         subtracts: bias != 0 || numerics.zero.is_some() || numerics.float_zero.is_some(),
         codes: 1 << numerics.code_bits.min(8),
         levels,
-        levels_given: numerics.map == Map::Given,
+        levels_given: matches!(numerics.map, Map::Given | Map::Rows),
+        row_bits,
+        row_level: subset_sum(0, row_bits.unwrap_or(0)),
         mini,
         sharing_quads: gcd(numerics.finest_group(), layout.step) / QUAD,
     }
+}
+
+/// The sum of the entries from `first` on whose lowest `bits` bits are among those of the code.
+fn subset_sum(first: u32, bits: u32) -> String {
+    let Some(bit) = bits.checked_sub(1) else { return format!("load(entry({first}))") };
+    format!(
+        "add({}, and(has{bit}, {}))",
+        subset_sum(first, bit),
+        subset_sum(first + (1 << bit), bit)
+    )
 }
 
 /// Tries every way of making an `f16`, exactly as the template does it, on every code.

@@ -77,6 +77,10 @@ impl Levels {
                 bail!(condition.origin, "this leaves no code to write");
             }
         }
+        // The search gives each weight any code, and so cannot choose a table for a group.
+        if first.inputs.iter().any(|input| residuals[1].inputs.contains(input)) {
+            writable.clear();
+        }
         Ok(Self { codes, values, writable })
     }
 

@@ -44,7 +44,7 @@ use super::formula::resolve::{self, Need};
 use super::formula::scope::Scope;
 use super::formula::tables;
 use crate::ir::encoding::Encoding;
-use crate::ir::formula::Table;
+use crate::ir::formula::{Table, families};
 use crate::ir::numerics::Numerics;
 use attributes::Attributes;
 pub use derived::Derived;
@@ -101,8 +101,11 @@ impl Scheme {
         let (numerics, reader, encoding) = if block == 1 {
             plain::lower(&scope, &value, write_if.as_ref())?
         } else {
-            let (expanded, digits) = digits::expand(&mut scope, block, &value)?;
-            lower::lower(&scope, block, [&value, &expanded], &digits, write_if.as_ref())?
+            let lowered =
+                digits::expand(&mut scope, block, &value).and_then(|(expanded, digits)| {
+                    lower::lower(&scope, block, [&value, &expanded], &digits, write_if.as_ref())
+                });
+            lowered.map_err(|error| families::recognize(&value.body).map_or(error, Into::into))?
         };
         let name = input.ident.unraw().to_string();
         let gguf_type = attributes.gguf_type;

@@ -9,6 +9,7 @@ use crate::front::formula::expr::{Expr, Kind, Op};
 use crate::front::formula::scope::{Bit, Element};
 use crate::gcd;
 use crate::ir::formula::Evaluate;
+use crate::ir::formula::families::TRANSFORM_ADVICE;
 use crate::ir::formula::form::Parts;
 use crate::ir::numerics::QUAD;
 
@@ -18,6 +19,7 @@ pub(super) type Users = HashMap<Element, (usize, bool)>;
 impl Context<'_> {
     /// Checks that every field serves one weight or whole groups. The other methods rely on it.
     pub fn check_variation(&self) -> syn::Result<Users> {
+        self.check_mixing()?;
         self.check_indices(&self.value.body)?;
         self.check_terms(&self.value.body)?;
         let mut users = HashMap::new();
@@ -71,6 +73,30 @@ impl Context<'_> {
         Evaluator::new(self.scope).at(self.value, &[i]).integer(mention.operands.first()?).ok()
     }
 
+    /// Refuses a sum of several elements of an array, one of which is another weight's code.
+    fn check_mixing(&self) -> syn::Result<()> {
+        let elements = |expr: &Expr, field: usize, i: usize| {
+            let mention = expr.find(&|part| part.kind == Kind::Field(field))?;
+            self.index(mention, i)
+        };
+        let mixes = |sum: &Expr| {
+            let (Kind::Binary(Op::Add | Op::Subtract), [a, b]) = (sum.kind, &sum.operands[..])
+            else {
+                return false;
+            };
+            (0..self.scope.fields.len()).any(|field| {
+                let [first, second] = [0, 1].map(|i| [a, b].map(|term| elements(term, field, i)));
+                let is_pair = matches!(first, [Some(a), Some(b)] if a != b);
+                let is_shared = is_pair && second.iter().all(|element| first.contains(element));
+                is_shared && self.scope.fields[field].elements() == self.block
+            })
+        };
+        if let Some(sum) = self.value.body.find(&mixes) {
+            bail!(sum.origin, "this mixes the codes of several weights; {TRANSFORM_ADVICE}");
+        }
+        Ok(())
+    }
+
     fn check_indices(&self, expr: &Expr) -> syn::Result<()> {
         let Kind::Field(field) = expr.kind else {
             return expr.operands.iter().try_for_each(|operand| self.check_indices(operand));
@@ -107,6 +133,13 @@ impl Context<'_> {
         if expr.is_arithmetic() {
             return expr.operands.iter().try_for_each(|operand| self.check_terms(operand));
         }
+        // A group may choose the table, and its choice is then a part of every code.
+        if let (Kind::Table(_), [choice, code]) = (expr.kind, &expr.operands[..])
+            && matches!(choice.kind, Kind::Field(_))
+            && self.has_code(code)
+        {
+            return self.check_terms(code);
+        }
         if self.has_code(expr) {
             let is_shared =
                 |part: &Expr| matches!(part.kind, Kind::Field(_)) && !self.is_code(part);
@@ -133,6 +166,12 @@ impl Context<'_> {
                 "a codebook's row is picked by a bare field, as in `GRID[ix[i / 8]][i % 8]`; \
                  cut that field out with `#[unpack]`"
             ),
+            1 if !expr.reads_data() => {
+                bail!(
+                    expr.origin,
+                    "this changes with every weight, but is no code; {TRANSFORM_ADVICE}"
+                )
+            }
             group => bail!(
                 expr.origin,
                 "this has a group length of {group} and reads no code; \

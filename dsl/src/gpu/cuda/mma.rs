@@ -52,7 +52,7 @@ impl Operands {
         let (element, level_terms) = match (&layout.levels.table, layout.plain()) {
             (_, Some(FloatFormat::F16)) if input == Element::F16 => (input, 1),
             (_, Some(FloatFormat::Bf16)) => (Element::Bf16, 1),
-            (_, Some(_)) | (Table::Given, _) => (Element::Bf16, 2),
+            (_, Some(_)) | (Table::Given | Table::Rows, _) => (Element::Bf16, 2),
             (Table::Floats(levels), _) => {
                 let fit = levels.iter().all(|level| level.to_bits() & 0xffff == 0);
                 (Element::Bf16, if fit { 1 } else { 2 })

@@ -241,7 +241,8 @@ impl Family for Wgmma {
         target.compute_capability == Some(Self::CAPABILITY)
     }
 
-    /// The activations of `quantized` are codes, which allow no rounding of the weights.
+    /// The activations of `quantized` are codes, which allow no rounding of the weights. The kernel
+    /// has one table for all rows.
     fn suits(&self, layout: &Layout) -> bool {
         ROWS.contains(&self.rows)
             && WIDTHS.contains(&[self.panels, self.warpgroups])
@@ -249,6 +250,7 @@ impl Family for Wgmma {
             && CLUSTERS.contains(&self.cluster)
             && self.registers(layout) <= self.offered_registers(1)
             && layout.signature.mode() != Mode::Quantized
+            && layout.levels.table != Table::Rows
     }
 
     fn rounds_weights(&self) -> bool {

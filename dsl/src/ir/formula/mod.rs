@@ -1,6 +1,7 @@
 //! The formulas of block schemes and of tensor schemes: their tree, their rules and their form.
 
 mod evaluate;
+pub mod families;
 pub mod form;
 mod operator;
 

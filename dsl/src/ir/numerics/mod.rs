@@ -15,6 +15,9 @@ pub const MAX_BLOCK: usize = 4096;
 /// Weights whose codes share a 32-bit lane. Blocks and groups are multiples of it.
 pub const QUAD: usize = 4;
 
+/// The widest code of [`Map::Rows`].
+pub const MAX_ROW_TABLE_BITS: u32 = 4;
+
 /// What a kernel knows of a scheme: its arithmetic, and nothing of where the file keeps its bits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Numerics {
@@ -63,6 +66,8 @@ pub enum Map {
     Floats(Vec<f32>),
     /// One float for each code, from [`Matrix::levels`].
     Given,
+    /// One finite float for each code, in a table for each row. Every record of the row has it.
+    Rows,
     /// The code is the weight's own bit pattern. The scale is always 1, and need not be stored.
     Plain(FloatFormat),
 }
@@ -176,7 +181,7 @@ impl Numerics {
                 Some((0..1 << self.code_bits).map(|code| code + lowest).collect())
             }
             Map::Integers(levels) => Some(levels.clone()),
-            Map::Floats(_) | Map::Given | Map::Plain(_) => None,
+            Map::Floats(_) | Map::Given | Map::Rows | Map::Plain(_) => None,
         }
     }
 
@@ -188,6 +193,7 @@ impl Numerics {
             Map::Floats(levels) => levels[code as usize],
             Map::Plain(format) => format.value(code),
             Map::Given => unreachable!("given levels are bound before they are read"),
+            Map::Rows => unreachable!("only a record has the levels of its row"),
         }
     }
 
@@ -230,6 +236,7 @@ impl Numerics {
             Map::Integers(levels) => levels.len() == codes && Map::fits_integers(levels),
             Map::Floats(levels) => levels.len() == codes,
             Map::Given | Map::Plain(_) => true,
+            Map::Rows => self.code_bits <= MAX_ROW_TABLE_BITS && self.decoding.is_stored(),
         };
         require(valid_map, "the map has one level in range for each code")
     }

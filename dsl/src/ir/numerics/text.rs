@@ -14,6 +14,7 @@ impl Display for Numerics {
             Map::Integers(levels) => write!(f, "integers:{}", join(levels)),
             Map::Floats(levels) => write!(f, "floats:{}", join(levels)),
             Map::Given => write!(f, "given"),
+            Map::Rows => write!(f, "rows"),
             Map::Plain(format) => write!(f, "plain:{}", format.name()),
         }?;
         if let Some(zero) = self.zero {
@@ -84,6 +85,7 @@ fn parse(text: &str) -> Option<Numerics> {
             ("integers", levels) => Map::Integers(list(levels)?),
             ("floats", levels) => Map::Floats(list(levels)?),
             ("given", "") => Map::Given,
+            ("rows", "") => Map::Rows,
             ("plain", name) => Map::Plain(format(name)?),
             _ => return None,
         },

@@ -3,9 +3,12 @@
 use super::specialize::{Constants, Specializer};
 use super::{BLOCK, Declaration, Expr, Mistake, Origin, Read};
 use crate::gcd;
+use crate::ir::formula::families::TRANSFORM_ADVICE;
 use crate::ir::formula::form::{self, Parts, Product, Term, terms, total};
 use crate::ir::formula::{Kind, Op, Variable, refuse};
-use crate::ir::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small};
+use crate::ir::numerics::{
+    Factor, Float, FloatFormat, Gain, MAX_ROW_TABLE_BITS, Map, Numerics, QUAD, Small,
+};
 use crate::ir::types::{Number, Type, power_of_two};
 
 /// The formulas of one case. All but `level` are the same throughout a group.
@@ -17,7 +20,11 @@ pub struct Form {
     pub group: Expr,
     /// The read that differs from weight to weight.
     pub code: usize,
-    /// A formula of the code, and of what is the same for the whole matrix.
+    /// The read with which a group chooses its table. Records have it above the bits of every code.
+    pub choice: Option<usize>,
+    /// Whether `level` differs from row to row.
+    pub has_row_tables: bool,
+    /// A formula of the code, of the choice, and of what is the same for a whole row or matrix.
     pub level: Expr,
     /// Subtracted from the level.
     pub zero: Option<Expr>,
@@ -49,8 +56,19 @@ impl Form {
             scale.factors.push((Op::Multiply, Expr::literal(Number::Float(1.0), &value.origin)));
         }
         let scale = scale.into_expr().expect("it has a factor");
-        let mut form = Self { reads, group, code, level, zero, scale, gain: None, offset };
-        form.check_level(&form.level)?;
+        let mut form = Self {
+            reads,
+            group,
+            code,
+            choice: None,
+            has_row_tables: false,
+            level,
+            zero,
+            scale,
+            gain: None,
+            offset,
+        };
+        form.check_level(&form.level.clone())?;
         let numerics = form.numerics(declaration)?;
         Ok((form, numerics))
     }
@@ -58,6 +76,12 @@ impl Form {
     /// The type of the code, which has at most 8 bits.
     pub fn code_type(&self) -> Type {
         self.reads[self.code].ty.expect("a code is no element of `Floats`")
+    }
+
+    /// The width of a record's code: that of the stored one, and of the choice.
+    pub fn code_bits(&self) -> u32 {
+        let choice = self.choice.and_then(|read| self.reads[read].ty);
+        self.code_type().width() + choice.map_or(0, Type::width)
     }
 
     /// What a record's code differs from the stored one by: signed codes are made to rise.
@@ -86,19 +110,34 @@ impl Form {
         if block < QUAD { BLOCK } else { block }
     }
 
-    fn check_level(&self, part: &Expr) -> Result<(), Mistake> {
+    /// Also finds the choice, and whether rows have tables.
+    fn check_level(&mut self, part: &Expr) -> Result<(), Mistake> {
+        let spare_bits = u8::BITS.saturating_sub(self.code_type().width());
+        let can_choose = |read: usize| {
+            let is_narrow =
+                matches!(self.reads[read].ty, Some(Type::Unsigned(width)) if width <= spare_bits);
+            is_narrow && self.choice.is_none_or(|choice| choice == read)
+        };
         match part.kind {
-            Kind::Read(read) if read == self.code => Ok(()),
-            Kind::Read(read) if !part.is_uniform(&self.reads) && self.has_code(part) => {
-                self.reads[read].position().try_for_each(|index| self.check_level(index))
+            Kind::Read(read) if read == self.code => {}
+            _ if part.is_uniform(&self.reads) => {}
+            Kind::Read(read) if self.has_code(part) => {
+                let indices = Vec::from_iter(self.reads[read].position().cloned());
+                indices.iter().try_for_each(|index| self.check_level(index))?;
             }
-            _ if !self.has_code(part) && !part.is_uniform(&self.reads) => refuse!(
-                part,
-                "this changes from group to group, but a scheme has one map from code to level; \
-                 write `scale * (level - zero) + offset`"
-            ),
-            _ => part.operands.iter().try_for_each(|operand| self.check_level(operand)),
+            Kind::Read(read) if can_choose(read) => self.choice = Some(read),
+            Kind::Read(_) | Kind::Variable(_) if part.uses(&self.reads, Variable::Group) => {
+                refuse!(
+                    part,
+                    "this changes from group to group, but is no scale, zero or offset; a group can \
+                 choose its table with one unsigned field of `#[unpack]`, which with the code has at \
+                 most 8 bits"
+                )
+            }
+            Kind::Read(_) | Kind::Variable(_) => self.has_row_tables = true,
+            _ => part.operands.iter().try_for_each(|operand| self.check_level(operand))?,
         }
+        Ok(())
     }
 
     fn has_code(&self, expr: &Expr) -> bool {
@@ -126,7 +165,7 @@ impl Form {
 
         let given = Float { group: BLOCK, format: FloatFormat::Given };
         let scale = Factor { float: Float { format, ..given }, small: None };
-        let mut numerics = Numerics::new(BLOCK, self.code_type().width(), map, scale);
+        let mut numerics = Numerics::new(BLOCK, self.code_bits(), map, scale);
         numerics.repeats = true;
         numerics.gain = if self.gain.is_some() { Gain::Given } else { Gain::One };
         numerics.offset = self.offset.as_ref().map(|_| Factor { float: given, small: None });
@@ -137,12 +176,33 @@ impl Form {
         Ok(numerics)
     }
 
+    /// `expr` with `value` in place of the choice.
+    fn with_choice(&self, expr: &Expr, value: u32) -> Expr {
+        if self.choice.is_some_and(|choice| expr.kind == Kind::Read(choice)) {
+            return Expr::literal(Number::Integer(value.into()), &expr.origin);
+        }
+        let operands = expr.operands.iter().map(|operand| self.with_choice(operand, value));
+        Expr { operands: operands.collect(), ..*expr }
+    }
+
     /// Levels that are integers times a power of two give that factor to the scale.
     fn map(&mut self, declaration: &Declaration, scale: FloatFormat) -> Result<Map, Mistake> {
         let (ty, mut levels) = (self.code_type(), Vec::new());
-        for code in 0..1 << ty.width() {
-            let value = ty.value((code ^ self.flip()).into());
-            match (Constants { declaration, code: Some((self.code, value)) }).value(&self.level)? {
+        if self.has_row_tables {
+            let bits = self.code_bits();
+            if bits > MAX_ROW_TABLE_BITS {
+                refuse!(
+                    self.level,
+                    "this gives each row a table of its own, which needs codes of at most \
+                     {MAX_ROW_TABLE_BITS} bits, not {bits}"
+                );
+            }
+            return Ok(Map::Rows);
+        }
+        for code in 0..1_u32 << self.code_bits() {
+            let value = ty.value(((code % (1 << ty.width())) ^ self.flip()).into());
+            let level = self.with_choice(&self.level, code >> ty.width());
+            match (Constants { declaration, code: Some((self.code, value)) }).value(&level)? {
                 Some(level) => levels.push(level.to_f32()),
                 None => return Ok(Map::Given),
             }
@@ -273,6 +333,18 @@ fn find_code(declaration: &Declaration, reads: &[Read], value: &Expr) -> Result<
         refuse!(value, "nothing here depends on `k`, so a weight has no code");
     };
     if let Some(other) = found.iter().find(|other| other.kind != code.kind) {
+        let tensor = |part: &Expr| match part.kind {
+            Kind::Read(read) => Some(reads[read].pieces[0].member),
+            _ => None,
+        };
+        if let Some(vector) = [code, other].into_iter().find(|it| !it.uses(reads, Variable::Row)) {
+            refuse!(vector, "this changes with `k` alone; {TRANSFORM_ADVICE}");
+        } else if tensor(code) == tensor(other) {
+            refuse!(
+                other,
+                "this mixes several codes; join the parts of one code in an `#[unpack]` formula; {TRANSFORM_ADVICE}"
+            );
+        }
         refuse!(
             other,
             "this changes with `k`, as does `{}`, but a weight has one code; index what a group \

@@ -11,7 +11,7 @@ mod form;
 mod pieces;
 mod specialize;
 
-use super::formula::{self, Kind, Table, Variable, refuse};
+use super::formula::{self, Kind, Table, Variable, families, refuse};
 use super::numerics::{Factor, Float, FloatFormat, Map, Numerics, Small};
 use super::types::Type;
 pub use form::Form;
@@ -163,7 +163,8 @@ impl Declaration {
     /// Works out the cases.
     pub fn lower(mut self) -> Result<Self, Mistake> {
         for settings in self.combinations()? {
-            let (form, numerics) = Form::new(&self, &settings)?;
+            let (form, numerics) = Form::new(&self, &settings)
+                .map_err(|mistake| families::recognize(&self.value).unwrap_or(mistake))?;
             let blocks = match self.blocks.is_empty() {
                 true => vec![form.natural_block()],
                 false => self.blocks.clone(),

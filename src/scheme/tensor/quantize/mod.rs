@@ -5,11 +5,13 @@
 //! | work out what the formulas leave to choose | `parameters` |
 //! | find the weights that share those choices, and make them | `sets` |
 //! | let error feedback choose the codes | `steered` |
+//! | fit or choose tables, where there are several | `tables` |
 //! | write the bits where the reader would look for them | here |
 
 mod parameters;
 mod sets;
 mod steered;
+mod tables;
 
 use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::tensor::Declaration;
@@ -28,6 +30,7 @@ use parameters::{Parameters, Roles};
 use sets::Sets;
 pub use steered::Scales;
 use steered::Steer;
+use tables::Search;
 
 /// A tensor may take this many bytes for each weight. Beyond that, a setting is absurd.
 const MAX_BYTES_PER_WEIGHT: usize = 64;
@@ -116,14 +119,25 @@ fn run(
 
     let mut estimate = Estimate::default();
     if !weights.is_empty() {
-        let parameters = Parameters::new(&mut bound, &roles, peak)?;
+        let mut parameters = Parameters::new(&mut bound, &roles, peak)?;
         let range = parameters.range("the scheme")?;
-        if beyond == Beyond::Refuse && peak > range.limit() {
+        if beyond == Beyond::Refuse && !form.has_row_tables && peak > range.limit() {
             range.check("the scheme", weights, k, 0)?;
         }
         let sets = Sets::new(&bound, &groups, &roles)?;
-        let (mut codes, patterns) =
-            sets.quantize(&bound, &parameters, weights, importance, &mut estimate)?;
+        let search = Search { bound: &bound, groups: &groups, sets: &sets, weights, importance };
+        let (mut codes, patterns) = match form.choice.is_some() || form.has_row_tables {
+            true => {
+                ensure!(
+                    steer.is_none(),
+                    Unsupported,
+                    "error feedback needs one table of levels for the whole matrix"
+                );
+                estimate = Estimate::UNKNOWN;
+                search.run(&mut parameters, &mut tensors)?
+            }
+            false => sets.quantize(&bound, &parameters, weights, importance, &mut estimate)?,
+        };
         if let Some(steer) = steer {
             steer(&Scales::new([n, k], &groups, &sets, &parameters, &patterns)?, &mut codes);
         }

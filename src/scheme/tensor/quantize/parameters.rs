@@ -6,6 +6,7 @@ use nibblesmith_dsl::ir::numerics::FloatFormat;
 use nibblesmith_dsl::ir::tensor::{Expr, Form};
 use nibblesmith_dsl::ir::types::Type;
 
+use super::tables::{even_levels, row_table};
 use crate::scheme::tensor::bound::Bound;
 use crate::scheme::tensor::evaluate::Evaluator;
 use crate::scheme::tensor::value::Value;
@@ -22,6 +23,8 @@ const ROLES: [&str; 3] = ["scale", "zero", "offset"];
 pub(super) struct Roles {
     /// The reads of the scale, the zero and the offset.
     pub shared: [Option<usize>; 3],
+    /// The read of a row's level, or of the choice of a table.
+    table: Option<usize>,
 }
 
 pub(super) struct Parameters {
@@ -82,7 +85,11 @@ impl Roles {
             );
             shared[role] = Some(read);
         }
-        let roles = Self { shared };
+        let table = match form.has_row_tables {
+            true => Some(row_table(bound)?.0),
+            false => form.choice,
+        };
+        let roles = Self { shared, table };
         for read in roles.chosen(bound) {
             let is_shared =
                 form.reads[read].pieces.iter().any(|piece| roles.is_given(bound, piece.member));
@@ -105,7 +112,7 @@ impl Roles {
     }
 
     fn chosen(&self, bound: &Bound) -> impl Iterator<Item = usize> + use<> {
-        self.shared.into_iter().flatten().chain([bound.form.code])
+        self.shared.into_iter().flatten().chain(self.table).chain([bound.form.code])
     }
 }
 
@@ -166,7 +173,8 @@ impl Parameters {
 
     fn of(bound: &Bound, roles: &Roles) -> Result<Self> {
         let form = bound.form;
-        let levels = Table::new(bound.levels()?.into_iter().zip(0..));
+        let levels = if form.has_row_tables { even_levels(form) } else { bound.levels(0)? };
+        let levels = Table::new(levels.into_iter().zip(0..));
         ensure!(!levels.values.is_empty(), "no level is finite");
         let mut gain =
             form.gain.as_ref().map_or(Ok(vec![1.0]), |gain| Evaluator::once(bound).floats(gain))?

@@ -49,7 +49,7 @@ impl<'g> Sets<'g> {
         let (cells, columns) = (&groups.cells[..], groups.representatives());
         // A forest in which every item points to an earlier one, or to itself.
         let mut set_of = memory::collect(0..bound.n * cells.len(), SEARCH)?;
-        for read in roles.shared.into_iter().flatten() {
+        for read in roles.shared.into_iter().flatten().chain(bound.form.choice) {
             let mut first_readers = Vec::new();
             for rows in (0..bound.n.div_ceil(PANEL)).map(|panel| panel_rows(bound, panel)) {
                 memory::require(columns.len(), LOCATING_BYTES, SEARCH)?;

@@ -76,7 +76,7 @@ pub(super) fn tile_body(layout: &Layout, name: &str) -> Option<String> {
 fn weights_body(layout: &Layout) -> String {
     let levels = &layout.levels;
     let table: Vec<u32> = match &levels.table {
-        Table::None | Table::Given => Vec::new(),
+        Table::None | Table::Given | Table::Rows => Vec::new(),
         Table::Bytes(bytes) if layout.is_integer() => {
             bytes.iter().map(|byte| byte.cast_unsigned().into()).collect()
         }

@@ -21,6 +21,8 @@ context! {
         /// Whether anything is given at run time, and whether a block's accessors need it.
         has_given: bool,
         keeps_given: bool,
+        /// Whether each panel is given the tables of its own rows.
+        row_tables: bool,
     }
 
     #[derive(Clone)]
@@ -73,7 +75,8 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout) -> Packed {
     let mut stored: Vec<Containers> =
         named_fields(layout).map(|(name, field)| containers(name, field)).collect();
     stored.extend(codebooks::stored_indices(layout));
-    let keeps_given = numerics.gain == Gain::Given || numerics.map == Map::Given;
+    let keeps_given =
+        numerics.gain == Gain::Given || matches!(numerics.map, Map::Given | Map::Rows);
     Packed {
         stored: if numerics.repeats { Vec::new() } else { stored },
         bytes: if numerics.repeats { layout.code_bytes() } else { layout.bytes },
@@ -81,6 +84,7 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout) -> Packed {
         repeats: numerics.repeats,
         has_given: keeps_given || numerics.repeats,
         keeps_given,
+        row_tables: numerics.map == Map::Rows,
     }
 }
 

@@ -54,6 +54,8 @@ pub fn describe(numerics: &Numerics) -> Vec<(&'static str, String)> {
 fn levels(numerics: &Numerics) -> String {
     if numerics.map == Map::Given {
         return "from the checkpoint's table".into();
+    } else if numerics.map == Map::Rows {
+        return "from a table for each row".into();
     }
     let levels = Vec::from_iter((0..1 << numerics.code_bits).map(|code| numerics.level(code)));
     if levels.len() <= MAX_LISTED && !matches!(numerics.map, Map::Linear(_)) {

@@ -37,6 +37,7 @@ fn arithmetic(signature: &Signature) -> Vec<String> {
         Map::Integers(_) => "tables of integers",
         Map::Floats(_) => "tables of floats",
         Map::Given => "tables given at run time",
+        Map::Rows => "tables of rows",
     };
     // Without a byte dot product, levels that lie this far apart are multiplied as two digits.
     let integers = numerics.integer_levels().unwrap_or_default();
@@ -73,7 +74,7 @@ fn unpacking(numerics: &Numerics) -> Vec<String> {
             let ending = if has_infinity { " with infinities" } else { "" };
             names.push(format!("tables of {} floats{ending}", levels.len()));
         }
-        Map::Linear(_) | Map::Given => {}
+        Map::Linear(_) | Map::Given | Map::Rows => {}
     }
     match numerics.decoding.codebooks().first() {
         Some(codebook) => {

@@ -15,7 +15,7 @@ use crate::problem::selection::{Activations, Packing, Selection};
 use crate::scheme::{self, Settings, Tensors, builtin, source};
 
 /// Numerics that a user's scheme can have and no built-in format has, with their modes.
-pub const UNUSUAL: [(&str, &str, &[&str]); 6] = [
+pub const UNUSUAL: [(&str, &str, &[&str]); 7] = [
     ("odd block", "block=24 bits=5 map=linear:-16 scale=f16/24 offset=f16/12", &["i8/24", "f32"]),
     ("short runs", "block=4 bits=8 map=linear:-128 zero=-16..14/4 scale=f32/4", &["i8/4", "f32"]),
     (
@@ -38,6 +38,7 @@ pub const UNUSUAL: [(&str, &str, &[&str]); 6] = [
         "block=8 bits=2 map=floats:-1,-0,0.3,1 zero=0..3/4 scale=bf16/8 offset=f32/4",
         &["f32"],
     ),
+    ("row tables", "block=32 bits=4 map=rows scale=given/32 offset=given/32 repeats", &["f32"]),
 ];
 
 /// The schemes that convolve. The first is compiled into this program, so it needs no `rustc`.
