@@ -127,7 +127,7 @@ pub mod internal {
 struct Manual;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/engines.md")]
+#[doc = concat!(include_str!("../docs/engines.md"), include_str!("../docs/transforms.md"))]
 struct EngineManual;
 
 #[cfg(doctest)]
