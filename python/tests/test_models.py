@@ -2,6 +2,8 @@
 
 import copy
 import json
+import shutil
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from common import ROOT, THREE_BIT, error, tiny
+from common import ROOT, THREE_BIT, error, lacks, tiny
 from torch import nn
 
 from nibblesmith import dequantize, quantize
@@ -152,11 +154,11 @@ def test_a_gptq_checkpoint_loads_as_it_is_stored(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize("known", sorted(ROOT.glob("tests/models/cases/*.expected.safetensors")))
-def test_other_writers_matrices_keep_their_weights(known: Path) -> None:
+def test_other_writers_matrices_keep_their_weights(known: Path, monkeypatch: Any) -> None:
     path = known.with_name(known.name.partition(".")[0])
-    files = Files.__new__(Files)
-    files._gguf_names = lambda: None
-    files.__init__(path if path.exists() else path.with_suffix(".gguf"), None)
+    # These files have single layers, of no architecture.
+    monkeypatch.setattr(Files, "_gguf_names", lambda _: None)
+    files = Files(path if path.exists() else path.with_suffix(".gguf"), None)
     for name, expected in safetensors.torch.load_file(known).items():
         # The answer to a model of one matrix may have any name.
         name = files.find(name) or files.matrices()[0]
@@ -169,8 +171,35 @@ def test_other_writers_matrices_keep_their_weights(known: Path) -> None:
 def test_what_save_pretrained_writes_loads(architecture: str, scheme: str, tmp_path: Path) -> None:
     model = tiny(architecture, tie_word_embeddings=True)
     quantize_(model, scheme, select=lambda name, _: "0.attn.c_proj" not in name)
+    model.generation_config.eos_token_id = [0, 7]
     model.save_pretrained(tmp_path)
-    assert torch.equal(logits(load(tmp_path)), logits(model))
+    loaded = load(tmp_path)
+    assert torch.equal(logits(loaded), logits(model))
+    assert loaded.generation_config.eos_token_id == [0, 7]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_the_command_takes_our_calibration_and_we_load_its_model(
+    architecture: str, tmp_path: Path
+) -> None:
+    command = shutil.which("nibblesmith") or lacks("the command `nibblesmith` is not on the PATH")
+    original = tiny(architecture)
+    original.save_pretrained(tmp_path / "floats")
+    (tmp_path / "three.rs").write_text(THREE_BIT)
+    calibrate(original, [torch.randint(96, (32, 48))], tmp_path / "stats.gguf")
+    divergences = []
+    for out, more in [("plain", []), ("fed", ["--calibration", "stats.gguf"])]:
+        arguments = ["quantize", "floats", "--scheme", "three.rs", "--out", out, *more]
+        subprocess.run([command, *arguments], cwd=tmp_path, check=True)
+        model = load(tmp_path / out)
+        assert {it.scheme.name for it in model.modules() if isinstance(it, Linear)} == {"ThreeBit"}
+        divergences.append(evaluate(model, original, [IDS]).kl_divergence)
+    assert 0 < divergences[1] < divergences[0] < 0.2
+
+
+def test_a_folder_with_a_gguf_file_is_a_model_too(tmp_path: Path) -> None:
+    shutil.copy(ROOT / "tests/llama/tiny.gguf", tmp_path)
+    assert isinstance(load(tmp_path).lm_head, Linear)
 
 
 def test_the_files_of_another_model_are_refused_and_change_nothing(tmp_path: Path) -> None:

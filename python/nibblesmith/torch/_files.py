@@ -27,7 +27,7 @@ class Files:
 
     def __init__(self, path: str | os.PathLike[str], model: Any) -> None:
         self._files = _native.Model(path)
-        self._matrices = {name: tuple(rest) for name, *rest in self._files.matrices()}
+        self._matrices = {matrix[0]: matrix[1:] for matrix in self._files.matrices()}
         self._tensors = {name: (dtype, shape) for name, dtype, shape in self._files.tensors()}
         self._schemes: dict[str, _scheme.Scheme] = {}
         self._prefix = getattr(model, "base_model_prefix", "") + "."
@@ -79,7 +79,7 @@ class Files:
             return tuple(self._raw(state + "matrix.shape").flatten().tolist())
         if key in self._matrices and not self._is_raw(key):
             _, shape, experts = self._matrices[key]
-            return tuple(shape) if experts is None else (experts, *shape)  # type: ignore[arg-type,misc,unused-ignore]
+            return tuple(shape) if experts is None else (experts, *shape)
         return tuple(self._tensors[key][1])
 
     def quantized(self, key: str) -> Quantized[Tensor]:

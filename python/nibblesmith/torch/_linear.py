@@ -79,7 +79,7 @@ class Linear(nn.Linear):
         return self.quantized.scheme
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override,unused-ignore]
+    def weight(self) -> Tensor:
         """The `[N, K]` weights. They are read-only, and are decoded each time that they are used."""
         if torch.compiler.is_compiling():
             return self._decode()

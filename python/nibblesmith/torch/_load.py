@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _native
 from .._quantized import dequantize
 from ._files import Files
 from ._linear import Activations, Linear, is_plain_linear, is_transposed
@@ -34,9 +35,11 @@ def load(
     path = Path(path)
     # Transformers would take a missing path for a name on its hub.
     path.stat()
+    folder = path if path.is_dir() else path.parent
     if config is None:
-        folder = path if path.is_dir() else path.parent
-        options = {"gguf_file": path.name} if path.suffix == ".gguf" else {}
+        is_gguf = _native.Model(path).architecture is not None
+        first = min(path.glob("*.gguf")) if is_gguf and path.is_dir() else path
+        options = {"gguf_file": first.name} if is_gguf else {}
         config = transformers.AutoConfig.from_pretrained(folder, **options)
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
@@ -50,6 +53,8 @@ def load(
     with nn.modules.module.register_module_parameter_registration_hook(without_values):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     load_(model, path, activations=activations)
+    if path.suffix != ".gguf" and (folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model.eval()
 
 
