@@ -30,7 +30,7 @@ use crate::{Format, Packed, Result, TensorScheme, Transform};
 ///
 /// | key | value |
 /// |---|---|
-/// | `weights` | a [`Scheme`](trait@crate::Scheme) or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of them, in which `ggml` stands for all of ggml's [`formats`](crate::formats), and `checkpoints` for all built-in tensor schemes |
+/// | `weights` | a [`Scheme`](trait@crate::Scheme) or a [`TensorScheme`](crate::TensorScheme) from any module or crate; a `use` may rename it, a `type` may not. Or a list of them, in which `ggml`, `ik` and `bonsai` stand for the [`formats`](crate::formats) of ggml, ik_llama.cpp and Bonsai 2, and `checkpoints` for all built-in tensor schemes |
 /// | `activations` | `f32` (the default), `i16`, `i8`, `i8(group = 32)`, `quantized`, or a list, of which the first that the scheme allows is taken |
 /// | `op` | `matmul` (the default), or `conv`, which implements [`ConvKernel`](crate::conv::ConvKernel) instead |
 /// | `packing` | `compact` (the default), or `wide`, which expands codebooks to plain codes: the same results, from more memory and in less time |

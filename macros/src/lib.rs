@@ -21,7 +21,7 @@ pub fn derive_kernel(input: TokenStream) -> TokenStream {
     kernel::derive(&syn::parse_macro_input!(input)).into()
 }
 
-/// The step of `#[derive(Kernel)]` that the lists `ggml` and `checkpoints` call.
+/// The step of `#[derive(Kernel)]` that lists such as `ggml` call.
 #[doc(hidden)]
 #[proc_macro]
 pub fn add_list(input: TokenStream) -> TokenStream {
