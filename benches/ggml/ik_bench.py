@@ -17,6 +17,7 @@ import itertools
 import sys
 import time
 from importlib.metadata import distribution
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Traits(c.Structure):
 
 PACKAGE = distribution("ik-llama-cpp-python")
 ik = c.CDLL(str(PACKAGE.locate_file("ik_llama_cpp/lib/libggml.so")))
-for function, result, *arguments in [
+SIGNATURES: list[tuple[Any, ...]] = [
     (ik.ggml_init, Pointer, InitParams),
     (ik.ggml_internal_get_type_traits, Traits, c.c_int),
     (ik.ggml_row_size, c.c_size_t, c.c_int, c.c_int64),
@@ -60,7 +61,8 @@ for function, result, *arguments in [
     (ik.ggml_backend_graph_compute, c.c_int, Pointer, Pointer),
     (ik.iqk_repacked_type, c.c_int, Pointer),
     (ik.iqk_repack_tensor, None, Pointer),
-]:
+]
+for function, result, *arguments in SIGNATURES:
     function.restype, function.argtypes = result, arguments
 traits = ik.ggml_internal_get_type_traits
 
