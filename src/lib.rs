@@ -62,6 +62,7 @@ pub mod internal {
     pub use crate::__block_schemes as block_schemes;
     pub use crate::__bonsai_schemes as bonsai_schemes;
     pub use crate::__checkpoints_schemes as checkpoints_schemes;
+    pub use crate::__exl3_schemes as exl3_schemes;
     pub use crate::__ggml_schemes as ggml_schemes;
     pub use crate::__ik_schemes as ik_schemes;
     pub use crate::cpu::context::{context_on, run, scratch_bytes};
@@ -92,8 +93,10 @@ pub mod internal {
         include_str!("scheme/formats/ggml.rs"),
         include_str!("scheme/formats/ggml_codebooks.rs"),
         include_str!("scheme/formats/ik.rs"),
+        include_str!("scheme/formats/ik_computed.rs"),
         include_str!("scheme/formats/bonsai.rs"),
         include_str!("scheme/formats/checkpoints.rs"),
+        include_str!("scheme/formats/exl3.rs"),
     ];
 
     #[cfg(feature = "cudarc")]
@@ -129,6 +132,10 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../docs/engines.md"), include_str!("../docs/transforms.md"))]
 struct EngineManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/computed.md")]
+struct ComputedManual;
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../docs/epilogues.md"), include_str!("../docs/numerics.md"))]

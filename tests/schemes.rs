@@ -79,6 +79,19 @@ lowers! {
     #[unpack(ix: [u1; 4] = |p| qs >> 3 - p)]
     { d: f16, qs: u16 }
 
+    a_hash_of_two_fields_under_a_table: "block=32 bits=2 map=floats:-1,0.1,0.7,2 scale=f16/16 states=7/4 hash=and,xor,times,plus,s,fffffffd,9e3779b1/3/5/7,right,s,2,1000101 sum=code"
+    #[scheme(block = 32, value = d[i / 16] * LEVELS[byte_sum(
+        (((page[i / 16] + 2 * low[i / 4]) - 3) * FACTORS[i % 4] ^ (page[i / 16] + 2 * low[i / 4]) >> 2) & 0x01000101
+    )])]
+    #[table(LEVELS: [f32; 4] = [-1, 0.1, 0.7, 2], FACTORS: [u32; 4] = [0x9e3779b1, 3, 5, 7])]
+    #[unpack(low: [u6; 8] = |v| qs[v], page: [u1; 2] = |g| !qs[g] >> 7)]
+    { d: [f16; 2], qs: [u8; 8] }
+
+    a_hash_with_signs: "block=32 bits=6 map=linear:-30 scale=f16/32 states=16/16 hash=and,times,s,cbac1fed,f0f0f0f sum=signed:30"
+    #[scheme(block = 32, value = (2 * plus[i] - 1) * d * abs(30 - byte_sum(0xcbac1fed * ix[i / 16] & 0x0f0f0f0f)))]
+    #[unpack(plus: [u1; 32] = |i| bits(signs, i))]
+    { d: f16, ix: [u16; 2], signs: [u8; 4] }
+
     sub_scales_cut_in_value: "block=64 bits=2 map=linear:0 scale=f16/64*0..15/16 offset=f16/64*0..15/16"
     #[scheme(block = 64, value = -((s[i / 16] >> 4) * dmin) + q[i] * (s[i / 16] & 15) * d)]
     #[unpack(q: [u2; 64] = |i| qs[i / 4] / pow(4, i % 4) % 4)]
@@ -574,6 +587,53 @@ fn digits_are_read_once_and_in_every_combination() {
         ("if i < 8 { T[qs[i / 2]][i % 2] } else { qs[i] }", "weight 8 reads no digit"),
     ] {
         assert_refused(&format!("#[scheme(block = 16, value = d * {level})] {tables}"), message);
+    }
+}
+
+#[test]
+fn a_hash_reads_one_index_and_a_trellis_is_told_so_by_name() {
+    let masked = |index: &str| format!("byte_sum({index} * 77777777 & 0x3f3f3f3f)");
+    let (hash, signs) = (masked("ix[i / 8]"), ", sign: [u1; 32] = |i| bits(qs, 64 + i)");
+    for (level, more, message) in [
+        ("w[i]".into(), ", w: [u16; 32] = |i| bits(qs, 64 + i)", "as the states of a trellis do"),
+        (
+            "w[i]".into(),
+            ", w: [u16; 32] = |i| window(qs, 2 * i)",
+            "A trellis is declared as a tensor",
+        ),
+        (
+            masked("w[i]"),
+            ", w: [u2; 32] = |i| bits(qs, 64 + 2 * i)",
+            "A trellis is declared as a tensor",
+        ),
+        ("byte_sum(ix[i / 8] * 77777777)".into(), "", "mask the bytes"),
+        (masked("ix[i / 8] % 3"), "", "a hash is made of"),
+        (masked("(ix[i / 8] * 99999 >> 3)"), "", "mask this with `& 0xffffffff`"),
+        (masked("(ix[i / 8] + s)"), "", "several side by side"),
+        (masked("(ix[i / 8] + i)"), "", "the same for every index"),
+        (masked("ix[i / 8 % 2]"), "", "never `ix[2]`"),
+        (format!("({hash} + {})", masked("s")), "", "a second hash"),
+        (format!("({hash} - 126) * (1 - 2 * sign[i])"), signs, "is then the magnitude"),
+    ] {
+        let fields = format!("#[unpack(ix: [u16; 4] = |v| bits(qs, 16 * v){more})]");
+        assert_refused(&format!("#[scheme(block = 32, value = d * {level})] {fields}"), message);
+    }
+
+    let tensors = "struct T<'a> { b: usize, #[shape(N, K / 32, 2)] r: &'a [u32], #[shape(512)] t: &'a [f32] }";
+    for (value, state, message) in [
+        ("byte_sum(s * 3)", "bits(r[n][k / 32], k % 32)", "if it is the state of a trellis"),
+        ("t[s * (s + 1) >> 6 & 511]", "window(r[n][k / 32], 2 * k)", "QTIP's hybrid code"),
+        ("byte_sum(s * 3)", "window(r[n][k / 32], 3 * k / 2)", "half widths"),
+        ("byte_sum(s * 3)", "window(r[n][k / 32], k)", "a window of its own"),
+        ("byte_sum(s * 3)", "window(r[n][k / 32], b * k)", "`#[one_of]`"),
+        ("byte_sum(s * 3)", "window(r[n][0], 2 * k)", "at most 16 rows of 256"),
+        ("byte_sum(s * 3)", "window(r[n][k / 32], 2 * k) >> 1", "one `window`"),
+        ("half_sum(s * 3)", "window(r[n][k / 32], 2 * k)", "infinite or NaN"),
+    ] {
+        let text = format!("#[scheme(value = {value})] #[unpack(s: u16 = {state})] {tensors}");
+        let error = nibblesmith_dsl::front::tensor::parse_tensors(&syn::parse_str(&text).unwrap());
+        let error = error.expect_err(&text).to_string();
+        assert!(error.contains(message), "{text}: {error}");
     }
 }
 

@@ -43,7 +43,7 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
         let visit = &mut |case: Case| {
             let numerics = (case.open)()?.numerics().clone();
             table += &row(&case, "", numerics.clone(), &sweep)?;
-            if !numerics.decoding.is_stored() {
+            if numerics.has_wide_form() {
                 table += &row(&case, ", `packing = wide`", numerics.wide(), &sweep)?;
             }
             Ok(())

@@ -1,8 +1,10 @@
 //! Signatures to check kernels on: chosen edge cases, and random ones.
 
 use fastrand::Rng;
+use nibblesmith_dsl::ir::formula::Op;
 use nibblesmith_dsl::ir::numerics::{
-    Codebook, Decoding, Factor, Float, FloatFormat, Gain, Map, Numerics, Small,
+    Codebook, Computed, Decoding, Factor, Float, FloatFormat, Gain, Hash, Map, Numerics, Small,
+    States, Sum, Trellis,
 };
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
@@ -177,4 +179,59 @@ fn random_codebooks(numerics: &Numerics, rng: &mut Rng) -> Vec<Codebook> {
         left -= width;
     }
     codebooks
+}
+
+/// A [`random_rich_signature`] whose codes or levels are computed. The seed decides from what and how,
+/// in a cycle of seven, and `rng` the rest.
+pub fn random_computed(seed: u64, rng: &mut Rng) -> Signature {
+    let sums = [Sum::Code, Sum::Halves, Sum::Bytes(rng.i32(-600..0)), Sum::SignedCode(126)];
+    let (has_indices, sum) = ((seed % 7).is_multiple_of(2), sums[seed as usize % 7 / 2]);
+    let has_codes = matches!(sum, Sum::Code | Sum::SignedCode(_));
+    let rich = loop {
+        let rich = random_rich_signature(8, rng);
+        let Numerics { block, map, .. } = rich.numerics();
+        if [32, 64, 128, 256].contains(block) && *map != Map::Given {
+            break rich;
+        }
+    };
+    let mut numerics = rich.numerics().clone();
+    let (state_bits, states, period) = if has_indices {
+        let weights = rng.choice([4, 8, 16]).unwrap();
+        (rng.choice([7, 13, 16]).unwrap(), States::Indices(weights), weights)
+    } else {
+        let trellis = random_trellis(numerics.block, rng);
+        (rng.choice([9, 12, 16, 20]).unwrap(), States::Trellis(trellis), 1)
+    };
+    let constant = |value| Hash::Constant(vec![value]);
+    let mut hash = Hash::State.then(Op::Add, constant(rng.u32(..)));
+    hash = hash.then(Op::Multiply, Hash::Constant((0..period).map(|_| rng.u32(..)).collect()));
+    if rng.bool() {
+        let shift = rng.choice([Op::ShiftLeft, Op::ShiftRight]).unwrap();
+        let op = rng.choice([Op::Xor, Op::Or, Op::Add, Op::Multiply]).unwrap();
+        hash = hash.clone().then(op, hash.then(shift, constant(rng.u32(1..32))));
+    }
+    hash = match sum {
+        Sum::Halves => {
+            hash.then(Op::And, constant(0x8fff_8fff)).then(Op::Xor, constant(0x3b60_3b60))
+        }
+        Sum::Bytes(_) => hash,
+        _ => hash.then(Op::And, constant(0x3f3f_3f3f)),
+    };
+    numerics.decoding = Decoding::Computed(Computed { state_bits, states, hash, sum });
+    if !has_codes {
+        (numerics.code_bits, numerics.map) = (32, Map::Computed);
+    }
+    Signature::new(numerics, if has_codes { rich.mode() } else { Mode::F32 }).unwrap()
+}
+
+/// The bits of a row and of a column take their places in the ring in any order, and either direction.
+fn random_trellis(block: usize, rng: &mut Rng) -> Trellis {
+    let (row_bits, width) = (rng.choice([0, 1, 3, 4, 4]).unwrap(), rng.i32(1..=8));
+    let column_bits = rng.usize((5 - row_bits).max(2)..=block.ilog2().min(6) as usize);
+    let stride = |bit| if rng.bool() { width << bit } else { -width << bit };
+    let mut column_strides = Vec::from_iter((0..row_bits + column_bits).map(stride));
+    rng.shuffle(&mut column_strides);
+    let (row_strides, ring_bits) =
+        (column_strides.split_off(column_bits), (width as usize) << (row_bits + column_bits));
+    Trellis { ring_bits, first: rng.usize(..ring_bits), column_strides, row_strides }
 }

@@ -133,7 +133,8 @@ impl Weights {
         weights
     }
 
-    /// Makes independent records those of one matrix: blocks that share values get the same ones.
+    /// Makes independent records those of one matrix: blocks that share values get the same ones, and
+    /// so do rows that share the rings of a trellis.
     fn coherent(signature: &Signature, matrix: Matrix, independent: Records) -> Self {
         let (numerics, layout) = (signature.numerics(), RecordLayout::new(signature.numerics()));
         let (first, scales) = (layout.scale.float.first, numerics.block / layout.scale.float.group);
@@ -141,7 +142,7 @@ impl Weights {
         let (blocks, source, shared) = if signature.mode() == Mode::Quantized {
             (usize::MAX, first..first + 1, first..first + scales)
         } else {
-            let values = numerics.block / QUAD..layout.words;
+            let values = layout.code_words()..layout.states.start;
             (if numerics.repeats { matrix.repeat } else { 1 }, values.clone(), values)
         };
         let levels = layout.levels.clone();
@@ -163,6 +164,10 @@ impl Weights {
                 .iter_mut()
                 .zip(table)
                 .for_each(|(word, level)| word[lane] = level);
+            layout.synthesize_rings(words, lane, row, |[down, across, word]| {
+                let tile = (down as u64) << 40 | (block as u64) << 20 | (across as u64) << 12;
+                Rng::with_seed(tile | word as u64).u32(..)
+            });
         });
         Self { signature: signature.clone(), matrix, records }
     }

@@ -100,6 +100,12 @@ DEVICE u32 shared_byte(const void* table, u32 indices, int i) {
     return *(const u8*)__cvta_shared_to_generic((u32)dot_bytes(indices, 1u << 8 * i, shared_address(table)));
 }
 
+// `sum` plus four unsigned bytes.
+DEVICE u32 add_bytes(u32 word, u32 sum) {
+    asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(word));
+    return sum;
+}
+
 DEVICE u32 subtract_f16x2(u32 a, u32 b) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -267,6 +273,8 @@ constexpr int UNABSORBED_BIAS = -8;
 #define INTEGER 1
 #define HAS_SCALE_SUMS 1
 #define PLAIN 0
+#define COMPUTED_LEVELS 0
+#define TRELLIS 0
 #define BYTE_TABLE 0
 #define FLOAT_TABLE 0
 // Whether the fields hold indices that the codes are decoded from. A chunk then has no vectors.
@@ -563,7 +571,12 @@ DEVICE void store_prepared(Prepared& out, u32 row, u32 i, Vector<float, 4>& quad
 
 // A lane's chunk of a row of weights.
 struct Fetched {
+#if TRELLIS
+    // The row's views stand in place of the rings.
+    u32 fields[FIRST_STATE_WORD + CHUNK / RING_COLUMNS * VIEW_WORDS];
+#else
     u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
+#endif
 #if INDEXED
     DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
 #else
@@ -587,7 +600,14 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
             UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
         }
 #endif
+#if TRELLIS
+        UNROLL for (int word = 0; word < FIRST_STATE_WORD; word++) fetched[panel].fields[word] = StoredFields{ stored, row }[word];
+        UNROLL for (int word = 0; word < CHUNK / RING_COLUMNS * VIEW_WORDS; word++) {
+            fetched[panel].fields[FIRST_STATE_WORD + word] = view_bits((const u32*)stored, row, word / VIEW_WORDS * RING_COLUMNS, word % VIEW_WORDS * 32);
+        }
+#else
         UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ stored, row }[word];
+#endif
     }
 }
 

@@ -104,6 +104,12 @@ DEVICE u32 shared_byte(const void* table, u32 indices, int i) {
     return *(const u8*)__cvta_shared_to_generic((u32)dot_bytes(indices, 1u << 8 * i, shared_address(table)));
 }
 
+// `sum` plus four unsigned bytes.
+DEVICE u32 add_bytes(u32 word, u32 sum) {
+    asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(word));
+    return sum;
+}
+
 DEVICE u32 subtract_f16x2(u32 a, u32 b) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
@@ -271,6 +277,8 @@ constexpr int UNABSORBED_BIAS = 0;
 #define INTEGER 0
 #define HAS_SCALE_SUMS 1
 #define PLAIN 0
+#define COMPUTED_LEVELS 0
+#define TRELLIS 0
 #define BYTE_TABLE 0
 #define FLOAT_TABLE 0
 // Whether the fields hold indices that the codes are decoded from. A chunk then has no vectors.
@@ -639,7 +647,7 @@ DEVICE u32 level_pair(const Words& words, int segment, int shift, int term) {
 #if PLAIN
     if (WEIGHT == OPERAND) return words[2 * segment + shift / 8];
 #endif
-#if PLAIN || ROW_TABLES
+#if PLAIN || ROW_TABLES || COMPUTED_LEVELS
     Vector<float, 4> quad = levels<0>(words, segment);
     auto terms = [&](int i) { return table_entry(__float_as_uint(quad.at[shift / 8 + i])); };
     return pick_bytes(terms(0), terms(2), term == 0 ? 0x5410 : 0x7632);
@@ -747,7 +755,7 @@ template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
 #if INDEXED
-            UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
+            UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t, g + 8 * half };
 #else
             UNROLL for (int vector = 0; vector < BITS; vector++) {
                 // Each vector is loaded for the first segments that need it.

@@ -69,7 +69,7 @@ fn it_halves_the_squared_error_of_correlated_inputs_in_each_kind_of_block_scheme
                #[unpack(q: [u3; 16] = |i| bits(qs, 3 * i))]
                #[repr(C)] struct Own { d: f16, qs: [u8; 6] }";
     // Plain codes, a table, offsets in super-blocks, digits, a row's header, parities, codebooks.
-    let names = ["q4_0", "iq4_nl", "q4_k", "tq1_0", "iq4_ks", "iq4_kss", "iq3_xxs"];
+    let names = ["q4_0", "iq4_nl", "q4_k", "tq1_0", "iq4_ks", "iq4_kss", "iq3_xxs", "iq4_kt"];
     let layer = Layer::new([5, 256], 48);
     let hessians = layer.hessians();
     for scheme in

@@ -9,8 +9,10 @@ use nibblesmith_dsl::ir::record::{PANEL, Words};
 use super::codebooks::look_up;
 use super::panels::Panels;
 use super::row_tables;
+use crate::scheme::states::StateLines;
 use crate::sys::error::ensure;
 use crate::sys::memory;
+use crate::sys::plain::cast;
 use crate::values::transform::unfold_row;
 use crate::{Float, Result};
 
@@ -80,6 +82,7 @@ impl Unpacker {
             let levels = &mut self.words[layout.record.levels.clone()];
             row_tables::restore(&panels.given[panels.given_at(row)], lane, levels);
         }
+        let states = StateLines::new(&layout.record);
         let mut packed = &panels.data[row / PANEL * panels.panel_bytes..];
         for group in self.places.chunks_mut(layout.repeat * panels.block) {
             read_fields(layout, packed, lane, &mut self.words);
@@ -87,6 +90,12 @@ impl Unpacker {
             for weights in group.chunks_mut(panels.block) {
                 if let Map::Plain(_) = layout.record.numerics().map {
                     self.words[layout.record.scale.float.first][0] = 1.0_f32.to_bits();
+                } else if let Some(states) = &states {
+                    states.read(
+                        cast(&packed[..layout.code_bytes()]).as_chunks().0,
+                        lane,
+                        &mut self.words,
+                    );
                 } else {
                     read_codes(layout, packed, lane, &mut self.words);
                 }

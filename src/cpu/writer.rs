@@ -10,6 +10,7 @@ use crate::Result;
 use crate::scheme::codebooks::CodeLookups;
 use crate::scheme::moves::Moves;
 use crate::scheme::packing::{ReadRows, count_steps, for_each_panel, narrow_to_f16};
+use crate::scheme::states::StateLines;
 use crate::sys::plain::cast_mut;
 
 /// What writing a block needs of the layout, worked out once: blocks can be tiny.
@@ -23,6 +24,8 @@ pub(super) struct Writer<'a> {
     lookups: CodeLookups,
     /// From a record to the lines of codes.
     codes: Moves,
+    /// Or to the lines of states that they are computed from.
+    states: Option<StateLines<'a>>,
 }
 
 impl<'a> Writer<'a> {
@@ -60,7 +63,7 @@ impl<'a> Writer<'a> {
             .map(|field| (field, field.containers(), field.container_bytes()))
             .collect();
         let lookups = CodeLookups::new(&layout.record, stored_bits);
-        Self { layout, fields, containers, lookups, codes }
+        Self { layout, fields, containers, lookups, codes, states: StateLines::new(&layout.record) }
     }
 
     /// Writes `n` rows of `blocks` blocks. `data` starts on a cache line.
@@ -88,7 +91,11 @@ impl<'a> Writer<'a> {
                         self.write_fields(words, containers, take(layout.codes_at));
                         next_fields += layout.repeat;
                     }
-                    self.codes.write(words, cast_mut(take(layout.code_bytes())).as_chunks_mut().0);
+                    let lines = cast_mut(take(layout.code_bytes())).as_chunks_mut().0;
+                    match &self.states {
+                        Some(states) => states.write(words, lines)?,
+                        None => self.codes.write(words, lines),
+                    }
                 }
                 Ok(())
             },

@@ -14,6 +14,7 @@ use crate::Result;
 use crate::scheme::codebooks::CodeLookups;
 use crate::scheme::moves::{Moves, for_lanes, vectors};
 use crate::scheme::packing::{ReadRows, count_steps, for_each_panel, narrow_to_f16};
+use crate::scheme::states::StateLines;
 use crate::sys::memory;
 
 /// `read(row, block, lane, words)` writes the record of one block into a lane.
@@ -61,6 +62,8 @@ pub fn pack_into(
     let wanted = if layout.decoding().is_stored() { u32::MAX } else { 0 };
     let lookups = CodeLookups::new(&layout.record, wanted);
 
+    let states = StateLines::new(&layout.record);
+
     let room = (&layout.record, period.div_ceil(layout.chunk) * chunk_lines);
     let period_bytes = room.1 * size_of::<Words>();
     for_each_panel(out, layout.panel_bytes(k) as usize, room, &|index, panel, records, lines| {
@@ -71,6 +74,12 @@ pub fn pack_into(
                 read(first, PANEL.min(rows.end - first), block, records)?;
                 records.look_up(&lookups)?;
                 writer.run(records.words(), lines);
+                if let Some(states) = &states {
+                    let k = block * length % period;
+                    let first = chunk_line(layout, k) + layout.field_words - layout.state_words;
+                    let own = &mut lines[first + k % layout.chunk / length * states.lines..];
+                    states.write(records.words(), own)?;
+                }
             }
             vectors().run(
                 #[inline(always)]

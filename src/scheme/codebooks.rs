@@ -1,4 +1,4 @@
-//! The codes that a record's codebook indices stand for.
+//! The codes that a record's codebook indices or states stand for.
 
 use nibblesmith_dsl::ir::numerics::{Decoding, QUAD};
 use nibblesmith_dsl::ir::record::RecordLayout;
@@ -13,6 +13,8 @@ pub(crate) struct CodeLookups {
     codes: Moves,
     /// The words that those entries take.
     pub scratch_words: usize,
+    /// In their place, the layout of records whose codes are computed.
+    computed: Option<RecordLayout>,
 }
 
 /// Some quads of each row of a codebook, as many as fit one word.
@@ -26,9 +28,13 @@ struct Lookup {
 impl CodeLookups {
     /// For the codebooks that have one of the `wanted` bits of a code.
     pub fn new(layout: &RecordLayout, wanted: u32) -> Self {
-        let mut all = Self { lookups: Vec::new(), codes: Moves::default(), scratch_words: 0 };
+        let mut all =
+            Self { lookups: Vec::new(), codes: Moves::default(), scratch_words: 0, computed: None };
         let codebooks = match &layout.numerics().decoding {
-            Decoding::Stored => return all,
+            Decoding::Computed(_) if wanted != 0 => {
+                return Self { computed: Some(layout.clone()), ..all };
+            }
+            Decoding::Stored | Decoding::Computed(_) => return all,
             Decoding::Codebooks(codebooks) => codebooks,
         };
         let (mut quads, mut code_bit) = (vec![Vec::new(); layout.numerics().block / QUAD], 0);
@@ -62,6 +68,12 @@ impl CodeLookups {
         all
     }
 
+    /// Whether there is nothing to fill in.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.lookups.is_empty() && self.computed.is_none()
+    }
+
     /// Writes the codes of the records in the first `rows` lanes, and zeros in the other lanes.
     pub fn run<const LANES: usize>(
         &self,
@@ -69,6 +81,9 @@ impl CodeLookups {
         words: &mut [[u32; LANES]],
         scratch: &mut [[u32; LANES]],
     ) {
+        if let Some(layout) = &self.computed {
+            return (0..rows).for_each(|lane| layout.compute_codes(words, lane));
+        }
         let mut done = 0;
         for Lookup { table, first, count } in &self.lookups {
             look_up(table, &words[*first..][..*count], &mut scratch[done..]);

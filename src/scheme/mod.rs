@@ -18,6 +18,7 @@ pub(crate) mod packing;
 pub(crate) mod quantize;
 pub(crate) mod reader;
 pub(crate) mod records;
+pub(crate) mod states;
 pub(crate) mod tensor;
 
 use crate::{Result, Transform};

@@ -63,7 +63,7 @@ pub struct PanelRecords {
     words: Lines,
     /// Whether the packer stores codes. With `packing = wide` it does so for codebooks too, and has a
     /// record without their indices.
-    pub(super) stores_codes: bool,
+    pub(crate) stores_codes: bool,
     /// The lanes that hold a record. The others are zero.
     rows: usize,
     scratch: Lines,
@@ -143,7 +143,7 @@ impl PanelRecords {
     /// Fills in the bits of codes that `lookups` has.
     #[inline]
     pub(crate) fn look_up(&mut self, lookups: &CodeLookups) -> Result<()> {
-        if lookups.scratch_words > 0 {
+        if !lookups.is_empty() {
             let rows = self.rows;
             self.loaded = None;
             let (words, scratch) = self.with_scratch(lookups.scratch_words)?;

@@ -131,7 +131,10 @@ fn for_numerics<'s>(
     specs: &'s [KernelSpec],
     wanted: &Numerics,
 ) -> impl Iterator<Item = &'s KernelSpec> {
-    specs.iter().filter(move |spec| spec.signature().numerics().is_same(wanted))
+    let wide = wanted.has_wide_form().then(|| wanted.wide());
+    specs.iter().filter(move |spec| {
+        [wanted].into_iter().chain(&wide).any(|wanted| spec.signature().numerics().is_same(wanted))
+    })
 }
 
 /// Calls `open` with the cases of a tensor scheme that a kernel has code for.

@@ -19,6 +19,13 @@ pub(crate) fn bytes_mut<T: Plain>(slice: &mut [T]) -> &mut [u8] {
 }
 
 /// `bytes`, which are aligned for `T`, as that type.
+pub(crate) fn cast<T: Plain>(bytes: &[u8]) -> &[T] {
+    assert!(bytes.as_ptr().cast::<T>().is_aligned());
+    // SAFETY: the alignment was just checked, and any bytes are a `Plain`.
+    unsafe { std::slice::from_raw_parts(bytes.as_ptr().cast(), bytes.len() / size_of::<T>()) }
+}
+
+/// Like [`cast`].
 pub(crate) fn cast_mut<T: Plain>(bytes: &mut [u8]) -> &mut [T] {
     assert!(bytes.as_ptr().cast::<T>().is_aligned());
     // SAFETY: the alignment was just checked, and any bytes are a `Plain`.

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const uint4* __rest
 
     const uint4* stream = weights + (u64)panel * p.panel_vectors;
 #if INDEXED
-    Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4 };
+    Words words = { (const u32*)(stream + chunk * CHUNK_VECTORS) + row, 16, start, t * 4, row };
 #else
     Words words;
     UNROLL for (int vector = 0; vector < VECTORS; vector++) {

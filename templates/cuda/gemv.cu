@@ -26,7 +26,12 @@ DEVICE void store_prepared(Prepared& out, u32 row, u32 i, Vector<float, 4>& quad
 
 // A lane's chunk of a row of weights.
 struct Fetched {
+#if TRELLIS
+    // The row's views stand in place of the rings.
+    u32 fields[FIRST_STATE_WORD + CHUNK / RING_COLUMNS * VIEW_WORDS];
+#else
     u32 fields[PLAIN ? 1 : FIELD_VECTORS / 4];
+#endif
 #if INDEXED
     DEVICE Words quads(int t, u32 start) const { return { fields, 1, start, 4u * t }; }
 #else
@@ -50,7 +55,14 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
             UNROLL for (int t = 0; t < 4; t++) fetched[panel].words[t][vector] = words[t];
         }
 #endif
+#if TRELLIS
+        UNROLL for (int word = 0; word < FIRST_STATE_WORD; word++) fetched[panel].fields[word] = StoredFields{ stored, row }[word];
+        UNROLL for (int word = 0; word < CHUNK / RING_COLUMNS * VIEW_WORDS; word++) {
+            fetched[panel].fields[FIRST_STATE_WORD + word] = view_bits((const u32*)stored, row, word / VIEW_WORDS * RING_COLUMNS, word % VIEW_WORDS * 32);
+        }
+#else
         UNROLL for (int word = 0; word < FIELD_VECTORS / 4; word++) fetched[panel].fields[word] = StoredFields{ stored, row }[word];
+#endif
     }
 }
 

@@ -53,7 +53,7 @@ template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32
         Levels levels[PANELS];
         UNROLL for (int panel = 0; panel < PANELS; panel++) {
 #if INDEXED
-            UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t };
+            UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t, g + 8 * half };
 #else
             UNROLL for (int vector = 0; vector < BITS; vector++) {
                 // Each vector is loaded for the first segments that need it.

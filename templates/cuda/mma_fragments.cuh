@@ -75,7 +75,7 @@ DEVICE u32 level_pair(const Words& words, int segment, int shift, int term) {
 #if PLAIN
     if (WEIGHT == OPERAND) return words[2 * segment + shift / 8];
 #endif
-#if PLAIN || ROW_TABLES
+#if PLAIN || ROW_TABLES || COMPUTED_LEVELS
     Vector<float, 4> quad = levels<0>(words, segment);
     auto terms = [&](int i) { return table_entry(__float_as_uint(quad.at[shift / 8 + i])); };
     return pick_bytes(terms(0), terms(2), term == 0 ? 0x5410 : 0x7632);

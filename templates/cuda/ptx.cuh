@@ -63,6 +63,12 @@ DEVICE u32 shared_byte(const void* table, u32 indices, int i) {
     return *(const u8*)__cvta_shared_to_generic((u32)dot_bytes(indices, 1u << 8 * i, shared_address(table)));
 }
 
+// `sum` plus four unsigned bytes.
+DEVICE u32 add_bytes(u32 word, u32 sum) {
+    asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(word));
+    return sum;
+}
+
 DEVICE u32 subtract_f16x2(u32 a, u32 b) {
     asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;

@@ -100,6 +100,10 @@ pub const IK: &[Format] = &[
     format::<formats::Iq4Ks>("iq4_ks"),
     format::<formats::Iq4Kss>("iq4_kss"),
     format::<formats::Iq5Ks>("iq5_ks"),
+    format::<formats::Iq1Kt>("iq1_kt"),
+    format::<formats::Iq2Kt>("iq2_kt"),
+    format::<formats::Iq3Kt>("iq3_kt"),
+    format::<formats::Iq4Kt>("iq4_kt"),
 ];
 
 /// The list `bonsai`.

@@ -25,6 +25,7 @@ impl Sample {
             [signatures::edges(), signatures::edges_of_pairs(), signatures::small_floats()]
                 .concat();
         all.extend(seeds.map(|seed| signatures::random(seed, &mut Rng::with_seed(seed))));
+        all.extend((0..7).map(|seed| signatures::random_computed(seed, rng)));
         for format in formats::FORMATS {
             let (numerics, group): (Numerics, _) = (format.numerics.parse().unwrap(), format.block);
             if all.iter().all(|signature| *signature.numerics() != numerics) {

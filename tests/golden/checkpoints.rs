@@ -31,7 +31,7 @@ macro_rules! run {
     }};
 }
 
-fn number(value: &serde_json::Value) -> usize {
+pub fn number(value: &serde_json::Value) -> usize {
     value.as_u64().expect("a whole number") as usize
 }
 
@@ -110,7 +110,7 @@ pub fn check(case: &Case) {
 }
 
 /// Rows read back exactly, and products are as near as the mode allows.
-fn check_packed(case: &Case, packed: &Packed, weights: &[f32], is_exact: bool) {
+pub fn check_packed(case: &Case, packed: &Packed, weights: &[f32], is_exact: bool) {
     let [n, k] = packed.shape();
     let mut row = vec![0.0_f32; k];
     for (index, expected) in weights.chunks(k).enumerate() {

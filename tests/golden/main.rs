@@ -7,6 +7,7 @@ mod case;
 mod checkpoints;
 mod conv;
 mod conv_cases;
+mod exl3;
 #[path = "../common/formats.rs"]
 mod formats;
 mod ggml;
@@ -25,6 +26,7 @@ fn check(family: &str, case: &Case) {
     match family {
         "affine" => affine::check(case),
         "checkpoints" => checkpoints::check(case),
+        "exl3" => exl3::check(case),
         "ggml" | "ik" => ggml::check(case),
         "iree" => iree::check(case),
         "onednn" if case.op == "linear" => onednn::check(case, &linear::Linear),

@@ -25,6 +25,7 @@ macro_rules! suite {
             random_numerics_with_random_variants,
             awkward_numerics,
             random_matrices_of_rich_numerics,
+            random_computed_codes_and_levels,
             plain_floats_and_wide_activations,
             tensor_schemes_row_headers_and_ragged_floats,
             split_k_gives_the_same_bits_every_time,
@@ -117,6 +118,17 @@ pub fn random_matrices_of_rich_numerics(device: &mut impl Device) {
         let mut rng = Rng::with_seed(seed);
         let signature = random_rich_signature(seed as u32 % 8 + 1, &mut rng);
         check_any_matrix(device, &signature, [3, 9, 1, 20][seed as usize % 4], &mut rng);
+    }
+}
+
+pub fn random_computed_codes_and_levels(device: &mut impl Device) {
+    for seed in seeds(0..7) {
+        let mut rng = Rng::with_seed(seed);
+        let signature = nibblesmith_check::signatures::random_computed(seed, &mut rng);
+        // A trellis is read in one way by a GEMV kernel, and in another by the rest.
+        let rows: &[usize] =
+            if seed % 7 % 2 == 1 { &[1, 9] } else { &[[1, 20][seed as usize / 2 % 2]] };
+        rows.iter().for_each(|&m| check_any_matrix(device, &signature, m, &mut rng));
     }
 }
 

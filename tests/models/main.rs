@@ -1,6 +1,7 @@
 //! `nibblesmith::model`: each matrix is read as its model means it, or is left out with the reason.
 
 mod claims;
+mod exl3;
 mod experts;
 mod files;
 mod forks;

@@ -85,6 +85,13 @@ pub fn _mm512_add_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a,
 pub fn _mm512_mullo_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_mullo_epi16(a, b) }) }
 pub fn _mm512_madd_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_madd_epi16(a, b) }) }
 pub fn _mm512_maddubs_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_maddubs_epi16(a, b) }) }
+pub fn _mm512_packus_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_packus_epi16(a, b) }) }
+pub fn _mm512_add_epi8(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_add_epi8(a, b) }) }
+pub fn _mm512_abs_epi8(v: __m512i) -> __m512i { cast(bytes(v).map(|byte| (byte as i8).wrapping_abs())) }
+pub fn _mm512_movepi8_mask(v: __m512i) -> u64 { _mm512_test_epi8_mask(v, _mm512_set1_epi8(i8::MIN)) }
+pub fn _mm512_mask_sub_epi8(others: __m512i, mask: u64, a: __m512i, b: __m512i) -> __m512i {
+    _mm512_mask_blend_epi8(mask, others, _mm512_sub_epi8(a, b))
+}
 pub fn _mm512_sub_epi16(a: __m512i, b: __m512i) -> __m512i {
     let [a, b]: [[i16; 32]; 2] = cast([a, b]);
     cast(from_fn::<i16, 32, _>(|i| a[i].wrapping_sub(b[i])))

@@ -84,6 +84,14 @@ fn random_numerics() {
 }
 
 #[test]
+fn random_computed_codes_and_levels() {
+    for seed in seeds(0..7) {
+        let rng = &mut Rng::with_seed(seed);
+        check(&signatures::random_computed(seed, rng), rng);
+    }
+}
+
+#[test]
 fn pairs_of_16_bits_at_the_edges_of_every_range() {
     check_all(signatures::edges_of_pairs());
 }

@@ -15,7 +15,7 @@ use crate::ir::signature::{Mode, Op, Signature};
 use crate::ir::tensor;
 
 /// The lists of built-in schemes.
-const LISTS: [&str; 4] = ["ggml", "ik", "bonsai", "checkpoints"];
+const LISTS: [&str; 5] = ["ggml", "ik", "bonsai", "checkpoints", "exl3"];
 
 /// A kernel's declaration, before its schemes are known.
 pub struct Kernel {

@@ -67,9 +67,10 @@ fn matmul(
         _ => x.iter().map(|&x| x.into()).collect(),
     };
     let is_plain = matches!(numerics.map, Map::Plain(_));
-    let codes = 0..if is_plain { 0 } else { 1 << numerics.code_bits };
+    let codes = 0..if numerics.has_byte_codes() { 1 << numerics.code_bits } else { 0 };
     let levels = codes.filter(|_| numerics.map != Map::Rows).map(|code| numerics.level(code).abs());
-    let peak = levels.filter(|level| level.is_finite()).fold(0.0, f32::max);
+    let computed = numerics.decoding.computed().map_or(0.0, |computed| computed.peak());
+    let peak = levels.filter(|level| level.is_finite()).fold(computed, f32::max);
     let relative = 2f64.powi(-15) + k as f64 * 2f64.powi(-24);
     // Below these, a GPU may flush to zero.
     let (least_x, least_term) = (2f64.powi(-100), 2f64.powi(-126));

@@ -8,13 +8,14 @@ impl Layout {
     /// How kernels get the codes. It is the numerics' way, unless the layout had to store the
     /// codes in place of their indices.
     pub fn decoding(&self) -> &Decoding {
-        if self.indices.is_empty() { &Decoding::Stored } else { &self.numerics().decoding }
+        let is_stored = self.indices.is_empty() && self.state_words == 0;
+        if is_stored { &Decoding::Stored } else { &self.numerics().decoding }
     }
 
     /// The constant words that decoding looks up.
     pub fn decoding_table(&self) -> Vec<u32> {
         match self.decoding() {
-            Decoding::Stored => Vec::new(),
+            Decoding::Stored | Decoding::Computed(_) => Vec::new(),
             Decoding::Codebooks(all) => codebooks::table(all, self.levels.flip).0,
         }
     }

@@ -14,7 +14,8 @@
 //!
 //! A plain float has more bits than a byte. Word `t` of a segment's vectors still has quad `t`: a
 //! weight in each of four, or weights 0 and 2, then 1 and 3. Indices, such as those into a
-//! codebook, are fields, and leave no vectors.
+//! codebook, are fields, and leave no vectors. So are the states of a computed decoding, which
+//! take the last words, block by block, as [`Computed::lines`](crate::ir::numerics::Computed::lines) says.
 //!
 //! Scales multiply the `f32` sums rather than the weights. That keeps levels exact in 16 bits, and
 //! makes every scheme the same to the inner loop.
@@ -24,7 +25,9 @@
 
 use super::levels::Levels;
 use crate::ir::matrix::Matrix;
-use crate::ir::numerics::{Factor, Float, FloatFormat, Index, Map, Numerics, QUAD, Small};
+use crate::ir::numerics::{
+    Decoding, Factor, Float, FloatFormat, Index, Map, Numerics, QUAD, Small,
+};
 use crate::ir::record::{FactorParts, PANEL, Part, RecordLayout};
 use crate::ir::signature::{Mode, Signature};
 use crate::{gcd, sort_by_key};
@@ -37,6 +40,9 @@ pub const VECTOR_BYTES: usize = 16;
 
 /// The longest [`Layout::dot_length`].
 pub const MAX_DOT_LENGTH: usize = 2 * SEGMENT;
+
+/// The most words of states that a thread should hold for a chunk.
+const MAX_VIEW_WORDS: usize = 64;
 
 /// The layout of one kernel's weights.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +65,8 @@ pub struct Layout {
     pub indices: Vec<PackedField>,
     /// The words of a row's fields in a chunk.
     pub field_words: usize,
+    /// How many of them, at the end, hold the states of a computed decoding.
+    pub state_words: usize,
 }
 
 /// One part of the formula. A chunk has a value for each group that overlaps it.
@@ -126,6 +134,10 @@ impl Layout {
         let [short, long] =
             [128, 256].map(|chunk| Self::with_chunk(signature, matrix, levels.clone(), chunk));
         let saves = match signature.numerics() {
+            // A GEMV thread keeps a row's view of a chunk in its registers.
+            Numerics { decoding: Decoding::Computed(computed), block, .. } => {
+                *block > 128 || 256 / block * computed.record_words(*block) <= MAX_VIEW_WORDS
+            }
             // The group is not known yet. Beside narrow codes, a long group's field word must be rare.
             Numerics { repeats: true, code_bits, .. } => *code_bits < 4,
             _ => long.field_words < 2 * short.field_words,
@@ -184,10 +196,13 @@ impl Layout {
             bits += field.count * field.width;
         }
         let group = if let Mode::I8 { group } = signature.mode() { group } else { MAX_DOT_LENGTH };
+        let lines = numerics.decoding.computed().map_or(0, |it| it.lines(numerics.block));
+        let state_words = chunk / numerics.block * lines;
         Self {
             signature: signature.clone(),
             dot_length: [numerics.finest_group(), group].into_iter().fold(MAX_DOT_LENGTH, gcd),
-            field_words: bits.div_ceil(32),
+            field_words: bits.div_ceil(32) + state_words,
+            state_words,
             levels,
             record,
             chunk,

@@ -17,7 +17,7 @@ pub struct Levels {
 /// What a stored code stands for.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Table {
-    /// The code is the signed byte, or the plain float, itself.
+    /// The code is the signed byte, or the float, itself.
     None,
     /// A signed byte for each code.
     Bytes(Vec<i8>),
@@ -45,7 +45,7 @@ impl Levels {
             }
             Map::Given => Self { flip: 0, bias: 0, table: Table::Given },
             Map::Rows => Self { flip: 0, bias: 0, table: Table::Rows },
-            Map::Plain(_) => Self { flip: 0, bias: 0, table: Table::None },
+            Map::Plain(_) | Map::Computed => Self { flip: 0, bias: 0, table: Table::None },
             Map::Floats(levels) => {
                 let flip = levels.iter().position(|level| level.is_finite()).unwrap_or(0);
                 let floats = (0..levels.len()).map(|stored| levels[stored ^ flip]).collect();

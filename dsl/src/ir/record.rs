@@ -3,7 +3,8 @@
 
 use std::ops::Range;
 
-use super::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small};
+use super::numerics::computed::BATCH;
+use super::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, QUAD, Small, Trellis};
 
 /// Rows of weights in a panel.
 pub const PANEL: usize = 16;
@@ -31,7 +32,7 @@ pub struct FactorParts {
 }
 
 /// The words of a record. The codes come first, one to a byte, the earliest in the lowest;
-/// a plain float has a word to itself. Codebook indices come last, as well as the codes that they
+/// a float has a word to itself. Codebook indices or states come last, as well as the codes that they
 /// stand for, so that the record of [`Numerics::wide`] is the start of this one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RecordLayout {
@@ -48,6 +49,8 @@ pub struct RecordLayout {
     pub levels: Range<usize>,
     /// The words of each of the decoding's [indices](crate::ir::numerics::Decoding::indices).
     pub indices: Vec<Part>,
+    /// The [words](crate::ir::numerics::Computed::record_words) of a computed decoding.
+    pub states: Range<usize>,
     /// The length of a record.
     pub words: usize,
 }
@@ -55,8 +58,7 @@ pub struct RecordLayout {
 impl RecordLayout {
     /// The layout for `numerics`.
     pub fn new(numerics: &Numerics) -> Self {
-        let is_plain = matches!(numerics.map, Map::Plain(_));
-        let mut words = numerics.block / if is_plain { 1 } else { QUAD };
+        let mut words = code_words(numerics);
         let mut part = |group: usize| {
             let first = words;
             words += numerics.block / group;
@@ -73,7 +75,15 @@ impl RecordLayout {
         let levels =
             words..words + if numerics.map == Map::Rows { 1 << numerics.code_bits } else { 0 };
         let words = levels.end;
-        Self { numerics: numerics.clone(), scale, zero, float_zero, offset, levels, indices, words }
+        let computed = numerics.decoding.computed();
+        let states = words..words + computed.map_or(0, |it| it.record_words(numerics.block));
+        let (numerics, words) = (numerics.clone(), states.end);
+        Self { numerics, scale, zero, float_zero, offset, levels, indices, states, words }
+    }
+
+    /// The words that hold the codes.
+    pub fn code_words(&self) -> usize {
+        code_words(&self.numerics)
     }
 
     /// The numerics that this is the layout of.
@@ -102,7 +112,7 @@ impl RecordLayout {
             words[self.scale.float.first][lane] = 1.0_f32.to_bits();
             return;
         }
-        for word in &mut words[..numerics.block / QUAD] {
+        for word in words[..numerics.block / QUAD].iter_mut().filter(|_| self.states.is_empty()) {
             let code = |()| pick((1 << numerics.code_bits) - 1) as u8;
             word[lane] = u32::from_le_bytes([(); QUAD].map(code));
         }
@@ -130,11 +140,51 @@ impl RecordLayout {
         for level in &mut words[self.levels.clone()] {
             level[lane] = some_float(FloatFormat::F32, &mut pick);
         }
+        words[self.states.clone()].iter_mut().for_each(|word| word[lane] = pick(u32::MAX));
         self.look_up_codes(words, lane);
     }
 
-    /// Sets the codes in `lane` to those that its codebook indices stand for, if it has any.
+    /// Records of a trellis agree on the bits that they share. This makes the one in `lane` that of
+    /// `row`, with rings that `word` makes up from the number of their tile and their own.
+    pub fn synthesize_rings(
+        &self,
+        words: &mut [Words],
+        lane: usize,
+        row: usize,
+        word: impl Fn([usize; 3]) -> u32,
+    ) {
+        let Some(computed) = self.numerics.decoding.computed() else { return };
+        let Some(trellis) = computed.trellis() else { return };
+        let views = words[self.states.clone()].chunks_mut(trellis.view_words(computed.state_bits));
+        for (across, view) in views.enumerate() {
+            let ring = (0..trellis.ring_words()).map(|at| word([row / trellis.rows(), across, at]));
+            let ring = Vec::from_iter(ring);
+            for (word, bits) in view.iter_mut().zip(Trellis::view(&ring, trellis.origin(row))) {
+                word[lane] = bits;
+            }
+        }
+        self.compute_codes(words, lane);
+    }
+
+    /// Sets the codes in `lane` to those that are computed from its states, if it has any.
+    pub fn compute_codes<const LANES: usize>(&self, words: &mut [[u32; LANES]], lane: usize) {
+        let Some(computed) = self.numerics.decoding.computed() else { return };
+        let ((codes, states), block) = (words.split_at_mut(self.states.start), self.numerics.block);
+        for first in (0..block).step_by(BATCH) {
+            let batch = computed.batch(block, first, |word| states[word][lane]);
+            if computed.gives_levels() {
+                codes[first..].iter_mut().zip(batch).for_each(|(word, level)| word[lane] = level);
+                continue;
+            }
+            for (word, quad) in codes[first / QUAD..].iter_mut().zip(batch.as_chunks::<QUAD>().0) {
+                word[lane] = u32::from_le_bytes(quad.map(|code| code as u8));
+            }
+        }
+    }
+
+    /// Sets the codes in `lane` to those that its indices or states stand for, if it has any.
     pub fn look_up_codes(&self, words: &mut [Words], lane: usize) {
+        self.compute_codes(words, lane);
         for first in (0..self.numerics.block).step_by(QUAD) {
             let indices =
                 self.indices.iter().map(|part| words[part.first + first / part.group][lane]);
@@ -142,6 +192,10 @@ impl RecordLayout {
             words[first / QUAD][lane] = codes;
         }
     }
+}
+
+fn code_words(numerics: &Numerics) -> usize {
+    numerics.block / if numerics.has_byte_codes() { QUAD } else { 1 }
 }
 
 /// A finite, normal float of either sign, from a narrow range of exponents. One whose format is
@@ -169,7 +223,7 @@ impl Record<'_> {
     /// The unsigned code.
     pub fn code(&self, i: usize) -> u32 {
         match self.layout.numerics.map {
-            Map::Plain(_) => self.words[i][self.lane],
+            Map::Plain(_) | Map::Computed => self.words[i][self.lane],
             _ => self.words[i / QUAD][self.lane].to_le_bytes()[i % QUAD].into(),
         }
     }

@@ -204,9 +204,13 @@ impl Signature {
         Ok(())
     }
 
-    /// A short name that need not be unique, such as `u4b32_i8`.
+    /// A short name that need not be unique, such as `u4b32_i8`, or `t4b32_f32` for a trellis.
     pub fn label(&self) -> String {
-        format!("u{}b{}_{}", self.numerics.code_bits, self.numerics.block, self.mode.name())
+        let Numerics { code_bits, block, decoding, .. } = &self.numerics;
+        match decoding.computed().and_then(|computed| computed.trellis()) {
+            Some(trellis) => format!("t{}b{block}_{}", trellis.width(), self.mode.name()),
+            None => format!("u{code_bits}b{block}_{}", self.mode.name()),
+        }
     }
 
     /// The key of this kernel's measurements and lock entries, such as `u4b32_i8_5c0e91d7`.

@@ -8,7 +8,7 @@
 //! | a layer's tensors, and choosing among readings of them | `module` |
 //! | the quantizer's settings that are known | `settings` |
 //! | the order of axes | `axes` |
-//! | the formats of safetensors, by their writers | `gptq`, `compressed`, `bitsandbytes`, `mlx`, `scaled` |
+//! | the formats of safetensors, by their writers | `gptq`, `compressed`, `bitsandbytes`, `mlx`, `exl3`, `scaled` |
 //! | formats that no scheme can be | `families` |
 //! | a user's scheme | `claims` |
 //! | a scheme that the metadata describes | `described` |
@@ -19,6 +19,7 @@ mod bitsandbytes;
 mod claims;
 mod compressed;
 mod described;
+mod exl3;
 mod families;
 pub(super) mod gguf;
 mod gptq;
@@ -37,8 +38,8 @@ pub use claims::Claims;
 use module::Module;
 
 /// What follows a module's name in that of the tensor with its weights or their codes.
-const CODES: [&str; 6] =
-    [".weight", ".qweight", ".weight_packed", "._weight_qdata", "_blocks", ".blocks"];
+const CODES: [&str; 7] =
+    [".weight", ".trellis", ".qweight", ".weight_packed", "._weight_qdata", "_blocks", ".blocks"];
 
 /// Parts of the names of layers whose weights are not multiplied as a matrix, with what they are.
 const NO_MATMUL: [(&str, &str); 3] = [
@@ -135,8 +136,6 @@ pub(super) fn no_matrix(model: &Model, name: &str) -> Error {
         error.to_string()
     } else if let Some(reason) = no_matmul(tensor) {
         reason.into()
-    } else if name.ends_with(".trellis") {
-        "this version does not have EXL3's trellis codes".into()
     } else if tensor.float_format().is_some() || model.gguf.is_some() {
         "it is not named like the weights of a layer".into()
     } else {
@@ -159,8 +158,8 @@ fn module_of<'m>(model: &'m Model, codes: &'m Tensor) -> Option<Module<'m>> {
     // PyTorch's own attention layer has `in_proj_weight`.
     let bare = (is_fused || name.ends_with("proj_weight")).then_some(name);
     let module = CODES.iter().find_map(|suffix| name.strip_suffix(suffix)).or(bare)?;
-    // The codes of gpt-oss have a last dimension for the bytes of a group.
-    let own_rank = if name.ends_with("blocks") { 3 } else { 2 };
+    // The codes of gpt-oss have a last dimension for the bytes of a group, and those of EXL3 for a ring.
+    let own_rank = if name.ends_with("blocks") || name.ends_with(".trellis") { 3 } else { 2 };
     (rank >= own_rank).then(|| Module::new(model, module, codes, own_rank))
 }
 
@@ -193,6 +192,9 @@ fn read(module: &Module) -> Result<Matrix> {
     let (codes, suffix) = (module.codes, module.codes_suffix());
     families::check_tensor(module.model, &codes.name)?;
     settings::check_inputs(module)?;
+    if suffix == ".trellis" {
+        return module.finish(exl3::read(module)?);
+    }
     if codes.float_format().is_some() && !module.has(".weight.absmax") {
         return module.finish(plain(module)?);
     }

@@ -1,4 +1,4 @@
-//! What `ggml`, `ik`, `bonsai` and `checkpoints` stand for in a kernel's `weights`.
+//! What `ggml`, `ik`, `bonsai`, `checkpoints` and `exl3` stand for in a kernel's `weights`.
 //!
 //! `list! { [callback] rest }` expands to `callback! { [names] rest }`.
 
@@ -29,6 +29,7 @@ macro_rules! __ik_schemes {
         $($callback)*! {
             [
                 Q6_0, Iq2K, Iq3K, Iq4K, Iq5K, Iq6K, Iq2Ks, Iq2Kl, Iq3Ks, Iq4Ks, Iq4Kss, Iq5Ks,
+                Iq1Kt, Iq2Kt, Iq3Kt, Iq4Kt,
             ]
             $($rest)*
         }
@@ -75,6 +76,14 @@ macro_rules! __checkpoints_schemes {
     };
 }
 
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __exl3_schemes {
+    ([$($callback:tt)*] $($rest:tt)*) => {
+        $($callback)*! { [Exl3, Exl3Mcg, Exl3Mul1,] $($rest)* }
+    };
+}
+
 macro_rules! block_formats {
     ([$($scheme:ident,)*]) => { [$(BlockFormat::of::<super::$scheme>()),*] };
 }
@@ -87,7 +96,7 @@ macro_rules! declarations {
 #[derive(Clone, Copy)]
 pub(crate) struct BuiltIn {
     pub blocks: &'static [BlockFormat],
-    tensors: &'static [(&'static str, Declare)],
+    tensors: [&'static [(&'static str, Declare)]; 2],
 }
 
 /// Gives a tensor scheme's declaration, which it makes on the first call.
@@ -98,11 +107,19 @@ impl BuiltIn {
     #[inline]
     pub fn new() -> Self {
         let blocks = const { &__block_schemes!([block_formats]) };
-        Self { blocks, tensors: __checkpoints_schemes!([declarations]) }
+        Self {
+            blocks,
+            tensors: [__checkpoints_schemes!([declarations]), __exl3_schemes!([declarations])],
+        }
     }
 
     /// The tensor scheme whose struct has this name.
     pub fn named(&self, name: &str) -> &'static Declaration {
-        self.tensors.iter().find(|scheme| scheme.0 == name).expect("a built-in scheme").1()
+        self.tensors
+            .into_iter()
+            .flatten()
+            .find(|scheme| scheme.0 == name)
+            .expect("a built-in scheme")
+            .1()
     }
 }

@@ -65,6 +65,9 @@ pub(super) struct Scratch {
     rows: Vec<[Words; 2]>,
     /// The level of each weight.
     pub levels: Vec<Floats>,
+    /// For a computed codebook: the best indices of a span, and those of one lane that are being tried.
+    pub indices: Vec<Words>,
+    pub found: Vec<u32>,
 }
 
 /// Checks that the scheme `name` can be quantized to these codebooks.

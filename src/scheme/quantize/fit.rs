@@ -114,6 +114,8 @@ impl Search {
         let both = |overshoots: &[f32]| overshoots.iter().map(|&by| [by; 2]).collect();
         let zeros = fine_zeros(plan);
         let (overshoots, repeats): (Vec<_>, _) = match plan.shift {
+            // A computed codebook starts from the spread of the weights, which needs little correction.
+            _ if plan.grid.indices.is_some() => (both(&[0.0]), 0),
             Shift::None if has_sparse_scales(plan) => return Self::unmeasured(plan),
             // A round costs far more with codebooks, and a table's neighbours take three already.
             _ if has_codebooks && !plan.rough_slots.is_empty() => (both(&[0.4]), 0),
@@ -170,6 +172,10 @@ impl Search {
         plan.vectors.run_up_to_avx2(
             #[inline(always)]
             || {
+                let reach = plan.grid.indices.as_ref().map(|indices| {
+                    indices.reach(run, bounds, plan.grid.ends(), plan.shift != Shift::None)
+                });
+                let bounds = reach.as_ref().unwrap_or(bounds);
                 let sign = preferred_sign(plan, bounds);
                 let mut first = self.starts[0].line(plan, first_cell, bounds, &sign);
                 if let (Some(codebooks), Shift::None) = (&plan.grid.codebooks, plan.shift) {

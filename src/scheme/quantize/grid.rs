@@ -6,6 +6,7 @@ use nibblesmith_dsl::ir::encoding::Encoding;
 use nibblesmith_dsl::ir::numerics::QUAD;
 
 use super::codebooks::{CodebookSearch, Scratch};
+use super::indices::IndexSearch;
 use super::lanes::{Floats, LANES, Lanes, ROUNDER, Words, each, for_lanes, greater, lesser, ratio};
 use super::parities::ParitySearch;
 use super::steps::{Steps, level};
@@ -17,7 +18,8 @@ pub(super) struct Grid {
     vectors: Vectors,
     /// If there are codebooks, they say which levels neighbours can have.
     pub codebooks: Option<CodebookSearch>,
-    /// So do parities.
+    /// So do a computed codebook, and parities.
+    pub indices: Option<IndexSearch>,
     parities: Option<ParitySearch>,
     /// In rising order.
     pub levels: Vec<f32>,
@@ -91,7 +93,8 @@ impl Grid {
     pub fn new(encoding: &mut Encoding, vectors: Vectors) -> Self {
         let (codebooks, table) = (CodebookSearch::new(encoding), &encoding.levels);
         let (levels, parities) = (table.values.clone(), ParitySearch::new(encoding));
-        let is_free = codebooks.is_none() && parities.is_none();
+        let indices = IndexSearch::new(encoding);
+        let is_free = codebooks.is_none() && indices.is_none() && parities.is_none();
         let codes: Vec<f32> = table.patterns.iter().map(|&code| code as f32).collect();
         let counts_up = |list: &[f32]| list.windows(2).all(|pair| pair[1] == pair[0] + 1.0);
         let is_small_integer = levels[0].fract() == 0.0 && levels[0].abs() < 65536.0;
@@ -103,6 +106,7 @@ impl Grid {
             is_linear: is_free && is_small_integer && counts_up(&levels) && counts_up(&codes),
             is_symmetric: levels.iter().zip(levels.iter().rev()).all(|(low, high)| *low == -high),
             codebooks,
+            indices,
             parities,
             levels,
         }
@@ -131,7 +135,9 @@ impl Grid {
     /// The weights that are rounded together, if there are several.
     #[inline(always)]
     pub fn span(&self) -> Option<usize> {
-        self.codebooks.as_ref().map(|it| it.span).or(self.parities.as_ref().map(|it| it.span))
+        let rows =
+            self.codebooks.as_ref().map(|it| it.span).or(self.indices.as_ref().map(|it| it.span));
+        rows.or(self.parities.as_ref().map(|it| it.span))
     }
 
     #[inline(never)]
@@ -170,6 +176,8 @@ impl Grid {
         let importance = run.importance.map(|all| &all[first..]);
         if let Some(codebooks) = &self.codebooks {
             codebooks.search(self.vectors, importance, scratch);
+        } else if let Some(indices) = &self.indices {
+            indices.search(self.vectors, importance, scratch);
         } else if let Some(parities) = &self.parities {
             parities.round(self.vectors, &self.steps, importance, &mut scratch.levels);
         }
@@ -257,6 +265,11 @@ impl Grid {
             self.search_span(span, run, first, [&line.inverse(), &line.offset], scratch);
             words = match &self.codebooks {
                 Some(codebooks) => codebooks.indices(scratch, words),
+                None if self.indices.is_some() => {
+                    let (own, rest) = words.split_at_mut(scratch.indices.len());
+                    own.copy_from_slice(&scratch.indices);
+                    rest
+                }
                 None => take_codes(&mut scratch.levels, words),
             };
             for (x, levels) in run.weights[first..].iter().zip(&scratch.levels) {

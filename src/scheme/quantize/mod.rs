@@ -3,18 +3,20 @@
 //! | stage | modules |
 //! |---|---|
 //! | work out what the scheme leaves to choose | `plan` |
-//! | search for each group's best scale and offset | `fit`, on the levels of `grid` and `steps`, under `parities`, or on the rows of `codebooks` |
+//! | search for each group's best scale and offset | `fit`, on the levels of `grid` and `steps`, under `parities`, or on the rows of `codebooks` or `indices` |
 //! | pick the stored values, then the codes | `batch`, with `choice` |
 //! | write the bits | `writer` |
 //! | refuse weights that the scheme cannot hold | `range` for one weight, `loss` for the matrix |
 //!
 //! `row` makes one block of a row that has a header, and `plain` rounds weights that are floats.
+//! `viterbi` is for the trellises of tensor schemes.
 
 mod batch;
 mod choice;
 mod codebooks;
 mod fit;
 mod grid;
+mod indices;
 mod lanes;
 mod loss;
 mod parities;
@@ -23,6 +25,7 @@ mod plan;
 mod range;
 mod row;
 mod steps;
+mod viterbi;
 mod writer;
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -44,6 +47,7 @@ use lanes::LANES;
 pub(crate) use loss::{Estimate, Loss};
 use plan::Plan;
 pub(crate) use range::{Range, peak};
+pub(crate) use viterbi::{Target, Viterbi};
 
 /// Enough to outweigh setting a task up, and few enough to share a small matrix out.
 const TASK_WEIGHTS: usize = 1 << 15;

@@ -119,7 +119,8 @@ impl Plan {
             Shift::Offset => true,
         };
         let gains_by_sign = !shifts_freely
-            && mirrored.any(|(low, high)| low + high != zeros[0] + zeros[1])
+            && (mirrored.any(|(low, high)| low + high != zeros[0] + zeros[1])
+                || grid.indices.as_ref().is_some_and(|indices| !indices.is_symmetric))
             && has_free_sign(&encoding, &encoding.scale.parameters, run);
 
         let (slots, parameters) = slots(&encoding, cell);
@@ -166,7 +167,10 @@ impl Plan {
 /// and the sum of the constants is returned.
 fn absorb_fixed_terms(encoding: &mut Encoding) -> f32 {
     let Encoding { scale, offset, levels, writer, .. } = encoding;
-    let map = if let CodeWriter::Codebooks(_, map) = writer { &mut map[..] } else { &mut [] };
+    let map = match writer {
+        CodeWriter::Codebooks(_, map) | CodeWriter::Computed(_, map) => &mut map[..],
+        _ => &mut [],
+    };
     let mut bias = 0.0;
     offset.retain(|Term { constant, parameters }| {
         let has_the_scales_parameters = parameters.len() == scale.parameters.len()

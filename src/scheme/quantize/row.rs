@@ -64,7 +64,7 @@ pub(super) fn join(one: &Encoding, blocks: usize) -> Encoding {
         blank: one.blank.repeat(blocks),
         codes: in_each(&one.codes),
         writer: match &one.writer {
-            CodeWriter::Stored => CodeWriter::Stored,
+            same @ (CodeWriter::Stored | CodeWriter::Computed(..)) => same.clone(),
             CodeWriter::WithParities(all) => {
                 let copies =
                     (0..blocks).flat_map(|block| all.iter().map(move |it| parity(it, block)));

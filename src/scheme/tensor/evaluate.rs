@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nibblesmith_dsl::ir::formula::{Kind, Op, Variable, count_ones};
+use nibblesmith_dsl::ir::formula::{Kind, Op, Variable, byte_sum, count_ones, half_sum};
 use nibblesmith_dsl::ir::tensor::{Expr, Piece};
 use nibblesmith_dsl::ir::types::{Number, Type};
 
@@ -158,6 +158,8 @@ impl<'e> Evaluator<'e> {
                 }
                 self.map(expr, values, |value| value.count_ones().into())?
             }
+            Kind::ByteSum => self.map(expr, operand(0)?, |word| byte_sum(word as u32).into())?,
+            Kind::HalfSum => unreachable!("it is a float"),
             Kind::Binary(op @ (Op::Quotient | Op::QuotientRoundedUp | Op::Remainder)) => {
                 self.apply(expr, operand(0)?, op, self.divisor(expr)?)?
             }
@@ -184,7 +186,7 @@ impl<'e> Evaluator<'e> {
                     otherwise,
                 )?
             }
-            Kind::Field(_) | Kind::Stream(..) | Kind::Unpacked(_) => {
+            Kind::Field(_) | Kind::Stream(..) | Kind::Window(_) | Kind::Unpacked(_) => {
                 unreachable!("a form has reads")
             }
             Kind::Variable(Variable::Parameter(_)) => {
@@ -213,6 +215,9 @@ impl<'e> Evaluator<'e> {
                 places.map(|at| Number::to_f32(entries[at as usize])).collect()
             }
             Kind::Negate => operand(0)?.into_iter().map(|value| -value).collect(),
+            Kind::HalfSum => {
+                self.all(&expr.operands[0])?.into_iter().map(|word| half_sum(word as u32)).collect()
+            }
             Kind::Binary(op) => {
                 let (mut values, others) = (operand(0)?, operand(1)?);
                 let pairs = values.iter_mut().zip(others);
@@ -388,6 +393,9 @@ impl<'e> Evaluator<'e> {
                 format!("`{name}` has {length} values there")
             })?;
             start = self.apply(index, start, Op::Add, with(values, Op::Multiply, stride(axis))?)?;
+        }
+        if piece.is_ring {
+            return Ok(vec![Located { member, at: start, width, to }]);
         }
         let (bits, room) = (self.integers(bit)?, size * axis.map_or(1, |axis| shape[axis] as i64));
         let limit = || format!("{width} bits are read from there, and `{name}` has {room}");

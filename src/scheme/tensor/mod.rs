@@ -7,7 +7,7 @@
 //! | keep some rows and columns | `window` |
 //! | evaluate formulas for many weights at once | `evaluate`, on a `grid` |
 //! | lay groups out in whole blocks | `groups` |
-//! | read records | `reader`, from `codes`, which are loaded as `lines`, and from `tables` and what else is `stored` beforehand |
+//! | read records | `reader`, from `codes`, which are loaded as `lines`, or the `rings` of a trellis, and from `tables` and what else is `stored` beforehand |
 //! | or choose and write them | `quantize` |
 
 mod bound;
@@ -19,6 +19,7 @@ mod groups;
 mod lines;
 mod quantize;
 mod reader;
+mod rings;
 pub(crate) mod shapes;
 mod stored;
 mod tables;

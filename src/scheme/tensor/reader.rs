@@ -14,6 +14,7 @@ use super::bound::Bound;
 use super::codes::Codes;
 use super::evaluate::Evaluator;
 use super::groups::{Groups, LIST_BYTES, Placing};
+use super::rings::Views;
 use super::stored::Stored;
 use super::tables::Tables;
 use super::value::Value;
@@ -119,8 +120,12 @@ fn records<'a>(bound: &Bound<'a, 'a>, case: &'a Case, groups: &Groups) -> Result
     // Groups are padded to whole blocks, so a row may have many more places than columns.
     memory::require(groups.measure(case.block).0, LIST_BYTES, "the order of columns")?;
     let Placing { columns, cells, repeat } = groups.place(case.block);
-    let codes =
-        Codes::new(bound, &columns, case.block, harmless_code(&numerics.bound_to(&matrix)))?;
+    let codes = if form.computed.is_some() {
+        Source::Trellis(Views::new(bound, RecordLayout::new(numerics), &columns)?.into())
+    } else {
+        let padding = harmless_code(&numerics.bound_to(&matrix));
+        Source::Codes(Codes::new(bound, &columns, case.block, padding)?)
+    };
     let shared = shared_words(bound, numerics, &groups.representatives(), &mut matrix)?;
     let is_in_order = columns.iter().zip(0..bound.k as u32).all(|(&column, place)| column == place);
     (matrix.columns, matrix.repeat) = ((!is_in_order).then_some(columns), repeat);
@@ -201,16 +206,24 @@ fn decoded<'a>(bound: &Bound) -> Result<impl Read + use<'a>> {
 struct Reader<'a> {
     /// The words of a record that hold its codes.
     leading: usize,
-    codes: Codes<'a>,
+    codes: Source<'a>,
     shared: Vec<(usize, Stored)>,
     tables: Tables,
     /// The cell of each block.
     cells: Vec<usize>,
 }
 
+enum Source<'a> {
+    Codes(Codes<'a>),
+    Trellis(Box<Views<'a>>),
+}
+
 impl Read for Reader<'_> {
     fn read(&self, row: usize, block: usize, lane: usize, words: &mut [Words]) {
-        self.codes.read(row, block, lane, &mut words[..self.leading]);
+        match &self.codes {
+            Source::Codes(codes) => codes.read(row, block, lane, &mut words[..self.leading]),
+            Source::Trellis(views) => views.read_codes(row, lane, block, words),
+        }
         for (word, stored) in &self.shared {
             words[*word][lane] = stored.get(row, self.cells[block]);
         }
@@ -224,7 +237,14 @@ impl Read for Reader<'_> {
         block: usize,
         records: &mut PanelRecords,
     ) -> Result<()> {
-        self.codes.read_rows(first, rows, block, self.leading, records)?;
+        match &self.codes {
+            Source::Codes(codes) => codes.read_rows(first, rows, block, self.leading, records)?,
+            Source::Trellis(views) if records.stores_codes => {
+                (0..rows)
+                    .for_each(|lane| views.read_codes(first + lane, lane, block, records.words()));
+            }
+            Source::Trellis(views) => views.read(first, 0..rows, block, records.words()),
+        }
         let (words, cell) = (records.words(), self.cells[block]);
         for (word, stored) in &self.shared {
             words[*word] = stored.rows(first, rows, cell);

@@ -291,3 +291,34 @@ fn mul_floats(a: Floats, b: Floats) -> Floats {
 fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     _mm256_fmadd_ps(a, b, c)
 }
+
+fn xor(a: Ints, b: Ints) -> Ints {
+    _mm256_xor_si256(a, b)
+}
+
+/// The sum of each two bytes, as an `i16`.
+fn byte_pairs(v: Ints) -> Ints {
+    _mm256_maddubs_epi16(v, _mm256_set1_epi8(1))
+}
+
+/// The sum of the four bytes of each lane.
+fn byte_sum(v: Ints) -> Ints {
+    _mm256_madd_epi16(byte_pairs(v), splat(0x0001_0001))
+}
+
+/// The `byte_sum` of each of four words, in one byte each. None is over 255.
+fn byte_sums([a, b, c, d]: [Ints; 4]) -> Ints {
+    let first = byte_pairs(_mm256_packus_epi16(byte_pairs(a), byte_pairs(b)));
+    let last = byte_pairs(_mm256_packus_epi16(byte_pairs(c), byte_pairs(d)));
+    // Packing leaves every 16 bytes word by word, and they are wanted lane by lane.
+    let order = _mm256_setr_epi32(0x0c08_0400, 0x0d09_0501, 0x0e0a_0602, 0x0f0b_0703, 0x0c08_0400, 0x0d09_0501, 0x0e0a_0602, 0x0f0b_0703);
+    _mm256_shuffle_epi8(_mm256_packus_epi16(first, last), order)
+}
+
+/// Each byte as far from `middle` as it is: below it where the top bit of that byte of `signs` is set,
+/// and else above.
+fn with_signs(codes: Ints, middle: i8, signs: Ints) -> Ints {
+    let middles = _mm256_set1_epi8(middle);
+    let distances = _mm256_abs_epi8(_mm256_sub_epi8(codes, middles));
+    _mm256_add_epi8(middles, _mm256_sign_epi8(distances, or(signs, _mm256_set1_epi8(1))))
+}

@@ -230,3 +230,27 @@ fn mul_floats(a: Floats, b: Floats) -> Floats {
 fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     vfmaq_f32(c, a, b)
 }
+
+fn xor(a: Ints, b: Ints) -> Ints {
+    veorq_s32(a, b)
+}
+
+/// The sum of the four bytes of each lane.
+fn byte_sum(v: Ints) -> Ints {
+    vreinterpretq_s32_u32(vpaddlq_u16(vpaddlq_u8(as_bytes(v))))
+}
+
+/// The `byte_sum` of each of four words, in one byte each. None is over 255.
+fn byte_sums([a, b, c, d]: [Ints; 4]) -> Ints {
+    let sums = vpaddq_u8(vpaddq_u8(as_bytes(a), as_bytes(b)), vpaddq_u8(as_bytes(c), as_bytes(d)));
+    // That leaves them word by word, and they are wanted lane by lane.
+    shuffle(vreinterpretq_s32_u8(sums), load(&[0x0c08_0400, 0x0d09_0501, 0x0e0a_0602, 0x0f0b_0703]))
+}
+
+/// Each byte as far from `middle` as it is: below it where the top bit of that byte of `signs` is set,
+/// and else above.
+fn with_signs(codes: Ints, middle: i8, signs: Ints) -> Ints {
+    let middles = vdupq_n_u8(middle as u8);
+    let (distances, is_below) = (vabdq_u8(as_bytes(codes), middles), vcltzq_s8(vreinterpretq_s8_s32(signs)));
+    vreinterpretq_s32_u8(vbslq_u8(is_below, vsubq_u8(middles, distances), vaddq_u8(middles, distances)))
+}

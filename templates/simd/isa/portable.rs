@@ -204,3 +204,32 @@ fn scalar_fma(a: f32, b: f32, c: f32) -> f32 {
     #[cfg(not(any(target_feature = "relaxed-simd", all(windows, target_env = "gnu"))))]
     if cfg!(target_arch = "wasm32") { a * b + c } else { a.mul_add(b, c) }
 }
+
+fn xor(a: Ints, b: Ints) -> Ints {
+    lanes(|i| a[i] ^ b[i])
+}
+
+/// The sum of the four bytes of each lane.
+#[inline(never)]
+fn byte_sum(v: Ints) -> Ints {
+    let pairs = add(even_bytes(v), odd_bytes(v));
+    lanes(|i| (pairs[i] & 0xffff) + (pairs[i] >> 16))
+}
+
+/// The `byte_sum` of each of four words, in one byte each. None is over 255.
+fn byte_sums([a, b, c, d]: [Ints; 4]) -> Ints {
+    or(or(byte_sum(a), left::<8>(byte_sum(b))), or(left::<16>(byte_sum(c)), left::<24>(byte_sum(d))))
+}
+
+/// Each byte as far from `middle` as it is: below it where the top bit of that byte of `signs` is set,
+/// and else above.
+#[inline(never)]
+fn with_signs(codes: Ints, middle: i8, signs: Ints) -> Ints {
+    lanes(|i| {
+        let (mut bytes, middle) = (codes[i].to_le_bytes(), middle as u8);
+        for (code, sign) in bytes.iter_mut().zip(signs[i].to_le_bytes()) {
+            *code = if sign < 128 { middle + code.abs_diff(middle) } else { middle - code.abs_diff(middle) };
+        }
+        i32::from_le_bytes(bytes)
+    })
+}

@@ -202,3 +202,25 @@ fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     #[cfg(not(target_feature = "relaxed-simd"))]
     f32x4_add(f32x4_mul(a, b), c)
 }
+
+fn xor(a: Ints, b: Ints) -> Ints {
+    v128_xor(a, b)
+}
+
+/// The sum of the four bytes of each lane.
+fn byte_sum(v: Ints) -> Ints {
+    u32x4_extadd_pairwise_u16x8(u16x8_extadd_pairwise_u8x16(v))
+}
+
+/// The `byte_sum` of each of four words, in one byte each. None is over 255.
+fn byte_sums([a, b, c, d]: [Ints; 4]) -> Ints {
+    or(or(byte_sum(a), left::<8>(byte_sum(b))), or(left::<16>(byte_sum(c)), left::<24>(byte_sum(d))))
+}
+
+/// Each byte as far from `middle` as it is: below it where the top bit of that byte of `signs` is set,
+/// and else above.
+fn with_signs(codes: Ints, middle: i8, signs: Ints) -> Ints {
+    let middles = i8x16_splat(middle);
+    let distances = i8x16_abs(i8x16_sub(codes, middles));
+    v128_bitselect(i8x16_sub(middles, distances), i8x16_add(middles, distances), i8x16_shr(signs, 7))
+}

@@ -1,6 +1,7 @@
 //! GPU kernels, from the templates in `cuda/` and `wgsl/`.
 
 mod codebooks;
+mod computed;
 mod cuda;
 mod decoding;
 mod stored;
@@ -20,10 +21,12 @@ macro_rules! templates {
 pub(crate) const TEMPLATES: &[(&str, &str)] = templates![
     "cuda/codebooks.cuh",
     "cuda/components.cuh",
+    "cuda/computed.cuh",
     "cuda/stored.cuh",
     "cuda/weights.cuh",
     "wgsl/codebooks.wgsl",
     "wgsl/components.wgsl",
+    "wgsl/computed.wgsl",
     "wgsl/float_fragments.wgsl",
     "wgsl/gemv.wgsl",
     "wgsl/integer_fragments.wgsl",

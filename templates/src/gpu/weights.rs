@@ -27,6 +27,11 @@ context! {
         fields: Vec<FieldReader>,
         /// Whether the fields hold indices in place of codes.
         indexed: bool,
+        /// Whether codes or levels are computed from those, and whether they are the rings of a trellis.
+        computed: bool,
+        trellis: bool,
+        /// Whether a segment is loaded as floats, plain or computed.
+        floats: bool,
         /// Products of the fields' functions, each of which takes `(row, start, i)`, and of `gain`.
         scale: String,
         offset: Option<String>,
@@ -94,6 +99,9 @@ pub(super) fn describe(layout: &Layout) -> Weights {
         code_mask: low_bits(numerics.code_bits.min(8) as usize),
         fields: layout.fields.iter().map(|field| describe_field(layout, field)).collect(),
         indexed: !layout.decoding().is_stored(),
+        computed: layout.decoding().computed().is_some(),
+        trellis: layout.decoding().computed().is_some_and(|computed| computed.trellis().is_some()),
+        floats: !numerics.has_byte_codes(),
         scale: product(&[value("scale_float"), gain, value("scale_small")])
             .unwrap_or("1.0f".into()),
         offset: product(&[value("offset_float"), value("offset_small")]),

@@ -165,7 +165,7 @@ pub(super) fn describe(
     isa: Isa,
     mode: Mode,
 ) -> (Vec<Described>, Option<usize>) {
-    if let Map::Plain(_) = numerics.map {
+    if !numerics.has_byte_codes() {
         return (Vec::new(), None);
     }
     let Some(whole) = Digit::whole(numerics) else {

@@ -10,6 +10,7 @@ use nibblesmith_dsl::ir::signature::{Mode, Signature};
 use super::digits::Digit;
 use super::levels::{self, Float};
 use super::packed::codebooks::{self, Codebooks};
+use super::packed::computed::{self, Computed};
 use super::packed::{self, Accessor, CodeSlice, Packed, Smalls};
 use super::pairs::{self, Quantized, Wide};
 use super::{digits, operations};
@@ -32,6 +33,7 @@ context! {
         step_quads: usize,
         packed: Packed,
         codebooks: Codebooks,
+        computed: Option<Computed>,
         fields: Vec<Accessor>,
         quads: Vec<Vec<CodeSlice>>,
         digits: Vec<digits::Described>,
@@ -168,7 +170,8 @@ pub(super) fn describe(signature: &Signature, isa: Isa, expands: bool) -> Kernel
         block: numerics.block,
         step: layout.step,
         step_lines: layout.step_lines,
-        step_quads: quads.len(),
+        step_quads: if layout.state_lines > 0 { layout.quads.len() } else { quads.len() },
+        computed: computed::describe(&layout),
         packed: packed::describe(numerics, &layout),
         codebooks: codebooks::describe(&layout, isa),
         fields: packed::fields(numerics, &layout, smalls),

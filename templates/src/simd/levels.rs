@@ -11,6 +11,8 @@ context! {
     /// What only `f32` activations need.
     struct Float {
         is_plain: bool,
+        /// Whether a quad is its four levels already.
+        is_computed: bool,
         bias: i32,
         subtracts: bool,
         codes: usize,
@@ -58,6 +60,7 @@ pub(super) fn describe(numerics: &Numerics, layout: &PanelLayout, bias: i32) -> 
     let row_bits = (numerics.map == Map::Rows).then_some(numerics.code_bits);
     Float {
         is_plain: matches!(numerics.map, Map::Plain(_)),
+        is_computed: numerics.map == Map::Computed,
         bias,
         subtracts: bias != 0 || numerics.zero.is_some() || numerics.float_zero.is_some(),
         codes: 1 << numerics.code_bits.min(8),

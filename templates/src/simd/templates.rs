@@ -45,6 +45,7 @@ const WHOLE: &[(&str, &str)] = templates![
 /// These define components, which see only their arguments.
 const FRAGMENTS: &[(&str, &str)] = templates![
     "codebooks",
+    "computed",
     "digits",
     "f32/block",
     "f32/multiply",

@@ -45,6 +45,11 @@ int dot_bytes(unsigned a, unsigned b, int sum) {
     return sum;
 }
 
+unsigned add_bytes(unsigned word, unsigned sum) {
+    for (int shift = 0; shift < 32; shift += 8) sum += word >> shift & 0xff;
+    return sum;
+}
+
 // A float has so many more digits that rounding twice does no harm.
 template <auto WIDEN, auto NARROW> static unsigned subtract_pair(unsigned a, unsigned b) {
     return NARROW(WIDEN(a) - WIDEN(b)) | NARROW(WIDEN(a >> 16) - WIDEN(b >> 16)) << 16;

@@ -12,6 +12,7 @@ inline unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flip) { ret
 unsigned pick_bytes(unsigned low, unsigned high, unsigned selector);
 int dot_bytes(unsigned a, unsigned b, int sum);
 inline unsigned shared_byte(const void* table, unsigned indices, int i) { return ((const unsigned char*)table)[dot_bytes(indices, 1u << 8 * i, 0)]; }
+unsigned add_bytes(unsigned word, unsigned sum);
 unsigned subtract_f16x2(unsigned a, unsigned b);
 unsigned subtract_bf16x2(unsigned a, unsigned b);
 

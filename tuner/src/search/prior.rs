@@ -19,6 +19,8 @@ const SPILL: f64 = 2.0;
 const CALL: f64 = 60.0;
 /// Widening, converting and scaling a sum where a scale changes.
 const FOLD: f64 = 3.0;
+/// Hashing the states of a quad, and adding up the parts of each hash.
+const HASHING: f64 = 18.0;
 /// What each doubling of a K block beyond half of the first-level cache costs.
 const CACHE_MISS: f64 = 0.05;
 
@@ -45,10 +47,11 @@ fn cost(signature: &Signature, shape: Shape, variant: CpuVariant, l1_bytes: f64)
         _ => (1.0 + count(range > 127), 2.0),
     };
     let is_float = signature.mode() == Mode::F32;
-    let table = count(!matches!(numerics.map, Map::Linear(_) | Map::Plain(_)));
+    let table = count(!matches!(numerics.map, Map::Linear(_) | Map::Plain(_) | Map::Computed));
     let cutting = if 8 % numerics.code_bits == 0 { 1.5 } else { 3.0 };
     let look_ups = 4.0 * numerics.decoding.codebooks().len() as f64;
-    let unpack = parts * (cutting + table + 2.0 * count(is_float)) + look_ups;
+    let hashing = HASHING * count(numerics.decoding.computed().is_some());
+    let unpack = parts * (cutting + table + 2.0 * count(is_float)) + look_ups + hashing;
     let fold = count(!is_float) * FOLD * (QUAD as f64 / numerics.finest_group() as f64);
 
     // The sums, a row of weights, a broadcast and a product, then what scaling and unpacking keep.

@@ -270,7 +270,7 @@ impl<'a> Catalog<'a> {
         if self.selection.backend.gpu().is_none() {
             kernel.tiling = found.tiling.clone();
         }
-        let has_asked_packing = !self.is_wide() || found.signature.numerics().decoding.is_stored();
+        let has_asked_packing = !self.is_wide() || !found.signature.numerics().has_wide_form();
         let is_asked = self.has_backend(found) && self.wants(found.op) && has_asked_packing;
         (is_asked && self.has_asked_mode(&kernel)).then_some(kernel)
     }
@@ -322,7 +322,7 @@ impl<'a> Catalog<'a> {
         modes: Modes,
         (op, fastest): (Op, Activations),
     ) -> Result<Vec<Kernel>> {
-        if self.is_wide() && !numerics.decoding.is_stored() {
+        if self.is_wide() && numerics.has_wide_form() {
             return self.of_numerics(
                 &format!("{name}-wide"),
                 &numerics.wide(),

@@ -40,6 +40,7 @@ pub(super) fn divide_codes(numerics: &Numerics) -> Vec<Bits> {
     match &numerics.decoding {
         Decoding::Stored => vec![Bits { in_code: 0..numerics.code_bits, codebooks: 0..0 }],
         Decoding::Codebooks(codebooks) => divide_codebooks(codebooks),
+        Decoding::Computed(_) => Vec::new(),
     }
 }
 

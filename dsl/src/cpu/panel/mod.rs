@@ -48,6 +48,8 @@ pub struct PanelLayout {
     pub step_lines: usize,
     /// The slices of each quad of a step.
     pub quads: Vec<Vec<CodeSlice>>,
+    /// The [lines](crate::ir::numerics::Computed::lines) that a computed decoding has in place of codes.
+    pub state_lines: usize,
     /// The size of a block with its fields.
     pub bytes: usize,
     /// The blocks that share their fields.
@@ -114,8 +116,10 @@ impl PanelLayout {
                 .zip(&mut quads)
                 .for_each(|(quad, slices)| slices.extend(lookup.slices(index, quad)));
         }
+        let state_lines = numerics.decoding.computed().map_or(0, |it| it.lines(numerics.block));
         Self {
-            bytes: fields.end + numerics.block / step * step_lines * LINE,
+            bytes: fields.end + (numerics.block / step * step_lines + state_lines) * LINE,
+            state_lines,
             codes_at: fields.end,
             repeat: if numerics.repeats { matrix.repeat } else { 1 },
             record,

@@ -51,10 +51,36 @@ fn claim(scope: &mut Scope, formula: &Formula, element: Element) -> syn::Result<
         if let Bit::Stored { at, .. } = *bit
             && let Some(owner) = scope.owners[at].replace(element)
         {
+            refuse_trellis(scope, formula, [owner, element], &bits)?;
             return read_twice(scope, formula, at, [owner, element]);
         }
     }
     Ok(bits)
+}
+
+/// Values of one field that overlap are the windows of a trellis, unless they look like codes whose
+/// position is wrong. `bits` are those of the second.
+fn refuse_trellis(
+    scope: &Scope,
+    formula: &Formula,
+    readers: [Element; 2],
+    bits: &[Bit],
+) -> syn::Result<()> {
+    if readers[0].field != readers[1].field {
+        return Ok(());
+    }
+    let earlier = element_bits(scope, formula, readers[0])?;
+    let (common, width) = (bits.iter().filter(|bit| earlier.contains(bit)).count(), bits.len());
+    if common < width && (width > 8 && 2 * common >= width || width > 4 && 3 * common >= 2 * width)
+    {
+        let [first, second] = readers.map(|element| scope.element_name(element));
+        bail!(
+            formula.body.origin,
+            "`{first}` and `{second}` share {common} bits, as the states of a trellis do. {}",
+            super::TRELLIS
+        );
+    }
+    Ok(())
 }
 
 /// Marks what the exclusive ors among `bits` read. The values of one field may share those bits.

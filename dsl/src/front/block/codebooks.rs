@@ -71,7 +71,7 @@ fn shift<'a>(context: &Context, expr: &'a Expr) -> Option<(&'a Expr, usize)> {
     expr.operands.iter().find_map(|operand| shift(context, operand))
 }
 
-fn replace(expr: &mut Expr, old: &Expr, new: &Expr) {
+pub(super) fn replace(expr: &mut Expr, old: &Expr, new: &Expr) {
     match expr == old {
         true => *expr = new.clone(),
         false => expr.operands.iter_mut().for_each(|part| replace(part, old, new)),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::codebooks::Stored;
+use super::computed::Hashed;
 use super::digits;
 use super::form::{Form, Product};
 use super::levels::Levels;
@@ -14,7 +15,7 @@ use crate::front::formula::evaluate::Evaluator;
 use crate::front::formula::expr::{Expr, Kind, Op};
 use crate::front::formula::scope::{Bit, Element, Scope};
 use crate::ir::encoding::{
-    CodeWriter, CodebookWriter, Digits, Encoding, Move, Shared, Table, Term,
+    CodeWriter, CodebookWriter, Digits, Encoding, IndexWriter, Move, Shared, Table, Term,
 };
 use crate::ir::formula::Evaluate;
 use crate::ir::numerics::{Numerics, QUAD};
@@ -71,6 +72,7 @@ pub(super) enum Codes<'a> {
     Stored,
     Digits(&'a [digits::Digits]),
     Codebooks(&'a [Stored]),
+    Hashed(&'a Hashed),
 }
 
 /// `conditions` are those of `write_if` that are about groups.
@@ -109,6 +111,23 @@ pub(super) fn encode(
             let codes = quads(&mut blank);
             let digits = all.iter().map(|digits| invert(scope, digits, &mut blank));
             (codes, CodeWriter::Digits(digits.collect()))
+        }
+        Codes::Hashed(hashed) => {
+            blank.0.truncate(scope.block_bytes.div_ceil(4));
+            let (shared_bits, sharing) = hashed.shared(numerics.finest_group())?;
+            let signs = hashed.signs.len() / hashed.indices.len();
+            let moves = hashed.indices.iter().enumerate().map(|(index, bits)| {
+                let mut bits = [bits, &hashed.signs[index * signs..][..signs]].concat();
+                for (place, bit) in bits.iter_mut().enumerate() {
+                    if shared_bits >> place & 1 == 1 && index % sharing != 0 {
+                        *bit = Bit::Constant(false);
+                    }
+                }
+                blank.moves(&bits)
+            });
+            let levels = (0..1 << numerics.code_bits).map(|code| numerics.level(code)).collect();
+            let writer = IndexWriter { computed: hashed.computed.clone(), shared_bits, sharing };
+            (moves.collect(), CodeWriter::Computed(writer, levels))
         }
         Codes::Codebooks(all) => {
             blank.0.truncate(scope.block_bytes.div_ceil(4));

@@ -1,6 +1,7 @@
 //! From `value` to numerics, the reader that fills their record, and the encoding.
 
 use super::codebooks::{self, Stored};
+use super::computed::Hashed;
 use super::digits::Digits;
 use super::encode::{Codes, encode};
 use super::factor::LoweredFactor;
@@ -21,12 +22,12 @@ use crate::ir::numerics::{Decoding, Float, Map, Numerics, QUAD};
 use crate::ir::record::RecordLayout;
 use crate::ir::types::{Number, power_of_two};
 
-/// `value` is `written` with codes in the place of its `digits`.
+/// `value` is `written` with codes in the place of its `digits` and of what is `hashed`.
 pub(super) fn lower(
     scope: &Scope,
     block: usize,
     [written, value]: [&Formula; 2],
-    digits: &[Digits],
+    (digits, mut hashed): (&[Digits], Option<Hashed>),
     write_if: Option<&Expr>,
 ) -> syn::Result<(Numerics, Reader, Encoding)> {
     let context = &Context { scope, block, value };
@@ -42,7 +43,11 @@ pub(super) fn lower(
     let conditions = write_if.into_iter().flat_map(Expr::conditions);
     let (on_codes, on_groups): (Vec<_>, Vec<_>) =
         conditions.partition(|condition| context.has_code(condition));
-    let levels = Levels::new(context, &form.level, &on_codes)?;
+    let levels = match (&mut hashed, on_codes.first()) {
+        (None, _) => Levels::new(context, &form.level, &on_codes)?,
+        (Some(hashed), None) => hashed.levels(context, &form.level)?,
+        (_, Some(condition)) => bail!(condition.origin, "no code of a hash can be ruled out"),
+    };
     let map = choose_map(context, &levels, &mut form)?;
     let mut zero = form.zero.as_ref().map(|zero| Series::new(context, zero)).transpose()?;
     let float_zero = zero.as_mut().filter(|zero| zero.range.is_none());
@@ -67,6 +72,18 @@ pub(super) fn lower(
         bail!(condition.origin, "a codebook's rows are written whole, so no code can be ruled out");
     }
     let codes = match (digits, &codebooks[..]) {
+        ([digits, ..], _) if hashed.is_some() => {
+            bail!(
+                digits.origin,
+                "a weight's code comes from a hash or from a table's row, not both"
+            )
+        }
+        _ if hashed.is_some() => {
+            let hashed = hashed.as_ref().expect("it was just seen");
+            numerics.decoding = Decoding::Computed(hashed.computed.clone());
+            users.extend(hashed.elements.iter().map(|&element| (element, (0, false))));
+            Codes::Hashed(hashed)
+        }
         ([], _) => Codes::Stored,
         (digits, []) => Codes::Digits(digits),
         (_, codebooks) => {
@@ -85,6 +102,7 @@ pub(super) fn lower(
     match codes {
         Codes::Stored => {}
         Codes::Digits(all) => reader.expansions.extend(all.iter().map(|it| expansion(context, it))),
+        Codes::Hashed(hashed) => reader.batches.push(hashed.batch(scope, layout.states.start)),
         Codes::Codebooks(all) => reader.batches.push(index_batch(scope, all, &layout)),
     }
     if numerics.decoding.is_stored() {

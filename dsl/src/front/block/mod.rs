@@ -5,7 +5,7 @@
 //! |---|---|
 //! | read the struct and its attributes | `layout`, `attributes` |
 //! | find where the bits of each `unpack` formula lie | `bitmap` |
-//! | give digits and codebook entries codes of their own | `digits`, `codebooks` |
+//! | give digits, codebook entries and hashes codes of their own | `digits`, `codebooks`, `computed` |
 //! | sort `value` into scale, level, zero and offset | `variation`, `form` |
 //! | turn those into numerics and a reader | `levels`, `series`, `range`, `factor`, `lower`; or `plain` |
 //! | and into what the quantizer may choose and write | `parameters`, `parities`, `encode` |
@@ -14,6 +14,7 @@
 mod attributes;
 mod bitmap;
 mod codebooks;
+mod computed;
 mod derived;
 mod digits;
 mod encode;
@@ -38,6 +39,7 @@ use std::path::{Path, PathBuf};
 use syn::DeriveInput;
 use syn::ext::IdentExt;
 
+use super::formula::TRELLIS;
 use super::formula::errors::Errors;
 use super::formula::expr::Formula;
 use super::formula::resolve::{self, Need};
@@ -101,10 +103,18 @@ impl Scheme {
         let (numerics, reader, encoding) = if block == 1 {
             plain::lower(&scope, &value, write_if.as_ref())?
         } else {
-            let lowered =
-                digits::expand(&mut scope, block, &value).and_then(|(expanded, digits)| {
-                    lower::lower(&scope, block, [&value, &expanded], &digits, write_if.as_ref())
-                });
+            let lowered = computed::expand(&mut scope, block, &value).and_then(|hashed| {
+                let (unhashed, hashed) = hashed.unzip();
+                let (expanded, digits) =
+                    digits::expand(&mut scope, block, unhashed.as_ref().unwrap_or(&value))?;
+                lower::lower(
+                    &scope,
+                    block,
+                    [&value, &expanded],
+                    (&digits, hashed),
+                    write_if.as_ref(),
+                )
+            });
             lowered.map_err(|error| families::recognize(&value.body).map_or(error, Into::into))?
         };
         let name = input.ident.unraw().to_string();

@@ -303,7 +303,17 @@ impl Resolver<'_> {
                 let (base, exponent) = self.pair(base, exponent, need)?;
                 return Ok(Expr::binary(op, base, exponent, &origin));
             }
+            (Some("abs"), [value]) => {
+                let value = self.expr(value, Need::Integer)?;
+                let zero = Expr::literal(Number::Integer(0), &origin);
+                let is_negative = Expr::binary(Op::Less, value.clone(), zero, &origin);
+                let operands = vec![is_negative, value.clone().negated_if(true), value];
+                return Ok(Expr { kind: Kind::If, operands, is_float: false, origin });
+            }
             (Some("count_ones"), [value]) => (Kind::CountOnes, value),
+            (Some("byte_sum"), [value]) => (Kind::ByteSum, value),
+            (Some("half_sum"), [value]) => (Kind::HalfSum, value),
+            (Some("window"), _) => bail!(call, "this is a block scheme. {}", super::TRELLIS),
             (Some("bits"), _) if self.place != Place::Unpack => {
                 bail!(call, "`bits` has no width here; use it in an `#[unpack]` formula")
             }
@@ -321,11 +331,12 @@ impl Resolver<'_> {
             }
             _ => bail!(
                 call,
-                "the functions are `bits(array, at)`, `pow(base, exponent)` and `count_ones(x)`"
+                "the functions are `bits(array, at)`, `pow(base, exponent)`, `abs(x)`, \
+                 `count_ones(x)`, `byte_sum(x)` and `half_sum(x)`"
             ),
         };
         let operands = vec![self.expr(operand, Need::Integer)?];
-        Ok(Expr { kind, operands, is_float: false, origin })
+        Ok(Expr { kind, operands, is_float: kind == Kind::HalfSum, origin })
     }
 
     fn sum(

@@ -123,6 +123,21 @@ impl Names {
                 let (kind, indices) = self.stream(place, call)?;
                 (kind, indices, false)
             }
+            syn::Expr::Call(call) if simple_name(&call.func).as_deref() == Some("window") => {
+                let stream = (place == Place::Unpack && call.args.len() == 2)
+                    .then(|| self.stream(place, call))
+                    .transpose()?;
+                match stream {
+                    Some((Kind::Stream(member, axis), indices)) if axis + 1 == indices.len() => {
+                        (Kind::Window(member), indices, false)
+                    }
+                    _ => bail!(
+                        call,
+                        "the ring of a trellis is the last axis of a tensor; write \
+                         `#[unpack(s: u16 = window(tensor[tile], end))]`"
+                    ),
+                }
+            }
             _ => return Ok(None),
         };
         let operands = indices.into_iter().map(|index| inner(index, Need::Integer));

@@ -7,7 +7,7 @@ use crate::gpu::family::{MAX_SPLIT, numbers};
 use crate::gpu::layout::{Layout, MAX_DOT_LENGTH};
 use crate::gpu::levels::Table;
 use crate::gpu::{Element, Family, Problem, Target};
-use crate::ir::numerics::FloatFormat;
+use crate::ir::numerics::{FloatFormat, Sum};
 use crate::ir::record::PANEL;
 
 /// The rows of activations in one matrix instruction.
@@ -53,6 +53,12 @@ impl Operands {
             (_, Some(FloatFormat::F16)) if input == Element::F16 => (input, 1),
             (_, Some(FloatFormat::Bf16)) => (Element::Bf16, 1),
             (_, Some(_)) | (Table::Given | Table::Rows, _) => (Element::Bf16, 2),
+            _ if !layout.numerics().has_byte_codes() => {
+                // A sum of bytes is an integer that `f16` holds.
+                let sum = layout.decoding().computed().map(|computed| computed.sum);
+                let fits = matches!(sum, Some(Sum::Bytes(_))) && input == Element::F16;
+                if fits { (input, 1) } else { (Element::Bf16, 2) }
+            }
             (Table::Floats(levels), _) => {
                 let fit = levels.iter().all(|level| level.to_bits() & 0xffff == 0);
                 (Element::Bf16, if fit { 1 } else { 2 })

@@ -251,6 +251,7 @@ impl Family for Wgmma {
             && self.registers(layout) <= self.offered_registers(1)
             && layout.signature.mode() != Mode::Quantized
             && layout.levels.table != Table::Rows
+            && layout.decoding().computed().is_none()
     }
 
     fn rounds_weights(&self) -> bool {

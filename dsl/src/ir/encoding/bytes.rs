@@ -1,10 +1,10 @@
 //! An encoding as bytes, in which it travels from the derive to the quantizer.
 
 use super::{
-    CodeWriter, CodebookWriter, Digits, Encoding, Move, Parameter, Parity, Shared, Slot, Table,
-    Term, Values,
+    CodeWriter, CodebookWriter, Digits, Encoding, IndexWriter, Move, Parameter, Parity, Shared,
+    Slot, Table, Term, Values,
 };
-use crate::ir::numerics::Codebook;
+use crate::ir::numerics::{Codebook, Computed};
 use crate::ir::wire::{Wire, structs};
 
 impl Encoding {
@@ -48,6 +48,7 @@ impl Wire for CodeWriter {
             Self::WithParities(all) => (3u32, all.clone()).put(bytes),
             Self::Digits(digits) => (1u32, digits.clone()).put(bytes),
             Self::Codebooks(all, levels) => (2u32, (all.clone(), levels.clone())).put(bytes),
+            Self::Computed(one, levels) => (4u32, (one.clone(), levels.clone())).put(bytes),
         }
     }
 
@@ -56,8 +57,19 @@ impl Wire for CodeWriter {
             0 => Some(Self::Stored),
             1 => Wire::take(bytes).map(Self::Digits),
             3 => Wire::take(bytes).map(Self::WithParities),
+            4 => Wire::take(bytes).map(|(one, levels)| Self::Computed(one, levels)),
             _ => Wire::take(bytes).map(|(all, levels)| Self::Codebooks(all, levels)),
         }
+    }
+}
+
+impl Wire for Computed {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        self.to_string().into_bytes().put(bytes);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        Self::parse(&String::from_utf8(Wire::take(bytes)?).ok()?)
     }
 }
 
@@ -67,6 +79,7 @@ structs! {
         zero, offset
     }
     CodebookWriter { codebook, indices }
+    IndexWriter { computed, shared_bits, sharing }
     Codebook { dimension, index_bits, width, entries }
     Table { values, patterns }
     Parameter { group, slots }

@@ -5,7 +5,7 @@
 mod bytes;
 mod group;
 
-use super::numerics::{Codebook, FloatFormat};
+use super::numerics::{Codebook, Computed, FloatFormat};
 
 /// The plain floats in a record, and so the blocks that their reader takes at a time.
 pub const PLAIN_RECORD: usize = 32;
@@ -23,7 +23,8 @@ pub struct Encoding {
     pub blank: Vec<u32>,
     /// The levels that may be written, with their codes.
     pub levels: Table,
-    /// For each four weights, where their codes go from the four bytes of a word.
+    /// For each four weights, where their codes go from the four bytes of a word. With a computed
+    /// codebook: where each index goes, and the signs that follow it in the word.
     pub codes: Vec<Vec<Move>>,
     /// What becomes of the codes.
     pub writer: CodeWriter,
@@ -50,6 +51,19 @@ pub enum CodeWriter {
     Digits(Vec<Digits>),
     /// Indices into these codebooks are written in their place. The floats are each code's level.
     Codebooks(Vec<CodebookWriter>, Vec<f32>),
+    /// So are indices that are hashed.
+    Computed(IndexWriter, Vec<f32>),
+}
+
+/// A codebook that is computed from its indices.
+#[derive(Clone, Debug, PartialEq)]
+pub struct IndexWriter {
+    /// From an index to its codes.
+    pub computed: Computed,
+    /// The bits that neighbouring indices have in common.
+    pub shared_bits: u32,
+    /// How many indices do.
+    pub sharing: usize,
 }
 
 /// Bits of several codes that the block has one bit too few for.

@@ -1,6 +1,6 @@
 //! The value of a formula at one position, with every operation and index checked.
 
-use super::{Expr, Kind, Op, count_ones};
+use super::{Expr, Kind, Op, byte_sum, count_ones, half_sum};
 use crate::ir::types::Number;
 
 /// The constants of one `#[table]`.
@@ -53,6 +53,8 @@ pub trait Evaluate<O> {
             Kind::CountOnes => count_ones(operand(0)?.integer())
                 .map(|count| Number::Integer(count.into()))
                 .map_err(|complaint| self.error(expr, complaint)),
+            Kind::ByteSum => Ok(Number::Integer(byte_sum(operand(0)?.integer() as u32).into())),
+            Kind::HalfSum => Ok(Number::Float(half_sum(operand(0)?.integer() as u32))),
             Kind::Binary(op) if expr.is_float => {
                 Ok(Number::Float(op.on_floats(operand(0)?.to_f32(), operand(1)?.to_f32())))
             }

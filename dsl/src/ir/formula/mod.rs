@@ -7,7 +7,7 @@ mod operator;
 
 use super::types::Number;
 pub use evaluate::{Evaluate, Table};
-pub use operator::{Op, WORD_BITS, count_ones};
+pub use operator::{Op, WORD_BITS, byte_sum, count_ones, half_sum};
 
 /// A formula, or a part of one. `O` says where it was written, which comparisons ignore.
 #[derive(Clone, Debug)]
@@ -33,6 +33,8 @@ pub enum Kind {
     Field(usize),
     /// `bits`, along an axis of a field: the field, then the axis, whose operand counts bits.
     Stream(usize, usize),
+    /// `window`, along the last axis of this tensor. The last operand is where it ends.
+    Window(usize),
     /// This field of a tensor scheme, which is a number and no tensor.
     Scalar(usize),
     /// Whether this optional tensor is there.
@@ -47,6 +49,10 @@ pub enum Kind {
     Negate,
     /// `count_ones(operand)`.
     CountOnes,
+    /// `byte_sum(operand)`.
+    ByteSum,
+    /// `half_sum(operand)`.
+    HalfSum,
     /// An operator.
     Binary(Op),
     /// The operands are the condition and the two branches. Only the branch taken is evaluated.
@@ -158,11 +164,11 @@ impl<O: Clone> Expr<O> {
 
     /// Whether its value depends on the struct's fields.
     pub fn reads_data(&self) -> bool {
-        use Kind::{Field, IsSome, Read, Scalar, Stream, Unpacked};
+        use Kind::{Field, IsSome, Read, Scalar, Stream, Unpacked, Window};
         let is_data = |part: &Self| {
             matches!(
                 part.kind,
-                Field(_) | Stream(..) | Scalar(_) | IsSome(_) | Unpacked(_) | Read(_)
+                Field(_) | Stream(..) | Window(_) | Scalar(_) | IsSome(_) | Unpacked(_) | Read(_)
             )
         };
         self.find(&is_data).is_some()

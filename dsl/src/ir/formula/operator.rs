@@ -1,5 +1,6 @@
 //! The operators of formulas, and the rules of their integers.
 
+use crate::ir::numerics::FloatFormat;
 use crate::ir::types::power_of_two;
 
 /// Shifts are shorter than this, and `bits` reads this many.
@@ -108,6 +109,19 @@ pub fn count_ones(value: i128) -> Result<u32, String> {
     } else {
         Ok(value.count_ones())
     }
+}
+
+/// The sum of the four bytes.
+#[inline]
+pub fn byte_sum(word: u32) -> u32 {
+    let pairs = (word & 0x00ff_00ff) + (word >> 8 & 0x00ff_00ff);
+    (pairs & 0xffff) + (pairs >> 16)
+}
+
+/// The sum of the two halves, each read as an `f16`.
+#[inline]
+pub fn half_sum(word: u32) -> f32 {
+    FloatFormat::F16.value(word & 0xffff) + FloatFormat::F16.value(word >> 16)
 }
 
 #[cfg(test)]

@@ -1,13 +1,19 @@
 //! The form that every scheme lowers to: `w = scale * (map(code) - zero) + offset`.
 
 pub mod codebook;
+pub mod computed;
 mod decoding;
+mod hash;
 mod text;
+mod trellis;
 
 use super::matrix::Matrix;
 use crate::gcd;
 pub use codebook::Codebook;
+pub use computed::{Computed, States, Sum};
 pub use decoding::{Decoding, Index};
+pub use hash::Hash;
+pub use trellis::Trellis;
 
 /// The longest block, in weights.
 pub const MAX_BLOCK: usize = 4096;
@@ -23,7 +29,7 @@ pub const MAX_ROW_TABLE_BITS: u32 = 4;
 pub struct Numerics {
     /// Weights in a block.
     pub block: usize,
-    /// Width of a code: 1 to 8, or that of a plain float.
+    /// Width of a code: 1 to 8, or that of a plain float, or 32 for a computed level.
     pub code_bits: u32,
     /// The level of each code.
     pub map: Map,
@@ -70,6 +76,8 @@ pub enum Map {
     Rows,
     /// The code is the weight's own bit pattern. The scale is always 1, and need not be stored.
     Plain(FloatFormat),
+    /// The decoding [computes](Computed) the level, and the code is its bits as an `f32`.
+    Computed,
 }
 
 /// A float, optionally times a small integer that has a group length of its own.
@@ -144,9 +152,20 @@ impl Numerics {
         bound
     }
 
-    /// The same weights, with codes stored in place of codebook indices.
+    /// The same weights, with codes stored in place of indices or states. Computed levels have none.
     pub fn wide(&self) -> Self {
-        Self { decoding: Decoding::Stored, ..self.clone() }
+        let decoding = if self.has_wide_form() { Decoding::Stored } else { self.decoding.clone() };
+        Self { decoding, ..self.clone() }
+    }
+
+    /// Whether [`wide`](Self::wide) differs from it.
+    pub fn has_wide_form(&self) -> bool {
+        !self.decoding.is_stored() && self.has_byte_codes()
+    }
+
+    /// Whether a code fits a byte. Otherwise it is a float, and takes a word of a record.
+    pub fn has_byte_codes(&self) -> bool {
+        !matches!(self.map, Map::Plain(_) | Map::Computed)
     }
 
     /// The scale's float, the float zero and the offset's float, where it has them.
@@ -181,7 +200,7 @@ impl Numerics {
                 Some((0..1 << self.code_bits).map(|code| code + lowest).collect())
             }
             Map::Integers(levels) => Some(levels.clone()),
-            Map::Floats(_) | Map::Given | Map::Rows | Map::Plain(_) => None,
+            Map::Floats(_) | Map::Given | Map::Rows | Map::Plain(_) | Map::Computed => None,
         }
     }
 
@@ -192,6 +211,7 @@ impl Numerics {
             Map::Integers(levels) => levels[code as usize] as f32,
             Map::Floats(levels) => levels[code as usize],
             Map::Plain(format) => format.value(code),
+            Map::Computed => f32::from_bits(code),
             Map::Given => unreachable!("given levels are bound before they are read"),
             Map::Rows => unreachable!("only a record has the levels of its row"),
         }
@@ -208,7 +228,8 @@ impl Numerics {
             let holds = matches!(format, F16 | Bf16 | F32) && self.block.is_multiple_of(QUAD);
             return require(holds && *self == plain, "plain floats have nothing but a unit scale");
         }
-        require((1..=8).contains(&self.code_bits), "codes have 1 to 8 bits")?;
+        let widths = if self.map == Map::Computed { 32..=32 } else { 1..=8 };
+        require(widths.contains(&self.code_bits), "codes have 1 to 8 bits")?;
         self.decoding.validate(self)?;
         require(
             self.float_zero.is_none() || self.zero.is_none() && self.scale.small.is_none(),
@@ -216,7 +237,8 @@ impl Numerics {
         )?;
         require(
             !self.repeats
-                || self.decoding.is_stored() && self.groups().all(|len| len == self.block),
+                || self.decoding.codebooks().is_empty()
+                    && self.groups().all(|len| len == self.block),
             "where blocks share their group values, each group is a whole block, and has no codebook",
         )?;
         let mut formats = self.floats().into_iter().flatten().map(|float| float.format);
@@ -230,13 +252,14 @@ impl Numerics {
             "groups are multiples of 4 that divide the block",
         )?;
         require(self.smalls().all(|small| small.fits_byte()), "small integers fit a byte")?;
-        let codes = 1 << self.code_bits;
+        let codes = 1 << self.code_bits.min(8);
         let valid_map = match &self.map {
             Map::Linear(lowest) => (-255..=256 - codes as i32).contains(lowest),
             Map::Integers(levels) => levels.len() == codes && Map::fits_integers(levels),
             Map::Floats(levels) => levels.len() == codes,
             Map::Given | Map::Plain(_) => true,
             Map::Rows => self.code_bits <= MAX_ROW_TABLE_BITS && self.decoding.is_stored(),
+            Map::Computed => self.decoding.computed().is_some(),
         };
         require(valid_map, "the map has one level in range for each code")
     }

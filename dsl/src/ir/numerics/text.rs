@@ -15,6 +15,7 @@ impl Display for Numerics {
             Map::Floats(levels) => write!(f, "floats:{}", join(levels)),
             Map::Given => write!(f, "given"),
             Map::Rows => write!(f, "rows"),
+            Map::Computed => write!(f, "computed"),
             Map::Plain(format) => write!(f, "plain:{}", format.name()),
         }?;
         if let Some(zero) = self.zero {
@@ -86,6 +87,7 @@ fn parse(text: &str) -> Option<Numerics> {
             ("floats", levels) => Map::Floats(list(levels)?),
             ("given", "") => Map::Given,
             ("rows", "") => Map::Rows,
+            ("computed", "") => Map::Computed,
             ("plain", name) => Map::Plain(format(name)?),
             _ => return None,
         },
@@ -147,6 +149,8 @@ mod tests {
             "block=8 bits=2 map=floats:-1,-0,0.33333334,1 scale=f16/8",
             "block=32 bits=4 map=given float_zero=given/32 scale=e4m3/32 gain=given repeats",
             "block=32 bits=16 map=plain:bf16 scale=f32/32",
+            "block=64 bits=8 map=linear:-126 scale=f16/32 states=13/4 hash=and,times,s,3/5,3f3f3f3f sum=signed:126",
+            "block=32 bits=32 map=computed scale=f16/32 states=16/64:0:2,4,8,16,32: hash=xor,s,right,s,3 sum=bytes:-9",
             "block=8 bits=6 map=linear:0 scale=f16/8*1..31:2/4 gain=0.125 book=4:1:1:01101001 book=4:1:5:001f0203040a0607",
         ] {
             assert_eq!(text.parse::<Numerics>().unwrap().to_string(), text);
@@ -169,6 +173,12 @@ mod tests {
             "block=32 bits=16 map=plain:f32 scale=f32/32",
             "block=32 bits=2 map=linear:0 scale=f16/32 book=4:1:1:01101001",
             "block=32 bits=1 map=linear:0 scale=f16/32 book=4:1:1:0110100",
+            "block=32 bits=32 map=computed scale=f16/32",
+            "block=32 bits=8 map=linear:0 scale=f16/32 states=16/8 hash=times,s,3 sum=code",
+            "block=32 bits=7 map=linear:0 scale=f16/32 states=8/8 hash=s sum=code",
+            "block=32 bits=32 map=computed scale=f16/32 states=16/8 hash=s sum=halves",
+            "block=32 bits=32 map=computed scale=f16/32 states=16/8 hash=left,s,20 sum=bytes:0",
+            "block=32 bits=32 map=computed scale=f16/32 states=16/64:0:2,2,8,16,32: hash=s sum=bytes:0",
         ] {
             assert!(text.parse::<Numerics>().is_err(), "{text}");
         }

@@ -1,13 +1,14 @@
 //! Sorts the formula of a weight into `scale * gain * (level - zero) + offset`.
 
 use super::specialize::{Constants, Specializer};
-use super::{BLOCK, Declaration, Expr, Mistake, Origin, Read};
+use super::{BLOCK, Declaration, Expr, Mistake, Origin, Read, trellis};
 use crate::gcd;
 use crate::ir::formula::families::TRANSFORM_ADVICE;
 use crate::ir::formula::form::{self, Parts, Product, Term, terms, total};
 use crate::ir::formula::{Kind, Op, Variable, refuse};
 use crate::ir::numerics::{
-    Factor, Float, FloatFormat, Gain, MAX_ROW_TABLE_BITS, Map, Numerics, QUAD, Small,
+    Computed, Decoding, Factor, Float, FloatFormat, Gain, MAX_ROW_TABLE_BITS, Map, Numerics, QUAD,
+    Small, Sum,
 };
 use crate::ir::types::{Number, Type, power_of_two};
 
@@ -34,6 +35,8 @@ pub struct Form {
     pub gain: Option<Expr>,
     /// Added last.
     pub offset: Option<Expr>,
+    /// How the level is computed, if the code is the window of a trellis.
+    pub computed: Option<Computed>,
 }
 
 impl Form {
@@ -56,6 +59,12 @@ impl Form {
             scale.factors.push((Op::Multiply, Expr::literal(Number::Float(1.0), &value.origin)));
         }
         let scale = scale.into_expr().expect("it has a factor");
+        let computed = match &reads[code] {
+            Read { ty: Some(ty), pieces, .. } if pieces[0].is_ring => {
+                Some(trellis::lower(declaration, &level, (code, *ty, &pieces[0]))?)
+            }
+            _ => None,
+        };
         let mut form = Self {
             reads,
             group,
@@ -67,13 +76,14 @@ impl Form {
             scale,
             gain: None,
             offset,
+            computed,
         };
         form.check_level(&form.level.clone())?;
         let numerics = form.numerics(declaration)?;
         Ok((form, numerics))
     }
 
-    /// The type of the code, which has at most 8 bits.
+    /// The type of the code, which has at most 8 bits unless it is the state of a trellis.
     pub fn code_type(&self) -> Type {
         self.reads[self.code].ty.expect("a code is no element of `Floats`")
     }
@@ -102,6 +112,9 @@ impl Form {
 
     /// The longest block that needs no padding, as far as the declaration tells.
     pub(super) fn natural_block(&self) -> usize {
+        if let Some(trellis) = self.computed.as_ref().and_then(Computed::trellis) {
+            return trellis.columns().max(BLOCK);
+        }
         let divisor = match (self.group.kind, &self.group.operands[..]) {
             (Kind::Binary(Op::Quotient), [_, divisor]) => divisor.as_integer(),
             _ => None,
@@ -161,11 +174,15 @@ impl Form {
             Kind::Read(read) if is_e4m3(read) => FloatFormat::E4m3,
             _ => FloatFormat::Given,
         };
-        let map = self.map(declaration, format)?;
+        let (code_bits, map) = match &mut self.computed {
+            Some(computed) => computed_map(computed),
+            None => (self.code_bits(), self.map(declaration, format)?),
+        };
 
         let given = Float { group: BLOCK, format: FloatFormat::Given };
         let scale = Factor { float: Float { format, ..given }, small: None };
-        let mut numerics = Numerics::new(BLOCK, self.code_bits(), map, scale);
+        let mut numerics = Numerics::new(BLOCK, code_bits, map, scale);
+        numerics.decoding = self.computed.clone().map_or(Decoding::Stored, Decoding::Computed);
         numerics.repeats = true;
         numerics.gain = if self.gain.is_some() { Gain::Given } else { Gain::One };
         numerics.offset = self.offset.as_ref().map(|_| Factor { float: given, small: None });
@@ -229,6 +246,17 @@ impl Form {
             }
         }
         Ok(map)
+    }
+}
+
+/// A sum of bytes that fits one becomes a code, which gives it integer kernels.
+fn computed_map(computed: &mut Computed) -> (u32, Map) {
+    match computed.sum {
+        Sum::Bytes(lowest @ -255..=0) if computed.greatest_byte_sum() <= 255 => {
+            computed.sum = Sum::Code;
+            (8, Map::Linear(lowest))
+        }
+        _ => (32, Map::Computed),
     }
 }
 
@@ -352,7 +380,19 @@ fn find_code(declaration: &Declaration, reads: &[Read], value: &Expr) -> Result<
             declaration.text(code)
         );
     }
-    if reads[index].ty.is_none_or(|ty| ty.width() > u8::BITS) {
+    let is_window = |read: &Read| read.pieces[0].is_ring;
+    if let Some((_, other)) = reads.iter().enumerate().find(|it| it.0 != index && is_window(it.1)) {
+        refuse!(other, "a `window` is the state of a trellis, and changes with every weight");
+    }
+    if !is_window(&reads[index]) && reads[index].ty.is_none_or(|ty| ty.width() > u8::BITS) {
+        let is_sum = |part: &Expr| matches!(part.kind, Kind::ByteSum | Kind::HalfSum);
+        if value.find(&is_sum).is_some() || reads[index].pieces[0].axis.is_some() {
+            refuse!(
+                code,
+                "the code of a weight has more than 8 bits here; if it is the state of a trellis, \
+                 read it with `window(ring, end)`, as docs/computed.md shows"
+            );
+        }
         refuse!(
             code,
             "the code of a weight has more than 8 bits here; cut it out with `#[unpack]`"

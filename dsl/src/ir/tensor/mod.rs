@@ -6,10 +6,12 @@
 //! | fill in the values of one [`Case`] | `specialize` |
 //! | find the bits that each field is made of | `pieces` |
 //! | sort `value` into scale, level, zero and offset | `form` |
+//! | find the tile and the hash of a trellis | `trellis` |
 
 mod form;
 mod pieces;
 mod specialize;
+mod trellis;
 
 use super::formula::{self, Kind, Table, Variable, families, refuse};
 use super::numerics::{Factor, Float, FloatFormat, Map, Numerics, Small};
@@ -167,6 +169,12 @@ impl Declaration {
                 .map_err(|mistake| families::recognize(&self.value).unwrap_or(mistake))?;
             let blocks = match self.blocks.is_empty() {
                 true => vec![form.natural_block()],
+                false if form.computed.is_some() => {
+                    refuse!(
+                        self.value,
+                        "the block of a trellis follows from its ring; remove `block`"
+                    )
+                }
                 false => self.blocks.clone(),
             };
             for block in blocks {

@@ -31,6 +31,8 @@ pub struct Piece {
     pub width: u32,
     /// The bit of the value that the first becomes.
     pub to: u32,
+    /// Whether it is the ring of a trellis. Then `width` is the ring's, and a window ends at `bit`.
+    pub is_ring: bool,
 }
 
 impl Read {
@@ -55,6 +57,9 @@ pub(super) fn whole(specializer: &mut Specializer, expr: &Expr) -> Result<Piece,
     let (member, axis) = match expr.kind {
         Kind::Stream(member, axis) => (member, Some(axis)),
         Kind::Field(member) => (member, None),
+        Kind::Window(_) => {
+            refuse!(expr, "the state of a trellis is one `window`, and nothing else")
+        }
         _ => refuse!(
             expr,
             "an `unpack` formula picks the bits of tensors with `bits`, `>>`, `<<`, `&` and `|`; \
@@ -73,7 +78,7 @@ pub(super) fn whole(specializer: &mut Specializer, expr: &Expr) -> Result<Piece,
         std::mem::swap(&mut indices[axis], &mut bit);
     }
     let width = if axis.is_some() { u64::BITS } else { declared.ty.map_or(32, Type::width) };
-    Ok(Piece { member, indices, axis, bit, width, to: 0 })
+    Ok(Piece { member, indices, axis, bit, width, to: 0, is_ring: false })
 }
 
 /// The lowest `width` bits of an `unpack` formula.

@@ -1,6 +1,6 @@
 //! The formulas of one case: settings filled in, constants folded, and every read a [`Read`].
 
-use super::{Declaration, Expr, Mistake, Origin, Read, pieces};
+use super::{Declaration, Expr, Mistake, Origin, Read, pieces, trellis};
 use crate::ir::formula::{self, Evaluate, Kind, Table, refuse};
 use crate::ir::types::{Number, Type};
 
@@ -80,7 +80,10 @@ impl Specializer<'_> {
                 ),
             };
         }
-        let pieces = pieces::field(self, &unpacked.formula, ty.width())?;
+        let pieces = match unpacked.formula.kind {
+            Kind::Window(_) => vec![trellis::piece(self, &unpacked.formula)?],
+            _ => pieces::field(self, &unpacked.formula, ty.width())?,
+        };
         Ok(Read { ty: Some(ty), pieces, origin: mention.origin })
     }
 }

@@ -6,12 +6,14 @@
 //! | find the weights that share those choices, and make them | `sets` |
 //! | let error feedback choose the codes | `steered` |
 //! | fit or choose tables, where there are several | `tables` |
+//! | or choose the scales and rings of a trellis | `trellis` |
 //! | write the bits where the reader would look for them | here |
 
 mod parameters;
 mod sets;
 mod steered;
 mod tables;
+mod trellis;
 
 use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::tensor::Declaration;
@@ -118,7 +120,16 @@ fn run(
     let groups = bound.check()?;
 
     let mut estimate = Estimate::default();
-    if !weights.is_empty() {
+    if let Some(computed) = form.computed.as_ref().filter(|_| !weights.is_empty()) {
+        trellis::quantize(
+            &mut bound,
+            computed,
+            (&groups, &roles),
+            (weights, importance),
+            &mut tensors,
+        )?;
+        estimate = Estimate::UNKNOWN;
+    } else if !weights.is_empty() {
         let mut parameters = Parameters::new(&mut bound, &roles, peak)?;
         let range = parameters.range("the scheme")?;
         if beyond == Beyond::Refuse && !form.has_row_tables && peak > range.limit() {

@@ -1,6 +1,7 @@
 //! What the templates say about reading packed blocks, whatever is done with them.
 
 pub(super) mod codebooks;
+pub(super) mod computed;
 mod planes;
 
 use nibblesmith_dsl::cpu::panel::{self, Coding, PanelLayout, Source};

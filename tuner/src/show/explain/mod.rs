@@ -44,7 +44,7 @@ impl Explanation {
             mode.signature(numerics).is_ok()
                 && (*mode != Activations::Quantized || scheme.has_row_scales())
         };
-        let wide = (!numerics.decoding.is_stored()).then(|| packed_bits(scheme, &numerics.wide()));
+        let wide = numerics.has_wide_form().then(|| packed_bits(scheme, &numerics.wide()));
         Ok(Self {
             scheme: scheme.origin.label(),
             layout: Layout::new(scheme, &declaration)?,

@@ -1,6 +1,8 @@
 //! Numerics in words.
 
-use nibblesmith_dsl::ir::numerics::{Factor, Float, FloatFormat, Gain, Map, Numerics, Small};
+use nibblesmith_dsl::ir::numerics::{
+    Computed, Factor, Float, FloatFormat, Gain, Map, Numerics, Small, States, Sum,
+};
 
 /// More levels than this are given by their range.
 const MAX_LISTED: usize = 16;
@@ -34,10 +36,12 @@ pub fn describe(numerics: &Numerics) -> Vec<(&'static str, String)> {
         Gain::Fixed(gain) => format!(", times {gain}"),
         Gain::Given => ", times one float for the matrix".into(),
     };
-    let mut lines = vec![
-        ("weight", format!("scale * {level}{offset}")),
-        ("level", format!("{}, by a code of {} bits", levels(numerics), numerics.code_bits)),
-    ];
+    let mut lines = vec![("weight", format!("scale * {level}{offset}"))];
+    if numerics.has_byte_codes() {
+        let bits = numerics.code_bits;
+        lines.push(("level", format!("{}, by a code of {bits} bits", levels(numerics))));
+    }
+    lines.extend(numerics.decoding.computed().into_iter().flat_map(computed));
     lines.extend(numerics.decoding.codebooks().iter().map(|codebook| {
         let (rows, weights, width) = (1 << codebook.index_bits, codebook.dimension, codebook.width);
         (
@@ -49,6 +53,33 @@ pub fn describe(numerics: &Numerics) -> Vec<(&'static str, String)> {
     lines.extend(zero.map(|zero| ("zero", zero)));
     lines.extend(numerics.offset.map(|offset| ("offset", factor(offset))));
     lines
+}
+
+fn computed(computed: &Computed) -> [(&'static str, String); 3] {
+    let bits = computed.state_bits;
+    let state = match &computed.states {
+        States::Indices(weights) => format!("an index of {bits} bits for each {weights} weights"),
+        States::Trellis(it) => format!(
+            "a window of {bits} bits that slides by {}, along a ring for each {} x {} weights",
+            it.width(),
+            it.rows(),
+            it.columns()
+        ),
+    };
+    let sum = match computed.sum {
+        Sum::Code => ("code", "the sum of the hash's bytes".into()),
+        Sum::SignedCode(middle) => (
+            "code",
+            format!("the sum of the hash's bytes, on the side of {middle} that a sign says"),
+        ),
+        Sum::Bytes(lowest) => ("level", format!("the sum of the hash's bytes, plus {lowest}")),
+        Sum::Halves => ("level", "the sum of the hash's two f16".into()),
+    };
+    let constant = |all: &[u32]| match all {
+        [one] => format!("{one:#x}"),
+        _ => format!("C[i % {}]", all.len()),
+    };
+    [sum, ("hash", computed.hash.infix("state", &constant)), ("state", state)]
 }
 
 fn levels(numerics: &Numerics) -> String {

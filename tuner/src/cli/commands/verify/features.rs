@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use nibblesmith_dsl::ir::numerics::{Decoding, FloatFormat, Gain, Map, Numerics};
+use nibblesmith_dsl::ir::numerics::{Decoding, FloatFormat, Gain, Map, Numerics, States, Sum};
 use nibblesmith_dsl::ir::signature::Signature;
 
 /// A property of some numerics for which kernels have code of their own.
@@ -38,15 +38,18 @@ fn arithmetic(signature: &Signature) -> Vec<String> {
         Map::Floats(_) => "tables of floats",
         Map::Given => "tables given at run time",
         Map::Rows => "tables of rows",
+        Map::Computed => "computed levels",
     };
     // Without a byte dot product, levels that lie this far apart are multiplied as two digits.
     let integers = numerics.integer_levels().unwrap_or_default();
     let ends = integers.iter().max().zip(integers.iter().min());
     let has_digits = ends.is_some_and(|(high, low)| high - low > 129);
     let (offset, group) = (numerics.offset, signature.mode().group().unwrap_or(numerics.block));
-    let decoding = match numerics.decoding {
+    let decoding = match &numerics.decoding {
         Decoding::Stored => "stored codes",
         Decoding::Codebooks(_) => "compact codebooks",
+        Decoding::Computed(computed) if computed.trellis().is_some() => "trellises",
+        Decoding::Computed(_) => "computed codebooks",
     };
     let present = [
         (decoding, true),
@@ -74,12 +77,27 @@ fn unpacking(numerics: &Numerics) -> Vec<String> {
             let ending = if has_infinity { " with infinities" } else { "" };
             names.push(format!("tables of {} floats{ending}", levels.len()));
         }
-        Map::Linear(_) | Map::Given | Map::Rows => {}
+        Map::Linear(_) | Map::Given | Map::Rows | Map::Computed => {}
+    }
+    if let Some(computed) = numerics.decoding.computed() {
+        names.push(match &computed.states {
+            States::Indices(weights) => {
+                format!("hashed {}-bit indices of {weights}", computed.state_bits)
+            }
+            States::Trellis(trellis) => format!("{}-bit trellises", trellis.width()),
+        });
+        names.push(match computed.sum {
+            Sum::Code => "codes that are sums of bytes".into(),
+            Sum::SignedCode(_) => "signs beside a hash".into(),
+            Sum::Bytes(_) => "levels that are sums of bytes".into(),
+            Sum::Halves => "levels that are sums of halves".into(),
+        });
     }
     match numerics.decoding.codebooks().first() {
         Some(codebook) => {
             names.push(format!("{}x{} codebooks", 1 << codebook.index_bits, codebook.dimension))
         }
+        None if numerics.decoding.computed().is_some() => {}
         None => names.push(format!("{}-bit codes", numerics.code_bits)),
     }
     match numerics.gain {

@@ -68,7 +68,7 @@ pub fn all() -> Result<Vec<Subject>> {
     for format in builtin::FORMATS.iter() {
         let numerics = format.numerics();
         all.extend(in_each_mode(format.name, Family::Format, &numerics, true));
-        if !numerics.decoding.is_stored() {
+        if numerics.has_wide_form() {
             let name = format!("{}-wide", format.name);
             let wide = in_each_mode(&name, Family::Wide, &numerics.wide(), false);
             all.extend(wide.into_iter().map(|subject| subject.with("wide codebooks")));
@@ -134,7 +134,7 @@ impl Subject {
     /// Whether `--activations` and `--packing` leave this kernel in.
     pub fn is_asked(&self, selection: &Selection) -> bool {
         let has_packing = match selection.packing {
-            Some(Packing::Wide) => self.kernel.signature.numerics().decoding.is_stored(),
+            Some(Packing::Wide) => !self.kernel.signature.numerics().has_wide_form(),
             Some(Packing::Compact) => self.family != Family::Wide,
             None => true,
         };
