@@ -42,8 +42,15 @@ DEVICE void clear_counts(uint4* scratch, const Parameters& p) {
     for (u32 tile = blockIdx.x * 256 + threadIdx.x; tile < p.counts; tile += gridDim.x * 256) ((u32*)(scratch + p.counts_at))[tile] = 0;
 }
 
+#if TRANSFORMS_INPUT
+// Left to itself, ptxas spills to stay within 32 registers.
+#define PREPARE_BOUNDS __launch_bounds__(256, 4)
+#else
+#define PREPARE_BOUNDS __launch_bounds__(256)
+#endif
+
 // A thread for each quad.
-ENTRY(__launch_bounds__(256)) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER CHOICES_PARAMETER Parameters p) {
+ENTRY(PREPARE_BOUNDS) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER CHOICES_PARAMETER Parameters p) {
     // `multiply` reads weights before it waits, so it may start only when they are written.
     // Defining CONSTANT_WEIGHTS promises that no kernel writes them, and lets it start sooner.
     // Only these first loads overlap the kernel ahead: prefetching more weights into L2 made an H200
