@@ -29,7 +29,7 @@ macro_rules! carry {
 }
 
 #[cfg(feature = "all-kernels")]
-carry!(ggml, ik, bonsai, checkpoints);
+carry!(ggml, ik, bonsai, checkpoints, exl3);
 #[cfg(not(feature = "all-kernels"))]
 carry!(nibblesmith::formats::Q4_0, nibblesmith::formats::Q8_0, nibblesmith::formats::Q4K);
 

@@ -65,15 +65,16 @@ def test_other_schemes_give_the_product(scheme: str) -> None:
 def test_without_rustc_built_in_formats_run_and_others_say_what_is_missing(tmp_path: Path) -> None:
     script = f"""import numpy, nibblesmith
 from nibblesmith import _native
-def pack(scheme, activations):
+def pack(scheme):
     weights = numpy.random.default_rng(0).normal(size=(32, 256))
-    _native.Packed(nibblesmith.quantize(weights, scheme)._open(), activations)
+    matrix = nibblesmith.quantize(weights, scheme)._open()
+    _native.Packed(matrix, "i8"), _native.Packed(matrix, "f32")
 for name in nibblesmith.formats() if _native.HAS_ALL_KERNELS else ["q4_0", "q4_k"]:
     # It cannot be quantized to, and has the numerics of `bnb4`.
     if name != "bnb4nested":
-        pack(name, "i8"), pack(name, "f32")
+        pack(name)
 try:
-    pack({THREE_BIT!r}, "i8")
+    pack({THREE_BIT!r})
 except RuntimeError as error:
     print(error)"""
     printed = python("-c", script, RUSTC=tmp_path / "absent")
