@@ -39,9 +39,17 @@ impl Model {
         all.map(|it| (it.name(), it.format(), it.shape(), it.experts())).collect()
     }
 
-    /// The name and the reason of each.
-    fn skipped(&self) -> Vec<(&str, &str)> {
-        self.0.skipped().iter().map(|it| (it.name(), it.reason())).collect()
+    /// The name and the reason of each, and whether it belongs to a layer whose weights are unknown.
+    fn skipped(&self) -> Vec<(&str, &str, bool)> {
+        self.0
+            .skipped()
+            .iter()
+            .map(|it| (it.name(), it.reason(), it.is_of_unknown_layer()))
+            .collect()
+    }
+
+    fn has_transform(&self, name: &str) -> bool {
+        self.0.matrix(name).is_some_and(model::Matrix::has_transform)
     }
 
     /// The name, the type and the shape of each.

@@ -162,6 +162,7 @@ impl fmt::Debug for Matrix {
 pub struct Skipped {
     pub(super) name: String,
     pub(super) reason: String,
+    pub(super) is_layer: bool,
 }
 
 impl Skipped {
@@ -173,6 +174,12 @@ impl Skipped {
     /// Why it is left out, as a clause. Layers that are alike get the same one.
     pub fn reason(&self) -> &str {
         &self.reason
+    }
+
+    /// Whether it belongs to a layer whose weights are not known. Otherwise it is some other tensor,
+    /// such as a convolution's filter, whose values mean what they say.
+    pub fn is_of_unknown_layer(&self) -> bool {
+        self.is_layer
     }
 }
 

@@ -277,6 +277,7 @@ fn every_layer_and_embedding_is_a_matrix_and_other_tensors_are_read_by_name() {
         assert_eq!(model.read_tensor(&tensor.name).unwrap(), tensor.bytes);
     }
     assert_eq!(model.rows(1..3).dequantize("norm.weight").unwrap(), tensors[6].values()[1..3]);
+    assert!(model.skipped().iter().all(|skipped| !skipped.is_of_unknown_layer()));
     assert_eq!(model.config().unwrap()["hidden_size"], 32);
     let error = Linear::load(&model, others[0].0).unwrap_err().to_string();
     assert!(error.ends_with("is left out: it is the filter of a convolution"), "{error}");

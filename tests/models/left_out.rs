@@ -121,6 +121,7 @@ fn a_rotation_at_run_time_leaves_floats_out_too() {
         )
     };
     assert_left_out(&model("input"), "rotates");
+    assert!(model("input").skipped()[0].is_of_unknown_layer());
     assert_eq!(model("weight_input").matrices().len(), 1);
 
     let step = json!({"location": "input", "targets": ["re:.*down_proj$"]});

@@ -32,7 +32,12 @@ class Files:
         self._schemes: dict[str, _scheme.Scheme] = {}
         self._prefix = getattr(model, "base_model_prefix", "") + "."
         self._architecture, self._names = self._files.architecture, None
-        self.reasons = dict(self._files.skipped())
+        # Other tensors of floats, such as a convolution's filter, are read as they are.
+        self.reasons = {
+            name: reason
+            for name, reason, is_layer in self._files.skipped()
+            if is_layer or self._tensors[name][0] not in _FLOATS
+        }
         if self._architecture is not None:
             self._names = self._gguf_names()
 
@@ -55,7 +60,7 @@ class Files:
 
     def find(self, name: str) -> str | None:
         for key in self.spellings(name):
-            is_plain = key in self._tensors and (key not in self.reasons or self._is_float(key))
+            is_plain = key in self._tensors and key not in self.reasons
             if key in self._matrices or is_plain or self._state(key):
                 return key
         return None
@@ -72,7 +77,8 @@ class Files:
 
     def has_rows(self, key: str) -> bool:
         """Whether it has a row for each output, even if the model keeps it transposed."""
-        return self._architecture is not None or self.is_quantized(key)
+        is_turned = self._architecture is not None or self._files.has_transform(key)
+        return is_turned or self.is_quantized(key)
 
     def shape(self, key: str) -> tuple[int, ...]:
         if state := self._state(key):
@@ -105,12 +111,10 @@ class Files:
         values, order = values.reshape(self.shape(key)), self._row_order(key)
         return values if order is None else values[order]
 
-    def _is_float(self, key: str) -> bool:
-        return self._tensors[key][0] in _FLOATS
-
     def _is_raw(self, key: str) -> bool:
         is_quantized = key in self._matrices and self._matrices[key][0] not in _FLOATS
-        return self._architecture is None and key in self._tensors and not is_quantized
+        is_plain = not is_quantized and not self._files.has_transform(key)
+        return self._architecture is None and key in self._tensors and is_plain
 
     def _raw(self, key: str) -> Tensor:
         if key not in self._tensors or self._tensors[key][0] not in _DTYPES:

@@ -44,7 +44,8 @@ pub(super) fn copy_companions(source: &Source, folder: &Path) -> Result<()> {
     let model = &source.model;
     // Another quantizer's settings go, unless layers that could not be read still need them.
     let is_float = |name| model.tensor(name).is_some_and(|it| FLOATS.contains(&it.dtype()));
-    let drops_settings = model.skipped().iter().all(|skipped| is_float(skipped.name()));
+    let drops_settings =
+        model.skipped().iter().all(|it| is_float(it.name()) && !it.is_of_unknown_layer());
     for entry in fs::read_dir(Path::new(".").join(model.folder()))? {
         let path = entry?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();

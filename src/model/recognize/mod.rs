@@ -105,9 +105,10 @@ impl Found {
         }
         for Tensor { name, .. } in model.tensors.iter().filter(|tensor| tensor.shape.len() >= 2) {
             let reason = members.remove(name.as_str());
+            let is_layer = reason.is_some();
             if let Some(reason) = reason.unwrap_or_else(|| Some(no_matrix(model, name).to_string()))
             {
-                found.skipped.push(Skipped { name: name.clone(), reason });
+                found.skipped.push(Skipped { name: name.clone(), reason, is_layer });
             }
         }
         found

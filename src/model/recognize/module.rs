@@ -279,6 +279,7 @@ impl<'m> Module<'m> {
             matrix = self.transformed(matrix, [1, 1], [Some(suffix), None])?;
         }
         if let Some(divisors) = self.activation_divisors() {
+            self.taken.borrow_mut().push(&divisors.name);
             ensure!(
                 divisors.shape == [matrix.shape[1]]
                     && divisors.float_format().is_some()
