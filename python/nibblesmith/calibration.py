@@ -108,6 +108,11 @@ def _run(
 ) -> int:
     """Fills the probes, and returns the number of tokens whose gradients they have."""
     last: list[tuple[Tensor, _Probe]] = []
+    mask: Tensor | None = None
+
+    def unpadded(values: Tensor) -> Tensor:
+        """`values` has a row for each position of the batch, unless its shape says otherwise."""
+        return values if mask is None or values.shape[:-1] != mask.shape else values[mask]
 
     def hook(layer: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> None:
         probe, x = probes[layer], inputs[0]
@@ -115,7 +120,7 @@ def _run(
             if last and last[0][0] is x and probe.hessian is None:
                 probe.source = last[0][1]
             else:
-                probe.add_input(x)
+                probe.add_input(unpadded(x))
                 last[:] = [(x, probe)]
         if torch.is_grad_enabled():
             y.requires_grad_().register_hook(lambda gradient: probe.add_gradient(x, gradient))
@@ -129,12 +134,14 @@ def _run(
         model.eval().requires_grad_(False)
         for batch in batches:
             is_empty = False
+            given = None if isinstance(batch, Tensor) else batch.get("attention_mask")
+            mask = None if given is None else given.to(device, torch.bool)
             with torch.set_grad_enabled(sensitivities and tokens < SENSITIVITY_TOKENS):
                 output = _call(model, batch, device)
                 if torch.is_grad_enabled():
                     # With labels that the model itself draws, squared gradients give the Fisher
                     # information, which is the curvature of the KL divergence.
-                    logits = getattr(output, "logits", output).float().flatten(0, -2)
+                    logits = unpadded(getattr(output, "logits", output)).float().flatten(0, -2)
                     labels = torch.multinomial(logits.detach().softmax(1), 1, generator=random)
                     loss = nn.functional.cross_entropy(logits, labels[:, 0], reduction="sum")
                     torch.autograd.backward(loss)

@@ -48,8 +48,23 @@ impl Model {
             .collect()
     }
 
-    fn has_transform(&self, name: &str) -> bool {
+    /// Whether a matrix is other than its tensor of that name as Transformers would read it.
+    fn is_rewritten(&self, name: &str) -> bool {
+        let is_described = |it| model::internal::stored(it).described.is_some();
         self.0.matrix(name).is_some_and(model::Matrix::has_transform)
+            || self.0.tensor(name).is_some_and(is_described)
+    }
+
+    /// Whether a GGUF model scales its positions.
+    fn scales_rope(&self) -> bool {
+        let is_scaling = |(key, value): (&str, &nibblesmith::gguf::Value)| {
+            key.ends_with(".rope.scaling.type")
+                && <&str>::try_from(value).is_ok_and(|it| it != "none")
+                || key.ends_with(".rope.scaling.factor")
+                    && f32::try_from(value).is_ok_and(|it| it > 1.0)
+        };
+        self.0.gguf().is_some_and(|file| file.metadata().any(is_scaling))
+            || self.0.tensors().iter().any(|it| it.name().starts_with("rope_f"))
     }
 
     /// The name, the type and the shape of each.

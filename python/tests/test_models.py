@@ -16,6 +16,7 @@ from common import ROOT, THREE_BIT, error, lacks, tiny
 from torch import nn
 
 from nibblesmith import dequantize, quantize
+from nibblesmith.calibration import collect
 from nibblesmith.torch import Linear, _quantize, calibrate, evaluate, load, load_, quantize_
 from nibblesmith.torch._files import Files
 
@@ -195,6 +196,57 @@ def test_the_command_takes_our_calibration_and_we_load_its_model(
         assert {it.scheme.name for it in model.modules() if isinstance(it, Linear)} == {"ThreeBit"}
         divergences.append(evaluate(model, original, [IDS]).kl_divergence)
     assert 0 < divergences[1] < divergences[0] < 0.2
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_oss"])
+def test_layers_that_transformers_keeps_turned_are_turned_back(
+    architecture: str, tmp_path: Path
+) -> None:
+    command = shutil.which("nibblesmith") or lacks("the command `nibblesmith` is not on the PATH")
+    if architecture == "gpt2":
+        original = tiny(architecture)
+    else:
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "vocab_size": 96}
+        counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 2}
+        config = transformers.GptOssConfig(
+            **sizes, **counts, num_local_experts=2, num_experts_per_tok=2
+        )
+        original = transformers.GptOssForCausalLM(config).eval()
+    original.half().save_pretrained(tmp_path / "floats")
+    arguments = ["quantize", "floats", "--scheme", "f16", "--out", "same"]
+    subprocess.run([command, *arguments], cwd=tmp_path, check=True)
+    loaded = load(tmp_path / "same").state_dict()
+    assert all(torch.equal(loaded[name], it.float()) for name, it in original.state_dict().items())
+
+
+def test_a_vector_on_floats_is_applied_and_a_spare_bias_is_refused(tmp_path: Path) -> None:
+    model, weight = nn.Sequential(nn.Linear(4, 4, bias=False)), torch.randn(4, 4)
+    tensors = {"0.weight": weight, "0.pre_quant_scale": torch.full([4], 2.0)}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    load_(model, tmp_path)
+    assert torch.equal(model[0].weight, 2 * weight)
+    for name, message in [("0.bias", "no place for 0.bias"), ("0.turn", "cannot be read")]:
+        safetensors.torch.save_file(tensors | {name: torch.ones(4)}, tmp_path / "model.safetensors")
+        with pytest.raises(ValueError, match=message):
+            load_(model, tmp_path)
+
+
+def test_a_gguf_file_that_scales_rope_needs_its_config(tmp_path: Path) -> None:
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_tensor("rope_freqs.weight", torch.ones(8).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(ValueError, match="scales RoPE"):
+        load(tmp_path / "model.gguf")
+
+
+def test_calibration_leaves_padding_out() -> None:
+    model, name = tiny(), "model.layers.1.mlp.down_proj.weight"
+    padded = {"input_ids": IDS, "attention_mask": (torch.arange(48) < 8).long().expand(4, 48)}
+    alone, masked = (collect(model, [it])[name].hessian for it in (IDS[:, :8], padded))
+    assert error(masked, alone) < 1e-4
 
 
 def test_a_folder_with_a_gguf_file_is_a_model_too(tmp_path: Path) -> None:

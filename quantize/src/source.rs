@@ -59,6 +59,11 @@ pub struct Source {
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let source = Self { model: travel::open(path)? };
+        ensure!(
+            !source.model.tensors().iter().any(|it| it.name().ends_with(".quantized.scheme")),
+            "{} has layers that the Python package quantized; start from the original model",
+            path.display()
+        );
         let skipped = source.model.skipped().first();
         let reason =
             skipped.map(|it| format!("; {:?} is left out, since {}", it.name(), it.reason()));
@@ -83,7 +88,8 @@ impl Source {
     /// The tensor of a matrix, if that alone says what its weights are.
     pub fn lone_tensor(&self, matrix: &Matrix) -> Option<&Tensor> {
         let [name] = internal::members(&self.model, matrix) else { return None };
-        self.model.tensor(name).filter(|_| name == matrix.name() && !matrix.has_transform())
+        let is_plain = !matrix.has_transform() && !internal::is_transposed(matrix);
+        self.model.tensor(name).filter(|_| name == matrix.name() && is_plain)
     }
 
     /// The tensors that are part of none of [`matrices`](Self::matrices).

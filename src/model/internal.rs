@@ -62,6 +62,11 @@ pub fn members<'m>(model: &'m Model, matrix: &Matrix) -> &'m [String] {
     }
 }
 
+/// Whether its floats are stored as `[K, N]`.
+pub fn is_transposed(matrix: &Matrix) -> bool {
+    matches!(matrix.layout, Layout::Blocks { is_transposed: true, .. })
+}
+
 /// The files with its tensors. Of a GGUF model, the first has the metadata.
 pub fn paths(model: &Model) -> Vec<&Path> {
     let Storage::Files(files) = &model.storage else { return Vec::new() };

@@ -68,6 +68,11 @@ class Files:
     def matrices(self) -> list[str]:
         return [name for name in self._matrices if f".{STORED}" not in name]
 
+    def bias(self, key: str) -> str | None:
+        """The bias of the layer whose weights are `key`, unless there is none or it is all zeros."""
+        name = key.removesuffix("weight") + "bias"
+        return name if name in self._tensors and self.values(name).any() else None
+
     def is_quantized(self, key: str) -> bool:
         """Whether `quantized` takes it."""
         if key not in self._matrices:
@@ -77,8 +82,7 @@ class Files:
 
     def has_rows(self, key: str) -> bool:
         """Whether it has a row for each output, even if the model keeps it transposed."""
-        is_turned = self._architecture is not None or self._files.has_transform(key)
-        return is_turned or self.is_quantized(key)
+        return not self._is_raw(key)
 
     def shape(self, key: str) -> tuple[int, ...]:
         if state := self._state(key):
@@ -113,7 +117,7 @@ class Files:
 
     def _is_raw(self, key: str) -> bool:
         is_quantized = key in self._matrices and self._matrices[key][0] not in _FLOATS
-        is_plain = not is_quantized and not self._files.has_transform(key)
+        is_plain = not is_quantized and not self._files.is_rewritten(key)
         return self._architecture is None and key in self._tensors and is_plain
 
     def _raw(self, key: str) -> Tensor:

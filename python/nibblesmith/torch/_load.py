@@ -37,7 +37,10 @@ def load(
     path.stat()
     folder = path if path.is_dir() else path.parent
     if config is None:
-        is_gguf = _native.Model(path).architecture is not None
+        files = _native.Model(path)
+        if files.scales_rope():
+            raise ValueError(f"{path} scales RoPE, which Transformers drops; pass its `config`")
+        is_gguf = files.architecture is not None
         first = min(path.glob("*.gguf")) if is_gguf and path.is_dir() else path
         options = {"gguf_file": first.name} if is_gguf else {}
         config = transformers.AutoConfig.from_pretrained(folder, **options)
@@ -73,6 +76,9 @@ def load_(
     if unused := [name for name in files.matrices() if name not in used]:
         message = f"the model has no place for {len(unused)} matrices, such as {unused[0]}"
         warnings.warn(message, stacklevel=2)
+    for key in sorted(used):
+        if key.endswith("weight") and (bias := files.bias(key)) and bias not in used:
+            raise ValueError(f"the model has no place for {bias}; does it have the right config?")
 
     is_kept = {
         (module, key)
@@ -118,7 +124,7 @@ def _sources(model: nn.Module, files: Files) -> list[tuple[Any, str, str]]:
             raise ValueError(f"{name} {why}")
         owner, _, last = name.rpartition(".")
         module, shape = model.get_submodule(owner), files.shape(key)
-        wanted = tuple(tensor.shape[::-1] if _is_turned(files, module, key) else tensor.shape)
+        wanted = tuple((tensor.mT if _is_turned(files, module, key) else tensor).shape)
         if shape != wanted:
             raise ValueError(f"{key} has the shape {list(shape)}, but {name} needs {list(wanted)}")
         sources.append((module, last, key))
@@ -126,13 +132,14 @@ def _sources(model: nn.Module, files: Files) -> list[tuple[Any, str, str]]:
 
 
 def _is_turned(files: Files, module: nn.Module, key: str) -> bool:
-    return is_transposed(module) and key.endswith("weight") and files.has_rows(key)
+    is_stack = getattr(module, "is_transposed", False) and len(files.shape(key)) == 3
+    return (is_stack or (is_transposed(module) and key.endswith("weight"))) and files.has_rows(key)
 
 
 def _floats(files: Files, module: nn.Module, name: str, key: str) -> Tensor:
     old = getattr(module, name)
     values = dequantize(files.quantized(key)) if files.is_quantized(key) else files.values(key)
-    values = values.T if _is_turned(files, module, key) else values
+    values = values.mT if _is_turned(files, module, key) else values
     values = values.to(_device(old), old.dtype).contiguous()
     return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 

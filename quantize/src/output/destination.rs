@@ -40,6 +40,10 @@ impl Destination {
             format!("the output has the container of the input, so name it *.{own}, not {shown}");
         ensure!(!ends_in(other) && !ends_in("json"), WrongUsage(complaint));
         let is_folder = !is_gguf && !ends_in(own);
+        // The database may not exist yet.
+        let is_named =
+            inputs.iter().any(|it| std::path::absolute(it).ok() == std::path::absolute(path).ok());
+        ensure!(!is_named, WrongUsage(format!("{shown} is an input; name another --out")));
         if let Ok(real) = path.canonicalize() {
             let mut inputs =
                 internal::paths(&source.model).into_iter().chain(inputs.iter().copied());

@@ -93,6 +93,11 @@ fn entries<'a>(source: &'a Source, formats: &'a [Rc<Format>]) -> Result<Vec<Entr
     let mut found = HashMap::<&str, Entry>::from_iter(copies);
     for (index, (matrix, format)) in source.matrices().zip(formats).enumerate() {
         ensure!(format.fits(matrix), "the rows of {:?} are not whole blocks", matrix.name());
+        ensure!(
+            model.gguf().is_none() || !["q8_1", "q8_k"].contains(&format.name()),
+            "llama.cpp has {} only for activations, and could not run this file; take q8_0",
+            format.name()
+        );
         let entry = match source.lone_tensor(matrix) {
             Some(tensor) if is_stored_as(tensor, format) => Entry::copy(tensor),
             _ => Entry::quantized(source, index, matrix, format),

@@ -43,9 +43,10 @@ pub(super) fn header(
 pub(super) fn copy_companions(source: &Source, folder: &Path) -> Result<()> {
     let model = &source.model;
     // Another quantizer's settings go, unless layers that could not be read still need them.
-    let is_float = |name| model.tensor(name).is_some_and(|it| FLOATS.contains(&it.dtype()));
+    let holds_no_codes = |dtype| FLOATS.contains(&dtype) || ["i64", "bool"].contains(&dtype);
+    let is_plain = |name| model.tensor(name).is_some_and(|it| holds_no_codes(it.dtype()));
     let drops_settings =
-        model.skipped().iter().all(|it| is_float(it.name()) && !it.is_of_unknown_layer());
+        model.skipped().iter().all(|it| is_plain(it.name()) && !it.is_of_unknown_layer());
     for entry in fs::read_dir(Path::new(".").join(model.folder()))? {
         let path = entry?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();

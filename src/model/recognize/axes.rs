@@ -41,7 +41,9 @@ pub(super) fn is_transposed(module: &Module, sides: [usize; 2]) -> Result<bool> 
 fn by_bias(module: &Module) -> Option<bool> {
     let layer =
         module.name.rsplitn(3, '.').nth(2).map_or(String::new(), |layer| format!("{layer}."));
-    let shape = |kind| Some(&module.model.tensor(&format!("{layer}mlp.c_fc.{kind}"))?.shape[..]);
+    // A described tensor has been turned, whichever way the others lie.
+    let tensor = |kind| module.model.tensor(&format!("{layer}mlp.c_fc.{kind}"));
+    let shape = |kind| Some(&tensor(kind).filter(|it| it.described.is_none())?.shape[..]);
     let ([rows, columns], [outputs]) = (shape("weight")?, shape("bias")?) else { return None };
     ((rows == outputs) != (columns == outputs)).then_some(columns == outputs)
 }

@@ -262,6 +262,28 @@ fn safetensors_get_rows_of_bytes_and_a_folder_gets_the_config() {
 }
 
 #[test]
+fn a_vector_is_folded_in_once_and_a_layer_that_is_left_out_keeps_its_settings() {
+    let sandbox = Sandbox::without_rustc();
+    let tensors = [
+        floats("mlp.fc2.weight", &[16, 32]),
+        ("mlp.act.scales".into(), "F32", vec![32], bytes(&[4.0; 32])),
+        floats("mlp.down.weight", &[16, 32]),
+    ];
+    sandbox.write("m/model.safetensors", safetensors::file(&tensors));
+    let step = json!({"location": "input", "targets": ["re:.*down$"]});
+    let settings = json!({"transform_config": {"config_groups": {"r": {"apply": [step]}}}});
+    sandbox.write("m/config.json", json!({"quantization_config": settings}).to_string());
+    sandbox.run("quantize m --scheme q8_0 --out small").succeeds();
+    let models = ["m", "small"].map(|it| Model::open(sandbox.path(it)).unwrap());
+    let [before, after] = models.each_ref().map(|it| it.dequantize("mlp.fc2.weight").unwrap());
+    assert!(relative_error(&before, &after) < 0.01);
+    assert!(models[1].dequantize("mlp.down.weight").is_err());
+
+    let sandbox = two_layers();
+    sandbox.run("quantize model.gguf --scheme q8_1 --out out.gguf").fails(1, "take q8_0");
+}
+
+#[test]
 fn both_formats_of_an_importance_matrix_weigh_the_columns() {
     let (sandbox, importance) =
         (two_layers(), Vec::from_iter((0..64).map(|at| (1 << (at % 9)) as f32)));
