@@ -60,7 +60,11 @@ impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let source = Self { model: travel::open(path)? };
         ensure!(
-            !source.model.tensors().iter().any(|it| it.name().ends_with(".quantized.matrix.scheme")),
+            !source
+                .model
+                .tensors()
+                .iter()
+                .any(|it| it.name().ends_with(".quantized.matrix.scheme")),
             "{} has layers that the Python package quantized; start from the original model",
             path.display()
         );
