@@ -73,7 +73,7 @@ impl Weights {
                 2 => 0,
                 3 => max * rng.u32(..=1),
                 // A table's extremes may be at any code.
-                4 => constant % (max + 1),
+                4 => max.checked_add(1).map_or(constant, |codes| constant % codes),
                 _ => rng.u32(..=max),
             });
         });

@@ -260,6 +260,7 @@ impl Design<'_> {
 mod tests {
     use nibblesmith::gpu::Target;
     use nibblesmith_dsl::gpu::ELEMENTS;
+    use nibblesmith_dsl::ir::numerics::Map;
 
     use super::*;
     use crate::cli::commands::verify::kernels::UNUSUAL;
@@ -296,6 +297,8 @@ mod tests {
                 assert_eq!(contenders.iter().any(|trial| trial.check == check), has_wgmma);
             }
             for signature in &signatures {
+                // The `wgmma` kernel has one table for all rows.
+                let has_wgmma = has_wgmma && !matches!(signature.numerics().map, Map::Rows);
                 for input in [Element::F16, Element::Bf16] {
                     let mut own = contenders.iter().filter(|trial| trial.signature == *signature);
                     assert_eq!(own.any(|trial| trial.variant.input == input), has_wgmma);

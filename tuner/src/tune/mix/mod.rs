@@ -137,9 +137,8 @@ impl<'a> Study<'a> {
             bar.inc(1);
         }
         drop(bar);
-        if let [new, all] = counts
-            && new < all
-        {
+        let [new, all] = counts;
+        if new < all {
             console::note(format_args!("note: the database had {} of {all} losses", all - new));
         }
         self.key = format!("{:016x}", stable_hash(&keys));

@@ -153,9 +153,9 @@ mod tests {
                 pools.iter().any(|pool| pool.kernel.scheme.split(':').next() == Some(name))
             };
             assert_eq!(crate::scheme::built_in_names().iter().all(has), is_best);
-            // Compiling tiles takes most of the time of `verify`.
+            // Compiling tiles takes most of the time of `verify`. The best set has two for each built-in scheme.
             let tiles: usize = pools.iter().map(|pool| tiles_of(pool).len()).sum();
-            assert!(tiles <= if is_best { 240 } else { 140 }, "{tiles} tiles on {isa}");
+            assert!(tiles <= if is_best { 280 } else { 140 }, "{tiles} tiles on {isa}");
         }
     }
 
