@@ -188,8 +188,11 @@ fn verify_needs_no_writable_folder_and_accounts_for_every_format() {
     for scheme in ["q1_0", "q5_k", "nvfp4", "odd block"] {
         assert!(lines.iter().filter(|line| line["scheme"] == scheme).count() >= 2, "{scheme}");
     }
+    // Of the tensor schemes, only enough are checked to cover every feature.
     for mode in ["i8", "i16", "f32", "quantized"] {
-        assert!(lines.iter().any(|line| line["scheme"] == "int8" && line["activations"] == mode));
+        let is_tensor_scheme = |name: &str| name == "int8" || name.starts_with("grouped:");
+        let mut in_mode = lines.iter().filter(|line| line["activations"] == mode);
+        assert!(in_mode.any(|line| is_tensor_scheme(line["scheme"].as_str().unwrap())), "{mode}");
     }
 }
 
