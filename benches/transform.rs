@@ -3,8 +3,12 @@
 //! `cargo bench --bench transform` prints the thread's CPU time, as the best of rounds in which the
 //! cases take turns.
 
+#[path = "ggml/clock.rs"]
+mod clock;
+
 use std::hint::black_box;
 
+use clock::thread_seconds;
 use fastrand::Rng;
 use nibblesmith::formats::{Q4_0, Q8_0};
 use nibblesmith::{Context, Format, Kernel, Packed, Result, Scheme, Transform};
@@ -98,15 +102,4 @@ fn compare(title: &str, cases: &[(&str, Packed)], x: &[f32]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn thread_seconds() -> f64 {
-    const CLOCK_THREAD_CPUTIME_ID: i32 = 3;
-    unsafe extern "C" {
-        fn clock_gettime(clock: i32, time: &mut [i64; 2]) -> i32;
-    }
-    let mut time = [0; 2];
-    // SAFETY: a `timespec` is at most these two integers.
-    assert_eq!(unsafe { clock_gettime(CLOCK_THREAD_CPUTIME_ID, &mut time) }, 0);
-    time[0] as f64 + time[1] as f64 * 1e-9
 }
