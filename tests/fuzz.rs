@@ -17,6 +17,7 @@ use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors};
 use nibblesmith_dsl::gpu;
 use nibblesmith_dsl::ir::numerics::{FloatFormat, Numerics};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
+use nibblesmith_dsl::ir::wire::Wire;
 use nibblesmith_dsl::lock::Lock;
 use syn::DeriveInput;
 

@@ -13,6 +13,7 @@ use std::sync::OnceLock;
 use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::reader::{Batch, Calculation, Expansion, Gather, Move, Reader};
 use nibblesmith_dsl::ir::record::{RecordLayout, Words};
+use nibblesmith_dsl::ir::wire::Wire;
 
 use super::calculation;
 use super::codebooks::CodeLookups;

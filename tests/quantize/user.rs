@@ -3,6 +3,7 @@
 use nibblesmith::internal::Quantizer;
 use nibblesmith::{Scheme, bf16, f16};
 use nibblesmith_dsl::front::block::Scheme as Declaration;
+use nibblesmith_dsl::ir::wire::Wire;
 
 use crate::{bell, error, hard_blocks, hard_importance};
 

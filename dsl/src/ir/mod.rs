@@ -12,4 +12,4 @@ pub mod signature;
 pub mod tensor;
 pub mod transform;
 pub mod types;
-mod wire;
+pub mod wire;

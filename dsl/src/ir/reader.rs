@@ -130,18 +130,6 @@ impl Reader {
     pub fn new(bytes: usize, words: usize, batches: Vec<Batch>) -> Self {
         Self { bytes, words, expansions: Vec::new(), batches }
     }
-
-    /// What [`from_bytes`](Self::from_bytes) reads.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        self.put(&mut bytes);
-        bytes
-    }
-
-    /// `None` if the bytes end early.
-    pub fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
-        Self::take(&mut bytes)
-    }
 }
 
 impl Calculation {

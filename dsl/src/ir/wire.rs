@@ -2,9 +2,24 @@
 
 use super::numerics::FloatFormat;
 
-pub(super) trait Wire: Sized {
+/// A value that can travel so.
+pub trait Wire: Sized {
+    /// Appends it.
     fn put(&self, bytes: &mut Vec<u8>);
+    /// Reads one from the front, and moves `bytes` past it.
     fn take(bytes: &mut &[u8]) -> Option<Self>;
+
+    /// What [`from_bytes`](Self::from_bytes) reads.
+    fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.put(&mut bytes);
+        bytes
+    }
+
+    /// `None` if the bytes end early.
+    fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
+        Self::take(&mut bytes)
+    }
 }
 
 impl Wire for u32 {

@@ -5,6 +5,7 @@ use nibblesmith_dsl::ir::reader::{
     Arithmetic, Batch, Calculation, Gather, LOAD_BYTES, Move, Reader,
 };
 use nibblesmith_dsl::ir::types::Number;
+use nibblesmith_dsl::ir::wire::Wire;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 

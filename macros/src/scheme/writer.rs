@@ -1,6 +1,7 @@
 //! What a scheme gives the quantizer: its encoding, and the code that fills in derived fields.
 
 use nibblesmith_dsl::front::block::{Derived, Scheme};
+use nibblesmith_dsl::ir::wire::Wire;
 use proc_macro2::{Literal, TokenStream};
 use quote::{format_ident, quote};
 

@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::ir::encoding::{CodeWriter, Encoding, Values};
+use nibblesmith_dsl::ir::wire::Wire;
 
 use super::blocks::Sizes;
 use crate::sys::error::ensure;

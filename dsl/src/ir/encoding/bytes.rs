@@ -7,20 +7,6 @@ use super::{
 use crate::ir::numerics::{Codebook, Computed};
 use crate::ir::wire::{Wire, structs};
 
-impl Encoding {
-    /// What [`from_bytes`](Self::from_bytes) reads.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        self.put(&mut bytes);
-        bytes
-    }
-
-    /// `None` if the bytes end early.
-    pub fn from_bytes(mut bytes: &[u8]) -> Option<Self> {
-        Self::take(&mut bytes)
-    }
-}
-
 impl Wire for Values {
     fn put(&self, bytes: &mut Vec<u8>) {
         match self {
