@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use nibblesmith::model::{self, internal};
-use nibblesmith_schemes::{Kind, Origin, travel};
+use nibblesmith_schemes::{Kind, travel};
 use pyo3::prelude::*;
 
 use crate::error::Result;
@@ -83,31 +83,29 @@ impl Model {
 
     /// Matrices with the same label have the same scheme.
     fn label(&self, name: &str) -> Result<String> {
-        let matrix = self.matrix(name)?;
-        let declared = internal::declared(matrix).map(|(_, it)| it.declaration.clone());
-        Ok(declared.unwrap_or_else(|| origin(matrix).label()))
+        let origin = travel::origin(self.matrix(name)?);
+        Ok(origin.label() + origin.text.as_deref().unwrap_or_default())
     }
 
     fn scheme(&self, name: &str) -> Result<Scheme> {
-        let matrix = self.matrix(name)?;
-        let inner = travel::scheme(matrix)?.map_or_else(|| origin(matrix).open(), Ok)?;
+        let inner = travel::scheme(self.matrix(name)?)?;
         Ok(Scheme { declaration: inner.origin.text.clone(), inner: inner.into() })
     }
 
-    /// A matrix that is no stack, as it is stored in its `scheme`.
-    fn fields(&self, py: Python, name: &str, scheme: &Scheme) -> Result<Fields> {
+    /// One expert of a stack, or a matrix as its expert 0, as it is stored in its `scheme`.
+    fn fields(&self, py: Python, name: &str, expert: usize, scheme: &Scheme) -> Result<Fields> {
         py.detach(|| {
-            let (held, scale) = internal::fields(&self.0, name)?;
+            let (held, scale) = internal::fields(&self.0, name, expert)?;
             let mut fields = match &scheme.inner.kind {
                 Kind::Tensors(tensors) => values::fields(&tensors.declaration, &held),
                 Kind::Blocks(blocks) => {
-                    let mut bytes = self.0.read_tensor(name)?;
-                    // A tensor of a type that ggml lacks may end in padding.
-                    bytes.truncate(blocks.sizes().bytes(name, self.matrix(name)?.shape())?);
+                    let matrix = self.matrix(name)?;
+                    let rows = expert * matrix.shape()[0]..(expert + 1) * matrix.shape()[0];
+                    let bytes = internal::read_rows(&self.0, matrix, blocks.sizes(), rows)?;
                     Fields::from([(BLOCKS.into(), Field::bytes(bytes))])
                 }
             };
-            let transform = self.0.transform(name)?;
+            let transform = self.0.experts(expert..expert + 1).transform(name)?;
             describe(&mut fields, scale, nibblesmith::internal::transform(&transform));
             Ok(fields)
         })
@@ -118,9 +116,4 @@ impl Model {
     fn matrix(&self, name: &str) -> anyhow::Result<&model::Matrix> {
         self.0.matrix(name).with_context(|| format!("the model has no matrix {name:?}"))
     }
-}
-
-fn origin(matrix: &model::Matrix) -> Origin {
-    let settings = internal::settings(matrix).into_iter().collect();
-    Origin { name: matrix.format(), file: None, settings, text: None }
 }

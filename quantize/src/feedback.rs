@@ -1,10 +1,10 @@
 //! Error feedback (GPTQ, LDLQ): columns are rounded one after another, and those that remain move
 //! to make up for each error, as far as their inputs are correlated.
 
-use anyhow::Result;
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
-use nibblesmith::internal::tensor::Scales;
+use nibblesmith::Result;
+use nibblesmith::internal::tensor::Steps;
 use nibblesmith::internal::{Column, Panel};
 
 use crate::hessian::Factor;
@@ -21,7 +21,7 @@ pub trait Rounder {
     /// Chooses the scales of the block `index`.
     fn fit(&mut self, index: usize, columns: &[Column], importance: &[f32]) -> Result<()>;
     /// Replaces the span from column `first` of that block on with the nearest that it can hold.
-    fn round(&mut self, first: usize, span: &mut [Column]);
+    fn round(&mut self, first: usize, span: &mut [Column]) -> Result<()>;
     /// Ends the block.
     fn write(&mut self);
 }
@@ -58,7 +58,7 @@ pub fn run(factor: &Factor, weights: &[f32], panels: &mut [impl Rounder]) -> Res
                     panels.iter_mut().zip(rounded.chunks_mut(span)).enumerate()
                 {
                     (place..).zip(&mut *span).for_each(|(it, out)| *out = places[it * count + at]);
-                    panel.round(order[place] % block, span);
+                    panel.round(order[place] % block, span)?;
                 }
             }
             let (errors, later) = places[place * count..chunk_end * count].split_at_mut(count);
@@ -92,11 +92,12 @@ fn catch_up(places: &mut [Column], carry: MatRef<f32>, [first, next, end]: [usiz
 
 impl Rounder for Panel<'_> {
     fn fit(&mut self, index: usize, columns: &[Column], importance: &[f32]) -> Result<()> {
-        Ok(Panel::fit(self, index, columns, importance)?)
+        Panel::fit(self, index, columns, importance)
     }
 
-    fn round(&mut self, first: usize, span: &mut [Column]) {
+    fn round(&mut self, first: usize, span: &mut [Column]) -> Result<()> {
         Panel::round(self, first, span);
+        Ok(())
     }
 
     fn write(&mut self) {
@@ -107,9 +108,8 @@ impl Rounder for Panel<'_> {
 /// Rows of a tensor scheme. Its groups may cross rows, so all scales were chosen beforehand, and a
 /// row is one block.
 pub struct TensorRows<'a> {
-    pub scales: &'a Scales<'a>,
+    pub steps: &'a Steps<'a>,
     pub first_row: usize,
-    pub k: usize,
     pub codes: &'a mut [u8],
 }
 
@@ -118,17 +118,8 @@ impl Rounder for TensorRows<'_> {
         Ok(())
     }
 
-    fn round(&mut self, column: usize, span: &mut [Column]) {
-        let levels = &self.scales.levels.values;
-        for (lane, codes) in self.codes.chunks_mut(self.k).enumerate() {
-            let [scale, offset] = self.scales.line(self.first_row + lane, column);
-            let exact = (span[0][lane] - offset) / scale;
-            let above = levels.partition_point(|level| *level < exact).min(levels.len() - 1);
-            let below = above.saturating_sub(1);
-            let nearest = if exact - levels[below] < levels[above] - exact { below } else { above };
-            codes[column] = self.scales.levels.patterns[nearest] as u8;
-            span[0][lane] = scale * levels[nearest] + offset;
-        }
+    fn round(&mut self, column: usize, span: &mut [Column]) -> Result<()> {
+        (self.steps.round)([self.first_row, column], span, self.codes)
     }
 
     fn write(&mut self) {}

@@ -1,14 +1,13 @@
-//! A block scheme as a model file holds it.
+//! A scheme as a model file holds it.
 
 use std::rc::Rc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use nibblesmith::gguf::type_name;
 use nibblesmith::internal::Sizes;
 use nibblesmith::model::Matrix;
-use nibblesmith::model::internal::Described;
-use nibblesmith_schemes::usage::WrongUsage;
-use nibblesmith_schemes::{Blocks, Kind, Scheme, builtin, travel};
+use nibblesmith::model::internal::{Declared, Described, Fields};
+use nibblesmith_schemes::{Kind, Scheme, Tensors, USUAL_K, builtin, travel};
 
 /// What a mix chooses from by default: the formats in which llama.cpp multiplies weights.
 pub const GGML: [&str; 26] = [
@@ -21,26 +20,25 @@ pub const GGML: [&str; 26] = [
 const FALLBACKS: [&str; 4] = ["iq4_nl", "q5_0", "q5_1", "q8_0"];
 /// Beyond the ids of ggml and its forks.
 const TYPE_IDS: u32 = 1024;
+/// Rows that are whole words of codes of any width, and whole tiles of any trellis.
+const WHOLE_ROWS: usize = 32;
 
 pub struct Format {
     pub scheme: Scheme,
-    pub described: Described,
+    /// With its settings, as `--scheme` takes it.
+    name: String,
+    /// `None` if it is built in.
+    declared: Option<Declared>,
     /// Its GGUF type, if it is built in and has one.
     pub type_id: Option<u32>,
 }
 
 impl Format {
     pub fn new(scheme: Scheme) -> Result<Rc<Self>> {
-        let name = &scheme.origin.name;
-        let Kind::Blocks(blocks) = &scheme.kind else {
-            bail!(WrongUsage(format!(
-                "{name} is a tensor scheme, and a model is written in block schemes, such as q4_0"
-            )));
-        };
-        let described = travel::describe(&scheme.origin, blocks)?;
-        let has_the_name = |id: &u32| described.declared.is_none() && type_name(*id) == Some(name);
+        let (name, declared) = (scheme.origin.label(), travel::declare(&scheme)?);
+        let has_the_name = |id: &u32| declared.is_none() && type_name(*id) == Some(&name);
         let type_id = (0..TYPE_IDS).find(has_the_name);
-        Ok(Rc::new(Self { scheme, described, type_id }))
+        Ok(Rc::new(Self { scheme, name, declared, type_id }))
     }
 
     pub fn built_in(name: &str) -> Result<Rc<Self>> {
@@ -48,30 +46,65 @@ impl Format {
     }
 
     pub fn name(&self) -> &str {
-        &self.described.name
+        &self.name
     }
 
-    pub fn blocks(&self) -> &Blocks {
-        let Kind::Blocks(blocks) = &self.scheme.kind else { unreachable!("`new` has checked") };
-        blocks
+    pub fn is_built_in(&self) -> bool {
+        self.declared.is_none()
+    }
+
+    /// The weights of a block, unless it is a tensor scheme.
+    pub fn block(&self) -> Option<usize> {
+        let Kind::Blocks(blocks) = &self.scheme.kind else { return None };
+        Some(blocks.sizes().block)
     }
 
     /// The same for schemes that store weights alike, whatever their names.
     pub fn key(&self) -> String {
-        let declared = self.described.declared.as_ref();
-        declared.map_or_else(|| self.name().into(), |it| format!("{:016x}", it.layout))
+        let layout = self.declared.as_ref().map(|it| format!("{:016x}", it.layout));
+        let name = layout.unwrap_or_else(|| self.scheme.origin.name.clone());
+        match &self.scheme.kind {
+            Kind::Blocks(_) => name,
+            Kind::Tensors(tensors) => format!("{name}:{}", tensors.describe()),
+        }
     }
 
     pub fn fits(&self, matrix: &Matrix) -> bool {
-        matrix.shape()[1].is_multiple_of(self.blocks().sizes().block)
+        let shape @ [n, k] = matrix.shape();
+        match &self.scheme.kind {
+            Kind::Blocks(blocks) => k.is_multiple_of(blocks.sizes().block),
+            Kind::Tensors(tensors) => {
+                tensors.contents(shape).is_ok()
+                    && tensors.sample([WHOLE_ROWS + n % WHOLE_ROWS, k]).is_ok()
+            }
+        }
     }
 
     /// Of a matrix that it fits, with all its experts.
     pub fn bytes(&self, matrix: &Matrix) -> u64 {
-        let (Sizes { block, block_bytes, header_bytes }, [n, k]) =
-            (self.blocks().sizes(), matrix.shape());
-        let row = (k / block) as u64 * block_bytes as u64 + header_bytes as u64;
-        (matrix.experts().unwrap_or(1) * n) as u64 * row
+        let shape @ [n, k] = matrix.shape();
+        let each = match &self.scheme.kind {
+            Kind::Blocks(blocks) => {
+                let Sizes { block, block_bytes, header_bytes } = blocks.sizes();
+                n as u64 * ((k / block) as u64 * block_bytes as u64 + header_bytes as u64)
+            }
+            Kind::Tensors(tensors) => bytes_of_fields(tensors, shape).expect("it fits"),
+        };
+        matrix.experts().unwrap_or(1) as u64 * each
+    }
+
+    /// How a file describes weights of a shape that it fits: experts, if there are any, then N and K.
+    pub fn describe(&self, shape: &[usize]) -> Result<Described> {
+        let origin = &self.scheme.origin;
+        let fields = match (&self.scheme.kind, shape) {
+            (Kind::Tensors(tensors), &[.., n, k]) => Some(Fields {
+                shape: shape.into(),
+                settings: origin.settings.clone(),
+                list: tensors.contents([n, k])?,
+            }),
+            _ => None,
+        };
+        Ok(Described { name: origin.name.clone(), declared: self.declared.clone(), fields })
     }
 
     /// Itself if it fits. Otherwise the narrowest fallback that has at least its bits, or `f16`.
@@ -79,9 +112,20 @@ impl Format {
         if self.fits(matrix) {
             return Ok(self.clone());
         }
+        let own = match &self.scheme.kind {
+            Kind::Blocks(blocks) => blocks.sizes(),
+            Kind::Tensors(tensors) => {
+                let block_bytes = bytes_of_fields(tensors, [WHOLE_ROWS, USUAL_K])? as usize;
+                Sizes { block: WHOLE_ROWS * USUAL_K, block_bytes, header_bytes: 0 }
+            }
+        };
         let floats = if matrix.format() == "bf16" { "bf16" } else { "f16" };
-        Self::built_in(fallback(self.blocks().sizes(), matrix.shape()[1]).unwrap_or(floats))
+        Self::built_in(fallback(own, matrix.shape()[1]).unwrap_or(floats))
     }
+}
+
+fn bytes_of_fields(tensors: &Tensors, shape: [usize; 2]) -> Result<u64> {
+    Ok(tensors.contents(shape)?.iter().map(|field| field.1.bytes()).sum())
 }
 
 /// The narrowest fallback for rows of `k` weights that has at least the bits of a scheme's `own`.

@@ -1,10 +1,11 @@
 //! Quantizes one matrix as well as what is known of its inputs allows.
 
+use std::cell::Cell;
 use std::ops::AddAssign;
 
 use anyhow::{Result, bail, ensure};
 use nibblesmith::internal::Stepwise;
-use nibblesmith::internal::tensor::{self, Held, Scales, Value};
+use nibblesmith::internal::tensor::{self, Held, Steps, Value};
 use nibblesmith_dsl::ir::tensor::Declaration;
 use nibblesmith_schemes::{Blocks, Kind, Scheme};
 use rayon::prelude::*;
@@ -69,10 +70,38 @@ pub fn quantize(
         blocks.fill_derived(&mut bytes, shape[1]);
         return Ok(bytes);
     };
-    Ok(measured(blocks, weights, shape, hessian)?.0)
+    Ok(in_blocks(blocks, weights, shape, hessian)?.0)
 }
 
+/// The bytes of the blocks, or of each field of a tensor scheme, and what they lose.
 pub(crate) fn measured(
+    scheme: &Scheme,
+    weights: &[f32],
+    shape: [usize; 2],
+    hessian: &Hessian,
+) -> Result<(Vec<Vec<u8>>, Errors)> {
+    let tensors = match &scheme.kind {
+        Kind::Tensors(tensors) => tensors,
+        Kind::Blocks(blocks) => {
+            return in_blocks(blocks, weights, shape, hessian).map(|it| (vec![it.0], it.1));
+        }
+    };
+    let declaration = &tensors.declaration;
+    let (held, loss) = tensors
+        .with_values(shape[1], |start| in_tensors(declaration, start, weights, shape, hessian))?;
+    let values = Vec::from_iter(held.iter().map(Held::value));
+    let decoded = tensor::dequantize(declaration, &values, shape)?;
+    let mut errors = Errors::of(weights, &decoded, hessian.importance());
+    errors.weighted[0] = loss.unwrap_or(errors.weighted[0]);
+    let bytes = |value| match value {
+        Value::Tensor(_, bytes) => bytes.into(),
+        Value::Float(value) => value.to_le_bytes().into(),
+        Value::Integer(_) | Value::Absent => Vec::new(),
+    };
+    Ok((values.into_iter().map(bytes).collect(), errors))
+}
+
+fn in_blocks(
     blocks: &Blocks,
     weights: &[f32],
     shape: [usize; 2],
@@ -122,33 +151,42 @@ pub fn quantize_tensors(
     declaration: &Declaration,
     settings: &[Value],
     weights: &[f32],
-    shape @ [_, k]: [usize; 2],
+    shape: [usize; 2],
     hessian: &Hessian,
 ) -> Result<Vec<Held<'static>>> {
+    Ok(in_tensors(declaration, settings, weights, shape, hessian)?.0)
+}
+
+/// Also returns the loss, if there was error feedback.
+fn in_tensors(
+    declaration: &Declaration,
+    settings: &[Value],
+    weights: &[f32],
+    shape @ [_, k]: [usize; 2],
+    hessian: &Hessian,
+) -> Result<(Vec<Held<'static>>, Option<f64>)> {
     check_shape(weights, shape, hessian)?;
-    if !hessian.is_full() {
+    let span = tensor::span(declaration, settings, shape)?;
+    if !hessian.is_full() || !k.is_multiple_of(span) {
         let importance = Some(hessian.importance());
-        return Ok(tensor::quantize(declaration, settings, weights, shape, importance)?);
+        return Ok((tensor::quantize(declaration, settings, weights, shape, importance)?, None));
     }
-    let factor = hessian.factor(k, 1)?;
-    let steer = |scales: &Scales, codes: &mut [u8]| {
-        let tasks = weights.par_chunks(TASK_ROWS * k).zip(codes.par_chunks_mut(TASK_ROWS * k));
-        tasks.enumerate().for_each(|(task, (weights, codes))| {
-            let panels = (task * TASK_ROWS..).step_by(PANEL).zip(codes.chunks_mut(PANEL * k));
+    let (factor, loss) = (hessian.factor(k, span)?, Cell::new(None));
+    let steer = |steps: &Steps, codes: &mut [u8]| {
+        let codes = codes.par_chunks_mut(TASK_ROWS / PANEL * steps.panel_bytes);
+        let tasks = weights.par_chunks(TASK_ROWS * k).zip(codes).enumerate();
+        let losses = tasks.map(|(task, (weights, codes))| {
             let panels =
-                panels.map(|(first_row, codes)| TensorRows { scales, first_row, k, codes });
+                (task * TASK_ROWS..).step_by(PANEL).zip(codes.chunks_mut(steps.panel_bytes));
+            let panels = panels.map(|(first_row, codes)| TensorRows { steps, first_row, codes });
             feedback::run(&factor, weights, &mut Vec::from_iter(panels))
-                .expect("nothing is fitted");
         });
+        loss.set(Some(losses.collect::<Result<Vec<_>, _>>()?.iter().sum()));
+        Ok(())
     };
-    Ok(tensor::steered(
-        declaration,
-        settings,
-        weights,
-        shape,
-        Some(&factor.importance),
-        Some(&steer),
-    )?)
+    let importance = Some(&factor.importance[..]);
+    let held = tensor::steered(declaration, settings, weights, shape, importance, Some(&steer))?;
+    Ok((held, loss.get()))
 }
 
 fn check_shape(weights: &[f32], [n, k]: [usize; 2], hessian: &Hessian) -> Result<()> {

@@ -64,7 +64,7 @@ impl Sample {
     pub fn relative_loss(&self, format: &Format) -> Result<Option<f64>> {
         let mut sums = Errors::default();
         for (rows, hessian) in &self.parts {
-            match measured(format.blocks(), rows, [rows.len() / self.k, self.k], hessian) {
+            match measured(&format.scheme, rows, [rows.len() / self.k, self.k], hessian) {
                 Ok((_, errors)) => sums += errors,
                 Err(error) if is_refusal(&error) => return Ok(None),
                 Err(error) => return Err(error),

@@ -1,7 +1,5 @@
 //! Error feedback lowers the error of a layer's outputs, in every way of storing weights.
 
-use nibblesmith::TensorScheme;
-use nibblesmith::formats::Grouped;
 use nibblesmith::internal::tensor::{self, Held};
 use nibblesmith_quantize::{Hessian, quantize, quantize_tensors};
 use nibblesmith_schemes::{Kind, Scheme, Settings};
@@ -82,17 +80,47 @@ fn it_halves_the_squared_error_of_correlated_inputs_in_each_kind_of_block_scheme
 }
 
 #[test]
-fn it_does_the_same_for_a_tensor_scheme() {
-    let layer = Layer::new([70, 64], 48);
-    let scheme = Grouped { width: 4, group: 32, ..Default::default() };
-    let [with, without] = layer.hessians().map(|hessian| {
-        let (declaration, shape) = (Grouped::declaration(), layer.shape);
-        let held = quantize_tensors(declaration, &scheme.values(), &layer.weights, shape, &hessian)
-            .unwrap();
-        let values = Vec::from_iter(held.iter().map(Held::value));
-        layer.output_error(&tensor::dequantize(declaration, &values, shape).unwrap())
-    });
-    assert!(with < 0.5 * without, "{with} against {without}");
+fn it_does_the_same_in_each_kind_of_tensor_scheme() {
+    let own = |value: &str, unpack: &str, fields: &str| {
+        format!(
+            "#[derive(Scheme)] #[scheme(g = k / 32, value = scales[n][g] * {value})] {unpack}
+             struct Own<'a> {{ #[shape(N, G)] scales: Floats<'a>, {fields} }}"
+        )
+    };
+    let (code, codes) = ("#[unpack(q: u4 = bits(c[n], 4 * k))]", "#[shape(N, K / 2)] c: &'a [u8],");
+    let choice = "#[unpack(q: u3 = bits(c[n], 3 * k), t: u1 = bits(chosen[n], g))]
+                  #[table(T: [[i8; 8]; 2] = [[-7, -5, -3, -1, 1, 3, 5, 7], [-9, -5, -2, 0, 1, 3, 5, 9]])]";
+    let ring = "#[unpack(state: u8 = window(rings[n / 4][k / 8], 4 * (n % 4 * 8 + k % 8 + 1)))]";
+    // One table, a table for each row, one out of two for each group, and a trellis.
+    for text in [
+        own("(q - 8)", code, codes),
+        own("lut[n][q]", code, &format!("{codes} #[shape(N, 16)] lut: Floats<'a>")),
+        own(
+            "T[t][q]",
+            choice,
+            "#[shape(N, K * 3 / 8)] c: &'a [u8], #[shape(N, G / 8)] chosen: &'a [u8]",
+        ),
+        own(
+            "(byte_sum(state * 0x83dcd12d) - 510)",
+            ring,
+            "#[shape(N / 4, K / 8, 4)] rings: &'a [u32]",
+        ),
+    ] {
+        let layer = Layer::new([68, 128], 48);
+        let Kind::Tensors(tensors) = Scheme::from_text(&text, &Settings::new()).unwrap().kind
+        else {
+            panic!("not a tensor scheme")
+        };
+        let (declaration, shape) = (&tensors.declaration, layer.shape);
+        let [with, without] = layer.hessians().map(|hessian| {
+            let held = tensors.with_values(shape[1], |settings| {
+                quantize_tensors(declaration, settings, &layer.weights, shape, &hessian).unwrap()
+            });
+            let values = Vec::from_iter(held.iter().map(Held::value));
+            layer.output_error(&tensor::dequantize(declaration, &values, shape).unwrap())
+        });
+        assert!(with < 0.5 * without, "{text}: {with} against {without}");
+    }
 }
 
 #[test]

@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nibblesmith_dsl::front::block as front_end;
 use nibblesmith_dsl::front::tensor::{is_tensor_scheme, parse_tensors_in};
 use nibblesmith_dsl::ir::matrix::Matrix;
@@ -188,8 +188,7 @@ impl Scheme {
 
     /// The one scheme that `text` declares. The text is data, and so may include no file.
     pub fn from_text(text: &str, settings: &Settings) -> Result<Self> {
-        let all = source::in_text(text)?;
-        let [found] = &all[..] else { bail!("it declares {} schemes, not one", all.len()) };
+        let found = &source::alone_in_text(text)?;
         let name = found.name.clone();
         Self::parse(
             found,

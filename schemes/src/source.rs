@@ -38,6 +38,12 @@ pub fn in_text(text: &str) -> Result<Vec<Declaration>> {
     Ok(found)
 }
 
+pub fn alone_in_text(text: &str) -> Result<Declaration> {
+    let mut all = in_text(text)?;
+    ensure!(all.len() == 1, "it declares {} schemes, not one", all.len());
+    Ok(all.remove(0))
+}
+
 pub fn built_in() -> Vec<Declaration> {
     thread_local! {
         static ALL: Vec<Declaration> =

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use nibblesmith::internal::tensor::{self, Held, Value};
+use nibblesmith::model::internal::Content;
 use nibblesmith_dsl::ir::formula::{Kind, Variable};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::{FloatFormat, Numerics};
@@ -121,6 +122,20 @@ impl Tensors {
         }
         let records = tensor::open(&self.declaration, &values, shape)?;
         Ok(Sample { numerics: records.numerics().clone(), matrix: records.matrix, tensors })
+    }
+
+    /// The name of each field, and what a file holds of it for a matrix of this shape.
+    pub fn contents(&self, shape: [usize; 2]) -> Result<Vec<(String, Content)>> {
+        let lengths =
+            self.with_values(shape[1], |it| tensor::lengths(&self.declaration, it, shape))?;
+        let content = |(value, bytes): (&Value, usize)| match *value {
+            Value::Absent => Content::Absent,
+            Value::Integer(value) => Content::Integer(value),
+            Value::Float(_) => Content::Bytes(Type::Float(FloatFormat::F32), 4),
+            Value::Tensor(ty, _) => Content::Bytes(ty, bytes as u64),
+        };
+        let names = self.declaration.members.iter().map(|member| member.name.clone());
+        Ok(names.zip(self.values.iter().zip(lengths).map(content)).collect())
     }
 
     pub fn quantize(&self, weights: &[f32], shape: [usize; 2]) -> Result<Weights> {

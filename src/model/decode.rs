@@ -56,10 +56,11 @@ fn as_matrix(tensor: &Tensor) -> Matrix {
     Matrix::new(tensor.name.clone(), shape, None, layout)
 }
 
-/// The fields of a tensor scheme's matrix, and what multiplies all weights of any matrix. Of a stack
-/// it takes the first expert.
-pub fn fields(model: &Model, name: &str) -> Result<(Vec<Held<'static>>, f32)> {
-    let selection = Part::all(model).of(name, model.find_all(name, &model.claims)?)?;
+/// The fields of a tensor scheme's matrix, and what multiplies all weights of any matrix. A matrix
+/// that is no stack is its expert 0.
+pub fn fields(model: &Model, name: &str, expert: usize) -> Result<(Vec<Held<'static>>, f32)> {
+    let selection =
+        model.experts(expert..expert + 1).of(name, model.find_all(name, &model.claims)?)?;
     let fields = selection.fields(0).map_err(|error| selection.blame(0, error))?;
     Ok((fields, selection.tensor_scale(0)))
 }

@@ -6,15 +6,19 @@ use std::path::Path;
 
 pub use super::config::{QUANTIZATION_KEYS, QUANTIZERS_FILES, find};
 pub use super::decode::{fields, with_records};
-pub use super::described::{Declared, Described, KEY, metadata};
+pub use super::described::{Content, Declared, Described, Fields, KEY, metadata};
 pub use super::files::main_file;
+use super::gguf::quoted;
 pub use super::gguf::raw::raw_metadata;
 pub use super::matrix::settings;
 use super::matrix::{Layout, Named};
+pub use super::recognize::Parse;
 use super::storage::Storage;
 use super::{Claims, Matrix, Model, Tensor};
-use crate::Result;
+use crate::scheme::blocks::Sizes;
 use crate::scheme::formats::list::BuiltIn;
+use crate::sys::error::ensure;
+use crate::{Error, Result};
 
 /// What it takes to copy a tensor into another file.
 pub struct Stored<'a> {
@@ -32,26 +36,40 @@ pub fn stored(tensor: &Tensor) -> Stored<'_> {
     Stored { bytes, type_id: tensor.type_id, described: tensor.described.as_deref() }
 }
 
-/// Like [`Model::open`], but it also lists the matrices whose scheme the file declares, which only
-/// [`read_rows`] reads.
+/// Like [`Model::open`], but it also lists the matrices whose scheme the file declares. Those of a
+/// block scheme only [`read_rows`] reads.
 #[inline]
-pub fn open_with_declared(path: &Path) -> Result<Model> {
-    Model::open_with(path, BuiltIn::new(), Claims { takes_declared: true, ..Claims::default() })
+pub fn open_with_declared(path: &Path, parse: Parse) -> Result<Model> {
+    Model::open_with(path, BuiltIn::new(), Claims { parse: Some(parse), ..Claims::default() })
 }
 
 /// The name and the declaration of a matrix's scheme, if its file has them.
 pub fn declared(matrix: &Matrix) -> Option<(&str, &Declared)> {
-    let Described { name, declared } = matrix.declared()?;
+    let Described { name, declared, .. } = match &matrix.layout {
+        Layout::Blocks { tensor, .. } => tensor.described.as_deref()?,
+        Layout::Tensors { described, .. } => described.as_deref()?,
+    };
     Some((name, declared.as_ref()?))
 }
 
-/// The bytes of some rows of a matrix whose scheme is declared. Those of experts follow each other.
-pub fn read_rows(model: &Model, matrix: &Matrix, rows: Range<usize>) -> Result<Vec<u8>> {
-    let Layout::Blocks { tensor, .. } = &matrix.layout else { unreachable!("it is of blocks") };
-    let count = matrix.experts.unwrap_or(1) * matrix.shape[0];
-    assert!(rows.start <= rows.end && rows.end <= count, "the matrix has no rows {rows:?}");
-    let start = |row| tensor.part(row, count).bytes.start;
-    model.storage.read(&Tensor { bytes: start(rows.start)..start(rows.end), ..tensor.clone() })
+/// The bytes of some rows of a matrix in a block scheme of these sizes. Those of experts follow each other.
+pub fn read_rows(
+    model: &Model,
+    matrix: &Matrix,
+    sizes: Sizes,
+    rows: Range<usize>,
+) -> Result<Vec<u8>> {
+    let Layout::Blocks { tensor, is_transposed: false } = &matrix.layout else {
+        return Err(Error::new(format!(
+            "{} is not stored as rows of blocks",
+            quoted(&matrix.name)
+        )));
+    };
+    let start = |row| sizes.bytes(&tensor.dtype, [row, matrix.shape[1]]);
+    let (first, end) = (start(rows.start)?, start(rows.end)?);
+    ensure!(first <= end && end <= tensor.len(), "{} has no rows {rows:?}", quoted(&matrix.name));
+    let bytes = tensor.bytes.start + first as u64..tensor.bytes.start + end as u64;
+    model.storage.read(&Tensor { bytes, ..tensor.clone() })
 }
 
 /// The names of all tensors of one of the model's matrices, its codes first.

@@ -1,6 +1,7 @@
 //! What a model's tensors turn out to be.
 
 use std::fmt;
+use std::sync::Arc;
 
 use nibblesmith_dsl::ir::tensor::Declaration;
 use nibblesmith_dsl::ir::types::Type;
@@ -35,6 +36,8 @@ pub(super) enum Layout {
         fields: Vec<Field>,
         /// The integers that describe the format, as the tuner's `--scheme` takes them.
         settings: Vec<(&'static str, usize)>,
+        /// Its entry in the metadata, if it has one. That has the settings then.
+        described: Option<Arc<Described>>,
     },
 }
 
@@ -106,7 +109,7 @@ impl Matrix {
         if let Layout::Tensors { scheme, .. } = self.layout { Some(scheme) } else { None }
     }
 
-    /// Its scheme, if its file declares that.
+    /// Its scheme, if that is a block scheme that its file declares.
     pub(crate) fn declared(&self) -> Option<&Described> {
         let Layout::Blocks { tensor, .. } = &self.layout else { return None };
         tensor.described.as_deref().filter(|scheme| scheme.declared.is_some())
@@ -139,7 +142,12 @@ impl Field {
 
 /// Each setting of a matrix's tensor scheme, with its value as the tuner's `--scheme` takes it.
 pub fn settings(matrix: &Matrix) -> Vec<(String, String)> {
-    let Layout::Tensors { scheme, fields, settings } = &matrix.layout else { return Vec::new() };
+    let Layout::Tensors { scheme, fields, settings, described } = &matrix.layout else {
+        return Vec::new();
+    };
+    if let Some(stored) = described.as_ref().and_then(|it| it.fields.as_ref()) {
+        return stored.settings.clone().into_iter().collect();
+    }
     let present = scheme
         .members
         .iter()

@@ -105,7 +105,7 @@ impl Model {
         }
         let in_gguf = gguf.as_ref().and_then(|file| file.get(described::KEY).ok());
         if let Some(text) = in_gguf.or(metadata.get(described::KEY).map(String::as_str)) {
-            described::apply(text, &mut tensors, &places, built_in.blocks).map_err(|error| {
+            described::apply(text, &mut tensors, &places, built_in).map_err(|error| {
                 error.about(format_args!("{}: the metadata `{}`", path.display(), described::KEY))
             })?;
         }

@@ -23,7 +23,7 @@ pub(crate) fn claims(specs: &[KernelSpec]) -> Claims {
     let mut tensors = Vec::from_iter(specs.iter().filter_map(|spec| Some(spec.claim?())));
     // Each case of a scheme has a spec.
     tensors.dedup_by_key(|scheme| std::ptr::from_ref(*scheme));
-    Claims { blocks: blocks.collect(), tensors, takes_declared: false }
+    Claims { blocks: blocks.collect(), tensors, parse: None }
 }
 
 impl<'m> Load<'m> {

@@ -78,7 +78,7 @@ pub struct KernelSpec {
     pub(crate) scheme: &'static str,
     /// A tensor scheme has none.
     format: Option<BlockFormat>,
-    /// A tensor scheme that has `#[checkpoint]`.
+    /// A tensor scheme's declaration.
     claim: Option<Declare>,
     signature: Signature,
     pub(crate) lock: Lock,

@@ -20,7 +20,7 @@ pub trait AnyScheme {
     /// A hash of its name and numerics, which a kernel compares with those that it was given.
     const IDENTITY: u64;
 
-    /// Its declaration, if it is a tensor scheme with `#[checkpoint]`.
+    /// Its declaration, if it is a tensor scheme, by which it claims a model's tensors.
     const CLAIM: Option<Declare> = None;
 }
 

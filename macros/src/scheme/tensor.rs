@@ -17,16 +17,15 @@ use crate::compiler::Runtime;
 pub(crate) const CASES: &str = "cases\n";
 
 pub(crate) fn derive(input: &DeriveInput) -> TokenStream {
-    let (items, cases, claims, error) = match parse_tensors(input) {
-        Ok(it) => (items(input, &it), cases(&it), it.checkpoint.is_some(), None),
-        Err(error) => (stub(), String::new(), false, Some(error.into_compile_error())),
+    let (items, cases, error) = match parse_tensors(input) {
+        Ok(it) => (items(input, &it), cases(&it), None),
+        Err(error) => (stub(), String::new(), Some(error.into_compile_error())),
     };
     let (ident, lifetime) =
         (&input.ident, input.generics.lifetimes().next().map(|it| &it.lifetime));
     let (name, cases) = (ident.unraw().to_string(), format!("{CASES}{cases}"));
     let (callback, identity) = (callback(input, &name, &cases), identity(&name, &cases));
-    let claim =
-        option(claims.then(|| quote!(<#ident<'static> as #Runtime::TensorScheme>::declaration)));
+    let claim = option(Some(quote!(<#ident<'static> as #Runtime::TensorScheme>::declaration)));
     let implementation = (input.generics.params.len() == 1).then(|| {
         quote! {
             const _: () = {

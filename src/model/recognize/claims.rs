@@ -7,7 +7,7 @@ use nibblesmith_dsl::ir::types::Type;
 use super::module::{Module, Reading, given_shapes};
 use super::{leave_out, settings};
 use crate::Result;
-use crate::model::described::Described;
+use crate::model::described::{Declared, Described};
 use crate::model::matrix::{Field, Matrix};
 use crate::model::{Model, Tensor};
 use crate::scheme::blocks::BlockFormat;
@@ -19,11 +19,14 @@ use crate::scheme::tensor::shapes;
 pub struct Claims {
     /// Those with a GGUF type id claim it, and each claims what a file declares with its layout.
     pub(crate) blocks: Vec<BlockFormat>,
-    /// Those with `#[checkpoint]`.
+    /// Those with `#[checkpoint]` claim its tensors, and each claims what a file declares with its layout.
     pub(crate) tensors: Vec<&'static Declaration>,
-    /// Whether the caller reads any scheme that a file declares.
-    pub(crate) takes_declared: bool,
+    /// With this, the caller reads any scheme that a file declares.
+    pub(crate) parse: Option<Parse>,
 }
+
+/// Gives the tensor scheme that a file declares, or else says what is wrong with it.
+pub type Parse = fn(&Declared) -> std::result::Result<&'static Declaration, String>;
 
 impl Claims {
     pub(in crate::model) fn for_type(&self, id: Option<u32>) -> Option<&BlockFormat> {

@@ -34,7 +34,7 @@ use std::collections::HashMap;
 use super::matrix::{Layout, Matrix, Named, Skipped};
 use super::{Model, Tensor};
 use crate::{Error, ErrorKind, Result};
-pub use claims::Claims;
+pub use claims::{Claims, Parse};
 use module::Module;
 
 /// What follows a module's name in that of the tensor with its weights or their codes.

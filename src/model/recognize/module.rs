@@ -134,7 +134,9 @@ impl<'m> Module<'m> {
         let missing =
             || ErrorKind::InvalidFile.error(format!("its layer has no `{}`", shown(suffix)));
         let tensor = self.peek(suffix).ok_or_else(missing)?;
-        self.taken.borrow_mut().push(&tensor.name);
+        if tensor.name != self.codes.name {
+            self.taken.borrow_mut().push(&tensor.name);
+        }
         Ok(tensor)
     }
 
@@ -194,8 +196,8 @@ impl<'m> Module<'m> {
     ) -> Reading {
         let field =
             |&(name, input): &(_, Option<&Input>)| Some((name, Field::Tensor(input?.clone())));
-        let (scheme, fields) =
-            (self.model.built_in.named(scheme), tensors.iter().filter_map(field));
+        let scheme = self.model.built_in.tensor_scheme(scheme).expect("a built-in scheme");
+        let fields = tensors.iter().filter_map(field);
         Reading { scheme, shape, settings: settings.into(), fields: fields.collect() }
     }
 
@@ -224,7 +226,10 @@ impl<'m> Module<'m> {
         ensure!(!shape.contains(&0), InvalidFile, "its tensors make a matrix of {shape:?}");
         shapes::check(scheme, &values, &given_shapes(&fields), *shape)
             .map_err(|error| ErrorKind::InvalidFile.error(error.to_string()))?;
-        Ok(self.matrix(*shape, Layout::Tensors { scheme, fields, settings: settings.clone() }))
+        Ok(self.matrix(
+            *shape,
+            Layout::Tensors { scheme, fields, settings: settings.clone(), described: None },
+        ))
     }
 
     pub fn matrix(&self, shape: [usize; 2], layout: Layout) -> Matrix {

@@ -3,6 +3,7 @@
 //! `list! { [callback] rest }` expands to `callback! { [names] rest }`.
 
 use nibblesmith_dsl::ir::tensor::Declaration;
+use nibblesmith_dsl::same_name;
 
 use crate::TensorScheme;
 use crate::scheme::blocks::BlockFormat;
@@ -113,13 +114,8 @@ impl BuiltIn {
         }
     }
 
-    /// The tensor scheme whose struct has this name.
-    pub fn named(&self, name: &str) -> &'static Declaration {
-        self.tensors
-            .into_iter()
-            .flatten()
-            .find(|scheme| scheme.0 == name)
-            .expect("a built-in scheme")
-            .1()
+    /// The tensor scheme of this name, in any case.
+    pub fn tensor_scheme(&self, name: &str) -> Option<&'static Declaration> {
+        Some(self.tensors.into_iter().flatten().find(|scheme| same_name(scheme.0, name))?.1())
     }
 }

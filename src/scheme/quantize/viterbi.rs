@@ -85,20 +85,15 @@ impl Viterbi {
         Ok(Paths { costs: [costs()?, costs()?], choices, states: Vec::new() })
     }
 
-    /// `targets` are in the order of their windows. Returns the lowest `width` bits of each one's state,
-    /// which end to end are the ring from the first window on.
-    pub fn search(
-        &self,
-        targets: &[Target],
-        paths: &mut Paths,
-    ) -> impl Iterator<Item = u32> + use<> {
+    /// `targets` are in the order of their windows. Returns the state of each. Their lowest `width`
+    /// bits, end to end, are the ring from the first window on.
+    pub fn search(&self, targets: &[Target], paths: &mut Paths) -> Vec<usize> {
         let backwards = Vec::from_iter(targets.iter().rev().copied());
         let side = SEAM.min(backwards.len() / 2);
         let seam = [&backwards[backwards.len() - side..], &backwards[..side]].concat();
         self.best_path(&seam, None, paths);
         self.best_path(&backwards, Some(paths.states[side] >> self.width), paths);
-        let (states, mask) = (std::mem::take(&mut paths.states), (1 << self.width) - 1);
-        states.into_iter().rev().map(move |state| state as u32 & mask)
+        paths.states.iter().rev().copied().collect()
     }
 
     /// Leaves the state of each weight in `paths`. With `ends`, the path has that overlap at both.

@@ -9,6 +9,7 @@
 //! | lay groups out in whole blocks | `groups` |
 //! | read records | `reader`, from `codes`, which are loaded as `lines`, or the `rings` of a trellis, and from `tables` and what else is `stored` beforehand |
 //! | or choose and write them | `quantize` |
+//! | tell in a file which scheme it is | `layout` |
 
 mod bound;
 mod codes;
@@ -16,6 +17,7 @@ mod evaluate;
 mod floats;
 mod grid;
 mod groups;
+mod layout;
 mod lines;
 mod quantize;
 mod reader;
@@ -171,9 +173,10 @@ pub mod internal {
     };
     pub use nibblesmith_dsl::ir::types::{Number, Type};
 
-    pub use super::quantize::{Scales, quantize, saturate, steered};
+    pub use super::layout::layout;
+    pub use super::quantize::{Steps, quantize, saturate, span, steered};
     pub use super::reader::{dequantize, open, open_window};
-    pub use super::tensors::Held;
+    pub use super::tensors::{Held, lengths};
     pub use super::value::{FieldType, Value};
     pub use super::window::Window;
 }

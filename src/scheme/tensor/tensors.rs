@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use nibblesmith_dsl::ir::tensor::Declaration;
+use nibblesmith_dsl::ir::tensor::{Declaration, Member};
 
 use super::TensorScheme;
 use super::bound::{Bound, check_type, wrong_type};
@@ -77,26 +77,14 @@ impl<'a> Held<'a> {
         values: &[Value],
         shape: [usize; 2],
     ) -> Result<Vec<Held<'static>>> {
-        let mut bound = Bound::new(declaration, values, shape)?;
-        for member in bound.tensors(false) {
-            if !bound.bytes(member).is_empty() {
-                bound.check_length(member, "")?;
-            }
-        }
-        bound.groups = Groups::count(&bound, true)?;
-        let held = |(member, &value): (usize, &Value)| {
+        let held = |((member, &value), bytes): ((&Member, &Value), usize)| {
             let Value::Tensor(ty, []) = value else { return Held::copied(value) };
-            let size = ty.width() as usize / 8;
-            let bytes = bound
-                .allowed_shapes(member)?
-                .swap_remove(0)
-                .into_iter()
-                .fold(size, usize::saturating_mul);
-            let name = &declaration.members[member].name;
-            ensure!(bytes <= 1 << 30, "`{name}` would take {bytes} bytes");
+            ensure!(bytes <= 1 << 30, "`{}` would take {bytes} bytes", member.name);
             Held::copied(Value::Tensor(ty, &memory::zeroed(bytes, "a tensor")?))
         };
-        bound.values.iter().enumerate().map(held).collect()
+        let lengths = lengths(declaration, values, shape)?;
+        let values = Bound::new(declaration, values, shape)?.values;
+        declaration.members.iter().zip(&values).zip(lengths).map(held).collect()
     }
 
     fn borrowed(value: Value<'a>) -> Result<Self> {
@@ -123,6 +111,27 @@ impl<'a> Held<'a> {
         };
         Ok(Held { value, owned })
     }
+}
+
+/// The bytes of each of `values` that is a tensor, once those that are empty have been made.
+pub fn lengths(
+    declaration: &Declaration,
+    values: &[Value],
+    shape: [usize; 2],
+) -> Result<Vec<usize>> {
+    let mut bound = Bound::new(declaration, values, shape)?;
+    for member in bound.tensors(false) {
+        if !bound.bytes(member).is_empty() {
+            bound.check_length(member, "")?;
+        }
+    }
+    bound.groups = Groups::count(&bound, true)?;
+    let length = |(member, value): (usize, &Value)| {
+        let Value::Tensor(ty, []) = value else { return Ok(bound.bytes(member).len()) };
+        let shape = bound.allowed_shapes(member)?.swap_remove(0);
+        Ok(shape.into_iter().fold(ty.width() as usize / 8, usize::saturating_mul))
+    };
+    bound.values.iter().enumerate().map(length).collect()
 }
 
 /// As [`TensorScheme::load`], with one of `values` for each member.

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use nibblesmith::formats::Q4_0;
+use nibblesmith::formats::{Gptq, Nvfp4Scaled, Q4_0};
 use nibblesmith::model::Model;
-use nibblesmith::{Kernel, Scheme};
+use nibblesmith::{Floats, Kernel, Scheme, TensorScheme};
 use serde_json::{Value, json};
 
 use crate::explain::three_bit;
@@ -32,6 +32,15 @@ struct Mine;
 #[kernel(weights = impostor::MyThreeBit)]
 struct Other;
 
+mod columns {
+    include!("fixtures/columns.rs");
+}
+
+#[derive(Kernel)]
+#[kernel(weights = columns::Columns, activations = f32)]
+struct MyTensors;
+
+const COLUMNS: &str = include_str!("fixtures/columns.rs");
 const DECLARATION: &str = include_str!("fixtures/three_bit.rs");
 const UP: [&str; 2] = ["blk.0.ffn_up.weight", "blk.1.ffn_up.weight"];
 const SCHEMES: &str = "--scheme q4_0 --scheme q8_0";
@@ -107,6 +116,15 @@ fn files(sandbox: &Sandbox) -> Vec<String> {
     let mut names = Vec::from_iter(names.filter(|name| name != ".nibblesmith"));
     names.sort();
     names
+}
+
+/// With `new`, padded with spaces, in place of each `old`.
+fn edited(file: &[u8], old: &str, new: &str) -> Vec<u8> {
+    let mut file = file.to_vec();
+    while let Some(at) = file.windows(old.len()).position(|it| it == old.as_bytes()) {
+        file[at..][..old.len()].copy_from_slice(format!("{new:0$}", old.len()).as_bytes());
+    }
+    file
 }
 
 fn relative_error(original: &[f32], decoded: &[f32]) -> f64 {
@@ -210,12 +228,99 @@ fn a_declaration_in_a_file_names_no_file_and_must_have_the_layout_that_it_claims
         (r#""block_bytes":14"#, r#""block_bytes":15"#, "not rows of bytes"),
         (r#""block":32"#, r#""block":0"#, "incomplete"),
     ] {
-        let (mut edited, at) =
-            (file.clone(), file.windows(old.len()).position(|it| it == old.as_bytes()).unwrap());
-        edited[at..][..old.len()].copy_from_slice(format!("{new:0$}", old.len()).as_bytes());
-        sandbox.write("edited.gguf", edited);
+        sandbox.write("edited.gguf", edited(&file, old, new));
         sandbox.run("quantize edited.gguf --scheme q8_0 --out out.gguf").fails(1, complaint);
     }
+}
+
+#[test]
+fn built_in_tensor_schemes_are_written_to_both_containers_and_mix_with_block_schemes() {
+    let (sandbox, stack) = (two_layers(), "mlp.experts.weight");
+    let tensors = [floats(stack, &[2, 16, 64]), floats("mlp.router.weight", &[16, 64])];
+    sandbox.write("model.safetensors", safetensors::file(&tensors));
+    sandbox.run("quantize model.safetensors --scheme nvfp4scaled --out fp4.safetensors").succeeds();
+    assert_eq!(formats(&sandbox, "fp4.safetensors"), ["bf16", "nvfp4scaled"]);
+    // Each expert has a scale for the whole matrix, which only its quantizing tells.
+    let expected = Vec::from_iter(values(2048).chunks(1024).flat_map(|expert| {
+        let tensors =
+            Nvfp4Scaled::default().quantize_weighted(expert, [16, 64], &[1.0; 64]).unwrap();
+        tensors.lend().dequantize([16, 64]).unwrap()
+    }));
+    let model = Model::open(sandbox.path("fp4.safetensors")).unwrap();
+    assert_eq!(model.dequantize(stack).unwrap(), expected);
+    assert_eq!(model.experts(1..2).rows(3..4).dequantize(stack).unwrap(), expected[1216..1280]);
+
+    let ran = sandbox.run("quantize model.gguf --scheme gptq:group=32 --out gptq.gguf --json");
+    let (g_idx, scales) = (&Vec::from_iter((0..64).map(|it| it / 32)), Floats::F16(&[]));
+    let gptq = Gptq { width: 4, zero_bias: 0, qweight: &[], qzeros: &[], scales, g_idx };
+    let tensors = gptq.quantize_weighted(&values(1024), [16, 64], &[1.0; 64]).unwrap();
+    let decoded = Model::open(sandbox.path("gptq.gguf")).unwrap().dequantize(UP[1]).unwrap();
+    assert_eq!(decoded, tensors.lend().dequantize([16, 64]).unwrap());
+    let (line, bytes) = (&ran.json()[1], tensors.iter().map(|it| it.2.len()).sum::<usize>());
+    assert_eq!((&line["format"], &line["bytes"]), (&json!("gptq:group=32"), &json!(bytes)));
+    assert!(
+        (relative_error(&values(1024), &decoded) - line["error"].as_f64().unwrap()).abs() < 1e-6
+    );
+    for source in ["model.gguf --like gptq.gguf", "gptq.gguf --scheme gptq:group=32"] {
+        sandbox.run(&format!("quantize {source} --out again.gguf")).succeeds();
+        let [first, again] =
+            ["gptq.gguf", "again.gguf"].map(|it| fs::read(sandbox.path(it)).unwrap());
+        assert!(first == again, "{source}");
+    }
+
+    sandbox.write("stats.gguf", hessians(64, &[(UP[0], 1.0), (UP[1], 50.0)]));
+    let schemes = "--scheme awq:group=32 --scheme q8_0 --calibration stats.gguf";
+    sandbox.run(&format!("quantize model.gguf {schemes} --bits 7 --out mix.gguf")).succeeds();
+    assert_eq!(formats(&sandbox, "mix.gguf"), ["awq", "q8_0"]);
+}
+
+#[test]
+fn a_users_tensor_scheme_travels_too() {
+    let sandbox = two_layers();
+    sandbox.write("columns.rs", COLUMNS);
+    sandbox.run("quantize model.gguf --scheme columns.rs:group=32 --out mine.gguf").succeeds();
+    sandbox.write("columns.rs", COLUMNS.replace("q - 8", "q - 7"));
+    sandbox.run("quantize model.gguf --scheme columns.rs:group=32 --out other.gguf").succeeds();
+    fs::remove_file(sandbox.path("columns.rs")).unwrap();
+
+    let settings = columns::Columns { group: 32, ..Default::default() };
+    let tensors = settings.quantize_weighted(&values(1024), [16, 64], &[1.0; 64]).unwrap();
+    let expected = tensors.lend().dequantize([16, 64]).unwrap();
+    let (model, mut row) = (Model::open(sandbox.path("mine.gguf")).unwrap(), [0.0; 64]);
+    assert!(model.skipped()[0].reason().contains("`Columns` is declared"));
+    MyTensors::load(&model.rows(3..9), UP[1]).unwrap().dequantize_row(1, &mut row).unwrap();
+    assert_eq!(row, expected[4 * 64..][..64]);
+    let other = Model::open(sandbox.path("other.gguf")).unwrap();
+    let complaint = MyTensors::load(&other, UP[0]).map(drop).unwrap_err().to_string();
+    assert!(complaint.contains("`Columns` with another layout"), "{complaint}");
+    // Files hold these hashes, so they must never change.
+    let schemes =
+        [columns::Columns::declaration(), Gptq::declaration(), Nvfp4Scaled::declaration()];
+    assert_eq!(
+        schemes.map(nibblesmith::internal::tensor::layout),
+        [11962336227604975926, 13983980981571972994, 9140947714432933594]
+    );
+
+    sandbox.run("quantize mine.gguf --scheme f32 --out wide.gguf").succeeds();
+    let wide = Model::open(sandbox.path("wide.gguf")).unwrap();
+    assert_eq!(wide.dequantize(UP[0]).unwrap(), expected);
+    let file = fs::read(sandbox.path("mine.gguf")).unwrap();
+    for (old, new, complaint) in [
+        ("q - 8", "q - 7", "another layout"),
+        (r#""bytes":512"#, r#""bytes":513"#, "not the fields of"),
+        (r#""shape":[16,64]"#, r#""shape":[16,96]"#, "`codes` has 512 values"),
+        (r#""type":"f16""#, r#""type":"u16""#, "has the type U16"),
+        (r#""settings""#, r#""seatings""#, "incomplete"),
+    ] {
+        sandbox.write("edited.gguf", edited(&file, old, new));
+        sandbox.run("quantize edited.gguf --scheme q8_0 --out out.gguf").fails(1, complaint);
+    }
+    let with_rustc = Sandbox::new();
+    with_rustc.write("mine.gguf", file);
+    assert_eq!(
+        with_rustc.run(&format!("tune mine.gguf --json {QUICK}")).json()[0]["scheme"],
+        "Columns:group=32"
+    );
 }
 
 #[test]
@@ -408,7 +513,7 @@ fn a_run_that_fails_says_why_and_leaves_no_file() {
             "\"blk.1.ffn_up.weight\": the weight in row 0 and column 0 is NaN",
         ),
         ("model.gguf --scheme q4_0 --scheme q8_0", 2, "--bits to mix them"),
-        ("model.gguf --scheme gptq", 2, "tensor scheme"),
+        ("model.gguf --scheme bnb4nested", 1, "can be read but not written"),
         ("model.gguf --scheme q4_0 --threads 1", 2, "how to time"),
     ] {
         sandbox.run(&format!("quantize {arguments} --out out.gguf")).fails(status, complaint);

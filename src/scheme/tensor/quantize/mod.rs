@@ -30,8 +30,8 @@ use crate::sys::error::ensure;
 use crate::sys::memory;
 use parameters::{Parameters, Roles};
 use sets::Sets;
-pub use steered::Scales;
-use steered::Steer;
+use steered::{Levels, Scales, Steer};
+pub use steered::{Steps, span};
 use tables::Search;
 
 /// A tensor may take this many bytes for each weight. Beyond that, a setting is absurd.
@@ -54,7 +54,7 @@ pub fn quantize(
     steered(declaration, settings, weights, shape, importance, None)
 }
 
-/// Like [`quantize`], but `steer` may replace the codes.
+/// Like [`quantize`], but `steer` chooses the codes. Rows must then be whole [spans](span).
 pub fn steered(
     declaration: &Declaration,
     settings: &[Value],
@@ -126,6 +126,7 @@ fn run(
             computed,
             (&groups, &roles),
             (weights, importance),
+            steer,
             &mut tensors,
         )?;
         estimate = Estimate::UNKNOWN;
@@ -137,20 +138,17 @@ fn run(
         }
         let sets = Sets::new(&bound, &groups, &roles)?;
         let search = Search { bound: &bound, groups: &groups, sets: &sets, weights, importance };
-        let (mut codes, patterns) = match form.choice.is_some() || form.has_row_tables {
-            true => {
-                ensure!(
-                    steer.is_none(),
-                    Unsupported,
-                    "error feedback needs one table of levels for the whole matrix"
-                );
-                estimate = Estimate::UNKNOWN;
-                search.run(&mut parameters, &mut tensors)?
-            }
-            false => sets.quantize(&bound, &parameters, weights, importance, &mut estimate)?,
+        let (mut codes, patterns, levels) = if form.choice.is_some() || form.has_row_tables {
+            estimate = Estimate::UNKNOWN;
+            search.run(&mut parameters, &mut tensors)?
+        } else {
+            let (codes, patterns) =
+                sets.quantize(&bound, &parameters, weights, importance, &mut estimate)?;
+            (codes, patterns, Levels::Same(parameters.levels.clone()))
         };
         if let Some(steer) = steer {
-            steer(&Scales::new([n, k], &groups, &sets, &parameters, &patterns)?, &mut codes);
+            let scales = Scales::new([n, k], &groups, &sets, &parameters, &patterns)?;
+            scales.steer(steer, &sets, &levels, &mut codes)?;
         }
         memory::require(k, LOCATING_BYTES, SEARCH)?;
         let (columns, cells) = ((0..k as u32).collect::<Vec<_>>(), groups.representatives());

@@ -3,33 +3,61 @@
 use std::collections::HashMap;
 
 use nibblesmith_dsl::ir::encoding::{Table, Values};
+use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::tensor::Declaration;
 
 use super::SEARCH;
 use super::parameters::Parameters;
 use super::sets::{Patterns, Sets};
 use crate::Result;
+use crate::scheme::quantize::Column;
+use crate::scheme::tensor::bound::Bound;
 use crate::scheme::tensor::groups::Groups;
+use crate::scheme::tensor::value::Value;
 use crate::sys::memory;
 
-/// Overwrites the code of each weight, row by row.
-pub type Steer<'a> = &'a dyn Fn(&Scales, &mut [u8]);
+/// Takes every step of every panel. It gets the codes of all panels, one after another.
+pub type Steer<'a> = &'a dyn Fn(&Steps, &mut [u8]) -> Result<()>;
+
+/// How a matrix is rounded, a panel of rows and a [`span`] of columns at a time.
+pub struct Steps<'a> {
+    /// The bytes of a panel's codes. Those of the last may be fewer.
+    pub panel_bytes: usize,
+    /// Replaces the weights from a row and a column on with the nearest that the scheme can hold,
+    /// and puts their codes among those of the panel.
+    pub round: Round<'a>,
+}
+
+type Round<'a> = &'a (dyn Fn([usize; 2], &mut [Column], &mut [u8]) -> Result<()> + Sync);
+
+/// The columns that are rounded together: one, or those of a trellis's tile.
+pub fn span(declaration: &Declaration, settings: &[Value], shape: [usize; 2]) -> Result<usize> {
+    let computed = Bound::new(declaration, settings, shape)?.form.computed.as_ref();
+    Ok(computed.and_then(|it| it.trellis()).map_or(1, |trellis| trellis.columns()))
+}
+
+/// The levels that the weights of a matrix can have, with their codes.
+pub(super) enum Levels {
+    Same(Table),
+    ByRow(Vec<Table>),
+    /// With the choice of each set.
+    BySet(Vec<Table>, Vec<u8>),
+}
 
 /// What the weights of a matrix can be: `scale * level + offset`.
-pub struct Scales<'a> {
-    /// The levels, with their codes.
-    pub levels: &'a Table,
+pub(super) struct Scales {
     cell_of_column: Vec<usize>,
     cells: usize,
     /// The scale and the offset of each cell, row by row.
     lines: Vec<[f32; 2]>,
 }
 
-impl<'a> Scales<'a> {
-    pub(super) fn new(
+impl Scales {
+    pub fn new(
         [n, k]: [usize; 2],
         groups: &Groups,
         sets: &Sets,
-        parameters: &'a Parameters,
+        parameters: &Parameters,
         patterns: &[Patterns],
     ) -> Result<Self> {
         let (cells, mut cell_of_column) = (groups.cells.len(), memory::collect(0..k, SEARCH)?);
@@ -45,12 +73,44 @@ impl<'a> Scales<'a> {
             [parameters.gain * scale, offset - parameters.gain * scale * zero]
         };
         let lines = memory::collect((0..n * cells).map(line), SEARCH)?;
-        Ok(Self { levels: &parameters.levels, cell_of_column, cells, lines })
+        Ok(Self { cell_of_column, cells, lines })
     }
 
     /// The scale and the offset of one weight.
     pub fn line(&self, row: usize, column: usize) -> [f32; 2] {
         self.lines[row * self.cells + self.cell_of_column[column]]
+    }
+
+    /// Lets `steer` overwrite `codes`, which has one for each weight.
+    pub fn steer(
+        &self,
+        steer: Steer,
+        sets: &Sets,
+        levels: &Levels,
+        codes: &mut [u8],
+    ) -> Result<()> {
+        let k = self.cell_of_column.len();
+        let round = |[first, column]: [usize; 2], span: &mut [Column], codes: &mut [u8]| {
+            for ((row, weight), codes) in (first..).zip(&mut span[0]).zip(codes.chunks_mut(k)) {
+                let Table { values, patterns } = match levels {
+                    Levels::Same(table) => table,
+                    Levels::ByRow(tables) => &tables[row],
+                    Levels::BySet(tables, chosen) => {
+                        &tables[usize::from(chosen[sets.of(row, self.cell_of_column[column])])]
+                    }
+                };
+                let [scale, offset] = self.line(row, column);
+                let exact = (*weight - offset) / scale;
+                let above = values.partition_point(|level| *level < exact).min(values.len() - 1);
+                let below = above.saturating_sub(1);
+                let nearest =
+                    if exact - values[below] < values[above] - exact { below } else { above };
+                (codes[column], *weight) =
+                    (patterns[nearest] as u8, scale * values[nearest] + offset);
+            }
+            Ok(())
+        };
+        steer(&Steps { panel_bytes: PANEL * k, round: &round }, codes)
     }
 }
 

@@ -9,7 +9,7 @@ use nibblesmith_dsl::ir::types::Type;
 
 use super::parameters::Parameters;
 use super::sets::{Patterns, Sets};
-use super::steered::Scales;
+use super::steered::{Levels, Scales};
 use super::{LOCATING_BYTES, SEARCH, store, write};
 use crate::scheme::quantize::Estimate;
 use crate::scheme::tensor::bound::Bound;
@@ -58,25 +58,27 @@ pub(super) fn even_levels(form: &Form) -> Vec<f32> {
 }
 
 impl Search<'_> {
-    /// Writes the tables or the choices among them. Returns the codes, and the patterns of each set.
+    /// Writes the tables or the choices among them. Returns the codes, the patterns of each set, and the tables.
     pub fn run(
         &self,
         parameters: &mut Parameters,
         tensors: &mut [Option<Vec<u8>>],
-    ) -> Result<(Vec<u8>, Vec<Patterns>)> {
+    ) -> Result<(Vec<u8>, Vec<Patterns>, Levels)> {
         let Self { bound, groups, sets, weights, importance } = *self;
         if let Some(choice) = bound.form.choice {
             let (codes, patterns, chosen) = self.choose_tables(parameters)?;
             memory::require(groups.cells.len(), LOCATING_BYTES, SEARCH)?;
             let table = |row, cell| u32::from(chosen[sets.of(row, cell)]);
             write(bound, choice, &groups.representatives(), table, tensors)?;
-            return Ok((codes, patterns));
+            let (levels, count) = (bound.levels(0)?, 1 << bound.form.code_type().width());
+            let tables = levels.chunks(count).map(|it| Table::new(it.iter().copied().zip(0..)));
+            return Ok((codes, patterns, Levels::BySet(tables.collect(), chosen)));
         }
         let (mut codes, patterns) =
             sets.quantize(bound, parameters, weights, importance, &mut Estimate::default())?;
         let scales = Scales::new([bound.n, bound.k], groups, sets, parameters, &patterns)?;
-        self.fit_row_tables(&scales, &mut codes, tensors)?;
-        Ok((codes, patterns))
+        let tables = self.fit_row_tables(&scales, &mut codes, tensors)?;
+        Ok((codes, patterns, Levels::ByRow(tables)))
     }
 
     /// Searches with each table, and gives each set the one with the least error. Returns the codes,
@@ -131,7 +133,7 @@ impl Search<'_> {
         scales: &Scales,
         codes: &mut [u8],
         tensors: &mut [Option<Vec<u8>>],
-    ) -> Result<()> {
+    ) -> Result<Vec<Table>> {
         let (bound, (read, format)) = (self.bound, row_table(self.bound)?);
         let (k, count) = (bound.k, 1 << bound.form.code_bits());
         let mut tables: Vec<u32> = memory::zeroed(bound.n * count, SEARCH)?;
@@ -159,7 +161,8 @@ impl Search<'_> {
                 }
             }
         }
-        Ok(())
+        let table = |row: &[u32]| Table::new(row.iter().map(|it| format.value(*it)).zip(0..));
+        memory::collect(tables.chunks(count).map(table), SEARCH)
     }
 
     fn fit_row(

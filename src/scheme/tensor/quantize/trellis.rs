@@ -1,19 +1,21 @@
 //! Quantizes to a trellis: scales from the spread of the weights, and then each ring by a search.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use half::{bf16, f16};
 use nibblesmith_dsl::ir::formula::{Kind, Op};
 use nibblesmith_dsl::ir::numerics::FloatFormat::{Bf16, F16, F32};
 use nibblesmith_dsl::ir::numerics::{Computed, Trellis};
+use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::tensor::Expr;
 use nibblesmith_dsl::ir::types::Type;
 
 use super::parameters::Roles;
 use super::sets::Sets;
+use super::steered::{Steer, Steps};
 use super::{SEARCH, with_tensors, write};
 use crate::scheme::moves::vectors;
-use crate::scheme::quantize::{Target, Viterbi};
+use crate::scheme::quantize::{Column, Target, Viterbi};
 use crate::scheme::tensor::bound::Bound;
 use crate::scheme::tensor::evaluate::Evaluator;
 use crate::scheme::tensor::groups::Groups;
@@ -22,8 +24,9 @@ use crate::scheme::tensor::stored::Stored;
 use crate::scheme::tensor::value::Value;
 use crate::sys::error::ensure;
 use crate::sys::memory;
+use crate::sys::plain::{bytes, bytes_mut};
 use crate::sys::pool::Pool;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// For each width, how much wider than Gaussian weights the levels are best spread. More bits afford
 /// more levels in the tails.
@@ -41,6 +44,7 @@ pub(super) fn quantize(
     computed: &Computed,
     (groups, roles): (&Groups, &Roles),
     weights: Weights,
+    steer: Option<Steer>,
     tensors: &mut [Option<Vec<u8>>],
 ) -> Result<()> {
     let trellis = computed.trellis().expect("a tensor scheme computes only from a trellis");
@@ -54,7 +58,7 @@ pub(super) fn quantize(
         let mut scaled =
             Bound::new(bound.declaration, &with_tensors(&bound.values, tensors), bound.whole)?;
         scaled.check()?;
-        search(&scaled, trellis, &viterbi, groups, weights)?
+        search(&scaled, trellis, &viterbi, groups, weights, steer)?
     };
     let bytes = tensors[rings.member].as_mut().expect("what is chosen has a blank tensor");
     let starts = rings.rows.iter().step_by(trellis.rows());
@@ -141,6 +145,7 @@ fn search(
     viterbi: &Viterbi,
     groups: &Groups,
     (weights, importance): Weights,
+    steer: Option<Steer>,
 ) -> Result<Vec<u32>> {
     let (&Bound { n, k, form, .. }, cells) = (bound, groups.representatives());
     let stored = |expr: Option<&Expr>| expr.map(|it| Stored::floats(bound, &cells, it)).transpose();
@@ -155,13 +160,16 @@ fn search(
     }
     let reach = 8.0 * viterbi.levels().iter().fold(0.0, |peak, level| level.abs().max(peak));
     let unit = f64::from(reach).max(1e-30).powi(-2);
-    // The weight's level, and what a miss of 1 costs.
-    let target = |row: usize, column: usize| {
+    let line = |row: usize, column: usize| {
         let value = |all: &Option<Stored>| {
             all.as_ref().map_or(0.0, |all| f32::from_bits(all.get(row, cell_of[column] as usize)))
         };
-        let scale = value(&scales) * gain;
-        let level = (weights[row * k + column] - value(&offsets)) / scale + value(&zeros);
+        [value(&scales) * gain, value(&zeros), value(&offsets)]
+    };
+    // The weight's level, and what a miss of 1 costs.
+    let target = |row: usize, column: usize, weight: f32| {
+        let [scale, zero, offset] = line(row, column);
+        let level = (weight - offset) / scale + zero;
         let cost = f64::from(scale).powi(2) * importance.map_or(1.0, |all| all[column].into());
         if level.is_nan() || !cost.is_finite() {
             (0.0, 0.0)
@@ -172,17 +180,16 @@ fn search(
 
     let (tile_rows, tile_columns, width) = (trellis.rows(), trellis.columns(), trellis.width());
     let (across, count) = (k.div_ceil(tile_columns), tile_rows * tile_columns);
-    let mut words = memory::zeroed(n.div_ceil(tile_rows) * across * trellis.ring_words(), SEARCH)?;
-    let rings = memory::collect(words.chunks_mut(trellis.ring_words()).map(Mutex::new), SEARCH)?;
-    let pool = Pool::global();
-    let paths = (0..pool.threads()).map(|_| viterbi.paths(count).map(Mutex::new));
-    let paths = memory::try_collect(paths, SEARCH)?;
-    pool.for_each(rings.len(), &|thread, tile| {
-        let (first_row, first_column) = (tile / across * tile_rows, tile % across * tile_columns);
+    // The memory of searches that are over, for the next.
+    let spare = Mutex::new(Vec::new());
+    let spare = || spare.lock().unwrap_or_else(PoisonError::into_inner);
+    // Fills the ring of the tile that starts at a row and a column, and returns its states.
+    let find = |[top, left]: [usize; 2], weight: &dyn Fn(usize, usize) -> f32, ring: &mut [u32]| {
         let (mut targets, mut costs) = (vec![Target::default(); count], vec![None; count]);
-        for row in first_row..n.min(first_row + tile_rows) {
-            for column in first_column..k.min(first_column + tile_columns) {
-                let (at, (level, cost)) = (trellis.start(row, column) / width, target(row, column));
+        for row in top..n.min(top + tile_rows) {
+            for column in left..k.min(left + tile_columns) {
+                let at = trellis.start(row, column) / width;
+                let (level, cost) = target(row, column, weight(row, column));
                 (targets[at].level, costs[at]) = (level, Some(cost));
             }
         }
@@ -191,12 +198,52 @@ fn search(
             let share = cost.map_or(0.0, |cost| (cost / most).max(LEAST_IMPORTANCE.into()));
             target.importance = (share * unit) as f32;
         }
-        let paths = &mut paths[thread].lock().unwrap_or_else(PoisonError::into_inner);
-        let ring = &mut rings[tile].lock().unwrap_or_else(PoisonError::into_inner);
-        for (at, bits) in viterbi.search(&targets, paths).enumerate() {
+        let paths = spare().pop();
+        let mut paths = paths.map_or_else(|| viterbi.paths(count), Ok)?;
+        let states = viterbi.search(&targets, &mut paths);
+        spare().push(paths);
+        for (at, state) in states.iter().enumerate() {
+            let bits = *state as u32 & ((1 << width) - 1);
             Trellis::merge(ring, trellis.first % width + at * width, [bits].into_iter());
+        }
+        Ok::<_, Error>(states)
+    };
+
+    let mut words = memory::zeroed(n.div_ceil(tile_rows) * across * trellis.ring_words(), SEARCH)?;
+    if let Some(steer) = steer {
+        let ring_bytes = trellis.ring_bits / 8;
+        let round = |[first, left]: [usize; 2], span: &mut [Column], rings: &mut [u8]| {
+            for (top, rings) in
+                (first..).step_by(tile_rows).zip(rings.chunks_mut(across * ring_bytes))
+            {
+                let mut ring = vec![0; trellis.ring_words()];
+                let states =
+                    find([top, left], &|row, column| span[column - left][row - first], &mut ring)?;
+                rings[left / tile_columns * ring_bytes..][..ring_bytes]
+                    .copy_from_slice(bytes(&ring));
+                for row in top..n.min(top + tile_rows) {
+                    for (column, weights) in (left..).zip(&mut *span) {
+                        let level = viterbi.levels()[states[trellis.start(row, column) / width]];
+                        let [scale, zero, offset] = line(row, column);
+                        weights[row - first] = scale * (level - zero) + offset;
+                    }
+                }
+            }
+            Ok(())
+        };
+        let panel_bytes = PANEL / tile_rows * across * ring_bytes;
+        steer(&Steps { panel_bytes, round: &round }, bytes_mut(&mut words))?;
+        return Ok(words);
+    }
+    let rings = memory::collect(words.chunks_mut(trellis.ring_words()).map(Mutex::new), SEARCH)?;
+    let failure = OnceLock::new();
+    Pool::global().for_each(rings.len(), &|_, tile| {
+        let corner = [tile / across * tile_rows, tile % across * tile_columns];
+        let ring = &mut rings[tile].lock().unwrap_or_else(PoisonError::into_inner);
+        if let Err(error) = find(corner, &|row, column| weights[row * k + column], ring) {
+            failure.get_or_init(|| error);
         }
     });
     drop(rings);
-    Ok(words)
+    failure.into_inner().map_or(Ok(words), Err)
 }

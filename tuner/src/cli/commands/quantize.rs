@@ -32,7 +32,7 @@ use crate::tune::mix::times::Timing;
 #[derive(Args)]
 #[command(mut_arg("shapes", |it| it.hide(true)), mut_arg("convs", |it| it.hide(true)))]
 #[command(mut_arg("schemes", |it| it.help(
-    "A block format such as q4_k, a scheme of this crate, or a .rs file; repeatable for a mix [default: ggml's]"
+    "A format such as q4_k or gptq:group=64, a scheme of this crate, or a .rs file; repeatable for a mix [default: ggml's]"
 )))]
 #[command(mut_arg("threads", |it| it.help("The threads that a token is timed on [default: all cores]")))]
 #[command(group(ArgGroup::new("limit").args(["bits", "time_per_token"]).multiple(true)))]
@@ -233,7 +233,7 @@ fn like(source: &Source, path: &Path) -> Result<Vec<Rc<Format>>> {
         let twin = other.matrix(name).filter(|twin| twin.shape() == shape);
         let twin =
             twin.with_context(|| format!("it has no matrix {name:?} of the shape {shape:?}"))?;
-        travel::scheme(twin)?.map_or_else(|| Format::built_in(&twin.format()), Format::new)
+        Format::new(travel::scheme(twin)?)
     };
     let formats = source.matrices().map(format).collect::<Result<_>>();
     formats.with_context(|| format!("cannot take the formats of {}", path.display()))

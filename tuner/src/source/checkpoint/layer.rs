@@ -8,7 +8,7 @@ use nibblesmith::model::{Matrix, Model, internal};
 use serde::{Deserialize, Serialize};
 
 use crate::base::memory::require_memory;
-use crate::scheme::{Kind, Origin, Scheme, Weights, travel};
+use crate::scheme::{Origin, Scheme, Weights, travel};
 
 /// A matrix of a model, or a stack of them.
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,21 +31,11 @@ pub struct ModelTensor {
 
 impl Layer {
     pub fn of(matrix: &Matrix) -> Self {
-        let settings = internal::settings(matrix).into_iter().collect();
-        let stored_as = match internal::declared(matrix) {
-            Some((name, it)) => Origin {
-                name: name.into(),
-                file: None,
-                settings,
-                text: Some(it.declaration.clone()),
-            },
-            None => Origin { name: matrix.format(), file: None, settings, text: None },
-        };
         Self {
             name: matrix.name().into(),
             shape: matrix.shape(),
             held: matrix.experts().unwrap_or(1),
-            stored_as,
+            stored_as: travel::origin(matrix),
         }
     }
 
@@ -77,8 +67,9 @@ impl Layer {
     fn weights(&self, model: &Model) -> Result<Weights> {
         self.require_memory()?;
         let matrix = self.matrix(model)?;
-        if let Some(Scheme { kind: Kind::Blocks(blocks), .. }) = travel::scheme(matrix)? {
-            return blocks.read(&internal::read_rows(model, matrix, 0..self.shape[0])?, self.shape);
+        if let Some(blocks) = travel::declared_blocks(matrix)? {
+            let bytes = internal::read_rows(model, matrix, blocks.sizes(), 0..self.shape[0])?;
+            return blocks.read(&bytes, self.shape);
         }
         let mut weights = None;
         internal::with_records(model, &self.name, &mut |records| {

@@ -46,7 +46,7 @@ impl<'a> Study<'a> {
             let mut own = own.collect::<Result<Vec<_>>>()?;
             // Formats that are rounded alike share a factor of the Hessian, if they are neighbours.
             own.sort_by_cached_key(|it| {
-                (it.blocks().sizes().block, it.scheme.numerics.decoding.is_stored(), it.key())
+                (it.block(), it.scheme.numerics.decoding.is_stored(), it.key())
             });
             own.dedup_by_key(|format| format.key());
             formats.push(own);
