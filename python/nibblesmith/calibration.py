@@ -88,7 +88,7 @@ def collect(
 
     for probe in probes.values():
         if probe.hessian is not None:
-            probe.hessian /= probe.inputs
+            probe.hessian /= max(probe.inputs, 1)
     users: dict[int, list[str]] = {}
     for name, probe in probes.items():
         if probe.is_lookup or probe.source.hessian is not None:

@@ -1,6 +1,7 @@
 """Inputs and comparisons."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 ROOT = Path(__file__).parents[2]
+IDS = torch.randint(96, (4, 48), generator=torch.Generator().manual_seed(1))
 
 # No built-in format has these numerics.
 THREE_BIT = """
@@ -53,6 +55,25 @@ def lacks(reason: str) -> NoReturn:
     if os.environ.get("NIBBLESMITH_NO_SKIP"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def command(folder: Path, *arguments: Any) -> None:
+    """Runs `nibblesmith`, which must succeed."""
+    path = shutil.which("nibblesmith") or lacks("the command `nibblesmith` is not on the PATH")
+    subprocess.run([path, *map(str, arguments)], cwd=folder, check=True)
+
+
+def write_gguf(writer: Any) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def logits(model: Any) -> Tensor:
+    with torch.no_grad():
+        found: Tensor = model(IDS[:1]).logits
+    return found
 
 
 def tiny(architecture: str = "llama", **changes: Any) -> Any:

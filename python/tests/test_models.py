@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,13 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from common import ROOT, THREE_BIT, error, lacks, tiny
+from common import IDS, ROOT, THREE_BIT, command, error, logits, tiny, write_gguf
 from torch import nn
 
 from nibblesmith import dequantize, quantize
 from nibblesmith.calibration import collect
-from nibblesmith.torch import Linear, _quantize, calibrate, evaluate, load, load_, quantize_
+from nibblesmith.torch import Joined, Linear, _quantize, calibrate, evaluate, load, load_, quantize_
 from nibblesmith.torch._files import Files
-
-IDS = torch.randint(96, (4, 48), generator=torch.Generator().manual_seed(1))
-
-
-def logits(model: Any) -> torch.Tensor:
-    with torch.no_grad():
-        return model(IDS[:1]).logits
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
@@ -123,10 +115,7 @@ def test_a_gguf_file_gives_the_model_that_it_was_made_of(architecture: str, tmp_
             writer.add_tensor(key, stored, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
         else:
             writer.add_tensor(key, rows.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     loaded = load(tmp_path / "model.gguf", model.config, activations="f32")
     assert isinstance(loaded.lm_head, Linear)
     assert error(logits(loaded), logits(model)) < 1e-5
@@ -163,9 +152,11 @@ def test_other_writers_matrices_keep_their_weights(known: Path, monkeypatch: Any
     for name, expected in safetensors.torch.load_file(known).items():
         # The answer to a model of one matrix may have any name.
         name = files.find(name) or files.matrices()[0]
-        is_quantized = files.is_quantized(name)
-        found = dequantize(files.quantized(name)) if is_quantized else files.values(name)
-        assert error(found.flatten(0, -2), expected) < 1e-6
+        found = files.values(name).flatten(0, -2)
+        if files.is_quantized(name):
+            experts = range(len(found) // files.shape(name)[-2])
+            found = torch.cat([files.rows(name, expert).dequantize() for expert in experts])
+        assert error(found, expected) < 1e-6
 
 
 @pytest.mark.parametrize("architecture, scheme", [("llama", THREE_BIT), ("gpt2", "q4_0")])
@@ -183,15 +174,13 @@ def test_what_save_pretrained_writes_loads(architecture: str, scheme: str, tmp_p
 def test_the_command_takes_our_calibration_and_we_load_its_model(
     architecture: str, tmp_path: Path
 ) -> None:
-    command = shutil.which("nibblesmith") or lacks("the command `nibblesmith` is not on the PATH")
     original = tiny(architecture)
     original.save_pretrained(tmp_path / "floats")
     (tmp_path / "three.rs").write_text(THREE_BIT)
     calibrate(original, [torch.randint(96, (32, 48))], tmp_path / "stats.gguf")
     divergences = []
     for out, more in [("plain", []), ("fed", ["--calibration", "stats.gguf"])]:
-        arguments = ["quantize", "floats", "--scheme", "three.rs", "--out", out, *more]
-        subprocess.run([command, *arguments], cwd=tmp_path, check=True)
+        command(tmp_path, "quantize", "floats", "--scheme", "three.rs", "--out", out, *more)
         model = load(tmp_path / out)
         assert {it.scheme.name for it in model.modules() if isinstance(it, Linear)} == {"ThreeBit"}
         divergences.append(evaluate(model, original, [IDS]).kl_divergence)
@@ -202,7 +191,6 @@ def test_the_command_takes_our_calibration_and_we_load_its_model(
 def test_layers_that_transformers_keeps_turned_are_turned_back(
     architecture: str, tmp_path: Path
 ) -> None:
-    command = shutil.which("nibblesmith") or lacks("the command `nibblesmith` is not on the PATH")
     if architecture == "gpt2":
         original = tiny(architecture)
     else:
@@ -213,8 +201,7 @@ def test_layers_that_transformers_keeps_turned_are_turned_back(
         )
         original = transformers.GptOssForCausalLM(config).eval()
     original.half().save_pretrained(tmp_path / "floats")
-    arguments = ["quantize", "floats", "--scheme", "f16", "--out", "same"]
-    subprocess.run([command, *arguments], cwd=tmp_path, check=True)
+    command(tmp_path, "quantize", "floats", "--scheme", "f16", "--out", "same")
     loaded = load(tmp_path / "same").state_dict()
     assert all(torch.equal(loaded[name], it.float()) for name, it in original.state_dict().items())
 
@@ -231,13 +218,28 @@ def test_a_vector_on_floats_is_applied_and_a_spare_bias_is_refused(tmp_path: Pat
             load_(model, tmp_path)
 
 
+def test_a_tensor_scheme_of_your_own_travels_in_a_gguf_file_whose_rows_are_reordered(
+    tmp_path: Path,
+) -> None:
+    (tmp_path / "mine.rs").write_text("""
+        #[derive(Scheme)] #[scheme(g = k / group, value = scales[g][n] * (q - 8))]
+        #[unpack(q: u4 = bits(codes[..][n], 4 * k))]
+        struct Mine<'a> { group: usize, #[shape(K / 2, N)] codes: &'a [u8], #[shape(G, N)] scales: Floats<'a> }
+    """)
+    original = ROOT / "tests/llama/tiny.gguf"
+    command(tmp_path, "quantize", original, "--scheme", "mine.rs:group=32", "--out", "mine.gguf")
+    command(tmp_path, "quantize", "mine.gguf", "--scheme", "f32", "--out", "floats.gguf")
+    floats = load(tmp_path / "floats.gguf")
+    ours = load(tmp_path / "mine.gguf", floats.config, activations="f32")
+    attention, ids = ours.model.layers[0].self_attn, IDS[:1] % floats.config.vocab_size
+    assert isinstance(attention.q_proj, Joined) and attention.v_proj.scheme.name == "Mine"
+    assert error(ours(ids).logits, floats(ids).logits) < 1e-5
+
+
 def test_a_gguf_file_that_scales_rope_needs_its_config(tmp_path: Path) -> None:
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
     writer.add_tensor("rope_freqs.weight", torch.ones(8).numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf(writer)
     with pytest.raises(ValueError, match="scales RoPE"):
         load(tmp_path / "model.gguf")
 

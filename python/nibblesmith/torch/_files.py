@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native, _scheme
-from .._quantized import BLOCKS, Quantized, from_fields
-from ._linear import SCHEME, STORED, from_state
+from .._quantized import Quantized, from_fields, quantize
+from ._linear import SCHEME, SHAPE, STORED, from_state
+from ._rows import ORDER, PARTS, Rows
 
 # llama.cpp's converter only renames the tensors of these, and reorders Q and K of `llama`. It
 # changes the values of many others, which would then load without an error, and be wrong.
-GGUF_ARCHITECTURES = ("llama", "gpt2", "qwen2", "qwen3")
+GGUF_ARCHITECTURES = ("llama", "gpt2", "qwen2", "qwen3", "qwen3moe")
 
 _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f64": torch.float64}
 _DTYPES = _FLOATS | {"bool": torch.bool}
 _DTYPES |= {f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)}
+# What follows the name of a `Linear` or a `Joined` in that of a tensor of its `state_dict`.
+_SAVED = re.compile(rf"(\.{PARTS}\.\d+)?\.{re.escape(STORED + SCHEME)}$")
 
 
 class Files:
@@ -38,8 +43,16 @@ class Files:
             for name, reason, is_layer in self._files.skipped()
             if is_layer or self._tensors[name][0] not in _FLOATS
         }
-        if self._architecture is not None:
+        self.is_gguf = self._architecture is not None
+        if self.is_gguf:
             self._names = self._gguf_names()
+        self._saved = {_SAVED.sub(".weight", it) for it in self._tensors if _SAVED.search(it)}
+        self.is_saved_model = bool(self._saved)
+        # The tensors of each saved `Linear`, by what starts their names.
+        self._states: dict[str, list[str]] = {}
+        for name in self._tensors:
+            if f".{STORED}" in name:
+                self._states.setdefault(name.rpartition(STORED)[0] + STORED, []).append(name)
 
     def _gguf_names(self) -> Any:
         import gguf
@@ -56,12 +69,17 @@ class Files:
         names = [name, name.removeprefix(self._prefix), self._prefix + name]
         if self._names is None:
             return names
-        return [key for it in names if (key := self._names.get_name(it, (".weight", ".bias")))]
+        keys = [key for it in names if (key := self._names.get_name(it, (".weight", ".bias")))]
+        # A stack of experts is a parameter of its own in Transformers.
+        return keys + [f"{key}.weight" for key in keys]
+
+    def keys(self) -> set[str]:
+        return (self._tensors.keys() - self.reasons.keys()) | self._matrices.keys() | self._saved
 
     def find(self, name: str) -> str | None:
         for key in self.spellings(name):
             is_plain = key in self._tensors and key not in self.reasons
-            if key in self._matrices or is_plain or self._state(key):
+            if key in self._matrices or is_plain or key in self._saved:
                 return key
         return None
 
@@ -73,42 +91,50 @@ class Files:
         name = key.removesuffix("weight") + "bias"
         return name if name in self._tensors and self.values(name).any() else None
 
+    def is_matrix(self, key: str) -> bool:
+        """Whether `rows` takes it."""
+        return key in self._matrices or key in self._saved
+
     def is_quantized(self, key: str) -> bool:
-        """Whether `quantized` takes it."""
-        if key not in self._matrices:
-            return bool(self._state(key))
-        format, _, experts = self._matrices[key]
-        return format not in _FLOATS and experts is None
+        return key in self._saved or (
+            key in self._matrices and self._matrices[key][0] not in _FLOATS
+        )
 
     def has_rows(self, key: str) -> bool:
         """Whether it has a row for each output, even if the model keeps it transposed."""
         return not self._is_raw(key)
 
     def shape(self, key: str) -> tuple[int, ...]:
-        if state := self._state(key):
-            return tuple(self._raw(state + "matrix.shape").flatten().tolist())
+        if key in self._saved:
+            states, order = self._state(key)
+            shape = self._raw(states[0] + SHAPE).flatten().tolist()
+            return tuple(shape if order is None else [len(order), *shape[1:]])
         if key in self._matrices and not self._is_raw(key):
             _, shape, experts = self._matrices[key]
             return tuple(shape) if experts is None else (experts, *shape)
         return tuple(self._tensors[key][1])
 
-    def quantized(self, key: str) -> Quantized[Tensor]:
-        if state := self._state(key):
-            names = [name for name in self._tensors if name.startswith(state)]
-            return from_state({name.removeprefix(state): self._raw(name) for name in names})
+    def rows(self, key: str, expert: int = 0) -> Rows:
+        """A matrix, or one expert of a stack, as it is stored."""
+        if key in self._saved:
+            states, order = self._state(key)
+            rows = Rows.joined([Rows.of(self._saved_part(state)) for state in states])
+            return rows if order is None else Rows(rows.parts, order)
+        format, shape, _ = self._matrices[key]
+        if format in _FLOATS:
+            return Rows.of(quantize(self.values(key).reshape(-1, *shape)[expert], format))
         label = self._files.label(key)
         if label not in self._schemes:
             self._schemes[label] = _scheme.wrap(self._files.scheme(key))
         scheme = self._schemes[label]
-        fields = self._files.fields(key, scheme._inner)
-        quantized = from_fields(scheme, self.shape(key), fields, like=torch.empty(0))
-        if (order := self._row_order(key)) is not None:
-            if any(name.startswith("matrix.output") for name in quantized.tensors):
-                raise ValueError(f"the rows of {key} are rotated, and so cannot be reordered")
-            quantized.tensors[BLOCKS] = quantized.tensors[BLOCKS][order]
-        return quantized
+        fields = self._files.fields(key, expert, scheme._inner)
+        rows = Rows.of(from_fields(scheme, shape, fields, like=torch.empty(0)))
+        order = self._row_order(key)
+        return rows if order is None else rows.picked(order)
 
     def values(self, key: str) -> Tensor:
+        if key in self._saved:
+            return self.rows(key).dequantize()
         if self._is_raw(key):
             return self._raw(key)
         values = torch.frombuffer(self._files.dequantize(key), dtype=torch.float32)
@@ -116,9 +142,8 @@ class Files:
         return values if order is None else values[order]
 
     def _is_raw(self, key: str) -> bool:
-        is_quantized = key in self._matrices and self._matrices[key][0] not in _FLOATS
-        is_plain = not is_quantized and not self._files.is_rewritten(key)
-        return self._architecture is None and key in self._tensors and is_plain
+        is_plain = not self.is_quantized(key) and not self._files.is_rewritten(key)
+        return not self.is_gguf and key in self._tensors and is_plain
 
     def _raw(self, key: str) -> Tensor:
         if key not in self._tensors or self._tensors[key][0] not in _DTYPES:
@@ -128,10 +153,18 @@ class Files:
             return torch.empty(shape, dtype=_DTYPES[dtype])
         return torch.frombuffer(data, dtype=_DTYPES[dtype]).reshape(shape)
 
-    def _state(self, key: str) -> str | None:
-        """What starts the names of its tensors, if it is from a `Linear`'s `state_dict`."""
-        start = key.removesuffix("weight") + STORED
-        return start if key.endswith("weight") and start + SCHEME in self._tensors else None
+    def _state(self, key: str) -> tuple[list[str], Tensor | None]:
+        """What starts the names of the tensors of a saved layer's `Linear`s, and a `Joined`'s order."""
+        layer = key.removesuffix("weight")
+        if layer + STORED in self._states:
+            return [layer + STORED], None
+        parts = (f"{layer}{PARTS}.{part}.{STORED}" for part in itertools.count())
+        return list(itertools.takewhile(self._states.__contains__, parts)), self._raw(layer + ORDER)
+
+    def _saved_part(self, state: str) -> Quantized[Tensor]:
+        return from_state(
+            {name.removeprefix(state): self._raw(name) for name in self._states[state]}
+        )
 
     def _row_order(self, key: str) -> Tensor | None:
         """llama.cpp rotates neighbouring rows of a head, and Transformers its two halves."""

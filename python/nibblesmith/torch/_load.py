@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _native
-from .._quantized import dequantize
+from . import _experts, _sources
 from ._files import Files
 from ._linear import Activations, Linear, is_plain_linear, is_transposed
-from ._quantize import replace
+from ._quantize import keep_names, replacer
+from ._sources import Source
 
 
 def load(
@@ -40,6 +41,10 @@ def load(
         files = _native.Model(path)
         if files.scales_rope():
             raise ValueError(f"{path} scales RoPE, which Transformers drops; pass its `config`")
+        if files.architecture == "llama" and files.integer("llama.expert_count"):
+            raise ValueError(
+                f"{path} has experts, which Transformers drops; pass Mixtral's `config`"
+            )
         is_gguf = files.architecture is not None
         first = min(path.glob("*.gguf")) if is_gguf and path.is_dir() else path
         options = {"gguf_file": first.name} if is_gguf else {}
@@ -66,13 +71,13 @@ def load_(
 ) -> None:
     """Gives `model` all its weights from a GGUF or safetensors model, in whatever format.
 
-    A linear layer that is quantized there becomes a `Linear` with the very same weights. All else,
+    A linear layer or an expert that is quantized there keeps the very same weights. All else,
     embeddings included, is decoded to floats. Parameters on the meta device come to the CPU. If a
     name is missing or a shape differs, the model is left as it was.
     """
     files = Files(path, model)
-    sources = _sources(model, files)
-    used = {key for _, _, key in sources}
+    sources = _plan(model, files)
+    used = {key for _, _, source in sources for key in source.keys}
     if unused := [name for name in files.matrices() if name not in used]:
         message = f"the model has no place for {len(unused)} matrices, such as {unused[0]}"
         warnings.warn(message, stacklevel=2)
@@ -80,67 +85,83 @@ def load_(
         if key.endswith("weight") and (bias := files.bias(key)) and bias not in used:
             raise ValueError(f"the model has no place for {bias}; does it have the right config?")
 
-    is_kept = {
-        (module, key)
-        for module, name, key in sources
-        if name == "weight" and is_plain_linear(module) and files.is_quantized(key)
-    }
     # Parameters that are tied stay so.
-    loaded: dict[tuple[int, str], Tensor] = {}
-    identities = [id(getattr(module, name)) for module, name, _ in sources]
-    for (module, name, key), identity in zip(sources, identities, strict=True):
-        if (module, key) not in is_kept:
-            if (identity, key) not in loaded:
-                loaded[identity, key] = _floats(files, module, name, key)
-            setattr(module, name, loaded[identity, key])
-    while sources:
-        layer, _, key = sources.pop()
-        if (layer, key) in is_kept:
-            is_kept.remove((layer, key))
-            device, dtype = _device(layer.weight), layer.weight.dtype
-            quantized = files.quantized(key)
-            ours = Linear(
-                quantized, layer.bias, activations=activations, device=device, dtype=dtype
-            )
-            replace(model, layer, ours.train(layer.training))
+    loaded: dict[tuple[int, Source], Tensor] = {}
+    olds = [getattr(module, name) for module, name, _ in sources]
+    kept = []
+    for (module, name, source), old in zip(sources, olds, strict=True):
+        is_layer = name == "weight" and is_plain_linear(module)
+        is_stack = _experts.stacked_rows(module, name) is not None
+        is_turned = _is_transposed(module, name) and not source.has_rows
+        if (is_layer or is_stack) and not is_turned and (rows := source.rows()):
+            kept.append((module, name, is_stack, rows))
+        else:
+            if (id(old), source) not in loaded:
+                loaded[id(old), source] = _floats(module, name, source)
+            setattr(module, name, loaded[id(old), source])
+    del sources, olds
+    # Layers go last, since they copy their bias, and a conversion may ask for the old ones' shapes.
+    replace = replacer(model)
+    while kept:
+        module, name, is_stack, rows = kept.pop()
+        old = getattr(module, name)
+        options = {"activations": activations, "device": _device(old), "dtype": old.dtype}
+        if is_stack:
+            layers = [expert.layer(None, **options) for expert in rows]
+            _experts.put(module, name, _experts.Experts(layers, _is_transposed(module, name)))
+            keep_names(model)
+        else:
+            replace(module, rows[0].layer(module.bias, **options).train(module.training))
 
 
-def _sources(model: nn.Module, files: Files) -> list[tuple[Any, str, str]]:
-    """Each module, the name of a tensor in it, and the key in the files. Shapes are checked."""
+def _plan(model: nn.Module, files: Files) -> list[tuple[Any, str, Source]]:
+    """Each module, the name of a tensor in it, and its source. Shapes are checked."""
     if any(isinstance(module, Linear) for module in model.modules()):
         raise ValueError("the model is quantized already; load into one of floats")
     parameters = dict(model.named_parameters(remove_duplicate=False))
     tensors = model.state_dict(keep_vars=True)
-    keys = {name: files.find(name) for name in tensors}
-    tied = {id(tensors[name]): key for name, key in keys.items() if key is not None}
-    sources = []
+    found = _sources.find(model, files, tensors.keys())
+    tied = {id(tensors[name]): it for name, it in found.items() if name in tensors}
+    sources = {}
     for name, tensor in tensors.items():
-        key = keys[name] or tied.get(id(tensor))
-        if key is None and name not in parameters:
+        source = found.get(name) or tied.get(id(tensor))
+        if source is None and name not in parameters:
             continue
-        if key is None:
-            reasons = [files.reasons[it] for it in files.spellings(name) if it in files.reasons]
-            why = f"cannot be read: {reasons[0]}" if reasons else "is not in the files"
-            raise ValueError(f"{name} {why}")
+        if source is None:
+            raise ValueError(f"{name} {_why_missing(files, name)}")
         owner, _, last = name.rpartition(".")
-        module, shape = model.get_submodule(owner), files.shape(key)
-        wanted = tuple((tensor.mT if _is_turned(files, module, key) else tensor).shape)
-        if shape != wanted:
-            raise ValueError(f"{key} has the shape {list(shape)}, but {name} needs {list(wanted)}")
-        sources.append((module, last, key))
-    return sources
+        module = model.get_submodule(owner)
+        if source.has_rows and (rows := _experts.stacked_rows(module, last)) is not None:
+            tensor = rows
+        elif source.has_rows and _is_transposed(module, last):
+            tensor = tensor.mT
+        if source.shape != tensor.shape:
+            first, others = source.keys[0], len(source.keys) - 1
+            what = f"{first} with {others} others" if others else first
+            shape, wanted = list(source.shape), list(tensor.shape)
+            raise ValueError(f"{what} has the shape {shape}, but {name} needs {wanted}")
+        sources[module, last] = source
+    return [(module, name, source) for (module, name), source in sources.items()]
 
 
-def _is_turned(files: Files, module: nn.Module, key: str) -> bool:
-    is_stack = getattr(module, "is_transposed", False) and len(files.shape(key)) == 3
-    return (is_stack or (is_transposed(module) and key.endswith("weight"))) and files.has_rows(key)
+def _why_missing(files: Files, name: str) -> str:
+    if reasons := [files.reasons[it] for it in files.spellings(name) if it in files.reasons]:
+        return f"cannot be read: {reasons[0]}"
+    for other, reason in files.reasons.items():
+        return f"is not in the files, where {other} cannot be read: {reason}"
+    return "is not in the files"
 
 
-def _floats(files: Files, module: nn.Module, name: str, key: str) -> Tensor:
-    old = getattr(module, name)
-    values = dequantize(files.quantized(key)) if files.is_quantized(key) else files.values(key)
-    values = values.mT if _is_turned(files, module, key) else values
-    values = values.to(_device(old), old.dtype).contiguous()
+def _is_transposed(module: nn.Module, name: str) -> bool:
+    if _experts.stacked_rows(module, name) is not None:
+        return _experts.is_transposed(module, name)
+    return is_transposed(module) and name == "weight"
+
+
+def _floats(module: nn.Module, name: str, source: Source) -> Tensor:
+    old, values = getattr(module, name), source.values()
+    values = values.mT if source.has_rows and _is_transposed(module, name) else values
+    values = values.to(_device(old), old.dtype).contiguous().view(old.shape)
     return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 
 

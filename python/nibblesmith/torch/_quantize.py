@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -12,10 +13,13 @@ from .. import calibration as statistics
 from .._quantized import prepare, quantize_with
 from .._scheme import Scheme, SchemeLike
 from ..calibration import Batch
+from . import _experts
 from ._linear import Activations, Linear, is_plain_linear, rows_of
 
 # The Hessians that one pass over the calibration may hold. A 7B model's take 30 GB in all.
 HESSIAN_BYTES = 4 << 30
+# The layers that choose experts are small, and their errors cost much.
+_ROUTER = re.compile(r"router|(mlp|moe)\.gate($|\.)|expert_gate$")
 
 
 def quantize_(
@@ -26,24 +30,21 @@ def quantize_(
     select: Callable[[str, nn.Module], bool] | None = None,
     activations: Activations = "i8",
 ) -> dict[str, Scheme]:
-    """Puts a `Linear` in place of each linear layer, and returns each one's name and scheme.
+    """Puts a `Linear` in place of each linear layer and expert, and returns their names and schemes.
 
     `calibration` has batches of token ids, or of the model's keyword arguments. With it, rounding
-    errors are carried into the columns that remain. `select(name, layer)` says which layers to
-    quantize; by default it is all but the output head. Rows that are not whole blocks get the
-    fallback that the command `nibblesmith quantize` gives them.
+    errors are carried into the columns that remain. `select(name, layer)` says which layers and
+    which `Experts` to quantize; by default it is all but the output head and routers. Rows that are
+    not whole blocks get the fallback that the command `nibblesmith quantize` gives them.
     """
     scheme, head = Scheme(scheme), getattr(model, "get_output_embeddings", lambda: None)()
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if name and is_plain_linear(layer)
-        if (select(name, layer) if select else layer is not head)
-    }
+    batches = None if calibration is None else list(calibration)
+    layers = _selected(
+        model, select or (lambda name, it: it is not head and not _ROUTER.search(name))
+    )
     if not layers:
         raise ValueError("the model has no linear layer to quantize; for one, use `from_float`")
-    batches = None if calibration is None else list(calibration)
-    chosen = {}
+    chosen, replace = {}, replacer(model)
     for names in _passes(layers):
         weights = [f"{name}.weight" for name in names]
         found = {} if batches is None else statistics.collect(model, batches, False, weights)
@@ -61,13 +62,28 @@ def quantize_(
                 quantized = quantize_with(rows, chosen[name], prepared)
             except ValueError as error:
                 raise ValueError(f"cannot quantize {name}: {error}") from None
-            replace(model, layer, Linear._in_place_of(layer, quantized, activations))
+            replace(layer, Linear._in_place_of(layer, quantized, activations))
     return chosen
 
 
 def calibrate(model: nn.Module, batches: Iterable[Batch], path: str | os.PathLike[str]) -> None:
     """Writes a language model's Hessians and sensitivities for `nibblesmith quantize`."""
     statistics.save(statistics.collect(model, batches), model, path)
+
+
+def _selected(model: nn.Module, select: Callable[[str, nn.Module], bool]) -> dict[str, nn.Module]:
+    """Also gives each selected stack of experts its layers, still of floats."""
+    layers = [
+        it
+        for name, it in model.named_modules()
+        if name and is_plain_linear(it) and select(name, it)
+    ]
+    for name, module, own, experts in _experts.stacks(model):
+        if select(name, experts):
+            _experts.put(module, own, experts)
+            layers += experts.children()
+    wanted = set(layers)
+    return {name: layer for name, layer in model.named_modules() if layer in wanted}
 
 
 def _passes(layers: dict[str, nn.Module]) -> Iterator[list[str]]:
@@ -83,14 +99,26 @@ def _passes(layers: dict[str, nn.Module]) -> Iterator[list[str]]:
     yield names
 
 
-def replace(model: Any, old: nn.Module, new: Linear) -> None:
-    """Under every name that `old` has."""
-    is_head = old is getattr(model, "get_output_embeddings", lambda: None)()
-    for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
-            if child is old:
-                setattr(parent, name, new)
-    if is_head and hasattr(model, "config"):
-        # Or else Transformers would give the head the embedding's floats again.
-        for config in (model.config, model.config.get_text_config()):
-            config.tie_word_embeddings = False
+def replacer(model: Any) -> Callable[[nn.Module, nn.Module], None]:
+    """Gives a function that puts a new layer under every name that an old one has."""
+    places: dict[int, list[tuple[nn.Module, str]]] = {}
+    for parent in model.modules():
+        for name, child in parent._modules.items():
+            places.setdefault(id(child), []).append((parent, name))
+
+    def replace(old: nn.Module, new: nn.Module) -> None:
+        is_head = old is getattr(model, "get_output_embeddings", lambda: None)()
+        for parent, name in places.pop(id(old), []):
+            setattr(parent, name, new)
+        keep_names(model)
+        if is_head and hasattr(model, "config"):
+            # Or else Transformers would give the head the embedding's floats again.
+            for config in (model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
+
+    return replace
+
+
+def keep_names(model: Any) -> None:
+    """`save_pretrained` would split and rename tensors as the original files had them, which takes floats."""
+    model._weight_conversions = []
