@@ -15,6 +15,7 @@ use nibblesmith::formats::Int8;
 use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Scales, Target, Tensor};
 use nibblesmith::internal::cuda::{cubin, nvrtc_version};
 use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, problem};
+use nibblesmith_check::gpu::Form;
 use nibblesmith_dsl::gpu::ELEMENTS;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::ir::matrix::Matrix;
@@ -192,7 +193,7 @@ fn convolutions_of_codes_do_not_spill() {
     let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
     let affine = Affine::<u8>::per_tensor(0.5, 3);
     let codes = |len| Tensor::new((), Element::U8, len).quantized(&affine).unwrap();
-    // Depthwise, each size of tile on tensor cores, and one pixel.
+    // Depthwise, large and small tiles, and one pixel.
     let cases = [(128, 1, 56, 80), (128, 128, 112, 90), (64, 64, 56, 80), (128, 128, 1, 90)];
     let faults = cases.into_iter().filter_map(|(channels, inputs, side, architecture)| {
         let conv = Conv::new([channels, inputs, 3, 3]).padding([1, 1]).groups(channels / inputs);
@@ -201,6 +202,30 @@ fn convolutions_of_codes_do_not_spill() {
         let (image, shape) = (codes(channels * side * side), Nhwc([1, side, side, channels]));
         let heavy = Heavy::on_gpu(None, Tensor::new((), Element::F32, channels));
         fault(&packed.unwrap().0.plan(&image, shape, &heavy, &image).unwrap(), architecture)
+    });
+    let faults = Vec::from_iter(faults);
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// Each size of tile meets one way to store levels, and one type of output.
+#[test]
+fn integer_tiles_do_not_spill() {
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
+    let cases = [
+        ("bits=8 map=linear:-128", "m128_n128_s3", Element::U8, 90),
+        ("bits=8 map=linear:-128", "m128_n64_s4", Element::F32, 80),
+        ("bits=4 map=linear:-8", "m64_n128_s3", Element::Bf16, 90),
+        ("bits=2 map=integers:-9,0,1,9", "m64_n64_s2", Element::U8, 80),
+        ("bits=5 map=linear:-16", "m32_n64_s4", Element::F16, 90),
+        ("bits=8 map=linear:-128", "m16_n32_s8", Element::F32, 80),
+    ];
+    let faults = cases.into_iter().filter_map(|(codes, tile, output, architecture)| {
+        let matmul =
+            matmul(&format!("block=32 {codes} scale=f32/32 activations=quantized"), &hopper());
+        let matmul = forced(&matmul, format!("cuda-u8_imma_{tile}").parse().unwrap());
+        let [x, y] = [(Element::U8, K), (output, N)]
+            .map(|(element, width)| Form::dense(element, 64, width).tensor(()));
+        fault(&matmul.plan(&x, &Fused::none(), &y).unwrap(), architecture)
     });
     let faults = Vec::from_iter(faults);
     assert!(faults.is_empty(), "{}", faults.join("\n"));

@@ -1,7 +1,7 @@
 //! One convolution of one kernel on one device.
 //!
-//! Each group is a product, whose activations are gathered from the images a pass at a time. A
-//! depthwise convolution has a kernel of its own.
+//! Each group is a product, whose activations are gathered from the images. A depthwise
+//! convolution has a kernel of its own.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,12 +9,13 @@ use std::sync::Arc;
 use nibblesmith_dsl::gpu::Variant;
 use nibblesmith_dsl::ir::conv::{self, Filter, Integers};
 use nibblesmith_dsl::ir::matrix::{Matrix, PADDING};
-use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::record::{PANEL, Words};
 use nibblesmith_dsl::ir::signature::Mode;
 
 use super::call::{Call, Operation};
 use super::chooser::Chooser;
-use super::matrix::{DeviceMatrix, check_sizes};
+use super::matrix::{DeviceMatrix, check_sizes, keeps_segments};
 use super::packer::Read;
 use super::window::{self, MAX_TAPS};
 use super::{Backend, Element, Fused, GpuKernel, Plan, Target, Tensor, cuda, wgsl};
@@ -23,6 +24,7 @@ use crate::scheme::packing::by_panel;
 use crate::scheme::records::Records;
 use crate::spec::{KernelSpec, Weights};
 use crate::sys::error::ensure;
+use crate::sys::memory;
 use crate::values::conv::{Conv, Shape};
 use crate::{Error, Format, Result};
 
@@ -162,10 +164,22 @@ pub fn convolution_of(
         Integers::new(signature.numerics(), matrix, read).map_err(Error::new)?;
     }
     let chooser = Chooser::new(&group, &conv::fingerprint(signature))?.convolving();
-    let taps = window::table(&filter);
-    let entry = |place| matrix.column(place).map_or(PADDING, |column| taps[column]);
-    let columns = (0..group.places).map(entry).collect();
-    let packed = group.stacked(filter.groups, columns);
+    // Rows with one scale can lie in any order, and that of channels-last patches is read fastest.
+    let is_reordered = signature.mode() == Mode::Quantized
+        && signature.numerics().decoding.is_stored()
+        && !filter.is_depthwise();
+    let by_tap = |column: usize| match filter.channels_last {
+        true => column,
+        false => column % filter.taps() * filter.group_inputs + column / filter.taps(),
+    };
+    let place_by_tap = |place| matrix.column(place).map(by_tap);
+    let taps = window::table(&Filter { channels_last: true, ..filter });
+    let held =
+        |place| if is_reordered { (place < k).then_some(place) } else { place_by_tap(place) };
+    let columns =
+        (0..group.places).map(|place| held(place).map_or(PADDING, |at| taps[at])).collect();
+    let mut packed = group.stacked(filter.groups, columns);
+    packed.keeps_segments = keeps_segments(packed.places, held);
 
     let panels = (filter.groups * n.div_ceil(PANEL)) as u128 * packed.panel_bytes as u128;
     let bytes = match filter.is_depthwise() {
@@ -180,9 +194,37 @@ pub fn convolution_of(
     );
     let shards = match filter.is_depthwise() {
         true => vec![decoded(&packed.kernel, matrix, read)],
+        false if is_reordered => packed.pack(&by_panel(reordered(&packed, read, place_by_tap)?))?,
         false => packed.pack(&by_panel(read))?,
     };
     Ok((Convolution { matrix: packed, chooser, filter }, shards))
+}
+
+/// Like `read`, but the code in each place has moved to the place that `destination` gives.
+fn reordered<'a>(
+    matrix: &DeviceMatrix,
+    read: Read<'a>,
+    destination: impl Fn(usize) -> Option<usize>,
+) -> Result<impl Fn(usize, usize, usize, &mut [Words]) + Sync + 'a> {
+    let (layout, places) = (&matrix.kernel.layout.record, matrix.places);
+    let (length, mut words) = (layout.numerics().block, layout.storage());
+    let destinations = Vec::from_iter((0..places).map(destination));
+    let count = (matrix.groups * matrix.n).saturating_mul(places);
+    let mut codes = memory::collect(std::iter::repeat_n(0_u8, count), "reordering weights")?;
+    for (row, codes) in codes.chunks_mut(places).enumerate() {
+        for (block, destinations) in destinations.chunks(length).enumerate() {
+            read(row, block, 0, &mut words);
+            let own = words.iter().flat_map(|word| word[0].to_le_bytes());
+            for (to, code) in destinations.iter().zip(own) {
+                to.iter().for_each(|&to| codes[to] = code);
+            }
+        }
+    }
+    Ok(move |row: usize, block: usize, lane: usize, words: &mut [Words]| {
+        read(row, block, lane, words);
+        let quads = codes[row * places + block * length..][..length].as_chunks::<QUAD>().0;
+        words.iter_mut().zip(quads).for_each(|(word, quad)| word[lane] = u32::from_le_bytes(*quad));
+    })
 }
 
 /// The weights of a depthwise convolution, as `f32[tap][channel]`. A row is too short to be smaller in any other form.

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use nibblesmith_dsl::gpu::cuda::Imma;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::Features;
@@ -45,6 +46,12 @@ enum Bodies {
 pub(super) enum ProgramKey {
     /// The split-K of the configuration is 1, since no source depends on it.
     Product(Config, CallKey),
+    /// A transposed convolution with a stride `divides` positions by it.
+    Imma {
+        tile: Imma,
+        divides: bool,
+        call: CallKey,
+    },
     Depthwise(Backend, CallKey),
     /// For each of the products that share their launches: its program's name, and which of them
     /// prepares its activations.

@@ -4,11 +4,12 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
+use nibblesmith_dsl::gpu::layout::{SEGMENT, VECTOR_BYTES};
 use nibblesmith_dsl::gpu::{self, Problem};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::numerics::Gain;
 use nibblesmith_dsl::ir::record::PANEL;
+use nibblesmith_dsl::ir::signature::Mode;
 
 use super::packer;
 use super::table::TableForm;
@@ -33,6 +34,8 @@ pub(super) struct DeviceMatrix {
     /// The last shard, if there is any part that `form` lists.
     pub columns: Option<Arc<[u32]>>,
     pub form: TableForm,
+    /// See [`keeps_segments`].
+    pub keeps_segments: bool,
     /// The factor of every scale, if the matrix gives it. It is the last parameter of a launch.
     pub gain: Option<f32>,
     /// The factor of every sum, and of every dequantized weight. It is a parameter of a launch.
@@ -124,6 +127,11 @@ impl DeviceMatrix {
             places,
             columns,
             form,
+            keeps_segments: if form.gathers {
+                keeps_segments(places, |at| matrix.column(at))
+            } else {
+                k.is_multiple_of(SEGMENT)
+            },
             gain,
             tensor_scale: matrix.tensor_scale,
             groups: 1,
@@ -215,7 +223,15 @@ impl DeviceMatrix {
     /// What a variant for `m` rows of `input` is chosen for.
     pub fn problem(&self, m: usize, input: Element) -> Problem<'_> {
         let shape = [m.min(MAX_SIZE), self.n, self.places];
-        let input = if matches!(input, Element::U8 | Element::I8) { Element::F16 } else { input };
+        let is_quantized = self.kernel.layout.signature.mode() == Mode::Quantized;
+        let input = match input {
+            // Experts have only the families for floats.
+            Element::U8 | Element::I8 if is_quantized && self.stack.is_none() => {
+                self.target.backend.codes()
+            }
+            Element::U8 | Element::I8 => Element::F16,
+            _ => input,
+        };
         Problem { layout: &self.kernel.layout, target: &self.target, input, shape }
     }
 
@@ -243,6 +259,15 @@ impl fmt::Debug for DeviceMatrix {
         fields.field("kernel", &self.kernel.fingerprint).field("backend", &self.target.backend);
         fields.field("shape", &[self.n, self.k]).finish()
     }
+}
+
+/// Whether each segment of so many places is all padding, or has the columns of one segment in order.
+pub(super) fn keeps_segments(places: usize, column: impl Fn(usize) -> Option<usize>) -> bool {
+    let is_kept = |place: usize| {
+        let first = column(place - place % SEGMENT);
+        column(place) == first.map(|first| first - first % SEGMENT + place % SEGMENT)
+    };
+    places.is_multiple_of(SEGMENT) && (0..places).all(is_kept)
 }
 
 pub(super) fn check_sizes<const N: usize>(sizes: [(&str, usize); N]) -> Result<()> {

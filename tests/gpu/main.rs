@@ -19,6 +19,7 @@ mod engines;
 mod formats;
 #[path = "../golden/affine_cases.rs"]
 mod golden_affine;
+mod imma;
 mod layers;
 mod models;
 #[path = "../../examples/own_device.rs"]

@@ -4,6 +4,7 @@ use anyhow::Result;
 use nibblesmith::affine::{Affine, Code, Convention};
 use nibblesmith::gpu::{Element, Tensor};
 use nibblesmith::{bf16, f16};
+use nibblesmith_dsl::gpu::bound::Expected;
 
 use super::wrong;
 
@@ -44,6 +45,10 @@ pub struct Array<B> {
 pub type Host = Array<Vec<u8>>;
 
 impl Codes {
+    /// For `u8` codes that stand for about -4 to 4.
+    const USUAL: Self =
+        Self { scale: 0.031, zero_point: 121, range: [0, 255], convention: Convention::ONNX };
+
     pub fn affine<Q: Code>(self) -> Affine<Q> {
         let [low, high] = self.range.map(i64::from);
         let affine = Affine::per_tensor(self.scale, self.zero_point);
@@ -52,8 +57,10 @@ impl Codes {
 }
 
 impl Form {
+    /// `u8` is quantized.
     pub fn dense(element: Element, rows: usize, width: usize) -> Self {
-        Self { element, rows, width, gap: 0, codes: None, previous: None }
+        let codes = (element == Element::U8).then_some(Codes::USUAL);
+        Self { element, rows, width, gap: 0, codes, previous: None }
     }
 
     pub fn with_gap(self, gap: usize) -> Self {
@@ -109,7 +116,7 @@ impl Host {
         Self::of(Form::dense(element, 1, values.len()), values)
     }
 
-    /// Rows of floats, which it rounds, with poison between them.
+    /// Rows of floats, which it rounds, or of codes, with poison between them.
     pub fn of(form: Form, values: &[f32]) -> Self {
         let mut host = Self::poisoned(form);
         for (place, &value) in form.places().zip(values) {
@@ -117,6 +124,7 @@ impl Host {
             match form.element {
                 Element::F16 => bytes.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
                 Element::Bf16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+                Element::U8 => bytes[0] = value as u8,
                 _ => bytes.copy_from_slice(&value.to_le_bytes()),
             }
         }
@@ -129,10 +137,12 @@ impl Host {
         Self { buffer, form }
     }
 
-    /// Floats between -1 and 1.
+    /// Floats between -1 and 1, or any `u8`.
     pub fn random(form: Form, seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        Self::of(form, &Vec::from_iter(form.places().map(|_| rng.f32() - rng.f32())))
+        let next =
+            |_| if form.element == Element::U8 { rng.u8(..).into() } else { rng.f32() - rng.f32() };
+        Self::of(form, &Vec::from_iter(form.places().map(next)))
     }
 
     /// The same array with poison after its end too, which shows a write there, or spoils a result that reads it.
@@ -158,10 +168,35 @@ impl Host {
         self.form.places().map(|place| self.value(place)).collect()
     }
 
+    /// What the [`value`](Self::value) stands for.
+    pub fn real(&self, place: [usize; 2]) -> f32 {
+        let decoded = |codes: Codes| (self.value(place) - codes.zero_point as f32) * codes.scale;
+        self.form.codes.map_or_else(|| self.value(place), decoded)
+    }
+
+    /// Each [`real`](Self::real), row after row.
+    pub fn reals(&self) -> Vec<f32> {
+        self.form.places().map(|place| self.real(place)).collect()
+    }
+
+    /// Whether the number in `place` is what `expected` may be rounded or quantized to.
+    pub(super) fn admits(&self, place: [usize; 2], expected: Expected) -> bool {
+        match (self.value(place), self.form.codes) {
+            (code, Some(Codes { scale, zero_point, range, .. })) => {
+                expected.admits_code(code as i32, scale, zero_point, range)
+            }
+            (value, None) => expected.admits(value, self.form.element),
+        }
+    }
+
     /// Fails if an output of floats still has poison in any row.
     pub(super) fn require_written(&self) -> Result<()> {
         let is_poison = |at: &_| self.buffer[self.form.bytes_at(*at)].iter().all(|b| *b == POISON);
-        let Some([row, column]) = self.form.places().find(is_poison) else { return Ok(()) };
+        let Some([row, column]) =
+            self.form.places().filter(|_| self.form.codes.is_none()).find(is_poison)
+        else {
+            return Ok(());
+        };
         Err(wrong(format!("y[{row}][{column}] was not written")))
     }
 

@@ -12,12 +12,12 @@ use nibblesmith::gpu::{Backend, Convolution, Element, Fused, Target, Tensor};
 use nibblesmith::internal::gpu::{self, GpuKernel};
 use nibblesmith_dsl::gpu::bound::{self, Expected};
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
-use nibblesmith_dsl::ir::conv::Geometry;
+use nibblesmith_dsl::ir::conv::{Axis, Geometry, Integers, reference};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::matmul::Packed;
-use super::{Codes, Device, Fuse, Host, kernel, wrong};
+use super::{Codes, Device, Form, Fuse, Host, kernel, wrong};
 use crate::weights::{GIVEN_FORMATS, Weights, shuffled_columns};
 use crate::within;
 
@@ -32,6 +32,41 @@ pub struct ConvLayer {
     pub convolution: Convolution,
     pub shards: Vec<Vec<u8>>,
     pub input: Shape<Vec<usize>>,
+}
+
+impl ConvLayer {
+    pub fn new(
+        kernel: &Arc<GpuKernel>,
+        target: &Target,
+        geometry: &Geometry,
+        weights: &Weights,
+    ) -> Result<Self> {
+        let Geometry { filter, batch, input, channels_last, .. } = *geometry;
+        let list = |part: fn(&Axis) -> usize| filter.axes.each_ref().map(part);
+        let (outputs, inputs, taps) =
+            ([filter.outputs], [filter.group_inputs], list(|axis| axis.taps));
+        let conv = match filter.channels_last {
+            true => Conv::channels_last([&outputs[..], &taps, &inputs].concat()),
+            false => Conv::new([&outputs[..], &inputs, &taps].concat()),
+        };
+        let conv = conv
+            .groups(filter.groups)
+            .stride(list(|axis| axis.stride))
+            .dilation(list(|axis| axis.dilation));
+        let conv = conv.uneven_padding(list(|axis| axis.padding[0]), list(|axis| axis.padding[1]));
+        let conv = if filter.transposed {
+            conv.transposed().output_padding(list(|axis| axis.output_padding))
+        } else {
+            conv
+        };
+        let input = match channels_last {
+            true => Nhwc([&[batch][..], &input, &[filter.inputs()]].concat()),
+            false => Nchw([&[batch, filter.inputs()][..], &input].concat()),
+        };
+        let (convolution, shards) =
+            gpu::convolution_of(kernel.clone(), target, &conv, &weights.matrix, &weights.records)?;
+        Ok(Self { convolution, shards, input })
+    }
 }
 
 impl Layer {
@@ -125,6 +160,8 @@ struct Case {
 /// What a layer must give, before its epilogue.
 struct Sums {
     values: Vec<Expected>,
+    /// Those of the CPU, if the variant must give the very same.
+    exact: Option<Vec<f32>>,
     /// The `m` and `n` of each sum.
     places: Vec<[usize; 2]>,
     shape: [usize; 2],
@@ -132,8 +169,17 @@ struct Sums {
 
 /// Runs the case with this seed.
 pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
+    check_kind(device, KINDS[seed % KINDS.len()], seed)
+}
+
+/// Runs convolutions of any signature.
+pub fn check_convolutions(device: &mut impl Device, signature: &str, seed: usize) -> Result<()> {
+    check_kind(device, (Kind::Conv, signature, 16), seed)
+}
+
+fn check_kind(device: &mut impl Device, kind: (Kind, &str, usize), seed: usize) -> Result<()> {
     let mut rng = Rng::with_seed(seed as u64);
-    let case = Case::new(device.target(), seed, &mut rng)?;
+    let case = Case::new(device.target(), kind, &mut rng)?;
     for _ in 0..GEOMETRIES {
         let (conv, shape) = random_conv(case.kind, &mut rng);
         let Case { signature, variant, elements, .. } = &case;
@@ -146,8 +192,11 @@ pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
 }
 
 impl Case {
-    fn new(target: &Target, seed: usize, rng: &mut Rng) -> Result<Self> {
-        let (kind, signature, m) = KINDS[seed % KINDS.len()];
+    fn new(
+        target: &Target,
+        (kind, signature, m): (Kind, &str, usize),
+        rng: &mut Rng,
+    ) -> Result<Self> {
         let signature: Signature = signature.parse().map_err(Error::msg)?;
         let kernel = kernel(&signature, Default::default());
         let (codes, quantized) = ([Element::U8, Element::I8], signature.mode() == Mode::Quantized);
@@ -161,7 +210,16 @@ impl Case {
             ..Matrix::new([64, 1024])
         };
         let usual = gpu::matmul_of(kernel.clone(), target, &shared)?;
-        let variant = gpu::problem(&usual, m, elements[0]).default();
+        let problem = gpu::problem(&usual, m, elements[0]);
+        // The integer kernels gather their own patches, so any of their tiles may come up.
+        let variant = match problem.has_codes() {
+            true => {
+                let m = 1 << rng.u32(..16);
+                rng.choice(gpu::problem(&usual, m, elements[0]).candidates())
+            }
+            false => None,
+        };
+        let variant = variant.unwrap_or_else(|| problem.default());
         Ok(Self { kind, signature, kernel, variant, elements, shared })
     }
 
@@ -174,6 +232,16 @@ impl Case {
     ) -> Result<()> {
         let x = random_values(shape.elements(), self.elements[0], rng);
         let (layer, sums) = self.layer(device.target(), conv, shape, &x, rng)?;
+        if let Some(exact) = &sums.exact {
+            let y = Host::poisoned(Form::dense(Element::F32, 1, exact.len()));
+            let got = layer.run(device, std::slice::from_ref(&x), &(), y)?.values();
+            if let Some(at) = (0..got.len()).find(|&at| got[at].to_bits() != exact[at].to_bits()) {
+                return Err(wrong(format!(
+                    "y[{at}] is {:e}, and on the CPU {:e}",
+                    got[at], exact[at]
+                )));
+            }
+        }
         let ([m, n], [_, skip, output]) = (sums.shape, self.elements);
         let operands = [(n, Element::F32), (m, Element::F16), (m * n, skip)];
         let operands = operands.map(|(len, element)| random_values(len, element, rng));
@@ -184,7 +252,7 @@ impl Case {
         // The sums are to be as large as the operands.
         let total: f64 = sums.values.iter().map(|sum| sum.value.abs()).sum();
         let alpha = if total > 0.0 { (sums.values.len() as f64 / total) as f32 } else { 1.0 };
-        let ([bias, rows, skip], old) = (operands.each_ref().map(reals), reals(&old));
+        let ([bias, rows, skip], old) = (operands.each_ref().map(Host::reals), old.reals());
         let y = layer.run(device, &[&[x], &operands[..]].concat(), &Alpha(alpha), y)?;
 
         for (at, got) in y.values().into_iter().enumerate() {
@@ -192,13 +260,7 @@ impl Case {
             let rest = bias[column] - rows[row] + 2.0 * skip[at] + 0.5 * old[at];
             let tolerance = alpha * sum.tolerance + 1e-5;
             let expected = Expected { value: alpha * sum.value + f64::from(rest), tolerance };
-            let is_right = match codes {
-                Some(Codes { scale, zero_point, range, .. }) => {
-                    expected.admits_code(got as i32, scale, zero_point, range)
-                }
-                None => expected.admits(got, output),
-            };
-            if !is_right {
+            if !y.admits([0, at], expected) {
                 return Err(wrong(format!("y[{at}] is {got} for {expected:?} in {codes:?}")));
             }
         }
@@ -239,9 +301,19 @@ impl Case {
             let convolution = gpu::forced_convolution(&convolution, self.variant);
             Layer::Conv(ConvLayer { convolution, shards, input: shape })
         };
-        let values = bound::conv(&self.signature, &geometry, matrix, &reals(x), records);
+        let values = bound::conv(&self.signature, &geometry, matrix, &x.reals(), records);
         let shape = [geometry.product()[0], geometry.filter.outputs];
-        Ok((layer, Sums { values, places: places(&geometry), shape }))
+        let is_exact =
+            self.variant.config.family().takes_codes() && !geometry.filter.is_depthwise();
+        let exact = x.form.codes.filter(|_| is_exact).map(|Codes { scale, zero_point, .. }| {
+            let levels = Integers::new(self.signature.numerics(), matrix, records)
+                .expect("they were packed");
+            let centred =
+                Vec::from_iter(x.values().into_iter().map(|code| code as i32 - zero_point));
+            let sums = reference::integers(&geometry, &centred, scale, &levels);
+            sums.into_iter().map(|sum| sum * matrix.tensor_scale).collect()
+        });
+        Ok((layer, Sums { values, exact, places: places(&geometry), shape }))
     }
 }
 
@@ -277,6 +349,11 @@ fn random_conv(kind: Kind, rng: &mut Rng) -> (Conv, Shape<Vec<usize>>) {
             _ => [1..2, 1..160 / rank.pow(2), 1..70],
         }
         .map(|sizes| rng.usize(sizes));
+        // Kernels have wide loads and stores for channels that come in such multiples.
+        let [inputs, outputs] = match kind == Kind::Conv && rng.bool() {
+            true => [inputs.next_multiple_of(16), outputs.next_multiple_of(8)],
+            false => [inputs, outputs],
+        };
         let mut list = |sizes: std::ops::Range<usize>| {
             Vec::from_iter((0..rank).map(|_| rng.usize(sizes.clone())))
         };
@@ -316,10 +393,4 @@ fn random_values(len: usize, element: Element, rng: &mut Rng) -> Host {
         return Host::from_bytes((0..len).map(|_| rng.u8(..)).collect(), element, codes);
     }
     Host::new(&Vec::from_iter((0..len).map(|_| rng.f32() * 2.0 - 1.0)), element)
-}
-
-/// What `values` stand for.
-fn reals(values: &Host) -> Vec<f32> {
-    let (scale, zero) = values.form.codes.map_or((1.0, 0), |codes| (codes.scale, codes.zero_point));
-    values.values().into_iter().map(|number| (number - zero as f32) * scale).collect()
 }

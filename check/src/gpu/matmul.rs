@@ -8,10 +8,11 @@ use nibblesmith::gpu::{Element, Matmul, Target};
 use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, pack_records, problem, variant};
 use nibblesmith_dsl::gpu::Variant;
 use nibblesmith_dsl::gpu::bound::{self, Expected};
+use nibblesmith_dsl::ir::conv::{Geometry, position, positions};
 use nibblesmith_dsl::ir::matrix::Matrix;
-use nibblesmith_dsl::ir::reference::same;
+use nibblesmith_dsl::ir::reference::{matmul_quantized, same};
 
-use super::{Device, Form, Fuse, Host, kernel, wrong};
+use super::{Codes, Device, Form, Fuse, Host, kernel, wrong};
 use crate::inputs::Inputs;
 use crate::weights::Weights;
 use crate::within;
@@ -29,6 +30,8 @@ pub struct Reference {
     pub x: Host,
     rows: Vec<usize>,
     columns: Vec<usize>,
+    /// If `x` is the input of this convolution, `x` and `y` each count as one row.
+    conv: Option<Geometry>,
     /// The sums in those rows and columns, if weights enter exactly.
     pub sums: Vec<Expected>,
 }
@@ -93,19 +96,37 @@ impl Packed {
 }
 
 impl Reference {
-    /// For the whole output.
+    /// For the whole output. Codes are random, since the inputs are floats.
     pub fn new(inputs: &Inputs, element: Element) -> Self {
         let [m, n, k] = inputs.shape();
-        Self::of(&inputs.weights, Host::of(Form::dense(element, m, k), &inputs.x), [m, n])
+        let form = Form::dense(element, m, k);
+        let x =
+            if form.codes.is_some() { Host::random(form, 0) } else { Host::of(form, &inputs.x) };
+        Self::of(&inputs.weights, x, [m, n])
     }
 
     /// A case with `m` rows of random activations, for a sample of the output that has its corners.
     pub fn sampled(weights: &Weights, m: usize, element: Element) -> Self {
         const MOST: [usize; 2] = [12, 64];
-        let form = Form::dense(element, m, weights.matrix.k);
-        // Small, so that sums stay within `f16`.
-        let x = Vec::from_iter(Host::random(form, 0).values().into_iter().map(|x| x / 16.0));
-        Self::of(weights, Host::of(form, &x), MOST)
+        Self::of(weights, activations(Form::dense(element, m, weights.matrix.k)), MOST)
+    }
+
+    /// The same for a convolution.
+    pub fn sampled_conv(weights: &Weights, geometry: Geometry, element: Element) -> Self {
+        let x = activations(Form::dense(element, 1, geometry.input_len()));
+        let (columns, conv) = (sample(geometry.output_len(), 128), Some(geometry));
+        Self { x, rows: vec![0], columns, conv, sums: Vec::new() }.with_sums(weights, None)
+    }
+
+    /// An output of the type of `x`, for `m` by `n` sums. Its codes span most of the sample.
+    pub fn output(&self, [m, n]: [usize; 2]) -> Form {
+        let [rows, width] = if self.conv.is_some() { [1, m * n] } else { [m, n] };
+        let form = Form::dense(self.x.form.element, rows, width);
+        let peak = self.sums.iter().fold(1e-30, |peak: f64, sum| peak.max(sum.value.abs()));
+        Form {
+            codes: form.codes.map(|codes| Codes { scale: peak as f32 / 128.0, ..codes }),
+            ..form
+        }
     }
 
     /// For at most so many rows and columns.
@@ -115,7 +136,7 @@ impl Reference {
         let blocks = sample(n / block, most[1].div_ceil(block).max(2)).into_iter();
         let columns = blocks.flat_map(|index| index * block..(index + 1) * block).collect();
         let rows = sample(x.form.rows, most[0]);
-        Self { x, rows, columns, sums: Vec::new() }.with_sums(weights, None)
+        Self { x, rows, columns, conv: None, sums: Vec::new() }.with_sums(weights, None)
     }
 
     /// What `variant` must give, on the weights that this was made for.
@@ -127,7 +148,17 @@ impl Reference {
     }
 
     fn with_sums(self, weights: &Weights, rounding: Option<Element>) -> Self {
-        Self { sums: sums(weights, rounding, &self.x, [&self.rows, &self.columns]), ..self }
+        let sums = match &self.conv {
+            None => sums(weights, rounding, &self.x, [&self.rows, &self.columns]),
+            Some(geometry) => {
+                let sum = |&at: &usize| {
+                    let (patch, channel) = patch(geometry, &self.x, at);
+                    sums(weights, rounding, &patch, [&[0], &[channel]])[0]
+                };
+                self.columns.iter().map(sum).collect()
+            }
+        };
+        Self { sums, ..self }
     }
 
     /// All of `y` must be written, and within the error bound.
@@ -144,8 +175,8 @@ impl Reference {
         y.require_written()?;
         let places =
             self.rows.iter().flat_map(|&row| self.columns.iter().map(move |&column| [row, column]));
-        let cells = places.zip(&self.sums).map(|(at, sum)| (at, y.value(at), epilogue(*sum, at)));
-        let mut faults = cells.filter(|(_, got, expected)| !expected.admits(*got, y.form.element));
+        let cells = places.zip(&self.sums).map(|(at, sum)| (at, y.real(at), epilogue(*sum, at)));
+        let mut faults = cells.filter(|(at, _, expected)| !y.admits(*at, *expected));
         let Some(([row, column], got, Expected { value, tolerance })) = faults.next() else {
             return Ok(());
         };
@@ -226,10 +257,42 @@ pub(super) fn sums(
     }
     let plain = &Matrix { n, transform: Default::default(), ..matrix.clone() };
     let read = |at: usize, block, lane, words: &mut [_]| records(columns[at], block, lane, words);
-    let sums = bound::matmul_with(signature, rounding, plain, rows.len(), &chosen, read);
+    let sums = match x.form.codes {
+        None => bound::matmul_with(signature, rounding, plain, rows.len(), &chosen, read),
+        // Codes are multiplied as integers, and give the very bits that the CPU does.
+        Some(Codes { scale, zero_point, .. }) => {
+            let centred = Vec::from_iter(chosen.iter().map(|&code| code as i32 - zero_point));
+            let sums = matmul_quantized(signature, plain, rows.len(), &centred, scale, read);
+            sums.into_iter().map(|sum| Expected { value: sum.into(), tolerance: 0.0 }).collect()
+        }
+    };
     let mut side = transform.output.clone();
     side.vector = side.vector.map(|v| columns.iter().map(|&column| v[column]).collect());
     bound::transformed(&side, &sums, n)
+}
+
+/// Random, and if floats so small that sums stay within `f16`.
+fn activations(form: Form) -> Host {
+    let (random, shrink) = (Host::random(form, 0), if form.codes.is_some() { 1.0 } else { 16.0 });
+    Host::of(form, &Vec::from_iter(random.values().into_iter().map(|x| x / shrink)))
+}
+
+/// The inputs of the output at index `at`, in the order of a row of weights, and which row that is.
+fn patch(geometry: &Geometry, x: &Host, at: usize) -> (Host, usize) {
+    let (filter, from, to) =
+        (&geometry.filter, geometry.input_strides(), geometry.output_strides());
+    let (pixel, channel) =
+        (at / to.pixel % (to.image / filter.outputs), at / to.channel % filter.outputs);
+    let (first, k) = (channel / filter.group_outputs() * filter.group_inputs, filter.matrix()[1]);
+    let mut values = vec![x.form.codes.map_or(0.0, |codes| codes.zero_point as f32); k];
+    for tap in positions(filter.axes.map(|axis| axis.taps)) {
+        let Some(source) = geometry.source(position(geometry.output, pixel), tap) else { continue };
+        for input in 0..filter.group_inputs {
+            values[filter.column(input, tap)] =
+                x.value([0, from.at(at / to.image, source, first + input)]);
+        }
+    }
+    (Host::of(Form { width: k, ..x.form }, &values), channel)
 }
 
 /// Adds the shape of a matmul to an error.

@@ -129,11 +129,17 @@ impl Checker {
         let odd = |k: usize| (k.div_ceil(block) | 1) * block;
         let tallest = TALLEST.max(variant.config.family().shape()[0]);
         let (tall, mut checked) = (m.min(tallest).next_power_of_two(), false);
+        // The integer kernels have another way to store rows of whole vectors.
+        let aligned =
+            (variant.input == Element::U8).then_some(([tall + 9, 136, odd(160.min(k))], 16));
         for (shape, gap) in [
             ([tall + 9, WIDE, odd(384.min(k))], 0),
             ([1, 1, block], 0),
             ([tall.min(8) + 3, 19, odd(DEEPEST.min(k))], 3),
-        ] {
+        ]
+        .into_iter()
+        .chain(aligned)
+        {
             let case = match self.ragged.entry((shape, variant.input)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(entry) => {
@@ -198,8 +204,8 @@ fn with_epilogue(
     let old = Host::random(Form::dense(output, m, n).with_gap(gap), 1);
     let inputs = [&reference.x].into_iter().chain(&operands).map(|host| host.clone().guarded());
     let y = packed.multiply(device, &Vec::from_iter(inputs), &epilogue, old.clone())?;
-    let values = operands.each_ref().map(Host::values);
-    reference.compare_with(&y, |sum, at| epilogue.apply(&values, sum, at, old.value(at)))?;
+    let values = operands.each_ref().map(Host::reals);
+    reference.compare_with(&y, |sum, at| epilogue.apply(&values, sum, at, old.real(at)))?;
     Ok((epilogue, operands))
 }
 

@@ -68,7 +68,7 @@ impl Backend {
     #[doc(hidden)]
     pub fn default_bodies(self, layout: &Layout) -> Vec<String> {
         let tiles = match self {
-            Self::Cuda => cuda::BODIES.map(String::from).into(),
+            Self::Cuda => cuda::bodies(layout),
             Self::Wgsl => wgsl::default_bodies(layout),
         };
         Body::ALL.into_iter().map(|body| body.name(self)).chain(tiles).collect()

@@ -22,6 +22,11 @@ pub trait Family: Display {
         false
     }
 
+    /// Whether it multiplies the codes of a quantized `x`, and takes nothing else.
+    fn takes_codes(&self) -> bool {
+        false
+    }
+
     /// Whether it can be the product of a convolution.
     fn convolves(&self) -> bool {
         true
@@ -51,6 +56,7 @@ pub trait Family: Display {
     fn fits(&self, problem: &Problem) -> bool {
         self.runs_on(problem.target)
             && self.suits(problem.layout)
+            && self.takes_codes() == problem.has_codes()
             && (!self.rounds_weights() || problem.input.bytes() == 2)
             && self.shared_bytes(problem.layout, problem.input) <= problem.target.shared_bytes
     }

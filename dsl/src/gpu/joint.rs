@@ -28,7 +28,7 @@ fn modest(target: &Target) -> Target {
 
 /// Whether the family of `variant` can read more than one matrix.
 pub fn can_share(problem: &Problem, variant: Variant) -> bool {
-    variant.config.family().runs_on(&modest(problem.target))
+    !problem.has_codes() && variant.config.family().runs_on(&modest(problem.target))
 }
 
 /// Whether `variant` gives the right answer in such a launch.

@@ -94,6 +94,13 @@ impl Backend {
             Self::Cuda => "cuda",
         }
     }
+
+    /// What codes of either sign count as in the variants of a matmul or a convolution. Only CUDA
+    /// multiplies them as integers.
+    #[doc(hidden)]
+    pub fn codes(self) -> Element {
+        if self == Self::Cuda { Element::U8 } else { Element::F16 }
+    }
 }
 
 impl Element {
@@ -157,7 +164,9 @@ impl FromStr for Element {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let found = ELEMENTS.into_iter().find(|element| element.name() == text);
-        found.ok_or_else(|| format!("`{text}` is no element type; they are f32, f16 and bf16"))
+        let found = ELEMENTS.into_iter().chain([Self::U8]).find(|element| element.name() == text);
+        found.ok_or_else(|| {
+            format!("`{text}` is no element type; they are f32, f16, bf16 and for codes u8")
+        })
     }
 }

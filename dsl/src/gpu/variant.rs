@@ -9,7 +9,8 @@ use super::{Backend, Element, Family, Target, cuda, wgsl};
 /// A configuration for one type of activations. Written `cuda-f16_mma_m16_p2_w4_s4_k2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Variant {
-    /// The type of `x`. Codes count as `f16`, which holds them less their zero point.
+    /// The type of `x`. Codes of either sign count as `u8` for a family that [takes](Family::takes_codes)
+    /// them, and else as `f16`, which holds them less their zero point.
     pub input: Element,
     /// The kernel family, its tile and its split-K.
     pub config: Config,
@@ -85,6 +86,11 @@ impl Variant {
 }
 
 impl Problem<'_> {
+    /// Whether `x` is codes, which are to be multiplied as integers.
+    pub fn has_codes(&self) -> bool {
+        self.input == Element::U8
+    }
+
     /// Whether `variant` gives the right answer within the device's limits.
     pub fn allows(&self, variant: Variant) -> bool {
         let family = variant.config.family();

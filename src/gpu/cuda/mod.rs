@@ -5,6 +5,7 @@ mod dequantize;
 mod experts;
 mod finish;
 mod gemv;
+mod imma;
 mod joint;
 mod matmul;
 mod mma;
@@ -35,6 +36,7 @@ pub(super) fn product(call: &Call, config: Config, input: Element) -> Result<Pla
     match config.tile {
         Tile::Gemv(tile) => gemv::plan(call, &addressing, config, tile),
         Tile::Mma(tile) => mma::plan(call, &addressing, config, tile, input),
+        Tile::Imma(tile) => imma::plan(call, &addressing, tile),
         Tile::Wgmma(tile) => wgmma::plan(call, &addressing, config, tile, input),
     }
 }

@@ -18,7 +18,7 @@ use crate::gpu::window::Window;
 use crate::gpu::{Backend, Binding, Dispatch, Plan, Resource};
 
 /// CUDA's limit on a grid's z, which counts groups.
-const MAX_GROUPS: u64 = 65535;
+pub(super) const MAX_GROUPS: u64 = 65535;
 
 parameters! {
     struct Parameters<'a> {
@@ -41,6 +41,8 @@ parameters! {
         sums_at: u32,
         counts_at: u32,
         counts: u32,
+        /// Whether each 16 places are padding, or neighbouring codes at a multiple of 16 in x.
+        whole_segments: Option<u32>,
         groups: Option<Groups>,
         routing: Option<Routing>,
         window: Option<Window>,

@@ -1,7 +1,7 @@
 //! CUDA. Only the reading of weights is a template: the kernels take the rest as constants, so
 //! that one text serves every tile of a family.
 
-use nibblesmith_dsl::gpu::cuda::{Gemv, Mma, Wgmma, has_scale_sums, unabsorbed_bias};
+use nibblesmith_dsl::gpu::cuda::{Gemv, Imma, Mma, Wgmma, has_scale_sums, unabsorbed_bias};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Backend, Body};
 
@@ -45,6 +45,7 @@ pub(super) fn family_body(name: &str) -> Option<String> {
         Wgmma::BODY => {
             Some(files!("wgmma_ptx.cuh", "wgmma_codes.cuh", "wgmma_operands.cuh", "wgmma.cu"))
         }
+        Imma::BODY => Some(files!("imma_ptx.cuh", "imma_codes.cuh", "imma.cu")),
         _ => None,
     }
 }

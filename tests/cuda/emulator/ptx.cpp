@@ -39,6 +39,7 @@ unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
 }
 
 static int i8_to_int(unsigned bits) { return (signed char)bits; }
+static int u8_to_int(unsigned bits) { return bits & 0xff; }
 
 int dot_bytes(unsigned a, unsigned b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += unsigned(i8_to_int(a >> shift) * i8_to_int(b >> shift));
@@ -88,7 +89,7 @@ struct IntegerK16 {
     static Place b(int group, int member, int i) { return {member * 4 + i, group}; }
 };
 
-// "Matrix Fragments for mma.m16n8k32", .s8
+// "Matrix Fragments for mma.m16n8k32", .s8 and .u8
 struct IntegerK32 {
     static constexpr int K = 32, BITS = 8;
     static Place a(int group, int member, int i) {
@@ -106,21 +107,21 @@ template <class Sum> struct Fragments {
 };
 
 // Sums in doubles, which hold the integer products exactly.
-template <class Shape, auto WIDEN, class Sum> void multiply(void* const (&lanes)[32]) {
+template <class Shape, auto WIDEN, class Sum, auto WIDEN_B> void multiply(void* const (&lanes)[32]) {
     constexpr int K = Shape::K, PER_REGISTER = 32 / Shape::BITS;
-    auto element = [](const unsigned* registers, int i) { return WIDEN(registers[i / PER_REGISTER] >> i % PER_REGISTER * Shape::BITS); };
+    auto element = [](const unsigned* registers, int i) { return registers[i / PER_REGISTER] >> i % PER_REGISTER * Shape::BITS; };
     double a[16][K], b[K][8], product[16][8] = {};
     for (int lane = 0; lane < 32; lane++) {
         auto& fragments = *(Fragments<Sum>*)lanes[lane];
 #pragma GCC unroll 16
         for (int i = 0; i < 16 * K / 32; i++) {
             Place at = Shape::a(lane / 4, lane % 4, i);
-            a[at.row][at.column] = element(fragments.a, i);
+            a[at.row][at.column] = WIDEN(element(fragments.a, i));
         }
 #pragma GCC unroll 8
         for (int i = 0; i < K * 8 / 32; i++) {
             Place at = Shape::b(lane / 4, lane % 4, i);
-            b[at.row][at.column] = element(fragments.b, i);
+            b[at.row][at.column] = WIDEN_B(element(fragments.b, i));
         }
     }
     for (int row = 0; row < 16; row++)
@@ -137,8 +138,8 @@ template <class Shape, auto WIDEN, class Sum> void multiply(void* const (&lanes)
     }
 }
 
-template <class Shape, auto WIDEN, class Sum> void mma(Fragments<Sum> fragments, int line) {
-    static const WarpOperation MMA = {"mma", multiply<Shape, WIDEN, Sum>, true};
+template <class Shape, auto WIDEN, class Sum, auto WIDEN_B = WIDEN> void mma(Fragments<Sum> fragments, int line) {
+    static const WarpOperation MMA = {"mma", multiply<Shape, WIDEN, Sum, WIDEN_B>, true};
     join_warp(MMA, ~0u, &fragments, line);
 }
 
@@ -153,20 +154,31 @@ void mma_bf16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, i
 void mma_i8_k32(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line) {
     mma<IntegerK32, i8_to_int, int>({c, {a[0], a[1], a[2], a[3]}, {b0, b1}}, line);
 }
+void mma_u8_k32(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line) {
+    mma<IntegerK32, i8_to_int, int, u8_to_int>({c, {a[0], a[1], a[2], a[3]}, {b0, b1}}, line);
+}
 void mma_i8_k16(int (&c)[4], unsigned a0, unsigned a1, unsigned b0, int line) {
     mma<IntegerK16, i8_to_int, int>({c, {a0, a1}, {b0}}, line);
 }
 
-// ldmatrix .x2: lanes 0 to 7 name the rows of one matrix, and 8 to 15 those of the other. Each four
-// consecutive lanes receive a row of either.
-void load_matrix(unsigned& upper, unsigned& lower, const void* row, int line) {
-    struct Operands { const unsigned* row; unsigned* registers[2]; int line; };
+// ldmatrix: lanes 0 to 7 name the rows of one matrix, 8 to 15 those of the next, and so on. Each four
+// consecutive lanes receive a row of each.
+template <int COUNT> static void load_matrices(unsigned (&words)[COUNT], const void* row, int line) {
+    struct Operands { const unsigned* row; unsigned* words; int line; };
     static const WarpOperation LOAD = {"load_matrix", [](void* const (&lanes)[32]) {
         auto of = [&](int lane) -> Operands& { return *(Operands*)lanes[lane]; };
-        for (int lane = 0; lane < 16; lane++) expect_shared(of(lane).row, "load_matrix", of(lane).line);
+        for (int lane = 0; lane < 8 * COUNT; lane++) expect_shared(of(lane).row, "load_matrix", of(lane).line);
         for (int lane = 0; lane < 32; lane++)
-            for (int matrix = 0; matrix < 2; matrix++) *of(lane).registers[matrix] = of(matrix * 8 + lane / 4).row[lane % 4];
+            for (int matrix = 0; matrix < COUNT; matrix++) of(lane).words[matrix] = of(matrix * 8 + lane / 4).row[lane % 4];
     }, true};
-    Operands operands = {(const unsigned*)row, {&upper, &lower}, line};
+    Operands operands = {(const unsigned*)row, words, line};
     join_warp(LOAD, ~0u, &operands, line);
 }
+
+void load_matrix(unsigned& upper, unsigned& lower, const void* row, int line) {
+    unsigned words[2];
+    load_matrices(words, row, line);
+    upper = words[0], lower = words[1];
+}
+
+void load_four_matrices(unsigned (&words)[4], const void* row, int line) { load_matrices(words, row, line); }

@@ -1,4 +1,4 @@
-// The twins of the functions in templates/cuda/ptx.cuh. The longer ones are in ptx.cpp.
+// The twins of the functions in templates/cuda/ptx.cuh and imma_ptx.cuh. The longer ones are in ptx.cpp.
 #pragma once
 #include "device.h"
 #include "hopper.h"
@@ -19,8 +19,10 @@ unsigned subtract_bf16x2(unsigned a, unsigned b);
 void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE());
 void mma_bf16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE());
 void mma_i8_k32(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE());
+void mma_u8_k32(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE());
 void mma_i8_k16(int (&c)[4], unsigned a0, unsigned a1, unsigned b0, int line = __builtin_LINE());
 void load_matrix(unsigned& upper, unsigned& lower, const void* row, int line = __builtin_LINE());
+void load_four_matrices(unsigned (&words)[4], const void* row, int line = __builtin_LINE());
 
 void copy_async(void* shared, const void* global, bool exists, int line = __builtin_LINE());
 void commit_copies();

@@ -2,6 +2,7 @@
 
 use clap::{Args, ValueEnum};
 use nibblesmith_dsl::cpu::variant::Isa;
+use nibblesmith_dsl::gpu::ELEMENTS;
 use nibblesmith_dsl::gpu::{self, Element};
 use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
@@ -37,7 +38,7 @@ pub struct Selection {
     #[arg(long = "isa", value_name = "SET", value_parser = isa)]
     pub isas: Vec<Isa>,
     /// On a GPU, the type of x and y: f32, f16 or bf16; repeatable [default: f32; for verify, all]
-    #[arg(long = "element", value_name = "TYPE")]
+    #[arg(long = "element", value_name = "TYPE", value_parser = element)]
     pub elements: Vec<Element>,
     /// Which GPU, as `devices` numbers them [default: 0; for emit, none]
     #[arg(long, value_name = "INDEX")]
@@ -151,6 +152,12 @@ impl CargoFlags {
         ];
         packages.chain(features).chain(switches.into_iter().flatten().map(Into::into)).collect()
     }
+}
+
+/// Codes are not asked for, since they follow from a kernel's mode.
+fn element(text: &str) -> Result<Element, String> {
+    let float = text.parse().ok().filter(|element| ELEMENTS.contains(element));
+    float.ok_or_else(|| format!("`{text}` is no element type; they are f32, f16 and bf16"))
 }
 
 fn isa(text: &str) -> Result<Isa, String> {

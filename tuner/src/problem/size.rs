@@ -138,6 +138,11 @@ impl Size {
         }
     }
 
+    /// The [key](Self::key), with a K of whole blocks.
+    pub fn in_whole_blocks(self, kernel: &Kernel) -> Shape {
+        Shape { k: self.key().k.next_multiple_of(kernel.block()), ..self.key() }
+    }
+
     fn fits(self, kernel: &Kernel) -> bool {
         kernel.op == self.op() && self.shape().k.is_multiple_of(kernel.granule)
     }
@@ -160,8 +165,7 @@ pub fn default_shapes(kernel: &Kernel) -> Vec<Shape> {
 /// [`Size::asked`] as matmuls of whole blocks.
 pub fn fitting_shapes(kernels: &[Kernel], selection: &Selection) -> Result<Vec<Vec<Shape>>> {
     let shapes = |(kernel, sizes): (&Kernel, Vec<Size>)| {
-        let whole = |key: Shape| Shape { k: key.k.next_multiple_of(kernel.block()), ..key };
-        sizes.into_iter().map(|size| whole(size.key())).collect()
+        sizes.into_iter().map(|size| size.in_whole_blocks(kernel)).collect()
     };
     Ok(kernels.iter().zip(Size::asked(kernels, selection)?).map(shapes).collect())
 }

@@ -20,7 +20,8 @@ pub fn measure(
     for threads in distinct(cases.iter().map(|case| case.threads)) {
         memory = backends[0].memory_ceiling(threads, weight_mib, toolchain)?;
         for backend in &backends {
-            let peaks = clock::time_left().map_or(Vec::new(), |_| backend.peaks(threads));
+            let peaks =
+                clock::time_left().map_or(Vec::new(), |_| backend.peaks(threads, toolchain));
             store.add_ceilings(&backend.set_name(), threads, peaks.into_iter().chain(memory))?;
         }
     }

@@ -10,7 +10,6 @@ use super::budget::plan::Costs;
 use super::candidates::{CandidatePool, Preparer};
 use super::recall::{self, Reuse};
 use crate::base::console;
-use crate::base::lists::distinct;
 use crate::base::machine::{self, LoadMeter, clock};
 use crate::base::statistics::mean;
 use crate::db::store::Store;
@@ -63,8 +62,6 @@ impl<'a, 's> Session<'a, 's> {
         budget: Duration,
     ) -> Self {
         let on_host = pools.iter().any(|pool| pool.backend.runs_on_host());
-        let caveats = pools.iter().filter_map(|pool| pool.backend.caveat(pool.kernel));
-        distinct(caveats).into_iter().for_each(console::note);
         let bar = console::progress("timing", budget.as_millis() as u64);
         Self {
             store,

@@ -103,7 +103,10 @@ fn tuning_outlives_a_hang_on_a_gpu_that_is_newer_than_nvrtc() {
     let tune = format!("tune --json --backend cuda {SMALL} {QUICK}");
     assert_eq!(sandbox.run(&tune).json()[0]["software"], false);
     assert!(sandbox.read(FILE_NAME).contains("device sm_120 Future GPU\n"));
-    assert_eq!(sandbox.sql("SELECT resource FROM ceilings"), ["copy"]);
+    assert_eq!(
+        sandbox.sql("SELECT resource FROM ceilings WHERE giga_per_s > 0 ORDER BY 1"),
+        ["bf16", "copy", "i8"]
+    );
 
     let default = sandbox.sql("SELECT default_variant FROM cases").remove(0);
     spoil(&sandbox, &default, |source| {
@@ -194,6 +197,26 @@ fn verify_needs_no_writable_folder_and_accounts_for_every_format() {
         let mut in_mode = lines.iter().filter(|line| line["activations"] == mode);
         assert!(in_mode.any(|line| is_tensor_scheme(line["scheme"].as_str().unwrap())), "{mode}");
     }
+}
+
+/// The tuner compares the first call of each variant with the CPU's sums.
+#[test]
+fn convolutions_of_codes_are_timed_whole_and_emitted() {
+    let Some(sandbox) = emulated() else { return };
+    for conv in ["2x16x5x4,24x16x3x3,stride=2,padding=1,channels_last", "1x6x4,8x3x2,transposed"] {
+        let flags = format!("--backend cuda --json --conv {conv}");
+        let ran = sandbox.run(&format!("bench {flags} --weight-mib 0 --budget 10ms"));
+        let timed = &ran.json()[0];
+        assert!(timed["variant"].as_str().unwrap().starts_with("cuda-u8_imma_"), "{timed}");
+        let programs = sandbox.run(&format!("emit {flags}")).json();
+        let launch = &programs.last().unwrap()["launches"][0];
+        assert_eq!((&launch["conv"], &launch["scratch_bytes"]), (&conv.into(), &0.into()));
+    }
+    let verify =
+        "verify --backend cuda --scheme int8 --activations quantized --element f32 --checks 7";
+    sandbox.run(verify).succeeds();
+    spoil(&sandbox, "_imma_", |source| source.replace(" - excess;", ";"));
+    sandbox.run(verify).fails(1, "int8 quantized: cuda-u8_imma_");
 }
 
 #[test]

@@ -1,26 +1,32 @@
 //! The CUDA kernel families, and which of them runs if nothing was tuned.
 
 mod gemv;
+mod imma;
 mod mma;
 mod wgmma;
 
 use std::fmt::{self, Display};
 
 pub use gemv::Gemv;
+pub use imma::Imma;
 pub use mma::{MMA_ROWS, Mma, Operands};
 pub use wgmma::{Scaling, Wgmma};
 
 use super::layout::Layout;
 use super::levels::Table;
 use super::{Family, Problem};
+use crate::ir::signature::Mode;
 
 /// The first compute capability with `cp.async`, and with `bf16` on tensor cores. Every CUDA
 /// source needs it.
 pub const OLDEST_CAPABILITY: u32 = 80;
 
-/// The body of each family. A tile is only constants in front of it, so a lock file that is read
-/// at run time can choose any.
-pub(super) const BODIES: [&str; 3] = [Gemv::BODY, Mma::BODY, Wgmma::BODY];
+/// The body of each family that can serve `layout`. A tile is only constants in front of it, so a
+/// lock file that is read at run time can choose any.
+pub(super) fn bodies(layout: &Layout) -> Vec<String> {
+    let for_codes = (layout.signature.mode() == Mode::Quantized).then_some(Imma::BODY);
+    [Gemv::BODY, Mma::BODY, Wgmma::BODY].into_iter().chain(for_codes).map(String::from).collect()
+}
 
 /// What is compiled: a kernel family, with its sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +37,8 @@ pub enum Tile {
     Mma(Mma),
     /// For 16-bit activations on Hopper. It is no default, since it has not run on a GPU.
     Wgmma(Wgmma),
+    /// For the codes of quantized activations, on integer tensor cores.
+    Imma(Imma),
 }
 
 /// A tile and how it is launched. Written `matvec_m1_p1_w4` or `mma_m16_p2_w4_s4_k2`.
@@ -73,6 +81,7 @@ impl Tile {
             Self::Gemv(tile) => tile,
             Self::Mma(tile) => tile,
             Self::Wgmma(tile) => tile,
+            Self::Imma(tile) => tile,
         }
     }
 
@@ -82,6 +91,7 @@ impl Tile {
             Self::Gemv(_) => Gemv::BODY,
             Self::Mma(_) => Mma::BODY,
             Self::Wgmma(_) => Wgmma::BODY,
+            Self::Imma(_) => Imma::BODY,
         }
     }
 }
@@ -95,6 +105,9 @@ impl Config {
 
     /// The families' rules come from timing every candidate on an H200.
     pub(super) fn default_for(problem: &Problem) -> Self {
+        if problem.has_codes() {
+            return Imma::default_for(problem);
+        }
         let m = problem.shape[0];
         let is_narrow = m == 1 || m == 2 && problem.layout.is_integer();
         let mma = if is_narrow { None } else { Mma::default_for(problem) };
@@ -102,13 +115,18 @@ impl Config {
     }
 
     pub(super) fn candidates(problem: &Problem) -> Vec<Self> {
+        if problem.has_codes() {
+            return Imma::candidates(problem);
+        }
         let rows = problem.shape[0].min(64).next_power_of_two();
         [Gemv::candidates(rows), Mma::candidates(problem, rows), Wgmma::candidates(problem)]
             .concat()
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
-        Gemv::parse(text).or_else(|| Mma::parse(text)).or_else(|| Wgmma::parse(text))
+        [Gemv::parse, Mma::parse, Wgmma::parse, Imma::parse]
+            .into_iter()
+            .find_map(|parse| parse(text))
     }
 }
 

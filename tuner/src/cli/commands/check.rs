@@ -152,7 +152,8 @@ impl Setting {
             if values.is_empty() { vec![None] } else { values }
         }
         let elements = selection.elements.iter().map(|&element| {
-            let element = input_of(kernel, element);
+            let element =
+                selection.backend.gpu().map_or(element, |gpu| input_of(gpu, kernel, element));
             format!("{}-{element}", selection.backend.name())
         });
         let isas = or_open(selection.isas.iter().map(|isa| isa.name().into()).chain(elements));

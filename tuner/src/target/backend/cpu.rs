@@ -59,11 +59,6 @@ impl Behaviour for Isa {
         None
     }
 
-    fn caveat(&self, _: &Kernel) -> Option<&'static str> {
-        cfg!(debug_assertions)
-            .then_some("warning: this is a debug build, whose times mislead; use --release")
-    }
-
     fn place(&self, case: &Case) -> (&'static str, String, usize) {
         ("threads", case.threads.to_string(), 1)
     }
@@ -170,7 +165,7 @@ impl Behaviour for Isa {
         Ok((weight_mib > 0).then(|| read_bandwidth(threads)).flatten().map(|rate| ("read", rate)))
     }
 
-    fn peaks(&self, threads: usize) -> Vec<Ceiling> {
+    fn peaks(&self, threads: usize, _: &Toolchain) -> Vec<Ceiling> {
         ["i8", "f32"].into_iter().zip(peaks(*self, threads).into_iter().flatten()).collect()
     }
 }

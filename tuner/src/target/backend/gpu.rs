@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use nibblesmith::internal::gpu::variant;
-use nibblesmith_dsl::gpu::Element;
 use nibblesmith_dsl::gpu::layout::Layout;
+use nibblesmith_dsl::gpu::{Backend as GpuBackend, Element};
 use nibblesmith_dsl::ir::signature::Op;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
 
 use super::{Backend, Behaviour, Ceiling, Toolchain};
-use crate::base::memory;
+use crate::base::{console, memory};
 use crate::problem::kernel::Kernel;
 use crate::problem::selection::Activations;
 use crate::problem::size::Size;
@@ -24,9 +24,9 @@ pub struct GpuSet {
     pub input: Element,
 }
 
-/// A GPU takes `quantized` activations as `f16`, whatever was asked.
-pub fn input_of(kernel: &Kernel, asked: Element) -> Element {
-    if kernel.activations() == Activations::Quantized { Element::F16 } else { asked }
+/// A GPU takes `quantized` activations as codes, whatever was asked.
+pub fn input_of(backend: GpuBackend, kernel: &Kernel, asked: Element) -> Element {
+    if kernel.activations() == Activations::Quantized { backend.codes() } else { asked }
 }
 
 impl Behaviour for GpuSet {
@@ -62,13 +62,6 @@ impl Behaviour for GpuSet {
         self.gpu.lacks_clock.as_deref()
     }
 
-    fn caveat(&self, kernel: &Kernel) -> Option<&'static str> {
-        match kernel.op {
-            Op::Matmul => None,
-            Op::Conv => Some("note: on a GPU, a convolution's time is that of its matmul alone"),
-        }
-    }
-
     fn place(&self, _: &Case) -> (&'static str, String, usize) {
         ("on", if self.gpu.software { "software" } else { "GPU" }.into(), 2)
     }
@@ -96,7 +89,7 @@ impl Behaviour for GpuSet {
     }
 
     fn for_kernel(&self, kernel: &Kernel) -> Backend {
-        Backend::Gpu(Self { input: input_of(kernel, self.input), ..*self })
+        Backend::Gpu(Self { input: input_of(self.gpu.backend(), kernel, self.input), ..*self })
     }
 
     fn has_variants(&self, case: &Case) -> bool {
@@ -163,7 +156,14 @@ impl Behaviour for GpuSet {
         Ok(Some(("copy", self.worker(toolchain).copy_bandwidth(bytes)?)))
     }
 
-    fn peaks(&self, _: usize) -> Vec<Ceiling> {
-        Vec::new()
+    fn peaks(&self, _: usize, toolchain: &Toolchain) -> Vec<Ceiling> {
+        if self.gpu.backend() != GpuBackend::Cuda {
+            return Vec::new();
+        }
+        let warn = |error: &_| {
+            console::note(format_args!("warning: cannot measure the tensor cores' peak: {error:#}"))
+        };
+        let peaks = self.worker(toolchain).peaks().inspect_err(warn).ok().flatten();
+        ["bf16", "i8"].into_iter().zip(peaks.into_iter().flatten()).collect()
     }
 }

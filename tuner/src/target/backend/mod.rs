@@ -57,8 +57,6 @@ pub trait Behaviour {
     fn runs_on_host(&self) -> bool;
     /// Why the device cannot be timed, if it cannot.
     fn lacks_clock(&self) -> Option<&str>;
-    /// What a user must know to read the times of `kernel`.
-    fn caveat(&self, kernel: &Kernel) -> Option<&'static str>;
     /// The heading and cell of the column that says where `case` ran, and the decimals of its times.
     fn place(&self, case: &Case) -> (&'static str, String, usize);
 
@@ -109,7 +107,7 @@ pub trait Behaviour {
         toolchain: &Toolchain,
     ) -> Result<Option<Ceiling>>;
     /// Measures how fast the set multiplies and adds, where it has a loop for that.
-    fn peaks(&self, threads: usize) -> Vec<Ceiling>;
+    fn peaks(&self, threads: usize, toolchain: &Toolchain) -> Vec<Ceiling>;
 }
 
 impl Backend {

@@ -2,13 +2,18 @@
 
 use anyhow::Result;
 use cudarc::driver::sys::{CUdevice_attribute, CUevent_flags};
-use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError};
+use cudarc::driver::{
+    CudaContext, CudaGraph, CudaSlice, CudaStream, DriverError, LaunchConfig, PushKernelArg,
+};
 use nibblesmith::cuda::{Context, Packed, open};
-use nibblesmith::gpu::Plan;
+use nibblesmith::gpu::{Backend, Plan};
 use nibblesmith::internal::cuda::{nvrtc_version, run, use_cache};
 use nibblesmith::internal::gpu::description;
 use nibblesmith_check::gpu::cuda::{Cuda, failed, faulted, input, output};
 use nibblesmith_check::gpu::{Array, refused};
+use nibblesmith_dsl::gpu::Body;
+use nibblesmith_dsl::gpu::layout::Layout;
+use nibblesmith_templates::gpu_body;
 
 use super::cubins::Cubins;
 use super::timer::{Repeats, Timed};
@@ -103,6 +108,43 @@ impl Timed for Cuda {
     ) -> Result<f64> {
         between_events(&self.stream, repeats, || self.stream.memcpy_dtod(from, to))
     }
+
+    fn peaks(&mut self) -> Result<Option<[f64; 2]>> {
+        const REPEATS: Repeats = Repeats { untimed: 1, timed: 4 };
+        let (target, stream) = (description(self.context.target()), &self.stream);
+        // On a GPU, a launch takes about a millisecond.
+        let (blocks, turns): (u32, u32) = match &*target.device.microarchitecture {
+            "software" => (1, 1),
+            _ => (2 * target.processors as u32, 2048),
+        };
+        let launch =
+            LaunchConfig { grid_dim: (blocks, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
+        let module = self.context.compile(&peak_source())?;
+        let gflops = |entry| {
+            let function = module.load_function(entry).map_err(failed("loading a kernel"))?;
+            let mut out = stream.alloc_zeros::<u32>(1).map_err(failed("allocating a word"))?;
+            let queue = || {
+                let mut call = stream.launch_builder(&function);
+                call.arg(&mut out).arg(&turns);
+                // SAFETY: these are the kernel's arguments and its threads, and it writes only that word.
+                unsafe { call.launch(launch) }.map(drop)
+            };
+            let microseconds = between_events(stream, REPEATS, queue)?;
+            let each = stream.clone_dtoh(&out).map_err(faulted)?[0];
+            let products: f64 =
+                [each, turns, blocks, 256, REPEATS.timed as u32].map(f64::from).iter().product();
+            anyhow::Ok(2e-3 * products / microseconds)
+        };
+        Ok(Some([gflops("peak_bf16")?, gflops("peak_i8")?]))
+    }
+}
+
+fn peak_source() -> String {
+    let any = "block=32 bits=8 map=linear:-128 scale=f32/32 activations=f32"
+        .parse()
+        .expect("it is valid");
+    let elements = gpu_body(&Layout::new(&any), &Body::Elements.name(Backend::Cuda));
+    elements.expect("every kernel has this body") + include_str!("peak.cu")
 }
 
 fn between_events(

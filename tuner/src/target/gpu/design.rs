@@ -56,6 +56,7 @@ impl Design<'_> {
                 .collect(),
         ];
         kinds.push(self.contenders(&kinds));
+        kinds.push(self.codes(&mut random));
         kinds[..3].iter_mut().for_each(|kind| random.shuffle(kind));
         let longest = kinds.iter().map(Vec::len).max().unwrap_or(0);
         let turns =
@@ -224,6 +225,31 @@ impl Design<'_> {
             Some(self.entry(kernel, check, variant, shape))
         };
         others.chain(ragged).filter_map(entry).collect()
+    }
+
+    /// What floats get, for the family that multiplies the codes of `quantized` kernels.
+    fn codes(&self, random: &mut Rng) -> Vec<Entry> {
+        let is_quantized = |kernel: &usize| self.kernels[*kernel].0.mode() == Mode::Quantized;
+        let group = Vec::from_iter((0..self.kernels.len()).filter(is_quantized));
+        if group.is_empty() || self.gpu.backend().codes() != Element::U8 {
+            return Vec::new();
+        }
+        let mut kernels = self.kernels.clone();
+        kernels.iter_mut().filter(|it| it.0.mode() != Mode::Quantized).for_each(|it| it.1.clear());
+        let own = Design { kernels, elements: &[Element::U8], ..*self };
+        let mut entries = own.asked();
+        let ragged = |&kernel: &usize| {
+            own.default(kernel, Check::Ragged, Element::U8, own.shape(kernel, 64, WIDTHS[0]))
+        };
+        entries.extend(group.iter().map(ragged));
+        let others = [
+            own.large(&group),
+            own.epilogues(&group, random),
+            own.chains(&group, random),
+            own.tiles(&group, random),
+        ];
+        entries.extend(others.concat());
+        entries
     }
 
     fn default(&self, kernel: usize, check: Check, input: Element, shape: Shape) -> Entry {

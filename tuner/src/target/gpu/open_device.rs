@@ -19,6 +19,7 @@ pub trait OpenDevice {
     fn set_up_timing(&mut self, setup: &TimeSetup) -> Result<Footprint>;
     fn sample(&mut self, variant: &str, m: usize, length: Duration) -> Result<Sample>;
     fn copy_bandwidth(&mut self, bytes: usize) -> Result<f64>;
+    fn peaks(&mut self) -> Result<Option<[f64; 2]>>;
 }
 
 struct Opened<D: Timed> {
@@ -93,5 +94,9 @@ impl<D: Timed> OpenDevice for Opened<D> {
 
     fn copy_bandwidth(&mut self, bytes: usize) -> Result<f64> {
         timer::copy_bandwidth(&mut self.device, bytes)
+    }
+
+    fn peaks(&mut self) -> Result<Option<[f64; 2]>> {
+        self.device.peaks()
     }
 }

@@ -5,15 +5,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, ensure};
 use nibblesmith::gpu::{Element, Fused, Matmul, Plan};
-use nibblesmith::internal::gpu::forced;
+use nibblesmith::internal::gpu::{forced, forced_convolution};
+use nibblesmith_check::gpu::layers::ConvLayer;
 use nibblesmith_check::gpu::matmul::{Packed, Reference, at};
-use nibblesmith_check::gpu::{Array, Device, Form, Host};
+use nibblesmith_check::gpu::{Array, Device, Host};
 use nibblesmith_check::weights::Weights;
 use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::ir::conv::Geometry;
 use nibblesmith_dsl::ir::signature::Signature;
 use nibblesmith_dsl::lock::Lock;
 
 use crate::base::statistics::median;
+use crate::problem::convolution::Convolution;
 use crate::target::worker::{Footprint, Sample, TimeSetup, copies_to_fill};
 
 /// The least that a sample lasts, and about what one recorded batch of calls does.
@@ -37,7 +40,7 @@ pub trait Timed {
     /// Queues a product with the variant of `plan`.
     ///
     /// # Safety
-    /// The plan has no epilogue, and is for the kernel and the shape of `w`.
+    /// The plan has no epilogue, and is for the shards of `w`.
     unsafe fn run(
         &mut self,
         plan: &Plan,
@@ -62,6 +65,11 @@ pub trait Timed {
         to: &mut Buffer<Self>,
         repeats: Repeats,
     ) -> Result<f64>;
+
+    /// The GFLOP/s of the tensor cores in `bf16` and in `i8`, if kernels can use them.
+    fn peaks(&mut self) -> Result<Option<[f64; 2]>> {
+        Ok(None)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -74,6 +82,8 @@ pub struct Repeats {
 pub struct Timer<D: Timed> {
     weights: Weights,
     matmul: Matmul,
+    /// What is timed in place of the matmul, if anything.
+    conv: Option<(Geometry, ConvLayer)>,
     // Before the weights, so that recordings are dropped before what they refer to.
     problem: Option<Problem<D>>,
     copies: Vec<Resident<D>>,
@@ -81,6 +91,7 @@ pub struct Timer<D: Timed> {
 
 /// One M and one element type.
 struct Problem<D: Timed> {
+    m: usize,
     batches: HashMap<Variant, Batch<D>>,
     reference: Reference,
     x: Array<Buffer<D>>,
@@ -101,15 +112,23 @@ impl<D: Timed> Timer<D> {
         let signature: Signature = setup.signature.parse().map_err(Error::msg)?;
         let (weights, device) = (setup.weights(&signature)?, device.device());
         let kernel = super::kernel(&signature, Lock::default());
-        let packed = Packed::new(&kernel, device.target(), &weights)?;
+        let mut packed = Packed::new(&kernel, device.target(), &weights)?;
+        let mut conv = None;
+        if let Some(Convolution(geometry)) = setup.conv {
+            let mut layer = ConvLayer::new(&kernel, device.target(), &geometry, &weights)?;
+            // Running a plan takes only the shards from the resident weights.
+            packed.shards = std::mem::take(&mut layer.shards);
+            conv = Some((geometry, layer));
+        }
         let count = copies_to_fill(setup.weight_mib, packed.matmul.size_in_bytes() as u64);
         let copies = (0..count).map(|_| device.upload_weights(&packed)).collect::<Result<_>>()?;
-        Ok(Self { weights, matmul: packed.matmul, problem: None, copies })
+        Ok(Self { weights, matmul: packed.matmul, conv, problem: None, copies })
     }
 
     pub fn footprint(&self) -> Footprint {
+        let of_conv = self.conv.as_ref().map(|(_, layer)| layer.convolution.size_in_bytes());
         Footprint {
-            packed_bytes: self.matmul.size_in_bytes(),
+            packed_bytes: of_conv.unwrap_or(self.matmul.size_in_bytes()),
             copies: self.copies.len(),
             repeat: self.weights.matrix.repeat,
         }
@@ -123,8 +142,7 @@ impl<D: Timed> Timer<D> {
         length: Duration,
     ) -> Result<Sample> {
         let (start, [n, k]) = (Instant::now(), self.matmul.shape());
-        self.problem
-            .take_if(|problem| (problem.x.form.rows, problem.x.form.element) != (m, variant.input));
+        self.problem.take_if(|problem| (problem.m, problem.x.form.element) != (m, variant.input));
         let mut problem = match self.problem.take() {
             Some(problem) => problem,
             None => self.pose(device.device(), [m, n], variant.input)?,
@@ -145,10 +163,13 @@ impl<D: Timed> Timer<D> {
     }
 
     fn pose(&self, device: &D::Device, [m, n]: [usize; 2], element: Element) -> Result<Problem<D>> {
-        let reference = Reference::sampled(&self.weights, m, element);
+        let reference = match self.conv {
+            Some((geometry, _)) => Reference::sampled_conv(&self.weights, geometry, element),
+            None => Reference::sampled(&self.weights, m, element),
+        };
         let x = device.copy(&reference.x.clone().guarded())?;
-        let y = device.copy(&Host::poisoned(Form::dense(element, m, n)))?;
-        Ok(Problem { batches: HashMap::new(), reference, x, y })
+        let y = device.copy(&Host::poisoned(reference.output([m, n])))?;
+        Ok(Problem { m, batches: HashMap::new(), reference, x, y })
     }
 
     /// Checks the variant on the very problem that it is timed on, and warms it up.
@@ -160,11 +181,16 @@ impl<D: Timed> Timer<D> {
     ) -> Result<Batch<D>> {
         let (x, mut y) =
             (&problem.x, device.device().copy(&Host::poisoned(problem.y.form).guarded())?);
-        let plan = forced(&self.matmul, variant).plan(
-            &x.form.tensor(()),
-            &Fused::none(),
-            &y.form.tensor(()),
-        )?;
+        let (input, none, output) = (x.form.tensor(()), Fused::none(), y.form.tensor(()));
+        let plan = match &self.conv {
+            Some((_, layer)) => forced_convolution(&layer.convolution, variant).plan(
+                &input,
+                layer.input.clone(),
+                &none,
+                &output,
+            ),
+            None => forced(&self.matmul, variant).plan(&input, &none, &output),
+        }?;
         // SAFETY: the plan was just made for this matrix.
         unsafe { device.run(&plan, &self.copies[0], x, &mut y) }?;
         problem

@@ -71,9 +71,12 @@ impl Trial {
 }
 
 impl KernelTrial {
-    /// A trial whose `y` is of the type of `x`.
+    /// A trial whose `y` is of the type of `x`. But sums of codes stay floats, which show every
+    /// bit, unless the next call reads them.
     pub fn new(signature: &Signature, check: Check, variant: Variant, shape: Shape) -> Self {
-        Self { signature: signature.clone(), check, variant, output: variant.input, shape }
+        let keeps_sums = variant.input == Element::U8 && check != Check::Chain;
+        let output = if keeps_sums { Element::F32 } else { variant.input };
+        Self { signature: signature.clone(), check, variant, output, shape }
     }
 
     /// A plan with the program that it runs.

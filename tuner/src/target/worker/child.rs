@@ -51,6 +51,7 @@ impl State {
                 cubins.compile_ahead(&trial).map(|()| Reply::Done)?
             }
             Request::Attempt(trial) => self.gpu()?.check(&trial).map(|()| Reply::Done)?,
+            Request::Peaks => Reply::Peaks(self.gpu()?.peaks()?),
             Request::Copy { bytes } => {
                 Reply::GigabytesPerSecond(self.gpu()?.copy_bandwidth(bytes)?)
             }

@@ -116,6 +116,14 @@ impl Worker {
         }
     }
 
+    /// The GFLOP/s of a GPU's tensor cores in `bf16` and in `i8`, if its back end can use them.
+    pub fn peaks(&mut self) -> Result<Option<[f64; 2]>> {
+        match self.ask(&Request::Peaks, COMPILER.limit(0.0))? {
+            Reply::Peaks(peaks) => Ok(peaks),
+            _ => bail!("the worker did not give peaks"),
+        }
+    }
+
     /// One sample, over calls that last about `length` together.
     pub fn time(
         &mut self,

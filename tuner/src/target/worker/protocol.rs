@@ -22,6 +22,8 @@ pub enum Request {
     Attempt(Trial),
     /// Answered with `GigabytesPerSecond`.
     Copy { bytes: usize },
+    /// Answered with `Peaks`.
+    Peaks,
     /// Answered with `Done`.
     SetUpChecks(CheckSetup),
     /// Answered with `Packed`.
@@ -38,6 +40,7 @@ pub enum Reply {
     Packed(Footprint),
     Timed(Sample),
     GigabytesPerSecond(f64),
+    Peaks(Option<[f64; 2]>),
     /// The candidate's fault.
     Failed(Failure),
     /// Nothing that another candidate would escape.
@@ -67,7 +70,6 @@ pub struct TimeSetup {
     pub signature: String,
     pub n: usize,
     pub k: usize,
-    /// A GPU times its matmul alone.
     pub conv: Option<Convolution>,
     pub tensor: Option<ModelTensor>,
     /// The tensor scheme whose groups synthetic weights have.

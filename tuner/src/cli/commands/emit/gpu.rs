@@ -1,8 +1,11 @@
 //! `nibblesmith emit` for a GPU: programs, and how to launch them.
 
 use anyhow::Result;
-use nibblesmith::gpu::{Backend, Dispatch, Element, Fused, Plan, Resource, Target, Tensor};
+use nibblesmith::gpu::{Backend, Dispatch, Element, Fused, Plan, Resource, Target};
 use nibblesmith::internal::gpu::{forced, problem, variant};
+use nibblesmith_check::gpu::Form;
+use nibblesmith_check::gpu::layers::ConvLayer;
+use nibblesmith_check::weights::{Weights, ordered_matrix};
 use nibblesmith_dsl::gpu::cuda::{OLDEST_CAPABILITY, Wgmma};
 use nibblesmith_dsl::ir::signature::Op;
 use serde::Serialize;
@@ -11,9 +14,11 @@ use serde_json::json;
 use crate::base::console;
 use crate::cli::flags::Emit;
 use crate::db::lock_file;
+use crate::problem::convolution::Convolution;
 use crate::problem::kernel::Kernel;
+use crate::problem::selection::Activations;
 use crate::problem::shape::Shape;
-use crate::problem::size::{default_shapes, fitting_shapes};
+use crate::problem::size::{Size, default_shapes};
 use crate::source::catalog::{Catalog, Modes};
 use crate::source::project::Project;
 use crate::target::gpu::{self, Gpu};
@@ -25,6 +30,8 @@ struct Launch {
     variant: String,
     #[serde(flatten)]
     shape: Shape,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    conv: Option<Convolution>,
     weight_bytes: usize,
     scratch_bytes: u64,
     dispatches: Vec<Step>,
@@ -72,19 +79,19 @@ pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
     let project = Project::locate()?;
     let kernels = Catalog::load(&project, selection)?.selected(Modes::Fastest)?;
     let mut programs = Vec::new();
-    for (kernel, shapes) in kernels.iter().zip(fitting_shapes(&kernels, selection)?) {
-        match kernel.op {
-            Op::Matmul => {}
-            Op::Conv => {
-                let name = kernel.title();
-                console::note(format_args!(
-                    "note: {name} convolves, and only matmuls are emitted for a GPU"
-                ));
-                continue;
+    for (kernel, sizes) in kernels.iter().zip(Size::asked(&kernels, selection)?) {
+        let codes = (kernel.activations() == Activations::Quantized).then_some(Element::U8);
+        let elements = selection.elements_or(&[Element::F32]).into_iter().chain(codes);
+        if kernel.op == Op::Conv {
+            let sizes = if selection.convs.is_empty() { Size::usual(kernel) } else { sizes };
+            for element in elements {
+                plan_convolutions(kernel, &target, element, &sizes, &mut programs)?;
             }
+            continue;
         }
+        let shapes = Vec::from_iter(sizes.into_iter().map(|size| size.in_whole_blocks(kernel)));
         let shapes = (!selection.shapes.is_empty()).then_some(&shapes[..]);
-        for element in selection.elements_or(&[Element::F32]) {
+        for element in elements {
             plan(kernel, &target, Choice::Running, element, shapes, &mut programs)?;
         }
         if *arch == Some(Wgmma::CAPABILITY) {
@@ -141,15 +148,8 @@ fn plan(
     shapes: Option<&[Shape]>,
     programs: &mut Vec<Program>,
 ) -> Result<()> {
-    let mut add = |plan: Plan, launch: Option<Launch>| match programs
-        .iter_mut()
-        .find(|(known, _)| known.name() == plan.name())
-    {
-        Some((_, launches)) => launches.extend(launch),
-        None => programs.push((plan, launch.into_iter().collect())),
-    };
     let rendered = gpu::kernel(&kernel.signature, lock_file::read(&kernel.lock_path)?);
-    let tensor = |rows: usize, width: usize| Tensor::new((), element, rows * width);
+    let tensor = |rows: usize, width: usize| Form::dense(element, rows, width).tensor(());
     for &shape @ Shape { m, n, k } in shapes.unwrap_or(&default_shapes(kernel)) {
         let mut matmul = gpu::matrix((&rendered, &kernel.signature), target, shape)?;
         if choice == Choice::Contender {
@@ -164,16 +164,55 @@ fn plan(
             program: plan.name().into(),
             variant: matmul.variant(m, element).to_string(),
             shape,
+            conv: None,
             weight_bytes: matmul.size_in_bytes(),
             scratch_bytes: plan.scratch_bytes,
             dispatches: plan.dispatches.iter().map(step).collect(),
         });
-        add(plan, launch);
-        if shapes.is_none() && choice == Choice::Running {
-            add(matmul.plan_dequantize(&tensor(n, k))?, None);
+        add(programs, plan, launch);
+        if shapes.is_none() && choice == Choice::Running && element != Element::U8 {
+            add(programs, matmul.plan_dequantize(&tensor(n, k))?, None);
         }
     }
     Ok(())
+}
+
+fn plan_convolutions(
+    kernel: &Kernel,
+    target: &Target,
+    element: Element,
+    sizes: &[Size],
+    programs: &mut Vec<Program>,
+) -> Result<()> {
+    let (signature, lock) = (&kernel.signature, lock_file::read(&kernel.lock_path)?);
+    let rendered = gpu::kernel(signature, lock);
+    for conv @ Convolution(geometry) in sizes.iter().filter_map(|size| size.conv()) {
+        let matrix = ordered_matrix(signature.numerics(), geometry.filter.matrix(), 1);
+        let weights = Weights::repeating(signature, matrix);
+        let ConvLayer { convolution, input, .. } =
+            ConvLayer::new(&rendered, target, &geometry, &weights)?;
+        let [x, y] = [geometry.input_len(), geometry.output_len()]
+            .map(|len| Form::dense(element, 1, len).tensor(()));
+        let plan = convolution.plan(&x, input.clone(), &Fused::none(), &y)?;
+        let launch = Launch {
+            program: plan.name().into(),
+            variant: convolution.variant(input, element)?.to_string(),
+            shape: conv.shape(),
+            conv: Some(conv),
+            weight_bytes: convolution.size_in_bytes(),
+            scratch_bytes: plan.scratch_bytes,
+            dispatches: plan.dispatches.iter().map(step).collect(),
+        };
+        add(programs, plan, Some(launch));
+    }
+    Ok(())
+}
+
+fn add(programs: &mut Vec<Program>, plan: Plan, launch: Option<Launch>) {
+    match programs.iter_mut().find(|(known, _)| known.name() == plan.name()) {
+        Some((_, launches)) => launches.extend(launch),
+        None => programs.push((plan, launch.into_iter().collect())),
+    }
 }
 
 fn step(dispatch: &Dispatch) -> Step {
