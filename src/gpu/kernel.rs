@@ -46,6 +46,8 @@ enum Bodies {
 pub(super) enum ProgramKey {
     /// The split-K of the configuration is 1, since no source depends on it.
     Product(Config, CallKey),
+    /// The same, if `multiply` reads `x` itself in WGSL.
+    Fused(Config, CallKey),
     /// A transposed convolution with a stride `divides` positions by it.
     Imma {
         tile: Imma,

@@ -81,7 +81,10 @@ impl Variant {
 
     /// Whether its family is meant to replace defaults, once it has passed `verify` on a GPU.
     pub fn is_contending(self) -> bool {
-        self.config.body() == cuda::Wgmma::BODY
+        match self.config {
+            Config::Cuda(_) => self.config.body() == cuda::Wgmma::BODY,
+            Config::Wgsl(config) => config.tile.is_fused(),
+        }
     }
 }
 

@@ -24,14 +24,13 @@ const TABLE_BYTES: usize = 1024;
 // Where each product's workgroups end is one vector of the parameters.
 const _: () = assert!(joint::MAX_PRODUCTS == 4);
 
-/// Each product's own tile, if all are GEMV tiles with as many threads. Other tiles each take most
+/// Each product's own tile, if all are unfused GEMV tiles with as many threads. Other tiles each take most
 /// of the workgroup memory, and at their sizes a dispatch costs little.
 pub(in crate::gpu) fn variants(products: &[Product]) -> Option<Vec<Variant>> {
     let own = |Product { call, chooser, .. }: &Product| {
         let problem = call.matrix.problem(call.m, call.x.element);
         let variant = joint::unsplit(chooser.choose(&problem).0);
-        let is_gemv =
-            matches!(variant.config, Config::Wgsl(wgsl::Config { tile: Tile::Gemv(_), .. }));
+        let is_gemv = matches!(variant.config, Config::Wgsl(wgsl::Config { tile: Tile::Gemv(tile), .. }) if !tile.is_fused);
         let fits =
             4 * team_sums(variant) + products.len() * TABLE_BYTES <= problem.target.shared_bytes;
         (is_gemv && fits).then_some(variant)

@@ -31,9 +31,15 @@ pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry) -> Result<P
         x_stride: Some(x_stride as u32),
         ..Default::default()
     };
-    let parameters = Parameters { y_stride: y_stride as u32, ..Default::default() };
+    let reads_x = product::reads_x(call, config.tile);
+    let parameters_at = |x_at: usize| Parameters {
+        y_stride: y_stride as u32,
+        x_at: reads_x.then_some(x_at as u32),
+        x_stride: reads_x.then_some(x_stride as u32),
+        ..Default::default()
+    };
     let addressing =
-        Addressing { bodies: &[Body::Rows], batch: &batch_at(0), parameters: &parameters };
+        Addressing { bodies: &[Body::Rows], batch: &batch_at(0), parameters: &parameters_at(0) };
     product::plan(call, config, &addressing, |launches| {
         let limit = matrix.target.binding_bytes as u64;
         let x = View::new("x", Resource::Input(0), &call.x, [x_stride, 1]);
@@ -43,9 +49,13 @@ pub(super) fn plan(call: &Call, config: Config, geometry: &Geometry) -> Result<P
             batch = batch.min(view.rows_within(limit, launches.widest)?);
         }
         for rows in batches(0..m, launches.whole_tiles(batch, m)) {
+            let mut parameters = parameters_at(0);
             if matrix.k > 0 {
                 let (x, x_at) = x.bind(&rows, &(0..matrix.k));
-                launches.prepare(rows.len(), x, batch_at(x_at));
+                match reads_x {
+                    true => (launches.x, parameters) = (Some(x), parameters_at(x_at)),
+                    false => launches.prepare(rows.len(), x, batch_at(x_at)),
+                }
             }
             for (index, shard) in matrix.shards().enumerate() {
                 let bound = outputs.iter().map(|view| view.bind(&rows, &shard));

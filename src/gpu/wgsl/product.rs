@@ -13,7 +13,7 @@ use super::experts::{self, Routing};
 use super::view::ALIGNMENT;
 use super::{check_bindings, dispatch, gemv, grid, source, weights};
 use crate::Result;
-use crate::gpu::call::Call;
+use crate::gpu::call::{Call, Operation};
 use crate::gpu::kernel::ProgramKey;
 use crate::gpu::parameters::{Named, definitions, parameters};
 use crate::gpu::plan::Program;
@@ -23,7 +23,7 @@ use crate::gpu::{Backend, Binding, Dispatch, Plan, Resource};
 use crate::sys::error::ensure;
 
 /// The buffers that every `multiply` starts with: the weights, and two parts of scratch. Then come
-/// the up projection's weights and the routes, if it has them, `y`, and the epilogue's tensors.
+/// the up projection's weights and the routes or `x`, if it has them, `y`, and the epilogue's tensors.
 const FIRST_BINDINGS: usize = 3;
 
 /// No binding is empty. This holds a fragment of any kind.
@@ -58,6 +58,9 @@ parameters! {
         /// Where the shard starts among them.
         first_column: Option<u32>,
         y_stride: u32,
+        /// Where the first value of x lies in its binding, if `multiply` reads x.
+        x_at: Option<u32>,
+        x_stride: Option<u32>,
         /// The length of a prepared row.
         row_fragments: u32,
         /// The size of a panel. A vector is 16 bytes.
@@ -155,6 +158,17 @@ fn own_bindings(call: &Call) -> usize {
     FIRST_BINDINGS + call.sides() + usize::from(call.is_routed())
 }
 
+/// Whether `multiply` reads `x` itself, so that there is no `prepare`.
+pub(super) fn reads_x(call: &Call, tile: Tile) -> bool {
+    let matrix = call.matrix;
+    tile.is_fused()
+        && matches!(call.operation, Operation::Matmul(_))
+        && matrix.k > 0
+        && !matrix.form.gathers
+        && !matrix.form.transforms()
+        && own_bindings(call) + call.tensors.len() < matrix.target.bindings
+}
+
 fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Program>> {
     let (matrix, offered) = (call.matrix, call.matrix.target.features);
     let (subgroups, prelude) = match tile {
@@ -164,16 +178,23 @@ fn program(call: &Call, tile: Tile, addressing: &Addressing) -> Result<Arc<Progr
     let packed_dot = offered.packed_dot && matrix.kernel.layout.is_integer();
     let features = Features { subgroups, packed_dot, ..source::storage_features(call) };
     let config = gpu::Config::Wgsl(Config { tile, split: 1 });
-    matrix.kernel.program(&ProgramKey::Product(config, call.key(features)), || {
+    let reads_x = reads_x(call, tile);
+    let key = if reads_x { ProgramKey::Fused } else { ProgramKey::Product };
+    matrix.kernel.program(&key(config, call.key(features)), || {
         let outputs = Outputs::unbound(call);
         let parameters = outputs.complete(call, addressing.parameters.clone());
-        let (own, owner) = (own_bindings(call), if call.is_routed() { "expert" } else { "p" });
+        let (own, owner) = (
+            own_bindings(call) + usize::from(reads_x),
+            if call.is_routed() { "expert" } else { "p" },
+        );
         let routes = call.is_routed().then(|| experts::prelude(tile, own - 2));
         let (transform, transform_bodies) = source::transform(call);
+        let staging = if tile.is_fused() { gemv::staging(reads_x) } else { "" };
+        let (x_binding, x_owner) = if reads_x { (own - 2, "p") } else { (0, "batch") };
         let head = [
             source::directives(features),
-            [source::dot_bytes(matrix, features), prelude].concat(),
-            source::activations(call, 0, "batch", features),
+            [source::dot_bytes(matrix, features), prelude, staging].concat(),
+            source::activations(call, x_binding, x_owner, features),
             source::matrix_constants(matrix) + &routes.unwrap_or_default(),
             source::weights(matrix, call.up.map(|_| FIRST_BINDINGS), owner),
             definitions(Backend::Wgsl, &[addressing.batch, &parameters]),
@@ -201,6 +222,8 @@ pub(super) struct Launches<'a> {
     pub routes: Option<Binding>,
     /// For experts, the choices of the batch.
     pub choices: Option<Binding>,
+    /// The batch's part of `x`, if `multiply` [reads it](reads_x).
+    pub x: Option<Binding>,
     row_fragments: usize,
     config: Config,
     /// The scratch of one row: its prepared activations, and the sums of its slices.
@@ -233,6 +256,7 @@ impl<'a> Launches<'a> {
             widest,
             routes: None,
             choices: None,
+            x: None,
             row_fragments,
             config,
             row_bytes,
@@ -314,7 +338,11 @@ impl<'a> Launches<'a> {
         let (shard, up) = (weights(matrix, index), Resource::Weights(matrix.shard_count() + index));
         let mut bindings = [&[shard][..], &self.scratch(groups * m)].concat();
         bindings.extend(
-            call.up.map(|_| Binding { resource: up, ..shard }).into_iter().chain(self.routes),
+            call.up
+                .map(|_| Binding { resource: up, ..shard })
+                .into_iter()
+                .chain(self.routes)
+                .chain(self.x),
         );
         bindings.extend(&outputs.bindings);
         let down = own.routing.as_ref().map_or(tile.count(m, 1), |routing| routing.tiles as usize);

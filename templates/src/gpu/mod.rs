@@ -28,6 +28,7 @@ pub(crate) const TEMPLATES: &[(&str, &str)] = templates![
     "wgsl/components.wgsl",
     "wgsl/computed.wgsl",
     "wgsl/float_fragments.wgsl",
+    "wgsl/fused.wgsl",
     "wgsl/gemv.wgsl",
     "wgsl/integer_fragments.wgsl",
     "wgsl/stored.wgsl",

@@ -7,19 +7,22 @@ use nibblesmith::gpu::Element::{Bf16, F16, F32};
 use nibblesmith::gpu::{Fused, Target, Tensor};
 use nibblesmith::internal::gpu::description;
 use nibblesmith::{Epilogue, bf16, f16};
+use nibblesmith_check::gpu::matmul::Case;
 use nibblesmith_check::gpu::{Device, Fuse, Host};
 use nibblesmith_check::inputs::{Fill, Inputs};
 use nibblesmith_check::signatures::random_signature;
 use nibblesmith_check::skip;
+use nibblesmith_check::weights::shuffled_columns;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Backend, Problem};
+use nibblesmith_dsl::ir::matrix::Matrix;
 
 use super::{adapter, open, open_plain};
 use crate::suite::{Floats, Q4_0_NUMERICS, check, prepare, signature, uniform};
 
 fn check_variant(device: &mut impl Device, numerics: &str, mode: &str, variant: &str) {
     let mut rng = Rng::with_seed(1);
-    let shape = if variant.starts_with("matvec") { [9, 35, 2208] } else { [131, 133, 416] };
+    let shape = if !variant.starts_with("tiled") { [9, 35, 2208] } else { [131, 133, 416] };
     let inputs = Inputs::new(&signature(numerics, mode), shape, Fill::Random, &mut rng);
     let mut case = prepare(device, inputs, F16);
     case.packed.force(format!("wgsl-f16_{variant}").parse().unwrap());
@@ -36,6 +39,31 @@ fn the_least_and_the_greatest_tile_of_each_kernel() {
         ("f32", "tiled_m128_n128_r8_c8_d16_k2"),
     ] {
         check_variant(&mut gpu, Q4_0_NUMERICS, mode, variant);
+    }
+}
+
+/// K is more than one pass, and ends inside a team's step.
+#[test]
+fn fused_tiles_need_one_dispatch_unless_columns_are_gathered() {
+    let (Some(mut gpu), Some(mut plain)) = (open(), open_plain()) else { return };
+    let q6_k = "block=256 bits=6 map=linear:-32 scale=f16/256*-128..127/16";
+    for (numerics, mode, k, tile, gathers) in [
+        (Q4_0_NUMERICS, "i8/32", 2208, "p2_v8_t256", false),
+        (q6_k, "i8/256", 1280, "p4_v4_t256", false),
+        (Q4_0_NUMERICS, "f32", 1184, "p2_v8_t128", false),
+        (Q4_0_NUMERICS, "i8/32", 1184, "p1_v4_t256", true),
+    ] {
+        let (signature, rng) = (signature(numerics, mode), &mut Rng::with_seed(1));
+        let columns = gathers.then(|| shuffled_columns(k, 32, rng));
+        let matrix = Matrix { columns, ..Matrix::new([75, k]) };
+        let inputs = Inputs::of(&signature, 2, matrix, Fill::Random, rng);
+        let device = if mode == "f32" { &mut plain } else { &mut gpu };
+        let mut case = Case { gap: 3, ..prepare(device, inputs, F16) };
+        case.packed.force(format!("wgsl-f16_fused_m1_{tile}_k1").parse().unwrap());
+        let [x, y] = [k, 75].map(|len| Tensor::new((), F16, len));
+        let plan = case.packed.matmul.plan(&x, &Fused::none(), &y).unwrap();
+        assert_eq!(plan.dispatches.len(), 1 + usize::from(gathers));
+        check(device, &case, F32);
     }
 }
 

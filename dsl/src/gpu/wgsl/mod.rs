@@ -100,6 +100,11 @@ impl Tile {
         format!("wgsl_{self}")
     }
 
+    /// Whether it can do without the dispatch `prepare`.
+    pub fn is_fused(self) -> bool {
+        matches!(self, Self::Gemv(Gemv { is_fused: true, .. }))
+    }
+
     /// The tile of a [body](Self::body).
     pub fn of_body(name: &str) -> Option<Self> {
         Self::parse(name.strip_prefix("wgsl_")?)
@@ -148,7 +153,8 @@ impl Config {
         let tiled = Tiled::candidates(layout, rows).into_iter().map(Tile::Tiled);
         let mut tiles =
             Vec::from_iter(gemv.chain(tiled).filter(|tile| tile.family().suits(layout)));
-        crate::sort_by(&mut tiles, Tile::cmp);
+        // Fused tiles keep their order, in which the most promising is first.
+        crate::sort_by_key(&mut tiles, |tile| Some(*tile).filter(|tile| !tile.is_fused()));
         tiles.dedup();
         let splits = |tile| [0, 8, 24].map(|workgroups| Self::filling(tile, problem, workgroups));
         let mut configs: Vec<Self> = tiles.into_iter().flat_map(splits).collect();

@@ -3,6 +3,7 @@
 use nibblesmith_dsl::gpu::layout::{Layout, SEGMENT};
 use nibblesmith_dsl::gpu::wgsl::{Gemv, fragment_length};
 use nibblesmith_dsl::ir::numerics::QUAD;
+use nibblesmith_dsl::ir::record::PANEL;
 
 use crate::engine::{context, indent, render};
 
@@ -12,6 +13,9 @@ context! {
         rows: usize,
         panels: usize,
         threads: usize,
+        is_fused: bool,
+        /// The quads of `x` that a thread of a fused tile stages at once.
+        quads: usize,
         /// The weights of a row that a thread loads at once.
         k_step: usize,
         /// The vectors that are loaded ahead. Without any, each segment is loaded on its own.
@@ -28,7 +32,10 @@ context! {
     struct Fragment { index: usize, segment: usize, quad: usize, dot_start: usize }
 }
 
-pub(super) fn body(layout: &Layout, Gemv { rows, panels, segments, threads }: Gemv) -> String {
+pub(super) fn body(
+    layout: &Layout,
+    Gemv { rows, panels, segments, threads, is_fused }: Gemv,
+) -> String {
     let segment = |segment| {
         let ranges: Vec<_> = layout.bit_ranges(segment).collect();
         let (low, high) = (ranges[0], ranges[ranges.len() - 1]);
@@ -46,10 +53,13 @@ pub(super) fn body(layout: &Layout, Gemv { rows, panels, segments, threads }: Ge
         rows,
         panels,
         threads,
+        is_fused,
+        quads: k_step / PANEL / QUAD,
         k_step,
         vectors: if layout.plain().is_some() { 0 } else { layout.vectors(k_step) },
         segments: (0..segments).map(segment).collect(),
         fragments: (0..k_step).step_by(fragment_length(layout)).enumerate().map(fragment).collect(),
     };
-    indent(&render("wgsl/gemv.wgsl", &body))
+    let staging = is_fused.then(|| render("wgsl/fused.wgsl", &body) + "\n");
+    indent(&(staging.unwrap_or_default() + &render("wgsl/gemv.wgsl", &body)))
 }

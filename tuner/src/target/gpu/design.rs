@@ -316,16 +316,20 @@ mod tests {
             let ragged = Vec::from_iter(trials.filter(|trial| trial.check == Check::Ragged));
             let tiles: HashSet<_> = ragged.iter().map(|trial| gpu_tile(trial.variant)).collect();
             let has_wgmma = gpu.target.get_compute_capability() == Some(90);
+            let is_wgsl = gpu.backend() == nibblesmith::gpu::Backend::Wgsl;
             let contenders = entries.iter().filter_map(|(_, trial)| trial.kernel());
             let contenders =
                 Vec::from_iter(contenders.filter(|trial| trial.variant.is_contending()));
             for check in [Check::Whole, Check::Chain, Check::Epilogue(Formula::Gate)] {
-                assert_eq!(contenders.iter().any(|trial| trial.check == check), has_wgmma);
+                assert_eq!(
+                    contenders.iter().any(|trial| trial.check == check),
+                    has_wgmma || is_wgsl
+                );
             }
             for signature in &signatures {
                 // The `wgmma` kernel has one table for all rows.
                 let has_wgmma = has_wgmma && !matches!(signature.numerics().map, Map::Rows);
-                for input in [Element::F16, Element::Bf16] {
+                for input in [Element::F16, Element::Bf16].into_iter().filter(|_| !is_wgsl) {
                     let mut own = contenders.iter().filter(|trial| trial.signature == *signature);
                     assert_eq!(own.any(|trial| trial.variant.input == input), has_wgmma);
                 }
