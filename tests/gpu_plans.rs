@@ -387,7 +387,7 @@ fn a_lock_file_picks_legal_variants_of_this_device_type_and_size() {
     let conv = nibblesmith_dsl::ir::conv::fingerprint(
         <Convolve as nibblesmith::conv::ConvKernel>::specs()[0].signature(),
     );
-    let entries = format!("{entries}{conv} 25x4x18 threads=1 cuda-f16_matvec_m4_p2_w2\n");
+    let entries = format!("{entries}{conv} 25x4x18 threads=1 cuda-u8_imma_m64_n64_s3\n");
     let path = folder.path().join("tuned.lock");
     std::fs::write(&path, format!("version 1\ndevice sm_90 Some GPU\n{entries}")).unwrap();
     let ours = Target::cuda().named("sm_90", "Another GPU");
@@ -401,7 +401,7 @@ fn a_lock_file_picks_legal_variants_of_this_device_type_and_size() {
     assert_eq!(variant(&ours, 512, 9, Element::F16).to_string(), "cuda-f16_mma_m16_p2_w8_s2_k2");
     assert_eq!(variant(&ours, 512, 16, Element::F16).to_string(), "cuda-f16_mma_m16_p2_w8_s3_k2");
     let tuned = convolution(&ours, [8, 2, 2]).unwrap().variant(Nchw([1, 4, 5, 5]), Element::I8);
-    assert_eq!(tuned.unwrap().to_string(), "cuda-f16_matvec_m4_p2_w2");
+    assert_eq!(tuned.unwrap().to_string(), "cuda-u8_imma_m64_n64_s3");
     // Nonsense, too much shared memory, and another M.
     for m in [32, 64, 2] {
         assert_eq!(variant(&ours, 512, m, Element::F16), untuned.variant(m, Element::F16));

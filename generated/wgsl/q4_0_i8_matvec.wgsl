@@ -463,8 +463,8 @@ fn accumulate(acc: f32, x: Fragment, w: Fragment) -> f32 {
 
 // The greatest magnitude, as bits, of each group that overlaps the workgroup's part of the row.
 var<workgroup> peaks: array<atomic<u32>, 64>;
-var<workgroup> quad_codes: array<u32, 64>;
-var<workgroup> quad_scales: array<f32, 64>;
+var<workgroup> quad_codes: array<u32, PART_QUADS>;
+var<workgroup> quad_scales: array<f32, PART_QUADS>;
 
 // The codes are the CPU's. WGSL's own division gives the same ones, except near a tie or near the
 // ends of the floats.
@@ -478,6 +478,20 @@ fn quantize(quad: vec4f, scale: f32) -> vec4i {
         }
     }
     return vec4i(round(clamp(ratios, vec4f(-127.0), vec4f(127.0))));
+}
+
+// The greatest magnitude, as bits.
+fn peak_of(quad: vec4f) -> u32 {
+    let bits = bitcast<vec4u>(quad) & vec4u(0x7fffffffu);
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// NaN unless the peak is finite.
+fn scale_of(peak: u32) -> f32 { return select(from_bits(0x7fc00000u), divide(bitcast<f32>(peak), 127.0), peak < 0x7f800000u); }
+
+fn codes_of(quad: vec4f, scale: f32) -> u32 {
+    let word = dot(bitcast<vec4u>(quantize(quad, scale)) & vec4u(0xffu), vec4u(1u, 0x100u, 0x10000u, 0x1000000u));
+    return select(0u, word, !is_nan(scale) && bitcast<u32>(scale) != 0u);
 }
 
 fn segment_of_codes(quad: u32) -> vec4u {
@@ -495,6 +509,11 @@ fn scale_and_sum(first: u32) -> vec2f {
     sum += dot_bytes(quad_codes[first + 6u], 0x01010101u);
     sum += dot_bytes(quad_codes[first + 7u], 0x01010101u);
     return vec2f(quad_scales[first], quad_scales[first] * f32(sum));
+}
+
+fn fragment_of_quads(first: u32) -> Fragment {
+    let pair0 = scale_and_sum(first + 0u);
+    return Fragment(segment_of_codes(first), segment_of_codes(first + 4u), array(vec4f(pair0, 0.0, 0.0)));
 }
 
 // A thread for each quad.
@@ -515,24 +534,18 @@ fn prepare(@builtin(workgroup_id) id: vec3u, @builtin(num_workgroups) grid: vec3
         if 256u % GROUP != 0u {
             values = load_quad(part.m, k);
         }
-        let bits = bitcast<vec4u>(values) & vec4u(0x7fffffffu);
-        atomicMax(&peaks[k / GROUP - first_group], max(max(bits.x, bits.y), max(bits.z, bits.w)));
+        atomicMax(&peaks[k / GROUP - first_group], peak_of(values));
     }
     workgroupBarrier();
 
-    let peak = atomicLoad(&peaks[(part.first + thread * 4u) / GROUP - first_group]);
-    let scale = divide(bitcast<f32>(peak), 127.0);
-    let finite = peak < 0x7f800000u;
-    let word = dot(bitcast<vec4u>(quantize(quad, scale)) & vec4u(0xffu), vec4u(1u, 0x100u, 0x10000u, 0x1000000u));
-    quad_codes[thread] = select(0u, word, finite && bitcast<u32>(scale) != 0u);
-    quad_scales[thread] = select(from_bits(0x7fc00000u), scale, finite);
+    let scale = scale_of(atomicLoad(&peaks[(part.first + thread * 4u) / GROUP - first_group]));
+    quad_codes[thread] = codes_of(quad, scale);
+    quad_scales[thread] = scale;
     workgroupBarrier();
 
     let in_row = part.first / FRAGMENT + thread;
     if thread < 8u && in_row < batch.row_fragments {
-        let first = thread * 8u;
-        let pair0 = scale_and_sum(first + 0u);
-        prepared[part.m * batch.row_fragments + in_row] = Fragment(segment_of_codes(first), segment_of_codes(first + 4u), array(vec4f(pair0, 0.0, 0.0)));
+        prepared[part.m * batch.row_fragments + in_row] = fragment_of_quads(thread * 8u);
     }
 }
 
@@ -544,6 +557,8 @@ const THREADS = 256u;
 const K_STEP = 128u;
 const TEAMS = THREADS / 16u;
 const OUTPUTS = TILE_M * TILE_N;
+// The quads of x that a workgroup quantizes at once.
+const PART_QUADS = 64u;
 
 var<workgroup> team_sums: array<f32, TEAMS * OUTPUTS>;
 

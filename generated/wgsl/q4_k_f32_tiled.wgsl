@@ -393,6 +393,8 @@ const DEPTH = 32u;
 const DOWN = TILE_M / 2u;
 const ACROSS = TILE_N / 4u;
 const FRAGMENTS = DEPTH / FRAGMENT;
+// The quads of x that a workgroup quantizes at once.
+const PART_QUADS = 64u;
 
 var<workgroup> staged_x: array<Fragment, TILE_M * FRAGMENTS>; // [row][fragment]
 var<workgroup> staged_w: array<Fragment, FRAGMENTS * TILE_N>; // [fragment][column]

@@ -1,6 +1,6 @@
 //! A GPU as a back end, under CUDA or wgpu, with one type of activations.
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 use nibblesmith::internal::gpu::variant;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::{Backend as GpuBackend, Element};
@@ -8,6 +8,7 @@ use nibblesmith_dsl::ir::signature::Op;
 use nibblesmith_dsl::lock::{Device, Entry, Lock};
 
 use super::{Backend, Behaviour, Ceiling, Toolchain};
+use crate::base::machine::clock::OutOfTime;
 use crate::base::{console, memory};
 use crate::problem::kernel::Kernel;
 use crate::problem::selection::Activations;
@@ -160,8 +161,10 @@ impl Behaviour for GpuSet {
         if self.gpu.backend() != GpuBackend::Cuda {
             return Vec::new();
         }
-        let warn = |error: &_| {
-            console::note(format_args!("warning: cannot measure the tensor cores' peak: {error:#}"))
+        let warn = |error: &Error| {
+            if !error.is::<OutOfTime>() {
+                console::note(format_args!("warning: the roofline gets no peaks: {error:#}"));
+            }
         };
         let peaks = self.worker(toolchain).peaks().inspect_err(warn).ok().flatten();
         ["bf16", "i8"].into_iter().zip(peaks.into_iter().flatten()).collect()
