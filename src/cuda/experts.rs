@@ -1,52 +1,16 @@
 //! The chosen experts of a mixture-of-experts layer, in one call.
 
-use std::fmt;
-
 use cudarc::driver::CudaSlice;
 
 use super::buffers::Argument;
 use super::context::inputs;
 use super::device::failed;
-use super::{Context, Input, Output};
-use crate::gpu::internal::{Stacker, Store};
+use super::{Context, Input, Output, PackedExperts};
+use crate::Result;
+use crate::gpu::internal::Store;
 use crate::gpu::{Experts, Fused, Target, Tensor};
-use crate::spec::Weights;
-use crate::{Format, Kernel, Result};
-
-/// The experts of a layer on a device, from [`Context::pack_experts`]. Any context of that device
-/// takes them.
-pub struct PackedExperts {
-    experts: Experts,
-    shards: Vec<CudaSlice<u8>>,
-}
 
 impl Context {
-    /// Repacks a tensor of the shape `[experts, n, k]` one expert at a time, and copies each to the device.
-    ///
-    /// # Errors
-    /// As [`Experts::with_weights_as`], and if the device lacks the memory.
-    pub fn pack_experts<'a, K: Kernel>(
-        &self,
-        format: impl Into<Format<'a>>,
-        bytes: &[u8],
-        shape: [usize; 3],
-    ) -> Result<PackedExperts> {
-        Stacker::of_blocks::<K>(self, format.into(), bytes, shape)
-    }
-
-    /// Like [`pack_experts`](Self::pack_experts), from the `[n, k]` weights of each expert. It also
-    /// takes a [tensor scheme](crate::TensorScheme).
-    ///
-    /// # Errors
-    /// As [`Experts::with_weights`], and if the device lacks the memory.
-    pub fn pack_experts_from<'a, K: Kernel>(
-        &self,
-        experts: impl IntoIterator<Item: Weights<'a>>,
-        shape: [usize; 2],
-    ) -> Result<PackedExperts> {
-        Stacker::of_each::<K>(self, experts.into_iter(), shape)
-    }
-
     /// Queues multiplying each row of `x` by the experts that it chose, as ggml's `mul_mat_id` does.
     ///
     /// `y` has a row for each of the `choices`, which are `u32` or `i32`. The rows of `x` share them
@@ -123,18 +87,5 @@ impl Store for Context {
 
     fn packed(experts: Experts, shards: Vec<CudaSlice<u8>>) -> PackedExperts {
         PackedExperts { experts, shards }
-    }
-}
-
-impl PackedExperts {
-    /// The stack's shape, size and variants.
-    pub fn as_experts(&self) -> &Experts {
-        &self.experts
-    }
-}
-
-impl fmt::Debug for PackedExperts {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_tuple("PackedExperts").field(&self.experts).finish()
     }
 }

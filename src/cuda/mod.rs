@@ -37,8 +37,8 @@ mod each;
 mod experts;
 mod foreign;
 mod launch;
-mod load;
 mod nvrtc;
+mod packing;
 mod programs;
 
 pub use buffers::{Input, Output};
@@ -48,7 +48,7 @@ pub use conv::PackedConv;
 /// The version of the crate that this module's arguments come from.
 pub use cudarc;
 pub use device::open;
-pub use experts::PackedExperts;
+pub use packing::PackedExperts;
 
 /// What the tuner and the tests use.
 pub(crate) mod internal {

@@ -36,6 +36,8 @@ mod load;
 mod matmul;
 mod matrix;
 mod packer;
+#[cfg(any(feature = "cudarc", feature = "wgpu"))]
+mod packing_methods;
 mod parameters;
 mod plan;
 mod stacker;
@@ -59,6 +61,8 @@ pub use tensor::Tensor;
 pub use variant::Variant;
 
 use kernel::GpuKernel;
+#[cfg(any(feature = "cudarc", feature = "wgpu"))]
+pub(crate) use packing_methods::packing_methods;
 
 /// What generated code and the tuner use.
 pub(crate) mod internal {

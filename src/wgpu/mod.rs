@@ -36,7 +36,7 @@ mod conv;
 mod device;
 mod each;
 mod experts;
-mod load;
+mod packing;
 mod parameters;
 mod pipelines;
 mod recorder;
@@ -45,7 +45,7 @@ mod recorder;
 pub use ::wgpu;
 pub use context::{Context, Packed};
 pub use conv::PackedConv;
-pub use experts::PackedExperts;
+pub use packing::PackedExperts;
 pub use recorder::Recorder;
 
 /// What the tuner and the tests use.
