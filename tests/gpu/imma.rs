@@ -5,14 +5,14 @@ use nibblesmith::affine::{Affine, Convention};
 use nibblesmith::conv::{Conv, ConvKernel, Nhwc};
 use nibblesmith::cuda::{Input, Output};
 use nibblesmith::formats::Int8;
-use nibblesmith::gpu::{Element, Fused, Tensor};
+use nibblesmith::gpu::{Element, Experts, Fused, Matmul, Target, Tensor};
 use nibblesmith::{Context, Kernel};
 use nibblesmith_check::gpu::cuda::Cuda;
 use nibblesmith_check::gpu::epilogues::Formula;
 use nibblesmith_check::gpu::layers::check_convolutions;
 use nibblesmith_check::gpu::matmul::{Case, Reference};
 use nibblesmith_check::gpu::variants::{Check, Checker, Subject};
-use nibblesmith_check::gpu::{Device, kernel};
+use nibblesmith_check::gpu::{Device, Form, kernel};
 use nibblesmith_check::inputs::{Fill, Inputs};
 use nibblesmith_check::weights::{ordered_matrix, random_transform, shuffled_columns};
 use nibblesmith_dsl::ir::matrix::Matrix;
@@ -159,4 +159,19 @@ fn extreme_sums_and_scales_give_the_results_of_the_cpu() {
             compare([&|_| 3, &|_| -1], 1, &x, Affine::per_tensor(scale, 128), to);
         }
     }
+}
+
+#[test]
+fn several_products_of_codes_run_one_by_one_and_experts_on_floats() {
+    let (target, weights) = (Target::cuda(), || Int8 { codes: &[1; 64], scales: &[1.0] });
+    let w = Matmul::with_weights::<Linear>(&target, weights(), [2, 32]).unwrap().0;
+    let (x, none) = (Form::dense(Element::U8, 1, 32).tensor(()), Fused::none());
+    let y = Tensor::new((), Element::F32, 2);
+    let each = Matmul::plan_each(&x, &[(&w, &none, &y); 2]).unwrap();
+    for plans in [each, Matmul::plan_gated(&x, (&w, &none), (&w, &none), &y).unwrap()] {
+        assert!(plans.len() == 2 && plans.iter().all(|plan| plan.name().contains("_imma_")));
+    }
+    let experts = Experts::with_weights::<Linear>(&target, [weights()], [2, 32]).unwrap().0;
+    let plan = experts.plan(&Tensor::new((), Element::U32, 1), &x, &none, &y).unwrap();
+    assert!(plan.name().contains("_matvec_"), "{}", plan.name());
 }

@@ -42,10 +42,23 @@ fn the_least_and_the_greatest_tile_of_each_kernel() {
     }
 }
 
-/// K is more than one pass, and ends inside a team's step.
 #[test]
 fn fused_tiles_need_one_dispatch_unless_columns_are_gathered() {
-    let (Some(mut gpu), Some(mut plain)) = (open(), open_plain()) else { return };
+    for mut gpu in [open(), open_plain()].into_iter().flatten() {
+        check_fused(&mut gpu);
+    }
+}
+
+/// A browser also checks that every thread reaches each barrier.
+#[test]
+#[ignore = "long"]
+fn fused_tiles_in_a_browser() {
+    let Some(mut browser) = crate::browser::open() else { return };
+    check_fused(&mut browser);
+}
+
+/// K is more than one pass, and ends inside a team's step.
+fn check_fused(device: &mut impl Device) {
     let q6_k = "block=256 bits=6 map=linear:-32 scale=f16/256*-128..127/16";
     for (numerics, mode, k, tile, gathers) in [
         (Q4_0_NUMERICS, "i8/32", 2208, "p2_v8_t256", false),
@@ -57,7 +70,6 @@ fn fused_tiles_need_one_dispatch_unless_columns_are_gathered() {
         let columns = gathers.then(|| shuffled_columns(k, 32, rng));
         let matrix = Matrix { columns, ..Matrix::new([75, k]) };
         let inputs = Inputs::of(&signature, 2, matrix, Fill::Random, rng);
-        let device = if mode == "f32" { &mut plain } else { &mut gpu };
         let mut case = Case { gap: 3, ..prepare(device, inputs, F16) };
         case.packed.force(format!("wgsl-f16_fused_m1_{tile}_k1").parse().unwrap());
         let [x, y] = [k, 75].map(|len| Tensor::new((), F16, len));
