@@ -30,6 +30,9 @@ pub fn edges() -> Vec<Signature> {
             "i8/128",
         ),
         (&format!("block=128 {levels} zero=-4..0:4/16 scale=f16/128*-128..127/16"), "i8/64"),
+        // The widest products that an expander folds into bytes, and into pairs of `i16`.
+        ("block=64 bits=4 map=linear:-5 zero=-1..1/16 scale=f16/64*-3..15/16", "i8/64"),
+        ("block=48 bits=8 map=linear:-128 scale=f16/48*0..255/12", "i8/48"),
         ("block=32 bits=5 map=linear:-16 scale=f16/32 offset=f16/32", "i8/32"),
         ("block=64 bits=7 map=linear:0 scale=f32/64*0..255/16", "i8/64"),
         (

@@ -739,11 +739,11 @@ fn in_order(mut a: Ints, mut b: Ints) -> [Ints; 2] {
     [a, b]
 }
 
-/// A partial sum times a factor, as `i32`.
+/// The sum of the products of two pairs of `i16` in each lane.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn times(partial: Ints, factors: Ints) -> Ints {
-    _mm256_madd_epi16(partial, factors)
+fn times(a: Ints, b: Ints) -> Ints {
+    _mm256_madd_epi16(a, b)
 }
 
 /// Adds the products of two pairs of `i16` to each lane.

@@ -163,14 +163,10 @@ fn scale_at(row: &[f32], at: usize) -> f32 {
     if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / PEAK } else { f32::NAN }
 }
 
-/// A word whose low bits are the code of `x`.
+/// What activations are divided by. The reciprocal of a tiny scale would be infinite.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn code_of(x: f32, scale: f32) -> u32 {
-    // Dividing, because the reciprocal of a tiny scale is infinite.
-    let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
-    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
-    ((x / divisor).clamp(-PEAK, PEAK) + 12_582_912.0).to_bits()
+fn divisor_of(scale: f32) -> f32 {
+    if scale > 0.0 { scale } else { f32::INFINITY }
 }
 
 #[inline]
@@ -182,7 +178,7 @@ fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
         let scale = out.scales[span];
         let codes = &mut codes[span * SPAN..][..SPAN];
         for i in 0..SPAN {
-            codes[i] = code_of(x[span * SPAN + i], scale) as i16;
+            codes[i] = code_of(x[span * SPAN + i], divisor_of(scale), PEAK) as i16;
         }
         let sum: i32 = codes.iter().map(|code| i32::from(*code)).sum();
         out.starts[span] = sum.wrapping_mul(-8);
@@ -306,6 +302,7 @@ pub unsafe extern "C" fn expand(panel: *const u8, blocks: usize, out: *mut u8, g
 /// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, given: *const u8) {
+    align_stack();
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -320,7 +317,7 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                 let mut sum0_0 = splat(x[0].starts[span]);
                 let mut sum0_1 = splat(x[0].starts[span]);
                 for step in 1 * outer..1 * (outer + 1) {
-                    let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(2048 + step * 288);
+                    let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(8192 + step * 288);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));
@@ -452,6 +449,7 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
 /// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, _given: *const u8) {
+    align_stack();
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -565,6 +563,16 @@ fn load_f16(from: &[u16; 8]) -> Floats {
     _mm256_cvtph_ps(load_16_bytes(from))
 }
 
+/// Makes LLVM align the caller's stack frame. Otherwise it spills vectors across cache lines and
+/// pages, and a tile's speed depends on where the stack happens to start.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn align_stack() {
+    let vector = core::mem::MaybeUninit::<Ints>::uninit();
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", in(reg) vector.as_ptr(), options(readonly, nostack, preserves_flags)) };
+}
+
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn prefetch(at: *const u8) {
@@ -663,4 +671,12 @@ fn mul_floats(a: Floats, b: Floats) -> Floats {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     _mm256_fmadd_ps(a, b, c)
+}
+
+/// A word whose low bits are `x / divisor`, rounded to an integer within `peak`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn code_of(x: f32, divisor: f32, peak: f32) -> u32 {
+    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
+    ((x / divisor).clamp(-peak, peak) + 12_582_912.0).to_bits()
 }

@@ -171,29 +171,10 @@ fn scale_at(row: &[f32], at: usize) -> f32 {
     if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / PEAK } else { f32::NAN }
 }
 
-/// A word whose low bits are the code of `x`.
+/// What activations are divided by. The reciprocal of a tiny scale would be infinite.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn code_of(x: f32, scale: f32) -> u32 {
-    // Dividing, because the reciprocal of a tiny scale is infinite.
-    let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
-    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
-    ((x / divisor).clamp(-PEAK, PEAK) + 12_582_912.0).to_bits()
-}
-
-/// The sums of the first two and of the last two codes of every quad.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn half_sums(codes: &[u8]) -> [i32; 2] {
-    // With 128 added to each code, both sums can grow side by side in one word.
-    let mut sums = 0;
-    for quad in codes.as_chunks().0 {
-        let quad = u32::from_le_bytes(*quad) ^ 0x8080_8080;
-        sums += (quad & 0x00ff_00ff) + (quad >> 8 & 0x00ff_00ff);
-    }
-    let added = 64 * codes.len() as i32;
-    let (first, last) = ((sums & 0xffff) as i32 - added, (sums >> 16) as i32 - added);
-    [first, last]
+fn divisor_of(scale: f32) -> f32 {
+    if scale > 0.0 { scale } else { f32::INFINITY }
 }
 
 #[inline]
@@ -201,11 +182,8 @@ fn half_sums(codes: &[u8]) -> [i32; 2] {
 fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
-    for span in 0..BLOCK / SPAN {
-        let scale = out.scales[span];
-        for i in 0..SPAN {
-            codes[span * SPAN + i] = code_of(x[span * SPAN + i], scale) as u8;
-        }
+    for (span, codes) in codes.as_chunks_mut::<SPAN>().0.iter_mut().enumerate() {
+        byte_codes(&x.as_chunks().0[span], divisor_of(out.scales[span]), codes);
     }
     for (step, codes) in out.steps.iter_mut().zip(codes.as_chunks::<STEP>().0) {
         for (quad, codes) in step.quads.iter_mut().zip(codes.as_chunks().0) {
@@ -311,6 +289,7 @@ pub unsafe extern "C" fn expand(panel: *const u8, blocks: usize, out: *mut u8, g
 /// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, given: *const u8) {
+    align_stack();
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -324,7 +303,7 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                 let mut sum0_0 = splat(0);
                 let mut sum0_1 = splat(0);
                 for step in 1 * outer..1 * (outer + 1) {
-                    let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(2048 + step * 288);
+                    let ahead = core::ptr::from_ref(w0.stored).cast::<u8>().wrapping_add(8192 + step * 288);
                     prefetch(ahead.wrapping_add(0));
                     prefetch(ahead.wrapping_add(64));
                     prefetch(ahead.wrapping_add(128));
@@ -366,8 +345,8 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                     let c1_7 = stored(w0.quad_7(step, 1));
                     let a = splat(x0.quads[7]);
                     [p0_0, p0_1] = dots([p0_0, p0_1], [c0_7, c1_7], a);
-                    sum0_0 = add(sum0_0, widen(p0_0));
-                    sum0_1 = add(sum0_1, widen(p0_1));
+                    sum0_0 = chain_pairs(sum0_0, p0_0, unit_factors());
+                    sum0_1 = chain_pairs(sum0_1, p0_1, unit_factors());
                     let at = step * STEP + 0;
                     // Fold the span that starts `at` into the result.
                     let s0 = splat_float(x[0].scales[at / SPAN]);
@@ -398,6 +377,7 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
 /// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, _given: *const u8) {
+    align_stack();
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -516,14 +496,14 @@ pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const 
                     [p2_0, p2_1] = dots([p2_0, p2_1], [c0_7, c1_7], a);
                     let a = splat(x3.quads[7]);
                     [p3_0, p3_1] = dots([p3_0, p3_1], [c0_7, c1_7], a);
-                    sum0_0 = add(sum0_0, widen(p0_0));
-                    sum1_0 = add(sum1_0, widen(p1_0));
-                    sum2_0 = add(sum2_0, widen(p2_0));
-                    sum3_0 = add(sum3_0, widen(p3_0));
-                    sum0_1 = add(sum0_1, widen(p0_1));
-                    sum1_1 = add(sum1_1, widen(p1_1));
-                    sum2_1 = add(sum2_1, widen(p2_1));
-                    sum3_1 = add(sum3_1, widen(p3_1));
+                    sum0_0 = chain_pairs(sum0_0, p0_0, unit_factors());
+                    sum1_0 = chain_pairs(sum1_0, p1_0, unit_factors());
+                    sum2_0 = chain_pairs(sum2_0, p2_0, unit_factors());
+                    sum3_0 = chain_pairs(sum3_0, p3_0, unit_factors());
+                    sum0_1 = chain_pairs(sum0_1, p0_1, unit_factors());
+                    sum1_1 = chain_pairs(sum1_1, p1_1, unit_factors());
+                    sum2_1 = chain_pairs(sum2_1, p2_1, unit_factors());
+                    sum3_1 = chain_pairs(sum3_1, p3_1, unit_factors());
                     let at = step * STEP + 0;
                     // Fold the span that starts `at` into the result.
                     let s0 = splat_float(x[0].scales[at / SPAN]);
@@ -599,6 +579,16 @@ fn unit_factors() -> Ints {
     _mm256_set1_epi16(1)
 }
 
+/// Makes LLVM align the caller's stack frame. Otherwise it spills vectors across cache lines and
+/// pages, and a tile's speed depends on where the stack happens to start.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn align_stack() {
+    let vector = core::mem::MaybeUninit::<Ints>::uninit();
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", in(reg) vector.as_ptr(), options(readonly, nostack, preserves_flags)) };
+}
+
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn prefetch(at: *const u8) {
@@ -637,18 +627,22 @@ fn in_order(mut a: Ints, mut b: Ints) -> [Ints; 2] {
     [a, b]
 }
 
-/// A partial sum as `i32`.
+/// Adds the products of two pairs of `i16` to each lane.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn widen(partial: Ints) -> Ints {
-    times(partial, unit_factors())
+fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    add(sum, _mm256_madd_epi16(a, b))
 }
 
-/// A partial sum times a factor, as `i32`.
+/// `dot_pairs`, as one of many in a row.
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
-fn times(partial: Ints, factors: Ints) -> Ints {
-    _mm256_madd_epi16(partial, factors)
+fn chain_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
+    let mut sum = dot_pairs(sum, a, b);
+    // Stops LLVM from reordering the chain of additions, which spills the tile.
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 #[inline]
@@ -673,4 +667,55 @@ fn mul_floats(a: Floats, b: Floats) -> Floats {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     _mm256_fmadd_ps(a, b, c)
+}
+
+/// Up to 32 bytes, and zeros after them.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn load_padded(bytes: &[u8]) -> __m256i {
+    let mut padded = [0; 32];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    // SAFETY: any bytes are a vector.
+    unsafe { core::mem::transmute::<[u8; 32], __m256i>(padded) }
+}
+
+/// The `code_of` each value, up to 127.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn byte_codes<const N: usize>(x: &[f32; N], divisor: f32, codes: &mut [u8; N]) {
+    let ((whole, rest), (whole_codes, rest_codes)) = (x.as_chunks::<32>(), codes.as_chunks_mut::<32>());
+    for (x, codes) in whole.iter().zip(whole_codes) {
+        // SAFETY: `x` has eight floats from each `at` on.
+        let eight = |at: usize| _mm256_cvtps_epi32(_mm256_div_ps(unsafe { _mm256_loadu_ps(x.as_ptr().add(at)) }, _mm256_set1_ps(divisor)));
+        // Packing saturates, and works within each half of a vector.
+        let bytes = _mm256_packs_epi16(_mm256_packs_epi32(eight(0), eight(8)), _mm256_packs_epi32(eight(16), eight(24)));
+        let bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        // SAFETY: the array is as long as a vector.
+        unsafe { _mm256_storeu_si256(codes.as_mut_ptr().cast(), _mm256_max_epi8(bytes, _mm256_set1_epi8(-127))) };
+    }
+    for (x, code) in rest.iter().zip(rest_codes) {
+        *code = code_of(*x, divisor, 127.0) as u8;
+    }
+}
+
+/// The sums of the first two and of the last two codes of every quad. There are at most 256 codes.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn half_sums(codes: &[u8]) -> [i32; 2] {
+    let mut sums = _mm256_setzero_si256();
+    for codes in codes.chunks(32) {
+        sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_padded(codes)));
+    }
+    let four = _mm_add_epi16(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums));
+    let two = _mm_add_epi16(four, _mm_unpackhi_epi64(four, four));
+    let both = _mm_cvtsi128_si32(_mm_add_epi16(two, _mm_srli_epi64::<32>(two)));
+    [both << 16 >> 16, both >> 16]
+}
+
+/// A word whose low bits are `x / divisor`, rounded to an integer within `peak`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn code_of(x: f32, divisor: f32, peak: f32) -> u32 {
+    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
+    ((x / divisor).clamp(-peak, peak) + 12_582_912.0).to_bits()
 }

@@ -171,29 +171,10 @@ fn scale_at(row: &[f32], at: usize) -> f32 {
     if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / PEAK } else { f32::NAN }
 }
 
-/// A word whose low bits are the code of `x`.
+/// What activations are divided by. The reciprocal of a tiny scale would be infinite.
 #[inline]
-#[target_feature(enable = "neon,dotprod,i8mm")]
-fn code_of(x: f32, scale: f32) -> u32 {
-    // Dividing, because the reciprocal of a tiny scale is infinite.
-    let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
-    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
-    ((x / divisor).clamp(-PEAK, PEAK) + 12_582_912.0).to_bits()
-}
-
-/// The sums of the first two and of the last two codes of every quad.
-#[inline]
-#[target_feature(enable = "neon,dotprod,i8mm")]
-fn half_sums(codes: &[u8]) -> [i32; 2] {
-    // With 128 added to each code, both sums can grow side by side in one word.
-    let mut sums = 0;
-    for quad in codes.as_chunks().0 {
-        let quad = u32::from_le_bytes(*quad) ^ 0x8080_8080;
-        sums += (quad & 0x00ff_00ff) + (quad >> 8 & 0x00ff_00ff);
-    }
-    let added = 64 * codes.len() as i32;
-    let (first, last) = ((sums & 0xffff) as i32 - added, (sums >> 16) as i32 - added);
-    [first, last]
+fn divisor_of(scale: f32) -> f32 {
+    if scale > 0.0 { scale } else { f32::INFINITY }
 }
 
 #[inline]
@@ -201,11 +182,8 @@ fn half_sums(codes: &[u8]) -> [i32; 2] {
 fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
-    for span in 0..BLOCK / SPAN {
-        let scale = out.scales[span];
-        for i in 0..SPAN {
-            codes[span * SPAN + i] = code_of(x[span * SPAN + i], scale) as u8;
-        }
+    for (span, codes) in codes.as_chunks_mut::<SPAN>().0.iter_mut().enumerate() {
+        byte_codes(&x.as_chunks().0[span], divisor_of(out.scales[span]), codes);
     }
     for (step, codes) in out.steps.iter_mut().zip(codes.as_chunks::<STEP>().0) {
         for (quad, codes) in step.quads.iter_mut().zip(codes.as_chunks().0) {
@@ -407,10 +385,10 @@ pub unsafe extern "C" fn tile_1x16_direct(x: *const u8, panels: *const *const u8
                     p0_2 = dot_lane::<3>(p0_2, c, a0);
                     let c = stored(w0.quad_7(step, 3));
                     p0_3 = dot_lane::<3>(p0_3, c, a0);
-                    sum0_0 = add(sum0_0, widen(p0_0));
-                    sum0_1 = add(sum0_1, widen(p0_1));
-                    sum0_2 = add(sum0_2, widen(p0_2));
-                    sum0_3 = add(sum0_3, widen(p0_3));
+                    sum0_0 = add(sum0_0, p0_0);
+                    sum0_1 = add(sum0_1, p0_1);
+                    sum0_2 = add(sum0_2, p0_2);
+                    sum0_3 = add(sum0_3, p0_3);
                     let at = step * STEP + 0;
                     // Fold the span that starts `at` into the result.
                     let s0 = splat_float(x[0].scales[at / SPAN]);
@@ -555,14 +533,14 @@ pub unsafe extern "C" fn tile_2x16_expanded(x: *const u8, panels: *const *const 
                     [p0_1, p1_1] = transposed(p0_1, p1_1);
                     [p0_2, p1_2] = transposed(p0_2, p1_2);
                     [p0_3, p1_3] = transposed(p0_3, p1_3);
-                    sum0_0 = add(sum0_0, widen(p0_0));
-                    sum1_0 = add(sum1_0, widen(p1_0));
-                    sum0_1 = add(sum0_1, widen(p0_1));
-                    sum1_1 = add(sum1_1, widen(p1_1));
-                    sum0_2 = add(sum0_2, widen(p0_2));
-                    sum1_2 = add(sum1_2, widen(p1_2));
-                    sum0_3 = add(sum0_3, widen(p0_3));
-                    sum1_3 = add(sum1_3, widen(p1_3));
+                    sum0_0 = add(sum0_0, p0_0);
+                    sum1_0 = add(sum1_0, p1_0);
+                    sum0_1 = add(sum0_1, p0_1);
+                    sum1_1 = add(sum1_1, p1_1);
+                    sum0_2 = add(sum0_2, p0_2);
+                    sum1_2 = add(sum1_2, p1_2);
+                    sum0_3 = add(sum0_3, p0_3);
+                    sum1_3 = add(sum1_3, p1_3);
                     let at = step * STEP + 0;
                     // Fold the span that starts `at` into the result.
                     let s0 = splat_float(x[0].scales[at / SPAN]);
@@ -742,9 +720,33 @@ fn fma(a: Floats, b: Floats, c: Floats) -> Floats {
     vfmaq_f32(c, a, b)
 }
 
-/// Partial sums are `i32` already.
+/// A word whose low bits are `x / divisor`, rounded to an integer within `peak`.
 #[inline]
 #[target_feature(enable = "neon,dotprod,i8mm")]
-fn widen(partial: Ints) -> Ints {
-    partial
+fn code_of(x: f32, divisor: f32, peak: f32) -> u32 {
+    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
+    ((x / divisor).clamp(-peak, peak) + 12_582_912.0).to_bits()
+}
+
+/// The `code_of` each value, up to 127.
+#[inline]
+#[target_feature(enable = "neon,dotprod,i8mm")]
+fn byte_codes<const N: usize>(x: &[f32; N], divisor: f32, codes: &mut [u8; N]) {
+    for i in 0..N {
+        codes[i] = code_of(x[i], divisor, 127.0) as u8;
+    }
+}
+
+/// The sums of the first two and of the last two codes of every quad.
+#[inline]
+#[target_feature(enable = "neon,dotprod,i8mm")]
+fn half_sums(codes: &[u8]) -> [i32; 2] {
+    // With 128 added to each code, both sums can grow side by side in one word.
+    let mut sums = 0;
+    for quad in codes.as_chunks().0 {
+        let quad = u32::from_le_bytes(*quad) ^ 0x8080_8080;
+        sums += (quad & 0x00ff_00ff) + (quad >> 8 & 0x00ff_00ff);
+    }
+    let added = 64 * codes.len() as i32;
+    [(sums & 0xffff) as i32 - added, (sums >> 16) as i32 - added]
 }

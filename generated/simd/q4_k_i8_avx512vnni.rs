@@ -192,29 +192,10 @@ fn scale_at(row: &[f32], at: usize) -> f32 {
     if peak < 0x7f80_0000 { f32::from_bits(peak as u32) / PEAK } else { f32::NAN }
 }
 
-/// A word whose low bits are the code of `x`.
+/// What activations are divided by. The reciprocal of a tiny scale would be infinite.
 #[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn code_of(x: f32, scale: f32) -> u32 {
-    // Dividing, because the reciprocal of a tiny scale is infinite.
-    let divisor = if scale > 0.0 { scale } else { f32::INFINITY };
-    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
-    ((x / divisor).clamp(-PEAK, PEAK) + 12_582_912.0).to_bits()
-}
-
-/// The sums of the first two and of the last two codes of every quad.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn half_sums(codes: &[u8]) -> [i32; 2] {
-    // With 128 added to each code, both sums can grow side by side in one word.
-    let mut sums = 0;
-    for quad in codes.as_chunks().0 {
-        let quad = u32::from_le_bytes(*quad) ^ 0x8080_8080;
-        sums += (quad & 0x00ff_00ff) + (quad >> 8 & 0x00ff_00ff);
-    }
-    let added = 64 * codes.len() as i32;
-    let (first, last) = ((sums & 0xffff) as i32 - added, (sums >> 16) as i32 - added);
-    [first, last]
+fn divisor_of(scale: f32) -> f32 {
+    if scale > 0.0 { scale } else { f32::INFINITY }
 }
 
 #[inline]
@@ -222,11 +203,8 @@ fn half_sums(codes: &[u8]) -> [i32; 2] {
 fn prepare_block(row: &[f32], block: usize, out: &mut Prepared) {
     let x = &row[block * BLOCK..][..BLOCK];
     let mut codes = [0; BLOCK];
-    for span in 0..BLOCK / SPAN {
-        let scale = out.scales[span];
-        for i in 0..SPAN {
-            codes[span * SPAN + i] = code_of(x[span * SPAN + i], scale) as u8;
-        }
+    for (span, codes) in codes.as_chunks_mut::<SPAN>().0.iter_mut().enumerate() {
+        byte_codes(&x.as_chunks().0[span], divisor_of(out.scales[span]), codes);
     }
     for (step, codes) in out.steps.iter_mut().zip(codes.as_chunks::<STEP>().0) {
         for (quad, codes) in step.quads.iter_mut().zip(codes.as_chunks().0) {
@@ -281,6 +259,7 @@ pub unsafe extern "C" fn prepare(x: *const u8, blocks: usize, out: *mut u8, rows
 /// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, skip: isize, given: *const u8) {
+    align_stack();
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Floats>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -389,11 +368,11 @@ pub unsafe extern "C" fn tile_2x32_direct(x: *const u8, panels: *const *const u8
                     p1_0 = dot(p1_0, c0_7, a);
                     p1_1 = dot(p1_1, c1_7, a);
                     let factors = w0.scale_small((step * STEP + 0) / 32, 0);
-                    sum0_0 = add(sum0_0, times(p0_0, factors));
-                    sum1_0 = add(sum1_0, times(p1_0, factors));
+                    sum0_0 = add(sum0_0, mul(p0_0, factors));
+                    sum1_0 = add(sum1_0, mul(p1_0, factors));
                     let factors = w1.scale_small((step * STEP + 0) / 32, 0);
-                    sum0_1 = add(sum0_1, times(p0_1, factors));
-                    sum1_1 = add(sum1_1, times(p1_1, factors));
+                    sum0_1 = add(sum0_1, mul(p0_1, factors));
+                    sum1_1 = add(sum1_1, mul(p1_1, factors));
                 }
                 let at = outer * SPAN;
                 // Fold the span that starts `at` into the result.
@@ -461,12 +440,6 @@ fn dot_pairs(sum: Ints, a: Ints, b: Ints) -> Ints {
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 fn load_u8_factors(from: &[u8; LANES]) -> Ints {
     load_u8(from)
-}
-
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
-fn times(partial: Ints, factors: Ints) -> Ints {
-    mul(partial, factors)
 }
 
 #[inline]
@@ -564,8 +537,69 @@ fn load_16_bytes<T, const N: usize>(from: &[T; N]) -> __m128i {
     unsafe { _mm_loadu_si128(from.as_ptr().cast()) }
 }
 
+/// Makes LLVM align the caller's stack frame. Otherwise it spills vectors across cache lines and
+/// pages, and a tile's speed depends on where the stack happens to start.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
+fn align_stack() {
+    let vector = core::mem::MaybeUninit::<Ints>::uninit();
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", in(reg) vector.as_ptr(), options(readonly, nostack, preserves_flags)) };
+}
+
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")]
 fn prefetch(at: *const u8) {
     _mm_prefetch::<_MM_HINT_T0>(at.cast());
+}
+
+/// Up to 32 bytes, and zeros after them.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn load_padded(bytes: &[u8]) -> __m256i {
+    let mut padded = [0; 32];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    // SAFETY: any bytes are a vector.
+    unsafe { core::mem::transmute::<[u8; 32], __m256i>(padded) }
+}
+
+/// The `code_of` each value, up to 127.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn byte_codes<const N: usize>(x: &[f32; N], divisor: f32, codes: &mut [u8; N]) {
+    let ((whole, rest), (whole_codes, rest_codes)) = (x.as_chunks::<32>(), codes.as_chunks_mut::<32>());
+    for (x, codes) in whole.iter().zip(whole_codes) {
+        // SAFETY: `x` has eight floats from each `at` on.
+        let eight = |at: usize| _mm256_cvtps_epi32(_mm256_div_ps(unsafe { _mm256_loadu_ps(x.as_ptr().add(at)) }, _mm256_set1_ps(divisor)));
+        // Packing saturates, and works within each half of a vector.
+        let bytes = _mm256_packs_epi16(_mm256_packs_epi32(eight(0), eight(8)), _mm256_packs_epi32(eight(16), eight(24)));
+        let bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        // SAFETY: the array is as long as a vector.
+        unsafe { _mm256_storeu_si256(codes.as_mut_ptr().cast(), _mm256_max_epi8(bytes, _mm256_set1_epi8(-127))) };
+    }
+    for (x, code) in rest.iter().zip(rest_codes) {
+        *code = code_of(*x, divisor, 127.0) as u8;
+    }
+}
+
+/// The sums of the first two and of the last two codes of every quad. There are at most 256 codes.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn half_sums(codes: &[u8]) -> [i32; 2] {
+    let mut sums = _mm256_setzero_si256();
+    for codes in codes.chunks(32) {
+        sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(_mm256_set1_epi8(1), load_padded(codes)));
+    }
+    let four = _mm_add_epi16(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums));
+    let two = _mm_add_epi16(four, _mm_unpackhi_epi64(four, four));
+    let both = _mm_cvtsi128_si32(_mm_add_epi16(two, _mm_srli_epi64::<32>(two)));
+    [both << 16 >> 16, both >> 16]
+}
+
+/// A word whose low bits are `x / divisor`, rounded to an integer within `peak`.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn code_of(x: f32, divisor: f32, peak: f32) -> u32 {
+    // Adding 1.5 * 2^23 rounds ties to even, and leaves the integer in the low bits.
+    ((x / divisor).clamp(-peak, peak) + 12_582_912.0).to_bits()
 }

@@ -260,6 +260,7 @@ pub unsafe extern "C" fn expand(panel: *const u8, blocks: usize, out: *mut u8, g
 /// The rows of `y` lie `stride` floats apart, and are aligned to 64 bytes.
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn tile_4x16_expanded(x: *const u8, panels: *const *const u8, blocks: usize, y: *mut f32, stride: usize, _skip: isize, _given: *const u8) {
+    align_stack();
     let output = |row: usize, vector: usize| y.wrapping_add(row * stride + vector * LANES).cast::<Ints>();
     // SAFETY: the caller vouches for every pointer.
     unsafe {
@@ -353,6 +354,16 @@ fn load_16_bytes<T, const N: usize>(from: &[T; N]) -> __m128i {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn load_f16(from: &[u16; 8]) -> Floats {
     _mm256_cvtph_ps(load_16_bytes(from))
+}
+
+/// Makes LLVM align the caller's stack frame. Otherwise it spills vectors across cache lines and
+/// pages, and a tile's speed depends on where the stack happens to start.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn align_stack() {
+    let vector = core::mem::MaybeUninit::<Ints>::uninit();
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", in(reg) vector.as_ptr(), options(readonly, nostack, preserves_flags)) };
 }
 
 #[inline]

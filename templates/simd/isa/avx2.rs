@@ -60,7 +60,7 @@ fn load_i8_pairs(from: &[u16; 8]) -> Ints {
     _mm256_cvtepi8_epi16(load_16_bytes(from))
 }
 
-/// Factors for `times`: each stands in both halves of its lane.
+/// Factors of narrow partial sums: each stands in both halves of its lane.
 fn load_u8_factors(from: &[u8; 8]) -> Ints {
     let order = _mm256_setr_epi8(
         0, -1, 0, -1, 1, -1, 1, -1, 2, -1, 2, -1, 3, -1, 3, -1,
@@ -69,7 +69,7 @@ fn load_u8_factors(from: &[u8; 8]) -> Ints {
     _mm256_shuffle_epi8(_mm256_set1_epi64x(i64::from_le_bytes(*from)), order)
 }
 
-/// Factors for `times`: each stands in both halves of its lane.
+/// Factors of narrow partial sums: each stands in both halves of its lane.
 fn load_i8_factors(from: &[u8; 8]) -> Ints {
     _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(load_u8_factors(from)))
 }
@@ -90,6 +90,14 @@ fn afresh<T>(reference: &T) -> &T {
         core::arch::asm!("/* {0} */", inout(reg) pointer, options(readonly, nostack, preserves_flags));
         &*pointer
     }
+}
+
+/// Makes LLVM align the caller's stack frame. Otherwise it spills vectors across cache lines and
+/// pages, and a tile's speed depends on where the stack happens to start.
+fn align_stack() {
+    let vector = core::mem::MaybeUninit::<Ints>::uninit();
+    // SAFETY: the assembly is only a comment.
+    unsafe { core::arch::asm!("/* {0} */", in(reg) vector.as_ptr(), options(readonly, nostack, preserves_flags)) };
 }
 
 fn prefetch(at: *const u8) {
@@ -173,6 +181,17 @@ fn dots(partials: [Ints; 2], codes: [Ints; 2], x: Ints) -> [Ints; 2] {
     in_order(_mm256_add_epi16(partials[0], products[0]), _mm256_add_epi16(partials[1], products[1]))
 }
 
+/// The products of four signed bytes in each lane, summed in pairs as `i16`. No byte of `x` is -128.
+fn signed_products(levels: Ints, x: Ints) -> Ints {
+    _mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(x, levels))
+}
+
+/// Subtracts each lane of `each` from the four bytes of that lane, and wraps.
+fn sub_from_bytes(v: Ints, each: Ints) -> Ints {
+    let order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12));
+    _mm256_sub_epi8(v, _mm256_shuffle_epi8(each, order))
+}
+
 /// The same values, computed here: LLVM would reorder a chain of additions, and spill the tile.
 fn in_order(mut a: Ints, mut b: Ints) -> [Ints; 2] {
     // SAFETY: the assembly is only a comment.
@@ -180,14 +199,9 @@ fn in_order(mut a: Ints, mut b: Ints) -> [Ints; 2] {
     [a, b]
 }
 
-/// A partial sum as `i32`.
-fn widen(partial: Ints) -> Ints {
-    times(partial, unit_factors())
-}
-
-/// A partial sum times a factor, as `i32`.
-fn times(partial: Ints, factors: Ints) -> Ints {
-    _mm256_madd_epi16(partial, factors)
+/// The sum of the products of two pairs of `i16` in each lane.
+fn times(a: Ints, b: Ints) -> Ints {
+    _mm256_madd_epi16(a, b)
 }
 
 /// Adds the products of two pairs of `i16` to each lane.

@@ -54,14 +54,14 @@ fn load_i8_pairs(from: &[u16; 16]) -> Ints {
     _mm512_cvtepi8_epi16(load_halves(from))
 }
 
-/// Factors for `times`: each stands in both halves of its lane.
+/// Factors of narrow partial sums: each stands in both halves of its lane.
 fn load_u8_factors(from: &[u8; 16]) -> Ints {
     let rows = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     let order = or(mul(rows, splat(0x0001_0001)), splat(!0x00ff_00ff));
     _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16_bytes(from)), order)
 }
 
-/// Factors for `times`: each stands in both halves of its lane.
+/// Factors of narrow partial sums: each stands in both halves of its lane.
 fn load_i8_factors(from: &[u8; 16]) -> Ints {
     _mm512_srai_epi16::<8>(_mm512_slli_epi16::<8>(load_u8_factors(from)))
 }
@@ -143,16 +143,12 @@ fn dot(partial: Ints, codes: Ints, x: Ints) -> Ints {
     computed_here(_mm512_add_epi16(partial, _mm512_maddubs_epi16(codes, x)))
 }
 
-/// The same value. Without this, LLVM would reorder a chain of additions, and spill the tile.
+/// The same value, of which LLVM knows nothing. It would otherwise reorder a chain of additions, and
+/// spill the tile.
 fn computed_here(mut v: Ints) -> Ints {
     // SAFETY: the assembly is only a comment.
     unsafe { core::arch::asm!("/* {0} */", inout(zmm_reg) v, options(nomem, nostack, preserves_flags)) };
     v
-}
-
-/// A partial sum times a factor, as `i32`.
-fn times(partial: Ints, factors: Ints) -> Ints {
-    _mm512_madd_epi16(partial, factors)
 }
 
 /// Adds the products of two pairs of `i16` to each lane.

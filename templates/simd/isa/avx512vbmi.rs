@@ -13,26 +13,30 @@ fn load_shifted_indices(indices: [(&[u8; 16], i32); 4]) -> Ints {
 }
 
 /// Which bytes have this bit set.
-fn with_bit(bytes: Ints, bit: u32) -> u64 {
-    _mm512_test_epi8_mask(bytes, _mm512_set1_epi8(1 << bit))
+fn with_bit([a, b]: [Ints; 2], bit: u32) -> [u64; 2] {
+    let mask = _mm512_set1_epi8(1 << bit);
+    [_mm512_test_epi8_mask(a, mask), _mm512_test_epi8_mask(b, mask)]
 }
 
-/// Looks the low seven bits of each byte up.
-fn permute(page: &[u8; 128], indices: Ints) -> Ints {
+/// Looks the low seven bits of each byte up. Loading the page takes longer than a permutation, so two
+/// vectors share it.
+fn permute(page: &[u8; 128], [a, b]: [Ints; 2]) -> [Ints; 2] {
     // SAFETY: the page is as long as two vectors.
     let [low, high] = unsafe { page.as_ptr().cast::<[Ints; 2]>().read_unaligned() };
-    _mm512_permutex2var_epi8(low, indices, high)
+    let (low, high) = (computed_here(low), computed_here(high));
+    [computed_here(_mm512_permutex2var_epi8(low, a, high)), computed_here(_mm512_permutex2var_epi8(low, b, high))]
 }
 
 /// Bytes of `b` where `which` has a bit set, and of `a` elsewhere.
-fn blend(which: u64, a: Ints, b: Ints) -> Ints {
-    _mm512_mask_blend_epi8(which, a, b)
+fn blend(which: [u64; 2], a: [Ints; 2], b: [Ints; 2]) -> [Ints; 2] {
+    [computed_here(_mm512_mask_blend_epi8(which[0], a[0], b[0])), computed_here(_mm512_mask_blend_epi8(which[1], a[1], b[1]))]
 }
 
 /// Gives each lane its row's byte of each of four indices.
 fn by_row(indices: Ints) -> Ints {
     let rows = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    _mm512_permutexvar_epi8(add(mul(rows, splat(0x0101_0101)), splat(0x3020_1000)), indices)
+    // If LLVM knew the order, it would make a dozen instructions of this permutation.
+    _mm512_permutexvar_epi8(computed_here(add(mul(rows, splat(0x0101_0101)), splat(0x3020_1000))), indices)
 }
 
 /// Deals one byte of each lane out to its four bytes, two bits to each, from bit `to` on. The other

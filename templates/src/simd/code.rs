@@ -9,8 +9,9 @@ use nibblesmith_dsl::cpu::variant::{Isa, Tile};
 use nibblesmith_dsl::ir::signature::Signature;
 
 use super::items::{Module, Selection};
-use super::kernel::{preparing_set, tile_name};
+use super::kernel::tile_name;
 use super::only_on;
+use super::operations::preparing_set;
 use super::templates::TEMPLATES;
 use crate::engine::{context, variables};
 

@@ -6,6 +6,7 @@
 //! way, as long as the end result fits. Bytes too large for that are split into two digits,
 //! which halves the speed of the arithmetic. Where a table is nearly a line, the code itself is the
 //! high digit, and only what the line misses is looked up.
+//! Most AVX2 tiles need no digits where levels are signed bytes: they move the signs to the activations.
 //! Arm multiplies signed bytes, so there large ones get a smaller bias.
 
 use nibblesmith_dsl::cpu::variant::Isa;
@@ -202,6 +203,15 @@ pub(super) fn describe(
     let most_quads = digits.iter().map(|(_, digit)| digit.narrow_quads()).min().filter(|_| narrow);
     let describe = |(names, digit): (_, Digit)| digit.describe(numerics, isa, signed, names);
     (digits.into_iter().map(describe).collect(), most_quads)
+}
+
+/// Each level as a signed byte, if `isa` can multiply those and every level is one, also less any zero.
+pub(super) fn signed(numerics: &Numerics, isa: Isa) -> Option<Described> {
+    let values = numerics.integer_levels().filter(|_| isa == Isa::Avx2)?;
+    let zeros = numerics.zero.map_or([0; 3], |zero| [0, zero.min, zero.max]);
+    let fits = |level: &i32| zeros.iter().all(|zero| i8::try_from(level - zero).is_ok());
+    let level = values.iter().all(fits).then_some(Digit { values, bias: 0, worth: 1 })?;
+    Some(level.describe(numerics, isa, true, ("signed", "Each level")))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use nibblesmith_dsl::cpu::variant::{Isa, Tile};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::kernel::{self, Kernel};
-use super::operations::{Operations, target_feature};
+use super::operations::{Operations, preparing_set, target_feature};
 use super::templates::TEMPLATES;
 use crate::engine::variables;
 
@@ -96,7 +96,7 @@ impl Module {
     /// Their source less the features that it enables. Routines for which it is equal compute alike.
     pub fn substance(&self, selection: &Selection) -> String {
         let mut text = self.text(selection);
-        for isa in BTreeSet::from([self.isa, kernel::preparing_set(self.isa)]) {
+        for isa in BTreeSet::from([self.isa, preparing_set(self.isa)]) {
             if isa != Isa::Portable {
                 text = text.replace(&target_feature(isa), "");
             }

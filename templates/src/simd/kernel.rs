@@ -7,7 +7,7 @@ use nibblesmith_dsl::ir::numerics::{Map, Numerics, QUAD};
 use nibblesmith_dsl::ir::record::PANEL;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
-use super::digits::Digit;
+use super::folded::{self, Folded};
 use super::levels::{self, Float};
 use super::packed::codebooks::{self, Codebooks};
 use super::packed::computed::{self, Computed};
@@ -49,6 +49,7 @@ context! {
         bias: i32,
         prefetch: Prefetch,
         expands: bool,
+        aligns_stack: bool,
     }
 
     /// The weights that one index of each field covers.
@@ -84,16 +85,16 @@ context! {
         zeros: [i32; 2],
         /// Whether expanding subtracts such a zero from the bytes instead.
         expands_zero: bool,
-        /// The whole level, if expanding makes `i16` of it, less the zero and times the scale's integer.
-        /// Those cost no more to multiply than two digits, and leave nothing to do for each group.
-        in_pairs: Vec<digits::Described>,
+        folded: Option<Folded>,
+        /// The level as a signed byte, if direct tiles can move its sign to the activation rather
+        /// than multiply two digits.
+        signed: Option<digits::Described>,
         /// The fields that an expanded block does without.
         applied: Vec<&'static str>,
         /// Quads that share all their integers.
         unchanging: usize,
-        /// Whether each partial sum needs its sum of activations, and whether anything needs sums.
+        /// Whether each partial sum needs its sum of activations.
         partial_sums: bool,
-        sums: bool,
         /// Activations behind each word of sums for the offset, and whether a word holds two.
         offset_group: usize,
         paired: bool,
@@ -135,11 +136,6 @@ pub(super) fn tile_name(tile: variant::Tile) -> String {
     format!("tile_{}x{}_{}", tile.m, tile.n, if tile.expanded { "expanded" } else { "direct" })
 }
 
-/// The prepare stage is plain Rust, which LLVM would fill with slow gathers for AVX-512.
-pub(super) fn preparing_set(isa: Isa) -> Isa {
-    if isa.architecture() == Isa::Avx2.architecture() { Isa::Avx2 } else { isa }
-}
-
 pub(super) fn header(signature: &Signature, isa: Isa) -> Header {
     Header {
         fingerprint: signature.fingerprint(),
@@ -164,7 +160,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, expands: bool) -> Kernel
     let bias = digits.first().map_or(0, |digit| digit.bias);
     Kernel {
         target_feature: operations::target_feature(isa),
-        prepare_feature: operations::target_feature(preparing_set(isa)),
+        prepare_feature: operations::target_feature(operations::preparing_set(isa)),
         lanes: isa.lanes(),
         parts: PANEL / isa.lanes(),
         block: numerics.block,
@@ -192,6 +188,7 @@ pub(super) fn describe(signature: &Signature, isa: Isa, expands: bool) -> Kernel
         digits,
         prefetch: describe_prefetch(numerics, &layout),
         expands,
+        aligns_stack: operations::has(isa, "align_stack"),
     }
 }
 
@@ -233,10 +230,15 @@ fn describe_prefetch(numerics: &Numerics, layout: &PanelLayout) -> Prefetch {
     Prefetch { unit, bytes, lines: (0..bytes).step_by(LINE).collect() }
 }
 
-/// How far ahead of its loads a direct tile prefetches in each panel, in bytes. The cores that have
-/// AVX-512 keep more reads in flight, and have the first-level cache to hold them.
+/// How far ahead of its loads a direct tile prefetches in each panel, in bytes. An x86-64 server's core
+/// needs most of this in flight to reach its bandwidth.
 fn prefetch_distance(tile: variant::Tile) -> usize {
-    if tile.isa.is_avx512() { 12288 / (tile.n / PANEL) } else { 2048 }
+    let panels = tile.n / PANEL;
+    match tile.isa {
+        Isa::Avx2 | Isa::AvxVnni => 8192 / panels,
+        isa if isa.is_avx512() => 12288 / panels,
+        _ => 2048,
+    }
 }
 
 fn describe_integer(
@@ -270,17 +272,12 @@ fn describe_integer(
         .zero
         .is_some_and(|zero| numerics.scale.small.is_some() || !zero.group.is_multiple_of(span));
     let span_zero = numerics.float_zero.is_some() || numerics.zero.is_some() && !partial_zero;
-    let partial_sums = partial_zero || digits.iter().any(|digit| digit.bias != 0);
     let last = digits.last()?;
+    let partial_sums = partial_zero || digits.iter().any(|digit| digit.bias != 0);
     let has_room = most_quads.is_none() || last.quads_with_zero >= partial_quads;
     let zeros = numerics.zero.map_or([0; 2], |zero| [zero.min, zero.max]);
     let expands_zero = partial_zero && digits.len() == 1 && has_room && last.has_room_for_zero;
-    let levels = numerics.integer_levels()?;
-    let peak = levels.iter().flat_map(|level| zeros.map(|zero| (level - zero).abs())).max()?;
-    let fits_pairs =
-        numerics.scale.small.is_some_and(|small| small.magnitude() * peak <= i16::MAX.into());
-    let whole =
-        Digit::whole(numerics).filter(|_| isa == Isa::Avx2 && digits.len() == 2 && fits_pairs);
+    let folded = folded::describe(numerics, isa, digits.len(), partial_zero);
     Some(Integer {
         two_starts: isa == Isa::Avx2
             && partial_zero
@@ -288,13 +285,13 @@ fn describe_integer(
             && layout.zero.is_some_and(|zero| zero.bits == 1),
         zeros,
         expands_zero,
-        applied: match whole {
-            Some(_) => vec!["zero", "scale_small"],
-            None => Vec::from_iter(expands_zero.then_some("zero")),
-        },
-        in_pairs: Vec::from_iter(
-            whole.map(|it| it.describe(numerics, isa, false, ("whole", "Each level"))),
-        ),
+        applied: [
+            (expands_zero || partial_zero && folded.is_some()).then_some("zero"),
+            folded.as_ref().and(numerics.scale.small).and(Some("scale_small")),
+        ]
+        .into_iter()
+        .flatten()
+        .collect(),
         unchanging,
         span,
         narrow: most_quads.is_some(),
@@ -308,9 +305,10 @@ fn describe_integer(
         partial_zero,
         span_zero,
         partial_sums,
-        sums: partial_sums || span_zero || numerics.offset.is_some(),
         offset_group: offset_small
             .map_or(span, |small| gcd(span, small.part.group * small.per_load)),
         paired: offset_small.is_some_and(|small| small.per_load == 2),
+        folded,
+        signed: digits::signed(numerics, isa).filter(|_| digits.len() == 2),
     })
 }

@@ -8,6 +8,7 @@
 mod code;
 pub mod conv;
 mod digits;
+mod folded;
 mod items;
 mod kernel;
 mod levels;

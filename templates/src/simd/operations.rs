@@ -18,6 +18,19 @@ const I8MM: &str = include_str!("../../simd/isa/i8mm.rs");
 const SIMD128: &str = include_str!("../../simd/isa/simd128.rs");
 const RELAXED_SIMD: &str = include_str!("../../simd/isa/relaxedsimd.rs");
 const WIDE_PARTIALS: &str = include_str!("../../simd/isa/wide_partials.rs");
+const PREPARING: &str = include_str!("../../simd/isa/preparing.rs");
+const AVX2_PREPARING: &str = include_str!("../../simd/isa/avx2_preparing.rs");
+
+/// The set for which the prepare stage is compiled. Much of it is plain Rust, which LLVM would fill
+/// with slow gathers for AVX-512.
+pub(super) fn preparing_set(isa: Isa) -> Isa {
+    if isa.architecture() == Isa::Avx2.architecture() { Isa::Avx2 } else { isa }
+}
+
+/// The files of the prepare stage. They call no operation of the others, which may need more features.
+fn preparing_tables(isa: Isa) -> &'static [&'static str] {
+    if preparing_set(isa) == Isa::Avx2 { &[AVX2_PREPARING, PREPARING] } else { &[PREPARING] }
+}
 
 /// The files of a set. An item hides those of its name in later files.
 fn tables(isa: Isa) -> &'static [&'static str] {
@@ -69,18 +82,24 @@ pub(crate) fn target_feature(isa: Isa) -> String {
 struct Table {
     definitions: Vec<&'static str>,
     places: BTreeMap<&'static str, usize>,
+    /// The place from which on they are the prepare stage's.
+    first_preparing: usize,
 }
 
 impl Table {
     fn of(isa: Isa) -> &'static Self {
         static TABLES: [OnceLock<Table>; Isa::ALL.len()] = [const { OnceLock::new() }; _];
         TABLES[isa as usize].get_or_init(|| {
-            let mut table = Self { definitions: Vec::new(), places: BTreeMap::new() };
-            for definition in tables(isa).iter().flat_map(|file| file.trim().split("\n\n")) {
-                table.places.entry(name(definition)).or_insert_with(|| {
-                    table.definitions.push(definition);
-                    table.definitions.len() - 1
-                });
+            let mut table =
+                Self { definitions: Vec::new(), places: BTreeMap::new(), first_preparing: 0 };
+            for files in [tables(isa), preparing_tables(isa)] {
+                table.first_preparing = table.definitions.len();
+                for definition in files.iter().flat_map(|file| file.trim().split("\n\n")) {
+                    table.places.entry(name(definition)).or_insert_with(|| {
+                        table.definitions.push(definition);
+                        table.definitions.len() - 1
+                    });
+                }
             }
             table
         })
@@ -124,14 +143,16 @@ impl Operations {
 
     /// The set's imports, then the types, then the functions with their attributes.
     pub fn source(&self) -> String {
-        let (isa, feature) = (self.isa, target_feature(self.isa));
+        let (isa, table) = (self.isa, Table::of(self.isa));
         let (mut types, mut functions) = (String::new(), String::new());
-        for (place, definition) in Table::of(isa).definitions.iter().enumerate() {
+        for (place, definition) in table.definitions.iter().enumerate() {
             if !self.places.contains(&place) && !definition.starts_with("use ") {
                 continue;
             }
             if let Some((before, rest)) = definition.split_once("fn ") {
                 let inline = if before.contains("#[inline") { "" } else { "#[inline]\n" };
+                let set = if place < table.first_preparing { isa } else { preparing_set(isa) };
+                let feature = target_feature(set);
                 functions += &format!("\n{before}{inline}{feature}fn {rest}\n");
             } else {
                 types += &format!("{definition}\n");
@@ -175,8 +196,8 @@ mod tests {
 
     #[test]
     fn a_text_needs_what_it_calls_and_no_namesake_of_a_method_or_a_variable() {
-        let used = Operations::used_by("let mask = left::<1>(widen(at.add(1)));", Isa::Avx2);
+        let used = Operations::used_by("let mask = left::<1>(byte_sum(at.add(1)));", Isa::Avx2);
         let names = Vec::from_iter(used.definitions().map(name));
-        assert_eq!(names, ["Ints", "unit_factors", "left", "widen", "times"]);
+        assert_eq!(names, ["Ints", "splat", "left", "byte_pairs", "byte_sum"]);
     }
 }

@@ -58,6 +58,8 @@ const FRAGMENTS: &[(&str, &str)] = templates![
     "i8/arm/row_pairs",
     "i8/block",
     "i8/fold",
+    "i8/folded",
+    "i8/moving_signs",
     "i8/products",
     "i8/partial",
     "prefetch",

@@ -66,7 +66,7 @@ context! {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Smalls {
     Integers,
-    /// As `times` takes them, which is in both halves of a lane if partial sums are narrow.
+    /// As factors of partial sums, which stand in both halves of a lane if those are narrow.
     Factors {
         narrow: bool,
     },
