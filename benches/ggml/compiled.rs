@@ -103,12 +103,12 @@ impl<'a> Matrices<'a> {
         shapes: &[Shape],
         copies: usize,
     ) -> Result<Self> {
-        let reader = subject.format.ok_or("it is no block scheme")?.reader;
+        let format = subject.format.ok_or("it is no block scheme")?;
         let signature = kernel.signature.clone();
         let pack = |&shape: &Shape| -> Result<_> {
-            let (size, len) = ([shape.n, shape.k], subject.bytes(shape));
-            let bytes = weights.blocks.repeat(len.div_ceil(weights.blocks.len()));
-            let blocks = reader.open(&bytes[..len], size)?;
+            let size = [shape.n, shape.k];
+            let bytes = format.repeated(&weights.blocks, size);
+            let blocks = format.reader.open(&bytes, size)?;
             let panels = Panels::pack(&signature, size, |row, block, lane, words| {
                 blocks.read(row, block, lane, words)
             })?;

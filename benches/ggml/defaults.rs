@@ -34,7 +34,7 @@ pub fn measure(settings: &Settings) -> Result<Vec<Series>> {
         let kernels = Kernel::load(&signature, space.tiles(), &space.variants())?;
         for m in BATCHES {
             let model = &MODELS[rng.usize(..MODELS.len())];
-            let shape = rng.choice(model.shapes_for(subject.block)).ok_or("no shape")?;
+            let shape = rng.choice(model.shapes_for(subject.block, m)).ok_or("no shape")?;
             let shapes = vec![Shape { n: shape.n.min(MOST_ROWS), ..shape }];
             let threads = *rng.choice(&settings.thread_counts).ok_or("no threads")?;
             let default = kernels.iter().find(|kernel| kernel.variant == space.default_for(m));

@@ -26,10 +26,9 @@ pub struct Ratio<'a> {
 pub type Setting = (&'static str, usize);
 
 impl Figures<'_> {
-    /// The settings that have every batch size.
+    /// The settings that every side has.
     pub fn settings(&self) -> Vec<Setting> {
-        let whole = self.of(Side::Ours).filter(|series| series.case.m == 1);
-        let counts = BTreeSet::from_iter(whole.map(|series| series.case.threads));
+        let counts = BTreeSet::from_iter(self.of(Side::Read).map(|series| series.case.threads));
         MODELS
             .iter()
             .flat_map(|model| counts.iter().map(|&threads| (model.name, threads)))
@@ -69,6 +68,24 @@ impl Figures<'_> {
             self.ratio(two, self.find(side, &Case { threads: 1, ..two.case.clone() })?)
         })
         .collect()
+    }
+
+    /// Our speed over ours with the next fewer threads.
+    pub fn over_fewer_threads(&self) -> Vec<Ratio<'_>> {
+        let fewer = |own: &Series| {
+            let with = |threads| self.find(Side::Ours, &Case { threads, ..own.case.clone() });
+            (1..own.case.threads).rev().find_map(with)
+        };
+        self.of(Side::Ours).filter_map(|own| self.ratio(own, fewer(own)?)).collect()
+    }
+
+    /// Our speed over that of `other`.
+    pub fn over(&self, other: Side, case: &Case) -> Option<f64> {
+        Some(self.find(Side::Ours, case)?.speed_over(self.find(other, case)?, None))
+    }
+
+    pub fn error(&self, side: Side, case: &Case) -> Option<f64> {
+        self.find(side, case)?.notes.error
     }
 
     fn ratio<'a>(&'a self, own: &'a Series, other: &Series) -> Option<Ratio<'a>> {

@@ -2,6 +2,9 @@
 
 pub const BATCHES: [usize; 7] = [1, 2, 4, 8, 16, 64, PROMPT];
 pub const PROMPT: usize = 512;
+/// From this many rows on, arithmetic is the limit, and a layer's largest matrices would only make the run longer.
+pub const MANY_ROWS: usize = 64;
+const MOST_WEIGHTS_FOR_MANY_ROWS: usize = 4096 * 4096;
 pub const MAX_K: usize = 14336;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,9 +36,12 @@ impl Model {
         Self { name, shapes }
     }
 
-    /// The shapes whose rows are whole blocks.
-    pub fn shapes_for(&self, block: usize) -> Vec<Shape> {
-        self.shapes.into_iter().filter(|shape| shape.k.is_multiple_of(block)).collect()
+    /// The shapes that are timed with `m` rows. Their rows are whole blocks.
+    pub fn shapes_for(&self, block: usize, m: usize) -> Vec<Shape> {
+        let is_quick =
+            |shape: Shape| m < MANY_ROWS || shape.weights() <= MOST_WEIGHTS_FOR_MANY_ROWS;
+        let is_timed = |shape: &Shape| shape.k.is_multiple_of(block) && is_quick(*shape);
+        self.shapes.into_iter().filter(is_timed).collect()
     }
 }
 

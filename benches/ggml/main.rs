@@ -1,13 +1,14 @@
-//! Times our kernels against ggml's, candle's and ONNX Runtime's, and against the machine's limits,
-//! and rewrites `results/ggml.md` and its plots. It builds the first two, which needs bash, cmake, a
-//! C++ compiler and objdump, and wants a machine that is otherwise idle.
+//! Times our kernels against ggml's, ik_llama.cpp's, candle's and ONNX Runtime's, and against the machine's
+//! limits, and rewrites this processor's page and plots in `results/matmul`. It builds ggml and candle, which
+//! needs bash, cmake, a C++ compiler and objdump, and wants a machine that is otherwise idle.
 //!
 //! `cargo bench --bench ggml`, with any of these in the environment:
-//! - `NIBBLESMITH_PYTHON`: an interpreter that has `onnx` and `onnxruntime`, or that peer is left out.
+//! - `NIBBLESMITH_PYTHON`: an interpreter that has `onnx`, `onnxruntime` and `ik-llama-cpp-python`
+//!   0.1.5, or those peers are left out.
 //! - `FORMATS=q4_k,nbits_32_i8,defaults`: measures only these again, and keeps the other
 //!   measurements. `missing` resumes a run, and `none` only draws. Until every part is measured,
 //!   the page goes to a temporary folder.
-//! - `NIBBLESMITH_ISA=avx2`: compares with an AVX2 build of ggml alone, as `results/ggml-avx2.md`.
+//! - `NIBBLESMITH_ISA=avx2`: compares with AVX2 builds of ggml and ik_llama.cpp. The latter has no other.
 //! - `ROUNDS`, the least for a case (3), and `WEIGHT_MIB` (four times the last-level cache).
 
 mod compiled;
@@ -30,6 +31,7 @@ mod trace;
 
 use std::collections::BTreeMap;
 use std::error::Error;
+use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
@@ -37,10 +39,11 @@ use std::time::Instant;
 use std::{env, fs};
 
 use figures::Figures;
-use layer::{MODELS, PROMPT};
+use layer::{BATCHES, MODELS, PROMPT};
 use nibblesmith::internal::{active_isa, default_threads, device, missing_features};
 use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_tuner::roofline::bandwidth::{Memory, Way};
+use records::Side;
 use rounds::{Job, Programs};
 use serde_json::Value;
 use subject::Subject;
@@ -77,7 +80,8 @@ fn main() -> ExitCode {
 fn compare() -> Result<()> {
     let (isa, mut subjects) = (active_isa()?, subject::all());
     let is_native = Isa::native().all(|set| set <= isa || !missing_features(set).is_empty());
-    let stem = if is_native { "ggml".into() } else { format!("ggml-{isa}") };
+    let stem = format!("{}-{isa}", device().microarchitecture);
+    subjects.retain(|subject| isa == Isa::Avx2 || !subject.is_iks_own());
     if !is_native {
         if isa != Isa::Avx2 {
             return Err(
@@ -85,9 +89,9 @@ fn compare() -> Result<()> {
             );
         }
         // The other peers cannot be held to a lesser instruction set.
-        subjects.retain(Subject::is_in_ggml);
+        subjects.retain(|subject| subject.is_in_ggml() || subject.is_iks_own());
     }
-    let kept = Path::new(SCRATCH).join(format!("ggml-times/{}-{isa}", device().microarchitecture));
+    let kept = Path::new(SCRATCH).join("ggml-times").join(&stem);
     fs::create_dir_all(&kept)?;
     let file = |part: &str| kept.join(part).with_extension("jsonl");
     let parts = Vec::from_iter(subjects.iter().map(|subject| &*subject.name).chain([DEFAULTS]));
@@ -124,7 +128,7 @@ fn compare() -> Result<()> {
     let root = if absent.is_empty() { concat!(env!("CARGO_MANIFEST_DIR"), "/..") } else { SCRATCH };
     publish(
         &Figures { isa, subjects: &subjects, series: series?.concat() },
-        &Path::new(root).join("results"),
+        &Path::new(root).join("results/matmul"),
         &stem,
     )?;
     if !absent.is_empty() {
@@ -173,9 +177,11 @@ fn measure(
     let (weights, mut series) = (&subject.weights()?, Vec::new());
     fs::write(&inputs[0], &weights.blocks)?;
     for model in &MODELS {
-        let job =
-            Job { settings, subject, weights, model, shapes: model.shapes_for(subject.block) };
-        series.extend(job.measure(programs, inputs, memory)?);
+        let shapes = |m: &usize| model.shapes_for(subject.block, *m);
+        for batches in BATCHES.chunk_by(|a, b| shapes(a) == shapes(b)) {
+            let job = Job { settings, subject, weights, model, shapes: shapes(&batches[0]) };
+            series.extend(job.measure(batches, programs, inputs, memory)?);
+        }
     }
     Ok(series)
 }
@@ -230,15 +236,10 @@ fn build(subjects: &[&Subject], searches: bool, isa: Isa, is_native: bool) -> Re
     let needs_candle = is_native && subjects.iter().any(|subject| subject.is_in_candle());
     let candle = needs_candle.then(|| built(&mut candle)).transpose()?;
 
-    let python = env::var_os("NIBBLESMITH_PYTHON");
-    if subjects.iter().any(|subject| subject.format.is_none()) {
-        match &python {
-            Some(python) => {
-                _ = output(Command::new(python).args(["-c", "import onnx, onnxruntime"]))?
-            }
-            None => eprintln!("ONNX Runtime is left out, since NIBBLESMITH_PYTHON is not set"),
-        }
-    }
+    let needs_ik = isa == Isa::Avx2 && subjects.iter().any(|subject| subject.may_be_in_ik());
+    let ik = python_with(Side::Ik, "import numpy, ik_llama_cpp", needs_ik)?;
+    let needs_onnx = subjects.iter().any(|subject| subject.format.is_none());
+    let onnx_runtime = python_with(Side::OnnxRuntime, "import onnx, onnxruntime", needs_onnx)?;
     let ours = built(cargo_build().args(["--bench", "ggml_ours"]))?;
 
     let mut lists = Vec::new();
@@ -257,7 +258,18 @@ fn build(subjects: &[&Subject], searches: bool, isa: Isa, is_native: bool) -> Re
     }
     eprintln!("Compiling tiles");
     compiled::compile_ahead(&lists, default_threads()?)?;
-    Ok(Programs { ours, ggml, candle, python })
+    Ok(Programs { ours, ggml, candle, ik, onnx_runtime })
+}
+
+/// The interpreter for `peer`, if that is needed and one is named. It must be able to run `imports`.
+fn python_with(peer: Side, imports: &str, is_needed: bool) -> Result<Option<OsString>> {
+    let python = env::var_os("NIBBLESMITH_PYTHON").filter(|_| is_needed);
+    if let Some(python) = &python {
+        output(Command::new(python).args(["-c", imports]))?;
+    } else if is_needed {
+        eprintln!("{} is left out, since NIBBLESMITH_PYTHON is not set", peer.name());
+    }
+    Ok(python)
 }
 
 fn cargo_build() -> Command {

@@ -11,8 +11,8 @@ use nibblesmith::{Context, Kernel, Packed};
 use serve::{Job, Library, Result};
 
 #[derive(Kernel)]
-#[kernel(weights = [ggml], activations = i8)]
-struct Ggml;
+#[kernel(weights = [ggml, ik], activations = i8)]
+struct Blocks;
 
 #[derive(Kernel)]
 #[kernel(weights = MatMulNBits, activations = i8)]
@@ -44,7 +44,7 @@ fn main() -> Result<()> {
     job.serve(if is_tuned { "tuned" } else { "untuned" }, &mut ours)
 }
 
-/// The format is one of ggml's, or `nbits_GROUP_ACTIVATIONS`.
+/// The format is one of ggml's or ik_llama.cpp's, or `nbits_GROUP_ACTIVATIONS`.
 fn pack(job: &Job, [n, k]: [usize; 2]) -> Result<Packed> {
     let name = &job.format;
     if let ["nbits", group, activations] = name.split('_').collect::<Vec<_>>()[..] {
@@ -63,9 +63,9 @@ fn pack(job: &Job, [n, k]: [usize; 2]) -> Result<Packed> {
             _ => GroupedF32::pack(weights, [n, k])?,
         });
     }
-    let format = formats::FORMATS.iter().find(|format| format.name == name);
+    let format = formats::all().find(|format| format.name == name);
     let format = format.ok_or_else(|| format!("no format is named {name}"))?;
-    Ok(Ggml::pack_as(name, &job.weights(n * k / format.block * format.block_bytes), [n, k])?)
+    Ok(Blocks::pack_as(name, &format.repeated(&job.blocks, [n, k]), [n, k])?)
 }
 
 impl Library for Ours<'_> {

@@ -10,7 +10,7 @@ use super::Result;
 use super::figures::{Figures, Ratio, Setting, pick, title};
 use super::layer::{BATCHES, PROMPT};
 use super::records::{PEERS, Side};
-use super::targets::{OF_ARITHMETIC, OF_ONE_THREAD, OF_READ};
+use super::targets::{OF_FMA_PEAK, OF_READ};
 
 /// From Okabe and Ito's palette for colour-blind readers.
 const ABOVE: [u8; 3] = [86, 180, 233];
@@ -54,10 +54,10 @@ pub fn limits(figures: &Figures, path: &Path) -> Result<()> {
     let ours = |other| figures.ratios(Side::Ours, other);
     let columns = [
         ("read", ours(Side::Read), 1, Some(OF_READ)),
-        ("tile loop", ours(Side::TileLoop), PROMPT, Some(OF_ARITHMETIC)),
+        ("tile loop", ours(Side::TileLoop), PROMPT, None),
         ("int8 peak", figures.int8_shares(), PROMPT, None),
-        ("FMA peak", figures.float_shares(), PROMPT, Some(OF_ARITHMETIC)),
-        ("1 thread", figures.scaling(Side::Ours), PROMPT, Some(OF_ONE_THREAD)),
+        ("FMA peak", figures.float_shares(), PROMPT, Some(OF_FMA_PEAK)),
+        ("1 thread", figures.scaling(Side::Ours), PROMPT, None),
     ];
     let columns =
         columns.map(|(head, ratios, m, aim)| Column { head: head.into(), ratios, m, aim });

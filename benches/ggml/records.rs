@@ -16,6 +16,7 @@ pub enum Side {
     /// Ours with `f32` activations, where those are not the subject's own.
     OursInF32,
     Ggml,
+    Ik,
     Candle,
     OnnxRuntime,
     Read,
@@ -28,10 +29,11 @@ pub enum Side {
     Best,
 }
 
-const NAMES: [(Side, &str); 12] = [
+const NAMES: [(Side, &str); 13] = [
     (Side::Ours, "ours"),
     (Side::OursInF32, "ours in f32"),
     (Side::Ggml, "ggml"),
+    (Side::Ik, "ik_llama.cpp"),
     (Side::Candle, "candle"),
     (Side::OnnxRuntime, "ONNX Runtime"),
     (Side::Read, "read"),
@@ -43,7 +45,7 @@ const NAMES: [(Side, &str); 12] = [
     (Side::Best, "best"),
 ];
 
-pub const PEERS: [Side; 3] = [Side::Ggml, Side::Candle, Side::OnnxRuntime];
+pub const PEERS: [Side; 4] = [Side::Ggml, Side::Ik, Side::Candle, Side::OnnxRuntime];
 
 impl Side {
     pub fn name(self) -> &'static str {

@@ -6,7 +6,7 @@ use nibblesmith::internal::device;
 use serde_json::json;
 
 use super::figures::{Figures, Setting, geometric_mean, pick, title};
-use super::layer::{BATCHES, MODELS, PROMPT};
+use super::layer::{BATCHES, MANY_ROWS, MODELS, PROMPT};
 use super::records::{PEERS, Series, Side, median};
 use super::side::LONGEST_US;
 use super::subject::Subject;
@@ -16,7 +16,7 @@ pub fn page(figures: &Figures, stem: &str) -> Result<String, fmt::Error> {
     let version =
         |peer| Some(format!("{} {}", Side::name(peer), figures.of(peer).next()?.notes.detail));
     let mut page = format!(
-        "# Against ggml, candle and ONNX Runtime\n\n\
+        "# Matmul against the peers\n\n\
          Written by `cargo bench --bench ggml` on {} ({}), with `{}`.\n\
          The peers are {}. Misses are in bold.\n\n{}\n\
          ![Speed as a multiple of each peer's]({stem}.svg)\n\n\
@@ -29,7 +29,10 @@ pub fn page(figures: &Figures, stem: &str) -> Result<String, fmt::Error> {
         method(figures),
     );
     for setting in figures.settings() {
-        table(figures, setting, &mut page)?;
+        writeln!(page, "\n## {}", title(setting))?;
+        for peer in [Side::Ggml, Side::Ik, Side::OnnxRuntime] {
+            table(figures, peer, setting, &mut page)?;
+        }
     }
     Ok(page)
 }
@@ -44,15 +47,16 @@ fn method(figures: &Figures) -> String {
     format!(
         "## Method\n\n\
          A case is the seven matrices of one layer, as far as their rows are whole blocks. In N x K,\n\
-         {}.\n\
+         {}. From M = {MANY_ROWS} on, the two largest of Llama are left out.\n\
          At least {} MiB of weights take turns, so they come from memory. Activations are `i8`, quantized within\n\
          the time on every side, except for plain floats and where a name says `f32`. `nbits_32_i8` is 4-bit\n\
          `MatMulNBits` in groups of 32.\n\n\
-         Ours runs {}. ggml and candle are built for this processor, and ggml gets its\n\
+         Ours runs {}. ggml and candle are built for the same instructions; ik_llama.cpp's\n\
+         wheel is for AVX2, and is timed only beside ours for AVX2. Each peer gets its\n\
          fastest weight layout for each shape. A peer that would need over {} s for a round multiplies by fewer\n\
          rows of weights, and its time is scaled up. Sides and limits alternate for {} to {} rounds, and each\n\
          ratio is the median of the rounds' ratios. The error is the relative RMS of the first outputs against\n\
-         sums in `f64` of the same quantized weights.\n\n\
+         sums in `f64` of the same quantized weights, at M = {PROMPT}.\n\n\
          *Read* is the fastest of twelve plain loops over memory, and we count the file's bytes. The *tile loop*\n\
          has the vector arithmetic that the default tile was traced to execute, on registers alone and with no\n\
          dependencies. The peaks are loops of bare multiply-adds. The best of all variants is searched for {} drawn\n\
@@ -68,31 +72,28 @@ fn method(figures: &Figures) -> String {
     )
 }
 
-/// Each subject against ggml, or else against ONNX Runtime.
-fn table(figures: &Figures, setting: Setting, page: &mut String) -> fmt::Result {
+/// Each subject that `peer` has.
+fn table(figures: &Figures, peer: Side, setting: Setting, page: &mut String) -> fmt::Result {
+    let ratios = figures.ratios(Side::Ours, peer);
+    if ratios.is_empty() {
+        return Ok(());
+    }
     let heads = BATCHES.map(|m| format!(" M = {m} |")).concat();
-    writeln!(
-        page,
-        "\n## {}\n\nOur speed over ggml's, or for `nbits` over ONNX Runtime's.\n",
-        title(setting)
-    )?;
+    writeln!(page, "\nOur speed over that of {}:\n", peer.name())?;
     writeln!(
         page,
         "| format |{heads} GB/s, M = 1 | GFLOP/s, M = {PROMPT} | error, % | the peer's |"
     )?;
     writeln!(page, "|---|{}", "--:|".repeat(BATCHES.len() + 4))?;
-    let ggml = figures.ratios(Side::Ours, Side::Ggml);
-    let ratios = [&ggml[..], &figures.ratios(Side::Ours, Side::OnnxRuntime)].concat();
     for subject in figures.subjects {
         let series = |side, m| figures.of(side).find(|series| series.case.is(subject, setting, m));
-        let (Some(one), Some(many)) = (series(Side::Ours, 1), series(Side::Ours, PROMPT)) else {
+        let [Some(one), Some(many), Some(peer)] =
+            [series(Side::Ours, 1), series(Side::Ours, PROMPT), series(peer, PROMPT)]
+        else {
             continue;
         };
-        let peer = series(Side::Ggml, PROMPT).or(series(Side::OnnxRuntime, PROMPT));
-        let [own, theirs] = [Some(many), peer].map(|series| {
-            series
-                .and_then(|it| it.notes.error)
-                .map_or(String::new(), |error| format!("{:.3}", 100.0 * error))
+        let [own, theirs] = [many, peer].map(|series| {
+            series.notes.error.map_or(String::new(), |error| format!("{:.3}", 100.0 * error))
         });
         let cells = BATCHES.map(|m| cell(pick(&ratios, subject, setting, m))).concat();
         let (read, product) = (speed(subject, one), speed(subject, many));
@@ -103,8 +104,8 @@ fn table(figures: &Figures, setting: Setting, page: &mut String) -> fmt::Result 
         )?;
     }
     let mean =
-        |m| geometric_mean(figures.subjects.iter().filter_map(|it| pick(&ggml, it, setting, m)));
-    writeln!(page, "| *geometric mean, ggml* |{} | | | |", BATCHES.map(|m| cell(mean(m))).concat())
+        |m| geometric_mean(figures.subjects.iter().filter_map(|it| pick(&ratios, it, setting, m)));
+    writeln!(page, "| *geometric mean* |{} | | | |", BATCHES.map(|m| cell(mean(m))).concat())
 }
 
 fn cell(ratio: Option<f64>) -> String {
@@ -126,7 +127,7 @@ fn speed(subject: &Subject, series: &Series) -> f64 {
 /// For `nibblesmith db import`. Our time comes from the rounds' ratio, as in the tables.
 pub fn json_lines(figures: &Figures) -> String {
     let mut lines = String::new();
-    for peer in [Side::Ggml, Side::Candle] {
+    for peer in [Side::Ggml, Side::Ik, Side::Candle] {
         for ratio in figures.ratios(Side::Ours, peer) {
             let (subject, case) = (ratio.subject, ratio.case);
             let (Some(ours), Some(theirs)) =

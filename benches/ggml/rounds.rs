@@ -9,7 +9,7 @@ use nibblesmith::Context;
 use nibblesmith_tuner::roofline::bandwidth::Memory;
 
 use super::compiled::{Kernel, Matrices};
-use super::layer::{BATCHES, Model, PROMPT, Shape};
+use super::layer::{Model, PROMPT, Shape};
 use super::records::{Case, Series, Side, median};
 use super::side::Program;
 use super::subject::{Subject, Weights};
@@ -22,6 +22,9 @@ pub const EXTRA_ROUNDS: usize = 4;
 const CASE_TIME: Duration = Duration::from_millis(400);
 /// A layout that takes this much longer than another in the first round is left at that.
 const HOPELESS: f64 = 1.3;
+
+/// With more rows than this, no kernel waits only for memory.
+const STREAMED_ROWS: usize = 2;
 
 /// One format on one model's shapes.
 pub struct Job<'a> {
@@ -55,8 +58,9 @@ pub struct Programs {
     pub ours: PathBuf,
     pub ggml: Option<PathBuf>,
     pub candle: Option<PathBuf>,
-    /// An interpreter that has ONNX Runtime.
-    pub python: Option<OsString>,
+    /// Interpreters that have these peers.
+    pub ik: Option<OsString>,
+    pub onnx_runtime: Option<OsString>,
 }
 
 /// A closure that measures each shape's time at the machine's limit, on some threads.
@@ -81,6 +85,7 @@ impl<'a> Job<'a> {
     /// `files` have the blocks and the activations.
     pub fn measure(
         &self,
+        batches: &[usize],
         programs: &Programs,
         files: &[PathBuf; 2],
         memory: &Memory,
@@ -92,9 +97,9 @@ impl<'a> Job<'a> {
             }
         }
         let (mut all, programs) = (Vec::new(), timers.len());
-        for m in BATCHES {
+        for &m in batches {
             timers.truncate(programs);
-            if m == 1 {
+            if m <= STREAMED_ROWS {
                 timers.push((Side::Read, self.read_ceiling(memory)));
             } else if m == PROMPT && self.subject.format.is_some() {
                 timers.extend(self.prompt_timers()?);
@@ -124,7 +129,14 @@ impl<'a> Job<'a> {
         if let Some(candle) = programs.candle.as_ref().filter(|_| self.subject.is_in_candle()) {
             commands.push((Side::Candle, vec![candle.into()]));
         }
-        if let Some(python) = programs.python.as_ref().filter(|_| self.subject.format.is_none()) {
+        if let Some(python) = programs.ik.as_ref().filter(|_| self.subject.may_be_in_ik()) {
+            let script = Path::new(super::FOLDER).join("ik_bench.py");
+            let command = |layout: &str| vec![python.into(), script.clone().into(), layout.into()];
+            commands.extend(["0", "1"].map(|layout| (Side::Ik, command(layout))));
+        }
+        if let Some(python) =
+            programs.onnx_runtime.as_ref().filter(|_| self.subject.format.is_none())
+        {
             let script = Path::new(super::FOLDER).join("onnx_runtime.py");
             commands.push((Side::OnnxRuntime, vec![python.into(), script.into()]));
         }
@@ -186,8 +198,8 @@ impl<'a> Job<'a> {
     /// One series for each side and number of threads.
     fn alternate(&self, timers: &mut Timers, m: usize) -> Result<Vec<Series>> {
         let counts = &self.settings.thread_counts;
-        // Two threads against one is a figure of its own, whatever the machine has.
-        let needs_two = m == PROMPT && counts.last() > Some(&2);
+        // Two threads against one and against all are figures of their own.
+        let needs_two = counts.last() > Some(&2);
         let mut lanes = Vec::new();
         for &threads in counts.iter().chain(needs_two.then_some(&2)) {
             for (index, (side, timer)) in timers.iter_mut().enumerate() {

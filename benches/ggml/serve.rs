@@ -11,7 +11,7 @@ const CHECKED: usize = 1024;
 pub struct Job {
     pub format: String,
     /// Blocks, to be repeated until they fill a matrix.
-    blocks: Vec<u8>,
+    pub blocks: Vec<u8>,
     pub x: Vec<f32>,
     pub copies: usize,
     /// N and K.

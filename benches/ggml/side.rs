@@ -2,7 +2,8 @@
 //! asked for rounds.
 //!
 //! Its arguments end with `FORMAT BLOCKS_FILE X_FILE COPIES NxK...`. It fills that many matrices of
-//! each shape by repeating the blocks, and prints its version, or `absent`. Each line of input is
+//! each shape by repeating the blocks, and prints its version, or `absent`. Where rows have a header,
+//! the file starts with the one that all get. Each line of input is
 //! `M THREADS LAYERS`. It first multiplies by the last shape, untimed, which wakes its threads.
 //! With no layers it prints up to 1024 of those outputs. Otherwise it prints, for each shape, the
 //! mean microseconds of that many products. Every product takes the next copy of its weights, and
@@ -21,7 +22,7 @@ use super::records::Side;
 use super::rounds::{Job, Notes, Timer, layers_in_round};
 
 /// A peer whose shapes would take longer than this, once each on one thread, gets fewer rows.
-pub const LONGEST_US: f64 = 1e6;
+pub const LONGEST_US: f64 = 3e5;
 /// Every layout of every peer takes matrices of a multiple of this many rows.
 const ROW_MULTIPLE: usize = 64;
 /// More than that of any side's rounding, so a side with this error computes something else.

@@ -5,7 +5,7 @@ use nibblesmith_dsl::ir::numerics::Numerics;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::Result;
-use super::formats::{FORMATS, Format};
+use super::formats::{FORMATS, Format, IK};
 use super::layer::{MAX_K, PROMPT, Shape};
 
 /// Quantizing is slow for codebooks, so this many weights are repeated. With a prime among its
@@ -25,8 +25,9 @@ pub struct Subject {
     pub block_bytes: usize,
 }
 
-/// Blocks that are repeated to fill a matrix, and what they decode to.
+/// One long row, whose blocks are repeated to fill a matrix, and what they decode to.
 pub struct Weights {
+    /// After the header, if the format's rows have one.
     pub blocks: Vec<u8>,
     values: Vec<f32>,
 }
@@ -39,7 +40,7 @@ pub fn all() -> Vec<Subject> {
         block,
         block_bytes: block / 2 + size_of::<f32>(),
     });
-    FORMATS.iter().map(Subject::of).chain(grouped).collect()
+    FORMATS.iter().chain(IK).map(Subject::of).chain(grouped).collect()
 }
 
 /// Every product takes its rows from the start of these.
@@ -67,7 +68,16 @@ impl Subject {
 
     /// ggml keeps activations in two formats, and cannot multiply by weights that have them.
     pub fn is_in_ggml(&self) -> bool {
-        self.format.is_some() && !["q8_1", "q8_k"].contains(&&*self.name)
+        self.format.is_some() && !self.is_iks_own() && !["q8_1", "q8_k"].contains(&&*self.name)
+    }
+
+    pub fn is_iks_own(&self) -> bool {
+        IK.iter().any(|format| format.name == self.name)
+    }
+
+    /// Whether it is a quantized format that ik_llama.cpp may have. Its side knows.
+    pub fn may_be_in_ik(&self) -> bool {
+        self.activations == "i8" && (self.is_in_ggml() || self.is_iks_own())
     }
 
     /// Whether candle can load this format from a file.
@@ -105,12 +115,7 @@ impl Subject {
     }
 
     pub fn weights(&self) -> Result<Weights> {
-        self.weights_in_rows([DISTINCT_WEIGHTS / 256, 256])
-    }
-
-    /// Where rows have a header, they fill only matrices of this K.
-    pub fn weights_in_rows(&self, shape @ [n, k]: [usize; 2]) -> Result<Weights> {
-        let source = gaussian(n * k, 2);
+        let (source, shape) = (gaussian(DISTINCT_WEIGHTS, 2), [1, DISTINCT_WEIGHTS]);
         if let Some(format) = self.format {
             let blocks = (format.quantize)(&source, shape)?;
             return Ok(Weights { values: (format.dequantize)(&blocks, shape)?, blocks });

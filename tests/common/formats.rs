@@ -31,6 +31,14 @@ impl Format {
         self.header_bytes + k / self.block * self.block_bytes
     }
 
+    /// A matrix that repeats the blocks of `row`, with its header in front of each row.
+    pub fn repeated(&self, row: &[u8], [n, k]: [usize; 2]) -> Vec<u8> {
+        let (header, blocks) = row.split_at(self.header_bytes);
+        let length = self.row_bytes(k) - header.len();
+        let blocks = blocks.repeat((n * length).div_ceil(blocks.len()));
+        Vec::from_iter(blocks.chunks(length).take(n).flat_map(|own| [header, own])).concat()
+    }
+
     /// Whether its weights are floats themselves.
     pub fn is_plain(&self) -> bool {
         self.block == 1
