@@ -1,4 +1,4 @@
-//! NVIDIA's own compiler on the default CUDA kernels, and on those with `wgmma`. It needs NVRTC, but no GPU.
+//! NVIDIA's own compiler on the default CUDA kernels, and on their contenders. It needs NVRTC, but no GPU.
 
 #[path = "nvrtc/engines.rs"]
 mod engines;
@@ -16,6 +16,7 @@ use nibblesmith::gpu::{Convolution, Element, Fused, Matmul, Plan, Scales, Target
 use nibblesmith::internal::cuda::{cubin, nvrtc_version};
 use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, problem};
 use nibblesmith_check::gpu::Form;
+use nibblesmith_dsl::gpu::Contender;
 use nibblesmith_dsl::gpu::ELEMENTS;
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::ir::matrix::Matrix;
@@ -53,6 +54,7 @@ fn wgmma_neither_spills_nor_is_serialized() {
     let given = [
         "block=32 bits=4 map=linear:0 zero=0..16/32 scale=given/32 repeats",
         "block=16 bits=4 map=given float_zero=given/16 scale=given/16 repeats",
+        "block=32 bits=4 map=rows scale=given/32 offset=given/32 repeats",
     ];
     let matrix = Matrix {
         repeat: 4,
@@ -67,10 +69,46 @@ fn wgmma_neither_spills_nor_is_serialized() {
         for round in turn..turn + if all { 14 } else { 1 } {
             let (m, input) = ([4096, 8, 128, 32, 64, 16, 256][round % 7], ELEMENTS[1 + round % 2]);
             let mut variants = problem(&matmul, m, input).candidates();
-            variants.retain(|variant| variant.is_contending());
+            variants.retain(|variant| variant.contender() == Some(Contender::Wgmma));
             let variant = *rng.choice(&variants).unwrap();
             let epilogue = if turn % 4 == 0 { &heavy } else { &Fused::none() };
             faults.extend(fault(&plan(&forced(&matmul, variant), m, input, epilogue), 90));
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// Every format meets one kind, and the modes, types and architectures take turns. With
+/// `NIBBLESMITH_TEST_ALL=1`, it meets a seeded tile of each kind, in each type.
+#[test]
+fn direct_and_scaled_tiles_do_not_spill() {
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
+    let all = std::env::var_os("NIBBLESMITH_TEST_ALL").is_some();
+    let distinct: BTreeSet<_> = formats::FORMATS.iter().map(|it| (it.numerics, it.block)).collect();
+    let kinds = [
+        (Contender::DirectGemv, 1),
+        (Contender::ScaledMma, 128),
+        (Contender::DirectMma, 16),
+        (Contender::ScaledDirectMma, 16),
+        (Contender::ScaledMma, 64),
+    ];
+    let (mut faults, mut rng) = (Vec::new(), fastrand::Rng::with_seed(0));
+    for (turn, (numerics, block)) in distinct.into_iter().enumerate() {
+        let mode = if numerics.contains("plain") || turn % 3 == 2 {
+            "f32".into()
+        } else {
+            format!("i8/{block}")
+        };
+        let matmul = matmul(&format!("{numerics} activations={mode}"), &hopper());
+        for round in turn..turn + if all { 15 } else { 1 } {
+            let (kind, m) = kinds[round % 5];
+            let is_exact = matches!(kind, Contender::DirectGemv | Contender::DirectMma);
+            let input = ELEMENTS[if is_exact { round % 3 } else { 1 + round % 2 }];
+            let mut variants = problem(&matmul, m, input).candidates();
+            variants.retain(|variant| variant.contender() == Some(kind));
+            let variant = if all { *rng.choice(&variants).unwrap() } else { variants[0] };
+            let plan = plan(&forced(&matmul, variant), m, input, &Fused::none());
+            faults.extend(fault(&plan, [80, 90][round / 5 % 2]));
         }
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
@@ -247,6 +285,22 @@ fn in_ptx_every_kernel_waits_before_it_admits_the_next() {
             let steps = Vec::from_iter(steps.filter_map(|rest| rest.split(';').next()));
             assert_eq!(steps, ["wait", "launch_dependents"], "{}", &kernel[..8]);
         }
+    }
+}
+
+/// With no `prepare` ahead of it, a kernel may fetch weights before it waits only if they are constant.
+#[test]
+fn a_direct_kernel_fetches_only_constant_weights_before_it_waits() {
+    let Ok(_) = nvrtc_version().map_err(nibblesmith_check::skip) else { return };
+    let matmul = matmul("block=32 bits=4 map=linear:-8 scale=f16/32 activations=i8/32", &hopper());
+    for m in [1, 8] {
+        let direct = forced(&matmul, problem(&matmul, m, Element::F16).contenders()[0]);
+        let ptx = ptx(&plan(&direct, m, Element::F16, &Fused::none()), 90).unwrap();
+        let parts = Vec::from_iter(ptx.split("griddepcontrol.wait"));
+        let reads = |part: &&str| part.contains("ld.global") || part.contains("cp.async.cg");
+        // `CONSTANT_WEIGHTS` takes the first wait away.
+        assert_eq!(Vec::from_iter(parts.iter().map(reads)), [false, true, true]);
+        assert!(parts[2].contains("griddepcontrol.launch_dependents"));
     }
 }
 

@@ -10,7 +10,7 @@ import argparse
 import json
 import subprocess
 
-from count_instructions import ISSUED, Instruction, compile_cubin, disassemble
+from count_instructions import ISSUED, compile_cubin, disassemble, loop_around, usual_path
 
 # Each gets another tile on the device that `emit` plans for.
 PROBLEMS = [
@@ -26,24 +26,6 @@ PRODUCTS, PEAK = 16 * 8 * 32, 3072
 RUN = 8
 
 
-def main_loop(kernel: list[Instruction]) -> list[Instruction]:
-    """The shortest of the paths through the loop that make all its asynchronous copies."""
-    products = [it.address for it in kernel if it.name == "IMMA"]
-    jumps = [(it.target, it.address) for it in kernel if it.target is not None]
-    loops = [(to, at) for to, at in jumps if to <= products[0] and products[-1] < at]
-    first, last = min(loops, key=lambda loop: loop[1] - loop[0])
-
-    def merit(path: list[Instruction]) -> tuple[int, int]:
-        return sum(it.name in ("LDGSTS", "IMMA") for it in path), -len(path)
-
-    rest: list[Instruction] = []
-    paths: dict[int, list[Instruction]] = {}
-    for it in reversed([it for it in kernel if first <= it.address <= last]):
-        ways = [rest, paths[it.target]] if it.target is not None and it.target in paths else [rest]
-        paths[it.address] = rest = [it, *max(ways, key=merit)]
-    return rest
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -57,7 +39,8 @@ def main() -> None:
         lines = subprocess.check_output([tuner, "emit", problem, *flags.split()], text=True)
         program = next(it for it in map(json.loads, lines.splitlines()) if "imma" in it["name"])
         kernel = disassemble(compile_cubin(program["source"]))
-        loop = main_loop(kernel)
+        first, last = loop_around(kernel, ["IMMA"])
+        loop = usual_path([it for it in kernel if first <= it.address <= last])
         products = sum(it.name == "IMMA" for it in loop)
         share = 32 * len(loop) / ISSUED / (products * PRODUCTS / PEAK)
         # The last two stores are wide ones, with one run's epilogue between them.

@@ -1,9 +1,9 @@
-"""Counts the instructions of the wgmma kernels' main loops, for each weight and by pipe.
+"""Counts the instructions of a kernel's main loop, for each weight and by pipe.
 
 It needs no GPU, but NVRTC in LD_LIBRARY_PATH and nvdisasm in PATH:
 
     pip install nvidia-cuda-nvrtc nvidia-cuda-nvdisasm
-    python benches/cuda/count_instructions.py target/release/nibblesmith
+    python benches/cuda/count_instructions.py target/release/nibblesmith --kernel mma_direct --rows 8
 """
 
 import argparse
@@ -23,13 +23,15 @@ SCHEMES = [
 
 # The rest counts as "other": tensor cores, branches, barriers, and work that a warp does once.
 PIPES = {
-    "integer": "LOP3 SHF PRMT IADD3 VIADD LEA SEL MOV ISETP FSETP FSEL FMNMX VIMNMX PLOP3 F2FP",
+    "integer": "LOP3 SHF PRMT IADD3 VIADD LEA SEL MOV ISETP FSETP FSEL FMNMX VIMNMX PLOP3 F2FP I2FP",
     "float": "HFMA2 HADD2 HMUL2 FFMA FADD FMUL IMAD",
     "load": "LDS LDG LDC LD SHFL",
 }
 
-# A thread gives each wgmma eight weights.
-WEIGHTS = 8
+# The instructions that multiply, and all that a usual turn of a loop cannot skip: those, and
+# copying weights, dividing and storing activations.
+PRODUCTS_BY = ["HGMMA", "HMMA", "IMMA", "IDP"]
+WORK = [*PRODUCTS_BY, "LDGSTS", "MUFU", "STS"]
 
 # What a multiprocessor does in a clock: thread instructions, those of them on the integer pipe,
 # and products on tensor cores.
@@ -44,6 +46,8 @@ class Instruction:
     name: str
     # Where a branch leads.
     target: int | None
+    is_conditional: bool
+    is_work: bool
 
 
 def compile_cubin(source: str) -> bytes:
@@ -72,50 +76,76 @@ def disassemble(cubin: bytes) -> list[Instruction]:
         for name, at in re.findall(r"^(\.L_\w+):(?=[^/]*/\*(\w+)\*/)", text, re.MULTILINE)
     }
     instructions = []
-    for at, name, rest in re.findall(r"/\*(\w+)\*/\s+(?:@\S+ )?(\w+)([^;]*);", text):
-        label = re.search(r"\.L_\w+", rest) if name == "BRA" else None
-        instructions.append(Instruction(int(at, 16), name, labels[label[0]] if label else None))
+    for at, guard, name, rest in re.findall(r"/\*(\w+)\*/\s+(@\S+ )?(\w+)([^;]*);", text):
+        label = re.search(r"\.L_\w+", rest) if name == "BRA" and ".DIV" not in rest else None
+        target, is_conditional = labels[label[0]] if label else None, bool(guard) or "," in rest
+        is_work = name in WORK or (name == "LDG" and ".CONSTANT" in rest and ".128" in rest)
+        instructions.append(Instruction(int(at, 16), name, target, is_conditional, is_work))
     return instructions
 
 
-def main_loop(kernel: list[Instruction]) -> list[Instruction]:
-    """The usual path through the shortest loop around the wgmmas.
+def usual_path(code: list[Instruction]) -> list[Instruction]:
+    """The shortest way through `code` that does the most work.
 
-    A forward branch within it skips what is rare, such as a change of units.
+    Other ways are rare, such as a change of units, or loads at the ragged end of a row.
     """
-    wgmmas = [it.address for it in kernel if it.name == "HGMMA"]
-    jumps = [(it.address, it.target) for it in kernel if it.target is not None]
-    loops = [(to, at) for at, to in jumps if to <= wgmmas[0] and wgmmas[-1] < at]
-    first, last = min(loops, key=lambda loop: loop[1] - loop[0])
-    skipped = [(at, to) for at, to in jumps if first <= at < to <= last]
-    assert not any(at < wgmma < to for at, to in skipped for wgmma in wgmmas)
-    return [
-        it
-        for it in kernel
-        if first <= it.address <= last and not any(at < it.address < to for at, to in skipped)
-    ]
+    paths = {code[0].address: (0, list[Instruction]())}
+    for it in code:
+        if it.address not in paths:
+            continue
+        work, path = paths.pop(it.address)
+        work, path = work + it.is_work, [*path, it]
+        follows = [it.address + 16] if it.target is None or it.is_conditional else []
+        for to in follows + ([it.target] if it.target and it.target > it.address else []):
+            if to not in paths or (work, -len(path)) > (paths[to][0], -len(paths[to][1])):
+                paths[to] = work, path
+    return path
 
 
-def count(loop: list[Instruction]) -> dict[str, float]:
-    names = Counter(it.name for it in loop)
+def loop_around(kernel: list[Instruction], names: list[str]) -> tuple[int, int]:
+    """The first and last address of the shortest loop that has the last of each of `names`."""
+    wanted = {it.name: it.address for it in kernel if it.name in names}.values()
+    jumps = [(it.target, it.address) for it in kernel if it.target is not None]
+    # What follows the last exit is for rare cases, and jumps back when it is done.
+    end = max(it.address for it in kernel if it.name == "EXIT")
+    loops = [(to, at) for to, at in jumps if to <= min(wanted) and max(wanted) < at < end]
+    return min(loops, key=lambda loop: loop[1] - loop[0])
+
+
+def measure(kernel: list[Instruction], variant: str, source: str) -> dict[str, float]:
+    """Thread instructions for each weight, by pipe."""
+    chunk = int(re.findall(r"int CHUNK = (\d+);", source)[0])
+    first, last = loop_around(kernel, [*PRODUCTS_BY, "LDGSTS"])
+    path = usual_path([it for it in kernel if first <= it.address <= last])
+    if "_mma_" in variant and chunk > 128:
+        # An inner loop takes the two halves of a chunk.
+        first, last = loop_around(kernel, PRODUCTS_BY)
+        path += [it for it in path if first <= it.address <= last]
+    # A turn takes a chunk of each panel. A thread has one row of it, or a quarter of two.
+    weights = chunk * int(re.findall(r"_p(\d+)_", variant)[0]) // (1 if "matvec" in variant else 2)
+    names = Counter(it.name for it in path)
     pipes = {pipe: sum(names[name] for name in members.split()) for pipe, members in PIPES.items()}
-    counts = {"all": len(loop), **pipes, "other": len(loop) - sum(pipes.values())}
-    return {pipe: number / (WEIGHTS * names["HGMMA"]) for pipe, number in counts.items()}
+    counts = {"all": len(path), **pipes, "other": len(path) - sum(pipes.values())}
+    return {pipe: number / weights for pipe, number in counts.items()}
 
 
 def shares(counts: dict[str, float], launch: Any) -> list[float]:
     """The time that issuing takes, over that of the tensor cores and that of each memory."""
     clocks = max(counts["all"] / ISSUED, counts["integer"] / INTEGERS)
-    rows = int(launch["variant"].split("_")[2].removeprefix("m"))
+    rows = int(re.findall(r"_m(\d+)_", launch["variant"])[0])
     weight_bytes = launch["weight_bytes"] / (launch["n"] * launch["k"])
     others = [rows / PRODUCTS, *(weight_bytes / rate for rate in MEMORY_BYTES.values())]
     return [clocks / other for other in others]
 
 
-def emit(tuner: str, scheme: str, element: str, shape: str) -> Any:
-    flags = f"--backend cuda --arch 90 --json --scheme {scheme} --element {element} --shape {shape}"
-    lines = subprocess.check_output([tuner, "emit", *flags.split()], text=True).splitlines()
-    return next(program for program in map(json.loads, lines) if "wgmma" in program["name"])
+def emit(tuner: str, kernel: str, flags: str) -> Any:
+    """The program whose variant is `kernel` and then its sizes."""
+    command = [tuner, "emit", *f"--backend cuda --arch 90 --json {flags}".split()]
+    programs = map(json.loads, subprocess.check_output(command, text=True).splitlines())
+    found = [it for it in programs if f"_{kernel}_m" in it["name"]]
+    if not found:
+        raise SystemExit(f"`emit {flags}` has no {kernel} kernel")
+    return found[0]
 
 
 def main() -> None:
@@ -123,18 +153,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("tuner", help="the nibblesmith program")
+    parser.add_argument("--kernel", default="wgmma", help="a variant's name up to its sizes")
+    parser.add_argument("--rows", type=int, default=128, help="M, for a matrix of 14336 x 4096")
     parser.add_argument("--schemes", nargs="+", default=SCHEMES)
     parser.add_argument("--elements", nargs="+", default=["bf16", "f16"])
-    parser.add_argument("--shape", default="128x14336x4096")
     arguments = parser.parse_args()
+    # Only GEMV quantizes x, and `measure` finds its loop by the integer products.
+    mode = "i8" if arguments.kernel.startswith("matvec") else "f32"
     columns = ["all", *PIPES, "other", "of tensor time", *(f"of {it}" for it in MEMORY_BYTES)]
     print(f"| format | `x` | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
     variants = set()
     for element in arguments.elements:
         for scheme in arguments.schemes:
-            program = emit(arguments.tuner, scheme, element, arguments.shape)
-            counts = count(main_loop(disassemble(compile_cubin(program["source"]))))
-            launch = program["launches"][0]
+            flags = f"--scheme {scheme} --activations {mode} --element {element}"
+            shape = f"--shape {arguments.rows}x14336x4096"
+            program = emit(arguments.tuner, arguments.kernel, f"{flags} {shape}")
+            source, launch = program["source"], program["launches"][0]
+            counts = measure(disassemble(compile_cubin(source)), launch["variant"], source)
             variants.add(launch["variant"].partition("_")[2])
             cells = [f"{number:.2f}" for number in counts.values()]
             cells += [f"{share:.0%}" for share in shares(counts, launch)]

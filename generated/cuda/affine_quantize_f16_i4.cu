@@ -122,6 +122,33 @@ DEVICE u32 subtract_bf16x2(u32 a, u32 b) {
     return a;
 }
 
+// `a * b + c` in both halves, rounded once. The result has a register of its own: if a wgmma's A
+// shares one with earlier values, ptxas may take those for writes in flight, and serialize.
+DEVICE u32 multiply_add_f16x2(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+// The instruction takes the high half first.
+DEVICE u32 pack_f16x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE u32 pack_bf16x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 // The matrix instructions add A[16][k] * B[k][8] to C[16][8]. With g = lane / 4 and t = lane % 4:
 //
 //   a[0], a[2]  row g          b0, b1  column g       c[0], c[1]  row g,     columns 2t and 2t + 1
@@ -227,6 +254,7 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[CO
 // From and to the bits of an F16 or a BF16.
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
+template <Element E> DEVICE u32 narrow_pair(float low, float high) { return E == F16 ? pack_f16x2(low, high) : pack_bf16x2(low, high); }
 
 // The value of a U8 or an I8 is its code.
 template <Element E> DEVICE float load(const void* buffer, u64 at) {

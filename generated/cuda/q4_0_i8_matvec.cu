@@ -1,7 +1,10 @@
 #define PANELS 1
 #define WARPS 4
+#define SHARED_BYTES 0
 #define ROWS 1
 #define PREPARED_ROW_BYTES 160
+#define TAKES_FLOATS 0
+#define DIRECT 0
 #define INPUT F16
 #define GATED 0
 #define ROUTED 0
@@ -117,6 +120,33 @@ DEVICE u32 subtract_bf16x2(u32 a, u32 b) {
     return a;
 }
 
+// `a * b + c` in both halves, rounded once. The result has a register of its own: if a wgmma's A
+// shares one with earlier values, ptxas may take those for writes in flight, and serialize.
+DEVICE u32 multiply_add_f16x2(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+// The instruction takes the high half first.
+DEVICE u32 pack_f16x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE u32 pack_bf16x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 // The matrix instructions add A[16][k] * B[k][8] to C[16][8]. With g = lane / 4 and t = lane % 4:
 //
 //   a[0], a[2]  row g          b0, b1  column g       c[0], c[1]  row g,     columns 2t and 2t + 1
@@ -222,6 +252,7 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[CO
 // From and to the bits of an F16 or a BF16.
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
+template <Element E> DEVICE u32 narrow_pair(float low, float high) { return E == F16 ? pack_f16x2(low, high) : pack_bf16x2(low, high); }
 
 // The value of a U8 or an I8 is its code.
 template <Element E> DEVICE float load(const void* buffer, u64 at) {
@@ -263,15 +294,22 @@ constexpr int CHUNK = 128;
 constexpr int VECTORS = 4;
 constexpr int FIELD_VECTORS = 2 * 4;
 constexpr int CHUNK_VECTORS = FIELD_VECTORS + VECTORS * 16;
-// The weights of one unscaled dot product, in which only the code changes.
-constexpr int DOT_LENGTH = 32;
 // Activations that share a scale, if they are quantized.
 constexpr int GROUP = 32;
-// A level is its byte plus BIAS. A dot product lacks UNABSORBED_BIAS of that.
+// A level is its byte plus BIAS.
 constexpr int BIAS = -8;
-constexpr int UNABSORBED_BIAS = -8;
+// An unscaled dot product has DOT_LENGTH weights, in which only the code changes. It lacks UNABSORBED_BIAS of BIAS.
+#if TAKES_FLOATS
+#define INTEGER 0
+#define HAS_SCALE_SUMS 0
+constexpr int DOT_LENGTH = 32, UNABSORBED_BIAS = 0;
+
+#else
 #define INTEGER 1
 #define HAS_SCALE_SUMS 1
+constexpr int DOT_LENGTH = 32, UNABSORBED_BIAS = -8;
+
+#endif
 #define PLAIN 0
 #define COMPUTED_LEVELS 0
 #define TRELLIS 0
@@ -316,15 +354,19 @@ template <class Convert> DEVICE void load_table(Convert) {}
 
 DEVICE u32 bytes(const Words& words, int segment) { return codes(words, segment); }
 
-// The levels of a quad, less LACKING.
-template <int LACKING> DEVICE Vector<float, 4> levels(const Words& words, int segment) {
-    Vector<float, 4> found;
+// The levels of four bytes, less LACKING.
+template <int LACKING> DEVICE Vector<float, 4> levels_of_bytes(u32 quad) {
     // Under the exponent of 2^23 a byte counts as itself, which is faster than a conversion.
     constexpr u32 LIFT = BYTE_TABLE || BITS == 8 ? 128 : 0;
     constexpr float BASE = 8388608.0f + LIFT - (BIAS - LACKING);
-    u32 quad = bytes(words, segment) ^ LIFT * 0x01010101u;
-    UNROLL for (int i = 0; i < 4; i++) found.at[i] = __uint_as_float(pick_bytes(quad, 0x4b000000u, 0x7440 + i)) - BASE;
+    Vector<float, 4> found;
+    UNROLL for (int i = 0; i < 4; i++) found.at[i] = __uint_as_float(pick_bytes(quad ^ LIFT * 0x01010101u, 0x4b000000u, 0x7440 + i)) - BASE;
     return found;
+}
+
+// The levels of a quad, less LACKING.
+template <int LACKING> DEVICE Vector<float, 4> levels(const Words& words, int segment) {
+    return levels_of_bytes<LACKING>(bytes(words, segment));
 }
 
 // The field words of one row, where they lie in a chunk.
@@ -361,7 +403,8 @@ template <class Row> DEVICE Factors factors(const Row& row, u32 start, u32 i, fl
 struct alignas(8) ScaleSum { float scale, sum; };
 
 DEVICE float fold(float acc, float dot, Factors w, ScaleSum x) {
-    dot = fmaf(dot, x.scale, UNABSORBED_BIAS * x.sum);
+    if (INTEGER) dot = UNABSORBED_BIAS != 0 ? fmaf(dot, x.scale, UNABSORBED_BIAS * x.sum) : dot * x.scale;
+    else if (UNABSORBED_BIAS != 0) dot = fmaf(UNABSORBED_BIAS, x.sum, dot);
     return fmaf(w.scale, dot, acc);
 }
 
@@ -438,6 +481,22 @@ DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride 
 DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
 DEVICE bool columns_are_adjacent(const Parameters& p) { return true; }
 
+// Four floats of x as they lie there, or four codes less their zero point as f16.
+constexpr Element STORED = INPUT == F32 || INPUT == BF16 ? INPUT : F16;
+typedef Vector<u32, STORED == F32 ? 4 : 2> StoredQuad;
+
+DEVICE Vector<float, 4> widen_quad(const StoredQuad& quad) {
+    Vector<float, 4> values;
+    UNROLL for (int j = 0; j < 4; j++) values.at[j] = STORED == F32 ? __uint_as_float(quad.at[j]) : widen<STORED>(quad.at[j / 2] >> j % 2 * 16);
+    return values;
+}
+
+DEVICE StoredQuad narrow_quad(const Vector<float, 4>& values) {
+    StoredQuad quad;
+    UNROLL for (int i = 0; i < sizeof quad / 4; i++) quad.at[i] = STORED == F32 ? __float_as_uint(values.at[i]) : narrow_pair<STORED>(values.at[2 * i], values.at[2 * i + 1]);
+    return quad;
+}
+
 // The activations of a product are the rows of x. `at` gives value `j` of the quad at place `k`.
 struct Source {
     const void* x;
@@ -461,6 +520,17 @@ struct Source {
         return activation(x, first + k + j, p);
 #endif
     }
+
+    // Whether `dense_quads`, each of which is one load, has `count` places from `k` on, in a row of `length`.
+    DEVICE bool is_dense(u32 k, u32 count, u32 length) const {
+#if GATHER
+        return false;
+#else
+        return INPUT == STORED && (u64)x % sizeof(StoredQuad) == 0 && p.x_stride % 4 == 0 && k + count <= length;
+#endif
+    }
+
+    DEVICE const StoredQuad* dense_quads(u32 k) const { return (const StoredQuad*)x + first / 4 + k / 4; }
 };
 
 // A `Block` is what one block of `multiply` takes: a tile of the output, and one of the slices of K.
@@ -479,8 +549,25 @@ struct Block {
     DEVICE u32 slices() const { return gridDim.y; }
 };
 #define JOINT_PARAMETERS
-#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; const uint4* prepared = scratch
+#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; [[maybe_unused]] const uint4* prepared = scratch
 #endif
+
+// A DIRECT `multiply` is the only launch of its product. It reads x itself, and has no scratch.
+#if DIRECT
+#define X_PARAMETERS const void* x, COLUMNS_PARAMETER
+constexpr uint4* scratch = nullptr;
+
+DEVICE Vector<float, 4> load_quad(const Source& x, u32 k, u32 length);
+#else
+#define X_PARAMETERS uint4* scratch,
+#endif
+
+// Unless `prepare` has waited for them, or no kernel writes them, weights may be an earlier kernel's output.
+DEVICE void await_weights() {
+#if DIRECT && !defined(CONSTANT_WEIGHTS)
+    await_earlier_kernels();
+#endif
+}
 
 // A gated product has two sides, the gate and the up projection. Each gives half of a tile's rows of weights.
 constexpr int SIDES = GATED ? 2 : 1;
@@ -503,10 +590,6 @@ struct Tile {
     // The weights of this thread's side, and what multiplies their scales.
     const uint4* weights;
     float gain;
-#if ROW_TABLES
-    // The table of the first row of each of this warp's panels, if its family keeps them here.
-    const float* tables[PANELS];
-#endif
 
 #if ROUTED
     Route route;
@@ -552,8 +635,66 @@ struct Tile {
     DEVICE const uint4* stream(u32 panel, const Parameters& p) const { return weights + (u64)min(panel, (p.n - 1) / 16) * p.panel_vectors; }
 };
 
+#ifdef LEVEL_BYTES
+// For four nibbles of a word, their bytes in the table of levels: signed, or else plus 128.
+template <bool IS_SIGNED = false> DEVICE u32 look_up_nibbles(u32 word, int half) {
+    constexpr u32 LIFTED[4] = { LEVEL_BYTES }, FLIP = IS_SIGNED ? 0x80808080u : 0;
+    constexpr u32 LEVELS[4] = { LIFTED[0] ^ FLIP, LIFTED[1] ^ FLIP, LIFTED[2] ^ FLIP, LIFTED[3] ^ FLIP };
+    if (BITS < 4) return pick_bytes(LEVELS[0], LEVELS[1], word >> 16 * half);
+    u32 indices = (word & 0x77777777u) >> 16 * half, uppers = mask_and_flip(word >> 1, 0x44444444u, 0x32103210u) >> 16 * half;
+    return pick_bytes(pick_bytes(LEVELS[0], LEVELS[1], indices), pick_bytes(LEVELS[2], LEVELS[3], indices), uppers);
+}
+#endif
+
+#ifdef BOOKS
+// Small codebooks are in shared memory, with the codes of eight weights as the nibbles of a word. One
+// load for each codebook then gives two quads their codes, in the form that selects bytes of a table.
+struct Book {
+    // In a row's fields.
+    u32 first_bit, index_bits, dimension;
+    // In CODEBOOK_WORDS, and in a code.
+    u32 first_word, pitch, width, code_bit;
+    // In `nibble_words`, where a row of four weights has a whole word too.
+    u32 first_nibbles, end_nibbles;
+};
+
+__shared__ u32 nibble_words[NIBBLE_WORDS];
+
+DEVICE void load_books(u32 threads) {
+    constexpr Book books[] = { BOOKS };
+    UNROLL for (Book book : books) {
+        u32 quads = book.dimension == 4 ? 1 : 2, per_word = 8 / book.pitch;
+        for (u32 word = threadIdx.x; word < book.end_nibbles - book.first_nibbles; word += threads) {
+            u32 nibbles = 0;
+            UNROLL for (u32 half = 0; half < quads; half++) {
+                u32 quad = word * quads + half;
+                u32 entries = CODEBOOK_WORDS[book.first_word + quad / per_word] >> quad % per_word * book.pitch & ((1u << book.width) - 1) * 0x01010101u;
+                nibbles |= (pick_bytes(entries | entries >> 4, 0, 0x20) & 0xffff) << 16 * half;
+            }
+            nibble_words[book.first_nibbles + word] = nibbles << book.code_bit;
+        }
+    }
+}
+
+// The codes of eight weights from `first` on. `index_of` gives a book's index for each weight in turn.
+template <class Index> DEVICE u32 look_up_books(u32 first, Index index_of) {
+    constexpr Book books[] = { BOOKS };
+    u32 nibbles = 0;
+    UNROLL for (int number = 0; number < sizeof books / sizeof(Book); number++) {
+        Book book = books[number];
+        auto look_up = [&](u32 weight) {
+            return nibble_words[book.first_nibbles + index_of(number, book, weight) * ((book.dimension + 7) / 8) + weight % book.dimension / 8];
+        };
+        u32 found = look_up(first);
+        nibbles |= book.dimension == 4 ? found + (look_up(first + 4) << 16) : found;
+    }
+    return nibbles;
+}
+#endif
+
 // GEMV. A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
-// chunk at a time, a row to a lane.
+// chunk at a time, a row to a lane. If DIRECT, a warp prepares the activations of its two chunks in
+// shared memory, while their weights arrive.
 
 constexpr int INTERLEAVED = 1;
 // The sixteen lanes of a panel have RUN rows of each side.
@@ -620,27 +761,44 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
     }
 }
 
+#ifdef BOOKS
+// With codebooks in shared memory, two neighbouring quads share their loads.
+DEVICE u32 quad_bytes(const Words& words, int segment) {
+    u32 i = words.i + 16 * segment;
+    u32 nibbles = look_up_books(i / 8 * 8, [&](int, const Book& book, u32 weight) {
+        return words.index(book.first_bit + weight / book.dimension * book.index_bits, book.index_bits);
+    });
+    return look_up_nibbles<true>(nibbles, i / 4 % 2);
+}
+
+DEVICE Vector<float, 4> quad_levels(const Words& words, int segment) { return levels_of_bytes<UNABSORBED_BIAS>(quad_bytes(words, segment)); }
+#elif INTEGER
+DEVICE u32 quad_bytes(const Words& words, int segment) { return bytes(words, segment); }
+#else
+DEVICE Vector<float, 4> quad_levels(const Words& words, int segment) { return levels<UNABSORBED_BIAS>(words, segment); }
+#endif
+
 #if INTEGER
 typedef int Dot;
 typedef Vector<u32, 4> Segment;
 
-DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) { return dot_bytes(bytes(words, segment), x.at[t], dot); }
+DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) { return dot_bytes(quad_bytes(words, segment), x.at[t], dot); }
 #else
 typedef float Dot;
 struct Segment { Vector<float, 4> at[4]; };
 
 DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) {
-    Vector<float, 4> quad = levels<UNABSORBED_BIAS>(words, segment);
+    Vector<float, 4> quad = quad_levels(words, segment);
     UNROLL for (int i = 0; i < 4; i++) dot = fmaf(quad.at[i], x.at[t].at[i], dot);
     return dot;
 }
 #endif
 
-DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, float gain, const Parameters& p) {
+DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 x_stride, u32 chunk, float gain) {
     Dot dots[PANELS][ROWS] = {};
     UNROLL for (int segment = 0; segment < CHUNK / 16; segment++) {
         UNROLL for (int m = 0; m < ROWS; m++) {
-            const Prepared& prepared = x[m * p.chunks + chunk];
+            const Prepared& prepared = x[m * x_stride];
             Segment activations = ((const Segment*)prepared.quads)[segment];
             UNROLL for (int at = 0; at < 4 * PANELS; at++) {
                 int t = at / PANELS, panel = at % PANELS, i = segment * 16 + t * 4;
@@ -659,7 +817,9 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
     }
 }
 
-ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+template <int CHUNKS> DEVICE void prepare_chunks(Prepared (&out)[CHUNKS], const Source& x, u32 first_chunk, u32 length);
+
+ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER X_PARAMETERS void* y, TENSOR_PARAMETERS Parameters p) {
     ENTER_WEIGHTS;
     ENTER_SCRATCH;
     ENTER_BLOCK;
@@ -671,14 +831,30 @@ ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ we
     // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
     u32 chunk = threadIdx.x / 16;
     Fetched fetched[PANELS];
+    await_weights();
     if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     load_table([](u32 bits) { return bits; });
+#ifdef BOOKS
+    load_books(32 * WARPS);
+    __syncthreads();
+#endif
     await_earlier_kernels();
     admit_next_kernel();
 
     float acc[PANELS][ROWS] = {};
-    while (chunk < p.chunks) {
-        multiply_chunk(acc, fetched, (const Prepared*)prepared + tile.first_m * p.chunks, chunk, tile.gain, p);
+    while ((DIRECT ? chunk & ~1u : chunk) < p.chunks) {
+#if DIRECT
+        static_assert(WARPS * ROWS * 2 * sizeof(Prepared) <= SHARED_BYTES, "plans size shared memory");
+        auto& own = ((Prepared (*)[ROWS][2])dynamic_shared())[threadIdx.x / 32];
+        __syncwarp();
+        UNROLL for (int m = 0; m < ROWS; m++) {
+            prepare_chunks(own[m], Source(x, COLUMNS_ARGUMENT, p.first_row + tile.first_m + m, p), chunk & ~1u, m < tile.rows ? p.k : 0);
+        }
+        __syncwarp();
+        if (chunk < p.chunks) multiply_chunk(acc, fetched, (const Prepared*)own + chunk % 2, 2, chunk, tile.gain);
+#else
+        multiply_chunk(acc, fetched, (const Prepared*)prepared + tile.first_m * p.chunks + chunk, p.chunks, chunk, tile.gain);
+#endif
         chunk += 2 * WARPS;
         if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     }
@@ -719,14 +895,15 @@ DEVICE Vector<float, 4> load_quad(const Source& x, u32 k, u32 length) {
 #endif
 
 #if INTEGER
-// The scale of the group that holds activation `k`: NaN if any of its values is not finite.
-DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
+// The scale of the group that holds activation `k`: NaN if any of its values is not finite. The lane
+// has HELD `quads` of that group already, from `k` on and 128 apart.
+template <int HELD> DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>* quads) {
     // Neighbouring lanes that are sure to be in the same group share the work.
     constexpr int LANES = (GROUP & -GROUP) < 128 ? (GROUP & -GROUP) / 4 : 32;
     u32 peak = 0;
     auto include = [&](float value) { peak = max(peak, __float_as_uint(value) & 0x7fffffffu); };
-    if (GROUP == 4 * LANES) {
-        UNROLL for (int i = 0; i < 4; i++) include(quad.at[i]);
+    if (GROUP == 4 * LANES * HELD) {
+        UNROLL for (int i = 0; i < 4 * HELD; i++) include(quads[i / 4].at[i % 4]);
     } else {
         // The lanes of a warp end together, since they may share the work of loading.
         u32 first = k - k % GROUP, end = min(first + GROUP, (length + 127) / 128 * 128);
@@ -738,7 +915,83 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
     UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
     return peak < 0x7f800000u ? __fdiv_rn(__uint_as_float(peak), 127) : __uint_as_float(0x7fc00000u);
 }
+
+// Each value over `scale`, rounded as a division would, and at most about 127.
+DEVICE void divide(Vector<float, 4>& quad, float scale) {
+    if (scale >= 0x1p-60f && scale <= 0x1p60f) {
+        // With a correctly rounded reciprocal, one correction gives the correctly rounded quotient.
+        // Four divisions would each branch, and so run one after another.
+        float reciprocal = __frcp_rn(scale);
+        UNROLL for (int j = 0; j < 4; j++) {
+            float estimate = __fmul_rn(quad.at[j], reciprocal);
+            quad.at[j] = fmaf(fmaf(-estimate, scale, quad.at[j]), reciprocal, estimate);
+        }
+    } else {
+        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = scale > 0 ? fminf(fmaxf(__fdiv_rn(quad.at[j], scale), -127), 127) : 0;
+    }
+}
+#else
+template <int HELD> DEVICE float group_scale(const Source&, u32, u32, const Vector<float, 4>*) { return 1; }
 #endif
+
+// A quad as it is stored, with the scale and the sum of its dot product. All lanes of a warp make theirs together.
+struct EncodedQuad {
+    ScaleSum scale_sum;
+#if INTEGER
+    u32 values;
+#else
+    Vector<float, 4> values;
+#endif
+
+    DEVICE EncodedQuad(Vector<float, 4> quad, float scale) {
+#if INTEGER
+        divide(quad, scale);
+        // Adding this rounds to an integer, and leaves that in the low bits.
+        constexpr float LIFT = 0x1.8p23f;
+        u32 lifted[4];
+        UNROLL for (int j = 0; j < 4; j++) {
+            lifted[j] = __float_as_uint(__fadd_rn(quad.at[j], LIFT));
+            quad.at[j] = __uint_as_float(lifted[j]) - LIFT;
+        }
+        values = pick_bytes(pick_bytes(lifted[0], lifted[1], 0x40), pick_bytes(lifted[2], lifted[3], 0x40), 0x5410);
+#else
+        values = quad;
+#endif
+#if HAS_SCALE_SUMS
+        float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
+        UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+        scale_sum = { scale, scale * sum };
+#endif
+    }
+
+    // At value `i` of a row's chunk.
+    DEVICE void store(Prepared& out, u32 row, u32 i) const {
+#if HAS_SCALE_SUMS
+        if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = scale_sum;
+#endif
+        auto consumed = values;
+        store_prepared(out, row, i, consumed);
+    }
+};
+
+#if DIRECT
+
+// In place of the kernel: a warp prepares some chunks of one row.
+template <int CHUNKS> DEVICE void prepare_chunks(Prepared (&out)[CHUNKS], const Source& x, u32 first_chunk, u32 length) {
+    constexpr int QUADS = CHUNKS * CHUNK / 128, HELD = GROUP == 256 ? 2 : 1;
+    u32 i = threadIdx.x % 32 * 4, k = first_chunk * CHUNK + i;
+    Vector<float, 4> quads[QUADS];
+    if (x.is_dense(first_chunk * CHUNK, 128 * QUADS, length)) {
+        UNROLL for (int at = 0; at < QUADS; at++) quads[at] = widen_quad(x.dense_quads(k)[32 * at]);
+    } else {
+        UNROLL for (int at = 0; at < QUADS; at++) quads[at] = load_quad(x, k + 128 * at, length);
+    }
+    float scales[QUADS / HELD];
+    UNROLL for (int at = 0; at < QUADS; at += HELD) scales[at / HELD] = group_scale<HELD>(x, length, k + 128 * at, quads + at);
+    UNROLL for (int at = 0; at < QUADS; at++) EncodedQuad(quads[at], scales[at / HELD]).store(out[128 * at / CHUNK], 0, 128 * at % CHUNK + i);
+}
+
+#else
 
 // Split-K counts the finished slices of each tile.
 DEVICE void clear_counts(uint4* scratch, const Parameters& p) {
@@ -780,37 +1033,13 @@ ENTRY(PREPARE_BOUNDS) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER C
 #endif
     Vector<float, 4> quad = load_quad(source, k, length);
 
-    ScaleSum found = { 1, 0 };
-#if INTEGER
-    found.scale = group_scale(source, length, k, quad);
-    u32 codes = 0;
-    UNROLL for (int j = 0; j < 4; j++) {
-        // Dividing, because the reciprocal of a tiny scale is infinite.
-        quad.at[j] = found.scale > 0 ? rintf(fminf(fmaxf(__fdiv_rn(quad.at[j], found.scale), -127), 127)) : 0;
-        codes |= (__float2int_rn(quad.at[j]) & 0xffu) << 8 * j;
-    }
-#endif
-#if HAS_SCALE_SUMS
-    float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
-    UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
-    found.sum = found.scale * sum;
-#endif
-
-    auto store_as = [&](u32 row) {
-        Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
-#if HAS_SCALE_SUMS
-        if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
-#endif
-#if INTEGER
-        store_prepared(out, row, i, codes);
-#else
-        Vector<float, 4> consumed = quad;
-        store_prepared(out, row, i, consumed);
-#endif
-    };
+    EncodedQuad encoded(quad, group_scale<1>(source, length, k, &quad));
+    auto store_as = [&](u32 row) { encoded.store(((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk], row, i); };
 #if ROUTED
     for_each_place(row, scratch, p, store_as);
 #else
     store_as(row);
 #endif
 }
+
+#endif

@@ -1,12 +1,16 @@
 #define PANELS 1
 #define WARPS 8
 #define STAGES 2
+#define DIVIDES_K 0
+#define SCALED 0
 #define SHARED_BYTES 56320
 #define OPERAND F16
 #define X_TERMS 1
 #define LEVEL_TERMS 1
 #define ROWS 16
 #define PREPARED_ROW_BYTES 576
+#define TAKES_FLOATS 0
+#define DIRECT 0
 #define INPUT F16
 #define GATED 0
 #define ROUTED 0
@@ -121,6 +125,33 @@ DEVICE u32 subtract_bf16x2(u32 a, u32 b) {
     return a;
 }
 
+// `a * b + c` in both halves, rounded once. The result has a register of its own: if a wgmma's A
+// shares one with earlier values, ptxas may take those for writes in flight, and serialize.
+DEVICE u32 multiply_add_f16x2(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+    u32 pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}
+
+// The instruction takes the high half first.
+DEVICE u32 pack_f16x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+DEVICE u32 pack_bf16x2(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 // The matrix instructions add A[16][k] * B[k][8] to C[16][8]. With g = lane / 4 and t = lane % 4:
 //
 //   a[0], a[2]  row g          b0, b1  column g       c[0], c[1]  row g,     columns 2t and 2t + 1
@@ -226,6 +257,7 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[CO
 // From and to the bits of an F16 or a BF16.
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
+template <Element E> DEVICE u32 narrow_pair(float low, float high) { return E == F16 ? pack_f16x2(low, high) : pack_bf16x2(low, high); }
 
 // The value of a U8 or an I8 is its code.
 template <Element E> DEVICE float load(const void* buffer, u64 at) {
@@ -267,15 +299,15 @@ constexpr int CHUNK = 256;
 constexpr int VECTORS = 8;
 constexpr int FIELD_VECTORS = 5 * 4;
 constexpr int CHUNK_VECTORS = FIELD_VECTORS + VECTORS * 16;
-// The weights of one unscaled dot product, in which only the code changes.
-constexpr int DOT_LENGTH = 32;
 // Activations that share a scale, if they are quantized.
 constexpr int GROUP = 32;
-// A level is its byte plus BIAS. A dot product lacks UNABSORBED_BIAS of that.
+// A level is its byte plus BIAS.
 constexpr int BIAS = 0;
-constexpr int UNABSORBED_BIAS = 0;
+// An unscaled dot product has DOT_LENGTH weights, in which only the code changes. It lacks UNABSORBED_BIAS of BIAS.
 #define INTEGER 0
 #define HAS_SCALE_SUMS 1
+constexpr int DOT_LENGTH = 32, UNABSORBED_BIAS = 0;
+
 #define PLAIN 0
 #define COMPUTED_LEVELS 0
 #define TRELLIS 0
@@ -328,15 +360,19 @@ template <class Convert> DEVICE void load_table(Convert) {}
 
 DEVICE u32 bytes(const Words& words, int segment) { return codes(words, segment); }
 
-// The levels of a quad, less LACKING.
-template <int LACKING> DEVICE Vector<float, 4> levels(const Words& words, int segment) {
-    Vector<float, 4> found;
+// The levels of four bytes, less LACKING.
+template <int LACKING> DEVICE Vector<float, 4> levels_of_bytes(u32 quad) {
     // Under the exponent of 2^23 a byte counts as itself, which is faster than a conversion.
     constexpr u32 LIFT = BYTE_TABLE || BITS == 8 ? 128 : 0;
     constexpr float BASE = 8388608.0f + LIFT - (BIAS - LACKING);
-    u32 quad = bytes(words, segment) ^ LIFT * 0x01010101u;
-    UNROLL for (int i = 0; i < 4; i++) found.at[i] = __uint_as_float(pick_bytes(quad, 0x4b000000u, 0x7440 + i)) - BASE;
+    Vector<float, 4> found;
+    UNROLL for (int i = 0; i < 4; i++) found.at[i] = __uint_as_float(pick_bytes(quad ^ LIFT * 0x01010101u, 0x4b000000u, 0x7440 + i)) - BASE;
     return found;
+}
+
+// The levels of a quad, less LACKING.
+template <int LACKING> DEVICE Vector<float, 4> levels(const Words& words, int segment) {
+    return levels_of_bytes<LACKING>(bytes(words, segment));
 }
 
 // The field words of one row, where they lie in a chunk.
@@ -388,6 +424,8 @@ template <class Row> DEVICE Factors factors(const Row& row, u32 start, u32 i, fl
 struct alignas(8) ScaleSum { float scale, sum; };
 
 DEVICE float fold(float acc, float dot, Factors w, ScaleSum x) {
+    if (INTEGER) dot = UNABSORBED_BIAS != 0 ? fmaf(dot, x.scale, UNABSORBED_BIAS * x.sum) : dot * x.scale;
+    else if (UNABSORBED_BIAS != 0) dot = fmaf(UNABSORBED_BIAS, x.sum, dot);
     acc = fmaf(w.offset, x.sum, acc);
     return fmaf(w.scale, dot, acc);
 }
@@ -465,6 +503,22 @@ DEVICE u64 output_at(u64 m, u64 n, const Parameters& p) { return m * p.y_stride 
 DEVICE u64 element_at(u64 m, u64 n, const Parameters& p) { return m * p.n + n; }
 DEVICE bool columns_are_adjacent(const Parameters& p) { return true; }
 
+// Four floats of x as they lie there, or four codes less their zero point as f16.
+constexpr Element STORED = INPUT == F32 || INPUT == BF16 ? INPUT : F16;
+typedef Vector<u32, STORED == F32 ? 4 : 2> StoredQuad;
+
+DEVICE Vector<float, 4> widen_quad(const StoredQuad& quad) {
+    Vector<float, 4> values;
+    UNROLL for (int j = 0; j < 4; j++) values.at[j] = STORED == F32 ? __uint_as_float(quad.at[j]) : widen<STORED>(quad.at[j / 2] >> j % 2 * 16);
+    return values;
+}
+
+DEVICE StoredQuad narrow_quad(const Vector<float, 4>& values) {
+    StoredQuad quad;
+    UNROLL for (int i = 0; i < sizeof quad / 4; i++) quad.at[i] = STORED == F32 ? __float_as_uint(values.at[i]) : narrow_pair<STORED>(values.at[2 * i], values.at[2 * i + 1]);
+    return quad;
+}
+
 // The activations of a product are the rows of x. `at` gives value `j` of the quad at place `k`.
 struct Source {
     const void* x;
@@ -488,6 +542,17 @@ struct Source {
         return activation(x, first + k + j, p);
 #endif
     }
+
+    // Whether `dense_quads`, each of which is one load, has `count` places from `k` on, in a row of `length`.
+    DEVICE bool is_dense(u32 k, u32 count, u32 length) const {
+#if GATHER
+        return false;
+#else
+        return INPUT == STORED && (u64)x % sizeof(StoredQuad) == 0 && p.x_stride % 4 == 0 && k + count <= length;
+#endif
+    }
+
+    DEVICE const StoredQuad* dense_quads(u32 k) const { return (const StoredQuad*)x + first / 4 + k / 4; }
 };
 
 // A `Block` is what one block of `multiply` takes: a tile of the output, and one of the slices of K.
@@ -506,8 +571,25 @@ struct Block {
     DEVICE u32 slices() const { return gridDim.y; }
 };
 #define JOINT_PARAMETERS
-#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; const uint4* prepared = scratch
+#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; [[maybe_unused]] const uint4* prepared = scratch
 #endif
+
+// A DIRECT `multiply` is the only launch of its product. It reads x itself, and has no scratch.
+#if DIRECT
+#define X_PARAMETERS const void* x, COLUMNS_PARAMETER
+constexpr uint4* scratch = nullptr;
+
+DEVICE Vector<float, 4> load_quad(const Source& x, u32 k, u32 length);
+#else
+#define X_PARAMETERS uint4* scratch,
+#endif
+
+// Unless `prepare` has waited for them, or no kernel writes them, weights may be an earlier kernel's output.
+DEVICE void await_weights() {
+#if DIRECT && !defined(CONSTANT_WEIGHTS)
+    await_earlier_kernels();
+#endif
+}
 
 // A gated product has two sides, the gate and the up projection. Each gives half of a tile's rows of weights.
 constexpr int SIDES = GATED ? 2 : 1;
@@ -530,10 +612,6 @@ struct Tile {
     // The weights of this thread's side, and what multiplies their scales.
     const uint4* weights;
     float gain;
-#if ROW_TABLES
-    // The table of the first row of each of this warp's panels, if its family keeps them here.
-    const float* tables[PANELS];
-#endif
 
 #if ROUTED
     Route route;
@@ -579,11 +657,20 @@ struct Tile {
     DEVICE const uint4* stream(u32 panel, const Parameters& p) const { return weights + (u64)min(panel, (p.n - 1) / 16) * p.panel_vectors; }
 };
 
-// Tensor cores take 16 rows of levels as their A, and 8 rows of activations as their B. Levels
-// stay unscaled, so they are exact, and scales are applied to the f32 sums.
-//
-// `Levels` is a lane's share of two segments: `words[0]` is its upper row, `words[1]` the lower.
-// `multiply_fragments` takes both segments, or if DOT_LENGTH is below 32, the one that is named.
+// The operands of `mma.sync`. A part is 128 weights of a row, and eight steps of one instruction.
+// Each step takes one quad from a lane, as two pairs.
+
+constexpr int TILES = ROWS / 8;
+
+typedef Vector<float, 4> Sums[PANELS][TILES];
+// A chunk of each of a warp's panels.
+typedef uint4 Chunks[PANELS][CHUNK_VECTORS];
+
+#if !SCALED
+// A step is a segment, of which lane t has quad t. Weights come out of a word as bytes 0 and 2, then 1 and 3.
+DEVICE u32 first_weight(u32 part, u32 step) { return part * 128 + step * 16 + threadIdx.x % 4 * 4; }
+DEVICE int weight_of(int pair, int half) { return pair + 2 * half; }
+#endif
 
 constexpr int INTERLEAVED = 8;
 
@@ -599,37 +686,122 @@ struct alignas(16) Prepared {
 #endif
 };
 
-// Stores the quad at value `i` of a row's chunk.
+// `Activations` is a lane's share of two steps, and `store_prepared` stores the quad at value `i` of a row's chunk.
 #if INTEGER
+
+struct Activations { Vector<u32, 2> b; };
+
+DEVICE Activations fetch(const Prepared& x, int pair) { return { x.fragments[pair][threadIdx.x % 32] }; }
+
 DEVICE void store_prepared(Prepared& out, u32 row, u32 i, u32 codes) { out.fragments[i / 32][row % 8 * 4 + i / 4 % 4].at[i / 16 % 2] = codes; }
+
 #else
-DEVICE void store_prepared(Prepared& out, u32 row, u32 i, Vector<float, 4>& quad) {
-    UNROLL for (int term = 0; term < X_TERMS; term++) {
-        // Weights come out of a word as bytes 0 and 2, then 1 and 3.
-        Vector<u16, 4> halves;
-        UNROLL for (int j = 0; j < 4; j++) {
-            u32 bits = narrow<OPERAND>(quad.at[j]);
-            halves.at[j % 2 * 2 + j / 2] = bits;
-            quad.at[j] -= widen<OPERAND>(bits);
-        }
-        ((Vector<u16, 4>*)&out.fragments[term][i / 32][row % 8 * 4 + i / 4 % 4])[i / 16 % 2] = halves;
-    }
+
+struct Activations { Vector<u32, 4> b[X_TERMS]; };
+
+DEVICE Activations fetch(const Prepared& x, int pair) {
+    Activations activations;
+    UNROLL for (int term = 0; term < X_TERMS; term++) activations.b[term] = x.fragments[term][pair][threadIdx.x % 32];
+    return activations;
 }
+
+// Takes the greatest term out of a quad.
+DEVICE Vector<u32, 2> take_term(Vector<float, 4>& quad) {
+    Vector<u32, 2> pairs;
+    UNROLL for (int pair = 0; pair < 2; pair++) {
+        pairs.at[pair] = narrow_pair<OPERAND>(quad.at[weight_of(pair, 0)], quad.at[weight_of(pair, 1)]);
+        UNROLL for (int half = 0; half < 2; half++) quad.at[weight_of(pair, half)] -= widen<OPERAND>(pairs.at[pair] >> 16 * half);
+    }
+    return pairs;
+}
+
+DEVICE void store_prepared(Prepared& out, u32 row, u32 i, Vector<float, 4>& quad) {
+#if SCALED
+    u32 t = i / 32 % 4, step = i / 128 * 8 + step_of(i / 4 % 8, t);
+#else
+    u32 t = i / 4 % 4, step = i / 16;
 #endif
+    UNROLL for (int term = 0; term < X_TERMS; term++) ((Vector<u32, 2>*)&out.fragments[term][step / 2][row % 8 * 4 + t])[step % 2] = take_term(quad);
+}
+
+DEVICE void mma_floats(float (&c)[4], const u32 (&a)[4], const u32* b) {
+    if (OPERAND == F16) mma_f16(c, a, b[0], b[1]);
+    else mma_bf16(c, a, b[0], b[1]);
+}
+
+#endif
+
+// `PartOfX` has one part of a block's activations. `fragments` gives two steps of one of their tiles.
+#if DIRECT
+
+// Only one warp of the block wants these values, so they go from x straight into its registers.
+struct PartOfX {
+    StoredQuad quads[TILES][8];
+
+    // From place `k` on. A row past the end repeats the last.
+    DEVICE PartOfX(const void* x, const u32* columns, const Tile& own, u32 k, const Parameters& p) {
+        auto row = [&](int tile) { return Source(x, columns, p.first_row + own.first_m + min(8 * tile + threadIdx.x % 32 / 4, own.rows - 1), p); };
+        if (row(0).is_dense(k, 128, p.k)) {
+            UNROLL for (int at = 0; at < 8 * TILES; at++) {
+                // Steps share the address of an earlier one wherever their quads lie a constant apart.
+                int step = at % 8, earlier = SCALED && !INDEXED ? step / 2 * 2 : 0, apart = SCALED && INDEXED ? 1 : 4;
+                quads[at / 8][step] = row(at / 8).dense_quads(k + first_weight(0, earlier))[(step - earlier) * apart];
+            }
+            return;
+        }
+        // The shuffle keeps the compiler from computing these addresses on the usual path too.
+        k = __shfl_sync(~0u, k, 0);
+        UNROLL for (int at = 0; at < 8 * TILES; at++) quads[at / 8][at % 8] = narrow_quad(load_quad(row(at / 8), k + first_weight(0, at % 8), p.k));
+    }
+
+    DEVICE Activations fragments(int tile, int pair) const {
+        Activations x;
+        UNROLL for (int step = 0; step < 2; step++) {
+            const StoredQuad& quad = quads[tile][2 * pair + step];
+            Vector<float, 4> values = widen_quad(quad);
+            UNROLL for (int term = 0; term < X_TERMS; term++) {
+                Vector<u32, 2> pairs = STORED == OPERAND ? reorder(quad) : take_term(values);
+                UNROLL for (int i = 0; i < 2; i++) x.b[term].at[2 * step + i] = pairs.at[i];
+            }
+        }
+        return x;
+    }
+
+    static DEVICE Vector<u32, 2> reorder(const StoredQuad& quad) {
+        if (weight_of(0, 1) == 1) return { { quad.at[0], quad.at[1] } };
+        return { { pick_bytes(quad.at[0], quad.at[1], 0x5410), pick_bytes(quad.at[0], quad.at[1], 0x7632) } };
+    }
+};
+
+#else
+
+struct PartOfX {
+    // The chunk of the first tile, and how far the next tile's is.
+    const Prepared* first;
+    u32 stride, part;
+
+    DEVICE const Prepared& of(int tile) const { return first[tile * stride]; }
+    DEVICE Activations fragments(int tile, int pair) const { return fetch(of(tile), part * 4 + pair); }
+};
+
+#endif
+
+// Scales on the sums. Tensor cores take 16 rows of levels as their A, and 8 rows of activations as
+// their B. Levels stay unscaled, so they are exact, and scales are applied to the f32 sums.
+//
+// `Levels` is a lane's share of two segments: `words[0]` is its upper row, `words[1]` the lower.
+// `multiply_fragments` takes both segments, or if DOT_LENGTH is below 32, the one that is named.
 
 #if INTEGER
 
 typedef int Dot;
 struct Levels { u32 a[4]; };
-struct Activations { Vector<u32, 2> b; };
 
 DEVICE Levels unpack(const Words (&words)[2], int pair) {
     Levels levels;
     UNROLL for (int i = 0; i < 4; i++) levels.a[i] = bytes(words[i % 2], 2 * pair + i / 2);
     return levels;
 }
-
-DEVICE Activations fetch(const Prepared& x, int pair) { return { x.fragments[pair][threadIdx.x % 32] }; }
 
 DEVICE void multiply_fragments(Dot (&dot)[4], const Levels& w, const Activations& x, int segment) {
     if (DOT_LENGTH == 32) mma_i8_k32(dot, w.a, x.b.at[0], x.b.at[1]);
@@ -642,7 +814,6 @@ DEVICE u32 table_entry(u32 bits) { return bits; }
 
 typedef float Dot;
 struct Levels { u32 a[LEVEL_TERMS][2][4]; };
-struct Activations { Vector<u32, 4> b[X_TERMS]; };
 
 // A float level as two terms, the greater in the low half.
 DEVICE u32 table_entry(u32 bits) {
@@ -686,19 +857,12 @@ DEVICE Levels unpack(const Words (&words)[2], int pair) {
     return levels;
 }
 
-DEVICE Activations fetch(const Prepared& x, int pair) {
-    Activations activations;
-    UNROLL for (int term = 0; term < X_TERMS; term++) activations.b[term] = x.fragments[term][pair][threadIdx.x % 32];
-    return activations;
-}
-
 DEVICE void multiply_fragments(Dot (&dot)[4], const Levels& w, const Activations& x, int first_segment) {
     auto add = [&](int level_term, int x_term) {
         UNROLL for (int step = 0; step < (DOT_LENGTH + 15) / 16; step++) {
             int segment = first_segment + step;
             const u32* b = x.b[x_term].at + 2 * segment;
-            if (OPERAND == F16) mma_f16(dot, w.a[level_term][segment], b[0], b[1]);
-            else mma_bf16(dot, w.a[level_term][segment], b[0], b[1]);
+            mma_floats(dot, w.a[level_term][segment], b);
         }
     };
     // The product of the two lesser terms is too small to matter.
@@ -709,55 +873,41 @@ DEVICE void multiply_fragments(Dot (&dot)[4], const Levels& w, const Activations
 
 #endif
 
-// A block multiplies ROWS rows of activations by WARPS * PANELS panels, over one slice of K.
-// Chunks of both pass through STAGES buffers in shared memory.
-//
-//                   TILES x 8 rows of activations
-//                  +---+---+---+---+
-//   warp 0  PANELS |   |   |   |   |   each cell is one 16 x 8 matrix instruction,
-//   warp 1  PANELS |   |   |   |   |   and four sums in each lane
-//   ...            +---+---+---+---+
-constexpr int TILES = ROWS / 8, THREADS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16;
-// In a gated product the later half of the warps has the up projection.
-constexpr int SIDE_WARPS = WARPS / SIDES, WIDTH = COLUMNS / SIDES;
+// The scales and sums of the dot product at weight `i` of the chunk, for a lane's two rows of a tile of activations.
+DEVICE Vector<ScaleSum, 2> find_scale_sums(const PartOfX& x, int tile, u32 i, const Activations& fragments, int segment) {
+#if !HAS_SCALE_SUMS
+    return {};
+#elif DIRECT
+    // A product with ones leaves each lane just the sums that it needs.
+    Levels ones = {};
+    UNROLL for (int at = 0; at < 8; at++) ones.a[0][at / 4][at % 4] = OPERAND == F16 ? 0x3c003c00 : 0x3f803f80;
+    Dot sums[4] = {};
+    multiply_fragments(sums, ones, fragments, segment);
+    return { { { 1, sums[0] }, { 1, sums[1] } } };
+#else
+    return ((const Vector<ScaleSum, 2>*)x.of(tile).scale_sums[i / DOT_LENGTH])[threadIdx.x % 4];
+#endif
+}
 
-typedef Vector<float, 4> Sums[PANELS][TILES];
+// What a warp keeps of its rows along K: their tables, if they have any.
+struct Rows {
+#if ROW_TABLES
+    const float* tables[PANELS];
+#endif
 
-struct Stage {
-    Prepared x[TILES];
-    uint4 weights[WARPS][PANELS][CHUNK_VECTORS];
+    DEVICE Rows(const uint4* const (&streams)[PANELS], const Parameters& p) {
+#if ROW_TABLES
+        UNROLL for (int panel = 0; panel < PANELS; panel++) tables[panel] = row_table(streams[panel], 0, p);
+#endif
+        load_table([](u32 bits) { return table_entry(bits); });
+    }
+
+    DEVICE void end(Sums&) const {}
 };
-
-// The padding keeps a warp's stores in different banks.
-struct Output { float sums[ROWS][COLUMNS + 4]; };
-
-static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES && sizeof(Output) <= SHARED_BYTES, "plans size shared memory");
-
-DEVICE void copy_weights(Stage& stage, const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        u32 at = chunk * CHUNK_VECTORS + threadIdx.x % 32;
-        const uint4* source = streams[panel] + at;
-        UNROLL for (int first = 0; first < CHUNK_VECTORS; first += 32) {
-            u32 i = first + threadIdx.x % 32;
-            if (i < CHUNK_VECTORS) copy_async(&stage.weights[threadIdx.x / 32][panel][i], source + first, at + first < p.panel_vectors);
-        }
-    }
-}
-
-DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 rows, u32 chunk, const Parameters& p) {
-    constexpr int LENGTH = sizeof(Prepared) / 16;
-    UNROLL for (int first = 0; first < TILES * LENGTH; first += THREADS) {
-        u32 i = first + threadIdx.x;
-        // An expert's rows are not padded to a whole tile.
-        bool exists = !ROUTED || i / LENGTH * 8 < rows;
-        if (i < TILES * LENGTH) copy_async((uint4*)stage.x + i, (const uint4*)(x + i / LENGTH * p.chunks + chunk) + i % LENGTH, exists);
-    }
-}
 
 // The 128 weights of a row that are one `part` of the chunk, by the first USED x 8 rows of activations.
 // Their codes are BITS vectors.
-template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, const Tile& own) {
-    const auto& weights = stage.weights[threadIdx.x / 32];
+template <int USED> DEVICE void multiply_part(Sums& acc, Rows& own, const Chunks& weights, const PartOfX& activations, u32 start, u32 part, float gain) {
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     Words words[PANELS][2];
     UNROLL for (int pair = 0; pair < 4; pair++) {
@@ -780,16 +930,12 @@ template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32
         UNROLL for (int step = 0; step < 32 / DOT_LENGTH; step++) {
             u32 in_pair = step * DOT_LENGTH, i = part * 128 + pair * 32 + in_pair;
             Factors w[PANELS][2];
-            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, own.gain);
+            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, gain);
             UNROLL for (int tile = 0; tile < USED; tile++) {
-                Activations x = fetch(stage.x[tile], part * 4 + pair);
+                Activations x = activations.fragments(tile, pair);
                 // A dot product that is shorter than a segment belongs to some of the lanes.
                 if (DOT_LENGTH < 16 && 4 * t / DOT_LENGTH != in_pair % 16 / DOT_LENGTH) x = Activations();
-#if HAS_SCALE_SUMS
-                Vector<ScaleSum, 2> scale_sums = ((const Vector<ScaleSum, 2>*)stage.x[tile].scale_sums[i / DOT_LENGTH])[t];
-#else
-                Vector<ScaleSum, 2> scale_sums = {};
-#endif
+                Vector<ScaleSum, 2> scale_sums = find_scale_sums(activations, tile, i, x, in_pair / 16);
                 UNROLL for (int panel = 0; panel < PANELS; panel++) {
                     Dot dot[4] = {};
                     multiply_fragments(dot, levels[panel], x, in_pair / 16);
@@ -801,13 +947,71 @@ template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32
     }
 }
 
+// A block multiplies ROWS rows of activations by WARPS * PANELS panels, over one slice of K.
+// Chunks of both pass through STAGES buffers in shared memory.
+//
+//                   TILES x 8 rows of activations
+//                  +---+---+---+---+
+//   warp 0  PANELS |   |   |   |   |   each cell is one 16 x 8 matrix instruction,
+//   warp 1  PANELS |   |   |   |   |   and four sums in each lane
+//   ...            +---+---+---+---+
+//
+// With DIVIDES_K, all warps have the same panels, and take their chunks in turn. Stages then hold
+// only weights, each warp's its own, so no warp waits for another until their sums are added.
+constexpr int THREADS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16;
+// In a gated product the later half of the warps has the up projection. A team is the warps that have the same panels.
+constexpr int SIDE_WARPS = WARPS / SIDES, TEAM = DIVIDES_K ? SIDE_WARPS : 1, WIDTH = COLUMNS / SIDES / TEAM;
+
+struct Stage {
+#if !DIVIDES_K
+    Prepared x[TILES];
+#endif
+    Chunks weights[WARPS];
+};
+
+// The padding keeps a warp's stores in different banks.
+struct Output { float sums[ROWS][COLUMNS + 4]; };
+
+// `load_codes` may read 16 vectors past its chunk.
+static_assert(STAGES * sizeof(Stage) + SCALED * 256 <= SHARED_BYTES && sizeof(Output) <= SHARED_BYTES, "plans size shared memory");
+
+DEVICE void copy_weights(Stage& stage, const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
+    UNROLL for (int panel = 0; panel < PANELS; panel++) {
+        u32 at = chunk * CHUNK_VECTORS + threadIdx.x % 32;
+        const uint4* source = streams[panel] + at;
+        UNROLL for (int first = 0; first < CHUNK_VECTORS; first += 32) {
+            u32 i = first + threadIdx.x % 32;
+            if (i < CHUNK_VECTORS) copy_async(&stage.weights[threadIdx.x / 32][panel][i], source + first, at + first < p.panel_vectors);
+        }
+    }
+}
+
+DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 rows, u32 chunk, const Parameters& p) {
+#if !DIVIDES_K
+    // A thread stays within one tile for as long as it can, where addresses differ by constants.
+    constexpr int LENGTH = sizeof(Prepared) / 16, AT_ONCE = TILES < WARPS ? TILES : WARPS, SHARERS = THREADS / AT_ONCE;
+    UNROLL for (int first_tile = 0; first_tile < TILES; first_tile += AT_ONCE) {
+        u32 tile = first_tile + threadIdx.x / SHARERS, i = threadIdx.x % SHARERS;
+        uint4* to = (uint4*)&stage.x[tile] + i;
+        const uint4* from = (const uint4*)(x + tile * p.chunks + chunk) + i;
+        // An expert's rows are not padded to a whole tile.
+        bool exists = !ROUTED || tile * 8 < rows;
+        UNROLL for (int first = 0; first < LENGTH; first += SHARERS) {
+            if (first + i < LENGTH) copy_async(to + first, from + first, exists);
+        }
+    }
+#endif
+}
+
 // An expert's last tile is often nearly empty, and then takes a loop for fewer rows.
-template <int USED> DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u32 start, const Tile& tile) {
+template <int USED, class FindX> DEVICE void multiply_chunk(Sums& acc, Rows& own, const Stage& stage, FindX find_x, u32 start, const Tile& tile) {
     if constexpr (ROUTED && USED > 1) {
-        if (tile.rows <= USED / 2 * 8) return multiply_chunk<USED / 2>(acc, stage, start, tile);
+        if (tile.rows <= USED / 2 * 8) return multiply_chunk<USED / 2>(acc, own, stage, find_x, start, tile);
     }
     // With more straight-line code, ptxas loads so far ahead that it spills.
-    _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part<USED>(acc, stage, start, part, tile);
+    _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) {
+        multiply_part<USED>(acc, own, stage.weights[threadIdx.x / 32], find_x(part), start, part, tile.gain);
+    }
 }
 
 // Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
@@ -843,6 +1047,16 @@ DEVICE bool join_slices(Sums& acc, Block block, uint4* scratch, u32 rows, const 
     return true;
 }
 
+// Four sums of each warp of a team, added in order.
+DEVICE Vector<float, 4> add_team(const float* first) {
+    Vector<float, 4> total = *(const Vector<float, 4>*)first;
+    UNROLL for (int member = 1; member < TEAM; member++) {
+        Vector<float, 4> sums = *(const Vector<float, 4>*)(first + member * WIDTH);
+        UNROLL for (int j = 0; j < 4; j++) total.at[j] += sums.at[j];
+    }
+    return total;
+}
+
 // Goes through shared memory, so that neighbouring threads write neighbouring outputs.
 DEVICE void finish(const Sums& acc, const Tile& own, const uint4* scratch, void* y, TENSOR_PARAMETERS const Parameters& p) {
     Output& output = *(Output*)dynamic_shared();
@@ -856,8 +1070,7 @@ DEVICE void finish(const Sums& acc, const Tile& own, const uint4* scratch, void*
     u32 rows = min((u32)ROWS, own.rows), column = threadIdx.x % (WIDTH / 4) * 4, n = own.across * WIDTH + column;
     for (u32 m = threadIdx.x / (WIDTH / 4); m < rows; m += THREADS / (WIDTH / 4)) {
         u64 row = own.row_of_y(m, scratch, p);
-        Vector<float, 4> quad = *(const Vector<float, 4>*)&output.sums[m][column];
-        Vector<float, 4> up = *(const Vector<float, 4>*)&output.sums[m][COLUMNS - WIDTH + column];
+        Vector<float, 4> quad = add_team(&output.sums[m][column]), up = add_team(&output.sums[m][COLUMNS - TEAM * WIDTH + column]);
         UNROLL for (int j = 0; j < 4; j++) {
             if (n + j < p.n) quad.at[j] = epilogue(sum_of(quad.at[j], up.at[j]), row, n + j, y, TENSOR_ARGUMENTS p);
         }
@@ -873,50 +1086,60 @@ DEVICE void finish(const Sums& acc, const Tile& own, const uint4* scratch, void*
     }
 }
 
-ENTRY(BOUNDS(THREADS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+ENTRY(BOUNDS(THREADS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER X_PARAMETERS void* y, TENSOR_PARAMETERS Parameters p) {
     ENTER_WEIGHTS;
     ENTER_SCRATCH;
     ENTER_BLOCK;
     bool is_up = GATED && threadIdx.x / 32 >= SIDE_WARPS;
     Tile tile(block.tile, WIDTH, is_up, weights, UP_ARGUMENT, CHOICES_ARGUMENT, scratch, p);
     if (ROUTED && tile.rows == 0) return await_earlier_kernels();
-    u32 first = block.slice * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);
-    const Prepared* x = (const Prepared*)prepared + tile.first_m / 8 * p.chunks;
+    u32 warp = threadIdx.x / 32 - is_up * SIDE_WARPS;
+    u32 first = block.slice * p.slice_chunks + warp % TEAM, end = min((block.slice + 1) * p.slice_chunks, p.chunks);
+    const Prepared* tiles = DIRECT ? nullptr : (const Prepared*)prepared + tile.first_m / 8 * p.chunks;
     Stage* stages = (Stage*)dynamic_shared();
 
     const uint4* streams[PANELS];
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        streams[panel] = tile.stream(tile.across * WIDTH / 16 + (threadIdx.x / 32 - is_up * SIDE_WARPS) * PANELS + panel, p);
-#if ROW_TABLES
-        tile.tables[panel] = row_table(streams[panel], 0, p);
-#endif
-    }
+    UNROLL for (int panel = 0; panel < PANELS; panel++) streams[panel] = tile.stream(tile.across * WIDTH / 16 + warp / TEAM * PANELS + panel, p);
+    await_weights();
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
-        if (first + stage < end) copy_weights(stages[stage], streams, first + stage, p);
+        if (first + stage * TEAM < end) copy_weights(stages[stage], streams, first + stage * TEAM, p);
+        if (DIVIDES_K) commit_copies();
     }
-    load_table([](u32 bits) { return table_entry(bits); });
+    Rows own(streams, p);
     await_earlier_kernels();
     admit_next_kernel();
-    UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
-        if (first + stage < end) copy_activations(stages[stage], x, tile.rows, first + stage, p);
+    UNROLL for (int stage = 0; stage < STAGES - 1 && !DIVIDES_K; stage++) {
+        if (first + stage < end) copy_activations(stages[stage], tiles, tile.rows, first + stage, p);
         commit_copies();
     }
 
     Sums acc = {};
-    for (u32 chunk = first, current = 0, vacant = STAGES - 1; chunk < end; chunk++) {
+    for (u32 chunk = first, current = 0, vacant = STAGES - 1; chunk < end; chunk += TEAM) {
         await_copies<STAGES - 2>();
-        __syncthreads();
-        if (chunk + STAGES - 1 < end) {
-            copy_weights(stages[vacant], streams, chunk + STAGES - 1, p);
-            copy_activations(stages[vacant], x, tile.rows, chunk + STAGES - 1, p);
+        if (DIVIDES_K) __syncwarp();
+        else __syncthreads();
+        u32 ahead = chunk + (STAGES - 1) * TEAM;
+        if (ahead < end) {
+            copy_weights(stages[vacant], streams, ahead, p);
+            copy_activations(stages[vacant], tiles, tile.rows, ahead, p);
         }
         commit_copies();
-        multiply_chunk<TILES>(acc, stages[current], chunk * CHUNK, tile);
+        auto find_x = [&](u32 part) {
+#if DIRECT
+            return PartOfX(x, COLUMNS_ARGUMENT, tile, chunk * CHUNK + part * 128, p);
+#elif DIVIDES_K
+            return PartOfX{ tiles + chunk, p.chunks, part };
+#else
+            return PartOfX{ stages[current].x, 1, part };
+#endif
+        };
+        multiply_chunk<TILES>(acc, own, stages[current], find_x, chunk * CHUNK, tile);
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;
     }
-    // Plans never split the K of experts.
-    if (ROUTED || block.slices() == 1 || join_slices(acc, block, scratch, tile.rows, p)) finish(acc, tile, scratch, y, TENSOR_ARGUMENTS p);
+    own.end(acc);
+    // Plans never split the K of experts, nor a K that warps divide.
+    if (ROUTED || DIVIDES_K || block.slices() == 1 || join_slices(acc, block, scratch, tile.rows, p)) finish(acc, tile, scratch, y, TENSOR_ARGUMENTS p);
 }
 
 // `prepare` leaves the activations in scratch just as `multiply` reads them, with zeros up to
@@ -937,14 +1160,15 @@ DEVICE Vector<float, 4> load_quad(const Source& x, u32 k, u32 length) {
 #endif
 
 #if INTEGER
-// The scale of the group that holds activation `k`: NaN if any of its values is not finite.
-DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>& quad) {
+// The scale of the group that holds activation `k`: NaN if any of its values is not finite. The lane
+// has HELD `quads` of that group already, from `k` on and 128 apart.
+template <int HELD> DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float, 4>* quads) {
     // Neighbouring lanes that are sure to be in the same group share the work.
     constexpr int LANES = (GROUP & -GROUP) < 128 ? (GROUP & -GROUP) / 4 : 32;
     u32 peak = 0;
     auto include = [&](float value) { peak = max(peak, __float_as_uint(value) & 0x7fffffffu); };
-    if (GROUP == 4 * LANES) {
-        UNROLL for (int i = 0; i < 4; i++) include(quad.at[i]);
+    if (GROUP == 4 * LANES * HELD) {
+        UNROLL for (int i = 0; i < 4 * HELD; i++) include(quads[i / 4].at[i % 4]);
     } else {
         // The lanes of a warp end together, since they may share the work of loading.
         u32 first = k - k % GROUP, end = min(first + GROUP, (length + 127) / 128 * 128);
@@ -956,7 +1180,83 @@ DEVICE float group_scale(const Source& x, u32 length, u32 k, const Vector<float,
     UNROLL for (int step = 1; step < LANES; step *= 2) peak = max(peak, __shfl_xor_sync(~0u, peak, step));
     return peak < 0x7f800000u ? __fdiv_rn(__uint_as_float(peak), 127) : __uint_as_float(0x7fc00000u);
 }
+
+// Each value over `scale`, rounded as a division would, and at most about 127.
+DEVICE void divide(Vector<float, 4>& quad, float scale) {
+    if (scale >= 0x1p-60f && scale <= 0x1p60f) {
+        // With a correctly rounded reciprocal, one correction gives the correctly rounded quotient.
+        // Four divisions would each branch, and so run one after another.
+        float reciprocal = __frcp_rn(scale);
+        UNROLL for (int j = 0; j < 4; j++) {
+            float estimate = __fmul_rn(quad.at[j], reciprocal);
+            quad.at[j] = fmaf(fmaf(-estimate, scale, quad.at[j]), reciprocal, estimate);
+        }
+    } else {
+        UNROLL for (int j = 0; j < 4; j++) quad.at[j] = scale > 0 ? fminf(fmaxf(__fdiv_rn(quad.at[j], scale), -127), 127) : 0;
+    }
+}
+#else
+template <int HELD> DEVICE float group_scale(const Source&, u32, u32, const Vector<float, 4>*) { return 1; }
 #endif
+
+// A quad as it is stored, with the scale and the sum of its dot product. All lanes of a warp make theirs together.
+struct EncodedQuad {
+    ScaleSum scale_sum;
+#if INTEGER
+    u32 values;
+#else
+    Vector<float, 4> values;
+#endif
+
+    DEVICE EncodedQuad(Vector<float, 4> quad, float scale) {
+#if INTEGER
+        divide(quad, scale);
+        // Adding this rounds to an integer, and leaves that in the low bits.
+        constexpr float LIFT = 0x1.8p23f;
+        u32 lifted[4];
+        UNROLL for (int j = 0; j < 4; j++) {
+            lifted[j] = __float_as_uint(__fadd_rn(quad.at[j], LIFT));
+            quad.at[j] = __uint_as_float(lifted[j]) - LIFT;
+        }
+        values = pick_bytes(pick_bytes(lifted[0], lifted[1], 0x40), pick_bytes(lifted[2], lifted[3], 0x40), 0x5410);
+#else
+        values = quad;
+#endif
+#if HAS_SCALE_SUMS
+        float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
+        UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
+        scale_sum = { scale, scale * sum };
+#endif
+    }
+
+    // At value `i` of a row's chunk.
+    DEVICE void store(Prepared& out, u32 row, u32 i) const {
+#if HAS_SCALE_SUMS
+        if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = scale_sum;
+#endif
+        auto consumed = values;
+        store_prepared(out, row, i, consumed);
+    }
+};
+
+#if DIRECT
+
+// In place of the kernel: a warp prepares some chunks of one row.
+template <int CHUNKS> DEVICE void prepare_chunks(Prepared (&out)[CHUNKS], const Source& x, u32 first_chunk, u32 length) {
+    constexpr int QUADS = CHUNKS * CHUNK / 128, HELD = GROUP == 256 ? 2 : 1;
+    u32 i = threadIdx.x % 32 * 4, k = first_chunk * CHUNK + i;
+    Vector<float, 4> quads[QUADS];
+    if (x.is_dense(first_chunk * CHUNK, 128 * QUADS, length)) {
+        UNROLL for (int at = 0; at < QUADS; at++) quads[at] = widen_quad(x.dense_quads(k)[32 * at]);
+    } else {
+        UNROLL for (int at = 0; at < QUADS; at++) quads[at] = load_quad(x, k + 128 * at, length);
+    }
+    float scales[QUADS / HELD];
+    UNROLL for (int at = 0; at < QUADS; at += HELD) scales[at / HELD] = group_scale<HELD>(x, length, k + 128 * at, quads + at);
+    UNROLL for (int at = 0; at < QUADS; at++) EncodedQuad(quads[at], scales[at / HELD]).store(out[128 * at / CHUNK], 0, 128 * at % CHUNK + i);
+}
+
+#else
 
 // Split-K counts the finished slices of each tile.
 DEVICE void clear_counts(uint4* scratch, const Parameters& p) {
@@ -998,37 +1298,13 @@ ENTRY(PREPARE_BOUNDS) prepare(const void* x, uint4* scratch, COLUMNS_PARAMETER C
 #endif
     Vector<float, 4> quad = load_quad(source, k, length);
 
-    ScaleSum found = { 1, 0 };
-#if INTEGER
-    found.scale = group_scale(source, length, k, quad);
-    u32 codes = 0;
-    UNROLL for (int j = 0; j < 4; j++) {
-        // Dividing, because the reciprocal of a tiny scale is infinite.
-        quad.at[j] = found.scale > 0 ? rintf(fminf(fmaxf(__fdiv_rn(quad.at[j], found.scale), -127), 127)) : 0;
-        codes |= (__float2int_rn(quad.at[j]) & 0xffu) << 8 * j;
-    }
-#endif
-#if HAS_SCALE_SUMS
-    float sum = (quad.at[0] + quad.at[1]) + (quad.at[2] + quad.at[3]);
-    UNROLL for (int step = 1; step < DOT_LENGTH / 4; step *= 2) sum += __shfl_xor_sync(~0u, sum, step);
-    found.sum = found.scale * sum;
-#endif
-
-    auto store_as = [&](u32 row) {
-        Prepared& out = ((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk];
-#if HAS_SCALE_SUMS
-        if (i % DOT_LENGTH == 0) out.scale_sums[i / DOT_LENGTH][row % INTERLEAVED] = found;
-#endif
-#if INTEGER
-        store_prepared(out, row, i, codes);
-#else
-        Vector<float, 4> consumed = quad;
-        store_prepared(out, row, i, consumed);
-#endif
-    };
+    EncodedQuad encoded(quad, group_scale<1>(source, length, k, &quad));
+    auto store_as = [&](u32 row) { encoded.store(((Prepared*)scratch)[row / INTERLEAVED * p.chunks + chunk], row, i); };
 #if ROUTED
     for_each_place(row, scratch, p, store_as);
 #else
     store_as(row);
 #endif
 }
+
+#endif

@@ -1,6 +1,6 @@
 //! Which variant of a product runs: a winner from a lock file, or the default.
 
-use nibblesmith_dsl::gpu::{Element, Problem, Variant, joint};
+use nibblesmith_dsl::gpu::{Element, Family, Problem, Variant, joint};
 use nibblesmith_dsl::sort_by;
 
 use super::matrix::DeviceMatrix;
@@ -14,8 +14,12 @@ const FARTHEST: f32 = 2.0;
 /// Picks the variant for each call on one matrix.
 #[derive(Clone)]
 pub(super) enum Chooser {
-    /// The M and the variant of the lock entries that can apply, the most fitting first.
-    Winners(Vec<(usize, Variant)>),
+    Winners {
+        /// The M and the variant of the lock entries that can apply, the most fitting first.
+        winners: Vec<(usize, Variant)>,
+        /// Whether the operation can run a tile.
+        accepts: fn(&dyn Family) -> bool,
+    },
     /// The tuner's candidate, for every call.
     Forced(Variant),
 }
@@ -36,24 +40,28 @@ impl Chooser {
             })
             .collect();
         sort_by(&mut found, |a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
-        Ok(Self::Winners(found.into_iter().map(|(_, _, m, variant)| (m, variant)).collect()))
+        let winners = found.into_iter().map(|(_, _, m, variant)| (m, variant)).collect();
+        Ok(Self::Winners { winners, accepts: |_| true })
     }
 
-    /// Without the winners that a convolution cannot run.
+    /// Without the winners and defaults that a convolution cannot run.
     pub fn convolving(mut self) -> Self {
-        if let Self::Winners(winners) = &mut self {
-            winners.retain(|(_, variant)| variant.config.family().convolves());
+        if let Self::Winners { winners, accepts } = &mut self {
+            *accepts = |family| family.convolves();
+            winners.retain(|(_, variant)| accepts(variant.config.family()));
         }
         self
     }
 
     /// The variant that runs, and whether it was chosen rather than the default.
     pub fn choose(&self, problem: &Problem) -> (Variant, bool) {
-        let chosen = match self {
-            Self::Winners(winners) => nearest(winners, problem),
-            Self::Forced(variant) => Some(*variant),
-        };
-        (chosen.unwrap_or_else(|| problem.default()), chosen.is_some())
+        match self {
+            Self::Winners { winners, accepts } => match nearest(winners, problem) {
+                Some(winner) => (winner, true),
+                None => (problem.default_among(*accepts), false),
+            },
+            Self::Forced(variant) => (*variant, true),
+        }
     }
 
     /// The variant of one launch on several matrices, which have `n` rows in all. Winners do not

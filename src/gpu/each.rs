@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use nibblesmith_dsl::gpu::cuda::{Operands, has_scale_sums};
+use nibblesmith_dsl::gpu::cuda::{Dots, Operands};
 use nibblesmith_dsl::gpu::joint::MAX_PRODUCTS;
-use nibblesmith_dsl::gpu::{Backend, Variant};
+use nibblesmith_dsl::gpu::{Arithmetic, Backend, Variant};
 
 use super::call::Call;
 use super::chooser::Chooser;
@@ -24,15 +24,22 @@ pub(super) struct Product<'a> {
     earlier: Earlier,
 }
 
-/// A product whose plan is one `prepare` and one `multiply`, so that it can be joined with others.
+/// A product whose plan is one `multiply`, after at most one `prepare`, so that it can be joined with others.
 pub(super) struct Part<'a> {
     pub call: &'a Call<'a>,
     pub variant: Variant,
     pub program: Arc<Program>,
-    pub prepare: Dispatch,
+    pub prepare: Option<Dispatch>,
     pub multiply: Dispatch,
     /// The part that prepares its activations: itself, or an earlier one that would write the same bytes.
     pub preparer: usize,
+}
+
+impl Part<'_> {
+    /// The `prepare` of a part that is not direct.
+    pub fn prepare(&self) -> &Dispatch {
+        self.prepare.as_ref().expect("the parts of a plan are all direct, or none is")
+    }
 }
 
 impl Matmul {
@@ -88,7 +95,7 @@ impl Matmul {
             let own = wgsl_preparation(&product.call, &plan).map(|words| (product, words));
             if let (Some((before, words)), Some((_, own_words))) = (&prepared, &own)
                 && words == own_words
-                && prepare_alike(&before.call, &product.call)
+                && prepare_alike(&before.call, &product.call, Arithmetic::Mode)
             {
                 plan.dispatches.remove(0);
             }
@@ -122,30 +129,35 @@ fn joined(products: &[Product]) -> Result<Option<Plan>> {
     let Some(variants) = variants else { return Ok(None) };
     let mut parts = Vec::<Part>::new();
     for (Product { call, earlier, .. }, variant) in products.iter().zip(variants) {
-        let Plan { program, dispatches, .. } = call.plan(variant)?.after(*earlier);
-        let Ok([prepare, multiply]) = <[Dispatch; 2]>::try_from(dispatches) else {
+        let Plan { program, mut dispatches, .. } = call.plan(variant)?.after(*earlier);
+        let (multiply, prepare) = (dispatches.pop(), dispatches.pop());
+        let is_joinable = dispatches.is_empty()
+            && prepare.as_ref().is_none_or(|prepare| prepare.entry == "prepare")
+            && parts.first().is_none_or(|first| first.prepare.is_some() == prepare.is_some());
+        let Some(multiply) = multiply.filter(|it| is_joinable && it.entry == "multiply") else {
             return Ok(None);
         };
-        if [prepare.entry, multiply.entry] != ["prepare", "multiply"] {
-            return Ok(None);
-        }
-        let preparer =
-            parts.iter().position(|part| prepare_alike(part.call, call)).unwrap_or(parts.len());
+        let arithmetic = variant.config.family().arithmetic();
+        let preparer = parts
+            .iter()
+            .position(|part| prepare_alike(part.call, call, arithmetic))
+            .unwrap_or(parts.len());
         parts.push(Part { call, variant, program, prepare, multiply, preparer });
     }
     if is_cuda { cuda::join(&parts) } else { wgsl::join(&parts) }
 }
 
 /// Whether two products of one `x`, which in CUDA have one tile, prepare the same bytes.
-fn prepare_alike(first: &Call, second: &Call) -> bool {
+fn prepare_alike(first: &Call, second: &Call, arithmetic: Arithmetic) -> bool {
     let form = |call: &Call| {
         let (matrix, layout) = (call.matrix, &call.matrix.kernel.layout);
-        let codes = layout.is_integer().then(|| (layout.signature.mode(), layout.dot_length));
+        let dots = Dots::new(layout, arithmetic);
+        let codes = dots.is_integer.then(|| (layout.signature.mode(), dots.length));
         let chunks = (matrix.target.backend == Backend::Cuda).then(|| {
             let Operands { element, x_terms, .. } =
                 Operands::new(layout, matrix.problem(1, call.x.element).input);
-            let terms = (!layout.is_integer()).then_some((element, x_terms));
-            (layout.chunk, has_scale_sums(layout).then_some(layout.dot_length), terms)
+            let terms = (!dots.is_integer).then_some((element, x_terms));
+            (layout.chunk, dots.has_scale_sums.then_some(dots.length), terms)
         });
         (matrix.places, matrix.form, codes, chunks)
     };

@@ -25,6 +25,7 @@ template <class T, int COUNT> struct alignas(sizeof(T) * COUNT) Vector { T at[CO
 // From and to the bits of an F16 or a BF16.
 template <Element E> DEVICE float widen(u32 bits) { return E == F16 ? f16_to_float(bits) : bf16_to_float(bits); }
 template <Element E> DEVICE u32 narrow(float value) { return E == F16 ? float_to_f16(value) : float_to_bf16(value); }
+template <Element E> DEVICE u32 narrow_pair(float low, float high) { return E == F16 ? pack_f16x2(low, high) : pack_bf16x2(low, high); }
 
 // The value of a U8 or an I8 is its code.
 template <Element E> DEVICE float load(const void* buffer, u64 at) {

@@ -1,5 +1,6 @@
 // GEMV. A block multiplies ROWS rows of activations by PANELS panels. Each half of a warp takes one
-// chunk at a time, a row to a lane.
+// chunk at a time, a row to a lane. If DIRECT, a warp prepares the activations of its two chunks in
+// shared memory, while their weights arrive.
 
 constexpr int INTERLEAVED = 1;
 // The sixteen lanes of a panel have RUN rows of each side.
@@ -66,27 +67,44 @@ DEVICE void fetch(Fetched (&fetched)[PANELS], const uint4* const (&streams)[PANE
     }
 }
 
+#ifdef BOOKS
+// With codebooks in shared memory, two neighbouring quads share their loads.
+DEVICE u32 quad_bytes(const Words& words, int segment) {
+    u32 i = words.i + 16 * segment;
+    u32 nibbles = look_up_books(i / 8 * 8, [&](int, const Book& book, u32 weight) {
+        return words.index(book.first_bit + weight / book.dimension * book.index_bits, book.index_bits);
+    });
+    return look_up_nibbles<true>(nibbles, i / 4 % 2);
+}
+
+DEVICE Vector<float, 4> quad_levels(const Words& words, int segment) { return levels_of_bytes<UNABSORBED_BIAS>(quad_bytes(words, segment)); }
+#elif INTEGER
+DEVICE u32 quad_bytes(const Words& words, int segment) { return bytes(words, segment); }
+#else
+DEVICE Vector<float, 4> quad_levels(const Words& words, int segment) { return levels<UNABSORBED_BIAS>(words, segment); }
+#endif
+
 #if INTEGER
 typedef int Dot;
 typedef Vector<u32, 4> Segment;
 
-DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) { return dot_bytes(bytes(words, segment), x.at[t], dot); }
+DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) { return dot_bytes(quad_bytes(words, segment), x.at[t], dot); }
 #else
 typedef float Dot;
 struct Segment { Vector<float, 4> at[4]; };
 
 DEVICE Dot add_quad(Dot dot, const Words& words, int segment, const Segment& x, int t) {
-    Vector<float, 4> quad = levels<UNABSORBED_BIAS>(words, segment);
+    Vector<float, 4> quad = quad_levels(words, segment);
     UNROLL for (int i = 0; i < 4; i++) dot = fmaf(quad.at[i], x.at[t].at[i], dot);
     return dot;
 }
 #endif
 
-DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 chunk, float gain, const Parameters& p) {
+DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[PANELS], const Prepared* x, u32 x_stride, u32 chunk, float gain) {
     Dot dots[PANELS][ROWS] = {};
     UNROLL for (int segment = 0; segment < CHUNK / 16; segment++) {
         UNROLL for (int m = 0; m < ROWS; m++) {
-            const Prepared& prepared = x[m * p.chunks + chunk];
+            const Prepared& prepared = x[m * x_stride];
             Segment activations = ((const Segment*)prepared.quads)[segment];
             UNROLL for (int at = 0; at < 4 * PANELS; at++) {
                 int t = at / PANELS, panel = at % PANELS, i = segment * 16 + t * 4;
@@ -105,7 +123,9 @@ DEVICE void multiply_chunk(float (&acc)[PANELS][ROWS], const Fetched (&fetched)[
     }
 }
 
-ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+template <int CHUNKS> DEVICE void prepare_chunks(Prepared (&out)[CHUNKS], const Source& x, u32 first_chunk, u32 length);
+
+ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER X_PARAMETERS void* y, TENSOR_PARAMETERS Parameters p) {
     ENTER_WEIGHTS;
     ENTER_SCRATCH;
     ENTER_BLOCK;
@@ -117,14 +137,30 @@ ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ we
     // Loads stand at the end of the loop, or the compiler would issue each only when it is needed.
     u32 chunk = threadIdx.x / 16;
     Fetched fetched[PANELS];
+    await_weights();
     if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     load_table([](u32 bits) { return bits; });
+#ifdef BOOKS
+    load_books(32 * WARPS);
+    __syncthreads();
+#endif
     await_earlier_kernels();
     admit_next_kernel();
 
     float acc[PANELS][ROWS] = {};
-    while (chunk < p.chunks) {
-        multiply_chunk(acc, fetched, (const Prepared*)prepared + tile.first_m * p.chunks, chunk, tile.gain, p);
+    while ((DIRECT ? chunk & ~1u : chunk) < p.chunks) {
+#if DIRECT
+        static_assert(WARPS * ROWS * 2 * sizeof(Prepared) <= SHARED_BYTES, "plans size shared memory");
+        auto& own = ((Prepared (*)[ROWS][2])dynamic_shared())[threadIdx.x / 32];
+        __syncwarp();
+        UNROLL for (int m = 0; m < ROWS; m++) {
+            prepare_chunks(own[m], Source(x, COLUMNS_ARGUMENT, p.first_row + tile.first_m + m, p), chunk & ~1u, m < tile.rows ? p.k : 0);
+        }
+        __syncwarp();
+        if (chunk < p.chunks) multiply_chunk(acc, fetched, (const Prepared*)own + chunk % 2, 2, chunk, tile.gain);
+#else
+        multiply_chunk(acc, fetched, (const Prepared*)prepared + tile.first_m * p.chunks + chunk, p.chunks, chunk, tile.gain);
+#endif
         chunk += 2 * WARPS;
         if (chunk < p.chunks) fetch(fetched, streams, first_run, chunk, p);
     }

@@ -6,21 +6,25 @@
 //   warp 0  PANELS |   |   |   |   |   each cell is one 16 x 8 matrix instruction,
 //   warp 1  PANELS |   |   |   |   |   and four sums in each lane
 //   ...            +---+---+---+---+
-constexpr int TILES = ROWS / 8, THREADS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16;
-// In a gated product the later half of the warps has the up projection.
-constexpr int SIDE_WARPS = WARPS / SIDES, WIDTH = COLUMNS / SIDES;
-
-typedef Vector<float, 4> Sums[PANELS][TILES];
+//
+// With DIVIDES_K, all warps have the same panels, and take their chunks in turn. Stages then hold
+// only weights, each warp's its own, so no warp waits for another until their sums are added.
+constexpr int THREADS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16;
+// In a gated product the later half of the warps has the up projection. A team is the warps that have the same panels.
+constexpr int SIDE_WARPS = WARPS / SIDES, TEAM = DIVIDES_K ? SIDE_WARPS : 1, WIDTH = COLUMNS / SIDES / TEAM;
 
 struct Stage {
+#if !DIVIDES_K
     Prepared x[TILES];
-    uint4 weights[WARPS][PANELS][CHUNK_VECTORS];
+#endif
+    Chunks weights[WARPS];
 };
 
 // The padding keeps a warp's stores in different banks.
 struct Output { float sums[ROWS][COLUMNS + 4]; };
 
-static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES && sizeof(Output) <= SHARED_BYTES, "plans size shared memory");
+// `load_codes` may read 16 vectors past its chunk.
+static_assert(STAGES * sizeof(Stage) + SCALED * 256 <= SHARED_BYTES && sizeof(Output) <= SHARED_BYTES, "plans size shared memory");
 
 DEVICE void copy_weights(Stage& stage, const uint4* const (&streams)[PANELS], u32 chunk, const Parameters& p) {
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
@@ -34,69 +38,31 @@ DEVICE void copy_weights(Stage& stage, const uint4* const (&streams)[PANELS], u3
 }
 
 DEVICE void copy_activations(Stage& stage, const Prepared* x, u32 rows, u32 chunk, const Parameters& p) {
-    constexpr int LENGTH = sizeof(Prepared) / 16;
-    UNROLL for (int first = 0; first < TILES * LENGTH; first += THREADS) {
-        u32 i = first + threadIdx.x;
+#if !DIVIDES_K
+    // A thread stays within one tile for as long as it can, where addresses differ by constants.
+    constexpr int LENGTH = sizeof(Prepared) / 16, AT_ONCE = TILES < WARPS ? TILES : WARPS, SHARERS = THREADS / AT_ONCE;
+    UNROLL for (int first_tile = 0; first_tile < TILES; first_tile += AT_ONCE) {
+        u32 tile = first_tile + threadIdx.x / SHARERS, i = threadIdx.x % SHARERS;
+        uint4* to = (uint4*)&stage.x[tile] + i;
+        const uint4* from = (const uint4*)(x + tile * p.chunks + chunk) + i;
         // An expert's rows are not padded to a whole tile.
-        bool exists = !ROUTED || i / LENGTH * 8 < rows;
-        if (i < TILES * LENGTH) copy_async((uint4*)stage.x + i, (const uint4*)(x + i / LENGTH * p.chunks + chunk) + i % LENGTH, exists);
-    }
-}
-
-// The 128 weights of a row that are one `part` of the chunk, by the first USED x 8 rows of activations.
-// Their codes are BITS vectors.
-template <int USED> DEVICE void multiply_part(Sums& acc, const Stage& stage, u32 start, u32 part, const Tile& own) {
-    const auto& weights = stage.weights[threadIdx.x / 32];
-    u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    Words words[PANELS][2];
-    UNROLL for (int pair = 0; pair < 4; pair++) {
-        Levels levels[PANELS];
-        UNROLL for (int panel = 0; panel < PANELS; panel++) {
-#if INDEXED
-            UNROLL for (int half = 0; half < 2; half++) words[panel][half] = { (const u32*)weights[panel] + g + 8 * half, 16, start, part * 128 + 4 * t, g + 8 * half };
-#else
-            UNROLL for (int vector = 0; vector < BITS; vector++) {
-                // Each vector is loaded for the first segments that need it.
-                const uint4* rows = &weights[panel][FIELD_VECTORS + (part * BITS + vector) * 16];
-                if (vector * 4 / BITS == pair) load_matrix(words[panel][0][vector], words[panel][1][vector], rows + threadIdx.x % 16);
-            }
-#endif
-#if ROW_TABLES
-            UNROLL for (int half = 0; half < 2; half++) words[panel][half].table = own.tables[panel] + g + 8 * half;
-#endif
-            levels[panel] = unpack(words[panel], pair);
-        }
-        UNROLL for (int step = 0; step < 32 / DOT_LENGTH; step++) {
-            u32 in_pair = step * DOT_LENGTH, i = part * 128 + pair * 32 + in_pair;
-            Factors w[PANELS][2];
-            UNROLL for (int at = 0; at < 2 * PANELS; at++) w[at / 2][at % 2] = factors(StoredFields{ weights[at / 2], g + at % 2 * 8 }, start, i, own.gain);
-            UNROLL for (int tile = 0; tile < USED; tile++) {
-                Activations x = fetch(stage.x[tile], part * 4 + pair);
-                // A dot product that is shorter than a segment belongs to some of the lanes.
-                if (DOT_LENGTH < 16 && 4 * t / DOT_LENGTH != in_pair % 16 / DOT_LENGTH) x = Activations();
-#if HAS_SCALE_SUMS
-                Vector<ScaleSum, 2> scale_sums = ((const Vector<ScaleSum, 2>*)stage.x[tile].scale_sums[i / DOT_LENGTH])[t];
-#else
-                Vector<ScaleSum, 2> scale_sums = {};
-#endif
-                UNROLL for (int panel = 0; panel < PANELS; panel++) {
-                    Dot dot[4] = {};
-                    multiply_fragments(dot, levels[panel], x, in_pair / 16);
-                    float* sums = acc[panel][tile].at;
-                    UNROLL for (int j = 0; j < 4; j++) sums[j] = fold(sums[j], dot[j], w[panel][j / 2], scale_sums.at[j % 2]);
-                }
-            }
+        bool exists = !ROUTED || tile * 8 < rows;
+        UNROLL for (int first = 0; first < LENGTH; first += SHARERS) {
+            if (first + i < LENGTH) copy_async(to + first, from + first, exists);
         }
     }
+#endif
 }
 
 // An expert's last tile is often nearly empty, and then takes a loop for fewer rows.
-template <int USED> DEVICE void multiply_chunk(Sums& acc, const Stage& stage, u32 start, const Tile& tile) {
+template <int USED, class FindX> DEVICE void multiply_chunk(Sums& acc, Rows& own, const Stage& stage, FindX find_x, u32 start, const Tile& tile) {
     if constexpr (ROUTED && USED > 1) {
-        if (tile.rows <= USED / 2 * 8) return multiply_chunk<USED / 2>(acc, stage, start, tile);
+        if (tile.rows <= USED / 2 * 8) return multiply_chunk<USED / 2>(acc, own, stage, find_x, start, tile);
     }
     // With more straight-line code, ptxas loads so far ahead that it spills.
-    _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) multiply_part<USED>(acc, stage, start, part, tile);
+    _Pragma("unroll 1") for (u32 part = 0; part < CHUNK / 128; part++) {
+        multiply_part<USED>(acc, own, stage.weights[threadIdx.x / 32], find_x(part), start, part, tile.gain);
+    }
 }
 
 // Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order of K,
@@ -132,6 +98,16 @@ DEVICE bool join_slices(Sums& acc, Block block, uint4* scratch, u32 rows, const 
     return true;
 }
 
+// Four sums of each warp of a team, added in order.
+DEVICE Vector<float, 4> add_team(const float* first) {
+    Vector<float, 4> total = *(const Vector<float, 4>*)first;
+    UNROLL for (int member = 1; member < TEAM; member++) {
+        Vector<float, 4> sums = *(const Vector<float, 4>*)(first + member * WIDTH);
+        UNROLL for (int j = 0; j < 4; j++) total.at[j] += sums.at[j];
+    }
+    return total;
+}
+
 // Goes through shared memory, so that neighbouring threads write neighbouring outputs.
 DEVICE void finish(const Sums& acc, const Tile& own, const uint4* scratch, void* y, TENSOR_PARAMETERS const Parameters& p) {
     Output& output = *(Output*)dynamic_shared();
@@ -145,8 +121,7 @@ DEVICE void finish(const Sums& acc, const Tile& own, const uint4* scratch, void*
     u32 rows = min((u32)ROWS, own.rows), column = threadIdx.x % (WIDTH / 4) * 4, n = own.across * WIDTH + column;
     for (u32 m = threadIdx.x / (WIDTH / 4); m < rows; m += THREADS / (WIDTH / 4)) {
         u64 row = own.row_of_y(m, scratch, p);
-        Vector<float, 4> quad = *(const Vector<float, 4>*)&output.sums[m][column];
-        Vector<float, 4> up = *(const Vector<float, 4>*)&output.sums[m][COLUMNS - WIDTH + column];
+        Vector<float, 4> quad = add_team(&output.sums[m][column]), up = add_team(&output.sums[m][COLUMNS - TEAM * WIDTH + column]);
         UNROLL for (int j = 0; j < 4; j++) {
             if (n + j < p.n) quad.at[j] = epilogue(sum_of(quad.at[j], up.at[j]), row, n + j, y, TENSOR_ARGUMENTS p);
         }
@@ -162,48 +137,58 @@ DEVICE void finish(const Sums& acc, const Tile& own, const uint4* scratch, void*
     }
 }
 
-ENTRY(BOUNDS(THREADS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER uint4* scratch, void* y, TENSOR_PARAMETERS Parameters p) {
+ENTRY(BOUNDS(THREADS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ weights, UP_PARAMETER CHOICES_PARAMETER X_PARAMETERS void* y, TENSOR_PARAMETERS Parameters p) {
     ENTER_WEIGHTS;
     ENTER_SCRATCH;
     ENTER_BLOCK;
     bool is_up = GATED && threadIdx.x / 32 >= SIDE_WARPS;
     Tile tile(block.tile, WIDTH, is_up, weights, UP_ARGUMENT, CHOICES_ARGUMENT, scratch, p);
     if (ROUTED && tile.rows == 0) return await_earlier_kernels();
-    u32 first = block.slice * p.slice_chunks, end = min(first + p.slice_chunks, p.chunks);
-    const Prepared* x = (const Prepared*)prepared + tile.first_m / 8 * p.chunks;
+    u32 warp = threadIdx.x / 32 - is_up * SIDE_WARPS;
+    u32 first = block.slice * p.slice_chunks + warp % TEAM, end = min((block.slice + 1) * p.slice_chunks, p.chunks);
+    const Prepared* tiles = DIRECT ? nullptr : (const Prepared*)prepared + tile.first_m / 8 * p.chunks;
     Stage* stages = (Stage*)dynamic_shared();
 
     const uint4* streams[PANELS];
-    UNROLL for (int panel = 0; panel < PANELS; panel++) {
-        streams[panel] = tile.stream(tile.across * WIDTH / 16 + (threadIdx.x / 32 - is_up * SIDE_WARPS) * PANELS + panel, p);
-#if ROW_TABLES
-        tile.tables[panel] = row_table(streams[panel], 0, p);
-#endif
-    }
+    UNROLL for (int panel = 0; panel < PANELS; panel++) streams[panel] = tile.stream(tile.across * WIDTH / 16 + warp / TEAM * PANELS + panel, p);
+    await_weights();
     UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
-        if (first + stage < end) copy_weights(stages[stage], streams, first + stage, p);
+        if (first + stage * TEAM < end) copy_weights(stages[stage], streams, first + stage * TEAM, p);
+        if (DIVIDES_K) commit_copies();
     }
-    load_table([](u32 bits) { return table_entry(bits); });
+    Rows own(streams, p);
     await_earlier_kernels();
     admit_next_kernel();
-    UNROLL for (int stage = 0; stage < STAGES - 1; stage++) {
-        if (first + stage < end) copy_activations(stages[stage], x, tile.rows, first + stage, p);
+    UNROLL for (int stage = 0; stage < STAGES - 1 && !DIVIDES_K; stage++) {
+        if (first + stage < end) copy_activations(stages[stage], tiles, tile.rows, first + stage, p);
         commit_copies();
     }
 
     Sums acc = {};
-    for (u32 chunk = first, current = 0, vacant = STAGES - 1; chunk < end; chunk++) {
+    for (u32 chunk = first, current = 0, vacant = STAGES - 1; chunk < end; chunk += TEAM) {
         await_copies<STAGES - 2>();
-        __syncthreads();
-        if (chunk + STAGES - 1 < end) {
-            copy_weights(stages[vacant], streams, chunk + STAGES - 1, p);
-            copy_activations(stages[vacant], x, tile.rows, chunk + STAGES - 1, p);
+        if (DIVIDES_K) __syncwarp();
+        else __syncthreads();
+        u32 ahead = chunk + (STAGES - 1) * TEAM;
+        if (ahead < end) {
+            copy_weights(stages[vacant], streams, ahead, p);
+            copy_activations(stages[vacant], tiles, tile.rows, ahead, p);
         }
         commit_copies();
-        multiply_chunk<TILES>(acc, stages[current], chunk * CHUNK, tile);
+        auto find_x = [&](u32 part) {
+#if DIRECT
+            return PartOfX(x, COLUMNS_ARGUMENT, tile, chunk * CHUNK + part * 128, p);
+#elif DIVIDES_K
+            return PartOfX{ tiles + chunk, p.chunks, part };
+#else
+            return PartOfX{ stages[current].x, 1, part };
+#endif
+        };
+        multiply_chunk<TILES>(acc, own, stages[current], find_x, chunk * CHUNK, tile);
         vacant = current;
         current = current == STAGES - 1 ? 0 : current + 1;
     }
-    // Plans never split the K of experts.
-    if (ROUTED || block.slices() == 1 || join_slices(acc, block, scratch, tile.rows, p)) finish(acc, tile, scratch, y, TENSOR_ARGUMENTS p);
+    own.end(acc);
+    // Plans never split the K of experts, nor a K that warps divide.
+    if (ROUTED || DIVIDES_K || block.slices() == 1 || join_slices(acc, block, scratch, tile.rows, p)) finish(acc, tile, scratch, y, TENSOR_ARGUMENTS p);
 }

@@ -14,8 +14,25 @@ struct Block {
     DEVICE u32 slices() const { return gridDim.y; }
 };
 #define JOINT_PARAMETERS
-#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; const uint4* prepared = scratch
+#define ENTER_BLOCK Block block = { blockIdx.x, blockIdx.y }; [[maybe_unused]] const uint4* prepared = scratch
 #endif
+
+// A DIRECT `multiply` is the only launch of its product. It reads x itself, and has no scratch.
+#if DIRECT
+#define X_PARAMETERS const void* x, COLUMNS_PARAMETER
+constexpr uint4* scratch = nullptr;
+
+DEVICE Vector<float, 4> load_quad(const Source& x, u32 k, u32 length);
+#else
+#define X_PARAMETERS uint4* scratch,
+#endif
+
+// Unless `prepare` has waited for them, or no kernel writes them, weights may be an earlier kernel's output.
+DEVICE void await_weights() {
+#if DIRECT && !defined(CONSTANT_WEIGHTS)
+    await_earlier_kernels();
+#endif
+}
 
 // A gated product has two sides, the gate and the up projection. Each gives half of a tile's rows of weights.
 constexpr int SIDES = GATED ? 2 : 1;
@@ -38,10 +55,6 @@ struct Tile {
     // The weights of this thread's side, and what multiplies their scales.
     const uint4* weights;
     float gain;
-#if ROW_TABLES
-    // The table of the first row of each of this warp's panels, if its family keeps them here.
-    const float* tables[PANELS];
-#endif
 
 #if ROUTED
     Route route;

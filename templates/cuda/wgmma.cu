@@ -7,7 +7,7 @@
 //   consumers    WARPGROUPS    each warp decodes PANELS panels, and has all their sums
 //
 // The blocks of a cluster have the same activations, and each copies its share of them to all.
-constexpr int WARPS = 4 * WARPGROUPS, CONSUMERS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16, SUMS = ROWS / 2;
+constexpr int WARPS = 4 * WARPGROUPS, CONSUMERS = 32 * WARPS, COLUMNS = WARPS * PANELS * 16;
 // A chunk of weights comes with its first part, and stays until its last is done.
 constexpr int WEIGHT_STAGES = (STAGES + 2 * (PARTS - 1)) / PARTS;
 
@@ -113,42 +113,19 @@ DEVICE void produce(Shared& s, const uint4* weights, const Prepared* x, const Pa
     }
 }
 
-// Sum 4j + 2h + e of a panel is that of its row g + 8h, and of row 8j + 2t + e of the activations.
 typedef float Sums[PANELS][SUMS];
-
-// A value for each of a lane's rows of weights: two in each panel.
-constexpr int LANE_ROWS = 2 * PANELS;
-typedef float RowValues[LANE_ROWS];
 
 DEVICE void pin_sums(Sums& acc) {
     UNROLL for (int panel = 0; panel < PANELS; panel++) pin(acc[panel]);
 }
 
-DEVICE void scale_sums(Sums& acc, const RowValues& by) {
-    UNROLL for (int at = 0; at < PANELS * SUMS; at++) acc[at / SUMS][at % SUMS] *= by[at / SUMS * 2 + at / 2 % 2];
-}
-
-// Shrinks the units that these runs outgrow, and the sums so far with them. The whole warpgroup waits
-// for its wgmmas, since only some of its warps may need to.
-DEVICE void fit_units(RowValues& units, Sums& acc, const Run (&runs)[LANE_ROWS][RUNS]) {
-    RowValues sizes, changes;
-    bool any = false;
-    UNROLL for (int row = 0; row < LANE_ROWS; row++) {
-        sizes[row] = size(runs[row][0]);
-        UNROLL for (int run = 1; run < RUNS; run++) sizes[row] = fmaxf(sizes[row], size(runs[row][run]));
-        any |= outgrows(sizes[row], units[row]);
-    }
-    any = __any_sync(~0u, any);
+// The whole warpgroup waits for its wgmmas, since only some of its warps may need to.
+DEVICE void fit_units(Units& units, Sums& acc, const RowValues& sizes) {
+    bool are_outgrown = units.are_outgrown(sizes);
     await_wgmma<0>();
     pin_sums(acc);
-    if (!any) return;
-    UNROLL for (int row = 0; row < LANE_ROWS; row++) {
-        UNROLL for (int step = 1; step < 4; step *= 2) sizes[row] = fmaxf(sizes[row], __shfl_xor_sync(~0u, sizes[row], step));
-        float unit = outgrows(sizes[row], units[row]) ? unit_for(sizes[row]) : units[row];
-        changes[row] = unit * invert(units[row]);
-        units[row] = unit;
-    }
-    scale_sums(acc, changes);
+    if (!are_outgrown) return;
+    units.shrink(sizes, (float*)acc);
     pin_sums(acc);
 }
 
@@ -160,33 +137,19 @@ DEVICE void release_if(bool condition, Shared& s, const Cursor& cursor) {
     else arrive_in_block_if(signals, empty, threadIdx.x % CLUSTER);
 }
 
-// A *batch* is two steps of all panels. One is decoded while the one before it is multiplied, so
-// there are two sets of registers for A.
-typedef u32 Batches[2][2][PANELS][4];
+// One batch is decoded while the one before it is multiplied, so there are two sets of registers for A.
+typedef Batch Batches[2];
 
 // Starts the wgmmas of one part of a chunk, whose last batch stays in flight. `release_previous` is
 // called once those of the part before have ended.
 template <class Release>
-DEVICE void multiply_part(Sums& acc, Batches& a, RowValues& units, const RowPart (&rows)[LANE_ROWS], u64 x, float gain, Release release_previous) {
-    Run runs[LANE_ROWS][RUNS];
-    Codes codes[LANE_ROWS];
-    UNROLL for (int row = 0; row < LANE_ROWS; row++) {
-        UNROLL for (int run = 0; run < RUNS; run++) runs[row][run] = read_run(rows[row], first_weight(rows[row].part, first_step(run)) & ~(RUN_LENGTH - 1u), gain);
-        load_codes(codes[row], rows[row], 0);
-    }
-    if (HAS_UNITS) fit_units(units, acc, runs);
-    Scaling scalings[LANE_ROWS][RUNS];
-    UNROLL for (int at = 0; at < LANE_ROWS * RUNS; at++) scalings[at / RUNS][at % RUNS] = scaling(runs[at / RUNS][at % RUNS], units[at / RUNS]);
-
+DEVICE void multiply_part(Sums& acc, Batches& a, Units& units, const RowPart (&rows)[LANE_ROWS], u64 x, float gain, Release release_previous) {
+    Decoder decoder(rows, gain);
+    if (HAS_UNITS) fit_units(units, acc, decoder.sizes);
+    decoder.use(units);
     UNROLL for (int batch = 0; batch < STEPS / 2; batch++) {
-        auto& fragments = a[batch % 2];
-        UNROLL for (int at = 0; at < 2 * LANE_ROWS; at++) {
-            int row = at / 2, step = 2 * batch + at % 2;
-            Vector<u32, 2> pairs = scale_quad(codes[row], segment_of(step), scalings[row][run_of(step)]);
-            UNROLL for (int pair = 0; pair < 2; pair++) fragments[step % 2][row / 2][2 * pair + row % 2] = pairs.at[pair];
-            // The next batch's codes arrive during the wait below.
-            if (step + 1 < STEPS && segment_of(step + 1) == 0) load_codes(codes[row], rows[row], step + 1);
-        }
+        Batch& fragments = a[batch % 2];
+        decoder.decode(fragments, batch);
         UNROLL for (int at = 0; at < 2 * PANELS; at++) pin(fragments[at / PANELS][at % PANELS]);
         fence_wgmma();
         UNROLL for (int at = 0; at < 2 * PANELS; at++) {
@@ -198,19 +161,23 @@ DEVICE void multiply_part(Sums& acc, Batches& a, RowValues& units, const RowPart
     }
 }
 
-DEVICE void accumulate(Sums& acc, Shared& s, Cursor& cursor, u32 warp, const Task& task, float gain) {
+DEVICE void accumulate(Sums& acc, Shared& s, Cursor& cursor, u32 warp, const Task& task, const uint4* weights, const Parameters& p) {
     Batches a;
-    RowValues units;
-    UNROLL for (int row = 0; row < LANE_ROWS; row++) units[row] = FIRST_UNIT;
+    Units units;
+    RowTable tables[LANE_ROWS];
+    UNROLL for (int row = 0; row < LANE_ROWS; row++) {
+        u32 panel = min(task.first_n / 16 + warp * PANELS + row / 2, (p.n - 1) / 16);
+        tables[row] = find_table(weights + (u64)panel * p.panel_vectors, threadIdx.x % 32 / 4 + row % 2 * 8, p);
+    }
     pin_sums(acc);
     _Pragma("unroll 1") for (u32 chunk = task.first_part / PARTS; chunk < task.end_part / PARTS; chunk++) {
         UNROLL for (u32 part = 0; part < PARTS; part++) {
             RowPart rows[LANE_ROWS];
             UNROLL for (int row = 0; row < LANE_ROWS; row++) {
-                rows[row] = { s.weights[cursor.weight_stage][warp * PANELS + row / 2], threadIdx.x % 32 / 4 + row % 2 * 8, chunk * CHUNK, part };
+                rows[row] = { s.weights[cursor.weight_stage][warp * PANELS + row / 2], threadIdx.x % 32 / 4 + row % 2 * 8, chunk * CHUNK, part, tables[row] };
             }
             await_phase(s.full[cursor.stage], cursor.parity);
-            multiply_part(acc, a, units, rows, describe(s.x[0][0], cursor.stage * sizeof s.x[0]), gain, [&] {
+            multiply_part(acc, a, units, rows, describe(s.x[0][0], cursor.stage * sizeof s.x[0]), GAIN(p), [&] {
                 release_if(part > 0 || chunk > task.first_part / PARTS, s, cursor);
             });
             cursor.pass(part);
@@ -219,10 +186,7 @@ DEVICE void accumulate(Sums& acc, Shared& s, Cursor& cursor, u32 warp, const Tas
     await_wgmma<0>();
     pin_sums(acc);
     release_if(task.first_part != task.end_part, s, cursor);
-    if (HAS_UNITS) {
-        UNROLL for (int row = 0; row < LANE_ROWS; row++) units[row] = invert(units[row]);
-        scale_sums(acc, units);
-    }
+    units.divide((float*)acc);
 }
 
 // Split-K. Every slice leaves its sums in scratch. The one that ends last adds them all in the order
@@ -327,7 +291,7 @@ multiply(const uint4* __restrict__ weights, uint4* scratch, void* y, TENSOR_PARA
         for (u32 number = blockIdx.x; number < schedule.tasks(); number += gridDim.x) {
             Task task = schedule.task(number, p);
             Sums acc = {};
-            accumulate(acc, s, cursor, warp, task, GAIN(p));
+            accumulate(acc, s, cursor, warp, task, weights, p);
             if (schedule.slices == 1 || join_slices(acc, s, scratch, task, schedule.slices, p)) finish(acc, s, warp, task, y, TENSOR_ARGUMENTS p);
         }
         if (CLUSTER > 1) sync_cluster();

@@ -5,33 +5,6 @@
 // Hopper's inline PTX, in whose place an emulator can put C++.
 #ifndef NIBBLESMITH_EMULATED
 
-// `a * b + c` in both halves, rounded once. The result has a register of its own: if a wgmma's A
-// shares one with earlier values, ptxas may take those for writes in flight, and serialize.
-DEVICE u32 multiply_add_f16x2(u32 a, u32 b, u32 c) {
-    u32 pair;
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
-    return pair;
-}
-
-DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
-    u32 pair;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
-    return pair;
-}
-
-// The instruction takes the high half first.
-DEVICE u32 pack_f16x2(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-DEVICE u32 pack_bf16x2(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
 // Like __syncthreads, for some whole warps. Barriers 1 to 15 are free.
 DEVICE void sync_named(u32 barrier, u32 threads) { asm volatile("barrier.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory"); }
 

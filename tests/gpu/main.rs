@@ -14,6 +14,7 @@ mod conv_cases;
 mod cuda;
 #[path = "../../examples/cuda_graph.rs"]
 mod cuda_graph;
+mod direct;
 mod engines;
 #[path = "../common/formats.rs"]
 mod formats;
@@ -24,5 +25,6 @@ mod layers;
 mod models;
 #[path = "../../examples/own_device.rs"]
 mod own_device;
+mod scaled;
 mod wgmma;
 mod wgsl;

@@ -64,6 +64,27 @@ pub fn check(device: &mut impl Device, case: &Case, output: Element) -> Host {
     case.check(device, output).unwrap_or_else(|error| panic!("{variant} to {output} {error}"))
 }
 
+/// With `variant`, into `f32`.
+pub fn multiply(device: &mut impl Device, inputs: Inputs, variant: Variant) -> Host {
+    let mut case = prepare(device, inputs, variant.input);
+    case.packed.force(variant);
+    check(device, &case, Element::F32)
+}
+
+/// With all fills, on a matrix with any order of columns whose K ends inside a chunk.
+pub fn check_numerics(
+    device: &mut impl Device,
+    signature: &Signature,
+    variant: Variant,
+    rng: &mut Rng,
+) {
+    let blocks = (300 / signature.numerics().block) | 1;
+    let matrix = random_matrix(signature.numerics(), [19, blocks], rng);
+    for fill in Fill::ALL {
+        multiply(device, Inputs::of(signature, 7, matrix.clone(), fill, rng), variant);
+    }
+}
+
 fn check_dequantize(device: &mut impl Device, case: &Case, output: Element) {
     case.check_dequantize(device, output).unwrap();
 }

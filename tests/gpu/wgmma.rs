@@ -1,6 +1,5 @@
-//! The `wgmma` family, on a GPU of compute capability 9.0 or on the emulator.
-
-use std::collections::BTreeMap;
+//! The `wgmma` family, on a GPU of compute capability 9.0 or on the emulator. `scaled.rs`
+//! checks how it decodes and rounds weights.
 
 use fastrand::Rng;
 use nibblesmith::conv::{Conv, Nhwc};
@@ -9,21 +8,18 @@ use nibblesmith::internal::gpu::{convolution_of, forced, matmul_of, problem};
 use nibblesmith_check::gpu::cuda::Cuda;
 use nibblesmith_check::gpu::epilogues::Formula;
 use nibblesmith_check::gpu::variants::{Check, Checker, Subject};
-use nibblesmith_check::gpu::{Device, Host, kernel};
+use nibblesmith_check::gpu::{Device, kernel};
 use nibblesmith_check::inputs::{Fill, Inputs};
-use nibblesmith_check::signatures::{random_rich_signature, random_signature};
-use nibblesmith_check::weights::{Weights, random_matrix, random_transform};
-use nibblesmith_check::{seeds, skip};
+use nibblesmith_check::skip;
+use nibblesmith_check::weights::{Weights, random_transform};
+use nibblesmith_dsl::gpu::Contender;
 use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::gpu::bound::Rounding;
 use nibblesmith_dsl::ir::conv;
 use nibblesmith_dsl::ir::matrix::Matrix;
-use nibblesmith_dsl::ir::record::RecordLayout;
-use nibblesmith_dsl::ir::signature::Signature;
 
 use crate::formats::FORMATS;
-use crate::suite::{Floats, Q4_0_NUMERICS, check, prepare, signature};
-
-const HALVES: [Element; 2] = [Element::F16, Element::Bf16];
+use crate::suite::{Floats, Q4_0_NUMERICS, multiply, signature};
 
 /// The tile that is quickest to emulate.
 const SMALL: &str = "m8_p1_g1_s2_c1_k1";
@@ -41,50 +37,6 @@ fn variant(input: Element, config: &str) -> Variant {
     format!("cuda-{input}_wgmma_{config}").parse().unwrap()
 }
 
-fn multiply(device: &mut Cuda, inputs: Inputs, variant: Variant) -> Host {
-    let mut case = prepare(device, inputs, variant.input);
-    case.packed.force(variant);
-    check(device, &case, Element::F32)
-}
-
-/// With all fills, on a matrix with any order of columns whose K ends inside a chunk.
-fn check_numerics(device: &mut Cuda, signature: &Signature, input: Element, rng: &mut Rng) {
-    let blocks = (300 / signature.numerics().block) | 1;
-    let matrix = random_matrix(signature.numerics(), [19, blocks], rng);
-    for fill in Fill::ALL {
-        multiply(
-            device,
-            Inputs::of(signature, 7, matrix.clone(), fill, rng),
-            variant(input, SMALL),
-        );
-    }
-}
-
-#[test]
-fn each_way_of_decoding_and_scaling() {
-    let Some(mut device) = open() else { return };
-    let format = |name| FORMATS.iter().find(|it| it.name == name).unwrap().numerics;
-    let cases = [
-        (format("q4_k"), "i8/256"),
-        (format("q6_k"), "f32"),
-        (format("q8_0"), "i16/32"),
-        (format("mxfp4"), "f32"),
-        (format("iq2_xs"), "f32"),
-        (format("bf16"), "f32"),
-        (
-            "block=12 bits=2 map=floats:-1,0,0.3,1 scale=f16/12 book=12:1:2:012301230123321032100000",
-            "f32",
-        ),
-        (format("iq3_s"), "f32"),
-        ("block=32 bits=3 map=linear:0 zero=0..8/32 scale=given/32 repeats", "f32"),
-        ("block=8 bits=2 map=given zero=0..3/4 scale=e4m3/8 gain=given", "f32"),
-    ];
-    for (seed, (numerics, mode)) in (0..).zip(cases) {
-        let input = HALVES[(seed as usize + 1) % 2];
-        check_numerics(&mut device, &signature(numerics, mode), input, &mut Rng::with_seed(seed));
-    }
-}
-
 #[test]
 fn a_transform_on_both_sides() {
     let Some(mut device) = open() else { return };
@@ -94,22 +46,6 @@ fn a_transform_on_both_sides() {
     let inputs =
         Inputs::of(&signature, 7, Matrix { transform, ..Matrix::new(shape) }, Fill::Random, rng);
     multiply(&mut device, inputs, variant(Element::F16, SMALL));
-}
-
-#[test]
-#[ignore = "long"]
-fn every_built_in_format_and_random_numerics() {
-    let Some(mut device) = open() else { return };
-    let distinct: BTreeMap<_, _> = FORMATS.iter().map(|it| (it.numerics, it.name)).collect();
-    let built_in = distinct.into_keys().map(|numerics| signature(numerics, "f32"));
-    let random = seeds(0..8).flat_map(|seed| {
-        let (bits, rng) = (seed as u32 % 8 + 1, &mut Rng::with_seed(seed));
-        [random_signature(bits, rng), random_rich_signature(bits, rng)]
-    });
-    let mut rng = Rng::with_seed(1);
-    for signature in built_in.chain(random).filter(|it| it.mode().name() != "quantized") {
-        HALVES.iter().for_each(|input| check_numerics(&mut device, &signature, *input, &mut rng));
-    }
 }
 
 /// The emulator has four multiprocessors, so its blocks take several tasks each.
@@ -153,47 +89,6 @@ fn empty_sizes() {
     }
 }
 
-/// Rows of the identity give the weights as the tensor cores had them.
-#[test]
-fn each_weight_is_rounded_once() {
-    let Some(mut device) = open() else { return };
-    let (n, k) = (32, 64);
-    for (numerics, input) in [
-        (Q4_0_NUMERICS, Element::Bf16),
-        (Q4_0_NUMERICS, Element::F16),
-        ("block=32 bits=4 map=linear:0 scale=f16/32 offset=f16/32", Element::Bf16),
-    ] {
-        let (numerics, mut rng) = (signature(numerics, "f32"), Rng::with_seed(4));
-        let mut inputs = Inputs::new(&numerics, [k, n, k], Fill::Random, &mut rng);
-        inputs.x = (0..k * k).map(|at| f32::from(at / k == at % k)).collect();
-        let rounded = Host::new(&inputs.weights.decoded(), input).values();
-        let y = multiply(&mut device, inputs, variant(input, SMALL)).values();
-        assert_eq!(Vec::from_iter((0..n * k).map(|at| y[at % k * n + at / k])), rounded);
-    }
-}
-
-/// Scales far beyond `f16`'s exponents, which rise, fall or jump about along a row.
-#[test]
-fn f16_follows_the_scales_of_each_row() {
-    let Some(mut device) = open() else { return };
-    for offset in ["", " offset=bf16/32"] {
-        let numerics =
-            signature(&format!("block=32 bits=4 map=linear:-8 scale=f32/32{offset}"), "f32");
-        let mut inputs =
-            Inputs::new(&numerics, [3, 18, 1024], Fill::Random, &mut Rng::with_seed(5));
-        let (layout, records) = (RecordLayout::new(numerics.numerics()), inputs.weights.records);
-        inputs.weights.records = Box::new(move |row, block, lane, words| {
-            records(row, block, lane, words);
-            let along = [block, 31 - block, block * 11 % 32][row % 3];
-            let exponent = 9 * row as i32 - 90 + along as i32 / 2;
-            let scale = (1.37 * 2f32.powi(exponent)).to_bits();
-            words[layout.scale.float.first][lane] = scale;
-            layout.offset.iter().for_each(|offset| words[offset.float.first][lane] = scale >> 16);
-        });
-        multiply(&mut device, inputs, variant(Element::F16, SMALL));
-    }
-}
-
 #[test]
 fn it_is_a_candidate_only_on_hopper_for_16_bit_activations_and_never_the_default() {
     for capability in [80, 89, 90, 100, 120] {
@@ -203,8 +98,8 @@ fn it_is_a_candidate_only_on_hopper_for_16_bit_activations_and_never_the_default
             let is_offered = capability == 90 && input != Element::F32;
             for m in [1, 17, 4096] {
                 let problem = problem(&matmul, m, input);
-                assert_eq!(problem.default().rounding(), None);
-                assert_eq!(problem.contender().is_some(), is_offered);
+                assert_eq!(problem.default().rounding(), Rounding::OfMode);
+                assert_eq!(problem.contender(Contender::Wgmma).is_some(), is_offered);
                 for variant in problem.candidates() {
                     assert_eq!(variant.to_string().parse(), Ok(variant));
                 }

@@ -10,7 +10,8 @@ use nibblesmith::Epilogue;
 use nibblesmith::gpu::{Backend, Element, Experts, Fused, Matmul, Plan, Target, Tensor};
 use nibblesmith::internal::gpu::{GpuKernel, Stacker, Store};
 use nibblesmith_dsl::gpu::ELEMENTS;
-use nibblesmith_dsl::gpu::bound::Expected;
+use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::gpu::bound::{self, Expected};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::signature::Signature;
 
@@ -155,17 +156,34 @@ struct Case {
 
 /// Runs the case with this seed. Each [`KINDS`] seeds in a row have every kind.
 pub fn check(device: &mut impl Device, seed: usize) -> Result<()> {
-    check_seeded(device, seed, false)
+    check_seeded(device, seed, false, None)
+}
+
+/// The same, with the variant that `variant` gives for the type of `x` in place of the default.
+pub fn check_forced(
+    device: &mut impl Device,
+    seed: usize,
+    variant: &dyn Fn(Element) -> Variant,
+) -> Result<()> {
+    check_seeded(device, seed, false, Some(variant))
 }
 
 /// The same, on matrices that have transforms.
 pub fn check_transformed(device: &mut impl Device, seed: usize) -> Result<()> {
-    check_seeded(device, seed, true).map_err(within("with transforms"))
+    check_seeded(device, seed, true, None).map_err(within("with transforms"))
 }
 
-fn check_seeded(device: &mut impl Device, seed: usize, has_transforms: bool) -> Result<()> {
+fn check_seeded(
+    device: &mut impl Device,
+    seed: usize,
+    has_transforms: bool,
+    variant: Option<&dyn Fn(Element) -> Variant>,
+) -> Result<()> {
     let rng = &mut Rng::with_seed(seed as u64);
-    let case = Case::new(device.target(), seed, has_transforms, rng)?;
+    let mut case = Case::new(device.target(), seed, has_transforms, rng)?;
+    if let Some(variant) = variant.map(|variant| variant(case.x.form.element)) {
+        case.sides.iter_mut().flat_map(|side| &mut side.packed).for_each(|it| it.force(variant));
+    }
     let signatures =
         Vec::from_iter(case.sides.iter().map(|side| side.weights[0].signature.to_string()));
     let place = format!("in engine call {seed} ({:?}, m = {}, {signatures:?})", case.kind, case.m);
@@ -411,10 +429,11 @@ impl Side {
 
     /// These `rows` of `x` times one of its matrices.
     fn sums(&self, x: &Host, expert: usize, rows: &[usize]) -> Vec<Expected> {
-        let columns = Vec::from_iter(0..self.n());
+        let (weights, columns) = (&self.weights[expert], Vec::from_iter(0..self.n()));
+        let sums = |rounding| matmul::sums(weights, rounding, x, [rows, &columns]);
         match rows.len() {
             0 => Vec::new(),
-            _ => matmul::sums(&self.weights[expert], None, x, [rows, &columns]),
+            _ => bound::with_exact_weights(&weights.signature, sums),
         }
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Error, Result};
 use nibblesmith::gpu::{Element, Matmul, Target};
 use nibblesmith::internal::gpu::{GpuKernel, forced, matmul_of, pack_records, problem, variant};
 use nibblesmith_dsl::gpu::Variant;
-use nibblesmith_dsl::gpu::bound::{self, Expected};
+use nibblesmith_dsl::gpu::bound::{self, Expected, Rounding};
 use nibblesmith_dsl::ir::conv::{Geometry, position, positions};
 use nibblesmith_dsl::ir::matrix::Matrix;
 use nibblesmith_dsl::ir::reference::{matmul_quantized, same};
@@ -32,7 +32,7 @@ pub struct Reference {
     columns: Vec<usize>,
     /// If `x` is the input of this convolution, `x` and `y` each count as one row.
     conv: Option<Geometry>,
-    /// The sums in those rows and columns, if weights enter exactly.
+    /// The sums in those rows and columns, with the arithmetic of the mode.
     pub sums: Vec<Expected>,
 }
 
@@ -115,7 +115,8 @@ impl Reference {
     pub fn sampled_conv(weights: &Weights, geometry: Geometry, element: Element) -> Self {
         let x = activations(Form::dense(element, 1, geometry.input_len()));
         let (columns, conv) = (sample(geometry.output_len(), 128), Some(geometry));
-        Self { x, rows: vec![0], columns, conv, sums: Vec::new() }.with_sums(weights, None)
+        Self { x, rows: vec![0], columns, conv, sums: Vec::new() }
+            .with_sums(weights, Rounding::OfMode)
     }
 
     /// An output of the type of `x`, for `m` by `n` sums. Its codes span most of the sample.
@@ -136,18 +137,18 @@ impl Reference {
         let blocks = sample(n / block, most[1].div_ceil(block).max(2)).into_iter();
         let columns = blocks.flat_map(|index| index * block..(index + 1) * block).collect();
         let rows = sample(x.form.rows, most[0]);
-        Self { x, rows, columns, conv: None, sums: Vec::new() }.with_sums(weights, None)
+        Self { x, rows, columns, conv: None, sums: Vec::new() }.with_sums(weights, Rounding::OfMode)
     }
 
     /// What `variant` must give, on the weights that this was made for.
     pub fn for_variant(&self, weights: &Weights, variant: Variant) -> Cow<'_, Self> {
         match variant.rounding() {
-            None => Cow::Borrowed(self),
+            Rounding::OfMode => Cow::Borrowed(self),
             rounding => Cow::Owned(self.clone().with_sums(weights, rounding)),
         }
     }
 
-    fn with_sums(self, weights: &Weights, rounding: Option<Element>) -> Self {
+    fn with_sums(self, weights: &Weights, rounding: Rounding) -> Self {
         let sums = match &self.conv {
             None => sums(weights, rounding, &self.x, [&self.rows, &self.columns]),
             Some(geometry) => {
@@ -245,7 +246,7 @@ impl Case {
 /// The product of some rows of `x` and some rows of the weights, which are whole Hadamard blocks.
 pub(super) fn sums(
     Weights { signature, matrix, records }: &Weights,
-    rounding: Option<Element>,
+    rounding: Rounding,
     x: &Host,
     [rows, columns]: [&[usize]; 2],
 ) -> Vec<Expected> {

@@ -9,11 +9,21 @@ use crate::ir::reference;
 use crate::ir::signature::{Mode, Signature};
 use crate::ir::transform::Side;
 
+/// What a kernel rounds before it multiplies.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Rounding {
+    /// In the mode `i8` the activations, to the CPU's codes. In the others, nothing.
+    OfMode,
+    /// Nothing, in any mode.
+    Nothing,
+    /// Each scaled weight, to this type.
+    Weights(Element),
+}
+
 /// One element of the result.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Expected {
-    /// The product of the weights and the activations, which `i8` mode quantizes first, unless
-    /// the weights are rounded.
+    /// The product of the weights and the activations, which [`Rounding::OfMode`] may quantize first.
     pub value: f64,
     /// The error that an `f32` result may have.
     pub tolerance: f64,
@@ -38,6 +48,13 @@ impl Expected {
         (got - self.value).abs() <= self.tolerance + (relative * reach).max(least)
     }
 
+    /// Admits what either admits, and what lies between.
+    pub fn or(self, other: Self) -> Self {
+        let tolerance =
+            (self.value - other.value).abs() / 2.0 + self.tolerance.max(other.tolerance);
+        Self { value: (self.value + other.value) / 2.0, tolerance }
+    }
+
     /// Whether `code` is the nearest in `range` to a value that is right.
     pub fn admits_code(self, code: i32, scale: f32, zero_point: i32, range: [i32; 2]) -> bool {
         let ([low, high], scale) = (range.map(f64::from), f64::from(scale));
@@ -53,14 +70,14 @@ impl Expected {
 /// [rounding](super::Variant::rounding) of the variant.
 fn matmul(
     signature: &Signature,
-    rounding: Option<Element>,
+    rounding: Rounding,
     [m, n, k]: [usize; 3],
     x: &[f32],
     read: impl Fn(usize, usize, usize, &mut [Words]),
 ) -> Vec<Expected> {
     let numerics = signature.numerics();
     let x: Vec<f64> = match signature.mode() {
-        Mode::I8 { group } if rounding.is_none() => (0..m)
+        Mode::I8 { group } if rounding == Rounding::OfMode => (0..m)
             .flat_map(|row| x[row * k..][..k].chunks(group).flat_map(reference::quantize))
             .map(|(scale, code)| f64::from(scale) * f64::from(code))
             .collect(),
@@ -77,9 +94,9 @@ fn matmul(
     // What rounding a weight may cost: a share of the weight, and in `f16`, whose exponents follow
     // the row, a share of the row's greatest size.
     let (of_weight, of_row, least_weight) = match rounding {
-        Some(Element::F16) => (2f64.powi(-11), 2f64.powi(-26), 2f64.powi(-115)),
-        Some(_) => (2f64.powi(-8), 0.0, 2f64.powi(-115)),
-        None => (0.0, 0.0, 0.0),
+        Rounding::Weights(Element::F16) => (2f64.powi(-11), 2f64.powi(-26), 2f64.powi(-115)),
+        Rounding::Weights(_) => (2f64.powi(-8), 0.0, 2f64.powi(-115)),
+        _ => (0.0, 0.0, 0.0),
     };
 
     let layout = RecordLayout::new(numerics);
@@ -119,21 +136,23 @@ fn matmul(
     y
 }
 
-/// `y[m, n]` where weights enter exactly, with the arguments of [`reference::matmul_of`].
-pub fn matmul_of(
+/// What any variant that takes the weights exactly may give, from the `sums` for each rounding.
+pub fn with_exact_weights(
     signature: &Signature,
-    matrix: &Matrix,
-    m: usize,
-    x: &[f32],
-    read: impl Fn(usize, usize, usize, &mut [Words]),
+    sums: impl Fn(Rounding) -> Vec<Expected>,
 ) -> Vec<Expected> {
-    matmul_with(signature, None, matrix, m, x, read)
+    let own = sums(Rounding::OfMode);
+    if !matches!(signature.mode(), Mode::I8 { .. }) {
+        return own;
+    }
+    own.into_iter().zip(sums(Rounding::Nothing)).map(|(own, floats)| own.or(floats)).collect()
 }
 
-/// Like [`matmul_of`], for a variant with this [rounding](super::Variant::rounding).
+/// `y[m, n]` for a variant with this [rounding](super::Variant::rounding), with the arguments of
+/// [`reference::matmul_of`].
 pub fn matmul_with(
     signature: &Signature,
-    rounding: Option<Element>,
+    rounding: Rounding,
     matrix: &Matrix,
     m: usize,
     x: &[f32],
@@ -201,8 +220,10 @@ pub fn conv(
                 }
             }
         }
-        let sums = matmul_of(signature, &matrix, m, &patches, |row, block, lane, words| {
-            read(group * n + row, block, lane, words);
+        let sums = with_exact_weights(signature, |rounding| {
+            matmul_with(signature, rounding, &matrix, m, &patches, |row, block, lane, words| {
+                read(group * n + row, block, lane, words);
+            })
         });
         for (at, sum) in sums.into_iter().enumerate() {
             y[to.at(at / n / pixels, at / n % pixels, group * n + at % n)] = sum;

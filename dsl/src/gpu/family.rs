@@ -8,6 +8,18 @@ use super::{Element, Problem, Target};
 /// The most blocks that share the K of one tile.
 pub(super) const MAX_SPLIT: usize = 32;
 
+/// What a tile multiplies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Arithmetic {
+    /// Exact levels by `x` as it is, in the mode `i8` too.
+    Floats,
+    /// Exact levels by what the kernel's mode makes of `x`: codes in `i8`, and else floats.
+    #[default]
+    Mode,
+    /// Scaled weights by `x` as it is. They are rounded to its type, which must have 16 bits.
+    Scaled,
+}
+
 /// A tile of one kernel family. Each back end's `Tile` has a case for each of its families.
 pub trait Family: Display {
     /// Whether `target` has the instructions that the family needs.
@@ -16,10 +28,9 @@ pub trait Family: Display {
     /// Whether the family's templates can spell this tile for `layout`.
     fn suits(&self, layout: &Layout) -> bool;
 
-    /// Whether it rounds each scaled weight to the type of `x`, which must then have 16 bits. Such
-    /// a family takes `x` as it is, in the mode `i8` too.
-    fn rounds_weights(&self) -> bool {
-        false
+    /// What it multiplies, which decides its error bound.
+    fn arithmetic(&self) -> Arithmetic {
+        Arithmetic::Mode
     }
 
     /// Whether it multiplies the codes of a quantized `x`, and takes nothing else.
@@ -57,7 +68,7 @@ pub trait Family: Display {
         self.runs_on(problem.target)
             && self.suits(problem.layout)
             && self.takes_codes() == problem.has_codes()
-            && (!self.rounds_weights() || problem.input.bytes() == 2)
+            && (self.arithmetic() != Arithmetic::Scaled || problem.input.bytes() == 2)
             && self.shared_bytes(problem.layout, problem.input) <= problem.target.shared_bytes
     }
 }

@@ -2,7 +2,7 @@
 //! projection, or experts. Each follows from the default of a plain product of a like size.
 
 use super::cuda::{self, MMA_ROWS, OLDEST_CAPABILITY};
-use super::{Backend, Config, Problem, Target, Variant, wgsl};
+use super::{Arithmetic, Backend, Config, Family, Problem, Target, Variant, wgsl};
 use crate::lock::Device;
 
 /// The most products in one launch. Each has code and static shared memory of its own.
@@ -28,17 +28,23 @@ fn modest(target: &Target) -> Target {
 
 /// Whether the family of `variant` can read more than one matrix.
 pub fn can_share(problem: &Problem, variant: Variant) -> bool {
-    !problem.has_codes() && variant.config.family().runs_on(&modest(problem.target))
+    let family = variant.config.family();
+    !problem.has_codes() && family.runs_on(&modest(problem.target)) && has_exact_weights(family)
+}
+
+fn has_exact_weights(family: &dyn Family) -> bool {
+    family.arithmetic() != Arithmetic::Scaled
 }
 
 /// Whether `variant` gives the right answer in such a launch.
 pub fn allows(problem: &Problem, variant: Variant) -> bool {
     Problem { target: &modest(problem.target), ..*problem }.allows(variant)
+        && can_share(problem, variant)
 }
 
 /// For matrices whose rows add up to the problem's N.
 pub fn default(problem: &Problem) -> Variant {
-    Problem { target: &modest(problem.target), ..*problem }.default()
+    Problem { target: &modest(problem.target), ..*problem }.default_among(has_exact_weights)
 }
 
 /// For M choices among `count` experts of N rows. A tile of one row reads its own choice, and

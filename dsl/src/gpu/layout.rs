@@ -17,8 +17,8 @@
 //! codebook, are fields, and leave no vectors. So are the states of a computed decoding, which
 //! take the last words, block by block, as [`Computed::lines`](crate::ir::numerics::Computed::lines) says.
 //!
-//! Scales multiply the `f32` sums rather than the weights. That keeps levels exact in 16 bits, and
-//! makes every scheme the same to the inner loop.
+//! By default, scales multiply the `f32` sums rather than the weights. That keeps levels exact in
+//! 16 bits, and makes every scheme the same to the inner loop.
 //!
 //! A row's last chunk stores only the vectors that it needs. Whatever is absent reads as zero,
 //! unless the rows have tables of their own. Those follow, and as codes they meet only padding.

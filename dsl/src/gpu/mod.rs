@@ -6,6 +6,7 @@
 mod body;
 pub mod bound;
 pub mod codebooks;
+mod contender;
 pub mod cuda;
 mod decoding;
 mod family;
@@ -19,7 +20,8 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 pub use body::Body;
-pub use family::Family;
+pub use contender::Contender;
+pub use family::{Arithmetic, Family};
 pub use variant::{Config, Problem, Variant};
 
 use crate::lock::Device;

@@ -3,8 +3,9 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use super::bound::Rounding;
 use super::layout::Layout;
-use super::{Backend, Element, Family, Target, cuda, wgsl};
+use super::{Arithmetic, Backend, Contender, Element, Family, Target, cuda, wgsl};
 
 /// A configuration for one type of activations. Written `cuda-f16_mma_m16_p2_w4_s4_k2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -74,16 +75,20 @@ impl Config {
 }
 
 impl Variant {
-    /// The type that it rounds each scaled weight to, unless weights enter exactly.
-    pub fn rounding(self) -> Option<Element> {
-        self.config.family().rounds_weights().then_some(self.input)
+    /// What it rounds before it multiplies.
+    pub fn rounding(self) -> Rounding {
+        match self.config.family().arithmetic() {
+            Arithmetic::Floats => Rounding::Nothing,
+            Arithmetic::Mode => Rounding::OfMode,
+            Arithmetic::Scaled => Rounding::Weights(self.input),
+        }
     }
 
-    /// Whether its family is meant to replace defaults, once it has passed `verify` on a GPU.
-    pub fn is_contending(self) -> bool {
+    /// Its kind, if that is meant to replace defaults once it has passed `verify` on a GPU.
+    pub fn contender(self) -> Option<Contender> {
         match self.config {
-            Config::Cuda(_) => self.config.body() == cuda::Wgmma::BODY,
-            Config::Wgsl(config) => config.tile.is_fused(),
+            Config::Cuda(config) => config.tile.contender(),
+            Config::Wgsl(config) => config.tile.is_fused().then_some(Contender::Fused),
         }
     }
 }
@@ -105,16 +110,32 @@ impl Problem<'_> {
 
     /// What runs if nothing was tuned.
     pub fn default(&self) -> Variant {
+        self.default_among(|_| true)
+    }
+
+    /// The same, for an operation that can run only the [contenders](Contender) that it `accepts`.
+    pub fn default_among(&self, accepts: fn(&dyn Family) -> bool) -> Variant {
         let config = match self.target.backend {
-            Backend::Cuda => Config::Cuda(cuda::Config::default_for(self)),
+            Backend::Cuda => Config::Cuda(cuda::Config::default_for(self, accepts)),
             Backend::Wgsl => Config::Wgsl(wgsl::Config::default_for(self)),
         };
         Variant { input: self.input, config }
     }
 
-    /// The most promising [contending](Variant::is_contending) variant, if any can run.
-    pub fn contender(&self) -> Option<Variant> {
-        self.candidates().into_iter().find(|variant| variant.is_contending())
+    /// The most promising variant of this kind, if it suits the problem.
+    pub fn contender(&self, kind: Contender) -> Option<Variant> {
+        match self.target.backend {
+            Backend::Cuda => {
+                let config = Config::Cuda(cuda::Config::guess(kind, self)?);
+                Some(Variant { input: self.input, config })
+            }
+            Backend::Wgsl => self.candidates().into_iter().find(|it| it.contender() == Some(kind)),
+        }
+    }
+
+    /// The same for each kind.
+    pub fn contenders(&self) -> Vec<Variant> {
+        Contender::ALL.into_iter().filter_map(|kind| self.contender(kind)).collect()
     }
 
     /// The variants that are worth timing, the default first.

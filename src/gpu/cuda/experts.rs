@@ -5,7 +5,7 @@ use nibblesmith_dsl::gpu::cuda::MMA_ROWS;
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
 
 use super::product::{Addressing, Multiply, Parameters};
-use super::{THREADS, finish, matmul, outputs, weights, word, x};
+use super::{THREADS, counted_columns, finish, matmul, outputs, weights, word, x};
 use crate::Result;
 use crate::gpu::call::Call;
 use crate::gpu::parameters::{Table, parameters};
@@ -126,7 +126,8 @@ pub(super) fn launches(
             THREADS,
             bindings.collect(),
         )?);
-        let blocks = tiles as u64 * tile.count(1, call.sides() * matrix.n) as u64;
+        let blocks =
+            tiles as u64 * tile.count(1, counted_columns(call, multiply.config.tile)) as u64;
         let bindings = weights(call).chain([choices_binding, scratch]).chain(outputs(call));
         plan.dispatches.push(Dispatch {
             shared_bytes: multiply.shared_bytes as u32,

@@ -3,6 +3,7 @@
 use nibblesmith_dsl::gpu::cuda::{Config, Gemv};
 
 use super::product::{self, Addressing, Multiply};
+use super::scaling;
 use super::source::Macros;
 use crate::Result;
 use crate::gpu::Plan;
@@ -14,11 +15,17 @@ pub(super) fn plan(
     config: Config,
     tile: Gemv,
 ) -> Result<Plan> {
-    let multiply = Multiply {
-        config,
-        prepared_row_bytes: Gemv::prepared_row_bytes(&call.matrix.kernel.layout),
-        shared_bytes: 0,
-        macros: &|| Macros::default().define("PANELS", tile.panels).define("WARPS", tile.warps),
+    let layout = &call.matrix.kernel.layout;
+    let (prepared_row_bytes, shared_bytes) =
+        (tile.prepared_row_bytes(layout), tile.dynamic_shared_bytes(layout));
+    let macros = &|| {
+        let has_codebooks = tile.codebook_bytes(layout) > 0;
+        let macros = Macros::default();
+        if has_codebooks { scaling::nibble_tables(macros, layout, false) } else { macros }
+            .define("PANELS", tile.panels)
+            .define("WARPS", tile.warps)
+            .define("SHARED_BYTES", shared_bytes)
     };
+    let multiply = Multiply { config, prepared_row_bytes, shared_bytes, macros };
     product::prepare_and_multiply(call, addressing, &multiply)
 }

@@ -3,6 +3,7 @@
 use nibblesmith_dsl::gpu::cuda::{Config, Mma, Operands};
 
 use super::product::{self, Addressing, Multiply};
+use super::scaling;
 use super::source::{Macros, name};
 use crate::Result;
 use crate::gpu::call::Call;
@@ -22,17 +23,18 @@ pub(super) fn plan(
             .define("PANELS", tile.panels)
             .define("WARPS", tile.warps)
             .define("STAGES", tile.stages)
+            .define("DIVIDES_K", u8::from(tile.feed.is_direct))
+            .define("SCALED", u8::from(tile.is_scaled()))
             .define("SHARED_BYTES", shared_bytes);
-        if layout.is_integer() {
+        let Some(Operands { element, x_terms, level_terms }) = tile.operands(layout, input) else {
             return macros;
-        }
-        let Operands { element, x_terms, level_terms } = Operands::new(layout, input);
-        macros
+        };
+        if tile.is_scaled() { scaling::define(macros, layout, input) } else { macros }
             .define("OPERAND", name(element))
             .define("X_TERMS", x_terms)
             .define("LEVEL_TERMS", level_terms)
     };
-    let prepared_row_bytes = Mma::prepared_row_bytes(layout, input);
+    let prepared_row_bytes = tile.prepared_row_bytes(layout, input);
     let multiply = Multiply { config, prepared_row_bytes, shared_bytes, macros };
     product::prepare_and_multiply(call, addressing, &multiply)
 }

@@ -10,6 +10,7 @@ mod joint;
 mod matmul;
 mod mma;
 mod product;
+mod scaling;
 mod source;
 mod wgmma;
 
@@ -49,6 +50,21 @@ fn panels(matrix: &DeviceMatrix) -> Binding {
 fn weights(call: &Call) -> impl Iterator<Item = Binding> {
     let (own, up) = (panels(call.matrix), Resource::Weights(call.matrix.shard_count()));
     [own].into_iter().chain(call.up.map(|_| Binding { resource: up, ..own }))
+}
+
+/// Whether the product is one launch. Where `x` or the sums are transformed, or routed to experts, a
+/// direct tile has `prepare` ahead of it like any other.
+fn is_direct(call: &Call, tile: Tile) -> bool {
+    tile.is_direct()
+        && matches!(call.operation, Operation::Matmul(_))
+        && !call.matrix.form.transforms()
+}
+
+/// The N that tiles are counted for. The two sides of a gated product share a tile's columns,
+/// unless they share the warps that divide its K.
+fn counted_columns(call: &Call, tile: Tile) -> usize {
+    let divides_k = matches!(tile, Tile::Mma(_)) && tile.is_direct();
+    call.matrix.n * if divides_k { 1 } else { call.sides() }
 }
 
 fn x(call: &Call) -> Binding {

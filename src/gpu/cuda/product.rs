@@ -1,14 +1,14 @@
-//! A product as two launches for each batch of rows: `prepare`, and a family's `multiply`.
+//! A product's launches for each batch of rows: `prepare` unless it is direct, and a family's `multiply`.
 
 use std::sync::Arc;
 
 use nibblesmith_dsl::gpu::cuda::Config;
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
-use nibblesmith_dsl::gpu::{self, Body};
+use nibblesmith_dsl::gpu::{self, Arithmetic, Body};
 
 use super::experts::{self, Routing};
 use super::source::Macros;
-use super::{THREADS, finish, outputs, weights, word, x};
+use super::{THREADS, counted_columns, finish, is_direct, outputs, weights, word, x};
 use crate::Result;
 use crate::gpu::call::{Call, Operation};
 use crate::gpu::kernel::ProgramKey;
@@ -94,10 +94,11 @@ pub(super) fn prepare_and_multiply(
     if let Operation::Experts { each, .. } = call.operation {
         return experts::launches(call, each, addressing, multiply, plan);
     }
-    let weight_rows = call.sides() * n;
+    let (weight_rows, is_direct) =
+        (counted_columns(call, config.tile), is_direct(call, config.tile));
     let ([tile_rows, tile_columns], chunks) = (tile.shape(), matrix.places.div_ceil(layout.chunk));
     let (slice_chunks, slices) = config.slices(chunks);
-    let row_bytes = chunks as u64 * multiply.prepared_row_bytes as u64;
+    let row_bytes = if is_direct { 0 } else { chunks as u64 * multiply.prepared_row_bytes as u64 };
     let tile_bytes = (tile_rows * tile_columns * size_of::<f32>()) as u64;
     let sums_bytes =
         if slices > 1 { tile.count(1, weight_rows) as u64 * slices as u64 * tile_bytes } else { 0 };
@@ -123,7 +124,6 @@ pub(super) fn prepare_and_multiply(
         let counts = if slices > 1 { tiles } else { 0 };
         let group_bytes = (counts_at + 4 * counts).max(1).next_multiple_of(VECTOR_BYTES as u64);
         let scratch = Binding::write(Resource::Scratch, groups as u64 * group_bytes);
-        plan.scratch_bytes = plan.scratch_bytes.max(scratch.bytes);
 
         let mut parameters = Parameters {
             m: rows as u32,
@@ -148,20 +148,26 @@ pub(super) fn prepare_and_multiply(
         let words = parameters.words(Backend::Cuda);
 
         let quads = padded_rows * (chunks * layout.chunk / 4) as u64;
-        plan.dispatches.push(Dispatch {
-            entry: "prepare",
-            grid: [word(quads.div_ceil(THREADS).max(1))?, 1, groups as u32],
-            threads: THREADS as u32,
-            shared_bytes: 0,
-            bindings: [x(call), scratch].into_iter().chain(matrix.table()).collect(),
-            parameters: words.clone(),
-        });
+        let activations = if is_direct {
+            [x(call)].into_iter().chain(matrix.table()).collect()
+        } else {
+            plan.scratch_bytes = plan.scratch_bytes.max(scratch.bytes);
+            plan.dispatches.push(Dispatch {
+                entry: "prepare",
+                grid: [word(quads.div_ceil(THREADS).max(1))?, 1, groups as u32],
+                threads: THREADS as u32,
+                shared_bytes: 0,
+                bindings: [x(call), scratch].into_iter().chain(matrix.table()).collect(),
+                parameters: words.clone(),
+            });
+            vec![scratch]
+        };
         plan.dispatches.push(Dispatch {
             entry: "multiply",
             grid: [word(tiles)?, slices as u32, groups as u32],
             threads: tile.threads() as u32,
             shared_bytes: multiply.shared_bytes as u32,
-            bindings: weights(call).chain([scratch]).chain(outputs(call)).collect(),
+            bindings: weights(call).chain(activations).chain(outputs(call)).collect(),
             parameters: words,
         });
         finish::append(&mut plan, call, &parameters, (rows, scratch))?;
@@ -176,6 +182,8 @@ fn program(call: &Call, addressing: &Addressing, multiply: &Multiply) -> Result<
         let macros = (multiply.macros)()
             .define("ROWS", tile.family().shape()[0])
             .define("PREPARED_ROW_BYTES", multiply.prepared_row_bytes)
+            .define("TAKES_FLOATS", u8::from(tile.family().arithmetic() != Arithmetic::Mode))
+            .define("DIRECT", u8::from(is_direct(call, tile)))
             .matrix(matrix)
             .call(call);
         let before = [Body::Weights, Body::Epilogue].iter().chain(addressing.bodies);

@@ -1,13 +1,10 @@
 //! The `wgmma` family.
 
 use nibblesmith_dsl::gpu::Family;
-use nibblesmith_dsl::gpu::codebooks::{self, Placement};
-use nibblesmith_dsl::gpu::cuda::{Config, Scaling, Wgmma};
-use nibblesmith_dsl::gpu::layout::Layout;
-use nibblesmith_dsl::gpu::levels::Table;
-use nibblesmith_dsl::ir::numerics::Codebook;
+use nibblesmith_dsl::gpu::cuda::{Config, Wgmma};
 
 use super::product::{self, Addressing, Multiply};
+use super::scaling;
 use super::source::{Macros, name};
 use crate::Result;
 use crate::gpu::call::{Call, Operation};
@@ -26,8 +23,7 @@ pub(super) fn plan(
     let layout = &call.matrix.kernel.layout;
     let (shared_bytes, blocks) = (tile.dynamic_shared_bytes(layout), tile.blocks(layout));
     let macros = &|| {
-        let Scaling { scale_terms, is_narrow, peak } = Scaling::new(layout, input);
-        nibble_tables(instruction(tile.rows), layout, scale_terms > 0)
+        scaling::define(instruction(tile.rows), layout, input)
             .define("PANELS", tile.panels)
             .define("WARPGROUPS", tile.warpgroups)
             .define("STAGES", tile.stages)
@@ -36,11 +32,6 @@ pub(super) fn plan(
             .define("BLOCKS", blocks)
             .define("SHARED_BYTES", shared_bytes)
             .define("OPERAND", name(input))
-            .define("RUN_LENGTH", Wgmma::run_length(layout))
-            .define("SCALE_TERMS", scale_terms)
-            .define("NARROW", u8::from(is_narrow))
-            .define("HAS_ZERO", u8::from(layout.numerics().zero.is_some()))
-            .define("PEAK", format_args!("{peak:e}f"))
     };
     let prepared_row_bytes = layout.chunk * input.bytes();
     let multiply = Multiply { config, prepared_row_bytes, shared_bytes, macros };
@@ -53,36 +44,6 @@ pub(super) fn plan(
         dispatch.grid = [(tiles * slices).min(resident.max(1) * tile.cluster) as u32, 1, 1];
     }
     Ok(plan)
-}
-
-/// Adds what the kernel needs if codes are nibbles, which pick the bytes of pairs from a table:
-/// that table, and any codebooks that it keeps in shared memory.
-fn nibble_tables(macros: Macros, layout: &Layout, scales_pairs: bool) -> Macros {
-    let sizes = Wgmma::nibble_words(layout);
-    let stores_nibbles = layout.decoding().is_stored() && layout.numerics().code_bits == 4;
-    let levels = match &layout.levels.table {
-        Table::Bytes(levels) if sizes.is_some() || stores_nibbles && scales_pairs => levels,
-        _ => return macros,
-    };
-    let unsigned = |byte: &i8| u32::from(byte.cast_unsigned() ^ 0x80);
-    let word = |bytes: &[i8]| bytes.iter().rfold(0, |word, byte| word << 8 | unsigned(byte));
-    let levels = Vec::from_iter(levels.chunks(4).map(|bytes| format!("{:#010x}u", word(bytes))));
-    let macros = macros.define("LEVEL_BYTES", levels.join(", "));
-    let Some(sizes) = sizes else { return macros };
-
-    let (books, mut end) = (layout.decoding().codebooks(), 0);
-    let placements = codebooks::table(books, layout.levels.flip).1;
-    let describe = |number: usize| {
-        let Codebook { dimension, index_bits, width, .. } = books[number];
-        let Placement { first, pitch, code_bit } = placements[number];
-        let (bit, start) = (layout.indices[number].first_bit, end);
-        end += sizes[number];
-        format!(
-            "{{ {bit}, {index_bits}, {dimension}, {first}, {pitch}, {width}, {code_bit}, {start}, {end} }}"
-        )
-    };
-    let books = Vec::from_iter((0..books.len()).map(describe)).join(", ");
-    macros.define("BOOKS", books).define("NIBBLE_WORDS", end)
 }
 
 /// The parts of the instruction's text that depend on its n. It must name every sum.

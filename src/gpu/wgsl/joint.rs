@@ -56,17 +56,17 @@ pub(in crate::gpu) fn join(parts: &[Part]) -> Result<Option<Plan>> {
     let (mut prepared, mut scratch_bytes) = (Vec::new(), 0u64);
     for (_, part) in preparers(parts) {
         let offset = scratch_bytes.next_multiple_of(ALIGNMENT);
-        prepared.push(Binding { offset, ..part.prepare.bindings[1] });
-        scratch_bytes = offset + part.prepare.bindings[1].bytes;
+        prepared.push(Binding { offset, ..part.prepare().bindings[1] });
+        scratch_bytes = offset + part.prepare().bindings[1].bytes;
     }
-    let tables = preparers(parts).flat_map(|(_, part)| &part.prepare.bindings[2..]);
-    let inputs = prepared.iter().chain(&parts[0].prepare.bindings[..1]).chain(tables);
+    let tables = preparers(parts).flat_map(|(_, part)| &part.prepare().bindings[2..]);
+    let inputs = prepared.iter().chain(&parts[0].prepare().bindings[..1]).chain(tables);
     let own = parts.iter().flat_map(|part| {
         let bindings = &part.multiply.bindings;
         bindings[..1].iter().chain(&bindings[3..])
     });
     let dispatches = vec![
-        joined(preparers(parts).map(|(_, part)| &part.prepare), inputs.copied().collect()),
+        joined(preparers(parts).map(|(_, part)| part.prepare()), inputs.copied().collect()),
         joined(
             parts.iter().map(|part| &part.multiply),
             prepared.iter().chain(own).copied().collect(),
@@ -137,7 +137,7 @@ fn source(parts: &[Part]) -> String {
     );
     let (preparers, all) =
         (Vec::from_iter(preparers(parts).map(|(index, _)| index)), Vec::from_iter(0..parts.len()));
-    text += &entry_point(&parts[0].prepare, ["Batch", "Batches"], next_input.start, &preparers);
+    text += &entry_point(parts[0].prepare(), ["Batch", "Batches"], next_input.start, &preparers);
     text + &entry_point(&parts[0].multiply, ["Parameters", "Products"], next_own.start, &all)
 }
 

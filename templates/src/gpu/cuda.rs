@@ -1,9 +1,9 @@
 //! CUDA. Only the reading of weights is a template: the kernels take the rest as constants, so
 //! that one text serves every tile of a family.
 
-use nibblesmith_dsl::gpu::cuda::{Gemv, Imma, Mma, Wgmma, has_scale_sums, unabsorbed_bias};
+use nibblesmith_dsl::gpu::cuda::{self, Gemv, Imma, Mma, Wgmma};
 use nibblesmith_dsl::gpu::layout::Layout;
-use nibblesmith_dsl::gpu::{Backend, Body};
+use nibblesmith_dsl::gpu::{Arithmetic, Backend, Body};
 
 use super::decoding;
 use super::weights::{self, Weights};
@@ -16,7 +16,9 @@ macro_rules! files {
 }
 
 context! {
-    struct WeightsBody { weights: Weights, decoding: String, unabsorbed_bias: i32, has_scale_sums: bool }
+    struct WeightsBody { weights: Weights, decoding: String, dots: Dots, float_dots: Dots }
+
+    struct Dots { is_integer: bool, length: usize, unabsorbed_bias: i32, has_scale_sums: bool }
 }
 
 pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
@@ -40,22 +42,41 @@ pub(super) fn shared_body(layout: &Layout, body: Body) -> String {
 
 pub(super) fn family_body(name: &str) -> Option<String> {
     match name {
-        Gemv::BODY => Some(files!("tile.cuh", "gemv.cu")),
-        Mma::BODY => Some(files!("tile.cuh", "mma_fragments.cuh", "mma.cu")),
-        Wgmma::BODY => {
-            Some(files!("wgmma_ptx.cuh", "wgmma_codes.cuh", "wgmma_operands.cuh", "wgmma.cu"))
-        }
+        Gemv::BODY => Some(files!("tile.cuh", "nibbles.cuh", "gemv.cu")),
+        Mma::BODY => Some(files!("tile.cuh", "mma_operands.cuh", "mma_levels.cuh", "mma.cu")),
+        Mma::SCALED_BODY => Some(files!(
+            "tile.cuh",
+            "nibbles.cuh",
+            "scaled_codes.cuh",
+            "scaled_weights.cuh",
+            "mma_operands.cuh",
+            "mma_scaled.cuh",
+            "mma.cu"
+        )),
+        Wgmma::BODY => Some(files!(
+            "wgmma_ptx.cuh",
+            "nibbles.cuh",
+            "scaled_codes.cuh",
+            "scaled_weights.cuh",
+            "wgmma_operands.cuh",
+            "wgmma.cu"
+        )),
         Imma::BODY => Some(files!("imma_ptx.cuh", "imma_codes.cuh", "imma.cu")),
         _ => None,
     }
 }
 
 fn weights_body(layout: &Layout) -> String {
+    let dots = |arithmetic| {
+        let cuda::Dots { is_integer, length, unabsorbed_bias, has_scale_sums } =
+            cuda::Dots::new(layout, arithmetic);
+        Dots { is_integer, length, unabsorbed_bias, has_scale_sums }
+    };
     let body = WeightsBody {
         weights: weights::describe(layout),
         decoding: decoding::source(layout, Backend::Cuda),
-        unabsorbed_bias: unabsorbed_bias(layout),
-        has_scale_sums: has_scale_sums(layout),
+        dots: dots(Arithmetic::Mode),
+        float_dots: dots(Arithmetic::Floats),
     };
     indent(&render("cuda/weights.cuh", &body))
 }

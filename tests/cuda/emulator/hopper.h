@@ -4,11 +4,6 @@
 
 unsigned shared_address(const void* pointer);
 
-unsigned multiply_add_f16x2(unsigned a, unsigned b, unsigned c);
-unsigned multiply_add_bf16x2(unsigned a, unsigned b, unsigned c);
-unsigned pack_f16x2(float low, float high);
-unsigned pack_bf16x2(float low, float high);
-
 void sync_named(unsigned barrier, unsigned threads, int line = __builtin_LINE());
 void sync_cluster(int line = __builtin_LINE());
 

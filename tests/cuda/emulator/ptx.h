@@ -15,6 +15,10 @@ inline unsigned shared_byte(const void* table, unsigned indices, int i) { return
 unsigned add_bytes(unsigned word, unsigned sum);
 unsigned subtract_f16x2(unsigned a, unsigned b);
 unsigned subtract_bf16x2(unsigned a, unsigned b);
+unsigned multiply_add_f16x2(unsigned a, unsigned b, unsigned c);
+unsigned multiply_add_bf16x2(unsigned a, unsigned b, unsigned c);
+unsigned pack_f16x2(float low, float high);
+unsigned pack_bf16x2(float low, float high);
 
 void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE());
 void mma_bf16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE());

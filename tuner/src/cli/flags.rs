@@ -151,7 +151,7 @@ pub struct Emit {
     /// With --backend cuda, compile the source to PTX
     #[arg(long)]
     pub ptx: bool,
-    /// With --backend cuda, the oldest compute capability to run on; 90 adds the wgmma kernels [default: 80]
+    /// With --backend cuda, the oldest compute capability to run on; adds the kernels that are no defaults yet, and 90 wgmma [default: 80]
     #[arg(long, value_name = "NUMBER", value_parser = clap::value_parser!(u32).range(80..))]
     pub arch: Option<u32>,
     /// Print one JSON object for each program

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use nibblesmith_dsl::cpu::variant as cpu;
-use nibblesmith_dsl::gpu;
+use nibblesmith_dsl::gpu::{self, Arithmetic, Contender};
 
 const OTHER_FAMILY: f64 = 4.0;
 
@@ -19,9 +19,14 @@ impl Variant {
         if let Self::Cpu(variant) = self { Some(variant) } else { None }
     }
 
-    /// See [`gpu::Variant::is_contending`].
-    pub fn is_contending(self) -> bool {
-        matches!(self, Self::Gpu(variant) if variant.is_contending())
+    /// Variants of different kinds say little about each other's speed: each
+    /// [contender](gpu::Variant::contender), and among the rest each arithmetic.
+    pub fn kind(self) -> (Option<Contender>, Arithmetic) {
+        match self {
+            Self::Gpu(gpu) if gpu.contender().is_none() => (None, gpu.config.family().arithmetic()),
+            Self::Gpu(gpu) => (gpu.contender(), Arithmetic::Mode),
+            Self::Cpu(_) => (None, Arithmetic::Mode),
+        }
     }
 
     /// Names what is compiled. Variants that differ only in how they are called share it.

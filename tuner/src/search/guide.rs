@@ -1,6 +1,8 @@
 //! Guesses which candidates are fast: a Gaussian process over the logarithm of their time,
 //! in which variants with like names have like times.
 
+use std::collections::HashSet;
+
 use super::hints::Hints;
 use crate::problem::variant::{Traits, Variant};
 
@@ -28,12 +30,12 @@ impl<'a> Guide<'a> {
         let hinted = Vec::from_iter(
             hints.iter().map(|(variant, ratio)| (variant.traits(), ratio.min(SLOWEST).ln())),
         );
-        // A family that is no default yet would come last, so its best guess counts as a default too.
-        let contender = candidates.iter().position(|variant| variant.is_contending());
-        let steps = |own: &Traits| {
-            let from_default = own.distance(&traits[0]);
-            contender.map_or(from_default, |at| from_default.min(own.distance(&traits[at])))
-        };
+        // Another kind than the default's would come last, so the first of each counts as a default too.
+        let mut kinds = HashSet::new();
+        let firsts = traits.iter().zip(candidates).filter(|(_, it)| kinds.insert(it.kind()));
+        let firsts = Vec::from_iter(firsts.map(|(traits, _)| traits));
+        let steps =
+            |own: &Traits| firsts.iter().map(|first| own.distance(first)).fold(f64::MAX, f64::min);
         let first_guess = |(own, variant): (&Traits, &Variant)| {
             let unhinted = prior.get(variant).map(|ratio| ratio.min(SLOWEST).ln());
             let mut weights = 0.01;
@@ -98,15 +100,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_contender_is_tried_before_the_neighbours_of_the_default() {
+    fn the_first_of_each_kind_is_tried_before_the_neighbours_of_the_default() {
         let names = [
             "mma_m64_p2_w4_s3_k1",
             "mma_m64_p2_w4_s4_k1",
             "wgmma_m128_p1_g2_s4_c1_k1",
             "wgmma_m128_p2_g2_s4_c1_k1",
+            "mma_scaled_m64_p2_w4_s3_k1",
+            "mma_scaled_m64_p2_w4_s2_k1",
+            "mma_float_m64_p2_w4_s3_k1",
         ];
-        let all: [Variant; 4] = names.map(|name| format!("cuda-bf16_{name}").parse().unwrap());
+        let all: [Variant; 7] = names.map(|name| format!("cuda-bf16_{name}").parse().unwrap());
         let guide = Guide::new(&all, &Hints::default(), &Hints::default());
-        assert_eq!(guide.suggest(&all[1..], 1), [all[2]]);
+        assert_eq!(guide.suggest(&all[1..], 3), [all[2], all[4], all[6]]);
     }
 }

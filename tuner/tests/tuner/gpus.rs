@@ -63,7 +63,9 @@ fn finishing_with(formula: &str) -> impl Fn(&str) -> String {
 #[test]
 fn tuning_outlives_broken_candidates_and_marks_its_times_as_software() {
     let Some(sandbox) = emulated() else { return };
-    let tune = format!("tune --json --backend cuda {SMALL} {QUICK} --strategy exhaustive");
+    let tune = format!(
+        "tune --json --backend cuda {SMALL} {QUICK} --activations f32 --strategy exhaustive"
+    );
     let first = sandbox.run(&tune).json().remove(0);
     assert!(first["default_us"].as_f64().unwrap() > 0.0);
     assert_eq!(
@@ -361,16 +363,23 @@ fn ptx_needs_a_compiler_and_no_device() {
 }
 
 #[test]
-fn emit_for_hopper_adds_the_wgmma_kernel() {
+fn emit_for_an_architecture_adds_its_contenders() {
     let Some(sandbox) = emulated() else { return };
-    let emit = "emit --json --backend cuda --scheme q4_0 --shape 64x96x512";
+    let emit = "emit --json --backend cuda --scheme q4_0 --shape 16x96x512";
+    assert_eq!(sandbox.run(emit).json().len(), 1);
     for (flags, count) in
         [("--arch 80", 0), ("--arch 90", 1), ("--arch 90 --ptx", 1), ("--arch 100", 0)]
     {
         let programs = sandbox.run(&format!("{emit} {flags}")).json();
         let has =
             |program: &&Value| program["source"].as_str().unwrap().contains("wgmma.mma_async");
-        assert_eq!([programs.len(), programs.iter().filter(has).count()], [1 + count, count]);
+        assert_eq!([programs.len(), programs.iter().filter(has).count()], [4 + count, count]);
+        for kind in ["_mma_float_direct_m", "_mma_scaled_direct_m", "_mma_scaled_m"] {
+            assert!(
+                programs.iter().any(|it| it["name"].as_str().unwrap().contains(kind)),
+                "{kind}"
+            );
+        }
     }
 }
 

@@ -2,28 +2,20 @@
 
 use std::fmt::{self, Display};
 
-use super::{Config, Tile};
-use crate::gcd;
+use super::{Config, Scaling, Tile};
 use crate::gpu::family::{MAX_SPLIT, numbers};
-use crate::gpu::layout::{FieldEncoding, Layout};
-use crate::gpu::levels::Table;
-use crate::gpu::{Element, Family, Problem, Target};
-use crate::ir::numerics::{FloatFormat, Gain};
+use crate::gpu::layout::Layout;
+use crate::gpu::{Arithmetic, Element, Family, Problem, Target};
 use crate::ir::record::PANEL;
-use crate::ir::signature::Mode;
 
 /// The weights of a row in one stage.
 const PART: usize = 128;
-/// A lane's share of them.
-const LANE_WEIGHTS: usize = 32;
 
 /// The shared memory of a multiprocessor, and what the driver takes of it for each block.
 const PROCESSOR_SHARED_BYTES: usize = 228 << 10;
 const RESERVED_SHARED_BYTES: usize = 1024;
 /// Shared memory that the kernel declares for a table of levels.
 const LEVEL_TABLE_BYTES: usize = 1024;
-/// The most words of codebooks that it keeps there too.
-const MOST_NIBBLE_WORDS: usize = 4096;
 /// What the kernel's consumers have after the producer has given up its own.
 const TRADED_REGISTERS: usize = 232;
 
@@ -48,86 +40,12 @@ pub struct Wgmma {
     pub cluster: usize,
 }
 
-/// How the kernel turns the levels of one layout into weights of one 16-bit type.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Scaling {
-    /// The 16-bit terms of a scale, if two levels are scaled at once. With 0, each is scaled in `f32`.
-    pub scale_terms: usize,
-    /// Whether levels are codes of under 8 bits, plus a constant.
-    pub is_narrow: bool,
-    /// At least the greatest finite |level|, and not zero.
-    pub peak: f32,
-}
-
-impl Scaling {
-    /// Pairs are for integer levels without an offset, if the type holds every difference.
-    pub fn new(layout: &Layout, operand: Element) -> Self {
-        let (numerics, levels) = (layout.numerics(), &layout.levels);
-        let is_narrow = levels.table == Table::None && numerics.code_bits < 8;
-        let in_floats = |peak| Self { scale_terms: 0, is_narrow, peak };
-        let Some(integers) = numerics.integer_levels() else {
-            let floats = if let Table::Floats(floats) = &levels.table { &floats[..] } else { &[] };
-            let finite = floats.iter().map(|level| level.abs()).filter(|level| level.is_finite());
-            return in_floats(finite.fold(2f32.powi(-100), f32::max));
-        };
-        let peak = integers.iter().fold(1, |peak, level| level.abs().max(peak)) as f32;
-
-        // The kernel subtracts from narrow codes, or from bytes that it has made unsigned.
-        let base = levels.bias - if is_narrow { 0 } else { 128 };
-        let zeros = numerics.zero.map_or([0, 0], |zero| [zero.min, zero.max]);
-        let bf16_holds = zeros
-            .into_iter()
-            .all(|zero| integers.iter().chain([&base]).all(|level| (level - zero).abs() <= 256));
-        if numerics.offset.is_some()
-            || numerics.float_zero.is_some()
-            || operand == Element::Bf16 && !bf16_holds
-        {
-            return in_floats(peak);
-        }
-
-        let own = if operand == Element::F16 { FloatFormat::F16 } else { FloatFormat::Bf16 };
-        let float_fits = layout.fields.iter().any(|field| {
-            field.name == "scale_float"
-                && matches!(field.encoding, FieldEncoding::Float(format) | FieldEncoding::Narrowed(format)
-                    if format == own || format == FloatFormat::E4m3)
-        });
-        let gain_fits = match numerics.gain {
-            Gain::One => true,
-            Gain::Fixed(gain) => gain.to_bits() << 9 == 0,
-            Gain::Given => false,
-        };
-        let fits = float_fits && gain_fits && numerics.scale.small.is_none();
-        Self { scale_terms: if fits { 1 } else { 2 }, ..in_floats(peak) }
-    }
-}
-
 impl Wgmma {
     /// The name of the family's body.
     pub const BODY: &str = "cuda_wgmma";
 
     /// The only compute capability that has the instruction. Its code is compiled as `sm_90a`.
     pub const CAPABILITY: u32 = 90;
-
-    /// The weights of a lane in which only the code changes: 4, 8, 16 or 32.
-    pub fn run_length(layout: &Layout) -> usize {
-        match layout.plain() {
-            Some(_) => LANE_WEIGHTS,
-            None => gcd(layout.numerics().finest_group(), LANE_WEIGHTS),
-        }
-    }
-
-    /// The words of each codebook, if the kernel keeps them in shared memory with a nibble for each
-    /// code. That needs rows which divide a lane's weights, and levels that are scaled in pairs.
-    pub fn nibble_words(layout: &Layout) -> Option<Vec<usize>> {
-        let books = layout.decoding().codebooks();
-        let words = books.iter().map(|book| book.dimension.div_ceil(8) << book.index_bits);
-        let fits = !books.is_empty()
-            && books.iter().all(|book| LANE_WEIGHTS.is_multiple_of(book.dimension))
-            && words.clone().sum::<usize>() <= MOST_NIBBLE_WORDS
-            && matches!(&layout.levels.table, Table::Bytes(bytes) if bytes.len() <= 16)
-            && Scaling::new(layout, Element::Bf16).scale_terms > 0;
-        fits.then(|| words.collect())
-    }
 
     /// The dynamic shared memory of a block: its stages, its outputs on their way out, its
     /// mbarriers, and room to align the stages.
@@ -165,12 +83,9 @@ impl Wgmma {
         }
     }
 
-    /// About what a consumer needs: its sums, two batches of weights, and its rows' scales
-    /// and indices.
+    /// About what a consumer needs, with its second batch of weights.
     fn registers(self, layout: &Layout) -> usize {
-        let runs = LANE_WEIGHTS / Self::run_length(layout);
-        let indices = 2 * layout.indices.len();
-        self.sums() + self.panels * (20 + 6 * runs + 2 * indices) + 48
+        self.sums() + self.panels * (Scaling::registers(layout) + 8) + 48
     }
 
     /// The share of the device's time in which blocks work, with this split-K. Starting a slice
@@ -241,21 +156,17 @@ impl Family for Wgmma {
         target.compute_capability == Some(Self::CAPABILITY)
     }
 
-    /// The activations of `quantized` are codes, which allow no rounding of the weights. The kernel
-    /// has one table for all rows.
     fn suits(&self, layout: &Layout) -> bool {
         ROWS.contains(&self.rows)
             && WIDTHS.contains(&[self.panels, self.warpgroups])
             && STAGES.contains(&self.stages)
             && CLUSTERS.contains(&self.cluster)
             && self.registers(layout) <= self.offered_registers(1)
-            && layout.signature.mode() != Mode::Quantized
-            && layout.levels.table != Table::Rows
-            && layout.decoding().computed().is_none()
+            && Scaling::suits(layout)
     }
 
-    fn rounds_weights(&self) -> bool {
-        true
+    fn arithmetic(&self) -> Arithmetic {
+        Arithmetic::Scaled
     }
 
     fn convolves(&self) -> bool {
@@ -271,8 +182,7 @@ impl Family for Wgmma {
     }
 
     fn shared_bytes(&self, layout: &Layout, _: Element) -> usize {
-        let nibble_words: usize = Self::nibble_words(layout).into_iter().flatten().sum();
-        self.dynamic_shared_bytes(layout) + LEVEL_TABLE_BYTES + 4 * nibble_words
+        self.dynamic_shared_bytes(layout) + LEVEL_TABLE_BYTES + Scaling::codebook_bytes(layout)
     }
 
     /// A cluster's last block may have no columns of its own.

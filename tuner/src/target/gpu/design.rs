@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use fastrand::Rng;
 use nibblesmith::gpu::Element;
 use nibblesmith_check::gpu::epilogues::Formula;
-use nibblesmith_dsl::gpu::Variant;
+use nibblesmith_dsl::gpu::{Arithmetic, Contender, Variant};
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::trial::{KernelTrial, SEEDS_IN_A_TRIAL};
@@ -41,10 +41,11 @@ impl Design<'_> {
         let mut random = Rng::with_seed(0);
         let kernels = 0..self.kernels.len();
         let seeds = (0..SEEDS).step_by(SEEDS_IN_A_TRIAL).filter(|_| !self.is_deep);
+        let sharers = if self.is_deep { self.groups() } else { vec![kernels.clone().collect()] };
         let mut kinds = vec![
             kernels.clone().flat_map(|kernel| self.defaults(kernel)).collect(),
             kernels.flat_map(|kernel| self.dequantizing(kernel)).collect(),
-            self.groups().iter().flat_map(|group| self.tiles(group, &mut random)).collect(),
+            sharers.iter().flat_map(|group| self.tiles(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.epilogues(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.chains(group, &mut random)).collect(),
             self.groups().iter().flat_map(|group| self.large(group)).collect(),
@@ -64,7 +65,7 @@ impl Design<'_> {
         self.asked().into_iter().chain(turns.cloned()).collect()
     }
 
-    /// The kernels that share out the tiles.
+    /// The kernels that share out the epilogues, chains and large shapes.
     fn groups(&self) -> Vec<Vec<usize>> {
         let all = 0..self.kernels.len();
         if self.is_deep {
@@ -124,17 +125,17 @@ impl Design<'_> {
             .collect()
     }
 
-    /// Each tile, with its least and its greatest split-K, in one kernel and type that allow it.
+    /// Each tile's [`code`], with its least and its greatest split-K, in one kernel and type that allow it.
     fn tiles(&self, group: &[usize], random: &mut Rng) -> Vec<Entry> {
         type Users = BTreeMap<(usize, Element), BTreeMap<Variant, Shape>>;
-        let mut tiles: BTreeMap<String, Users> = BTreeMap::new();
+        let mut tiles: BTreeMap<(bool, String), Users> = BTreeMap::new();
         for &kernel in group {
             let shapes = ROWS.iter().flat_map(|&m| WIDTHS.map(|n| self.shape(kernel, m, n)));
             for shape in shapes {
                 for variant in
                     self.elements.iter().flat_map(|&input| self.candidates(kernel, input, shape))
                 {
-                    let users = tiles.entry(gpu_tile(variant)).or_default();
+                    let users = tiles.entry(code(self.kernels[kernel].0, variant)).or_default();
                     users
                         .entry((kernel, variant.input))
                         .or_default()
@@ -201,30 +202,36 @@ impl Design<'_> {
         sizes.iter().enumerate().map(trial).collect()
     }
 
-    /// What the defaults get, for the family that is to replace them: each kernel on ragged shapes
-    /// with each type, and the epilogues, chains and large shapes among `kinds`.
+    /// What the defaults get, for the kinds that are to replace them: each kernel on a ragged shape,
+    /// and the epilogues, chains and large shapes among `kinds`. The types take turns.
     fn contenders(&self, kinds: &[Vec<Entry>]) -> Vec<Entry> {
-        let halves = Vec::from_iter(self.elements.iter().filter(|element| element.bytes() == 2));
-        let ragged = (0..self.kernels.len()).flat_map(|kernel| {
-            let rows = move |turn: usize| [16, 128, 64][(kernel + turn) % 3];
-            let check = move |(turn, input)| {
-                (kernel, Check::Ragged, input, self.shape(kernel, rows(turn), WIDTHS[0]))
-            };
-            halves.iter().copied().enumerate().map(check)
-        });
+        let mut seen = HashSet::new();
+        let mut add = |entries: &mut Vec<Entry>, case: usize, kernel: usize, check, shape| {
+            for input in (0..self.elements.len()).map(|next| self.element(case + next)) {
+                for variant in self.gpu.contenders(self.kernels[kernel].0, input, shape) {
+                    // Each type has its own way of scaling weights, which all such kinds share.
+                    let is_for_each_type = variant.contender() == Some(Contender::ScaledMma);
+                    if seen.insert((case, variant.contender(), is_for_each_type.then_some(input))) {
+                        entries.push(self.entry(kernel, check, variant, shape));
+                    }
+                }
+            }
+        };
+        let mut entries = Vec::new();
         let others = kinds
             .iter()
             .flatten()
-            .filter_map(|(kernel, trial)| Some(((*kernel)?, trial.kernel()?)));
-        let others = others
-            .filter(|(_, trial)| !matches!(trial.check, Check::Ragged | Check::Dequantize))
-            .zip(halves.iter().cycle())
-            .map(|((kernel, trial), input)| (kernel, trial.check, *input, trial.shape));
-        let entry = |(kernel, check, input, shape): (usize, _, &Element, _)| {
-            let variant = self.gpu.contender(self.kernels[kernel].0, *input, shape)?;
-            Some(self.entry(kernel, check, variant, shape))
-        };
-        others.chain(ragged).filter_map(entry).collect()
+            .filter_map(|(kernel, trial)| Some(((*kernel)?, trial.kernel()?)))
+            .filter(|(_, trial)| !matches!(trial.check, Check::Ragged | Check::Dequantize));
+        for (case, (kernel, trial)) in (self.kernels.len()..).zip(others) {
+            add(&mut entries, case, kernel, trial.check, trial.shape);
+        }
+        for kernel in 0..self.kernels.len() {
+            for m in [[128, 16, 64, 8][kernel % 4], 16, 1] {
+                add(&mut entries, kernel, kernel, Check::Ragged, self.shape(kernel, m, WIDTHS[0]));
+            }
+        }
+        entries
     }
 
     /// What floats get, for the family that multiplies the codes of `quantized` kernels.
@@ -282,11 +289,17 @@ impl Design<'_> {
     }
 }
 
+/// Whether `variant` quantizes `x`, and its tile. One that does not is the same code in every mode.
+fn code(signature: &Signature, variant: Variant) -> (bool, String) {
+    let quantizes = matches!(signature.mode(), Mode::I8 { .. })
+        && variant.config.family().arithmetic() == Arithmetic::Mode;
+    (quantizes, gpu_tile(variant).replace("float_", ""))
+}
+
 #[cfg(test)]
 mod tests {
     use nibblesmith::gpu::Target;
     use nibblesmith_dsl::gpu::ELEMENTS;
-    use nibblesmith_dsl::ir::numerics::Map;
 
     use super::*;
     use crate::cli::commands::verify::kernels::UNUSUAL;
@@ -314,24 +327,34 @@ mod tests {
             let entries = Design { gpu, kernels, elements: &ELEMENTS, is_deep: false }.trials();
             let trials = entries.iter().filter_map(|(_, trial)| trial.kernel());
             let ragged = Vec::from_iter(trials.filter(|trial| trial.check == Check::Ragged));
-            let tiles: HashSet<_> = ragged.iter().map(|trial| gpu_tile(trial.variant)).collect();
-            let has_wgmma = gpu.target.get_compute_capability() == Some(90);
-            let is_wgsl = gpu.backend() == nibblesmith::gpu::Backend::Wgsl;
-            let contenders = entries.iter().filter_map(|(_, trial)| trial.kernel());
-            let contenders =
-                Vec::from_iter(contenders.filter(|trial| trial.variant.is_contending()));
+            let tiles: HashSet<_> =
+                ragged.iter().map(|it| code(&it.signature, it.variant)).collect();
+            let offered = Contender::ALL.into_iter().filter(|kind| {
+                match (kind, gpu.target.get_compute_capability()) {
+                    (Contender::Fused, capability) => capability.is_none(),
+                    (Contender::Wgmma, capability) => capability == Some(90),
+                    (_, capability) => capability.is_some(),
+                }
+            });
+            let offered = HashSet::<_>::from_iter(offered);
+            let kinds = |keep: &dyn Fn(&KernelTrial) -> bool| {
+                let trials = entries.iter().filter_map(|(_, trial)| trial.kernel());
+                HashSet::from_iter(
+                    trials.filter(|it| keep(it)).filter_map(|it| it.variant.contender()),
+                )
+            };
             for check in [Check::Whole, Check::Chain, Check::Epilogue(Formula::Gate)] {
-                assert_eq!(
-                    contenders.iter().any(|trial| trial.check == check),
-                    has_wgmma || is_wgsl
-                );
+                assert_eq!(kinds(&|trial| trial.check == check), offered);
             }
             for signature in &signatures {
-                // The `wgmma` kernel has one table for all rows.
-                let has_wgmma = has_wgmma && !matches!(signature.numerics().map, Map::Rows);
-                for input in [Element::F16, Element::Bf16].into_iter().filter(|_| !is_wgsl) {
-                    let mut own = contenders.iter().filter(|trial| trial.signature == *signature);
-                    assert_eq!(own.any(|trial| trial.variant.input == input), has_wgmma);
+                let own = kinds(&|trial| trial.signature == *signature);
+                assert!(own == offered || offered.contains(&Contender::Fused), "{signature}");
+                for input in [Element::F16, Element::Bf16] {
+                    let own = kinds(&|it| it.signature == *signature && it.variant.input == input);
+                    assert_eq!(
+                        own.contains(&Contender::ScaledMma),
+                        offered.contains(&Contender::ScaledMma)
+                    );
                 }
                 let own =
                     Vec::from_iter(ragged.iter().filter(|trial| trial.signature == *signature));
@@ -346,7 +369,7 @@ mod tests {
                     assert!(
                         candidates(Element::F16)
                             .iter()
-                            .all(|variant| tiles.contains(&gpu_tile(*variant)))
+                            .all(|variant| tiles.contains(&code(signature, *variant)))
                     );
                     let is_default = |variant: Variant| {
                         gpu_tile(variant) == gpu_tile(candidates(variant.input)[0])

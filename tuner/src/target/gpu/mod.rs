@@ -136,14 +136,9 @@ impl Gpu {
         self.problem(&Layout::new(signature), input, shape).candidates()
     }
 
-    /// See [`Problem::contender`].
-    pub fn contender(
-        &self,
-        signature: &Signature,
-        input: Element,
-        shape: Shape,
-    ) -> Option<Variant> {
-        self.problem(&Layout::new(signature), input, shape).contender()
+    /// See [`Problem::contenders`].
+    pub fn contenders(&self, signature: &Signature, input: Element, shape: Shape) -> Vec<Variant> {
+        self.problem(&Layout::new(signature), input, shape).contenders()
     }
 
     fn problem<'a>(&'a self, layout: &'a Layout, input: Element, shape: Shape) -> Problem<'a> {

@@ -6,6 +6,7 @@ use nibblesmith::internal::gpu::{forced, problem, variant};
 use nibblesmith_check::gpu::Form;
 use nibblesmith_check::gpu::layers::ConvLayer;
 use nibblesmith_check::weights::{Weights, ordered_matrix};
+use nibblesmith_dsl::gpu::Contender;
 use nibblesmith_dsl::gpu::cuda::{OLDEST_CAPABILITY, Wgmma};
 use nibblesmith_dsl::ir::signature::Op;
 use serde::Serialize;
@@ -63,8 +64,8 @@ type Program = (Plan, Vec<Launch>);
 enum Choice {
     /// The one that a program would run.
     Running,
-    /// One of the `wgmma` family, unless that is what runs, or none can.
-    Contender,
+    /// The most promising of this kind, unless that kind is what runs, or none suits.
+    Contender(Contender),
 }
 
 pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
@@ -94,14 +95,17 @@ pub fn run(arguments: &Emit, backend: Backend) -> Result<()> {
         for element in elements {
             plan(kernel, &target, Choice::Running, element, shapes, &mut programs)?;
         }
-        if *arch == Some(Wgmma::CAPABILITY) {
-            // These run on no later device, so they can count on all that an H100 has.
-            let hopper = match selection.device {
-                Some(_) => target.clone(),
-                None => target.clone().processors(132).shared_bytes(227 << 10),
-            };
-            for element in selection.elements_or(&[Element::Bf16]) {
-                plan(kernel, &hopper, Choice::Contender, element, shapes, &mut programs)?;
+        // For 9.0, contenders are sized for an H100, which an H200 equals.
+        let roomy = match (selection.device, *arch) {
+            (_, None) => continue,
+            (None, Some(Wgmma::CAPABILITY)) => {
+                target.clone().processors(132).shared_bytes(227 << 10)
+            }
+            _ => target.clone(),
+        };
+        for element in selection.elements_or(&[Element::Bf16]) {
+            for choice in Contender::ALL.map(Choice::Contender) {
+                plan(kernel, &roomy, choice, element, shapes, &mut programs)?;
             }
         }
     }
@@ -152,9 +156,9 @@ fn plan(
     let tensor = |rows: usize, width: usize| Form::dense(element, rows, width).tensor(());
     for &shape @ Shape { m, n, k } in shapes.unwrap_or(&default_shapes(kernel)) {
         let mut matmul = gpu::matrix((&rendered, &kernel.signature), target, shape)?;
-        if choice == Choice::Contender {
-            let is_running = variant(&matmul, m, element).0.is_contending();
-            match problem(&matmul, m, element).contender() {
+        if let Choice::Contender(kind) = choice {
+            let is_running = variant(&matmul, m, element).0.contender() == Some(kind);
+            match problem(&matmul, m, element).contender(kind) {
                 Some(contender) if !is_running => matmul = forced(&matmul, contender),
                 _ => continue,
             }

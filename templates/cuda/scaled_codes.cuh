@@ -1,7 +1,7 @@
-// A *part* is 128 weights of a row, and takes eight *steps* of one wgmma. Lane t of each four has
-// weights 32t to 32t + 31, of rows g and g + 8, and gives each step one quad of both. So it decodes
-// a group's scale once, where four lanes would if K were in order. `prepare` puts the activations
-// in the same order.
+// A *part* is 128 weights of a row, and takes eight *steps* of one matrix instruction. Lane t of
+// each four has weights 32t to 32t + 31, of rows g and g + 8, and gives each step one quad of both.
+// So it decodes a group's scale once, where four lanes would if K were in order. The activations
+// come in the same order.
 constexpr int PART = 128, PARTS = CHUNK / PART, STEPS = 8;
 // A lane's weights are RUNS runs, in which only the code changes.
 constexpr int RUNS = 32 / RUN_LENGTH;
@@ -19,21 +19,31 @@ DEVICE int first_step(int run) { return INDEXED ? run * 8 / RUNS : run / 2 * 16 
 // Where in its chunk this lane's quad lies. With `|`, the compiler knows which bits can be set.
 DEVICE u32 first_weight(u32 part, u32 step) { return part * PART | threadIdx.x % 4 * 32 | quad_of(step, threadIdx.x % 4) * 4; }
 
+// A row's table of levels, and at least its greatest |level|.
+#if ROW_TABLES
+struct RowTable {
+    const float* levels;
+    float greatest;
+    DEVICE float peak() const { return greatest; }
+};
+
+DEVICE RowTable find_table(const uint4* panel, u32 row, const Parameters& p) {
+    RowTable table = { row_table(panel, row, p), PEAK };
+    _Pragma("unroll 4") for (u32 code = 0; code < 1 << BITS && p.chunks > 0; code++) table.greatest = fmaxf(table.greatest, fabsf(table.levels[16 * code]));
+    return table;
+}
+#else
+struct RowTable { DEVICE float peak() const { return PEAK; } };
+
+DEVICE RowTable find_table(const uint4*, u32, const Parameters&) { return {}; }
+#endif
+
 // One part of one row, in a chunk in shared memory that begins at weight `start`.
 struct RowPart {
     const uint4* chunk;
     u32 row, start, part;
+    RowTable table;
 };
-
-#ifdef LEVEL_BYTES
-// For four nibbles of a word, their bytes in the table of levels, plus 128.
-DEVICE u32 look_up_nibbles(u32 word, int half) {
-    constexpr u32 LEVELS[4] = { LEVEL_BYTES };
-    if (BITS < 4) return pick_bytes(LEVELS[0], LEVELS[1], word >> 16 * half);
-    u32 indices = (word & 0x77777777u) >> 16 * half, uppers = mask_and_flip(word >> 1, 0x44444444u, 0x32103210u) >> 16 * half;
-    return pick_bytes(pick_bytes(LEVELS[0], LEVELS[1], indices), pick_bytes(LEVELS[2], LEVELS[3], indices), uppers);
-}
-#endif
 
 // Each way of reading codes defines these:
 //
@@ -57,38 +67,12 @@ DEVICE void load_codes(Codes& words, const RowPart& at, int step) {
         u32 word = first[vector * 64] >> shift;
         words[vector] = vector + 1 < LOADED ? word & low_bits | first[vector * 64 + 64] << (8 - shift) & ~low_bits : word;
     }
+#if ROW_TABLES
+    words.table = at.table.levels;
+#endif
 }
 
 #elif defined(BOOKS)
-
-// Small codebooks are in shared memory, with the codes of eight weights as the nibbles of a word. One
-// load for each codebook then gives two steps their codes, in the form that selects bytes of a table.
-struct Book {
-    // In a row's fields.
-    u32 first_bit, index_bits, dimension;
-    // In CODEBOOK_WORDS, and in a code.
-    u32 first_word, pitch, width, code_bit;
-    // In `nibble_words`, where a row of four weights has a whole word too.
-    u32 first_nibbles, end_nibbles;
-};
-
-__shared__ u32 nibble_words[NIBBLE_WORDS];
-
-DEVICE void load_books(u32 threads) {
-    constexpr Book books[] = { BOOKS };
-    UNROLL for (Book book : books) {
-        u32 quads = book.dimension == 4 ? 1 : 2, per_word = 8 / book.pitch;
-        for (u32 word = threadIdx.x; word < book.end_nibbles - book.first_nibbles; word += threads) {
-            u32 nibbles = 0;
-            UNROLL for (u32 half = 0; half < quads; half++) {
-                u32 quad = word * quads + half;
-                u32 entries = CODEBOOK_WORDS[book.first_word + quad / per_word] >> quad % per_word * book.pitch & ((1u << book.width) - 1) * 0x01010101u;
-                nibbles |= (pick_bytes(entries | entries >> 4, 0, 0x20) & 0xffff) << 16 * half;
-            }
-            nibble_words[book.first_nibbles + word] = nibbles << book.code_bit;
-        }
-    }
-}
 
 struct Codes {
     // For each codebook, the lane's indices from bit 0 on: at most eight of 12 bits.
@@ -99,36 +83,30 @@ struct Codes {
 DEVICE int segment_of(int step) { return step % 2; }
 
 DEVICE void load_codes(Codes& codes, const RowPart& at, int step) {
-    constexpr Book books[] = { BOOKS };
-    codes.nibbles = 0;
-    UNROLL for (int number = 0; number < sizeof books / sizeof(Book); number++) {
-        Book book = books[number];
+    codes.nibbles = look_up_books(4 * step, [&](int number, const Book& book, u32 weight) {
         auto& indices = codes.indices[number];
-        if (step == 0) {
+        if (weight == 0) {
             u32 span = 32 / book.dimension * book.index_bits, bit = book.first_bit + (4 * at.part + threadIdx.x % 4) * span;
             const u32* fields = (const u32*)at.chunk + bit / 32 * 16 + at.row;
             UNROLL for (int word = 0; word < 3; word++) {
                 if (32 * word < span) indices[word] = __funnelshift_r(fields[16 * word], fields[16 * word + 16], bit);
             }
         }
-        auto look_up = [&](u32 weight) {
-            u32 bit = weight / book.dimension * book.index_bits, last_bit = bit + book.index_bits - 1;
-            u32 index = bit / 32 == last_bit / 32 ? indices[bit / 32] >> bit % 32 : __funnelshift_r(indices[bit / 32], indices[last_bit / 32], bit);
-            return nibble_words[book.first_nibbles + index % (1u << book.index_bits) * ((book.dimension + 7) / 8) + weight % book.dimension / 8];
-        };
-        codes.nibbles |= book.dimension == 4 ? look_up(4 * step) + (look_up(4 * step + 4) << 16) : look_up(4 * step);
-    }
+        u32 bit = weight / book.dimension * book.index_bits, last_bit = bit + book.index_bits - 1;
+        u32 index = bit / 32 == last_bit / 32 ? indices[bit / 32] >> bit % 32 : __funnelshift_r(indices[bit / 32], indices[last_bit / 32], bit);
+        return index % (1u << book.index_bits);
+    });
 }
 
 #else
 
-// Any other codebooks are read as in every kernel, a quad at a time.
+// Any other codebooks, and computed codes and levels, are read as in every kernel, a quad at a time.
 typedef Words Codes;
 
 DEVICE int segment_of(int step) { return 0; }
 
 DEVICE void load_codes(Codes& words, const RowPart& at, int step) {
-    words = { (const u32*)at.chunk + at.row, 16, at.start, first_weight(at.part, step) };
+    words = { (const u32*)at.chunk + at.row, 16, at.start, first_weight(at.part, step), at.row };
 }
 
 #endif
