@@ -44,8 +44,8 @@ PEERS = {
     "cuBLAS bf16": {"q4_0": "cublas"},
     "ggml": {name: name for name in ["q4_0", "q4_k", "q6_k", "q8_0", "iq4_xs", "iq2_xs", "mxfp4"]},
 }
-# A peer's share of the time for each scheme. Humming compiles its kernels as it goes.
-PEER_SHARES = {"Humming": 18, "cuBLAS bf16": 12, "ggml": 6}
+# A peer's share of the time for each scheme. Humming first compiles up to 56 kernels.
+PEER_SHARES = {"Humming": 32, "cuBLAS bf16": 12, "ggml": 6}
 # The schemes above whose codes are not scalars of 4 bits or more.
 NARROW = {"iq2_xs"}
 
@@ -136,7 +136,7 @@ def plan(arguments: argparse.Namespace, sweep: Sweep, results: Results) -> list[
     ours("WGSL bandwidth", 10, ["bench", *wgsl], results.copies, 1)
     ours("tune WGSL", 20, ["tune", *wgsl], results.tuned, 1)
     if not arguments.checks:
-        ours("verify", 120, verify, results.checks, 1)
+        ours("verify", 90, verify, results.checks, 1)
     return steps
 
 

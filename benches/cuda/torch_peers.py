@@ -13,7 +13,8 @@ import copy
 import json
 import sys
 import timeit
-from functools import lru_cache, partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ HUMMING: dict[str, dict[str, Any]] = {
 GREATEST_ERROR = 0.3
 
 
-@lru_cache(maxsize=1)
+@cache
 def layers(
     peer: str, n: int, k: int, device: str, weight_mib: int
 ) -> tuple[list[Any], torch.Tensor]:
@@ -47,13 +48,39 @@ def layers(
     return [copy.deepcopy(layer) for _ in range(count)], weights
 
 
+def tiles(layer: Any, m: int) -> list[dict[str, Any]]:
+    """Humming's own choice, without and with dependent launches."""
+    from humming.tune import get_heuristics_config
+
+    own = get_heuristics_config(layer.humming_config, shape_m=m)
+    return [own | {"use_pdl": use_pdl} for use_pdl in [False, True]]
+
+
+def compile_ahead(peer: str, shapes: list[str], device: str, weight_mib: int) -> None:
+    """Humming compiles a kernel for each matrix and tile, which takes far longer than timing it.
+
+    A call compiles only its own kernel, but those of a list compile side by side.
+    """
+    from humming.kernel.humming import HummingKernel
+
+    wanted: dict[str, list[Any]] = {}
+    for shape in shapes:
+        m, n, k = map(int, shape.split("x"))
+        layer = layers(peer, n, k, device, weight_mib)[0][0]
+        ranges = [[m - 1, m, tile] for tile in tiles(layer, m)]
+        wanted.setdefault(layer.humming_config.to_str(), []).extend(ranges)
+
+    def prepare(matrix: str) -> None:
+        HummingKernel.prepare_kernels(matrix, None, json.dumps(wanted[matrix]))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(prepare, wanted))
+
+
 def forms(peer: str, all_layers: list[Any], m: int) -> list[list[Call]]:
     if peer == "cublas":
         return [all_layers]
-    from humming.tune import get_heuristics_config
-
-    own = get_heuristics_config(all_layers[0].humming_config, shape_m=m)
-    configs = [own, own | {"use_pdl": True}]
+    configs = tiles(all_layers[0], m)
     return [[partial(layer, tuning_config=config) for layer in all_layers] for config in configs]
 
 
@@ -100,6 +127,14 @@ def main() -> None:
     parser.add_argument("--weight-mib", type=int, default=WEIGHT_MIB)
     arguments = parser.parse_args()
     torch.backends.cudnn.benchmark = True
+    if arguments.peer in HUMMING:
+        try:
+            compile_ahead(
+                arguments.peer, arguments.problems, arguments.device, arguments.weight_mib
+            )
+        except Exception as error:  # noqa: BLE001
+            # Each call then compiles what it lacks.
+            print(f"compiling ahead: {error!r}", file=sys.stderr)
     for problem in arguments.problems:
         try:
             if arguments.peer == "cudnn":
