@@ -466,16 +466,17 @@ DEVICE float op_hardswish(float x) { return gate(x, op_clamp(x + 3, 0, 6) / 6); 
 DEVICE float op_gelu(float x) { return gate(x, 0.5f * erfcf(-0.70710678f * x)); }
 DEVICE float op_gelu_tanh(float x) { return gate(x, op_sigmoid(x * (1.5957692f + 0.071354814f * (x * x)))); }
 
-// The code of a result. A convention adds the zero point before rounding, or after.
+// The code of a result. A convention divides by the scale, unless it gives a reciprocal. It adds the zero point before rounding, or after.
 // In a short product this is most of the work, so what does not depend on `value` is kept apart for the compiler to hoist.
-DEVICE float requantize(float value, float scale, float before, float after, float ties_away, float low, float high) {
+DEVICE float requantize(float value, float scale, float reciprocal, float before, float after, float ties_away, float low, float high) {
     // In this unit, neither the reciprocal nor the remainder below leaves the normal floats.
     float unit = fabsf(scale) < 0x1p-60f ? 0x1p80f : fabsf(scale) > 0x1p60f ? 0x1p-80f : 1;
-    float divisor = scale * unit, reciprocal = __frcp_rn(divisor);
+    float divisor = scale * unit, correction = reciprocal != 0 ? 0 : __frcp_rn(divisor);
+    float factor = reciprocal != 0 ? reciprocal * __frcp_rn(unit) : correction;
     float ends[2] = { (low - before - after) * divisor, (high - before - after) * divisor };
     float dividend = fminf(fmaxf(value != value ? 0 : value * unit, fminf(ends[0], ends[1])), fmaxf(ends[0], ends[1]));
     // With a reciprocal that is rounded to nearest, one correction gives the quotient that a division would.
-    float guess = __fmul_rn(dividend, reciprocal), ratio = fmaf(fmaf(-guess, divisor, dividend), reciprocal, guess);
+    float guess = __fmul_rn(dividend, factor), ratio = fmaf(fmaf(-guess, divisor, dividend), correction, guess);
     // Setting its last bit takes a tie away from zero, and nothing else as far as a tie. Adding 1.5 * 2^23 rounds.
     float nudged = __uint_as_float(__float_as_uint(__fadd_rn(ratio, before)) | (ties_away != 0));
     return __fadd_rn(__fadd_rn(nudged, 12582912.0f), after - 12582912.0f);

@@ -280,9 +280,10 @@ fn op_gelu(x: f32) -> f32 {
     return gate(x, select(1.0 - tail, tail, x < 0.0));
 }
 
-// The code of a result. A convention adds the zero point before rounding, or after.
-fn requantize(value: f32, scale: f32, before: f32, after: f32, ties_away: f32, low: f32, high: f32) -> f32 {
-    let ratio = clamp(select(value, 0.0, is_nan(value)) / scale, -1024.0, 1024.0) + before;
+// The code of a result. A convention divides by the scale, unless it gives a reciprocal. It adds the zero point before rounding, or after.
+fn requantize(value: f32, scale: f32, reciprocal: f32, before: f32, after: f32, ties_away: f32, low: f32, high: f32) -> f32 {
+    let number = select(value, 0.0, is_nan(value));
+    let ratio = clamp(select(number / scale, number * reciprocal, reciprocal != 0.0), -1024.0, 1024.0) + before;
     let away = ties_away != 0.0 && abs(ratio - trunc(ratio)) == 0.5;
     return clamp(select(round(ratio), trunc(ratio) + sign(ratio), away) + after, low, high);
 }

@@ -16,7 +16,7 @@ use super::tensor::Coding;
 use super::{Element, Fused, Plan, Tensor, cuda, wgsl};
 use crate::Result;
 use crate::sys::error::ensure;
-use crate::values::affine::{Rounding, ZeroPoint};
+use crate::values::affine::{Rounding, Scaling, ZeroPoint};
 use crate::values::epilogue::runtime::Extent;
 use crate::values::rows::{Geometry, check_previous};
 
@@ -108,8 +108,10 @@ impl<'a> Call<'a> {
             let before =
                 if convention.zero_point == ZeroPoint::BeforeRounding { zero } else { 0.0 };
             let ties_away = (convention.rounding == Rounding::TiesAway).into();
-            let values =
-                [codec.scale, before, zero - before, ties_away, range[0] as f32, range[1] as f32];
+            let reciprocal =
+                if convention.scaling == Scaling::Reciprocal { 1.0 / codec.scale } else { 0.0 };
+            let [low, high] = range.map(|end| end as f32);
+            let values = [codec.scale, reciprocal, before, zero - before, ties_away, low, high];
             add(None, &Vec::from_iter(REQUANTIZING.into_iter().zip(values)));
             add(None, &[("old_scale", old.scale), ("old_zero", old.zero_point as f32)]);
         }
@@ -248,9 +250,9 @@ impl<'a> Call<'a> {
     }
 }
 
-/// The arguments of `requantize`, after the value.
-const REQUANTIZING: [&str; 6] =
-    ["y_scale", "y_before", "y_after", "y_ties_away", "y_low", "y_high"];
+/// The arguments of `requantize`, after the value. The reciprocal is 0 if the convention divides.
+const REQUANTIZING: [&str; 7] =
+    ["y_scale", "y_reciprocal", "y_before", "y_after", "y_ties_away", "y_low", "y_high"];
 
 /// What an epilogue spells differently in CUDA and in WGSL.
 pub(super) struct Language {

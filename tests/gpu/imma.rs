@@ -154,7 +154,7 @@ fn extreme_sums_and_scales_give_the_results_of_the_cpu() {
     }
     let x = Vec::from_iter(0..=255);
     for scale in [1.0, 0.3, 1.9999999, 7e-37, 3e35] {
-        for convention in [Convention::ONNX, Convention::BURN] {
+        for convention in [Convention::ONNX, Convention::BURN, Convention::TORCH] {
             let to = Affine::per_tensor(scale, -3).convention(convention);
             compare([&|_| 3, &|_| -1], 1, &x, Affine::per_tensor(scale, 128), to);
         }

@@ -193,6 +193,25 @@ fn check_ties(device: &mut impl Device) {
             assert_eq!(y.values(), expected.map(f32::from), "{convention:?}");
         }
     }
+    // PyTorch multiplies by the scale's reciprocal, which takes some of these ties the other way.
+    let ties = [1.5, 2.5, 3.5, 6.5, 13.5, 22.5, 45.5, -54.5, 99.5].map(|tie| tie * 0.11);
+    let weights = Int8 { codes: &[1; 9], scales: &ties };
+    let (matmul, shards) =
+        Matmul::with_weights::<Linear>(device.target(), weights, [9, 1]).unwrap();
+    let tied = Layer::Linear(Packed { matmul, shards });
+    let on_cpu = |codes: Codes| {
+        let mut expected = [0; 9];
+        codes.affine::<i8>().quantize(&ties, &[9], &mut expected).unwrap();
+        expected.map(f32::from)
+    };
+    for (convention, dividing) in
+        [(Convention::TORCH, Convention::ONNX), (Convention::TORCH_GROUPED, Convention::ONEDNN)]
+    {
+        let codes = Codes { scale: 0.11, zero_point: -3, convention, ..unit };
+        assert_ne!(on_cpu(codes), on_cpu(Codes { convention: dividing, ..codes }));
+        let y = tied.run(device, &[values(vec![1], unit)], &(), values(vec![0; 9], codes)).unwrap();
+        assert_eq!(y.values(), on_cpu(codes), "{convention:?}");
+    }
     // NaN becomes the zero point. No scale may be NaN, so it comes from an `x` of floats.
     let y = values(vec![0; 9], Codes { zero_point: -3, ..unit });
     let y = layer.run(device, &[Host::new(&[f32::NAN], Element::F32)], &(), y).unwrap();
