@@ -10,7 +10,8 @@ use rayon::prelude::*;
 #[kernel(weights = Q8_0, activations = i8)]
 struct Linear;
 
-const N: usize = 64;
+/// Enough that four rows are worth two of the pool's threads.
+const N: usize = if cfg!(debug_assertions) { 256 } else { 16384 };
 const K: usize = 512;
 
 /// How the hook answers the next requests: 0 properly, 1 with no copy, 2 with too many.

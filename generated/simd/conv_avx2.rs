@@ -6,8 +6,8 @@
 
 const LANES: usize = 8;
 
-/// Without a byte product, codes are staged as floats.
-pub use depthwise as depthwise_codes;
+/// Without a byte product, codes are staged as floats or as `i16`, and never read in place.
+pub use {depthwise as depthwise_codes, depthwise as depthwise_3x3, integers as integers_in_runs};
 
 /// Sums products of `i16`, two to a step, in `i32`.
 ///
@@ -17,28 +17,28 @@ pub use depthwise as depthwise_codes;
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn integers(job: &Job) {
     let mut vector = 0;
-    while job.vectors - vector >= 2 {
+    while job.channels.div_ceil(LANES) - vector >= 2 {
         let mut row = 0;
-        while job.rows - row >= 4 {
+        while job.height - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { integers_4x2(job, row, vector) };
             row += 4;
         }
-        while job.rows - row >= 1 {
+        while job.height - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { integers_1x2(job, row, vector) };
             row += 1;
         }
         vector += 2;
     }
-    while job.vectors - vector >= 1 {
+    while job.channels.div_ceil(LANES) - vector >= 1 {
         let mut row = 0;
-        while job.rows - row >= 4 {
+        while job.height - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { integers_4x1(job, row, vector) };
             row += 4;
         }
-        while job.rows - row >= 1 {
+        while job.height - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { integers_1x1(job, row, vector) };
             row += 1;
@@ -56,11 +56,10 @@ pub unsafe extern "C" fn integers(job: &Job) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn integers_4x2(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat(0);
         let mut y0_1 = splat(0);
@@ -71,27 +70,28 @@ unsafe fn integers_4x2(job: &Job, row: usize, vector: usize) {
         let mut y3_0 = splat(0);
         let mut y3_1 = splat(0);
         // The next micro-panel arrives a quarter at a time, while four tiles multiply by this one.
-        let next = w.wrapping_add(2 * w_stride).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 16);
+        let next = w.wrapping_add(2 * w_stride).cast::<u8>().wrapping_add(row / 4 % 4 * w_stride * 16);
+        let steps = job.steps;
         for step in 0..steps {
             prefetch(next.wrapping_add(step * 16));
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load(&*w);
             let w1 = load(&*w.add(w_stride));
-            let a = splat(x.read_unaligned() as i32);
+            let a = splat(x.cast::<i32>().read_unaligned());
             let products = in_order(times(w0, a), times(w1, a));
             [y0_0, y0_1] = in_order(add(y0_0, products[0]), add(y0_1, products[1]));
-            let a = splat(x.add(x_stride).read_unaligned() as i32);
+            let a = splat(x.add(x_stride).cast::<i32>().read_unaligned());
             let products = in_order(times(w0, a), times(w1, a));
             [y1_0, y1_1] = in_order(add(y1_0, products[0]), add(y1_1, products[1]));
-            let a = splat(x.add(2 * x_stride).read_unaligned() as i32);
+            let a = splat(x.add(2 * x_stride).cast::<i32>().read_unaligned());
             let products = in_order(times(w0, a), times(w1, a));
             [y2_0, y2_1] = in_order(add(y2_0, products[0]), add(y2_1, products[1]));
-            let a = splat(x.add(3 * x_stride).read_unaligned() as i32);
+            let a = splat(x.add(3 * x_stride).cast::<i32>().read_unaligned());
             let products = in_order(times(w0, a), times(w1, a));
             [y3_0, y3_1] = in_order(add(y3_0, products[0]), add(y3_1, products[1]));
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(0, 1).cast() = y0_1;
@@ -124,24 +124,24 @@ unsafe fn integers_4x2(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn integers_1x2(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat(0);
         let mut y0_1 = splat(0);
+        let steps = job.steps;
         for step in 0..steps {
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load(&*w);
             let w1 = load(&*w.add(w_stride));
-            let a = splat(x.read_unaligned() as i32);
+            let a = splat(x.cast::<i32>().read_unaligned());
             let products = in_order(times(w0, a), times(w1, a));
             [y0_0, y0_1] = in_order(add(y0_0, products[0]), add(y0_1, products[1]));
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(0, 1).cast() = y0_1;
@@ -165,33 +165,30 @@ unsafe fn integers_1x2(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn integers_4x1(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat(0);
         let mut y1_0 = splat(0);
         let mut y2_0 = splat(0);
         let mut y3_0 = splat(0);
-        // The next micro-panel arrives a quarter at a time, while four tiles multiply by this one.
-        let next = w.wrapping_add(1 * w_stride).cast::<u8>().wrapping_add(row / 4 % 4 * steps * 8);
+        let steps = job.steps;
         for step in 0..steps {
-            prefetch(next.wrapping_add(step * 8));
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load(&*w);
-            let a = splat(x.read_unaligned() as i32);
+            let a = splat(x.cast::<i32>().read_unaligned());
             y0_0 = chain_pairs(y0_0, w0, a);
-            let a = splat(x.add(x_stride).read_unaligned() as i32);
+            let a = splat(x.add(x_stride).cast::<i32>().read_unaligned());
             y1_0 = chain_pairs(y1_0, w0, a);
-            let a = splat(x.add(2 * x_stride).read_unaligned() as i32);
+            let a = splat(x.add(2 * x_stride).cast::<i32>().read_unaligned());
             y2_0 = chain_pairs(y2_0, w0, a);
-            let a = splat(x.add(3 * x_stride).read_unaligned() as i32);
+            let a = splat(x.add(3 * x_stride).cast::<i32>().read_unaligned());
             y3_0 = chain_pairs(y3_0, w0, a);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(1, 0).cast() = y1_0;
@@ -215,21 +212,21 @@ unsafe fn integers_4x1(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn integers_1x1(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat(0);
+        let steps = job.steps;
         for step in 0..steps {
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load(&*w);
-            let a = splat(x.read_unaligned() as i32);
+            let a = splat(x.cast::<i32>().read_unaligned());
             y0_0 = chain_pairs(y0_0, w0, a);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
         } else {
@@ -249,28 +246,28 @@ unsafe fn integers_1x1(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn floats(job: &Job) {
     let mut vector = 0;
-    while job.vectors - vector >= 2 {
+    while job.channels.div_ceil(LANES) - vector >= 2 {
         let mut row = 0;
-        while job.rows - row >= 4 {
+        while job.height - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_4x2(job, row, vector) };
             row += 4;
         }
-        while job.rows - row >= 1 {
+        while job.height - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_1x2(job, row, vector) };
             row += 1;
         }
         vector += 2;
     }
-    while job.vectors - vector >= 1 {
+    while job.channels.div_ceil(LANES) - vector >= 1 {
         let mut row = 0;
-        while job.rows - row >= 4 {
+        while job.height - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_4x1(job, row, vector) };
             row += 4;
         }
-        while job.rows - row >= 1 {
+        while job.height - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { floats_1x1(job, row, vector) };
             row += 1;
@@ -288,11 +285,10 @@ pub unsafe extern "C" fn floats(job: &Job) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_4x2(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
         let mut y0_1 = splat_float(0.0);
@@ -302,25 +298,26 @@ unsafe fn floats_4x2(job: &Job, row: usize, vector: usize) {
         let mut y2_1 = splat_float(0.0);
         let mut y3_0 = splat_float(0.0);
         let mut y3_1 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load_f32(&*w);
             let w1 = load_f32(&*w.add(w_stride));
-            let a = splat_float(f32::from_bits(*x));
+            let a = splat_float(x.cast::<f32>().read_unaligned());
             y0_0 = fma(w0, a, y0_0);
             y0_1 = fma(w1, a, y0_1);
-            let a = splat_float(f32::from_bits(*x.add(x_stride)));
+            let a = splat_float(x.add(x_stride).cast::<f32>().read_unaligned());
             y1_0 = fma(w0, a, y1_0);
             y1_1 = fma(w1, a, y1_1);
-            let a = splat_float(f32::from_bits(*x.add(2 * x_stride)));
+            let a = splat_float(x.add(2 * x_stride).cast::<f32>().read_unaligned());
             y2_0 = fma(w0, a, y2_0);
             y2_1 = fma(w1, a, y2_1);
-            let a = splat_float(f32::from_bits(*x.add(3 * x_stride)));
+            let a = splat_float(x.add(3 * x_stride).cast::<f32>().read_unaligned());
             y3_0 = fma(w0, a, y3_0);
             y3_1 = fma(w1, a, y3_1);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(0, 1).cast() = y0_1;
@@ -353,24 +350,24 @@ unsafe fn floats_4x2(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_1x2(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
         let mut y0_1 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load_f32(&*w);
             let w1 = load_f32(&*w.add(w_stride));
-            let a = splat_float(f32::from_bits(*x));
+            let a = splat_float(x.cast::<f32>().read_unaligned());
             y0_0 = fma(w0, a, y0_0);
             y0_1 = fma(w1, a, y0_1);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(0, 1).cast() = y0_1;
@@ -394,30 +391,30 @@ unsafe fn floats_1x2(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_4x1(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
         let mut y1_0 = splat_float(0.0);
         let mut y2_0 = splat_float(0.0);
         let mut y3_0 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load_f32(&*w);
-            let a = splat_float(f32::from_bits(*x));
+            let a = splat_float(x.cast::<f32>().read_unaligned());
             y0_0 = fma(w0, a, y0_0);
-            let a = splat_float(f32::from_bits(*x.add(x_stride)));
+            let a = splat_float(x.add(x_stride).cast::<f32>().read_unaligned());
             y1_0 = fma(w0, a, y1_0);
-            let a = splat_float(f32::from_bits(*x.add(2 * x_stride)));
+            let a = splat_float(x.add(2 * x_stride).cast::<f32>().read_unaligned());
             y2_0 = fma(w0, a, y2_0);
-            let a = splat_float(f32::from_bits(*x.add(3 * x_stride)));
+            let a = splat_float(x.add(3 * x_stride).cast::<f32>().read_unaligned());
             y3_0 = fma(w0, a, y3_0);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(1, 0).cast() = y1_0;
@@ -441,21 +438,21 @@ unsafe fn floats_4x1(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn floats_1x1(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
-            let (x, w) = (x.add(step), w.add(step));
+            let (x, w) = (x.add(4 * step), w.add(step));
             let w0 = load_f32(&*w);
-            let a = splat_float(f32::from_bits(*x));
+            let a = splat_float(x.cast::<f32>().read_unaligned());
             y0_0 = fma(w0, a, y0_0);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
         } else {
@@ -475,28 +472,28 @@ unsafe fn floats_1x1(job: &Job, row: usize, vector: usize) {
 #[target_feature(enable = "avx2,fma,f16c")]
 pub unsafe extern "C" fn depthwise(job: &Job) {
     let mut vector = 0;
-    while job.vectors - vector >= 2 {
+    while job.channels.div_ceil(LANES) - vector >= 2 {
         let mut row = 0;
-        while job.rows - row >= 4 {
+        while job.height - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_4x2(job, row, vector) };
             row += 4;
         }
-        while job.rows - row >= 1 {
+        while job.height - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_1x2(job, row, vector) };
             row += 1;
         }
         vector += 2;
     }
-    while job.vectors - vector >= 1 {
+    while job.channels.div_ceil(LANES) - vector >= 1 {
         let mut row = 0;
-        while job.rows - row >= 4 {
+        while job.height - row >= 4 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_4x1(job, row, vector) };
             row += 4;
         }
-        while job.rows - row >= 1 {
+        while job.height - row >= 1 {
             // SAFETY: the job has these rows and vectors.
             unsafe { depthwise_1x1(job, row, vector) };
             row += 1;
@@ -514,11 +511,10 @@ pub unsafe extern "C" fn depthwise(job: &Job) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_4x2(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride + vector * LANES);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride + vector * LANES * 4);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
         let mut y0_1 = splat_float(0.0);
@@ -528,6 +524,7 @@ unsafe fn depthwise_4x2(job: &Job, row: usize, vector: usize) {
         let mut y2_1 = splat_float(0.0);
         let mut y3_0 = splat_float(0.0);
         let mut y3_1 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);
@@ -545,8 +542,8 @@ unsafe fn depthwise_4x2(job: &Job, row: usize, vector: usize) {
             y3_0 = fma(w0, load_f32(&a[0]), y3_0);
             y3_1 = fma(w1, load_f32(&a[1]), y3_1);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(0, 1).cast() = y0_1;
@@ -579,14 +576,14 @@ unsafe fn depthwise_4x2(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_1x2(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride + vector * LANES);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride + vector * LANES * 4);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
         let mut y0_1 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);
@@ -595,8 +592,8 @@ unsafe fn depthwise_1x2(job: &Job, row: usize, vector: usize) {
             y0_0 = fma(w0, load_f32(&a[0]), y0_0);
             y0_1 = fma(w1, load_f32(&a[1]), y0_1);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(0, 1).cast() = y0_1;
@@ -620,16 +617,16 @@ unsafe fn depthwise_1x2(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_4x1(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride + vector * LANES);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride + vector * LANES * 4);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
         let mut y1_0 = splat_float(0.0);
         let mut y2_0 = splat_float(0.0);
         let mut y3_0 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);
@@ -642,8 +639,8 @@ unsafe fn depthwise_4x1(job: &Job, row: usize, vector: usize) {
             let a = &*x.add(3 * x_stride).cast::<[[u32; LANES]; 1]>();
             y3_0 = fma(w0, load_f32(&a[0]), y3_0);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
             *output(1, 0).cast() = y1_0;
@@ -667,21 +664,21 @@ unsafe fn depthwise_4x1(job: &Job, row: usize, vector: usize) {
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn depthwise_1x1(job: &Job, row: usize, vector: usize) {
-    let &Job { x_stride, steps, y_stride, .. } = job;
+    let &Job { x_stride, w_stride, .. } = job;
     // SAFETY: the caller vouches for every pointer.
     unsafe {
-        let x = job.x.add(row * x_stride + vector * LANES);
-        let w_stride = steps;
+        let x = job.x.wrapping_add(row * x_stride + vector * LANES * 4);
         let w = job.weights.cast::<[u32; LANES]>().add(vector * w_stride);
         let mut y0_0 = splat_float(0.0);
+        let steps = job.steps;
         for step in 0..steps {
             let (x, w) = (x.add(*job.offsets.add(step)), w.add(step));
             let w0 = load_f32(&*w);
             let a = &*x.cast::<[[u32; LANES]; 1]>();
             y0_0 = fma(w0, load_f32(&a[0]), y0_0);
         }
-        let y = job.y.add(row * y_stride + vector * LANES);
-        let output = |row: usize, vector: usize| y.wrapping_add(row * y_stride + vector * LANES);
+        let y = job.y.add(row * job.y_stride + vector * LANES * 4);
+        let output = |row: usize, vector: usize| y.wrapping_add(row * job.y_stride + vector * LANES * 4);
         if job.scales.is_null() {
             *output(0, 0).cast() = y0_0;
         } else {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use nibblesmith_dsl::cpu::variant;
 
 use super::driver::source::Input;
+use super::driver::work::WorkingSet;
 use super::driver::{Output, Plan};
 use super::experts::Route;
 use super::panels::Panels;
@@ -14,7 +15,7 @@ use super::unpack::Unpacker;
 use crate::spec::Routines;
 use crate::sys::error::ensure;
 use crate::sys::memory;
-use crate::sys::pool::{MAX_THREADS, Pool, UserPool};
+use crate::sys::pool::{MAX_THREADS, Pool, SPINNING_SHARE, UserPool};
 use crate::values::affine::internal::Codec;
 use crate::values::rows::Geometry;
 use crate::{Element, Epilogue, Packed, Result, Rows, RowsMut, Variant};
@@ -42,6 +43,7 @@ use crate::{Element, Epilogue, Packed, Result, Rows, RowsMut, Variant};
 pub struct Context {
     pool: Arc<Pool>,
     scratch: Vec<u8>,
+    pub(crate) recent: WorkingSet,
     pub(crate) unpacker: Unpacker,
     pub(crate) routes: Vec<Route>,
     /// The outputs of a gated product's gate.
@@ -60,6 +62,7 @@ impl Context {
         Self {
             pool,
             scratch: Vec::new(),
+            recent: WorkingSet::default(),
             unpacker: Unpacker::default(),
             routes: Vec::new(),
             gates: Vec::new(),
@@ -155,9 +158,10 @@ impl Context {
             (x.activations(), Output::new(y_stride, y, epilogue, [m, plan.n()], plan.isa())?);
         // Where there are no rows of `x` or of the weights, no memory bounds `k`.
         let bytes = if m == 0 { 0 } else { plan.scratch_bytes(m, self.threads(), x.room()) };
+        let work = plan.work(m, &mut self.recent);
         let (pool, scratch) = self.pool_and_scratch(bytes)?;
         // SAFETY: the driver finishes each sum once.
-        plan.run_stages(pool, scratch, m, x, &|sums| unsafe { output.write(sums) })
+        plan.run_stages(pool.team(work), scratch, m, x, &|sums| unsafe { output.write(sums) })
     }
 
     /// The threads, and at least `bytes` of scratch.
@@ -196,9 +200,10 @@ impl fmt::Debug for Context {
     }
 }
 
-/// A context that alone runs on a pool such as [`use_pool`](crate::use_pool) takes.
+/// A context that alone runs on a pool such as [`use_pool`](crate::use_pool) takes, whose
+/// threads spin between calls as OpenMP's do.
 pub fn context_on(threads: usize, run: Box<UserPool>) -> Context {
-    Context::on(Arc::new(Pool::of_user(threads.clamp(1, MAX_THREADS), run)))
+    Context::on(Arc::new(Pool::of_user(threads.clamp(1, MAX_THREADS), run, SPINNING_SHARE)))
 }
 
 /// The scratch that `context` holds.

@@ -86,14 +86,17 @@ impl Context {
             let is_shared = products().take(index).any(|(earlier, _)| earlier.prepares_like(plan));
             sizes = if is_shared { sizes.max(own) } else { sizes.beside(own) };
         }
+        let work = products().map(|(plan, _)| plan.work(m, &mut self.recent)).sum();
+        let (pool, scratch) = self.pool_and_scratch(sizes.total(threads))?;
+        let team = pool.team(work);
         let mut storage = PerProduct::new();
-        let items =
-            products().filter_map(|(plan, finish)| BatchItem::new(*plan, m, threads, finish));
+        let items = products()
+            .filter_map(|(plan, finish)| BatchItem::new(*plan, m, team.threads(), finish));
         let items = storage.fill(items.map(Ok))?;
         let most_rows = items.iter().flatten().map(BatchItem::most_rows).min().unwrap_or(m);
         for pass in chunks(0..m, most_rows) {
             items.iter_mut().flatten().for_each(|item| item.take(pass.clone(), pass.start));
-            run_batch(self.pool_and_scratch(sizes.total(threads))?, sizes, x, items);
+            run_batch((team, scratch), sizes, x, items);
         }
         Ok(())
     }

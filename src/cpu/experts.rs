@@ -111,15 +111,21 @@ impl Context {
         let padded = routes.len() + routes.len().min(BATCH) * (MAX_ROWS - 1);
         let plan = experts[routes[0].0 as usize].plan(routes.len(), threads);
         let mut sizes = Sizes::new(&plan, padded, x.room());
-        // The more experts there are, the less each must be divided.
-        let threads_each = threads.div_ceil(groups().take(BATCH).count()).max(threads.min(2));
+        let plan_of = |group: &[Route]| experts[group[0].0 as usize].plan(group.len(), threads);
+        for group in groups() {
+            sizes = sizes.max(Sizes::new(&plan_of(group), group.len(), x.room()));
+        }
+        let work = groups().map(|group| plan_of(group).work(group.len(), &mut self.recent)).sum();
+        let (pool, scratch) = self.pool_and_scratch(sizes.total(threads))?;
+        let team = pool.team(work);
+        // Each expert is divided just enough that the threads get equally many parts.
+        let (all, together) = (team.threads(), groups().take(BATCH).count());
+        let threads_each = (all.min(2)..all).find(|each| each * together % all == 0).unwrap_or(all);
 
         let mut items = [const { None }; BATCH];
         let (mut first, mut count, mut bytes) = (0, 0, 0);
         for group in groups() {
-            let (plan, end) =
-                (experts[group[0].0 as usize].plan(group.len(), threads), first + group.len());
-            sizes = sizes.max(Sizes::new(&plan, group.len(), x.room()));
+            let (plan, end) = (plan_of(group), first + group.len());
             while first < end {
                 let Some(mut item) = BatchItem::new(plan, group.len(), threads_each, finish) else {
                     return Ok(());
@@ -128,12 +134,7 @@ impl Context {
                 // Items with the same rows share them prepared.
                 item.take(if is_one_token { 0..len } else { first..first + len }, first);
                 if count == BATCH || bytes + item.prepared_bytes() > sizes.prepared {
-                    run_batch(
-                        self.pool_and_scratch(sizes.total(threads))?,
-                        sizes,
-                        x,
-                        &mut items[..count],
-                    );
+                    run_batch((team, scratch), sizes, x, &mut items[..count]);
                     (count, bytes) = (0, 0);
                 }
                 (first, bytes) = (first + len, bytes + item.prepared_bytes());
@@ -141,7 +142,7 @@ impl Context {
                 count += 1;
             }
         }
-        run_batch(self.pool_and_scratch(sizes.total(threads))?, sizes, x, &mut items[..count]);
+        run_batch((team, scratch), sizes, x, &mut items[..count]);
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::sys::error::ensure;
 use crate::sys::memory;
-use crate::values::epilogue::runtime::Block;
+use crate::values::epilogue::runtime::{Lanes, Segment};
 use crate::values::rows::Geometry;
 use crate::{Context, Element, Epilogue, Packed, Result, Rows, RowsMut};
 
@@ -116,12 +116,10 @@ impl<E: Epilogue> Epilogue for Gated<'_, E> {
     }
 
     #[inline(always)]
-    fn apply(&self, block: Block) {
-        let Block { rows, columns, n, stride, values, .. } = block;
-        self.up.apply(Block { rows: rows.clone(), columns: columns.clone(), values, ..block });
-        for (row, values) in rows.zip(values.chunks_mut(stride.max(columns.len()).max(1))) {
-            let gates = &self.gates[row * n..][columns.clone()];
-            values.iter_mut().zip(gates).for_each(|(value, gate)| *value *= gate);
-        }
+    fn apply(&self, segment: Segment, acc: Lanes, y: Lanes) -> Lanes {
+        let mut values = self.up.apply(segment, acc, y);
+        let gates = Segment { plane: 1, ..segment }.per_element(self.gates);
+        values.iter_mut().zip(gates).for_each(|(value, gate)| *value *= gate);
+        values
     }
 }

@@ -64,6 +64,14 @@ fn convert<A: Copy, B>(from: &[A], to: &mut [B], each: impl Fn(A) -> B) {
     }
 }
 
+/// `bf16::from_f32`, in a third of the vector instructions.
+#[inline(always)]
+fn to_bf16(x: f32) -> bf16 {
+    let bits = x.to_bits();
+    let (quiet, rounded) = (bits | 1 << 22, bits.wrapping_add(0x7fff + (bits >> 16 & 1)));
+    bf16::from_bits((if x.is_nan() { quiet } else { rounded } >> 16) as u16)
+}
+
 macro_rules! elements {
     ($($type:ty: $variant:ident, |$from:ident, $to:ident| $narrow:expr;)*) => {$(
         impl Element for $type {}
@@ -87,7 +95,21 @@ macro_rules! elements {
 elements! {
     f32: F32, |from, to| to.copy_from_slice(from);
     f16: F16, |from, to| to.convert_from_f32_slice(from);
-    bf16: Bf16, |from, to| convert(from, to, bf16::from_f32);
+    bf16: Bf16, |from, to| convert(from, to, to_bf16);
     u8: U8, |from, to| convert(from, to, |x| x as u8);
     i8: I8, |from, to| convert(from, to, |x| x as i8);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_is_rounded_as_its_own_crate_does() {
+        for high in 0..=u32::from(u16::MAX) {
+            for x in [0, 1, 0x7fff, 0x8000, 0x8001].map(|low| f32::from_bits(high << 16 | low)) {
+                assert_eq!(to_bf16(x).to_bits(), bf16::from_f32(x).to_bits(), "{x}");
+            }
+        }
+    }
 }

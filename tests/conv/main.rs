@@ -1,5 +1,6 @@
 //! Convolutions on the CPU. `NIBBLESMITH_TEST_SEEDS=100..400` tries other random geometry.
 
+mod codes;
 mod errors;
 #[path = "../common/guard.rs"]
 mod guard;

@@ -13,9 +13,14 @@ pub enum Family {
     Depthwise,
     ThreeByThree,
     Transposed,
+    /// Input and output channels that are whole words of codes.
+    Words,
+    /// Depthwise, 3 x 3, with a stride of 1 or 2 along the width.
+    Sliding,
 }
 
 impl Family {
+    /// Those that can have rows of whole blocks, and reach each method.
     pub const ALL: [Self; 6] = [
         Self::Shallow,
         Self::Deep,
@@ -45,7 +50,8 @@ pub fn draw(family: Family, block: usize, rng: &mut Rng) -> Drawn {
 }
 
 fn attempt(family: Family, rng: &mut Rng) -> Option<Drawn> {
-    let rank = rng.usize(if family == Family::ThreeByThree { 2 } else { 1 }..=3);
+    let rank =
+        rng.usize(if matches!(family, Family::ThreeByThree | Family::Sliding) { 2 } else { 1 }..=3);
     let mut list = |choices: &[usize]| -> Vec<usize> {
         (0..rank).map(|_| *rng.choice(choices).unwrap()).collect()
     };
@@ -64,6 +70,8 @@ fn attempt(family: Family, rng: &mut Rng) -> Option<Drawn> {
         Family::Pointwise => [pick(&[1, 1, 2]), pick(&[16, 24, 270, 288]), pick(&[5, 24, 140])],
         Family::Depthwise => [pick(&[2, 5, 16, 32, 37, 200]), 1, pick(&[1, 1, 1, 2, 3])],
         Family::ThreeByThree => [1, pick(&[16, 17, 32, 35]), pick(&[16, 21, 70])],
+        Family::Words => [pick(&[1, 1, 2]), pick(&[3, 16, 20]), pick(&[4, 24, 48, 68, 112])],
+        Family::Sliding => [pick(&[4, 7, 32, 68, 116]), 1, pick(&[1, 1, 1, 1, 2])],
     };
     if family == Family::Pointwise {
         kernel.fill(1);
@@ -74,6 +82,9 @@ fn attempt(family: Family, rng: &mut Rng) -> Option<Drawn> {
         kernel = [1, 3, 3][3 - rank..].into();
         stride[rank - 2..].fill(1);
         dilation.fill(1);
+    } else if family == Family::Sliding {
+        kernel = [1, 3, 3][3 - rank..].into();
+        (stride[rank - 1], dilation[rank - 1]) = (rng.usize(1..=2), 1);
     }
     if !transposed {
         extra.fill(0);

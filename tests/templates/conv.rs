@@ -28,7 +28,9 @@ fn the_tiles_of_every_set_give_the_reference() {
         let (signature, folder): (Signature, _) =
             (signature.parse().unwrap(), tempfile::tempdir().unwrap());
         let matmul = crate::compile(&signature, &[variant.tile], 0, folder.path());
-        for family in [Family::Shallow, Family::Depthwise, Family::Transposed].repeat(3) {
+        for family in
+            [Family::Shallow, Family::Depthwise, Family::Transposed, Family::Sliding].repeat(3)
+        {
             let geometry = draw(family, 1, rng).geometry;
             let matrix = Matrix::new(geometry.filter.matrix());
             let blocks = matrix.k.div_ceil(4);
@@ -75,14 +77,14 @@ fn sets() -> impl Iterator<Item = Isa> {
 
 /// A crate that exports each set's routines under its name, with the runtime's `Job`.
 fn library() -> String {
-    let (_, job) = include_str!("../../src/cpu/conv/tiles.rs").split_once("#[repr(C)]").unwrap();
-    let (job, _) = job.split_once("\n}").unwrap();
+    let job = include_str!("../../src/cpu/conv/job.rs");
     let exports = sets().map(|isa| {
         format!(
-            "#[unsafe(export_name = \"{isa}\")] pub static {}: [unsafe extern \"C\" fn(&Job); 4] = \
-             [{isa}::integers, {isa}::floats, {isa}::depthwise, {isa}::depthwise_codes];\n",
+            "#[unsafe(export_name = \"{isa}\")] pub static {}: [unsafe extern \"C\" fn(&Job); 6] = \
+             [{isa}::integers, {isa}::integers_in_runs, {isa}::floats, {isa}::depthwise, \
+             {isa}::depthwise_codes, {isa}::depthwise_3x3];\n",
             isa.name().to_uppercase()
         )
     });
-    format!("#[repr(C)]{job}}}\n{}{}", String::from_iter(exports), modules())
+    format!("mod job {{\n{job}}}\nuse job::*;\n{}{}", String::from_iter(exports), modules())
 }

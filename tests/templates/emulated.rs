@@ -141,3 +141,23 @@ pub fn _mm512_multishift_epi64_epi8(offsets: __m512i, v: __m512i) -> __m512i {
     let (offsets, words) = (bytes(offsets), cast::<_, [u64; 8]>(v));
     cast(from_fn::<u8, 64, _>(|i| words[i / 8].rotate_right(offsets[i].into()) as u8))
 }
+
+pub unsafe fn _mm512_maskz_loadu_epi32(mask: u16, from: *const i32) -> __m512i {
+    ints(|i| if mask >> i & 1 == 1 { unsafe { from.add(i).read_unaligned() } } else { 0 })
+}
+pub unsafe fn _mm512_mask_storeu_epi32(to: *mut i32, mask: u16, v: __m512i) {
+    (0..16).filter(|i| mask >> i & 1 == 1).for_each(|i| unsafe { to.add(i).write_unaligned(v.0[i]) });
+}
+pub fn _mm512_set1_epi16(x: i16) -> __m512i { cast([x; 32]) }
+pub fn _mm512_div_ps(a: __m512, b: __m512) -> __m512 { floats(|i| a.0[i] / b.0[i]) }
+pub fn _mm512_cvtps_epi32(v: __m512) -> __m512i { cast(cast::<_, [__m256; 2]>(v).map(|half| unsafe { _mm256_cvtps_epi32(half) })) }
+pub fn _mm512_permutexvar_epi32(order: __m512i, v: __m512i) -> __m512i { ints(|i| v.0[order.0[i] as usize % 16]) }
+pub fn _mm512_packs_epi32(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_packs_epi32(a, b) }) }
+pub fn _mm512_adds_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_adds_epi16(a, b) }) }
+pub fn _mm512_max_epu8(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_max_epu8(a, b) }) }
+pub fn _mm512_min_epu8(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_min_epu8(a, b) }) }
+pub fn _mm512_unpacklo_epi8(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_unpacklo_epi8(a, b) }) }
+pub fn _mm512_unpackhi_epi8(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_unpackhi_epi8(a, b) }) }
+pub fn _mm512_unpacklo_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_unpacklo_epi16(a, b) }) }
+pub fn _mm512_unpackhi_epi16(a: __m512i, b: __m512i) -> __m512i { by_halves(a, b, |a, b| unsafe { _mm256_unpackhi_epi16(a, b) }) }
+pub fn _mm512_castps_si512(v: __m512) -> __m512i { cast(v) }

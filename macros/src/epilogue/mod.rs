@@ -1,9 +1,10 @@
 //! Prints a checked epilogue as an `impl Epilogue`.
 
+mod clamped;
 mod gpu;
 
 use nibblesmith_dsl::front::epilogue::{Epilogue, Expr, Extent, Identity, Operand, Operator};
-use proc_macro2::{Ident, TokenStream};
+use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
 use syn::DeriveInput;
 use syn::ext::IdentExt;
@@ -14,13 +15,14 @@ pub fn derive(input: &DeriveInput) -> TokenStream {
     match Epilogue::parse(input) {
         Ok(epilogue) => {
             let (apply, reads_output) = apply(&epilogue);
-            let mut tokens = implement(input, &checks(&epilogue), reads_output, &apply);
+            let (checks, clamped) = (checks(&epilogue), clamped::method(&epilogue));
+            let mut tokens = implement(input, &checks, reads_output, &apply, clamped);
             tokens.extend(gpu::constructor(input, &epilogue));
             tokens
         }
         Err(error) => {
             // An empty impl keeps every use of the struct from failing as well.
-            let mut tokens = implement(input, &quote!(), false, &quote!());
+            let mut tokens = implement(input, &quote!(), false, &quote!(_acc), None);
             tokens.extend(error.into_compile_error());
             tokens
         }
@@ -33,8 +35,9 @@ fn implement(
     checks: &TokenStream,
     reads_output: bool,
     apply: &TokenStream,
+    clamped: Option<TokenStream>,
 ) -> TokenStream {
-    let name = &input.ident;
+    let (name, runtime) = (&input.ident, quote!(#Runtime::internal::epilogue));
     let (parameters, arguments, bounds) = input.generics.split_for_impl();
     quote! {
         #[automatically_derived]
@@ -50,9 +53,11 @@ fn implement(
             }
 
             #[inline(always)]
-            fn apply(&self, _block: #Runtime::internal::epilogue::Block<'_>) {
+            fn apply(&self, _segment: #runtime::Segment, _acc: #runtime::Lanes, _y: #runtime::Lanes) -> #runtime::Lanes {
                 #apply
             }
+
+            #clamped
         }
     }
 }
@@ -72,26 +77,17 @@ fn checks(epilogue: &Epilogue) -> TokenStream {
 /// An inner loop with no branches or bounds checks, which the compiler vectorizes, and whether it
 /// reads the output.
 fn apply(epilogue: &Epilogue) -> (TokenStream, bool) {
-    let operands = &epilogue.operands;
     let mut printer =
-        Printer { operands, bindings: Vec::new(), rooms: Vec::new(), reads_output: false };
+        Printer { operands: &epilogue.operands, bindings: Vec::new(), reads_output: false };
     let value = printer.expr(&epilogue.value);
-    let Printer { bindings, rooms, reads_output, .. } = printer;
-    let old = reads_output.then(|| quote!(let old = segment.old_output();));
-    let varies_by_row = |it: &Operand| matches!(it.extent, Extent::PerRow | Extent::PerElement);
-    let ignores_rows = !reads_output && !operands.iter().any(varies_by_row);
-    let room = quote!([0.0; #Runtime::internal::epilogue::MAX_SEGMENT]);
+    let Printer { bindings, reads_output, .. } = printer;
     let tokens = quote! {
-        #(let mut #rooms = #room;)*
-        for segment in _block.segments(#ignores_rows) {
-            #old
-            #(#bindings)*
-            for index in 0..segment.values.len() {
-                // In two statements, or clippy would ask the user for `+=`.
-                let value = #value;
-                segment.values[index] = value;
-            }
+        #(#bindings)*
+        let mut values = _acc;
+        for (index, value) in values.iter_mut().enumerate() {
+            *value = #value;
         }
+        values
     };
     (tokens, reads_output)
 }
@@ -100,18 +96,16 @@ struct Printer<'a> {
     operands: &'a [Operand],
     /// Statements that fetch the operands before the loop.
     bindings: Vec<TokenStream>,
-    /// Where operands of other types than `f32` are converted. The compiler drops unused ones.
-    rooms: Vec<Ident>,
     reads_output: bool,
 }
 
 impl Printer<'_> {
     fn expr(&mut self, expr: &Expr) -> TokenStream {
         match expr {
-            Expr::Acc => quote!(segment.values[index]),
+            Expr::Acc => quote!(_acc[index]),
             Expr::OldOutput => {
                 self.reads_output = true;
-                quote!(old[index])
+                quote!(_y[index])
             }
             Expr::Literal(value) => {
                 // As a decimal, 3.14159 would set off clippy in the user's crate.
@@ -148,30 +142,24 @@ impl Printer<'_> {
 
     fn operand(&mut self, index: usize, if_absent: Option<Identity>) -> TokenStream {
         let Operand { name, extent, .. } = &self.operands[index];
-        let room = format_ident!("room{}", self.rooms.len());
         let select = |values: TokenStream| match extent {
             Extent::Scalar => values,
-            Extent::PerRow => quote!(segment.per_row(#values)),
-            Extent::PerColumn => quote!(segment.per_column(#values, &mut #room)),
-            Extent::PerElement => quote!(segment.per_element(#values, &mut #room)),
+            Extent::PerRow => quote!(_segment.per_row(#values)),
+            Extent::PerColumn => quote!(_segment.per_column(#values)),
+            Extent::PerElement => quote!(_segment.per_element(#values)),
         };
         let varies_in_segment = matches!(extent, Extent::PerColumn | Extent::PerElement);
         let fetched = match if_absent.map(identities) {
             None => select(quote!(self.#name)),
             Some(identities) => {
                 let present = select(quote!(values));
-                let absent = if varies_in_segment {
-                    quote!(&#identities[..segment.values.len()])
-                } else {
-                    quote!(#identities[0])
-                };
+                let absent = if varies_in_segment { identities } else { quote!(#identities[0]) };
                 quote! {
                     // Not a closure, which would be compiled without the caller's target features.
                     if let ::core::option::Option::Some(values) = self.#name { #present } else { #absent }
                 }
             }
         };
-        self.rooms.extend(varies_in_segment.then_some(room));
         let local = format_ident!("operand{}", self.bindings.len());
         self.bindings.push(quote!(let #local = #fetched;));
         if varies_in_segment { quote!(#local[index]) } else { quote!(#local) }

@@ -5,16 +5,22 @@ use std::ops::Range;
 use nibblesmith_dsl::cpu::panel::LINE;
 use nibblesmith_dsl::ir::conv::{Axis, Geometry, Walk};
 
+use super::codes::Codes;
 use super::patches::{Input, Segment};
-use super::tiles::{Scales, Tiles, WIDTH};
+use super::tiles::{Scales, Target, Tiles};
+use crate::cpu::driver::split::{Side, Split};
 use crate::cpu::driver::{Sums, chunks};
 use crate::sys::plain::{Plain, bytes_mut, cast_mut};
-use crate::sys::pool::{Disjoint, Pool};
+use crate::sys::pool::{Disjoint, Team};
 
 /// Enough tasks that a thread which starts late or runs slowly holds up little.
-const TASKS_PER_THREAD: usize = 4;
-/// The least work that is worth handing to another thread: a few microseconds.
-const TASK_PRODUCTS: usize = 256 << 10;
+pub(super) const TASKS_PER_THREAD: usize = 4;
+/// An M block reads its weights again, which costs as much as this many more rows.
+const M_BLOCK_ROWS: usize = 4;
+/// A range of columns gathers its patches again, which costs as much as this many more columns. It
+/// also shares a cache line of each output row, which costs this many products.
+const RANGE_COLUMNS: usize = 8;
+const RANGE_PRODUCTS: usize = 16 << 10;
 
 /// A checked call with a batch that is not empty.
 pub(super) struct Call<'a> {
@@ -22,7 +28,9 @@ pub(super) struct Call<'a> {
     pub input: Input<'a>,
     pub tiles: &'a Tiles,
     pub scales: Option<Scales<'a>>,
-    pub pool: &'a Pool,
+    pub team: Team<'a>,
+    /// The output, if tiles write it themselves. Nothing is finished then.
+    pub codes: Option<Codes<'a>>,
     /// Takes sums whose rows are output pixels, counted over all images, and whose columns are
     /// output channels. Each comes once.
     pub finish: &'a (dyn Fn(Sums) + Sync),
@@ -39,10 +47,25 @@ impl Call<'_> {
     ) {
         let (skip, bytes) = (scratch.as_ptr().addr().wrapping_neg() % LINE, apart(bytes));
         let scratch = Disjoint::new(&mut scratch[skip..]);
-        self.pool.for_each(count, &|thread, index| {
+        self.team.for_each(count, &|thread, index| {
             // SAFETY: a thread runs one task at a time.
             task(index, Room(unsafe { scratch.part(thread * bytes..(thread + 1) * bytes) }));
         });
+    }
+
+    /// The tasks of each of `products` of `[rows, columns, depth]`, with M blocks of at most `most_rows`, which
+    /// are whole tiles of `height`, and ranges of columns that are multiples of `unit`.
+    pub fn split(
+        &self,
+        products: usize,
+        [rows, columns, depth]: [usize; 3],
+        [most_rows, height, unit]: [usize; 3],
+    ) -> Split {
+        let threads = self.team.threads().div_ceil(products);
+        let tasks = if threads == 1 { 1 } else { threads * TASKS_PER_THREAD };
+        let overhead = RANGE_COLUMNS + RANGE_PRODUCTS / depth.max(1);
+        let rows = Side { len: rows, unit: height, overhead: M_BLOCK_ROWS };
+        Split::new([rows, Side { len: columns, unit, overhead }], most_rows, [threads, tasks])
     }
 
     /// Whether each output's patch is the channels of the input pixel with its own index.
@@ -50,6 +73,36 @@ impl Call<'_> {
         let Geometry { filter, input, output, channels_last, .. } = self.geometry;
         let is_point = |axis: &Axis| (axis.taps, axis.stride, axis.padding[0]) == (1, 1, 0);
         *channels_last && input == output && filter.axes.iter().all(is_point)
+    }
+
+    /// For `channels` of the matrix that starts at `first_channel`. Each element of the output is in
+    /// one target only.
+    pub fn target<'t>(
+        &'t self,
+        rows: Range<usize>,
+        first_channel: usize,
+        channels: Range<usize>,
+        sums: &'t mut [f32],
+    ) -> Target<'t> {
+        let stride = channels.len().next_multiple_of(self.tiles.isa.lanes());
+        let (scales, codes) = (self.scales, self.codes.as_ref());
+        Target { rows, channels, first_channel, scales, codes, sums, stride }
+    }
+
+    /// Finishes its sums, if it has any.
+    pub fn finish_target(&self, target: Target) {
+        if target.codes.is_none() {
+            let (rows, columns) = (target.rows.clone(), target.columns());
+            (self.finish)(Sums { rows, columns, stride: target.stride, values: target.sums });
+        }
+    }
+
+    /// The output pixel that a segment starts with.
+    pub fn first_row(&self, walks: &[Walk; 3], segment: Segment) -> usize {
+        (0..3).fold(segment.image, |row, at| {
+            let Walk { first_output, output_step, .. } = walks[at];
+            row * self.geometry.output[at] + first_output + segment.position[at] * output_step
+        })
     }
 
     /// Finishes the sums of a segment, whose rows start `stride` apart.
@@ -61,11 +114,7 @@ impl Call<'_> {
         values: &mut [f32],
         stride: usize,
     ) {
-        let first = (0..3).fold(segment.image, |row, at| {
-            let Walk { first_output, output_step, .. } = walks[at];
-            row * self.geometry.output[at] + first_output + segment.position[at] * output_step
-        });
-        let step = walks[2].output_step;
+        let (first, step) = (self.first_row(walks, segment), walks[2].output_step);
         for part in chunks(0..segment.count, if step == 1 { segment.count } else { 1 }) {
             let (row, values) = (first + part.start * step, &mut values[part.start * stride..]);
             let (rows, columns) = (row..row + part.len(), columns.clone());
@@ -101,64 +150,6 @@ impl<'a> Room<'a> {
     /// At least `len` numbers that start a cache line.
     pub fn take<T: Plain>(&mut self, len: usize) -> &'a mut [T] {
         cast(self.0.split_off_mut(..Self::bytes::<T>(len)).expect("the room was measured"))
-    }
-}
-
-/// A product's rows cut into M blocks and its columns into ranges, with a task for each pair.
-pub(super) struct Split {
-    rows: usize,
-    columns: usize,
-    mc: usize,
-    task_columns: usize,
-}
-
-impl Split {
-    /// For `[rows, columns, depth]`, with M blocks of at most `most_rows`, which are whole tiles of
-    /// `height`, and ranges of columns that are multiples of `unit`.
-    pub fn new(
-        [rows, columns, depth]: [usize; 3],
-        [most_rows, height, unit]: [usize; 3],
-        threads: usize,
-    ) -> Self {
-        let worthwhile = rows.saturating_mul(columns).saturating_mul(depth + WIDTH) / TASK_PRODUCTS;
-        let tasks = if threads == 1 { 1 } else { worthwhile.clamp(1, threads * TASKS_PER_THREAD) };
-        // Each M block reads all its weights again, and each range of columns gathers its patches
-        // again. So the longer side is cut first.
-        let column_tasks =
-            if columns > rows { tasks.min(2 * threads).min(columns.div_ceil(unit)) } else { 1 };
-        let m_blocks = rows.div_ceil(most_rows).max(if column_tasks < threads {
-            tasks.min(rows / (4 * height))
-        } else {
-            1
-        });
-        let column_tasks = if m_blocks * column_tasks < threads {
-            tasks.min(2 * threads).div_ceil(m_blocks)
-        } else {
-            column_tasks
-        };
-        let m_blocks = if column_tasks == 1 && tasks > 1 {
-            m_blocks.next_multiple_of(threads)
-        } else {
-            m_blocks
-        };
-        let mc = rows.div_ceil(m_blocks).next_multiple_of(height);
-        Self {
-            rows,
-            columns,
-            mc,
-            task_columns: columns.div_ceil(column_tasks).next_multiple_of(unit),
-        }
-    }
-
-    pub fn tasks(&self) -> usize {
-        self.rows.div_ceil(self.mc) * self.columns.div_ceil(self.task_columns)
-    }
-
-    /// A task's rows and columns.
-    pub fn task(&self, index: usize) -> (Range<usize>, Range<usize>) {
-        let m_blocks = self.rows.div_ceil(self.mc);
-        let (row, column) = (index % m_blocks * self.mc, index / m_blocks * self.task_columns);
-        (row..self.rows.min(row + self.mc), column..self.columns.min(column + self.task_columns))
     }
 }
 

@@ -1,17 +1,20 @@
 //! Convolutions in which an output channel reads one input channel, so that a lane is a channel
-//! of both. With a byte product, a word has the codes of four taps along the width. Elsewhere codes
+//! of both. With a byte product, a tile gathers the codes of four taps in each word. Elsewhere codes
 //! are staged as floats, in which their sums are small enough to be exact.
 //!
-//! A task works down a column of the output, `mc` pixels wide and `nc` channels deep.
-//! It stages each line of the input once, in a ring that stays in cache.
+//! Unless the input is read in place, a task works down a column of the output, `mc` pixels wide and
+//! `nc` channels deep. It stages each line of the input once, in a ring that stays in cache.
 
 use nibblesmith_dsl::ir::conv::{Filter, Geometry, Walk, position, positions};
 
-use super::call::{Call, Room, cast, even_part};
+use super::call::{Call, Room, TASKS_PER_THREAD, cast, even_part};
+use super::in_place;
+use super::job::Slide;
 use super::numbers::{Numbers, Sets};
-use super::patches::{Line, Patch, Segment, end_of_vector};
+use super::patches::{Line, Patch, Segment};
 use super::tiles::{HEIGHT, Kind, MicroPanels, Staged, Tiles, WIDTH, quad};
 use crate::Result;
+use crate::cpu::driver::split::neighbouring;
 
 /// Sums of integers up to this are exact in `f32`.
 pub(super) const GREATEST_SUM: u64 = 1 << f32::MANTISSA_DIGITS;
@@ -22,7 +25,6 @@ const MOST_CHANNELS: usize = 256;
 const MOST_PIXELS: usize = 64;
 /// A task stages its first lines again, so it should have several more.
 const LEAST_LINES: usize = 8;
-const TASKS_PER_THREAD: usize = 4;
 
 #[derive(Clone)]
 pub(super) struct Depthwise {
@@ -31,8 +33,7 @@ pub(super) struct Depthwise {
     /// The most pixels in an M block, and the most that its ring has.
     mc: usize,
     staged: usize,
-    /// If the ring has quads, the most pixels of codes from which one line's are made.
-    codes: Option<usize>,
+    kind: Kind,
     taps: usize,
 }
 
@@ -55,84 +56,50 @@ impl Staging {
             Self { dense: false, pixels: outputs * taps, output_step: taps, tap_step: 1 }
         }
     }
-
-    /// A line of quads: each output's first, then each one's second, and so on.
-    fn of_quads(outputs: usize, taps: usize) -> Self {
-        Self { dense: false, pixels: outputs * taps.div_ceil(4), output_step: 1, tap_step: outputs }
-    }
-
-    /// Makes a line of quads from a line of `codes`, for `outputs` with `taps`.
-    /// A pixel has `stride` channels.
-    #[inline(always)]
-    fn interleave(&self, codes: &[u8], [outputs, taps, stride]: [usize; 3], quads: &mut [u32]) {
-        let (codes, quads) = (codes.as_chunks::<WIDTH>().0, quads.as_chunks_mut::<WIDTH>().0);
-        let vectors = stride / WIDTH;
-        // Where the outputs' pixels adjoin, they are all one run.
-        let (runs, len) =
-            if self.output_step == 1 { (1, outputs * vectors) } else { (outputs, vectors) };
-        for first in (0..taps).step_by(4) {
-            // A tap past the last has a weight of zero, so any code serves.
-            let starts =
-                [0, 1, 2, 3].map(|tap| (first + tap).min(taps - 1) * self.tap_step * vectors);
-            let quads = &mut quads[first / 4 * outputs * vectors..][..runs * len];
-            for (run, quads) in quads.chunks_exact_mut(len).enumerate() {
-                let codes = &codes[run * self.output_step * vectors..];
-                let tap = |index: usize| &codes[starts[index]..][..len];
-                let (a, b, c, d) = (tap(0), tap(1), tap(2), tap(3));
-                for at in 0..len {
-                    let (a, b, c, d) = (a[at], b[at], c[at], d[at]);
-                    for (lane, quad) in quads[at].iter_mut().enumerate() {
-                        *quad = u32::from_ne_bytes([a[lane], b[lane], c[lane], d[lane]]);
-                    }
-                    end_of_vector();
-                }
-            }
-        }
-    }
 }
 
 impl Depthwise {
     pub fn pack(filter: &Filter, tiles: &Tiles, weights: &Numbers) -> Result<Self> {
         let ([n, taps], axis) = (filter.matrix(), filter.axes[2]);
-        let has_quads = matches!(weights, Numbers::Integers(_))
-            && tiles.integer_kind() == Kind::Quads
-            && !filter.transposed;
-        let parts = Sets::new(filter, true, |columns| match weights {
-            Numbers::Integers(weights) if has_quads => {
-                let (lines, quads) = (columns.len() / axis.taps, axis.taps.div_ceil(4));
-                MicroPanels::new(
-                    tiles,
-                    Kind::DepthwiseQuads,
-                    [n, lines * quads],
-                    |channel, step| {
-                        let line = &columns[step / quads * axis.taps..];
-                        quad(step % quads, axis.taps, |tap| {
-                            weights.levels[channel * taps + line[tap]]
-                        })
-                    },
-                )
-            }
-            _ => MicroPanels::new(tiles, Kind::Depthwise, [n, columns.len()], |channel, step| {
-                let at = channel * taps + columns[step];
-                match weights {
-                    Numbers::Floats(weights) => weights[at].to_bits(),
-                    Numbers::Integers(weights) => f32::from(weights.levels[at]).to_bits(),
+        let has_quads = matches!(weights, Numbers::Integers(_)) && tiles.isa.has_byte_dot();
+        let is_3x3 = filter.axes.map(|axis| axis.taps) == [1, 3, 3];
+        let slides = is_3x3 && axis.dilation == 1 && axis.stride <= 2 && !filter.transposed;
+        let kind = match (has_quads, slides) {
+            (true, true) => Kind::DepthwiseColumns,
+            (true, false) => Kind::DepthwiseQuads,
+            (false, _) => Kind::Depthwise,
+        };
+        let parts = Sets::new(filter, true, |columns| {
+            let steps = columns.len().div_ceil(kind.per_word());
+            MicroPanels::new(tiles, kind, [n, steps, 1], |channel, step| {
+                let at = |tap: usize| channel * taps + columns[tap];
+                match (weights, kind) {
+                    (Numbers::Floats(weights), _) => weights[at(step)].to_bits(),
+                    (Numbers::Integers(weights), Kind::DepthwiseColumns) => {
+                        quad(0, 3, |line| weights.levels[at(3 * line + step)])
+                    }
+                    (Numbers::Integers(weights), Kind::DepthwiseQuads) => {
+                        quad(step, columns.len(), |tap| weights.levels[at(tap)])
+                    }
+                    (Numbers::Integers(weights), _) => {
+                        f32::from(weights.levels[at(step)]).to_bits()
+                    }
                 }
-            }),
+            })
         })?;
         let (lines, stride) = (taps / axis.taps, if filter.transposed { 1 } else { axis.stride });
-        let gathered = |mc| Staging::new(mc, [axis.taps, stride, axis.dilation]).pixels;
-        let staged = |mc| match has_quads {
-            true => lines * Staging::of_quads(mc, axis.taps).pixels,
-            false => lines * gathered(mc),
-        };
+        let staged = |mc| lines * Staging::new(mc, [axis.taps, stride, axis.dilation]).pixels;
         let fitting = (RING_BYTES / (4 * staged(HEIGHT)) / WIDTH).max(1) * WIDTH;
         let nc = even_part(n, fitting.min(MOST_CHANNELS), WIDTH);
         let widths = (HEIGHT..=MOST_PIXELS).step_by(HEIGHT);
         let mc = widths.take_while(|mc| 4 * staged(*mc) * nc <= RING_BYTES).last();
         let mc = mc.unwrap_or(HEIGHT);
-        let codes = has_quads.then(|| gathered(mc));
-        Ok(Self { parts, nc, mc, staged: staged(mc), codes, taps })
+        Ok(Self { parts, nc, mc, staged: staged(mc), kind, taps })
+    }
+
+    /// The size of a staged value: a code or a float.
+    fn value_bytes(&self) -> usize {
+        size_of::<u32>() / self.kind.per_word()
     }
 
     pub fn bytes(&self) -> usize {
@@ -141,15 +108,26 @@ impl Depthwise {
 
     /// The scratch of one thread.
     pub fn room(&self) -> usize {
-        Room::bytes::<f32>(self.staged * self.nc)
+        let staging = Room::bytes::<u8>(self.staged * self.nc * self.value_bytes())
             + Room::bytes::<f32>(self.mc * self.nc)
-            + Room::bytes::<u8>(self.codes.unwrap_or(0) * self.nc)
-            + Room::bytes::<usize>(self.taps)
+            + Room::bytes::<usize>(self.taps.next_multiple_of(4));
+        staging.max(in_place::lines::ROOM)
     }
 
     pub fn run(&self, call: &Call, scratch: &mut [u8]) {
         let Geometry { filter, batch, .. } = call.geometry;
-        let threads = call.pool.threads();
+        let has_words = filter.outputs == filter.groups && filter.outputs.is_multiple_of(4);
+        if let Some(x) =
+            in_place::input(call).filter(|_| self.kind == Kind::DepthwiseColumns && has_words)
+        {
+            return in_place::lines::run(
+                call,
+                x,
+                self.parts.of(&call.geometry.walks([0; 3])),
+                scratch,
+            );
+        }
+        let threads = call.team.threads();
         for phase in positions(call.geometry.phases()) {
             let walks = call.geometry.walks(phase);
             let [depth, height, width] = walks.map(|walk| walk.outputs);
@@ -160,6 +138,7 @@ impl Depthwise {
             let lines = height.div_ceil(wanted.div_ceil(columns)).max(LEAST_LINES);
             let cuts = height.div_ceil(lines);
             call.for_each(columns * cuts, (scratch, self.room()), &|task, room| {
+                let task = neighbouring(task, columns * cuts, threads);
                 let [slice, across, n_block] = position([0, m_blocks, n_blocks], task);
                 let [image, layer, cut] = position([0, depth, cuts], slice);
                 let position = [layer, cut * lines, across * mc];
@@ -180,10 +159,10 @@ impl Depthwise {
         first_channel: usize,
         mut room: Room,
     ) {
-        let ring = room.take::<f32>(self.staged * self.nc);
+        let ring = room.take::<u8>(self.staged * self.nc * self.value_bytes());
         let values = room.take::<f32>(self.mc * self.nc);
-        let codes = room.take::<u8>(self.codes.unwrap_or(0) * self.nc);
-        let offsets = room.take::<usize>(self.taps);
+        let offsets = room.take::<usize>(self.taps.next_multiple_of(4));
+        offsets.fill(0);
 
         let (filter, [deep, down, across]) = (&call.geometry.filter, walks);
         let channels = first_channel..filter.outputs.min(first_channel + self.nc);
@@ -198,11 +177,7 @@ impl Depthwise {
             tap_stride: stride,
             channel_stride: 1,
         };
-        let quads = self.codes.map(|_| Staging::of_quads(top.count, across.taps));
-        let (ring_line, steps) = match &quads {
-            Some(quads) => (quads, across.taps.div_ceil(4)),
-            None => (&staging, across.taps),
-        };
+        let pixel_bytes = stride * self.value_bytes();
         let slides = down.dilation == 1;
         for index in 0..lines {
             let mut segment = top;
@@ -212,9 +187,9 @@ impl Depthwise {
             for layer in 0..deep.taps {
                 for tap in 0..down.taps {
                     let line_index = layer * down.taps + (turned + tap) % down.taps;
-                    let start = line_index * ring_line.pixels * stride;
-                    for (step, offset) in (0..steps).zip(&mut tap_offsets) {
-                        *offset = start + step * ring_line.tap_step * stride;
+                    let start = line_index * staging.pixels * pixel_bytes;
+                    for (tap, offset) in (0..across.taps).zip(&mut tap_offsets) {
+                        *offset = start + tap * staging.tap_step * pixel_bytes;
                     }
                     if slides && index > 0 && tap + down.stride < down.taps {
                         continue;
@@ -225,23 +200,34 @@ impl Depthwise {
                     if staging.dense {
                         line = Line { count: staging.pixels, stride: 1, ..line };
                     }
-                    let step = patch.taps[2] * stride;
-                    if quads.is_none() {
-                        call.input.gather(call.tiles, &patch, line, &mut ring[start..], step);
-                        continue;
+                    let (out, step) = (&mut ring[start..], patch.taps[2] * stride);
+                    match self.value_bytes() {
+                        1 => call.input.gather::<u8>(call.tiles, &patch, line, out, step),
+                        _ => call.input.gather::<f32>(call.tiles, &patch, line, cast(out), step),
                     }
-                    call.input.gather(call.tiles, &patch, line, codes, step);
-                    let sizes = [top.count, across.taps, stride];
-                    call.tiles.vectors.run(
-                        #[inline(always)]
-                        || staging.interleave(codes, sizes, cast(&mut ring[start..])),
-                    );
                 }
             }
-            let step = ring_line.output_step.min(ring_line.pixels) * stride;
-            let x = Staged { offsets, ..Staged::new(ring, step, top.count) };
-            self.parts.of(walks).multiply(x, channels.clone(), call.scales, values, stride);
-            call.finish_segment(walks, segment, channels.clone(), values, stride);
+            let step = staging.output_step.min(staging.pixels) * pixel_bytes;
+            let starts;
+            let x = if self.kind == Kind::DepthwiseColumns {
+                starts = [[offsets[0], offsets[3], offsets[6]]];
+                let slide = Slide {
+                    origin: 0,
+                    inputs: staging.pixels,
+                    outputs: top.count,
+                    stride: across.stride,
+                };
+                Staged::in_lines(ring, pixel_bytes, &starts, slide)
+            } else {
+                Staged::at_offsets(ring, step, top.count, offsets)
+            };
+            let first = call.first_row(walks, segment);
+            let mut target = call.target(first..first + top.count, 0, channels.clone(), values);
+            self.parts.of(walks).multiply(x, &mut target);
+            if call.codes.is_none() {
+                let stride = target.stride;
+                call.finish_segment(walks, segment, channels.clone(), values, stride);
+            }
         }
     }
 }

@@ -1,8 +1,11 @@
 //! Convolutions on the CPU.
 
 mod call;
+mod codes;
 mod depthwise;
 mod direct;
+mod in_place;
+mod job;
 mod numbers;
 mod output;
 mod packed;

@@ -5,9 +5,11 @@ use std::ops::Range;
 use nibblesmith_dsl::cpu::variant::Isa;
 use nibblesmith_dsl::ir::conv::{Geometry, Strides};
 
+use super::codes::Codes;
 use crate::cpu::driver::{Finisher, Sums, chunks};
 use crate::sys::error::ensure;
 use crate::sys::pool::Disjoint;
+use crate::values::element::Values;
 use crate::{Element, Epilogue, Result, RowsMut};
 
 /// The side of the squares in which an output with its channels first is transposed.
@@ -47,16 +49,25 @@ impl<'a, Y: Element, E: Epilogue> Output<'a, Y, E> {
         })
     }
 
+    /// The output as tiles write it, if they can, for real sums of a magnitude up to `greatest`.
+    pub fn codes(&self, greatest: f32) -> Option<Codes<'a>> {
+        if size_of::<Y>() != 1 || self.strides.channel != 1 {
+            return None;
+        }
+        let Finisher { epilogue, encoder, vectors, .. } = self.finisher;
+        let y = (self.y.as_bytes(), self.channels, matches!(Y::EMPTY, Values::I8(_)));
+        Codes::new(y, epilogue.clamped()?, &encoder, greatest, vectors)
+    }
+
     /// # Safety
     /// No other call that runs at once has an element of `sums`.
     pub unsafe fn finish(&self, sums: Sums) {
         let Strides { image, channel: plane, .. } = self.strides;
         if plane == 1 {
             let Range { start, end } = sums.columns;
-            let (n, last) = (self.channels, sums.rows.end - 1);
-            let until = |row| if end - start == n { last } else { row };
+            let n = self.channels;
             // SAFETY: the caller's promise.
-            let output = |row| unsafe { self.y.part(row * n + start..until(row) * n + end) };
+            let output = move |row| unsafe { self.y.part(row * n + start..row * n + end) };
             return self.finisher.block(sums, output);
         }
         let mut square = [[Y::default(); SIDE]; SIDE];

@@ -195,10 +195,11 @@ impl Context {
     ) -> Result<()> {
         let convolution = w.convolution(&x.shape, self.threads())?;
         let codec = x.quantizer.map(|quantizer| Codec::new(quantizer, "x")).transpose()?;
+        let work = convolution.work(&mut self.recent);
         let room = match scratch {
             Some(scratch) => (self.pool(), scratch),
             None => self.pool_and_scratch(convolution.scratch_bytes(self.threads()))?,
         };
-        convolution.run(room, (x.values, codec), epilogue, y)
+        convolution.run(room, work, (x.values, codec), epilogue, y)
     }
 }

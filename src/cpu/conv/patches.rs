@@ -248,7 +248,7 @@ fn gather_with_vectors<X: Element, T: Lane>(
 
 /// The `i` below `count` for which `first + i * stride` is in `0..end`.
 #[inline(always)]
-fn within(first: i64, stride: usize, count: usize, end: i64) -> Range<usize> {
+pub(super) fn within(first: i64, stride: usize, count: usize, end: i64) -> Range<usize> {
     let (stride, count) = (stride as u64, count as u64);
     // The first `i` that is not below `limit`. Most lines need no division.
     let reaching = |limit: i64| match limit - first {
@@ -305,17 +305,10 @@ impl<A: Copy, B: Copy, F: Fn(&[A], &mut [B])> Copier<'_, A, B, F> {
                 &mut out[roomy * stride..][..len],
             );
         }
-        // Of the two loops, the inner should be the longer.
-        if wide <= 2 * WIDTH {
-            for start in (0..wide).step_by(WIDTH) {
-                for index in 0..roomy {
-                    let (from, to) = (first + start + index * step, start + index * stride);
-                    self.vector::<WIDTH>(
-                        &self.values[from..from + WIDTH],
-                        &mut out[to..to + WIDTH],
-                    );
-                }
-            }
+        if wide == WIDTH {
+            self.short_runs::<WIDTH>([first, step], out, stride, roomy);
+        } else if wide == 2 * WIDTH {
+            self.short_runs::<{ 2 * WIDTH }>([first, step], out, stride, roomy);
         } else {
             for index in 0..roomy {
                 let from = self.values[first + index * step..][..wide].chunks_exact(WIDTH);
@@ -323,6 +316,26 @@ impl<A: Copy, B: Copy, F: Fn(&[A], &mut [B])> Copier<'_, A, B, F> {
                     self.vector::<WIDTH>(from, to);
                 }
             }
+        }
+    }
+
+    /// Copies `count` runs of `N` values. A first layer spends much of its time here.
+    #[inline(always)]
+    fn short_runs<const N: usize>(
+        &self,
+        [first, step]: [usize; 2],
+        out: &mut [B],
+        stride: usize,
+        count: usize,
+    ) {
+        let Some(last) = count.checked_sub(1) else { return };
+        let (from, to) = (&self.values[first..][..last * step + N], &mut out[..last * stride + N]);
+        for index in 0..count {
+            let (start, at) = (index * step, index * stride);
+            // SAFETY: the slices end with the last run.
+            let (from, to) =
+                unsafe { (from.get_unchecked(start..start + N), to.get_unchecked_mut(at..at + N)) };
+            self.vector::<N>(from, to);
         }
     }
 

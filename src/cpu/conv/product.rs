@@ -14,6 +14,7 @@ use super::tiles::WIDTH;
 use super::weights::Read;
 use crate::Result;
 use crate::cpu::driver::source::Source;
+use crate::cpu::driver::work::WorkingSet;
 use crate::cpu::driver::{Activations, Plan, Sums, chunks};
 use crate::cpu::panels::Panels;
 use crate::spec::Routines;
@@ -105,7 +106,7 @@ impl Product {
         let (Geometry { filter, .. }, [m, n, k]) = (call.geometry, call.geometry.product());
         let walks = call.geometry.walks([0; 3]);
         let in_place = call.is_pointwise();
-        let pass_rows = m.div_ceil(m.div_ceil(self.pass_rows(call.pool.threads())));
+        let pass_rows = m.div_ceil(m.div_ceil(self.pass_rows(call.team.threads())));
         for (group, panels) in self.groups.iter().enumerate() {
             // SAFETY: the caller's promise.
             let plan = unsafe { Plan::new(panels, tile.0, tile.1) };
@@ -116,7 +117,8 @@ impl Product {
                     Some(_) => Activations::Codes(&patches, call.input.codec.unsigned()),
                     None => Activations::Floats(&patches),
                 };
-                plan.run_stages(call.pool, scratch, pass.len(), x, &|sums| {
+                let work = plan.work(pass.len(), &mut WorkingSet::default());
+                plan.run_stages(call.team.part(work), scratch, pass.len(), x, &|sums| {
                     let rows = pass.start + sums.rows.start..pass.start + sums.rows.end;
                     let columns = group * n + sums.columns.start..group * n + sums.columns.end;
                     (call.finish)(Sums { rows, columns, ..sums });

@@ -4,6 +4,10 @@ use std::ops::Range;
 
 use nibblesmith_dsl::cpu::variant::Isa;
 
+use super::codes::Codes;
+#[cfg(target_arch = "x86_64")]
+use super::job::Requantize;
+use super::job::{Job, Slide};
 use crate::Result;
 use crate::sys::memory::Buffer;
 use crate::sys::plain::{Plain, bytes};
@@ -17,30 +21,6 @@ pub(super) const WIDTH: usize = 16;
 /// The rows of a full tile, unless it has [`Kind::Quads`].
 pub(super) const HEIGHT: usize = 4;
 
-/// One call of a tile routine. Distances count words of 32 bits.
-#[repr(C)]
-pub struct Job {
-    /// Each row has `steps` words; for `depthwise`, it has `vectors` vectors at each offset.
-    /// The rows of `integers` need not be aligned.
-    x: *const u32,
-    x_stride: usize,
-    rows: usize,
-    /// For `depthwise`, one for each step.
-    offsets: *const usize,
-    /// `steps` vectors for each of `vectors`; for bytes, after one with their totals.
-    weights: *const u32,
-    steps: usize,
-    vectors: usize,
-    /// Null, or one for each lane. A sum is then multiplied by `x_scale` and by its own, as `f32`.
-    scales: *const f32,
-    x_scale: f32,
-    /// The zero point of activations that are bytes.
-    zero_point: i32,
-    /// Each row has room for `vectors` vectors, and is aligned for them.
-    y: *mut u32,
-    y_stride: usize,
-}
-
 type Routine = unsafe extern "C" fn(&Job);
 
 /// The routines of one instruction set, which this processor has.
@@ -48,10 +28,7 @@ type Routine = unsafe extern "C" fn(&Job);
 pub struct Tiles {
     pub(super) isa: Isa,
     pub(super) vectors: Vectors,
-    integers: Routine,
-    floats: Routine,
-    depthwise: Routine,
-    depthwise_codes: Routine,
+    routines: [Routine; 6],
 }
 
 impl Tiles {
@@ -73,9 +50,11 @@ impl Tiles {
             ($module:ident) => {
                 [
                     $module::integers as Routine,
+                    $module::integers_in_runs,
                     $module::floats,
                     $module::depthwise,
                     $module::depthwise_codes,
+                    $module::depthwise_3x3,
                 ]
             };
         }
@@ -99,12 +78,10 @@ impl Tiles {
     }
 
     /// # Safety
-    /// These are the routines of those names as generated for `isa`, and this processor can run them.
-    pub unsafe fn of(
-        isa: Isa,
-        [integers, floats, depthwise, depthwise_codes]: [Routine; 4],
-    ) -> Self {
-        Self { isa, vectors: Vectors::of(isa), integers, floats, depthwise, depthwise_codes }
+    /// These are the routines that [`new`](Self::new) lists, as generated for `isa`, and this
+    /// processor can run them.
+    pub unsafe fn of(isa: Isa, routines: [Routine; 6]) -> Self {
+        Self { isa, vectors: Vectors::of(isa), routines }
     }
 
     /// What the routine `integers` multiplies.
@@ -125,6 +102,8 @@ pub(super) enum Kind {
     Depthwise,
     /// Four `i8`, for the unsigned codes in their own lane. Only sets with a byte product have these.
     DepthwiseQuads,
+    /// The same for a kernel of 3 x 3. A step is one of its columns, and a zero.
+    DepthwiseColumns,
 }
 
 impl Kind {
@@ -136,15 +115,10 @@ impl Kind {
     /// The weights in a word.
     pub fn per_word(self) -> usize {
         match self {
-            Self::Quads | Self::DepthwiseQuads => 4,
+            Self::Quads | Self::DepthwiseQuads | Self::DepthwiseColumns => 4,
             Self::Pairs => 2,
             Self::Float | Self::Depthwise => 1,
         }
-    }
-
-    /// The words of a channel that has `steps`. Quads come after their total.
-    fn words(self, steps: usize) -> usize {
-        steps + usize::from(self.per_word() == 4)
     }
 }
 
@@ -152,27 +126,81 @@ impl Kind {
 #[derive(Clone)]
 pub(super) struct MicroPanels {
     data: Buffer,
-    routine: Routine,
+    routines: [Routine; 6],
     kind: Kind,
     lanes: usize,
-    steps: usize,
     channels: usize,
+    steps: usize,
+    /// The totals of a channel: one for each tap if the kind has bytes, and else none.
+    taps: usize,
+    /// The words of a channel.
+    stride: usize,
 }
 
-/// Rows of activations that start `stride` words apart.
+/// Rows of activations, which start at multiples of `stride` bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Staged<'a> {
-    pub words: &'a [[u8; 4]],
-    pub stride: usize,
-    pub rows: usize,
-    /// For the depthwise kinds, where in a row each step's channels start.
-    pub offsets: &'a [usize],
+    bytes: &'a [u8],
+    stride: usize,
+    rows: Rows<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Rows<'a> {
+    Patches(usize),
+    AtOffsets(usize, &'a [usize]),
+    InRuns(&'a [[usize; 3]], &'a [[usize; 3]]),
+    InLines(&'a [[usize; 3]], Slide),
 }
 
 impl<'a> Staged<'a> {
-    /// Unless `values` are bytes, they start on a word.
+    /// Whole patches that start `stride` values apart.
     pub fn new<T: Plain>(values: &'a [T], stride: usize, rows: usize) -> Self {
-        Self { words: bytes(values).as_chunks().0, stride, rows, offsets: &[] }
+        Self { bytes: bytes(values), stride: stride * size_of::<T>(), rows: Rows::Patches(rows) }
+    }
+
+    /// For a depthwise kind, with [`Job::offsets`].
+    pub fn at_offsets(bytes: &'a [u8], stride: usize, rows: usize, offsets: &'a [usize]) -> Self {
+        Self { bytes, stride, rows: Rows::AtOffsets(rows, offsets) }
+    }
+
+    /// For [`Kind::Quads`], with [`Job::rows`] that have the same [`Job::runs`], or none.
+    pub fn in_runs(
+        bytes: &'a [u8],
+        stride: usize,
+        rows: &'a [[usize; 3]],
+        runs: &'a [[usize; 3]],
+    ) -> Self {
+        Self { bytes, stride, rows: Rows::InRuns(rows, runs) }
+    }
+
+    /// For [`Kind::DepthwiseColumns`], with [`Job::rows`].
+    pub fn in_lines(bytes: &'a [u8], stride: usize, lines: &'a [[usize; 3]], slide: Slide) -> Self {
+        Self { bytes, stride, rows: Rows::InLines(lines, slide) }
+    }
+}
+
+/// Where the results for some rows and some of a matrix's channels go.
+pub(super) struct Target<'a> {
+    /// Output pixels.
+    pub rows: Range<usize>,
+    /// They start at a multiple of [`WIDTH`].
+    pub channels: Range<usize>,
+    /// The output channel that the matrix starts with.
+    pub first_channel: usize,
+    /// Without scales, the sums of pairs are left as `i32`.
+    pub scales: Option<Scales<'a>>,
+    /// The output itself, of which no other target that is in use has these elements.
+    pub codes: Option<&'a Codes<'a>>,
+    /// Or else room for sums, whose rows start `stride` apart.
+    pub sums: &'a mut [f32],
+    pub stride: usize,
+}
+
+impl Target<'_> {
+    /// Its output channels.
+    pub fn columns(&self) -> Range<usize> {
+        self.first_channel + self.channels.start..self.first_channel + self.channels.end
     }
 }
 
@@ -182,87 +210,154 @@ pub(super) struct Scales<'a> {
     /// The scale and the zero point of the activations, once they are unsigned.
     pub x_scale: f32,
     pub zero_point: i32,
-    /// The scales of a product's channels, followed by [`WIDTH`] more.
+    /// The scales of all output channels, followed by [`WIDTH`] more.
     pub channels: &'a [f32],
 }
 
 impl MicroPanels {
+    /// `taps` divides the `steps`. It is 1 unless rows will be [in runs](Staged::in_runs).
     pub fn new(
         tiles: &Tiles,
         kind: Kind,
-        [channels, steps]: [usize; 2],
+        [channels, steps, taps]: [usize; 3],
         word: impl Fn(usize, usize) -> u32,
     ) -> Result<Self> {
         let lanes = tiles.isa.lanes();
         assert!([1, tiles.integer_kind().per_word()].contains(&kind.per_word()));
-        let words = channels.next_multiple_of(lanes).saturating_mul(kind.words(steps));
+        assert!(steps.is_multiple_of(taps));
+        let taps = if kind.per_word() == 4 { taps } else { 0 };
+        let stride = steps + taps;
+        let words = channels.next_multiple_of(lanes).saturating_mul(stride);
         let mut data = Buffer::new(words.saturating_mul(size_of::<u32>()))?;
         let words = data.as_chunks_mut().0;
         for channel in 0..channels {
-            let first = channel / lanes * lanes * kind.words(steps) + channel % lanes;
-            let mut total = 0;
+            let at = |index: usize| (channel / lanes * stride + index) * lanes + channel % lanes;
             for step in 0..steps {
-                let word = word(channel, step).to_ne_bytes();
-                words[first + kind.words(step) * lanes] = word;
-                if kind.per_word() == 4 {
-                    total += word.iter().map(|level| i32::from(*level as i8)).sum::<i32>();
-                    words[first] = total.to_ne_bytes();
-                }
+                words[at(step)] = word(channel, step).to_ne_bytes();
+            }
+            for tap in 0..taps {
+                let own = tap * steps / taps..(tap + 1) * steps / taps;
+                let levels =
+                    own.flat_map(|step| words[at(step)]).map(|level| i32::from(level as i8));
+                words[at(stride - 1 - tap)] = levels.sum::<i32>().to_ne_bytes();
             }
         }
-        let routine = match kind {
-            Kind::Pairs | Kind::Quads => tiles.integers,
-            Kind::Float => tiles.floats,
-            Kind::Depthwise => tiles.depthwise,
-            Kind::DepthwiseQuads => tiles.depthwise_codes,
-        };
-        Ok(Self { data, routine, kind, lanes, steps, channels })
+        Ok(Self { data, routines: tiles.routines, kind, lanes, channels, steps, taps, stride })
     }
 
     pub fn bytes(&self) -> usize {
         self.data.len()
     }
 
-    /// Writes the sums of `x` for `channels`, which start at a multiple of [`WIDTH`], to rows of
-    /// `y` that start `y_stride` apart. Without scales, the sums of pairs are left as `i32`.
-    pub fn multiply(
-        &self,
-        x: Staged,
-        channels: Range<usize>,
-        scales: Option<Scales>,
-        y: &mut [f32],
-        y_stride: usize,
-    ) {
-        let Self { lanes, steps, .. } = *self;
-        let (width, last) = (channels.len().next_multiple_of(lanes), x.rows - 1);
-        let reach = match self.kind {
-            Kind::Depthwise | Kind::DepthwiseQuads => {
-                x.offsets[..steps].iter().max().map_or(0, |offset| offset + width)
-            }
-            _ => steps,
-        };
+    /// Writes the results for the rows of `x`.
+    pub fn multiply(&self, x: Staged, target: &mut Target) {
+        let (Self { kind, lanes, .. }, channels) = (self, target.channels.clone());
+        let (width, has_bytes) = (channels.len().next_multiple_of(*lanes), kind.per_word() == 4);
         assert!(channels.start.is_multiple_of(WIDTH) && channels.end <= self.channels);
-        assert!(y.as_ptr().addr().is_multiple_of(4 * WIDTH) && y_stride.is_multiple_of(lanes));
-        let takes_any_address = matches!(self.kind, Kind::Pairs | Kind::Quads);
-        assert!(takes_any_address || x.words.as_ptr().cast::<u32>().is_aligned());
-        let first = channels.start * self.kind.words(steps) * size_of::<u32>();
-        let job = Job {
-            x: x.words[..last * x.stride + reach].as_ptr().cast(),
+        assert!(if has_bytes { target.scales.is_some() } else { target.codes.is_none() });
+        let (all_taps, first_channel) =
+            ([[0, 0, self.taps]], target.first_channel + channels.start);
+        let scales = target.scales.map(|it| &it.channels[first_channel..][..width]);
+        let mut job = Job {
+            x: x.bytes.as_ptr(),
             x_stride: x.stride,
-            rows: x.rows,
-            offsets: x.offsets.as_ptr(),
-            weights: self.data[first..].as_ptr().cast(),
-            steps,
-            vectors: width / lanes,
-            scales: scales
-                .map_or(std::ptr::null(), |it| it.channels[channels.start..][..width].as_ptr()),
-            x_scale: scales.map_or(1.0, |it| it.x_scale),
-            zero_point: scales.map_or(0, |it| it.zero_point),
-            y: y[..last * y_stride + width].as_mut_ptr().cast(),
-            y_stride,
+            height: 0,
+            rows: std::ptr::null(),
+            runs: all_taps.as_ptr(),
+            run_count: 1,
+            steps: self.steps,
+            offsets: std::ptr::null(),
+            slide: Slide::default(),
+            weights: self.data[channels.start * self.stride * size_of::<u32>()..].as_ptr().cast(),
+            w_stride: self.stride,
+            channels: channels.len(),
+            scales: scales.map_or(std::ptr::null(), <[f32]>::as_ptr),
+            x_scale: target.scales.map_or(1.0, |it| it.x_scale),
+            zero_point: target.scales.map_or(0, |it| it.zero_point),
+            y: std::ptr::null_mut(),
+            y_stride: 0,
+            requantize: std::ptr::null(),
+            first_channel,
         };
+        let (routine, read, last_y) = self.set_rows(&mut job, x.rows);
+        assert!(read <= x.bytes.len() && last_y < target.rows.len());
+        if let Some(codes) = target.codes {
+            assert!(channels.len().is_multiple_of(4));
+            assert!(first_channel + channels.len() <= codes.channels);
+            let first = target.rows.start * codes.channels + first_channel;
+            job.y = codes.y.pointer(first..first + last_y * codes.channels + channels.len());
+            (job.y_stride, job.requantize) = (codes.channels, &codes.requantize);
+        } else {
+            let sums = &mut target.sums[..last_y * target.stride + width];
+            assert!(sums.as_ptr().addr().is_multiple_of(4 * WIDTH));
+            assert!(target.stride.is_multiple_of(*lanes));
+            (job.y, job.y_stride) = (sums.as_mut_ptr().cast(), target.stride * size_of::<f32>());
+        }
         // SAFETY: every length was just checked, and a `Tiles` proves the instruction set.
-        unsafe { (self.routine)(&job) };
+        unsafe { routine(&job) };
+    }
+
+    /// Returns the routine for these rows, how many bytes of `x` it reaches, and its last row of `y`.
+    fn set_rows(&self, job: &mut Job, rows: Rows) -> (Routine, usize, usize) {
+        let [integers, integers_in_runs, floats, depthwise, depthwise_codes, depthwise_3x3] =
+            self.routines;
+        let (stride, codes) = (job.x_stride, job.channels.next_multiple_of(4));
+        match (rows, self.kind) {
+            (Rows::Patches(rows), Kind::Pairs | Kind::Quads | Kind::Float) => {
+                job.height = rows;
+                if self.steps == 0 && self.kind == Kind::Quads {
+                    return (integers, job.without_taps(), rows - 1);
+                }
+                let routine = if self.kind == Kind::Float { floats } else { integers };
+                (routine, (rows - 1) * stride + self.steps * size_of::<u32>(), rows - 1)
+            }
+            (Rows::AtOffsets(rows, offsets), Kind::Depthwise | Kind::DepthwiseQuads) => {
+                let offsets = &offsets[..self.steps * self.kind.per_word()];
+                (job.height, job.offsets) = (rows, offsets.as_ptr());
+                let (routine, pixel) = if self.kind == Kind::DepthwiseQuads {
+                    (depthwise_codes, codes)
+                } else {
+                    let starts = offsets.iter().fold(job.x.addr() | stride, |all, it| all | it);
+                    assert!(starts.is_multiple_of(size_of::<f32>()));
+                    (depthwise, job.channels.next_multiple_of(self.lanes) * size_of::<f32>())
+                };
+                let reach = offsets.iter().max().map_or(0, |offset| offset + pixel);
+                (routine, (rows - 1) * stride + reach, rows - 1)
+            }
+            (Rows::InRuns(rows, runs), Kind::Quads) => {
+                let [x, y] = rows.iter().fold([0; 2], |[x, y], row| [x.max(row[0]), y.max(row[1])]);
+                (job.height, job.rows, job.steps) =
+                    (rows.len(), rows.as_ptr(), self.steps / self.taps);
+                assert!(job.steps > 0);
+                assert!(runs.iter().all(|&[_, first, len]| len > 0 && first + len <= self.taps));
+                let end =
+                    |[offset, _, len]: &[usize; 3]| offset + len * job.steps * size_of::<u32>();
+                let Some(reach) = runs.iter().map(end).max() else {
+                    return (integers_in_runs, job.without_taps(), y);
+                };
+                (job.runs, job.run_count) = (runs.as_ptr(), runs.len());
+                (integers_in_runs, x * stride + reach, y)
+            }
+            (Rows::InLines(lines, slide), Kind::DepthwiseColumns) => {
+                assert!(self.steps == 3 && matches!(slide.stride, 1 | 2));
+                (job.height, job.rows, job.slide) = (lines.len(), lines.as_ptr(), slide);
+                let starts = lines.as_flattened().iter().filter(|start| **start != usize::MAX);
+                let last = starts.max().zip(slide.inputs.checked_sub(1));
+                let read = last.map_or(0, |(start, pixel)| start + pixel * stride + codes);
+                (depthwise_3x3, read, lines.len() * slide.outputs - 1)
+            }
+            _ => unreachable!("each method stages the rows that its weights take"),
+        }
+    }
+}
+
+impl Job {
+    /// Makes each row of bytes one word of zeros, since their loops take at least one step. Returns
+    /// how much of `x` is then read.
+    fn without_taps(&mut self) -> usize {
+        (self.x, self.x_stride, self.zero_point) = (const { &[0; 4] }.as_ptr(), 0, 0);
+        (self.runs, self.run_count, self.steps) = (const { &[0, 0, 1] }, 1, 1);
+        0
     }
 }
 

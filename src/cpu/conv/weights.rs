@@ -7,6 +7,7 @@ use nibblesmith_dsl::ir::record::Words;
 use nibblesmith_dsl::ir::signature::{Mode, Signature};
 
 use super::call::{self, Call};
+use super::codes::{Codes, magnitude};
 use super::depthwise::{self, Depthwise};
 use super::direct::Direct;
 use super::numbers::Numbers;
@@ -16,10 +17,11 @@ use super::product::Product;
 use super::tiles::{Scales, Tiles, WIDTH};
 use super::winograd::{self, Winograd};
 use crate::cpu::driver::Sums;
+use crate::cpu::driver::work::{WorkingSet, multiplying};
 use crate::spec::Routines;
 use crate::sys::error::ensure;
 use crate::sys::memory;
-use crate::sys::pool::Pool;
+use crate::sys::pool::{Pool, Team, Work};
 use crate::values::affine::internal::Codec;
 use crate::values::element::Values;
 use crate::{Context, Element, Epilogue, Error, Result, RowsMut};
@@ -35,6 +37,8 @@ pub struct Weights {
     method: Method,
     /// The scales of the output channels and [`WIDTH`] more, if the activations are quantized.
     scales: Option<Vec<f32>>,
+    /// The greatest magnitudes of a sum and of a scale, if the tiles can write codes.
+    greatest: Option<[f32; 2]>,
 }
 
 #[derive(Clone)]
@@ -121,7 +125,17 @@ impl Weights {
                 Method::Direct(Direct::pack(&filter, &tiles, &numbers)?)
             }
         };
-        Ok(Self { filter, tiles, method, scales })
+        let channels = match method {
+            Method::Depthwise(_) => filter.outputs,
+            _ => filter.group_outputs(),
+        };
+        let writes_codes =
+            tiles.isa.has_byte_dot() && !filter.transposed && channels.is_multiple_of(4);
+        let greatest = scales
+            .as_ref()
+            .filter(|_| writes_codes)
+            .map(|scales| [greatest_sum as f32, magnitude(scales)]);
+        Ok(Self { filter, tiles, method, scales, greatest })
     }
 
     /// The memory that the packed weights take.
@@ -178,6 +192,7 @@ impl<'a> Convolution<'a> {
     pub fn run<X: Element, Y: Element>(
         &self,
         room: (&Pool, &mut [u8]),
+        work: Work,
         (x, codec): (&[X], Option<Codec>),
         epilogue: &impl Epilogue,
         y: RowsMut<Y>,
@@ -185,8 +200,13 @@ impl<'a> Convolution<'a> {
         self.check(&room, (X::values(x), codec))?;
         let input = Input::new(&self.geometry, x, codec.unwrap_or(Codec::UNIT));
         let output = Output::new(&self.geometry, y, epilogue, self.weights.tiles.isa)?;
+        let greatest =
+            self.weights.greatest.map(|[sum, scale]| sum * input.codec.scale.abs() * scale);
+        let codes = greatest.and_then(|greatest| output.codes(greatest));
         // SAFETY: every method passes each sum once.
-        self.run_method(room, input, &|sums| unsafe { output.finish(sums) })
+        self.run_method((room.0.team(work), room.1), input, codes, &|sums| unsafe {
+            output.finish(sums)
+        })
     }
 
     fn check(
@@ -202,16 +222,31 @@ impl<'a> Convolution<'a> {
         Ok(())
     }
 
+    /// Its weights join `recent`.
+    pub fn work(&self, recent: &mut WorkingSet) -> Work {
+        let (Geometry { filter, .. }, [m, n, k]) = (&self.geometry, self.geometry.product());
+        let Weights { tiles, scales, .. } = self.weights;
+        let value_bytes = if scales.is_some() { 4 / tiles.integer_kind().per_word() } else { 4 };
+        // An output of a transposed convolution meets only the taps of its phase.
+        let phases: usize = self.geometry.phases().iter().product();
+        // A product costs more if each lane needs an input of its own.
+        let cost = if filter.is_depthwise() { 3 * filter.axes[2].stride.min(2) } else { 1 };
+        let shape = [m, n * filter.groups, cost * k.div_ceil(phases.max(1))];
+        multiplying(tiles.isa, shape, value_bytes as f32)
+            .max(recent.reading(self.weights, self.weights.bytes()))
+    }
+
     fn run_method(
         &self,
-        (pool, scratch): (&Pool, &mut [u8]),
+        (team, scratch): (Team, &mut [u8]),
         input: Input,
+        codes: Option<Codes>,
         finish: &(dyn Fn(Sums) + Sync),
     ) -> Result<()> {
         let (Weights { tiles, method, scales, .. }, geometry) = (self.weights, &self.geometry);
         let Codec { scale: x_scale, zero_point, .. } = input.codec.unsigned();
         let scales = scales.as_deref().map(|channels| Scales { x_scale, zero_point, channels });
-        let call = Call { geometry, input, tiles, scales, pool, finish };
+        let call = Call { geometry, input, tiles, scales, team, codes, finish };
         match method {
             _ if geometry.batch == 0 => {}
             // SAFETY: see `new`.
@@ -243,5 +278,6 @@ pub unsafe fn run<X: Element>(
     let convolution = unsafe { Convolution::new(weights, *geometry, (variant, *routines)) };
     let codec = matches!(X::values(x), Values::I8(_)).then_some(Codec::UNIT);
     let bytes = convolution.scratch_bytes(context.threads());
-    convolution.run(context.pool_and_scratch(bytes)?, (x, codec), &(), y.into())
+    let work = convolution.work(&mut context.recent);
+    convolution.run(context.pool_and_scratch(bytes)?, work, (x, codec), &(), y.into())
 }

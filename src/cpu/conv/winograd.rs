@@ -11,9 +11,9 @@ use std::ops::{Add, Range, Sub};
 
 use nibblesmith_dsl::ir::conv::{Filter, Integers, Walk, position};
 
-use super::call::{Call, Room, Split, cast, even_part};
+use super::call::{Call, Room, cast, even_part};
 use super::patches::{Patch, Segment, end_of_vector};
-use super::tiles::{HEIGHT, Kind, MicroPanels, Scales, Staged, Tiles, WIDTH, pair};
+use super::tiles::{HEIGHT, Kind, MicroPanels, Scales, Staged, Target, Tiles, WIDTH, pair};
 use crate::Result;
 use crate::cpu::driver::chunks;
 use crate::sys::memory;
@@ -63,7 +63,7 @@ impl Winograd {
         let transformed: Vec<[[i16; 4]; 4]> =
             memory::collect((0..n * inputs).map(transform), "the transformed weights")?;
         let nc = even_part(n, MAX_NC, WIDTH);
-        let shape = [n.next_multiple_of(nc) * POINTS, inputs.div_ceil(2)];
+        let shape = [n.next_multiple_of(nc) * POINTS, inputs.div_ceil(2), 1];
         let points = MicroPanels::new(tiles, Kind::Pairs, shape, |index, step| {
             let [first, point, column] = position([0, POINTS, nc], index);
             let row = transformed.get((first * nc + column) * inputs..).unwrap_or_default();
@@ -93,13 +93,9 @@ impl Winograd {
         let patch = Patch { tap_stride: self.channels, ..Patch::of(filter, &squares, 0, true) };
         let count =
             call.geometry.batch * squares.iter().map(|walk| walk.outputs).product::<usize>();
-        let split = Split::new(
-            [count, filter.outputs, 2 * stride],
-            [self.mc, HEIGHT, self.nc],
-            call.pool.threads(),
-        );
+        let split = call.split(1, [count, filter.outputs, 2 * stride], [self.mc, HEIGHT, self.nc]);
         call.for_each(split.tasks(), (scratch, self.room()), &|task, mut room| {
-            let (rows, columns) = split.task(task);
+            let [rows, columns] = split.task(task);
             let words = room.take::<u32>(self.mc * stride);
             let products = room.take::<f32>(self.mc * PRODUCTS_STRIDE);
             let sums = room.take::<f32>(self.mc * 4 * MAX_NC);
@@ -120,8 +116,13 @@ impl Winograd {
                     let first = columns.start * POINTS + point * self.nc;
                     let words = &words[point * self.channels / 2..];
                     let x = Staged::new(words, stride, rows.len());
-                    let y = &mut products[point * MAX_NC..];
-                    self.points.multiply(x, first..first + columns.len(), None, y, PRODUCTS_STRIDE);
+                    let (channels, sums) =
+                        (first..first + columns.len(), &mut products[point * MAX_NC..]);
+                    let target = call.target(rows.clone(), 0, channels, sums);
+                    self.points.multiply(
+                        x,
+                        &mut Target { scales: None, stride: PRODUCTS_STRIDE, ..target },
+                    );
                 }
                 for (before, segment) in Segment::all(&squares, rows.clone()) {
                     let products = cast(&mut products[before * PRODUCTS_STRIDE..]);

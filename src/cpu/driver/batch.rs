@@ -7,8 +7,8 @@ use nibblesmith_dsl::cpu::panel::LINE;
 
 use super::scratch::Sizes;
 use super::transform::has_same_input;
-use super::{Activations, Blocking, Finish, Plan};
-use crate::sys::pool::{Disjoint, Pool};
+use super::{Activations, Blocking, Finish, Plan, work};
+use crate::sys::pool::{Disjoint, Team};
 
 /// The product of one matrix with some rows of the activations.
 pub(crate) struct BatchItem<'a> {
@@ -71,7 +71,7 @@ impl Plan<'_> {
 /// # Panics
 /// Unless `sizes` cover each item and the prepared rows of all, and `scratch` has their total.
 pub(crate) fn run_batch(
-    (pool, scratch): (&Pool, &mut [u8]),
+    (team, scratch): (Team, &mut [u8]),
     sizes: Sizes,
     x: Activations,
     items: &mut [Option<BatchItem>],
@@ -102,17 +102,13 @@ pub(crate) fn run_batch(
         item.plan.prepare(&item.blocking, own.row, x, rows, out);
     };
     let preparing = items().filter(|item| item.tasks[0] > 0);
-    let whole_tasks: f32 = preparing.map(|p| p.rows.len() as f32 / p.task_rows() as f32).sum();
-    if whole_tasks < 2.0 {
-        (0..count(0)).for_each(|index| prepare(0, index));
-    } else {
-        pool.for_each(count(0), &prepare);
-    }
+    let work = preparing.map(|item| work::preparing([item.rows.len(), item.plan.panels.places]));
+    team.part(work.sum()).for_each(count(0), &prepare);
 
     let prepared = &*prepared;
-    pool.for_each(count(1), &|thread, index| {
+    team.for_each(count(1), &|thread, index| {
         let (item, index) = locate(1, index);
-        let (rows, columns) = item.blocking.task(index, item.rows.len());
+        let [rows, columns] = item.blocking.split.of_rows(item.rows.len()).task(index);
         let prepared_rows = &prepared[item.start + item.bytes_of(rows.start)..];
         let rows = item.first_output + rows.start..item.first_output + rows.end;
         // SAFETY: a thread runs one task at a time.
@@ -134,6 +130,6 @@ fn share_scratch(items: &mut [Option<BatchItem>]) {
             None => (free, rows.div_ceil(item.task_rows())),
         };
         free += if item.tasks[0] > 0 { item.prepared_bytes() } else { 0 };
-        item.tasks[1] = item.blocking.tasks(rows);
+        item.tasks[1] = item.blocking.split.of_rows(rows).tasks();
     }
 }

@@ -6,9 +6,8 @@
 //! once, and those into micro-panels of a tile's `nr`. One call of a tile covers a K block. The
 //! columns of a *span* are finished at once: one N block, or enough for a transform's Hadamard block.
 
-use std::ops::Range;
-
 use super::Plan;
+use super::split::{Side, Split};
 use nibblesmith_dsl::cpu::space::MAX_ROWS;
 use nibblesmith_dsl::ir::record::PANEL;
 
@@ -22,14 +21,16 @@ const MAX_MC: usize = 256;
 const WIDE_NC: usize = 128;
 /// Enough tasks that a thread which starts late or runs slowly holds up little.
 const TASKS_PER_THREAD: usize = 16;
-/// With this many for each thread, M blocks alone can be tasks, if preparing them is much of the
-/// work: up to `NARROW` columns.
-const M_BLOCKS_PER_THREAD: usize = 4;
-const NARROW: usize = 512;
+/// An M block reads its weights again, which costs as much as this many more rows.
+const M_BLOCK_ROWS: usize = 12;
+/// A range of columns reads rows that another thread prepared, which costs as much as this many more
+/// columns. It also shares a cache line of each output row, which costs this many products.
+const RANGE_COLUMNS: usize = 32;
+const RANGE_PRODUCTS: usize = 8 << 10;
 /// Up to this K, finishing is much of the work, so M blocks are short and their sums stay near.
 const SHALLOW: usize = 256;
 const SHALLOW_MC: usize = 96;
-/// The least work that is worth a task: about two microseconds.
+/// The least work that is worth a task.
 const TASK_PRODUCTS: usize = 48 << 10;
 const TASK_ACTIVATIONS: usize = 8 << 10;
 /// The least that is worth a second task for a thread. Nothing has prefetched the start of a task's
@@ -47,11 +48,10 @@ pub(super) struct Blocking {
     /// Tiles in a task of the first stage.
     pub prepare_tiles: usize,
     pub pass_rows: usize,
-    pub mc: usize,
     pub nc: usize,
     pub span: usize,
-    task_columns: usize,
-    n: usize,
+    /// The tasks of a whole pass.
+    pub split: Split,
 }
 
 impl Blocking {
@@ -73,22 +73,16 @@ impl Blocking {
             let each = (products / threads / LONG_TASK_PRODUCTS).clamp(1, TASKS_PER_THREAD);
             (products / TASK_PRODUCTS).clamp(1, threads * each)
         };
-        let n_tiles = n.div_ceil(tile.n);
-        // Rows are divided for the cache, and further only if the columns cannot occupy every thread.
         let has_one_k_block = kc_blocks == blocks.max(1);
         let most_rows = if k <= SHALLOW { SHALLOW_MC } else { MAX_MC };
         let cached_tiles = (M_BLOCK_BYTES / (kc_blocks * block_bytes)).min(most_rows / tile.m);
-        let thread_tiles = pass_tiles.div_ceil(tasks.min(2 * threads).div_ceil(n_tiles));
-        let mc_tiles = even_part(pass_tiles, cached_tiles.min(thread_tiles));
-        let m_blocks = pass_tiles.div_ceil(mc_tiles);
-        // Where M blocks are enough, each is prepared and used by one thread, in its own cache.
-        let (mc_tiles, column_tasks) = if m_blocks >= M_BLOCKS_PER_THREAD * threads && n <= NARROW {
-            (pass_tiles.div_ceil(m_blocks.next_multiple_of(threads)), 1)
-        } else {
-            (mc_tiles, tasks.div_ceil(m_blocks))
-        };
         let unit = unit_tiles(plan);
-        let task_tiles = n_tiles.div_ceil(column_tasks).next_multiple_of(unit);
+        let rows = Side { len: pass_tiles * tile.m, unit: tile.m, overhead: M_BLOCK_ROWS };
+        let overhead = RANGE_COLUMNS + RANGE_PRODUCTS / k.max(1);
+        let columns = Side { len: n, unit: unit * tile.n, overhead };
+        let split = Split::new([rows, columns], cached_tiles * tile.m, [threads, tasks]);
+        let [mc, task_columns] = split.longest();
+        let (mc_tiles, task_tiles) = (mc / tile.m, task_columns / tile.n);
         // One micro-panel at a time reads the weights as a single stream. With a single
         // K block, any number do. Wider N blocks are cheaper to finish.
         let nc_tiles = if mc_tiles * tile_bytes <= M_BLOCK_BYTES && !has_one_k_block {
@@ -105,29 +99,10 @@ impl Blocking {
             expanded_bytes: tile.n / PANEL * kc_blocks * plan.routines.expanded_bytes,
             prepare_tiles: TASK_ACTIVATIONS.div_ceil(tile.m * k.max(1)),
             pass_rows: pass_tiles * tile.m,
-            mc: mc_tiles * tile.m,
             nc: nc_tiles * tile.n,
             span: span_tiles * tile.n,
-            task_columns: task_tiles * tile.n,
-            n,
+            split,
         }
-    }
-
-    /// Whether the columns are not divided among tasks.
-    pub fn m_blocks_have_one_task(&self) -> bool {
-        self.task_columns >= self.n
-    }
-
-    /// The number of tasks in a pass of `rows` rows.
-    pub fn tasks(&self, rows: usize) -> usize {
-        rows.div_ceil(self.mc) * self.n.div_ceil(self.task_columns)
-    }
-
-    /// A task's rows, counted from the start of the pass, and its columns.
-    pub fn task(&self, index: usize, rows: usize) -> (Range<usize>, Range<usize>) {
-        let m_blocks = rows.div_ceil(self.mc);
-        let (row, column) = (index % m_blocks * self.mc, index / m_blocks * self.task_columns);
-        (row..rows.min(row + self.mc), column..self.n.min(column + self.task_columns))
     }
 }
 

@@ -10,7 +10,9 @@ mod finish;
 mod rescale;
 mod scratch;
 pub(crate) mod source;
+pub(crate) mod split;
 mod transform;
+pub(crate) mod work;
 
 use std::ops::Range;
 
@@ -21,13 +23,14 @@ use crate::Result;
 use crate::spec::Routines;
 use crate::sys::error::ensure;
 use crate::sys::plain::bytes_mut;
-use crate::sys::pool::{Disjoint, Pool};
+use crate::sys::pool::{Disjoint, Team, Work};
 pub(crate) use batch::{BatchItem, run_batch};
 use blocking::Blocking;
 pub(crate) use finish::{Finisher, Output, Sums};
 pub(crate) use scratch::Sizes;
 use scratch::ThreadScratch;
 pub(crate) use source::{Activations, Strided};
+use work::WorkingSet;
 
 /// Turns a block of sums into output. No two blocks overlap.
 pub(crate) type Finish<'a> = &'a (dyn Fn(Sums) + Sync);
@@ -69,26 +72,35 @@ impl<'a> Plan<'a> {
         Sizes::new(self, m, source_room).total(threads)
     }
 
+    /// The work of a product of `m` rows, whose weights join `recent`.
+    pub fn work(&self, m: usize, recent: &mut WorkingSet) -> Work {
+        let Panels { n, places, block, ref data, .. } = *self.panels;
+        let value_bytes = self.routines.prepared_bytes as f32 / block as f32;
+        work::preparing([m, places])
+            .max(work::multiplying(self.isa(), [m, n, places], value_bytes))
+            .max(recent.reading(data.as_ptr(), data.len()))
+    }
+
     /// Passes the product of `m` rows to `finish`, block by block.
     ///
     /// # Panics
     /// If `scratch` is shorter than [`scratch_bytes`](Self::scratch_bytes).
     pub fn run_stages(
         &self,
-        pool: &Pool,
+        team: Team,
         scratch: &mut [u8],
         m: usize,
         x: Activations,
         finish: Finish,
     ) -> Result<()> {
         self.check_mode(x)?;
-        let Some(item) = BatchItem::new(*self, m, pool.threads(), finish) else { return Ok(()) };
+        let Some(item) = BatchItem::new(*self, m, team.threads(), finish) else { return Ok(()) };
         let (sizes, passes) = (Sizes::new(self, m, x.room()), chunks(0..m, item.most_rows()));
-        if !item.blocking.m_blocks_have_one_task() {
+        if !item.blocking.split.has_whole_rows() {
             let mut items = [Some(item)];
             for pass in passes {
                 items.iter_mut().flatten().for_each(|item| item.take(pass.clone(), pass.start));
-                run_batch((pool, scratch), sizes, x, &mut items);
+                run_batch((team, scratch), sizes, x, &mut items);
             }
             return Ok(());
         }
@@ -97,12 +109,13 @@ impl<'a> Plan<'a> {
         let bytes_of = |rows: usize| rows.div_ceil(self.variant.tile.m) * blocking.tile_bytes;
         let places = Disjoint::new(prepared);
         for pass in passes {
-            let tasks = blocking.tasks(pass.len());
-            pool.for_each(tasks, &|thread, index| {
-                let (rows, columns) = blocking.task(index, pass.len());
+            let split = blocking.split.of_rows(pass.len());
+            let place_bytes = bytes_of(split.longest()[0]);
+            let has_places = team.threads() * place_bytes <= sizes.prepared;
+            team.for_each(split.tasks(), &|thread, index| {
+                let [rows, columns] = split.task(index);
+                let start = if has_places { thread * place_bytes } else { bytes_of(rows.start) };
                 let rows = pass.start + rows.start..pass.start + rows.end;
-                let place = if tasks <= pool.threads() { index } else { thread };
-                let start = place * bytes_of(blocking.mc);
                 // SAFETY: a thread runs one task at a time, and no two that run at once have the
                 // same place.
                 let (own, prepared_rows) = unsafe {

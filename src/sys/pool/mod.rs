@@ -2,16 +2,18 @@
 
 #[cfg_attr(not(target_os = "linux"), path = "no_affinity.rs")]
 mod affinity;
+mod team;
 mod workers;
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use super::error::ensure;
+use super::plain::Plain;
 use crate::Result;
+use team::{OWN_SHARE, USERS_SHARE};
+pub(crate) use team::{SPINNING_SHARE, Team, Work};
 use workers::Workers;
 
 pub(crate) const MAX_THREADS: usize = 1024;
@@ -53,7 +55,7 @@ pub fn use_pool(
         "a pool has 1 to {MAX_THREADS} threads, not {threads}"
     );
     ensure!(
-        SHARED.set(Arc::new(Pool::of_user(threads, Box::new(run)))).is_ok(),
+        SHARED.set(Arc::new(Pool::of_user(threads, Box::new(run), USERS_SHARE))).is_ok(),
         "the shared pool is already chosen; call `use_pool` once, before anything is packed, \
          quantized or multiplied, and before `Context::new`"
     );
@@ -63,10 +65,12 @@ pub fn use_pool(
 pub(crate) struct Pool {
     threads: usize,
     runner: Runner,
+    /// The least work for each thread of a team.
+    share: Work,
 }
 
 enum Runner {
-    Own(Workers),
+    Own(Box<Workers>),
     Users(Box<UserPool>),
 }
 
@@ -74,11 +78,15 @@ impl Pool {
     /// A pool in which `threads` compute, the caller among them; fewer if the system refuses.
     pub fn new(threads: usize) -> Self {
         let workers = Workers::new(threads.saturating_sub(1));
-        Self { threads: workers.count() + 1, runner: Runner::Own(workers) }
+        Self {
+            threads: workers.count() + 1,
+            runner: Runner::Own(Box::new(workers)),
+            share: OWN_SHARE,
+        }
     }
 
-    pub fn of_user(threads: usize, run: Box<UserPool>) -> Self {
-        Self { threads, runner: Runner::Users(run) }
+    pub fn of_user(threads: usize, run: Box<UserPool>, share: Work) -> Self {
+        Self { threads, runner: Runner::Users(run), share }
     }
 
     /// The pool of plain calls.
@@ -93,33 +101,9 @@ impl Pool {
         self.threads
     }
 
-    /// Calls `task(thread, index)` once for every index below `count`. `thread` is below
-    /// [`threads`](Self::threads), and no two tasks that run at once have the same.
+    /// [`Team::for_each`] with all threads, for tasks that are each worth waking one.
     pub fn for_each(&self, count: usize, task: &(dyn Fn(usize, usize) + Sync)) {
-        let copies = count.min(self.threads);
-        if copies < 2 {
-            return (0..count).for_each(|index| task(0, index));
-        }
-        let next = AtomicUsize::new(0);
-        let job = |thread| {
-            while let index = next.fetch_add(1, Relaxed)
-                && index < count
-            {
-                task(thread, index);
-            }
-        };
-        match &self.runner {
-            Runner::Own(workers) => workers.run(copies - 1, &job),
-            Runner::Users(run) => {
-                // Copies are numbered here, since one thread may start a second inside the first.
-                let started = AtomicUsize::new(0);
-                run(copies, &|| match started.fetch_add(1, Relaxed) {
-                    copy if copy < copies => job(copy),
-                    _ => {}
-                });
-                job(0);
-            }
-        }
+        Team { pool: self, threads: self.threads }.for_each(count, task);
     }
 }
 
@@ -138,12 +122,25 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// For a task whose elements lie within `range`, but among those of others.
+    pub fn pointer(&self, range: Range<usize>) -> *mut T {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.start.wrapping_add(range.start)
+    }
+
+    /// The same memory. Parts of the two must not overlap either.
+    pub fn as_bytes(&self) -> Disjoint<'a, u8>
+    where
+        T: Plain,
+    {
+        Disjoint { start: self.start.cast(), len: self.len * size_of::<T>(), borrow: PhantomData }
+    }
+
     /// # Safety
     /// No other part that is in use overlaps `range`.
     pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
-        assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: the range is in bounds, and the caller vouches that it is exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(range.clone()), range.len()) }
     }
 }
 
@@ -151,6 +148,8 @@ impl<'a, T> Disjoint<'a, T> {
 mod tests {
     use std::panic::{AssertUnwindSafe, catch_unwind};
     use std::sync::Barrier;
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
     use std::thread;
 
     use super::workers::SPIN;
@@ -167,6 +166,27 @@ mod tests {
             }
         };
         thread::scope(|scope| [scope.spawn(caller), scope.spawn(caller)].map(drop));
+    }
+
+    #[test]
+    fn a_small_job_runs_only_on_the_threads_of_its_team() {
+        let pool = Pool::new(20);
+        for threads in [20, 1, 2, 19, 3].repeat(10) {
+            let runs: Vec<AtomicUsize> = (0..77).map(|_| AtomicUsize::new(0)).collect();
+            Team { pool: &pool, threads }.for_each(runs.len(), &|thread, index| {
+                assert!(thread < threads);
+                runs[index].fetch_add(1, Relaxed);
+                thread::yield_now();
+            });
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn a_team_grows_with_its_work() {
+        for pool in [Pool::new(5), Pool::of_user(5, Box::new(|_, job| job()), USERS_SHARE)] {
+            assert_eq!([Work(1e3), Work(1e9)].map(|work| pool.team(work).threads()), [1, 5]);
+        }
     }
 
     #[test]

@@ -2,64 +2,101 @@
 //! which is less than a work-stealing pool takes to hand it out.
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::Job;
 use super::affinity::{Affinity, current_processor};
+use super::{Job, Work};
 
 /// Long enough to bridge the gap between two layers of a model.
 pub(super) const SPIN: Duration = Duration::from_micros(200);
+/// The work that pays for waking one worker. That takes the caller microseconds, and the worker
+/// comes tens of them later, with cold caches.
+const WAKE: Work = Work(130e3);
+/// What the time of earlier jobs counts toward that. More jobs may not follow, and a worker that was woken in vain
+/// should cost only a few percent of their time.
+const EARLIER: f32 = 0.25;
 
-// The state word: a job's serial number, whether workers may still join it, and how many have.
-const SERIAL: u64 = 1 << 32;
-const OPEN: u64 = 1 << 31;
-const JOINED: u64 = OPEN - 1;
+// The states of a mailbox. Its worker takes an offer, unless the caller withdraws it first.
+const EMPTY: u8 = 0;
+const OFFERED: u8 = 1;
+const TAKEN: u8 = 2;
 
 type Panic = Box<dyn Any + Send>;
 
 pub(super) struct Workers {
     shared: Arc<Shared>,
     handles: Vec<JoinHandle<()>>,
-    busy: AtomicBool,
+    busy: Apart<AtomicBool>,
+    burst: Apart<Mutex<Burst>>,
     /// A fork copies the handles, but not their threads.
     process: u32,
 }
 
-/// Alone in a pair of cache lines, since every worker polls it.
+/// Alone in a pair of cache lines, so that writing it slows no reader of its neighbours.
 #[derive(Default)]
 #[repr(align(128))]
+struct Apart<T>(T);
+
+#[derive(Default)]
 struct Shared {
-    state: AtomicU64,
-    /// Points to a `Job`, which lives while the state is open or any worker has joined.
-    job: AtomicPtr<()>,
-    /// Where the job's caller runs.
-    processor: AtomicUsize,
     /// Whether `panics` has any, which spares the caller its lock.
     panicked: AtomicBool,
     /// What the job's workers panicked with, the earliest first.
     panics: Mutex<Vec<Panic>>,
     stop: AtomicBool,
-    /// One for each worker.
-    beds: Box<[Mutex<Bed>]>,
+    /// One for each worker. A worker polls only its own, so a job disturbs none that it leaves out.
+    seats: Box<[Seat]>,
 }
 
 #[derive(Default)]
-struct Bed {
-    is_asleep: bool,
-    /// The affinity that the worker gets back when it runs.
-    affinity: Option<Affinity>,
+struct Seat {
+    mailbox: Apart<Mailbox>,
+    is_asleep: AtomicBool,
+    /// The affinity that the worker gets back when it runs. Its lock orders changes of `is_asleep`.
+    affinity: Mutex<Option<Affinity>>,
+}
+
+#[derive(Default)]
+struct Mailbox {
+    state: AtomicU8,
+    /// Points to a `Job`, which lives until the state is empty again.
+    job: AtomicPtr<()>,
+    /// Where the job's caller runs.
+    processor: AtomicUsize,
+}
+
+/// Jobs that came one after another and found workers asleep. None of them may be worth waking a
+/// worker, but together they are, since the worker then stays awake for those that follow.
+#[derive(Default)]
+struct Burst {
+    /// From its first job, or from the last one that woke a worker, to when a job starts a new burst.
+    time: Option<Range<Instant>>,
+}
+
+impl Burst {
+    /// Adds a job that starts `now`, and returns how many of `sleepers` to wake for it.
+    fn add(&mut self, job: Work, sleepers: usize, now: Instant) -> usize {
+        let start = self.time.take().filter(|time| now < time.end).map_or(now, |time| time.start);
+        let earlier = now.duration_since(start).as_nanos() as f32;
+        let woken = Work(EARLIER * earlier + job.0).count(WAKE).min(sleepers);
+        // A job may take several times its estimate.
+        let end = now + SPIN + Duration::from_nanos(8 * job.0.min(WAKE.0) as u64);
+        self.time = Some(if woken == 0 { start } else { now }..end);
+        woken
+    }
 }
 
 impl Workers {
     /// Starts `count` threads; fewer if the system refuses.
     pub fn new(count: usize) -> Self {
-        let beds = (0..count).map(|_| Mutex::default()).collect();
-        let shared = Arc::new(Shared { beds, ..Shared::default() });
+        let seats = (0..count).map(|_| Seat::default()).collect();
+        let shared = Arc::new(Shared { seats, ..Shared::default() });
         let spawn = |index| {
             let shared = shared.clone();
             thread::Builder::new()
@@ -70,7 +107,8 @@ impl Workers {
         Self {
             handles: (0..count).map_while(spawn).collect(),
             shared,
-            busy: AtomicBool::new(false),
+            busy: Apart::default(),
+            burst: Apart::default(),
             process: process(),
         }
     }
@@ -79,105 +117,127 @@ impl Workers {
         self.handles.len()
     }
 
-    /// Runs `job` on this thread, and on the workers that come in time, of which it wakes `wanted`.
+    /// How many of the first `wanted` workers are awake, or worth waking for a job of `work`.
+    pub fn available(&self, wanted: usize, work: Work) -> usize {
+        let sleepers = || (0..wanted).filter(|at| self.shared.seats[*at].is_asleep.load(Relaxed));
+        match sleepers().count() {
+            0 => wanted,
+            // A forked child may have copied the lock while another thread held it.
+            count => {
+                let burst = self.burst.0.try_lock();
+                let woken = burst.map_or(0, |mut burst| burst.add(work, count, Instant::now()));
+                sleepers().nth(woken).unwrap_or(wanted)
+            }
+        }
+    }
+
+    /// Runs `job` on this thread, and on those of the first `count` workers that come in time.
     /// None come while they are busy with another caller, nor in a forked process.
     ///
     /// A panic in the job goes on in the caller, with its own payload, once every worker has left.
-    pub fn run(&self, wanted: usize, job: Job) {
-        if self.process != process() || self.busy.swap(true, Acquire) {
+    pub fn run(&self, count: usize, job: Job) {
+        if self.busy.0.swap(true, Acquire) {
             return job(0);
         }
-        let (shared, processor) = (&*self.shared, current_processor());
-        shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        shared.processor.store(processor.unwrap_or_default(), Relaxed);
-        shared.state.fetch_add(SERIAL + OPEN, Release);
+        let (seats, processor) = (&self.shared.seats[..count], current_processor());
+        for Seat { mailbox: Apart(mailbox), .. } in seats {
+            mailbox.job.store((&raw const job).cast_mut().cast(), Relaxed);
+            mailbox.processor.store(processor.unwrap_or_default(), Relaxed);
+            mailbox.state.store(OFFERED, Release);
+        }
         let own = catch_unwind(AssertUnwindSafe(|| {
-            self.wake(wanted, processor);
+            self.wake(seats, processor);
             job(0);
         }));
-        let workers = self.close();
+        let workers = self.close(seats);
         if let Some(panic) = own.err().or(workers) {
             resume_unwind(panic);
         }
     }
 
     /// Keeps them off the caller's `processor`.
-    fn wake(&self, wanted: usize, processor: Option<usize>) {
-        let woken = wanted.min(self.count());
-        for (index, handle) in self.handles[..woken].iter().enumerate() {
-            let mut bed = self.shared.bed(index);
-            if std::mem::take(&mut bed.is_asleep) {
-                bed.affinity =
-                    processor.and_then(|own| Affinity::narrow(handle, own, [index, woken]));
-                drop(bed);
+    fn wake(&self, seats: &[Seat], processor: Option<usize>) {
+        // With the fence in `sleep`: a worker sees its offer, or is seen to be asleep.
+        fence(SeqCst);
+        for (index, (seat, handle)) in seats.iter().zip(&self.handles).enumerate() {
+            if !seat.is_asleep.load(Relaxed) || self.process != process() {
+                continue;
+            }
+            let mut affinity = lock(&seat.affinity);
+            if seat.is_asleep.swap(false, Relaxed) {
+                *affinity =
+                    processor.and_then(|own| Affinity::narrow(handle, own, [index, seats.len()]));
+                drop(affinity);
                 handle.thread().unpark();
             }
         }
     }
 
     /// Ends a job, so that no worker holds it afterwards. Returns the first panic of a worker.
-    fn close(&self) -> Option<Panic> {
-        let Self { shared, busy, .. } = self;
-        // Workers that wake too late are not waited for.
-        shared.state.fetch_and(!OPEN, Relaxed);
-        let mut spins = 0;
-        while shared.state.load(Acquire) & JOINED != 0 {
-            relax(&mut spins);
+    fn close(&self, seats: &[Seat]) -> Option<Panic> {
+        let (Self { shared, busy, .. }, mut spins) = (self, 0);
+        for state in seats.iter().map(|seat| &seat.mailbox.0.state) {
+            // Workers that wake too late are not waited for.
+            if state.load(Relaxed) == OFFERED {
+                state.compare_exchange(OFFERED, EMPTY, Relaxed, Relaxed).ok();
+            }
+            while state.load(Acquire) != EMPTY {
+                relax(&mut spins);
+            }
         }
         let panicked = shared.panicked.load(Relaxed) && shared.panicked.swap(false, Relaxed);
-        let panics = if panicked { std::mem::take(&mut *shared.panics()) } else { Vec::new() };
-        busy.store(false, Release);
+        let panics = if panicked { std::mem::take(&mut *lock(&shared.panics)) } else { Vec::new() };
+        busy.0.store(false, Release);
         panics.into_iter().next()
     }
 }
 
 impl Shared {
     fn serve(&self, index: usize) {
-        let (mut served, mut idle_since, mut spins) = (0, Instant::now(), 0);
+        let seat @ Seat { mailbox: Apart(mailbox), .. } = &self.seats[index];
+        let (mut idle_since, mut spins) = (Instant::now(), 0);
         while !self.stop.load(Relaxed) {
-            let state = self.state.load(Relaxed);
-            if state & OPEN == 0 || state / SERIAL == served {
+            if mailbox.state.load(Relaxed) != OFFERED {
                 if relax(&mut spins) && idle_since.elapsed() > SPIN {
-                    self.sleep(index, state);
+                    seat.sleep();
                     idle_since = Instant::now();
                 }
-            } else if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_ok() {
-                // SAFETY: this worker joined while the job was open, so `close` keeps the
-                // caller, and with it the job, waiting until it leaves.
-                let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
-                let is_in_the_way = current_processor() == Some(self.processor.load(Relaxed));
+            } else if mailbox.state.compare_exchange(OFFERED, TAKEN, Acquire, Relaxed).is_ok() {
+                // SAFETY: this worker took the offer, so `close` keeps the caller, and with it the
+                // job, waiting until it empties its mailbox.
+                let job = unsafe { *mailbox.job.load(Relaxed).cast::<Job>() };
+                let is_in_the_way = current_processor() == Some(mailbox.processor.load(Relaxed));
                 if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(index + 1))) {
-                    self.panics().push(panic);
+                    lock(&self.panics).push(panic);
                     self.panicked.store(true, Relaxed);
                 }
-                self.state.fetch_sub(1, Release);
+                mailbox.state.store(EMPTY, Release);
                 if is_in_the_way {
                     // The next job wakes it on another processor.
-                    self.sleep(index, state);
+                    seat.sleep();
                 }
-                (served, idle_since, spins) = (state / SERIAL, Instant::now(), 0);
+                (idle_since, spins) = (Instant::now(), 0);
             }
         }
     }
+}
 
-    /// Until the job after that of `state`.
-    fn sleep(&self, index: usize, state: u64) {
-        self.bed(index).is_asleep = true;
-        // A caller that found the bed empty had opened its job before.
-        if self.state.load(Relaxed) / SERIAL == state / SERIAL {
+impl Seat {
+    /// Until the next offer.
+    fn sleep(&self) {
+        self.is_asleep.store(true, Relaxed);
+        fence(SeqCst);
+        if self.mailbox.0.state.load(Relaxed) != OFFERED {
             thread::park();
         }
-        let bed = std::mem::take(&mut *self.bed(index));
-        bed.affinity.into_iter().for_each(Affinity::restore);
+        let mut affinity = lock(&self.affinity);
+        self.is_asleep.store(false, Relaxed);
+        affinity.take().into_iter().for_each(Affinity::restore);
     }
+}
 
-    fn panics(&self) -> MutexGuard<'_, Vec<Panic>> {
-        self.panics.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn bed(&self, index: usize) -> MutexGuard<'_, Bed> {
-        self.beds[index].lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn process() -> u32 {
@@ -207,5 +267,25 @@ impl Drop for Workers {
             // Workers catch their jobs' panics, so there is no error to pass on.
             handle.join().ok();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The workers, of 63 asleep, that each of some jobs wakes when they start `gap` apart.
+    fn woken(job: f32, gap: Duration) -> Vec<usize> {
+        let (mut burst, start) = (Burst::default(), Instant::now());
+        (0..8).map(|index| burst.add(Work(job * WAKE.0), 63, start + index * gap)).collect()
+    }
+
+    #[test]
+    fn workers_are_woken_by_a_long_job_or_by_short_ones_in_a_row() {
+        let pause = Duration::from_millis(5);
+        assert_eq!(woken(0.9, pause), [0; 8]);
+        assert_eq!(woken(0.1, SPIN), [0, 0, 0, 1, 0, 0, 1, 0]);
+        assert_eq!(woken(3.5, pause), [3; 8]);
+        assert_eq!(woken(1e9, pause), [63; 8]);
     }
 }

@@ -6,7 +6,7 @@ mod operands;
 
 use crate::Result;
 pub use operand::Operand;
-use operands::{Block, MAX_SEGMENT};
+use operands::{Clamped, LANES, Lanes, Segment};
 
 /// What derived epilogues call.
 pub mod runtime {
@@ -56,24 +56,28 @@ pub trait Epilogue: Sync {
     #[doc(hidden)]
     fn reads_output(&self) -> bool;
 
-    /// Replaces each sum with the formula's value. `check` has passed.
+    /// The formula's values for the sums `acc` and the old output `y`. `check` has passed.
     ///
-    /// Always inlined, so that it is vectorized with its caller's target features.
+    /// Always inlined, so that it is vectorized with its caller's target features, and its values
+    /// stay in registers.
     #[doc(hidden)]
-    fn apply(&self, block: Block);
+    fn apply(&self, segment: Segment, acc: Lanes, y: Lanes) -> Lanes;
 
-    /// Turns the sums `acc` into `y`, one segment of one row of an output with `n` columns. The two
+    /// The formula, if it is only a bias and a clamp.
+    #[doc(hidden)]
+    fn clamped(&self) -> Option<Clamped<'_>> {
+        None
+    }
+
+    /// Turns the sums `acc` into `y`, part of one row of an output with `n` columns. The two
     /// are equally long, `y` holds the old output, and `check` has passed. For tests.
     #[doc(hidden)]
     fn finish(&self, row: usize, first_column: usize, n: usize, acc: &[f32], y: &mut [f32]) {
-        let old = y.to_vec();
-        y.copy_from_slice(acc);
-        for (index, (values, old)) in
-            y.chunks_mut(MAX_SEGMENT).zip(old.chunks(MAX_SEGMENT)).enumerate()
-        {
-            let first = first_column + index * MAX_SEGMENT;
-            let (rows, columns) = (row..row + 1, first..first + old.len());
-            self.apply(Block { rows, columns, n, plane: 1, stride: MAX_SEGMENT, values, old });
+        let parts = acc.chunks(LANES).zip(y.chunks_mut(LANES));
+        for (column, (acc, y)) in (first_column..).step_by(LANES).zip(parts) {
+            let segment = Segment { row, column, len: y.len(), n, plane: 1 };
+            let [acc, old] = [acc, y].map(|values| Operand::from(values).read(0, segment.len));
+            y.copy_from_slice(&self.apply(segment, acc, old)[..segment.len]);
         }
     }
 }
@@ -89,7 +93,13 @@ impl Epilogue for () {
     }
 
     #[inline(always)]
-    fn apply(&self, _block: Block) {}
+    fn apply(&self, _segment: Segment, acc: Lanes, _y: Lanes) -> Lanes {
+        acc
+    }
+
+    fn clamped(&self) -> Option<Clamped<'_>> {
+        Some(Clamped { bias: None, limits: [f32::NEG_INFINITY, f32::INFINITY] })
+    }
 }
 
 impl<E: Epilogue + ?Sized> Epilogue for &E {
@@ -103,7 +113,11 @@ impl<E: Epilogue + ?Sized> Epilogue for &E {
     }
 
     #[inline(always)]
-    fn apply(&self, block: Block) {
-        (**self).apply(block);
+    fn apply(&self, segment: Segment, acc: Lanes, y: Lanes) -> Lanes {
+        (**self).apply(segment, acc, y)
+    }
+
+    fn clamped(&self) -> Option<Clamped<'_>> {
+        (**self).clamped()
     }
 }

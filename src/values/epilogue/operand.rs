@@ -1,5 +1,6 @@
 //! An operand whose type is known only at run time.
 
+use super::operands::{LANES, Lanes};
 use crate::values::affine::internal::{Codec, Quantizer};
 use crate::values::element::Values;
 use crate::{Float, Result};
@@ -34,29 +35,31 @@ impl<'a> Operand<'a> {
         Self { values, quantizer, codec: quantizer.map_or(Codec::UNIT, Codec::unchecked) }
     }
 
+    pub(crate) fn values(self) -> Values<'a> {
+        self.values
+    }
+
     /// The number of values, unless their `Affine` is wrong.
     pub(super) fn checked_len(&self, name: &str) -> Result<usize> {
         self.quantizer.map(|quantizer| Codec::new(quantizer, name)).transpose()?;
         Ok(self.values.len())
     }
 
-    /// As many real values as `room` has, from `start` on.
+    /// `len` real values from `start` on.
     #[inline(always)]
-    pub(super) fn read<'r>(self, start: usize, room: &'r mut [f32]) -> &'r [f32]
-    where
-        'a: 'r,
-    {
-        if let Values::F32(values) = self.values {
-            return &values[start..][..room.len()];
-        }
-        self.values.widen(start, self.codec, room);
-        room
+    pub(super) fn read(self, start: usize, len: usize) -> Lanes {
+        let mut lanes = [0.0; LANES];
+        self.values.widen(start, self.codec, &mut lanes[..len]);
+        lanes
     }
 
-    /// Fills `room` with the real values that lie `step` apart, from `start` on.
-    pub(super) fn gather(self, start: usize, step: usize, room: &mut [f32]) {
-        for (index, value) in room.chunks_exact_mut(1).enumerate() {
-            self.values.widen(start + index * step, self.codec, value);
+    /// `len` real values that lie `step` apart, from `start` on.
+    #[inline(never)]
+    pub(super) fn gather(self, start: usize, step: usize, len: usize) -> Lanes {
+        let mut lanes = [0.0; LANES];
+        for (index, lane) in lanes[..len].chunks_exact_mut(1).enumerate() {
+            self.values.widen(start + index * step, self.codec, lane);
         }
+        lanes
     }
 }
