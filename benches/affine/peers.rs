@@ -1,4 +1,4 @@
-//! Peers such as PyTorch, in a Python process that waits while the other sides are timed.
+//! Peers such as PyTorch, in a process that waits while the other sides are timed.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -16,14 +16,16 @@ impl Peers {
         // The package is the root or the tuner.
         let mut folders = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
         let root = folders.find(|folder| folder.join("benches").is_dir()).ok_or("no `benches`")?;
-        let process = Command::new(python)
-            .arg(root.join("benches").join(script))
-            .arg(threads.to_string())
-            // PyTorch allocates its results. With these, glibc hands it the same pages again.
-            .envs([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "17179869184")])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()?;
+        let mut command = Command::new(python);
+        command.arg(root.join("benches").join(script)).arg(threads.to_string());
+        // PyTorch allocates its results. With these, glibc hands it the same pages again.
+        command.envs([("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "17179869184")]);
+        Self::spawn(&mut command)
+    }
+
+    /// A program that first prints its versions.
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        let process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut peers = Self { process, versions: String::new() };
         peers.versions = peers.answer()?;
         Ok(peers)
@@ -37,6 +39,6 @@ impl Peers {
     /// It prints one line and then waits, so no more than that is buffered.
     fn answer(&mut self) -> Result<String> {
         let output = BufReader::new(self.process.stdout.as_mut().ok_or("no pipe")?);
-        Ok(output.lines().next().ok_or("Python ended early")??)
+        Ok(output.lines().next().ok_or("the peer ended early")??)
     }
 }

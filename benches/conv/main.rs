@@ -1,15 +1,20 @@
 //! Int8 convolutions against oneDNN's, on the layers of ResNet-50 and MobileNetV2.
 //!
-//! `NIBBLESMITH_PYTHON` names an interpreter that has PyTorch. Writes `results/conv.md`, unless it
-//! has arguments: `--quick` for a few short rounds, `--threads=N` for one number of threads, or part
-//! of the names of layers, such as `depthwise`.
+//! `NIBBLESMITH_ONEDNN` names a folder with the `include` and `lib` of a oneDNN that uses OpenMP, such as
+//! an environment with conda-forge's `onednn`; `c++` builds `onednn.cpp` against it. Writes
+//! `results/conv.md`, unless it has arguments: `--quick` for a few short rounds, `--threads=N` for one
+//! number of threads, or part of the names of layers, such as `depthwise`.
 
 mod layers;
+#[allow(dead_code, reason = "this peer needs no Python")]
 #[path = "../affine/peers.rs"]
 mod peers;
+#[cfg(target_os = "linux")]
+mod pinned;
 mod report;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use layers::Layer;
@@ -22,10 +27,10 @@ use peers::Peers;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// How often each side is timed, and for how long.
-const FULL: (usize, Duration) = (9, Duration::from_millis(15));
-const QUICK: (usize, Duration) = (3, Duration::from_millis(5));
-/// Long enough for our threads to stop spinning. The peer waits for its own before it answers.
-const PAUSE: Duration = Duration::from_millis(2);
+const FULL: (usize, Duration) = (9, Duration::from_millis(8));
+const QUICK: (usize, Duration) = (3, Duration::from_millis(3));
+/// Long enough for our threads to stop spinning. The peer ends its own before it answers.
+const PAUSE: Duration = Duration::from_micros(500);
 
 #[derive(Kernel)]
 #[kernel(op = conv, weights = Int8, activations = quantized)]
@@ -53,8 +58,6 @@ struct Row {
 }
 
 fn main() -> Result<()> {
-    let python = std::env::var_os("NIBBLESMITH_PYTHON")
-        .ok_or("set NIBBLESMITH_PYTHON to an interpreter that has PyTorch")?;
     let arguments: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     let (mut filter, mut rounds, mut counts) = ("", FULL, vec![1, Context::new().threads()]);
     for argument in &arguments {
@@ -66,13 +69,16 @@ fn main() -> Result<()> {
         }
     }
     counts.dedup();
-    let (mut tables, mut peer, mut overhead) = (Vec::new(), String::new(), 0.0);
+    let (mut tables, mut peer, program) = (Vec::new(), String::new(), build_peer()?);
     for threads in counts {
-        let mut peers = Peers::start(&python, "conv/onednn.py", threads)?;
+        #[cfg(target_os = "linux")]
+        let _pinned = (threads == 1).then(pinned::Pinned::here);
+        let mut command = Command::new(&program);
+        // Two of OpenMP's threads that woke on one core would spin for each other all round.
+        let mut peers =
+            Peers::spawn(command.arg(threads.to_string()).env("OMP_PROC_BIND", "true"))?;
         let mut context = Context::with_threads(threads)?;
-        if tables.is_empty() {
-            (peer, overhead) = (peers.versions.clone(), peers.ask("1 16 16 1 1 1 0.1")?[0]);
-        }
+        peer.clone_from(&peers.versions);
         for (network, mut layers) in layers::networks() {
             layers.retain(|layer| layer.to_string().contains(filter));
             let rows =
@@ -81,7 +87,7 @@ fn main() -> Result<()> {
         }
     }
     tables.retain(|table| !table.rows.is_empty());
-    let page = report::page(&tables, &peer, overhead, rounds.0)?;
+    let page = report::page(&tables, &peer, rounds.0)?;
     print!("{page}");
     if arguments.is_empty() {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("results");
@@ -89,6 +95,20 @@ fn main() -> Result<()> {
         report::plot(&tables, &folder.join("conv.svg"))?;
     }
     Ok(())
+}
+
+fn build_peer() -> Result<PathBuf> {
+    let onednn = std::env::var("NIBBLESMITH_ONEDNN")
+        .map_err(|_| "set NIBBLESMITH_ONEDNN to a folder with oneDNN's `include` and `lib`")?;
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/conv/onednn.cpp");
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("onednn");
+    let mut compiler = Command::new("c++");
+    compiler.args(["-O1", "-std=c++17", "-fopenmp", "-o"]).args([&program, &source]);
+    compiler.args([format!("-I{onednn}/include"), format!("-L{onednn}/lib")]);
+    if !compiler.arg(format!("-Wl,-rpath,{onednn}/lib")).arg("-ldnnl").status()?.success() {
+        Err(format!("{} does not build against {onednn}", source.display()))?;
+    }
+    Ok(program)
 }
 
 fn compare(

@@ -26,15 +26,15 @@ fn threads(count: usize) -> String {
     format!("{count} thread{}", if count == 1 { "" } else { "s" })
 }
 
-pub fn page(tables: &[Table], peer: &str, overhead: f64, rounds: usize) -> Result<String> {
+pub fn page(tables: &[Table], peer: &str, rounds: usize) -> Result<String> {
     let isa = active_isa()?;
     let mut page = format!(
         "# Convolutions against oneDNN\n\n\
          Written by `cargo bench --bench conv` on {} ({}), with {isa}.\n\n\
          ![Speed as a multiple of oneDNN's](conv.svg)\n\n\
          Each distinct layer runs on one image: `u8` in and out with the channels last, `i8` weights with a\n\
-         scale for each output channel, bias and ReLU. Ours is untuned. oneDNN is called through {peer},\n\
-         whose smallest convolution takes {overhead:.0} µs; its times include that. The two alternate for {rounds} rounds.\n\
+         scale for each output channel, bias and ReLU. Ours is untuned. {peer} is called from C++, with its\n\
+         primitive, reordered weights, scratchpad and output made beforehand. The two alternate for {rounds} rounds.\n\
          Times are the median round, and *ratio* is the median of the rounds' ratios.\n",
         device().name,
         device().microarchitecture

@@ -5,13 +5,15 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use nibblesmith::formats::{Q4K, Q5_0};
-use nibblesmith::{Context, Packed};
+use nibblesmith::formats::{Q4K, Q5_0, Q8_0};
+use nibblesmith::{Context, Kernel, Packed, Scheme};
 
-use crate::{ROUNDS, Result, floats, matrix, middle, race};
+use crate::{Linear, ROUNDS, Result, blocks, floats, matrix, middle, race};
 
 /// Far longer than workers spin.
-const PAUSE: Duration = Duration::from_millis(5);
+const PAUSE: Duration = Duration::from_millis(2);
+/// How long calls come in a row.
+const STRETCH: Duration = Duration::from_millis(1);
 /// Calls in a round of something that is too short to time once.
 const CALLS: usize = 1000;
 
@@ -37,31 +39,42 @@ pub fn section() -> Result<String> {
             "| processor time of all workers in a pause of 200 ms after a call | {idle} |"
         )?;
     }
-    text += "\nWeights stay in the caches here. After a pause of 5 ms the worker has to be woken.\n\n\
-             | product | calls come | one thread, µs | two threads, µs | speed-up |\n|---|---|--:|--:|--:|\n";
-    let products = [
-        ("Q5_0", matrix::<Q5_0>(192, 576)?, &[1][..]),
-        ("Q5_0", matrix::<Q5_0>(576, 576)?, &[1, 64, 512]),
-        ("Q4_K", matrix::<Q4K>(4096, 4096)?, &[512]),
-    ];
-    for (format, w, rows) in &products {
-        for &m in *rows {
-            let ([n, k], mut ways) =
-                (w.shape(), vec![("in a row", in_a_row(&mut contexts, w, m)?)]);
-            if m > 1 {
-                ways.push(("after a pause", after_pauses(&mut contexts, w, m)?));
-            }
-            for (way, times) in ways {
-                let [one, two] = times.map(|seconds| seconds * 1e6);
-                writeln!(
-                    text,
-                    "| {format} {m} x {n} x {k} | {way} | {one:.1} | {two:.1} | {:.2} |",
-                    one / two
-                )?;
-            }
-        }
-    }
+    text += "\nThe speed of two threads over that of one, with one thread's microseconds in brackets. Calls\n\
+             come in a row on one matrix, or go round copies of it that fill 12 MiB, as a small model's\n\
+             do, or 256 MiB. A pause is 2 ms, after which a worker has to be woken.\n\n\
+             | product | one matrix | 12 MiB | 256 MiB | after a pause |\n|---|--:|--:|--:|--:|\n";
+    row::<Q5_0>(&mut text, &mut contexts, [192, 576], &[1, 4, 16])?;
+    row::<Q5_0>(&mut text, &mut contexts, [576, 576], &[1, 2, 4, 16, 64, 512])?;
+    row::<Q8_0>(&mut text, &mut contexts, [576, 576], &[1])?;
+    row::<Q5_0>(&mut text, &mut contexts, [1536, 576], &[1, 16, 64])?;
+    row::<Q4K>(&mut text, &mut contexts, [576, 1536], &[1, 16, 64])?;
+    row::<Q4K>(&mut text, &mut contexts, [2048, 2048], &[1, 16])?;
+    row::<Q4K>(&mut text, &mut contexts, [4096, 4096], &[1, 64])?;
     Ok(text)
+}
+
+/// Adds a row to the table for each of `heights`.
+fn row<S: Scheme>(
+    text: &mut String,
+    contexts: &mut [Context; 2],
+    [n, k]: [usize; 2],
+    heights: &[usize],
+) -> Result<()> {
+    let w = matrix::<S>(n, k)?;
+    let counts = [0, 12 << 20, 256 << 20].map(|bytes| (bytes / w.size_in_bytes()).max(1));
+    let blocks = blocks::<S>(n * k);
+    let copies = (0..counts[2]).map(|_| Linear::pack_as(S::NAME, &blocks, [n, k]));
+    let copies = copies.collect::<nibblesmith::Result<Vec<_>>>()?;
+    for &m in heights {
+        write!(text, "| {} {m} x {n} x {k} |", S::NAME)?;
+        let ways = counts.map(|count| in_a_row(contexts, &copies[..count], m));
+        for times in ways.into_iter().chain([after_pauses(contexts, &w, m)]) {
+            let [one, two] = times?;
+            write!(text, " {:.2} ({:.1}) |", one / two, one * 1e6)?;
+        }
+        writeln!(text)?;
+    }
+    Ok(())
 }
 
 /// Neither task ends before both have begun, so the worker must take one.
@@ -98,14 +111,24 @@ fn idle_microseconds(context: &Context) -> Option<u64> {
     Some((workers_nanoseconds()? - before) / 1000)
 }
 
-fn in_a_row(contexts: &mut [Context; 2], w: &Packed, m: usize) -> Result<[f64; 2]> {
-    let [n, k] = w.shape();
-    let (x, calls) = (&floats(m * k), (1_usize << 28).div_ceil(m * n * k));
-    let [mut one, mut two] = contexts.each_mut().map(|context| {
-        let mut y = vec![0.0; m * n];
-        move || (0..calls).try_for_each(|_| context.matmul(w, x, &mut y))
-    });
-    Ok(race([&mut one, &mut two])?.map(|seconds| seconds / calls as f64))
+/// Each context calls for a while before it is timed, as it would in a model.
+fn in_a_row(contexts: &mut [Context; 2], copies: &[Packed], m: usize) -> Result<[f64; 2]> {
+    let [n, k] = copies[0].shape();
+    let (x, mut y, mut times) = (floats(m * k), vec![0.0; m * n], [Vec::new(), Vec::new()]);
+    let mut copies = copies.iter().cycle();
+    for _ in 0..ROUNDS / 4 {
+        for (context, times) in contexts.iter_mut().zip(&mut times) {
+            for is_timed in [false, true] {
+                let (start, mut calls) = (Instant::now(), 0);
+                while start.elapsed() < STRETCH {
+                    context.matmul(copies.next().expect("there are copies"), &x, &mut y)?;
+                    calls += 1;
+                }
+                times.extend(is_timed.then(|| start.elapsed().as_secs_f64() / f64::from(calls)));
+            }
+        }
+    }
+    Ok(times.map(middle))
 }
 
 fn after_pauses(contexts: &mut [Context; 2], w: &Packed, m: usize) -> Result<[f64; 2]> {
