@@ -26,7 +26,7 @@ template <int USED> DEVICE void multiply_part(Sums& acc, Rows& own, const Chunks
     decoder.use(own.units);
     UNROLL for (int batch = 0; batch < STEPS / 2; batch++) {
         Batch a;
-        decoder.decode(a, batch);
+        decoder.decode(a, rows, batch);
         UNROLL for (int tile = 0; tile < USED; tile++) {
             Activations x = activations.fragments(tile, batch);
             UNROLL for (int at = 0; at < 2 * PANELS; at++) mma_floats(acc[at % PANELS][tile].at, a[at / PANELS][at % PANELS], x.b[0].at + at / PANELS * 2);

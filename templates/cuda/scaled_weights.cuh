@@ -199,14 +199,14 @@ struct Units {
 typedef u32 Batch[2][PANELS][4];
 
 // Turns one part of a lane's rows into batches: `use` units that hold its `sizes`, then `decode` each batch in order.
+// It keeps no reference to the rows: with one, NVRTC spends 0.3 instructions more on a codebook's weight.
 struct Decoder {
-    const RowPart (&rows)[LANE_ROWS];
     Run runs[LANE_ROWS][RUNS];
     Scaling scalings[LANE_ROWS][RUNS];
     Codes codes[LANE_ROWS];
     RowValues sizes;
 
-    DEVICE Decoder(const RowPart (&rows)[LANE_ROWS], float gain) : rows(rows) {
+    DEVICE Decoder(const RowPart (&rows)[LANE_ROWS], float gain) {
         UNROLL for (int row = 0; row < LANE_ROWS; row++) {
             UNROLL for (int run = 0; run < RUNS; run++) {
                 runs[row][run] = read_run(rows[row], first_weight(rows[row].part, first_step(run)) & ~(RUN_LENGTH - 1u), gain);
@@ -221,7 +221,7 @@ struct Decoder {
         UNROLL for (int at = 0; at < LANE_ROWS * RUNS; at++) scalings[at / RUNS][at % RUNS] = scaling(runs[at / RUNS][at % RUNS], units.at[at / RUNS]);
     }
 
-    DEVICE void decode(Batch& a, int batch) {
+    DEVICE void decode(Batch& a, const RowPart (&rows)[LANE_ROWS], int batch) {
         UNROLL for (int at = 0; at < 2 * LANE_ROWS; at++) {
             int row = at / 2, step = 2 * batch + at % 2;
             Vector<u32, 2> pairs = scale_quad(codes[row], segment_of(step), scalings[row][run_of(step)]);

@@ -149,7 +149,7 @@ DEVICE void multiply_part(Sums& acc, Batches& a, Units& units, const RowPart (&r
     decoder.use(units);
     UNROLL for (int batch = 0; batch < STEPS / 2; batch++) {
         Batch& fragments = a[batch % 2];
-        decoder.decode(fragments, batch);
+        decoder.decode(fragments, rows, batch);
         UNROLL for (int at = 0; at < 2 * PANELS; at++) pin(fragments[at / PANELS][at % PANELS]);
         fence_wgmma();
         UNROLL for (int at = 0; at < 2 * PANELS; at++) {
