@@ -23,7 +23,7 @@ SCHEMES = [
 
 # The rest counts as "other": tensor cores, branches, barriers, and work that a warp does once.
 PIPES = {
-    "integer": "LOP3 SHF PRMT IADD3 VIADD LEA SEL MOV ISETP FSETP FSEL FMNMX VIMNMX PLOP3 F2FP I2FP",
+    "integer": "LOP3 SHF PRMT IADD3 VIADD LEA SEL MOV ISETP FSETP FSEL FMNMX VIMNMX PLOP3 F2FP",
     "float": "HFMA2 HADD2 HMUL2 FFMA FADD FMUL IMAD",
     "load": "LDS LDG LDC LD SHFL",
 }
