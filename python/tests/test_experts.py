@@ -87,7 +87,7 @@ def test_each_expert_is_calibrated_on_its_own_tokens() -> None:
     quantize_(fed, "q4_0", calibration=[torch.randint(96, (32, 48))], select=only_experts)
     without, with_it = (evaluate(it, original, [IDS]).kl_divergence for it in (plain, fed))
     assert 0 < with_it < 0.9 * without
-    quantize_(original, "q4_0", select=lambda name, _: "self_attn" in name)
+    quantize_(original, "q4_0", select=lambda name, it: "self_attn" in name or it.in_features > 64)
     assert not stacks(original)
 
 

@@ -32,6 +32,7 @@ class Experts(nn.Module):
         self.is_transposed = is_transposed
         for expert, layer in enumerate(layers):
             self.add_module(str(expert), layer)
+            self.out_features, self.in_features = layer.out_features, layer.in_features
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int) or (isinstance(index, Tensor) and index.ndim == 0):
@@ -105,13 +106,14 @@ class _Operand:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        match getattr(function, "__name__", ""), args, kwargs or {}:
-            case name, (Tensor() as x, _Operand() as weights), options if not options:
-                if name in _PRODUCTS if weights.is_transposed else name == "linear":
-                    if not weights.is_stack:
-                        return _call(weights.layers[0], x)
-                    if x.ndim == 3 and len(x) == len(weights.layers):
-                        return torch.stack(list(map(_call, weights.layers, x)))
+        name = getattr(function, "__name__", "")
+        match args:
+            case Tensor() as x, _Operand() as weights if not kwargs:
+                is_product = name in _PRODUCTS if weights.is_transposed else name == "linear"
+                if is_product and not weights.is_stack:
+                    return _call(weights.layers[0], x)
+                if is_product and x.ndim == 3 and len(x) == len(weights.layers):
+                    return torch.stack(list(map(_call, weights.layers, x)))
         args, kwargs = tree_map(
             lambda it: it.decode() if isinstance(it, cls) else it, (args, kwargs)
         )
