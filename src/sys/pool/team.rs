@@ -56,6 +56,7 @@ struct Queue(AtomicUsize);
 
 impl Pool {
     /// The threads that finish `work` sooner than fewer would.
+    #[inline]
     pub fn team(&self, work: Work) -> Team<'_> {
         let wanted = Team { pool: self, threads: self.threads }.part(work);
         let Runner::Own(workers) = &self.runner else { return wanted };

@@ -21,6 +21,8 @@ const WAKE: Work = Work(130e3);
 /// What the time of earlier jobs counts toward that. More jobs may not follow, and a worker that was woken in vain
 /// should cost only a few percent of their time.
 const EARLIER: f32 = 0.25;
+/// After a pause, even deciding takes a microsecond, so it is done once for this much work.
+const DECIDE: Work = Work(40e3);
 
 // The states of a mailbox. Its worker takes an offer, unless the caller withdraws it first.
 const EMPTY: u8 = 0;
@@ -33,6 +35,8 @@ pub(super) struct Workers {
     shared: Arc<Shared>,
     handles: Vec<JoinHandle<()>>,
     busy: Apart<AtomicBool>,
+    /// The nanoseconds of jobs that `burst` has not been told of. Callers may lose each other's.
+    untold: Apart<AtomicUsize>,
     burst: Apart<Mutex<Burst>>,
     /// A fork copies the handles, but not their threads.
     process: u32,
@@ -86,7 +90,7 @@ impl Burst {
         let earlier = now.duration_since(start).as_nanos() as f32;
         let woken = Work(EARLIER * earlier + job.0).count(WAKE).min(sleepers);
         // A job may take several times its estimate.
-        let end = now + SPIN + Duration::from_nanos(8 * job.0.min(WAKE.0) as u64);
+        let end = now + SPIN + Duration::from_nanos(8 * job.0.clamp(DECIDE.0, WAKE.0) as u64);
         self.time = Some(if woken == 0 { start } else { now }..end);
         woken
     }
@@ -108,6 +112,7 @@ impl Workers {
             handles: (0..count).map_while(spawn).collect(),
             shared,
             busy: Apart::default(),
+            untold: Apart::default(),
             burst: Apart::default(),
             process: process(),
         }
@@ -118,17 +123,19 @@ impl Workers {
     }
 
     /// How many of the first `wanted` workers are awake, or worth waking for a job of `work`.
+    #[inline]
     pub fn available(&self, wanted: usize, work: Work) -> usize {
         let sleepers = || (0..wanted).filter(|at| self.shared.seats[*at].is_asleep.load(Relaxed));
-        match sleepers().count() {
-            0 => wanted,
-            // A forked child may have copied the lock while another thread held it.
-            count => {
-                let burst = self.burst.0.try_lock();
-                let woken = burst.map_or(0, |mut burst| burst.add(work, count, Instant::now()));
-                sleepers().nth(woken).unwrap_or(wanted)
-            }
+        let Some(awake) = sleepers().next() else { return wanted };
+        let untold = self.untold.0.load(Relaxed).saturating_add(work.0 as usize);
+        if untold < DECIDE.0 as usize {
+            self.untold.0.store(untold, Relaxed);
+            return awake;
         }
+        self.untold.0.store(0, Relaxed);
+        // A forked child may have copied the lock while another thread held it.
+        let Ok(mut burst) = self.burst.0.try_lock() else { return awake };
+        sleepers().nth(burst.add(work, sleepers().count(), Instant::now())).unwrap_or(wanted)
     }
 
     /// Runs `job` on this thread, and on those of the first `count` workers that come in time.
