@@ -215,7 +215,7 @@ fn convolutions_of_codes_are_timed_whole_and_emitted() {
         assert_eq!((&launch["conv"], &launch["scratch_bytes"]), (&conv.into(), &0.into()));
     }
     let verify =
-        "verify --backend cuda --scheme int8 --activations quantized --element f32 --checks 7";
+        "verify --backend cuda --scheme int8 --activations quantized --element f32 --checks 8";
     sandbox.run(verify).succeeds();
     spoil(&sandbox, "_imma_", |source| source.replace(" - excess;", ";"));
     sandbox.run(verify).fails(1, "int8 quantized: cuda-u8_imma_");
