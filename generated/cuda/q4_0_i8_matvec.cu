@@ -650,29 +650,43 @@ template <bool IS_SIGNED = false> DEVICE u32 look_up_nibbles(u32 word, int half)
 #ifdef BOOKS
 // Small codebooks are in shared memory, with the codes of eight weights as the nibbles of a word. One
 // load for each codebook then gives two quads their codes, in the form that selects bytes of a table.
+//
+// They follow the kernel's own SHARED_BYTES. The copies of a word lie side by side, so with 32 each
+// lane reads a bank of its own, whatever its index.
 struct Book {
     // In a row's fields.
     u32 first_bit, index_bits, dimension;
     // In CODEBOOK_WORDS, and in a code.
     u32 first_word, pitch, width, code_bit;
-    // In `nibble_words`, where a row of four weights has a whole word too.
-    u32 first_nibbles, end_nibbles;
-};
+    // In shared memory, where a row of four weights has a whole word too. `copies` is 1, 8, 16 or 32.
+    u32 first_byte, words, copies;
 
-__shared__ u32 nibble_words[NIBBLE_WORDS];
+    DEVICE u32* find(u32 word, u32 byte) const { return (u32*)(dynamic_shared() + SHARED_BYTES + first_byte + (word * 4 * copies | byte)); }
+    // With a mask that the compiler cannot see, it keeps the lane's share in a register, and does not mask it for each load.
+    DEVICE const u32* find_own(u32 word) const { return find(word, copies == 1 ? 0 : mask_and_flip(threadIdx.x * 4, 4 * copies - 1, 0)); }
+
+    DEVICE void fill(u32 word, u32 nibbles) const {
+        if (copies == 1) *find(word, 0) = nibbles;
+        // Eight lanes store their vectors in one pass, if each starts in other banks.
+        u32 vectors = copies / 4, first = threadIdx.x % 8 * vectors / 8;
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            if (i < vectors) *(uint4*)find(word, (first ^ i) * 16) = make_uint4(nibbles, nibbles, nibbles, nibbles);
+        }
+    }
+};
 
 DEVICE void load_books(u32 threads) {
     constexpr Book books[] = { BOOKS };
     UNROLL for (Book book : books) {
         u32 quads = book.dimension == 4 ? 1 : 2, per_word = 8 / book.pitch;
-        for (u32 word = threadIdx.x; word < book.end_nibbles - book.first_nibbles; word += threads) {
+        for (u32 word = threadIdx.x; word < book.words; word += threads) {
             u32 nibbles = 0;
             UNROLL for (u32 half = 0; half < quads; half++) {
                 u32 quad = word * quads + half;
                 u32 entries = CODEBOOK_WORDS[book.first_word + quad / per_word] >> quad % per_word * book.pitch & ((1u << book.width) - 1) * 0x01010101u;
                 nibbles |= (pick_bytes(entries | entries >> 4, 0, 0x20) & 0xffff) << 16 * half;
             }
-            nibble_words[book.first_nibbles + word] = nibbles << book.code_bit;
+            book.fill(word, nibbles << book.code_bit);
         }
     }
 }
@@ -684,7 +698,7 @@ template <class Index> DEVICE u32 look_up_books(u32 first, Index index_of) {
     UNROLL for (int number = 0; number < sizeof books / sizeof(Book); number++) {
         Book book = books[number];
         auto look_up = [&](u32 weight) {
-            return nibble_words[book.first_nibbles + index_of(number, book, weight) * ((book.dimension + 7) / 8) + weight % book.dimension / 8];
+            return *book.find_own(index_of(number, book, weight) * ((book.dimension + 7) / 8) + weight % book.dimension / 8);
         };
         u32 found = look_up(first);
         nibbles |= book.dimension == 4 ? found + (look_up(first + 4) << 16) : found;
@@ -846,7 +860,8 @@ ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ we
     while ((DIRECT ? chunk & ~1u : chunk) < p.chunks) {
 #if DIRECT
         static_assert(WARPS * ROWS * 2 * sizeof(Prepared) <= SHARED_BYTES, "plans size shared memory");
-        auto& own = ((Prepared (*)[ROWS][2])dynamic_shared())[threadIdx.x / 32];
+        // The shuffle keeps the address of shared memory in a uniform register, which loads of codebooks add for free.
+        auto& own = ((Prepared (*)[ROWS][2])dynamic_shared())[__shfl_sync(~0u, threadIdx.x / 32, 0)];
         __syncwarp();
         UNROLL for (int m = 0; m < ROWS; m++) {
             prepare_chunks(own[m], Source(x, COLUMNS_ARGUMENT, p.first_row + tile.first_m + m, p), chunk & ~1u, m < tile.rows ? p.k : 0);

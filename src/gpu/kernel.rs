@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use nibblesmith_dsl::gpu::cuda::Imma;
+use nibblesmith_dsl::gpu::cuda::{Imma, Tile};
 use nibblesmith_dsl::gpu::layout::Layout;
 use nibblesmith_dsl::gpu::levels::Table;
 use nibblesmith_dsl::gpu::wgsl::Features;
@@ -44,10 +44,16 @@ enum Bodies {
 /// All that a source depends on, besides the kernel.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum ProgramKey {
-    /// The split-K of the configuration is 1, since no source depends on it.
+    /// In WGSL. The split-K of the configuration is 1, since no source depends on it.
     Product(Config, CallKey),
-    /// The same, if `multiply` reads `x` itself in WGSL.
+    /// The same, if `multiply` reads `x` itself.
     Fused(Config, CallKey),
+    /// Devices differ in the shared memory that they have for copies of codebooks.
+    Cuda {
+        tile: Tile,
+        shared_bytes: usize,
+        call: CallKey,
+    },
     /// A transposed convolution with a stride `divides` positions by it.
     Imma {
         tile: Imma,

@@ -151,7 +151,8 @@ ENTRY(BOUNDS(32 * WARPS)) multiply(JOINT_PARAMETERS const uint4* __restrict__ we
     while ((DIRECT ? chunk & ~1u : chunk) < p.chunks) {
 #if DIRECT
         static_assert(WARPS * ROWS * 2 * sizeof(Prepared) <= SHARED_BYTES, "plans size shared memory");
-        auto& own = ((Prepared (*)[ROWS][2])dynamic_shared())[threadIdx.x / 32];
+        // The shuffle keeps the address of shared memory in a uniform register, which loads of codebooks add for free.
+        auto& own = ((Prepared (*)[ROWS][2])dynamic_shared())[__shfl_sync(~0u, threadIdx.x / 32, 0)];
         __syncwarp();
         UNROLL for (int m = 0; m < ROWS; m++) {
             prepare_chunks(own[m], Source(x, COLUMNS_ARGUMENT, p.first_row + tile.first_m + m, p), chunk & ~1u, m < tile.rows ? p.k : 0);

@@ -11,7 +11,7 @@ use nibblesmith_check::inputs::{Fill, Inputs};
 use nibblesmith_check::seeds;
 use nibblesmith_check::signatures::{random_computed, random_rich_signature};
 use nibblesmith_check::weights::random_transform;
-use nibblesmith_dsl::gpu::bound::Rounding;
+use nibblesmith_dsl::gpu::bound::{Expected, Rounding};
 use nibblesmith_dsl::gpu::{ELEMENTS, Variant};
 use nibblesmith_dsl::ir::matrix::Matrix;
 
@@ -97,11 +97,11 @@ fn the_checks_of_verify_pass() {
     }
 }
 
-/// The seeds have several products, a gated one, and gated experts.
+/// The seeds have several products, some with codebooks, a gated one, and gated experts.
 #[test]
 fn the_calls_of_engines() {
     let Some(mut device) = open() else { return };
-    for (seed, config) in [(0, GEMV), (2, GEMV), (1, MMA), (3, MMA), (7, MMA)] {
+    for (seed, config) in [(0, GEMV), (2, GEMV), (8, GEMV), (1, MMA), (3, MMA), (7, MMA)] {
         engines::check_forced(&mut device, seed, &|input| variant(input, config)).unwrap();
     }
 }
@@ -179,6 +179,29 @@ fn i8_has_every_variant_of_f32_and_its_default_from_nine_rows_of_16_bits() {
             }
             assert_eq!(is_twin(own[0], others[0]), m > 8 && input != Element::F32, "{}", own[0]);
         }
+    }
+}
+
+/// Convolutions and joint launches are checked against both arithmetics at once.
+#[test]
+fn the_bound_for_either_arithmetic_admits_both_and_nothing_beyond() {
+    let codes = Expected { value: 10.0, tolerance: 0.25 };
+    let either = codes.or(Expected { value: 11.0, tolerance: 0.125 });
+    let admitted = [9.7, 9.75, 11.125, 11.3, f32::NAN].map(|y| either.admits(y, Element::F32));
+    assert_eq!(admitted, [false, true, true, false, false]);
+}
+
+/// Stored winners have these names, from before `i8` could take `x` as it is.
+#[test]
+fn a_name_without_a_feed_still_quantizes_x_in_a_launch_of_its_own() {
+    let matmul = Matmul::new::<Integers>(&Target::cuda(), [4096, 4096]).unwrap();
+    let rows = Tensor::new((), Element::F16, 64 * 4096);
+    for config in ["matvec_m4_p2_w16", "mma_m64_p2_w4_s3_k2"] {
+        let variant = variant(Element::F16, config);
+        assert_eq!(variant.to_string(), format!("cuda-f16_{config}"));
+        let plan = forced(&matmul, variant).plan(&rows, &Fused::none(), &rows).unwrap();
+        assert!(plan.source().contains("#define TAKES_FLOATS 0"));
+        assert_eq!((variant.rounding(), plan.dispatches[0].entry), (Rounding::OfMode, "prepare"));
     }
 }
 

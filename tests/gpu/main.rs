@@ -6,6 +6,7 @@
 mod suite;
 
 mod affine;
+mod banks;
 mod browser;
 #[path = "../golden/case.rs"]
 mod case;

@@ -19,9 +19,8 @@ pub(super) fn plan(
     let (prepared_row_bytes, shared_bytes) =
         (tile.prepared_row_bytes(layout), tile.dynamic_shared_bytes(layout));
     let macros = &|| {
-        let has_codebooks = tile.codebook_bytes(layout) > 0;
         let macros = Macros::default();
-        if has_codebooks { scaling::nibble_tables(macros, layout, false) } else { macros }
+        if tile.feed.is_direct { scaling::level_bytes(macros, layout, false) } else { macros }
             .define("PANELS", tile.panels)
             .define("WARPS", tile.warps)
             .define("SHARED_BYTES", shared_bytes)

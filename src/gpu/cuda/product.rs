@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use nibblesmith_dsl::gpu::cuda::Config;
+use nibblesmith_dsl::gpu::cuda::{Config, SharedBook};
 use nibblesmith_dsl::gpu::layout::VECTOR_BYTES;
-use nibblesmith_dsl::gpu::{self, Arithmetic, Body};
+use nibblesmith_dsl::gpu::{Arithmetic, Body};
 
 use super::experts::{self, Routing};
 use super::source::Macros;
-use super::{THREADS, counted_columns, finish, is_direct, outputs, weights, word, x};
+use super::{THREADS, counted_columns, finish, is_direct, outputs, scaling, weights, word, x};
 use crate::Result;
 use crate::gpu::call::{Call, Operation};
 use crate::gpu::kernel::ProgramKey;
@@ -73,7 +73,7 @@ pub(super) struct Multiply<'a> {
     pub config: Config,
     /// The size of one row's prepared activations for a chunk.
     pub prepared_row_bytes: usize,
-    /// The dynamic shared memory of a block.
+    /// The dynamic shared memory of a block. A family leaves out the codebooks, which follow its own.
     pub shared_bytes: usize,
     /// Gives the constants that only this family's body reads.
     pub macros: &'a dyn Fn() -> Macros,
@@ -86,6 +86,12 @@ pub(super) fn prepare_and_multiply(
 ) -> Result<Plan> {
     let (matrix, m, config) = (call.matrix, call.m, multiply.config);
     let (layout, tile, n) = (&matrix.kernel.layout, config.tile.family(), matrix.n);
+    let books = config.tile.shared_books(&matrix.problem(m, call.x.element));
+    let multiply = &Multiply {
+        shared_bytes: multiply.shared_bytes + books.iter().map(SharedBook::bytes).sum::<usize>(),
+        macros: &|| scaling::shared_books((multiply.macros)(), layout, &books),
+        ..*multiply
+    };
     let program = program(call, addressing, multiply)?;
     let mut plan = Plan { program, dispatches: Vec::new(), scratch_bytes: 0 };
     if n == 0 {
@@ -177,8 +183,8 @@ pub(super) fn prepare_and_multiply(
 
 fn program(call: &Call, addressing: &Addressing, multiply: &Multiply) -> Result<Arc<Program>> {
     let (matrix, tile) = (call.matrix, multiply.config.tile);
-    let config = gpu::Config::Cuda(Config { tile, split: 1 });
-    matrix.kernel.program(&ProgramKey::Product(config, call.key(matrix.target.features)), || {
+    let (shared_bytes, call_key) = (multiply.shared_bytes, call.key(matrix.target.features));
+    matrix.kernel.program(&ProgramKey::Cuda { tile, shared_bytes, call: call_key }, || {
         let macros = (multiply.macros)()
             .define("ROWS", tile.family().shape()[0])
             .define("PREPARED_ROW_BYTES", multiply.prepared_row_bytes)
@@ -193,7 +199,7 @@ fn program(call: &Call, addressing: &Addressing, multiply: &Multiply) -> Result<
             false => &[Body::Product],
         };
         let name = |body: &Body| body.name(Backend::Cuda);
-        let bodies = before.map(name).chain([config.body()]).chain(after.iter().map(name));
+        let bodies = before.map(name).chain([tile.body().into()]).chain(after.iter().map(name));
         macros.program(matrix, &call.label(tile), &addressing.parameters, bodies)
     })
 }

@@ -2,8 +2,9 @@
 
 use std::fmt::{self, Display};
 
-use super::{Config, Dots, Feed, OLDEST_CAPABILITY, Scaling, Tile};
+use super::{Config, Dots, Feed, OLDEST_CAPABILITY, SharedBook, Tile};
 use crate::gpu::family::numbers;
+use crate::gpu::joint::MAX_PRODUCTS;
 use crate::gpu::layout::Layout;
 use crate::gpu::{Arithmetic, Element, Family, Problem, Target};
 use crate::ir::record::PANEL;
@@ -15,9 +16,8 @@ const WARPS: [usize; 4] = [2, 4, 8, 16];
 const DIRECT: [[usize; 2]; 6] = [[1, 4], [1, 8], [2, 4], [2, 8], [4, 4], [4, 8]];
 /// At least the shared memory that a direct tile declares: the warps' sums, and a table of levels.
 const STATIC_SHARED_BYTES: usize = 8 * 2 * 4 * PANEL * 4 + 1024;
-/// The most of its codebooks that it declares there too. A joint launch has those of four products,
-/// within the 48 KiB that a kernel may declare.
-const MOST_CODEBOOK_BYTES: usize = 9 << 10;
+/// What the other products of a joint launch may declare.
+pub(super) const JOINT_SHARED_BYTES: usize = (MAX_PRODUCTS - 1) * STATIC_SHARED_BYTES;
 
 /// A GEMV tile. Written `matvec_m1_p1_w4`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,10 +47,9 @@ impl Gemv {
         chunks * self.prepared_row_bytes(layout)
     }
 
-    /// The codebooks that it keeps in shared memory. Only a direct tile keeps any.
-    pub fn codebook_bytes(self, layout: &Layout) -> usize {
-        let bytes = self.feed.is_direct.then(|| Scaling::codebook_bytes(layout));
-        bytes.filter(|bytes| *bytes <= MOST_CODEBOOK_BYTES).unwrap_or(0)
+    /// The direct blocks that should share a multiprocessor: 16 warps, to wait for weights together.
+    pub(super) fn blocks(self) -> usize {
+        16usize.div_ceil(self.warps)
     }
 
     /// Whether the problem has so few rows that tensor cores are slower.
@@ -153,7 +152,9 @@ impl Family for Gemv {
     /// Every device has enough for the static shared memory alone.
     fn shared_bytes(&self, layout: &Layout, _: Element) -> usize {
         if self.feed.is_direct {
-            self.dynamic_shared_bytes(layout) + self.codebook_bytes(layout) + STATIC_SHARED_BYTES
+            self.dynamic_shared_bytes(layout)
+                + SharedBook::least_bytes(layout)
+                + STATIC_SHARED_BYTES
         } else {
             0
         }

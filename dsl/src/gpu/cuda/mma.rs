@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use super::{Config, Dots, Feed, OLDEST_CAPABILITY, Scaling, Tile};
+use super::{Config, Dots, Feed, OLDEST_CAPABILITY, Scaling, SharedBook, Tile};
 use crate::gpu::family::{MAX_SPLIT, numbers};
 use crate::gpu::layout::{Layout, MAX_DOT_LENGTH};
 use crate::gpu::levels::Table;
@@ -143,6 +143,15 @@ impl Mma {
             <= problem.target.shared_bytes
     }
 
+    /// The scaled blocks that should share a multiprocessor. Direct ones have 16 warps in all.
+    pub(super) fn scaled_blocks(self) -> usize {
+        match (self.feed.is_direct, self.rows) {
+            (true, _) => 16usize.div_ceil(self.warps),
+            (_, ..=32) => 3,
+            _ => 2,
+        }
+    }
+
     /// With the split-K that gives each multiprocessor up to `blocks` blocks, each of at least 512
     /// weights a row.
     fn filling(self, problem: &Problem, blocks: usize) -> Config {
@@ -207,10 +216,10 @@ impl Mma {
             problem.shape[0].clamp(16, 128).next_power_of_two(),
             Feed::prepared(Arithmetic::Scaled),
         );
-        let blocks = if rows > 32 { 2 } else { 3 };
         let tiles = [(rows, 2, 4), (rows, 1, 8), (rows / 2, 1, 8)].map(|(rows, panels, warps)| {
             [3, 2].map(|stages| Self { rows, panels, warps, stages, feed })
         });
+        let blocks = tiles[0][0].scaled_blocks();
         let chosen = |tile: &&Self| {
             (tile.stages == 2 || tile.has_room(problem, blocks)) && tile.fits(problem)
         };
@@ -283,7 +292,7 @@ impl Family for Mma {
     }
 
     fn shared_bytes(&self, layout: &Layout, input: Element) -> usize {
-        let codebooks = if self.is_scaled() { Scaling::codebook_bytes(layout) } else { 0 };
+        let codebooks = if self.is_scaled() { SharedBook::least_bytes(layout) } else { 0 };
         self.dynamic_shared_bytes(layout, input) + STATIC_SHARED_BYTES + codebooks
     }
 

@@ -1,5 +1,6 @@
 //! The CUDA kernel families, and which of them runs if nothing was tuned.
 
+mod books;
 mod feed;
 mod gemv;
 mod imma;
@@ -10,6 +11,7 @@ mod wgmma;
 use std::collections::HashSet;
 use std::fmt::{self, Display};
 
+pub use books::SharedBook;
 pub use feed::{Dots, Feed};
 pub use gemv::Gemv;
 pub use imma::Imma;

@@ -92,11 +92,6 @@ impl Scaling {
         fits.then(|| words.collect())
     }
 
-    /// The static shared memory of those codebooks.
-    pub(super) fn codebook_bytes(layout: &Layout) -> usize {
-        4 * Self::nibble_words(layout).into_iter().flatten().sum::<usize>()
-    }
-
     /// About the registers that a lane needs for each panel: a batch of weights, and its rows'
     /// scales, indices and tables.
     pub(super) fn registers(layout: &Layout) -> usize {

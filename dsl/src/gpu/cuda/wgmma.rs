@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display};
 
-use super::{Config, Scaling, Tile};
+use super::books::RESERVED_SHARED_BYTES;
+use super::{Config, Scaling, SharedBook, Tile};
 use crate::gpu::family::{MAX_SPLIT, numbers};
 use crate::gpu::layout::Layout;
 use crate::gpu::{Arithmetic, Element, Family, Problem, Target};
@@ -11,9 +12,8 @@ use crate::ir::record::PANEL;
 /// The weights of a row in one stage.
 const PART: usize = 128;
 
-/// The shared memory of a multiprocessor, and what the driver takes of it for each block.
+/// The shared memory of a multiprocessor.
 const PROCESSOR_SHARED_BYTES: usize = 228 << 10;
-const RESERVED_SHARED_BYTES: usize = 1024;
 /// Shared memory that the kernel declares for a table of levels.
 const LEVEL_TABLE_BYTES: usize = 1024;
 /// What the kernel's consumers have after the producer has given up its own.
@@ -115,10 +115,14 @@ impl Wgmma {
     }
 
     /// The tiles that cover M, or half of it, each with the deepest pipeline for each number of
-    /// blocks on a multiprocessor. The first is a guess at the fastest, which nothing has timed.
+    /// blocks on a multiprocessor, and of copies of the codebooks. The first is a guess at the
+    /// fastest, which nothing has timed.
     pub(super) fn candidates(problem: &Problem) -> Vec<Config> {
         let (layout, [m, ..]) = (problem.layout, problem.shape);
         let wanted = m.clamp(ROWS[0], 256).next_power_of_two();
+        let copies = |tile: &Self| -> usize {
+            Tile::Wgmma(*tile).shared_books(problem).iter().map(|book| book.copies).sum()
+        };
         let mut tiles = Vec::new();
         for rows in ROWS.into_iter().rev().filter(|rows| [wanted, wanted / 2].contains(rows)) {
             // Activations are worth sharing where they are most of a stage.
@@ -126,7 +130,7 @@ impl Wgmma {
             for (cluster, [panels, warpgroups]) in clusters.flat_map(|it| WIDTHS.map(|w| (it, w))) {
                 let all = STAGES.map(|stages| Self { rows, panels, warpgroups, stages, cluster });
                 let mut depths = Vec::from_iter(all.into_iter().filter(|tile| tile.fits(problem)));
-                depths.dedup_by_key(|tile| tile.blocks(layout));
+                depths.dedup_by_key(|tile| (tile.blocks(layout), copies(tile)));
                 tiles.extend(depths);
             }
         }
@@ -139,7 +143,9 @@ impl Wgmma {
             let cost = m.div_ceil(tile.rows) as f64 * (rows + 48.0 + 32.0 * rows / columns);
             tile.efficiency(problem, splits[0].split) * overlap as f64 / cost
         };
-        crate::sort_by(&mut configs, |a, b| promise(b).total_cmp(&promise(a)));
+        crate::sort_by(&mut configs, |a, b| {
+            promise(b).total_cmp(&promise(a)).then_with(|| copies(&b.0).cmp(&copies(&a.0)))
+        });
         configs.into_iter().flat_map(|(_, splits)| splits).collect()
     }
 
@@ -182,7 +188,7 @@ impl Family for Wgmma {
     }
 
     fn shared_bytes(&self, layout: &Layout, _: Element) -> usize {
-        self.dynamic_shared_bytes(layout) + LEVEL_TABLE_BYTES + Scaling::codebook_bytes(layout)
+        self.dynamic_shared_bytes(layout) + LEVEL_TABLE_BYTES + SharedBook::least_bytes(layout)
     }
 
     /// A cluster's last block may have no columns of its own.
