@@ -50,6 +50,7 @@ use subject::Subject;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/ggml");
 const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 /// The part of the comparison that is no format.
@@ -125,7 +126,7 @@ fn compare() -> Result<()> {
         return Err(format!("{} has no format's times to draw", kept.display()).into());
     }
     let series: Result<Vec<_>> = present.iter().map(|part| records::read(&file(part))).collect();
-    let root = if absent.is_empty() { concat!(env!("CARGO_MANIFEST_DIR"), "/..") } else { SCRATCH };
+    let root = if absent.is_empty() { ROOT } else { SCRATCH };
     publish(
         &Figures { isa, subjects: &subjects, series: series?.concat() },
         &Path::new(root).join("results/matmul"),
@@ -240,7 +241,7 @@ fn build(subjects: &[&Subject], searches: bool, isa: Isa, is_native: bool) -> Re
     let ik = python_with(Side::Ik, "import numpy, ik_llama_cpp", needs_ik)?;
     let needs_onnx = subjects.iter().any(|subject| subject.format.is_none());
     let onnx_runtime = python_with(Side::OnnxRuntime, "import onnx, onnxruntime", needs_onnx)?;
-    let ours = built(cargo_build().args(["--bench", "ggml_ours"]))?;
+    let ours = built(cargo_build().current_dir(ROOT).args(["--bench", "ggml_ours"]))?;
 
     let mut lists = Vec::new();
     for subject in
