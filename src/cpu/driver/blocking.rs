@@ -4,7 +4,7 @@
 //! The rows of a *pass* are prepared at once. They are cut into M blocks of `mc` rows, and those
 //! into tiles of `mr`. A task's columns are cut into N blocks of `nc`, which are accumulated at
 //! once, and those into micro-panels of a tile's `nr`. One call of a tile covers a K block. The
-//! columns of a *span* are finished at once: one N block, or enough for a transform's Hadamard block.
+//! columns of a *span* are finished at once: some N blocks, and whole Hadamard blocks of a transform.
 
 use super::Plan;
 use super::split::{Side, Split};
@@ -83,15 +83,15 @@ impl Blocking {
         let split = Split::new([rows, columns], cached_tiles * tile.m, [threads, tasks]);
         let [mc, task_columns] = split.longest();
         let (mc_tiles, task_tiles) = (mc / tile.m, task_columns / tile.n);
+        // Wide spans are cheaper to finish, since they write longer pieces of each output row.
+        let span_tiles = (even_part(task_tiles, WIDE_NC / tile.n) / unit).max(1) * unit;
         // One micro-panel at a time reads the weights as a single stream. With a single
-        // K block, any number do. Wider N blocks are cheaper to finish.
+        // K block, any number do.
         let nc_tiles = if mc_tiles * tile_bytes <= M_BLOCK_BYTES && !has_one_k_block {
             1
         } else {
-            even_part(task_tiles, WIDE_NC / tile.n)
+            even_part(span_tiles, WIDE_NC / tile.n)
         };
-        let span_tiles = (nc_tiles / unit).max(1) * unit;
-        let nc_tiles = even_part(span_tiles, nc_tiles);
         Self {
             blocks,
             kc_blocks,

@@ -40,7 +40,13 @@ fn with_16_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         Mode::I8 { .. } if isa == Isa::Avx2 && !is_light(signature) => {
             let numerics = signature.numerics();
             let has_zeros = numerics.zero.and(numerics.scale.small).is_some();
-            let few = if has_zeros || decodes_slowly(signature) { 4 } else { 12 };
+            let few = match has_zeros {
+                _ if decodes_slowly(signature) => 4,
+                // One shuffle finds such a level, and a direct tile subtracts its zero in one step.
+                true if numerics.code_bits == 4 && !has_short_levels(signature) => 8,
+                true => 4,
+                false => 12,
+            };
             return with(few, direct(4, 16), expanded(4, 16, 512));
         }
         // Floats expand to four times the bytes, and should stay near the first-level cache.
@@ -71,7 +77,7 @@ fn with_32_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
                 // Eight rows unpack half as often, wherever they would not multiply more padding.
                 all.extend([(12, four), (16, eight), (few, four)]);
             }
-            all.push((ANY, expanded(4, 32, 512)));
+            all.push((ANY, expanded(4, 32, 768)));
             all
         }
         _ if isa.has_byte_dot() => {
@@ -103,13 +109,16 @@ fn decodes_slowly(signature: &Signature) -> bool {
     !signature.numerics().decoding.is_stored()
 }
 
-/// Whether its weights are stored levels of up to 7 bits, times a float alone.
+/// Whether its weights are stored, short levels, times a float alone.
 fn is_light(signature: &Signature) -> bool {
-    let numerics = signature.numerics();
-    let levels = numerics.integer_levels().unwrap_or_default();
-    let is_short =
-        levels.iter().max().zip(levels.iter().min()).is_some_and(|(max, min)| max - min < 128);
-    is_short && numerics.scale.small.is_none() && !decodes_slowly(signature)
+    let has_sub_scales = signature.numerics().scale.small.is_some();
+    has_short_levels(signature) && !has_sub_scales && !decodes_slowly(signature)
+}
+
+/// Whether its levels are integers that span 7 bits at most.
+fn has_short_levels(signature: &Signature) -> bool {
+    let levels = signature.numerics().integer_levels().unwrap_or_default();
+    levels.iter().max().zip(levels.iter().min()).is_some_and(|(max, min)| max - min < 128)
 }
 
 /// Expanding pays the sooner, the more that decoding costs.
