@@ -209,3 +209,14 @@ def test_a_file_that_lacks_an_expert_is_refused(tmp_path: Path) -> None:
         safetensors.torch.save_file(kept, tmp_path / "model.safetensors")
         with pytest.raises(ValueError, match=message):
             load(tmp_path)
+
+
+def test_a_calibration_that_fails_leaves_the_stacks_as_they_were() -> None:
+    model = mixture("mixtral")
+    before, implementation = dict(model.named_parameters()), model.config._experts_implementation
+    with pytest.raises(IndexError):
+        quantize_(model, "q4_0", [torch.full((1, 4), 999)])
+    after = dict(model.named_parameters())
+    assert after.keys() == before.keys()
+    assert all(after[name] is it and it.requires_grad for name, it in before.items())
+    assert model.config._experts_implementation == implementation

@@ -24,7 +24,8 @@ class Experts(nn.Module):
     """A linear layer for each expert, in place of their stacked weights.
 
     As in `x @ experts[3]`, `linear(x, experts[3])` or `bmm(x, experts)`, it stands for those weights:
-    `[E, N, K]`, or `[E, K, N]` with `is_transposed`. Other uses decode them. `children()` has the layers.
+    `[E, N, K]`, or `[E, K, N]` with `is_transposed`. Other functions of `torch` decode them, but it
+    has few of a tensor's methods and no operators. `children()` has the layers.
     """
 
     def __init__(self, layers: Iterable[nn.Linear], is_transposed: bool = False) -> None:
@@ -166,3 +167,32 @@ def put(module: Any, name: str, experts: Experts) -> None:
     if hasattr(getattr(module, "config", None), "_experts_implementation"):
         # The others gather or group the weights of all experts, which would decode them.
         module.config._experts_implementation = "eager"
+
+
+class Unstacking:
+    """Puts `Experts` in place of stacks. At its end, each stack that was not kept is a parameter again."""
+
+    def __init__(self) -> None:
+        self._stacks: dict[str, tuple[Any, str, nn.Parameter]] = {}
+        self._implementations: list[tuple[Any, str]] = []
+
+    def put(self, full_name: str, module: Any, name: str, experts: Experts) -> None:
+        self._stacks[full_name] = module, name, getattr(module, name)
+        if hasattr(getattr(module, "config", None), "_experts_implementation"):
+            self._implementations.append((module.config, module.config._experts_implementation))
+        put(module, name, experts)
+
+    def keep(self, full_name: str) -> None:
+        """For a stack that has a quantized layer. Any other name is ignored."""
+        if self._stacks.pop(full_name, None):
+            self._implementations.clear()
+
+    def __enter__(self) -> Unstacking:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for module, name, stack in self._stacks.values():
+            delattr(module, name)
+            module.register_parameter(name, stack)
+        for config, implementation in reversed(self._implementations):
+            config._experts_implementation = implementation

@@ -39,9 +39,20 @@ def quantize_(
     """
     scheme, head = Scheme(scheme), getattr(model, "get_output_embeddings", lambda: None)()
     batches = None if calibration is None else list(calibration)
-    layers = _selected(
-        model, select or (lambda name, it: it is not head and not _ROUTER.search(name))
-    )
+    select = select or (lambda name, it: it is not head and not _ROUTER.search(name))
+    with _experts.Unstacking() as unstacking:
+        layers = _selected(model, select, unstacking)
+        return _quantize(model, layers, scheme, batches, activations, unstacking)
+
+
+def _quantize(
+    model: nn.Module,
+    layers: dict[str, nn.Module],
+    scheme: Scheme,
+    batches: list[Batch] | None,
+    activations: Activations,
+    unstacking: _experts.Unstacking,
+) -> dict[str, Scheme]:
     if not layers:
         raise ValueError("the model has no linear layer to quantize; for one, use `from_float`")
     chosen, replace = {}, replacer(model)
@@ -63,6 +74,7 @@ def quantize_(
             except ValueError as error:
                 raise ValueError(f"cannot quantize {name}: {error}") from None
             replace(layer, Linear._in_place_of(layer, quantized, activations))
+            unstacking.keep(name.rpartition(".")[0])
     return chosen
 
 
@@ -71,7 +83,9 @@ def calibrate(model: nn.Module, batches: Iterable[Batch], path: str | os.PathLik
     statistics.save(statistics.collect(model, batches), model, path)
 
 
-def _selected(model: nn.Module, select: Callable[[str, nn.Module], bool]) -> dict[str, nn.Module]:
+def _selected(
+    model: nn.Module, select: Callable[[str, nn.Module], bool], unstacking: _experts.Unstacking
+) -> dict[str, nn.Module]:
     """Also gives each selected stack of experts its layers, still of floats."""
     layers = [
         it
@@ -80,7 +94,7 @@ def _selected(model: nn.Module, select: Callable[[str, nn.Module], bool]) -> dic
     ]
     for name, module, own, experts in _experts.stacks(model):
         if select(name, experts):
-            _experts.put(module, own, experts)
+            unstacking.put(name, module, own, experts)
             layers += experts.children()
     wanted = set(layers)
     return {name: layer for name, layer in model.named_modules() if layer in wanted}
