@@ -125,8 +125,12 @@ impl Workers {
     /// How many of the first `wanted` workers are awake, or worth waking for a job of `work`.
     #[inline]
     pub fn available(&self, wanted: usize, work: Work) -> usize {
-        let sleepers = || (0..wanted).filter(|at| self.shared.seats[*at].is_asleep.load(Relaxed));
-        let Some(awake) = sleepers().next() else { return wanted };
+        // One that sleeps before others that are awake is always worth it, or they would all be left out.
+        let is_awake = |seat: &Seat| !seat.is_asleep.load(Relaxed);
+        let awake = self.shared.seats[..wanted].iter().rposition(is_awake).map_or(0, |at| at + 1);
+        if awake == wanted {
+            return wanted;
+        }
         let untold = self.untold.0.load(Relaxed).saturating_add(work.0 as usize);
         if untold < DECIDE.0 as usize {
             self.untold.0.store(untold, Relaxed);
@@ -135,7 +139,7 @@ impl Workers {
         self.untold.0.store(0, Relaxed);
         // A forked child may have copied the lock while another thread held it.
         let Ok(mut burst) = self.burst.0.try_lock() else { return awake };
-        sleepers().nth(burst.add(work, sleepers().count(), Instant::now())).unwrap_or(wanted)
+        awake + burst.add(work, wanted - awake, Instant::now())
     }
 
     /// Runs `job` on this thread, and on those of the first `count` workers that come in time.
