@@ -92,7 +92,7 @@ impl<'a> Job<'a> {
     ) -> Result<Vec<Series>> {
         let mut timers: Timers = Vec::new();
         for (side, command) in self.commands(programs) {
-            if let Some(program) = Program::start(side, command, self, files)? {
+            if let Some(program) = Program::start(side, command, self, files, batches[0])? {
                 timers.push((side, Box::new(program)));
             }
         }

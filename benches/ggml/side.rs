@@ -22,7 +22,7 @@ use super::records::Side;
 use super::rounds::{Job, Notes, Timer, layers_in_round};
 
 /// A peer whose shapes would take longer than this, once each on one thread, gets fewer rows.
-pub const LONGEST_US: f64 = 3e5;
+pub const LONGEST_US: f64 = 1e6;
 /// Every layout of every peer takes matrices of a multiple of this many rows.
 const ROW_MULTIPLE: usize = 64;
 /// More than that of any side's rounding, so a side with this error computes something else.
@@ -56,6 +56,7 @@ impl<'a> Program<'a> {
         command: Vec<OsString>,
         job: &'a Job<'a>,
         files: &'a [PathBuf; 2],
+        first_rows: usize,
     ) -> Result<Option<Self>> {
         let processes = Vec::new();
         let mut program =
@@ -63,7 +64,8 @@ impl<'a> Program<'a> {
         if program.process(1)?.greeting == "absent" {
             return Ok(None);
         }
-        program.round(1, 1)?;
+        // One row takes far longer than its share of many, and would shorten a peer needlessly.
+        program.round(first_rows, 1)?;
         Ok(Some(program))
     }
 
