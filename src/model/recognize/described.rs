@@ -57,7 +57,15 @@ fn declaration(
 fn tensors(module: &Module, scheme: &'static Declaration, stored: &Fields) -> Result<Layout> {
     let (codes, experts) = (module.codes, module.experts().unwrap_or(1) as u64);
     let (mut fields, mut start) = (Vec::new(), codes.bytes.start);
-    for (at, &(_, content)) in stored.list.iter().enumerate() {
+    // A user's scheme is known by its layout, whatever its names. A built-in one has only those.
+    let is_built_in = codes.described.as_ref().is_some_and(|it| it.declared.is_none());
+    for (at, &(ref name, content)) in stored.list.iter().enumerate() {
+        if is_built_in && scheme.members.get(at).is_some_and(|member| member.name != *name) {
+            let (name, own) = (name.escape_debug(), &scheme.members[at].name);
+            let why =
+                format!("the file has the field `{name}` where `{}` has `{own}`", scheme.name);
+            return Err(ErrorKind::InvalidFile.error(why));
+        }
         let bytes = start..start + experts * content.bytes();
         start = bytes.end;
         let part =

@@ -25,3 +25,63 @@ pub fn layout(scheme: &Declaration) -> u64 {
 fn spelt(expr: &Expr) -> String {
     format!("{:?}[{}]", expr.kind, Vec::from_iter(expr.operands.iter().map(spelt)).join(","))
 }
+
+#[cfg(test)]
+mod tests {
+    use nibblesmith_dsl::ir::formula::{Kind::*, Op::*, Variable::*};
+    use nibblesmith_dsl::ir::types::Number;
+
+    /// Users' files hold hashes of these words. A node that is renamed must still be spelt as before.
+    #[test]
+    fn every_node_keeps_its_spelling() {
+        let operators = [
+            Add,
+            Subtract,
+            Multiply,
+            FloatDivide,
+            FloatPower,
+            Quotient,
+            QuotientRoundedUp,
+            Remainder,
+            Power,
+            ShiftLeft,
+            ShiftRight,
+            And,
+            Or,
+            Xor,
+            Equal,
+            NotEqual,
+            Less,
+            LessOrEqual,
+            Greater,
+            GreaterOrEqual,
+        ];
+        let variables = [Parameter(0), Row, Column, Group, Rows, Columns, Groups];
+        let kinds = [
+            Literal(Number::Integer(1)),
+            Literal(Number::Float(0.5)),
+            Variable(Row),
+            Field(0),
+            Stream(0, 1),
+            Window(0),
+            Scalar(0),
+            IsSome(0),
+            Unpacked(0),
+            Table(0),
+            Negate,
+            CountOnes,
+            ByteSum,
+            HalfSum,
+            Binary(Add),
+            If,
+        ];
+        assert_eq!(
+            format!("{operators:?} {variables:?} {kinds:?}"),
+            "[Add, Subtract, Multiply, FloatDivide, FloatPower, Quotient, QuotientRoundedUp, Remainder, \
+             Power, ShiftLeft, ShiftRight, And, Or, Xor, Equal, NotEqual, Less, LessOrEqual, Greater, \
+             GreaterOrEqual] [Parameter(0), Row, Column, Group, Rows, Columns, Groups] [Literal(Integer(1)), \
+             Literal(Float(0.5)), Variable(Row), Field(0), Stream(0, 1), Window(0), Scalar(0), IsSome(0), \
+             Unpacked(0), Table(0), Negate, CountOnes, ByteSum, HalfSum, Binary(Add), If]"
+        );
+    }
+}

@@ -268,6 +268,10 @@ fn built_in_tensor_schemes_are_written_to_both_containers_and_mix_with_block_sch
         assert!(first == again, "{source}");
     }
 
+    let file = fs::read(sandbox.path("gptq.gguf")).unwrap();
+    sandbox.write("edited.gguf", edited(&file, r#""qzeros""#, r#""scales""#));
+    sandbox.run("quantize edited.gguf --scheme q8_0 --out out.gguf").fails(1, "has `qzeros`");
+
     sandbox.write("stats.gguf", hessians(64, &[(UP[0], 1.0), (UP[1], 50.0)]));
     let schemes = "--scheme awq:group=32 --scheme q8_0 --calibration stats.gguf";
     sandbox.run(&format!("quantize model.gguf {schemes} --bits 7 --out mix.gguf")).succeeds();
