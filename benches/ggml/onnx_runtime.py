@@ -30,8 +30,9 @@ def model(name: str, blocks_file: str, n: int, k: int, copies: int) -> bytes:
     codes, scales = blocks[..., :-4].copy(), blocks[..., -4:].copy().view(np.float32).ravel()
     nodes, weights, outputs = [], [], []
     for i in range(copies):
-        weights.append(numpy_helper.from_array(codes, f"q{i}"))
-        weights.append(numpy_helper.from_array(scales, f"s{i}"))
+        # ONNX Runtime would keep equal copies once, and read them from its cache.
+        weights.append(numpy_helper.from_array(np.roll(codes, i), f"q{i}"))
+        weights.append(numpy_helper.from_array(np.roll(scales, i), f"s{i}"))
         node = helper.make_node(
             "MatMulNBits",
             ["x", f"q{i}", f"s{i}"],
@@ -66,24 +67,30 @@ def main() -> None:
     x = np.fromfile(x_file, np.float32)
 
     @functools.cache
-    def product(n: int, k: int, m: int, threads: int) -> tuple[Callable[[], None], int, np.ndarray]:
-        """A run, its number of products, and the output that they share."""
-        copies = int(all_copies) if m <= FEW_ROWS else max(1, int(all_copies) // FEW_ROWS)
+    def product(
+        n: int, k: int, m: int, threads: int, copies: int
+    ) -> tuple[Callable[[], None], np.ndarray]:
+        """A run, and the output that its products share."""
         runner = session(model(name, blocks_file, n, k, copies), threads)
         y, binding = np.ones((m, n), np.float32), runner.io_binding()
         binding.bind_cpu_input("x", x[: m * k].reshape(m, k))
         for i in range(copies):
             binding.bind_output(f"y{i}", "cpu", 0, np.float32, y.shape, y.ctypes.data)
-        return functools.partial(runner.run_with_iobinding, binding), copies, y
+        run = functools.partial(runner.run_with_iobinding, binding)
+        # The first one allocates.
+        run()
+        return run, y
 
     print(onnxruntime.__version__, flush=True)
     for line in sys.stdin:
         m, threads, layers = map(int, line.split())
-        products = [product(n, k, m, threads) for n, k in shapes]
-        run, _, y = products[-1]
-        run()
+        copies = int(all_copies) if m <= FEW_ROWS else max(1, int(all_copies) // FEW_ROWS)
+        runs = [product(n, k, m, threads, copies)[0] for n, k in shapes]
+        # One product, as on every side. A whole run would leave the timed weights' pages warm.
+        warm_up, y = product(shapes[-1][0], shapes[-1][1], m, threads, 1)
+        warm_up()
         answer = [] if layers else y.ravel()[:CHECKED].tolist()
-        for run, copies, _ in products if layers else []:
+        for run in runs if layers else []:
             start = time.perf_counter()
             run()
             answer.append((time.perf_counter() - start) * 1e6 / copies)
