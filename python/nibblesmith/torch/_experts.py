@@ -7,6 +7,7 @@ That code stays. The stack becomes a module whose layers take those products.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -169,7 +170,7 @@ def put(module: Any, name: str, experts: Experts) -> None:
         module.config._experts_implementation = "eager"
 
 
-class Unstacking:
+class Unstacking(AbstractContextManager["Unstacking"]):
     """Puts `Experts` in place of stacks. At its end, each stack that was not kept is a parameter again."""
 
     def __init__(self) -> None:
@@ -186,9 +187,6 @@ class Unstacking:
         """For a stack that has a quantized layer. Any other name is ignored."""
         if self._stacks.pop(full_name, None):
             self._implementations.clear()
-
-    def __enter__(self) -> Unstacking:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for module, name, stack in self._stacks.values():
