@@ -112,6 +112,8 @@ impl<'a, Y: Element, E: Epilogue + ?Sized> Finisher<'a, Y, E> {
         for (sums, y) in whole.iter().zip(whole_y) {
             self.segment([row, column], sums, y);
             column += LANES;
+            // Keeps LLVM's vectors within a segment. Across segments, it would gather every sum.
+            std::hint::black_box(());
         }
         if sums.is_empty() {
             return;
