@@ -10,7 +10,7 @@ use super::{Pool, Runner};
 /// one that spins in another pool, and to one that may be asleep. Most of the first is cache lines
 /// that move between cores which share no cache.
 pub(super) const OWN_SHARE: Work = Work(3.5e3);
-pub(crate) const SPINNING_SHARE: Work = Work(6e3);
+pub(crate) const SPINNING_SHARE: Work = OWN_SHARE;
 pub(super) const USERS_SHARE: Work = Work(25e3);
 /// Threads beyond this number share their queues of tasks.
 const QUEUES: usize = 16;
