@@ -10,6 +10,7 @@ mod layers;
 #[path = "../affine/peers.rs"]
 mod peers;
 #[cfg(target_os = "linux")]
+#[path = "../ggml/pinned.rs"]
 mod pinned;
 mod report;
 
@@ -72,7 +73,7 @@ fn main() -> Result<()> {
     let (mut tables, mut peer, program) = (Vec::new(), String::new(), build_peer()?);
     for threads in counts {
         #[cfg(target_os = "linux")]
-        let _pinned = (threads == 1).then(pinned::Pinned::here);
+        let _pinned = (threads == 1).then(|| pinned::Pinned::process(std::process::id()));
         let mut command = Command::new(&program);
         // Two of OpenMP's threads that woke on one core would spin for each other all round.
         let mut peers =

@@ -126,21 +126,41 @@ impl<'a> Matrices<'a> {
         m: usize,
         layers: usize,
     ) -> Result<Vec<f64>> {
-        assert!(kernel.signature == self.signature);
         let mut times = Vec::new();
-        for (Shape { n, k, .. }, copies) in &mut self.weights {
-            self.y.resize(m * *n, 1.0);
-            let (x, start) = (&self.x[..m * *k], Instant::now());
-            for _ in 0..layers {
-                copies.rotate_left(1);
-                // SAFETY: the routines are for the signature of the weights, as was just checked,
-                // and for the variant's tile, which this processor can run.
-                unsafe {
-                    run(context, &copies[0], kernel.variant, &kernel.routines, x, &mut self.y)
-                }?;
-            }
+        self.make_room(m);
+        for shape in 0..self.weights.len() {
+            let start = Instant::now();
+            (0..layers).try_for_each(|_| self.multiply(context, kernel, m, shape))?;
             times.push(start.elapsed().as_secs_f64() * 1e6 / layers as f64);
         }
         Ok(times)
+    }
+
+    /// Multiplies by the last shape, as the sides that are programs do before a round.
+    pub fn warm_up(&mut self, context: &mut Context, kernel: &Kernel, m: usize) -> Result<()> {
+        self.make_room(m);
+        self.multiply(context, kernel, m, self.weights.len() - 1)
+    }
+
+    /// Not with zeros, whose pages would be mapped within the time.
+    fn make_room(&mut self, m: usize) {
+        let widest = self.weights.iter().map(|(shape, _)| shape.n).max().unwrap_or(0);
+        self.y.resize(m * widest, 1.0);
+    }
+
+    fn multiply(
+        &mut self,
+        context: &mut Context,
+        kernel: &Kernel,
+        m: usize,
+        shape: usize,
+    ) -> Result<()> {
+        assert!(kernel.signature == self.signature);
+        let (Shape { n, k, .. }, copies) = &mut self.weights[shape];
+        copies.rotate_left(1);
+        let (x, y) = (&self.x[..m * *k], &mut self.y[..m * *n]);
+        // SAFETY: the routines are for the signature of the weights, as was just checked, and for
+        // the variant's tile, which this processor can run.
+        Ok(unsafe { run(context, &copies[0], kernel.variant, &kernel.routines, x, y) }?)
     }
 }

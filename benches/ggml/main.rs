@@ -17,6 +17,8 @@ mod figures;
 #[path = "../../tests/common/formats.rs"]
 mod formats;
 mod layer;
+#[cfg(target_os = "linux")]
+mod pinned;
 mod plot;
 mod records;
 mod report;

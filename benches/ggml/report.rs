@@ -17,13 +17,13 @@ pub fn page(figures: &Figures, stem: &str) -> Result<String, fmt::Error> {
         |peer| Some(format!("{} {}", Side::name(peer), figures.of(peer).next()?.notes.detail));
     let mut page = format!(
         "# Matmul against the peers\n\n\
-         Written by `cargo bench --bench ggml` on {} ({}), with `{}`.\n\
+         Written by `NIBBLESMITH_ISA={} cargo bench --bench ggml` on {} ({}).\n\
          The peers are {}. Misses are in bold.\n\n{}\n\
          ![Speed as a multiple of each peer's]({stem}.svg)\n\n\
          ![Speed as a share of the machine's limits]({stem}-limits.svg)\n\n{}",
+        figures.isa,
         device().name,
         device().microarchitecture,
-        figures.isa,
         Vec::from_iter(PEERS.into_iter().filter_map(version)).join(", "),
         targets::section(figures)?,
         method(figures),
@@ -55,8 +55,8 @@ fn method(figures: &Figures) -> String {
          wheel is for AVX2, and is timed only beside ours for AVX2. Each peer gets its\n\
          fastest weight layout for each shape. A peer that would need over {} s for a round multiplies by fewer\n\
          rows of weights, and its time is scaled up. Sides and limits alternate for {} to {} rounds, and each\n\
-         ratio is the median of the rounds' ratios. The error is the relative RMS of the first outputs against\n\
-         sums in `f64` of the same quantized weights, at M = {PROMPT}.\n\n\
+         ratio is the median of the rounds' ratios. With one thread, all use the same processor. The error is the relative RMS of the first outputs against\n\
+         sums in `f64` of the same quantized weights, at M = {PROMPT}. Where a cell is empty, the peer's result was wrong.\n\n\
          *Read* is the fastest of twelve plain loops over memory, and we count the file's bytes. The *tile loop*\n\
          has the vector arithmetic that the default tile was traced to execute, on registers alone and with no\n\
          dependencies. The peaks are loops of bare multiply-adds. The best of all variants is searched for {} drawn\n\
@@ -87,13 +87,14 @@ fn table(figures: &Figures, peer: Side, setting: Setting, page: &mut String) -> 
     writeln!(page, "|---|{}", "--:|".repeat(BATCHES.len() + 4))?;
     for subject in figures.subjects {
         let series = |side, m| figures.of(side).find(|series| series.case.is(subject, setting, m));
-        let [Some(one), Some(many), Some(peer)] =
-            [series(Side::Ours, 1), series(Side::Ours, PROMPT), series(peer, PROMPT)]
+        let [Some(one), Some(many), Some(_)] =
+            [series(Side::Ours, 1), series(Side::Ours, PROMPT), series(peer, 1)]
         else {
             continue;
         };
-        let [own, theirs] = [many, peer].map(|series| {
-            series.notes.error.map_or(String::new(), |error| format!("{:.3}", 100.0 * error))
+        let [own, theirs] = [Some(many), series(peer, PROMPT)].map(|series| {
+            let error = series.and_then(|series| series.notes.error);
+            error.map_or(String::new(), |error| format!("{:.3}", 100.0 * error))
         });
         let cells = BATCHES.map(|m| cell(pick(&ratios, subject, setting, m))).concat();
         let (read, product) = (speed(subject, one), speed(subject, many));

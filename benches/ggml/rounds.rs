@@ -10,7 +10,7 @@ use nibblesmith_tuner::roofline::bandwidth::Memory;
 
 use super::compiled::{Kernel, Matrices};
 use super::layer::{Model, PROMPT, Shape};
-use super::records::{Case, Series, Side, median};
+use super::records::{Case, PEERS, Series, Side, median};
 use super::side::Program;
 use super::subject::{Subject, Weights};
 use super::{Result, Settings};
@@ -22,6 +22,8 @@ pub const EXTRA_ROUNDS: usize = 4;
 const CASE_TIME: Duration = Duration::from_millis(400);
 /// A layout that takes this much longer than another in the first round is left at that.
 const HOPELESS: f64 = 1.3;
+/// More than that of any side's rounding, so a side with this error computes something else.
+const WRONG: f64 = 0.05;
 
 /// With more rows than this, no kernel waits only for memory.
 const STREAMED_ROWS: usize = 2;
@@ -203,11 +205,20 @@ impl<'a> Job<'a> {
         let mut lanes = Vec::new();
         for &threads in counts.iter().chain(needs_two.then_some(&2)) {
             for (index, (side, timer)) in timers.iter_mut().enumerate() {
-                if counts.contains(&threads) || *side == Side::Ours {
-                    lanes.push((
-                        index,
-                        self.series(*side, m, threads, timer.start_case(m, threads)?),
-                    ));
+                if !counts.contains(&threads) && *side != Side::Ours {
+                    continue;
+                }
+                let notes = timer.start_case(m, threads)?;
+                if let Some(error) = notes.error.filter(|error| error.is_nan() || *error > WRONG) {
+                    let (name, format) = (side.name(), &self.subject.name);
+                    let fault =
+                        format!("{name} has an error of {error:.2} for {format} at M = {m}");
+                    if !PEERS.contains(side) {
+                        return Err(fault.into());
+                    }
+                    eprintln!("{fault}, and is left out");
+                } else {
+                    lanes.push((index, self.series(*side, m, threads, notes)));
                 }
             }
         }
@@ -222,6 +233,9 @@ impl<'a> Job<'a> {
                 let rests =
                     series.side == Side::OursInF32 && round > 1 && start.elapsed() > CASE_TIME;
                 if !rests {
+                    #[cfg(target_os = "linux")]
+                    let _pinned = (series.case.threads == 1)
+                        .then(|| super::pinned::Pinned::process(std::process::id()));
                     series.rounds.push(timers[*index].1.round(m, series.case.threads)?);
                 }
             }
@@ -281,13 +295,15 @@ impl Timer for InF32<'_> {
         self.contexts.insert(threads, Context::with_threads(threads)?);
         self.round(1, threads)?;
         let Job { weights, shapes, settings, .. } = self.job;
-        let outputs = Vec::from_iter(self.matrices.y.iter().take(1024).copied().map(f64::from));
-        let error = Some(weights.error(shapes[shapes.len() - 1], &settings.x, &outputs));
+        let last = shapes[shapes.len() - 1];
+        let outputs = Vec::from_iter(self.matrices.y[..last.n].iter().copied().map(f64::from));
+        let error = Some(weights.error(last, &settings.x, &outputs));
         Ok(Notes { detail: self.kernel.variant.to_string(), error, is_shortened: false })
     }
 
     fn round(&mut self, m: usize, threads: usize) -> Result<Vec<f64>> {
         let context = self.contexts.get_mut(&threads).ok_or("the case was not started")?;
+        self.matrices.warm_up(context, &self.kernel, m)?;
         self.matrices.time(context, &self.kernel, m, 1)
     }
 }

@@ -24,6 +24,8 @@ pub fn section(figures: &Figures) -> Result<String, fmt::Error> {
     let ours = |other| figures.ratios(Side::Ours, other);
     let is_plain = |ratio: &Ratio| ratio.subject.format.is_some_and(|format| format.is_plain());
     let (plain, ggml): (Vec<_>, Vec<_>) = ours(Side::Ggml).into_iter().partition(is_plain);
+    let (bf16, plain): (Vec<_>, Vec<_>) =
+        plain.into_iter().partition(|it| it.subject.name == "bf16");
     let (ik, onnx) = (ours(Side::Ik), ours(Side::OnnxRuntime));
     // ggml has no SIMD for Q2_0, which would flatter a mean.
     let at = |m| those(&ggml, |ratio| ratio.case.m == m && ratio.subject.name != "q2_0");
@@ -43,7 +45,8 @@ pub fn section(figures: &Figures) -> Result<String, fmt::Error> {
         ("the same without Q2_0, M = 1", Aim::Mean(2.0), at(1)),
         ("the same without Q2_0, M = 512", Aim::Mean(2.8), at(PROMPT)),
         ("ggml, codebooks, M = 1", Aim::EachUnless(2.0, &reads), codebooks),
-        ("ggml, plain floats", Aim::EachUnless(1.0, &reads), plain),
+        ("ggml, F16 and F32", Aim::EachUnless(1.0, &reads), plain),
+        ("ggml, BF16, for which it may round the activations too", Aim::None, bf16),
         ("ik_llama.cpp", Aim::EachUnless(1.1, &reads_or_is_more_exact), ik.clone()),
         ("ik_llama.cpp", Aim::Mean(1.6), ik),
         ("candle", Aim::EachUnless(1.0, &reads), ours(Side::Candle)),
