@@ -117,8 +117,8 @@ pub(crate) struct Buffer {
 impl Buffer {
     pub fn new(len: usize) -> Result<Self> {
         #[cfg(target_os = "linux")]
-        if let Some((pages, start)) = crate::sys::huge_pages::HugePages::new(len) {
-            return Ok(Self { storage: Arc::new(pages), start, len });
+        if let Some(pages) = crate::sys::huge_pages::HugePages::new(len) {
+            return Ok(Self { storage: Arc::new(pages), start: 0, len });
         }
         let vector = zeroed::<u8>(len.saturating_add(LINE - 1), "packed weights")?;
         Ok(Self {

@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use crate::sys::huge_pages::page_size;
 use crate::sys::memory;
 
 /// Less is not worth asking the kernel about.
@@ -71,11 +72,6 @@ impl Drop for Mapped<'_> {
 fn addresses(bytes: &[u8]) -> Range<usize> {
     let start = bytes.as_ptr().expose_provenance();
     start..start + bytes.len()
-}
-
-fn page_size() -> usize {
-    // SAFETY: it has no conditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// The kernel may refuse, as it does for locked pages.
