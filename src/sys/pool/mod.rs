@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use super::error::ensure;
 use super::plain::Plain;
 use crate::Result;
-use team::{OWN_SHARE, USERS_SHARE};
+use team::USERS_SHARE;
 pub(crate) use team::{SPINNING_SHARE, Team, Work};
 use workers::Workers;
 
@@ -81,7 +81,7 @@ impl Pool {
         Self {
             threads: workers.count() + 1,
             runner: Runner::Own(Box::new(workers)),
-            share: OWN_SHARE,
+            share: SPINNING_SHARE,
         }
     }
 

@@ -6,11 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Pool, Runner};
 
-/// The least work that pays for handing it to a thread: to one of our workers that is awake, to
-/// one that spins in another pool, and to one that may be asleep. Most of the first is cache lines
-/// that move between cores which share no cache.
-pub(super) const OWN_SHARE: Work = Work(3.5e3);
-pub(crate) const SPINNING_SHARE: Work = OWN_SHARE;
+/// The least work that pays for handing it to a thread: to one that spins, in our pool or in
+/// another, and to one that may be asleep. Most of the first is cache lines that move between cores
+/// which share no cache.
+pub(crate) const SPINNING_SHARE: Work = Work(3.5e3);
 pub(super) const USERS_SHARE: Work = Work(25e3);
 /// Threads beyond this number share their queues of tasks.
 const QUEUES: usize = 16;

@@ -252,23 +252,6 @@ fn sub(a: Ints, b: Ints) -> Ints {
     _mm256_sub_epi32(a, b)
 }
 
-/// The sum of each even byte times the byte after it, wrapping.
-fn neighbour_products(bytes: &[u8]) -> i32 {
-    let (whole, rest) = bytes.as_chunks::<32>();
-    let mut sums = splat(0);
-    for bytes in whole {
-        // SAFETY: the array is as long as a vector.
-        let bytes = unsafe { _mm256_loadu_si256(bytes.as_ptr().cast()) };
-        sums = dot_pairs(sums, even_bytes(bytes), odd_bytes(bytes));
-    }
-    for [even, odd] in rest.as_chunks().0 {
-        sums = add(sums, _mm256_setr_epi32(i32::from(*even) * i32::from(*odd), 0, 0, 0, 0, 0, 0, 0));
-    }
-    let four = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums));
-    let two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
-    _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64::<32>(two)))
-}
-
 fn sub_pairs(a: Ints, b: Ints) -> Ints {
     _mm256_sub_epi16(a, b)
 }

@@ -48,6 +48,21 @@ fn spread_into_pairs(codes: &[u8], pairs: &mut [[i32; 2]]) -> i32 {
         let spread = unsafe { core::mem::transmute::<[__m256i; 2], [[i32; 2]; 8]>([_mm256_unpacklo_epi32(even, odd), _mm256_unpackhi_epi32(even, odd)]) };
         pairs.copy_from_slice(&spread[..pairs.len()]);
     }
+    sum_of_lanes(sums)
+}
+
+/// The sum of each even byte times the byte after it, wrapping.
+fn neighbour_products(bytes: &[u8]) -> i32 {
+    let products = |bytes| _mm256_madd_epi16(_mm256_and_si256(bytes, _mm256_set1_epi16(0xff)), _mm256_srli_epi16::<8>(bytes));
+    let (whole, rest) = bytes.as_chunks::<32>();
+    let mut sums = products(load_padded(rest));
+    for bytes in whole {
+        sums = _mm256_add_epi32(sums, products(load_padded(bytes)));
+    }
+    sum_of_lanes(sums)
+}
+
+fn sum_of_lanes(sums: __m256i) -> i32 {
     let four = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums));
     let two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
     _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64::<32>(two)))

@@ -68,7 +68,8 @@ const FRAGMENTS: &[(&str, &str)] = templates![
     "quantized/cancel",
     "quantized/multiply",
     "quantized/unbias",
-    "transpose_rows"
+    "transpose_rows",
+    "winograd"
 ];
 
 pub(super) static TEMPLATES: LazyLock<Engine> =
