@@ -1,6 +1,6 @@
 //! The products that are timed: the matrices of one layer of a model, at several batch sizes.
 
-pub const BATCHES: [usize; 7] = [1, 2, 4, 8, 16, 64, PROMPT];
+pub const BATCHES: [usize; 9] = [1, 2, 3, 4, 6, 8, 16, 64, PROMPT];
 pub const PROMPT: usize = 512;
 /// From this many rows on, arithmetic is the limit, and a layer's largest matrices would only make the run longer.
 pub const MANY_ROWS: usize = 64;

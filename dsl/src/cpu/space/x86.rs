@@ -1,7 +1,7 @@
 //! The tiles of x86-64.
 
 use crate::cpu::variant::{Isa, Tile, Variant};
-use crate::ir::numerics::Map;
+use crate::ir::numerics::{Decoding, Map};
 use crate::ir::signature::{Mode, Signature};
 
 /// The rows that a tile may have, and the most vectors of sums.
@@ -35,20 +35,7 @@ fn with_16_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         }
         // Winograd's inner product needs the registers of two more rows.
         Mode::Quantized if isa == Isa::Avx2 => return with(8, direct(4, 16), expanded(4, 16, 768)),
-        // It does so in `i8` too, for large levels. Expanding also unpacks each group's integers
-        // once for all rows, which pays the sooner, the more of them there are.
-        Mode::I8 { .. } if isa == Isa::Avx2 && !is_light(signature) => {
-            let numerics = signature.numerics();
-            let has_zeros = numerics.zero.and(numerics.scale.small).is_some();
-            let few = match has_zeros {
-                _ if decodes_slowly(signature) => 4,
-                // One shuffle finds such a level, and a direct tile subtracts its zero in one step.
-                true if numerics.code_bits == 4 && !has_short_levels(signature) => 8,
-                true => 4,
-                false => 12,
-            };
-            return with(few, direct(4, 16), expanded(4, 16, 512));
-        }
+        Mode::I8 { .. } if isa == Isa::Avx2 => return without_byte_dot(signature),
         // Floats expand to four times the bytes, and should stay near the first-level cache.
         Mode::F32 => expanded(6, 16, 256),
         // `i8` and `i16` have integer sums beside the results.
@@ -58,6 +45,35 @@ fn with_16_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         Mode::Quantized => expanded(6, 16, 1024),
     };
     with(most_direct_rows(signature), direct(4, 16), most)
+}
+
+/// The defaults of `i8` on AVX2. Its arithmetic is the limit from a few rows on, so a padded row
+/// costs as much as a real one.
+fn without_byte_dot(signature: &Signature) -> Vec<(usize, Variant)> {
+    /// For each M from 1 on, the rows of the tile that pads it least.
+    const ROWS: [usize; 10] = [1, 2, 3, 4, 5, 3, 4, 4, 3, 5];
+    let numerics = signature.numerics();
+    let has_zeros = numerics.zero.and(numerics.scale.small).is_some();
+    // Expanding unpacks each group's integers once for all rows, which pays the sooner, the more of them there are.
+    let few = match numerics.decoding {
+        Decoding::Computed(_) => 4,
+        Decoding::Codebooks(_) => 5,
+        _ if is_light(signature) => 24,
+        // One shuffle finds such a level, and a direct tile subtracts its zero in one step.
+        _ if has_zeros && numerics.code_bits == 4 && !has_short_levels(signature) => 10,
+        _ if has_zeros => 6,
+        _ => 12,
+    };
+    let mut all = Vec::new();
+    for m in 1..=few {
+        let variant = direct(Isa::Avx2, *ROWS.get(m - 1).unwrap_or(&4), 16);
+        all.pop_if(|(_, last)| *last == variant);
+        all.push((m, variant));
+    }
+    // Winograd's inner product, for large levels, needs the registers of a fifth row.
+    let (rows, depth) = if is_light(signature) { (5, 1024) } else { (4, 512) };
+    all.push((ANY, expanded(Isa::Avx2, rows, 16, depth)));
+    all
 }
 
 fn with_32_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
