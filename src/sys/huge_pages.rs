@@ -45,7 +45,8 @@ impl HugePages {
     /// At least `len` bytes that start on a huge page.
     fn region(len: usize) -> Option<Self> {
         let len = len.checked_add(HUGE_PAGE)?;
-        let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (access, kind) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel chooses the place.
         let start = unsafe { libc::mmap(ptr::null_mut(), len, access, kind, -1, 0) };
         if start == libc::MAP_FAILED {
@@ -114,7 +115,8 @@ mod tests {
     /// One test, since it uses up what other threads could get.
     #[test]
     fn pieces_start_as_zeros_outlive_their_neighbours_and_are_only_so_many() {
-        let lens = [SHORTEST, SHORTEST + 1, HUGE_PAGE - 1, REGION + 1, 3 * SHORTEST, HUGE_PAGE, SHORTEST];
+        let lens =
+            [SHORTEST, SHORTEST + 1, HUGE_PAGE - 1, REGION + 1, 3 * SHORTEST, HUGE_PAGE, SHORTEST];
         let mut pieces = Vec::new();
         for (mark, len) in (1..).zip(lens) {
             let mut piece = HugePages::new(len).unwrap();

@@ -20,9 +20,9 @@ const MAX_MC: usize = 256;
 /// Columns that reuse a K block of activations, when a whole M block does not stay in that cache.
 const WIDE_NC: usize = 128;
 /// Enough tasks that a thread which starts late or runs slowly holds up little.
-const TASKS_PER_THREAD: usize = 16;
-/// An M block reads its weights again, which costs as much as this many more rows.
-const M_BLOCK_ROWS: usize = 12;
+const TASKS_PER_THREAD: usize = 8;
+/// An M block reads and unpacks its weights again, which costs as much as this many more rows.
+const M_BLOCK_ROWS: usize = 24;
 /// A range of columns reads rows that another thread prepared, which costs as much as this many more
 /// columns. It also shares a cache line of each output row, which costs this many products.
 const RANGE_COLUMNS: usize = 32;

@@ -1,6 +1,10 @@
 //! How an output is cut into tasks.
 
+use std::iter::successors;
 use std::ops::Range;
+
+/// Threads start at different times and run at different speeds, so the last is this many tasks late.
+const LAG: f32 = 0.5;
 
 /// The rows or the columns of an output.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +41,7 @@ pub(crate) struct Split {
 }
 
 impl Split {
-    /// The split that `threads` finish soonest, of those with about `tasks` tasks, or with as many
+    /// The split that `threads` finish soonest, of those with up to about `tasks` tasks, or with as many
     /// more as M blocks of at most `most_rows` need. Neither side is empty.
     pub fn new(sides: [Side; 2], most_rows: usize, [threads, tasks]: [usize; 2]) -> Self {
         let [rows, columns] = sides.map(|side| side.units());
@@ -51,7 +55,10 @@ impl Split {
         let filled =
             |parts: usize, others: usize| (parts * others).next_multiple_of(threads) / others;
         // One side or the other has few parts.
-        let candidates = (1..=tasks.isqrt()).flat_map(|few| {
+        let counts =
+            successors(Some(tasks), |tasks| Some(tasks / 2).filter(|half| *half >= threads));
+        let counts = counts.flat_map(|tasks| (1..=tasks.isqrt()).map(move |few| (tasks, few)));
+        let candidates = counts.flat_map(|(tasks, few)| {
             let (m_blocks, ranges) = (rows.min(least + few - 1), columns.min(few));
             [
                 [rows.min(filled(least.max(tasks / ranges), ranges)), ranges],
@@ -71,7 +78,7 @@ impl Split {
     fn time(&self) -> f32 {
         let [rows, columns] = [0, 1].map(|at| self.longest()[at].min(self.sides[at].len) as f32);
         let [more_rows, more_columns] = self.sides.map(|side| side.overhead as f32);
-        let rounds = self.tasks().div_ceil(self.threads) as f32;
+        let rounds = self.tasks().div_ceil(self.threads) as f32 + LAG;
         rounds * (rows * columns + more_rows * columns + rows * more_columns)
     }
 
