@@ -436,25 +436,6 @@ fn sub(a: Ints, b: Ints) -> Ints {
     _mm256_sub_epi32(a, b)
 }
 
-/// The sum of each even byte times the byte after it, wrapping.
-#[inline]
-#[target_feature(enable = "avx2,fma,f16c")]
-fn neighbour_products(bytes: &[u8]) -> i32 {
-    let (whole, rest) = bytes.as_chunks::<32>();
-    let mut sums = splat(0);
-    for bytes in whole {
-        // SAFETY: the array is as long as a vector.
-        let bytes = unsafe { _mm256_loadu_si256(bytes.as_ptr().cast()) };
-        sums = dot_pairs(sums, even_bytes(bytes), odd_bytes(bytes));
-    }
-    for [even, odd] in rest.as_chunks().0 {
-        sums = add(sums, _mm256_setr_epi32(i32::from(*even) * i32::from(*odd), 0, 0, 0, 0, 0, 0, 0));
-    }
-    let four = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums));
-    let two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
-    _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64::<32>(two)))
-}
-
 #[inline]
 #[target_feature(enable = "avx2,fma,f16c")]
 fn sub_pairs(a: Ints, b: Ints) -> Ints {
@@ -465,4 +446,35 @@ fn sub_pairs(a: Ints, b: Ints) -> Ints {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn add(a: Ints, b: Ints) -> Ints {
     _mm256_add_epi32(a, b)
+}
+
+/// Up to 32 bytes, and zeros after them.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn load_padded(bytes: &[u8]) -> __m256i {
+    let mut padded = [0; 32];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    // SAFETY: any bytes are a vector.
+    unsafe { core::mem::transmute::<[u8; 32], __m256i>(padded) }
+}
+
+/// The sum of each even byte times the byte after it, wrapping.
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn neighbour_products(bytes: &[u8]) -> i32 {
+    let products = |bytes| _mm256_madd_epi16(_mm256_and_si256(bytes, _mm256_set1_epi16(0xff)), _mm256_srli_epi16::<8>(bytes));
+    let (whole, rest) = bytes.as_chunks::<32>();
+    let mut sums = products(load_padded(rest));
+    for bytes in whole {
+        sums = _mm256_add_epi32(sums, products(load_padded(bytes)));
+    }
+    sum_of_lanes(sums)
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn sum_of_lanes(sums: __m256i) -> i32 {
+    let four = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums));
+    let two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
+    _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64::<32>(two)))
 }
