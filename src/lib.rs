@@ -81,6 +81,8 @@ pub mod internal {
     pub use crate::spec::{AnyScheme, Weights};
     pub use crate::spec::{KernelCode, KernelSource, KernelSpec};
     pub use crate::sys::detect::{device, missing_features};
+    #[cfg(target_os = "linux")]
+    pub use crate::sys::huge_pages::forgo_huge_pages;
     pub use crate::sys::settings::{active_isa, default_threads, run_time_lock};
     pub use crate::values::epilogue::runtime as epilogue;
     pub use crate::values::transform::parts as transform;

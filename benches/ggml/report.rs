@@ -53,7 +53,7 @@ fn method(figures: &Figures) -> String {
          `MatMulNBits` in groups of 32.\n\n\
          Ours runs {}. ggml and candle are built for the same instructions; ik_llama.cpp's\n\
          wheel is for AVX2, and is timed only beside ours for AVX2. Each peer gets its\n\
-         fastest weight layout for each shape. A peer that would need over {} s for a round multiplies by fewer\n\
+         fastest weight layout that gives right results, for each shape. A peer that would need over {} s for a round multiplies by fewer\n\
          rows of weights, and its time is scaled up. Sides and limits alternate for {} to {} rounds, and each\n\
          ratio is the median of the rounds' ratios. With one thread, all use the same processor. The error is the relative RMS of the first outputs against\n\
          sums in `f64` of the same quantized weights, at M = {PROMPT}. Where a cell is empty, the peer's result was wrong.\n\n\
@@ -87,8 +87,9 @@ fn table(figures: &Figures, peer: Side, setting: Setting, page: &mut String) -> 
     writeln!(page, "|---|{}", "--:|".repeat(BATCHES.len() + 4))?;
     for subject in figures.subjects {
         let series = |side, m| figures.of(side).find(|series| series.case.is(subject, setting, m));
+        let of_peer = BATCHES.into_iter().find_map(|m| series(peer, m));
         let [Some(one), Some(many), Some(_)] =
-            [series(Side::Ours, 1), series(Side::Ours, PROMPT), series(peer, 1)]
+            [series(Side::Ours, 1), series(Side::Ours, PROMPT), of_peer]
         else {
             continue;
         };

@@ -51,7 +51,8 @@ impl Winners {
         let distance = |winner: &Winner| {
             winner.distance * ratio(m, winner.m).powi(2) * ratio(threads, winner.threads)
         };
-        let comparable = self.0.iter().filter(|winner| space.regime(winner.m) == space.regime(m));
+        let comparable =
+            self.0.iter().filter(|winner| space.default_for(winner.m) == space.default_for(m));
         comparable
             .min_by(|a, b| a.rank.cmp(&b.rank).then(distance(a).total_cmp(&distance(b))))
             .map(|winner| winner.variant)
@@ -103,6 +104,9 @@ mod tests {
         assert_eq!(depth(&[lock], [80, 500], 6), Some(3));
         assert_eq!(depth(&[lock], [400, 500], 1), Some(4));
         assert_eq!(depth(&[lock], [1, 900], 1), None);
+        // A tile of four rows is the default for 4 and 8 rows, but not for those between.
+        let lock = "device zen Mine\nf 4x900x64 threads=1 avx2_4x16_direct_k5";
+        assert_eq!([5, 8].map(|m| depth(&[lock], [m, 900], 1)), [None, Some(5)]);
     }
 
     #[test]

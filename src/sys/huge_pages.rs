@@ -9,8 +9,8 @@ use std::{ptr, slice};
 const HUGE_PAGE: usize = 2 << 20;
 /// Pieces are cut from regions of at least this size, so that small matrices share huge pages.
 const REGION: usize = 32 << 20;
-/// A shorter piece would waste too much of its last page.
-const SHORTEST: usize = 48 << 10;
+/// A piece of fewer pages would waste too much of its last.
+const LEAST_PAGES: usize = 12;
 /// A piece whose neighbours are gone is a mapping of its own, and the kernel limits their number.
 const MOST: usize = 16 << 10;
 
@@ -18,7 +18,8 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 /// What is left of the newest region. It has never been written.
 static REST: Mutex<Option<HugePages>> = Mutex::new(None);
 
-/// A piece of anonymous memory. Its pages go back to the system with it, whatever its neighbours do.
+/// A piece of anonymous memory. Dropping it unmaps its pages. If they share a huge page with another
+/// piece, the kernel frees them once it needs memory.
 pub(crate) struct HugePages {
     start: *mut u8,
     len: usize,
@@ -32,10 +33,12 @@ unsafe impl Sync for HugePages {}
 impl HugePages {
     /// At least `len` zeros, which start on a page.
     pub fn new(len: usize) -> Option<Self> {
-        if len < SHORTEST || COUNT.load(Relaxed) >= MOST {
+        if len < LEAST_PAGES * page_size() || COUNT.load(Relaxed) >= MOST {
             return None;
         }
-        let (len, mut rest) = (len.checked_next_multiple_of(page_size())?, REST.lock().ok()?);
+        let len = len.checked_next_multiple_of(page_size())?;
+        // In a forked child, the thread that holds the lock may not exist.
+        let Ok(mut rest) = REST.try_lock() else { return Some(Self::region(len)?.cut(len)) };
         if rest.as_ref().is_none_or(|rest| rest.len < len) {
             *rest = Some(Self::region(len.max(REGION))?);
         }
@@ -66,6 +69,11 @@ impl HugePages {
         COUNT.fetch_add(1, Relaxed);
         first
     }
+}
+
+/// Leaves all later weights to the global allocator, where tests can guard them.
+pub fn forgo_huge_pages() {
+    COUNT.store(usize::MAX / 2, Relaxed);
 }
 
 pub(super) fn page_size() -> usize {
@@ -115,8 +123,9 @@ mod tests {
     /// One test, since it uses up what other threads could get.
     #[test]
     fn pieces_start_as_zeros_outlive_their_neighbours_and_are_only_so_many() {
+        let shortest = LEAST_PAGES * page_size();
         let lens =
-            [SHORTEST, SHORTEST + 1, HUGE_PAGE - 1, REGION + 1, 3 * SHORTEST, HUGE_PAGE, SHORTEST];
+            [shortest, shortest + 1, HUGE_PAGE - 1, REGION + 1, 3 * shortest, HUGE_PAGE, shortest];
         let mut pieces = Vec::new();
         for (mark, len) in (1..).zip(lens) {
             let mut piece = HugePages::new(len).unwrap();
@@ -125,13 +134,17 @@ mod tests {
             piece.fill(mark);
             pieces.push((mark, piece));
         }
+        let held = REST.lock().unwrap();
+        pieces.push((1, HugePages::new(shortest).unwrap()));
+        pieces.last_mut().unwrap().1.fill(1);
+        drop(held);
         pieces.retain(|(mark, _)| mark % 2 == 1);
         assert!(pieces.iter().all(|(mark, piece)| **piece == vec![*mark; piece.len()]));
         assert!(HugePages::new(usize::MAX).is_none() && HugePages::new(usize::MAX / 2).is_none());
 
-        let granted = Vec::from_iter((0..2 * MOST).filter_map(|_| HugePages::new(SHORTEST)));
+        let granted = Vec::from_iter((0..2 * MOST).filter_map(|_| HugePages::new(shortest)));
         assert!((MOST / 2..2 * MOST).contains(&granted.len()), "{}", granted.len());
         drop(granted);
-        assert!(HugePages::new(SHORTEST).is_some());
+        assert!(HugePages::new(shortest).is_some());
     }
 }

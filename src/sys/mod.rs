@@ -5,7 +5,7 @@ pub(crate) mod cache;
 pub(crate) mod detect;
 pub(crate) mod error;
 #[cfg(target_os = "linux")]
-mod huge_pages;
+pub(crate) mod huge_pages;
 #[cfg_attr(target_os = "linux", path = "mapped/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "mapped/other.rs")]
 pub(crate) mod mapped;

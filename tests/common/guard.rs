@@ -4,6 +4,7 @@
 /// Memory is flush with the page before it for even `case`s, and with that after it for odd ones.
 #[cfg(target_os = "linux")]
 pub fn guarded<T>(case: usize, work: impl FnOnce() -> T) -> T {
+    nibblesmith::internal::forgo_huge_pages();
     linux::IS_AT_END.set(Some(case % 2 == 1));
     let result = work();
     linux::IS_AT_END.set(None);

@@ -94,7 +94,7 @@ fn floats(len: usize, rng: &mut Rng) -> Vec<f32> {
     (0..len).map(|_| rng.f32() - 0.5).collect()
 }
 
-/// Quantizes, packs and multiplies, with an M of every regime.
+/// Quantizes, packs and multiplies, with direct and expanded tiles.
 fn product<S: Scheme, K: for<'a> Kernel<Weights<'a> = &'a [u8]>>(rng: &mut Rng) -> Vec<f32> {
     let [n, k] = [19, 256];
     let w = K::pack(&S::quantize(&floats(n * k, rng), [n, k]).unwrap(), [n, k]).unwrap();

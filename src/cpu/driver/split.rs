@@ -136,8 +136,10 @@ mod tests {
         let threads = [1, 2, 3, 6, 8, 16, 24, 61, 64];
         let calls = shapes.flat_map(move |shape| threads.map(|threads| (shape, threads)));
         calls.flat_map(|([m, n], threads)| {
-            [(6, 32, 252, 1), (4, 16, 96, 4), (6, 64, 24, 16)].map(|(mr, nr, most_rows, each)| {
-                let side = |len, unit| Side { len, unit, overhead: 8 };
+            let blockings =
+                [(6, 32, 252, 1, 8), (4, 16, 96, 4, 8), (6, 64, 24, 16, 8), (4, 32, 192, 8, 32)];
+            blockings.map(|(mr, nr, most_rows, each, overhead)| {
+                let side = |len, unit| Side { len, unit, overhead };
                 let tasks = if threads == 1 { 1 } else { threads * each };
                 (Split::new([side(m, mr), side(n, nr)], most_rows, [threads, tasks]), most_rows)
             })

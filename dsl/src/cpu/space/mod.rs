@@ -84,12 +84,7 @@ impl Space {
 
     /// The variant for `m` rows of activations where no lock file has one.
     pub fn default_for(&self, m: usize) -> Variant {
-        self.defaults[self.regime(m)].1
-    }
-
-    /// Which default serves `m` rows. A winner says little about rows of another regime.
-    pub fn regime(&self, m: usize) -> usize {
-        self.defaults.partition_point(|(rows, _)| *rows < m)
+        self.defaults[self.defaults.partition_point(|(rows, _)| *rows < m)].1
     }
 
     /// Whether a lock file may choose `variant`.
