@@ -74,7 +74,7 @@ impl Space {
         &self.tiles
     }
 
-    /// The tiles that every build compiles: at most six.
+    /// The tiles that every build compiles: at most seven.
     pub fn default_tiles(&self) -> Vec<Tile> {
         let mut tiles: Vec<Tile> = self.defaults.iter().map(|(_, variant)| variant.tile).collect();
         sort_by(&mut tiles, Tile::cmp);
@@ -180,7 +180,7 @@ mod tests {
     fn the_default_tiles_are_few_and_legal_and_the_default_is_always_a_candidate() {
         for isa in Isa::ALL {
             let space = space(isa, &[], &[], &[]);
-            assert!(space.default_tiles().len() <= 6);
+            assert!(space.default_tiles().len() <= 7);
             assert!(space.tiles().iter().all(|tile| tile.m <= MAX_ROWS));
             for m in [0, 1, 2, 3, 5, 16, 17, 512] {
                 assert_eq!(space.candidates(m)[0], space.default_for(m));

@@ -50,10 +50,11 @@ fn with_16_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
 /// The defaults of `i8` on AVX2. Its arithmetic is the limit from a few rows on, so a padded row
 /// costs as much as a real one.
 fn without_byte_dot(signature: &Signature) -> Vec<(usize, Variant)> {
-    /// For each M from 1 on, the rows of the tile that pads it least.
-    const ROWS: [usize; 10] = [1, 2, 3, 4, 5, 3, 4, 4, 3, 5];
     let numerics = signature.numerics();
     let has_zeros = numerics.zero.and(numerics.scale.small).is_some();
+    // For each M from 1 on, the rows of the tile that pads it least. Six rows in one pass are worth
+    // their build time only where there are zeros to unpack.
+    let rows = [1, 2, 3, 4, 5, if has_zeros { 6 } else { 3 }, 4, 4, 3, 5];
     // Expanding unpacks each group's integers once for all rows, which pays the sooner, the more of them there are.
     let few = match numerics.decoding {
         Decoding::Computed(_) => 4,
@@ -66,7 +67,7 @@ fn without_byte_dot(signature: &Signature) -> Vec<(usize, Variant)> {
     };
     let mut all = Vec::new();
     for m in 1..=few {
-        let variant = direct(Isa::Avx2, *ROWS.get(m - 1).unwrap_or(&4), 16);
+        let variant = direct(Isa::Avx2, *rows.get(m - 1).unwrap_or(&4), 16);
         all.pop_if(|(_, last)| *last == variant);
         all.push((m, variant));
     }
