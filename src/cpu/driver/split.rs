@@ -180,9 +180,11 @@ mod tests {
             }
             let (share, most) =
                 (tiles.iter().sum::<usize>().div_ceil(split.threads), tiles.iter().max().unwrap());
+            // An excess is not worth removing if it costs less than one more M block of a tile's width.
+            let cut = (split.sides[0].overhead / split.sides[0].unit).max(2);
             // A few long tasks may beat many short ones that each read an operand again.
-            assert!(*most <= share + (share / 2).max(2), "{most} tiles for {share}: {split:?}");
-            uneven += usize::from(*most > share + (share / 8).max(2));
+            assert!(*most <= share + (share / 2).max(cut), "{most} tiles for {share}: {split:?}");
+            uneven += usize::from(*most > share + (share / 8).max(cut));
         }
         assert!(uneven <= splits().count() / 100, "{uneven} are over an eighth off");
     }
