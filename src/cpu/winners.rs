@@ -46,13 +46,12 @@ impl Winners {
         Self(winners)
     }
 
-    /// The winner of the nearest shape among those that the same default would serve.
+    /// The winner of the nearest shape among those that carry over to `m` rows.
     pub fn nearest(&self, space: &Space, m: usize, threads: usize) -> Option<Variant> {
         let distance = |winner: &Winner| {
             winner.distance * ratio(m, winner.m).powi(2) * ratio(threads, winner.threads)
         };
-        let comparable =
-            self.0.iter().filter(|winner| space.default_for(winner.m) == space.default_for(m));
+        let comparable = self.0.iter().filter(|winner| space.carries_over(winner.m, m));
         comparable
             .min_by(|a, b| a.rank.cmp(&b.rank).then(distance(a).total_cmp(&distance(b))))
             .map(|winner| winner.variant)
@@ -107,6 +106,9 @@ mod tests {
         // A tile of four rows is the default for 4 and 8 rows, but not for those between.
         let lock = "device zen Mine\nf 4x900x64 threads=1 avx2_4x16_direct_k5";
         assert_eq!([5, 8].map(|m| depth(&[lock], [m, 900], 1)), [None, Some(5)]);
+        // Expanding for 24 rows says nothing of 4, which have the same default.
+        let lock = "device zen Mine\nf 24x900x64 threads=1 avx2_6x16_expanded_k6";
+        assert_eq!([4, 23].map(|m| depth(&[lock], [m, 900], 1)), [None, Some(6)]);
     }
 
     #[test]

@@ -84,7 +84,17 @@ impl Space {
 
     /// The variant for `m` rows of activations where no lock file has one.
     pub fn default_for(&self, m: usize) -> Variant {
-        self.defaults[self.defaults.partition_point(|(rows, _)| *rows < m)].1
+        self.defaults[self.regime(m)].1
+    }
+
+    /// Whether a variant that won for `tuned` rows may serve `m`. One from a later regime may not,
+    /// since it could mostly multiply padding, or expand weights for too few rows.
+    pub fn carries_over(&self, tuned: usize, m: usize) -> bool {
+        self.default_for(tuned) == self.default_for(m) && self.regime(tuned) <= self.regime(m)
+    }
+
+    fn regime(&self, m: usize) -> usize {
+        self.defaults.partition_point(|(rows, _)| *rows < m)
     }
 
     /// Whether a lock file may choose `variant`.
@@ -186,6 +196,17 @@ mod tests {
                 assert_eq!(space.candidates(m)[0], space.default_for(m));
                 assert!(space.candidates(m).into_iter().all(|variant| space.allows(variant)));
                 assert!(space.default_tiles().contains(&space.default_for(m).tile));
+            }
+        }
+    }
+
+    #[test]
+    fn the_defaults_of_x86_64_pad_few_rows() {
+        for isa in [Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni, Isa::Avx512Vbmi] {
+            let space = space(isa, &[], &[], &[]);
+            for m in 1..=64_usize {
+                let padded = m.next_multiple_of(space.default_for(m).tile.m);
+                assert!(4 * padded <= 5 * m, "{isa} pads {m} rows to {padded}");
             }
         }
     }

@@ -40,21 +40,22 @@ fn with_16_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         Mode::F32 => expanded(6, 16, 256),
         // `i8` and `i16` have integer sums beside the results.
         Mode::I16 { .. } => expanded(if isa == Isa::Avx2 { 4 } else { 6 }, 16, 512),
-        // Slow decodings are expanded for few rows too, which a tile of five would pad much.
-        Mode::I8 { .. } => expanded(if decodes_slowly(signature) { 4 } else { 5 }, 16, 1024),
+        Mode::I8 { .. } => {
+            // Slow decodings are expanded for few rows too, which a tile of five would pad much.
+            let (few, rows) = if decodes_slowly(signature) { (5, 4) } else { (24, 5) };
+            let mut all = cheapest((1..=5).map(|m| direct(m, 16)), few);
+            all.push((ANY, expanded(rows, 16, 1024)));
+            return all;
+        }
         Mode::Quantized => expanded(6, 16, 1024),
     };
     with(most_direct_rows(signature), direct(4, 16), most)
 }
 
-/// The defaults of `i8` on AVX2. Its arithmetic is the limit from a few rows on, so a padded row
-/// costs as much as a real one.
+/// The defaults of `i8` on AVX2.
 fn without_byte_dot(signature: &Signature) -> Vec<(usize, Variant)> {
     let numerics = signature.numerics();
     let has_zeros = numerics.zero.and(numerics.scale.small).is_some();
-    // For each M from 1 on, the rows of the tile that pads it least. Six rows in one pass are worth
-    // their build time only where there are zeros to unpack.
-    let rows = [1, 2, 3, 4, 5, if has_zeros { 6 } else { 3 }, 4, 4, 3, 5];
     // Expanding unpacks each group's integers once for all rows, which pays the sooner, the more of them there are.
     let few = match numerics.decoding {
         Decoding::Computed(_) => 4,
@@ -65,12 +66,9 @@ fn without_byte_dot(signature: &Signature) -> Vec<(usize, Variant)> {
         _ if has_zeros => 6,
         _ => 12,
     };
-    let mut all = Vec::new();
-    for m in 1..=few {
-        let variant = direct(Isa::Avx2, *rows.get(m - 1).unwrap_or(&4), 16);
-        all.pop_if(|(_, last)| *last == variant);
-        all.push((m, variant));
-    }
+    // Six rows in one pass are worth their build time only where there are zeros to unpack.
+    let tiles = (1..=if has_zeros { 6 } else { 5 }).map(|m| direct(Isa::Avx2, m, 16));
+    let mut all = cheapest(tiles, few);
     // Winograd's inner product, for large levels, needs the registers of a fifth row.
     let (rows, depth) = if is_light(signature) { (5, 1024) } else { (4, 512) };
     all.push((ANY, expanded(Isa::Avx2, rows, 16, depth)));
@@ -88,12 +86,12 @@ fn with_32_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         }
         Mode::F32 => vec![one, two, (4, four), (ANY, expanded(8, 32, 128))],
         Mode::I8 { .. } if isa.has_byte_dot() => {
-            let eight = direct(8, 16);
-            let mut all = vec![(1, direct(1, 16)), (2, direct(2, 16)), (4, four), (8, eight)];
-            if !decodes_slowly(signature) {
-                // Eight rows unpack half as often, wherever they would not multiply more padding.
-                all.extend([(12, four), (16, eight), (few, four)]);
-            }
+            // With look-ups or short groups, six rows are faster on one panel than on two.
+            let is_narrow = decodes_slowly(signature) || signature.numerics().finest_group() < 32;
+            let six = (6, if is_narrow { 16 } else { 32 });
+            let tiles = [(1, 16), (2, 16), (3, 16), (4, 32), six, (8, 16)];
+            let few = if decodes_slowly(signature) { 8 } else { 36 };
+            let mut all = cheapest(tiles.into_iter().map(|(m, n)| direct(m, n)), few);
             all.push((ANY, expanded(4, 32, 768)));
             all
         }
@@ -107,6 +105,29 @@ fn with_32_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
             vec![one, two, (few.min(12), four), (64, some), (ANY, deepest)]
         }
     }
+}
+
+/// For each M up to `most_rows`, the first of the direct `tiles` that does the least work. Arithmetic
+/// is the limit from a few rows on, so a padded row costs as much as a real one.
+fn cheapest(
+    tiles: impl Iterator<Item = Variant> + Clone,
+    most_rows: usize,
+) -> Vec<(usize, Variant)> {
+    // Each pass over the weights unpacks them again, which costs this many half rows.
+    let unpacking = |tile: Tile| match (tile.isa.is_avx512(), tile.n) {
+        (true, 16) => 4,
+        (true, _) => 3,
+        (false, _) => 1,
+    };
+    let mut all = Vec::new();
+    for m in 1..=most_rows {
+        let work =
+            |&Variant { tile, .. }: &Variant| m.div_ceil(tile.m) * (2 * tile.m + unpacking(tile));
+        let variant = tiles.clone().min_by_key(work).expect("there are tiles");
+        all.pop_if(|(_, last)| *last == variant);
+        all.push((m, variant));
+    }
+    all
 }
 
 fn direct(isa: Isa, m: usize, n: usize) -> Variant {
