@@ -1,6 +1,6 @@
 //! Times our kernels against ggml's, ik_llama.cpp's, candle's and ONNX Runtime's, and against the machine's
 //! limits, and rewrites this processor's page and plots in `results/matmul`. It builds ggml and candle, which
-//! needs bash, cmake, a C++ compiler and objdump, and wants a machine that is otherwise idle.
+//! needs bash, pip, cmake, a C++ compiler and objdump, and wants a machine that is otherwise idle.
 //!
 //! `cargo bench --bench ggml`, with any of these in the environment:
 //! - `NIBBLESMITH_PYTHON`: an interpreter that has `onnx`, `onnxruntime` and `ik-llama-cpp-python`

@@ -27,7 +27,7 @@ pub fn section(figures: &Figures) -> Result<String, fmt::Error> {
     let (bf16, plain): (Vec<_>, Vec<_>) =
         plain.into_iter().partition(|it| it.subject.name == "bf16");
     let (ik, onnx) = (ours(Side::Ik), ours(Side::OnnxRuntime));
-    // ggml has no SIMD for Q2_0, which would flatter a mean.
+    // The aims were set without Q2_0, where ggml is slow enough to flatter a mean.
     let at = |m| those(&ggml, |ratio| ratio.case.m == m && ratio.subject.name != "q2_0");
     let codebooks = those(&at(1), |it| it.subject.format.is_some_and(|it| it.has_codebooks()));
     let streamed = those(&ours(Side::Read), |it| it.case.m == 1 && it.subject.should_stream());

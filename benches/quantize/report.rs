@@ -12,7 +12,7 @@ pub fn page(tables: &[Vec<Row>; 2], rounds: usize, isa: Isa, threads: usize) -> 
         "# The quantizer against ggml's\n\n\
          Written by `MODEL=model.safetensors cargo bench --bench quantize` on {} ({}), with {isa}.\n\n\
          The weights are the seven matrices in each of layers {LAYERS:?} of SmolLM2-135M-Instruct, cut into rows\n\
-         of {K}. *Error* is our RMSE divided by that of ggml 0.26, as the geometric mean over the matrices and\n\
+         of {K}. *Error* is our RMSE divided by that of ggml 1.0.0, as the geometric mean over the matrices and\n\
          for the worst of them. ggml decodes all our bytes to our values, except Q8_1 and F32, for which it has no decoder.\n\
          Codebook formats get the first {SAMPLED} weights of each matrix, and are timed on {TIMED_WITH_CODEBOOKS}.\n\n\
          Times are nanoseconds a weight, for {TIMED} weights and with the output's allocation, as the median of\n\
