@@ -10,7 +10,7 @@ use crate::Result;
 use crate::formats::Format;
 
 /// One more than the greatest type id, in ggml and in ik_llama.cpp.
-const TYPES: [c_int; 2] = [43, 400];
+const TYPES: [c_int; 2] = [44, 400];
 
 /// ik_llama.cpp's kernels, which we follow, decode these otherwise than its dequantizer.
 const DISPUTED: [&str; 3] = ["iq6_k", "iq2_kt", "iq3_kt"];
