@@ -184,7 +184,7 @@ mod tests {
             let cut = (split.sides[0].overhead / split.sides[0].unit).max(2);
             // A few long tasks may beat many short ones that each read an operand again.
             assert!(*most <= share + (share / 2).max(cut), "{most} tiles for {share}: {split:?}");
-            uneven += usize::from(*most > share + (share / 8).max(cut));
+            uneven += usize::from(*most > share + (share / 8).max(2));
         }
         assert!(uneven <= splits().count() / 100, "{uneven} are over an eighth off");
     }
