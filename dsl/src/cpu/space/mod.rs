@@ -90,7 +90,8 @@ impl Space {
     /// Whether a variant that won for `tuned` rows may serve `m`. One from a later regime may not,
     /// since it could mostly multiply padding, or expand weights for too few rows.
     pub fn carries_over(&self, tuned: usize, m: usize) -> bool {
-        self.default_for(tuned) == self.default_for(m) && self.regime(tuned) <= self.regime(m)
+        let (from, to) = (self.regime(tuned), self.regime(m));
+        from <= to && self.defaults[from].1 == self.defaults[to].1
     }
 
     fn regime(&self, m: usize) -> usize {

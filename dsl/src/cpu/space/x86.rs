@@ -43,9 +43,7 @@ fn with_16_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
         Mode::I8 { .. } => {
             // Slow decodings are expanded for few rows too, which a tile of five would pad much.
             let (few, rows) = if decodes_slowly(signature) { (5, 4) } else { (24, 5) };
-            let mut all = cheapest((1..=5).map(|m| direct(m, 16)), few);
-            all.push((ANY, expanded(rows, 16, 1024)));
-            return all;
+            return cheapest((1..=5).map(|m| direct(m, 16)), few, expanded(rows, 16, 1024));
         }
         Mode::Quantized => expanded(6, 16, 1024),
     };
@@ -68,11 +66,9 @@ fn without_byte_dot(signature: &Signature) -> Vec<(usize, Variant)> {
     };
     // Six rows in one pass are worth their build time only where there are zeros to unpack.
     let tiles = (1..=if has_zeros { 6 } else { 5 }).map(|m| direct(Isa::Avx2, m, 16));
-    let mut all = cheapest(tiles, few);
     // Winograd's inner product, for large levels, needs the registers of a fifth row.
     let (rows, depth) = if is_light(signature) { (5, 1024) } else { (4, 512) };
-    all.push((ANY, expanded(Isa::Avx2, rows, 16, depth)));
-    all
+    cheapest(tiles, few, expanded(Isa::Avx2, rows, 16, depth))
 }
 
 fn with_32_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
@@ -91,9 +87,7 @@ fn with_32_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
             let six = (6, if is_narrow { 16 } else { 32 });
             let tiles = [(1, 16), (2, 16), (3, 16), (4, 32), six, (8, 16)];
             let few = if decodes_slowly(signature) { 8 } else { 36 };
-            let mut all = cheapest(tiles.into_iter().map(|(m, n)| direct(m, n)), few);
-            all.push((ANY, expanded(4, 32, 768)));
-            all
+            cheapest(tiles.into_iter().map(|(m, n)| direct(m, n)), few, expanded(4, 32, 768))
         }
         _ if isa.has_byte_dot() => {
             vec![(1, direct(1, 16)), two, (few, four), (ANY, expanded(6, 32, 512))]
@@ -107,11 +101,12 @@ fn with_32_registers(signature: &Signature, isa: Isa) -> Vec<(usize, Variant)> {
     }
 }
 
-/// For each M up to `most_rows`, the first of the direct `tiles` that does the least work. Arithmetic
-/// is the limit from a few rows on, so a padded row costs as much as a real one.
+/// For each M up to `most_rows`, the first of the direct `tiles` that does the least work, and then
+/// `beyond`. Arithmetic is the limit from a few rows on, so a padded row costs as much as a real one.
 fn cheapest(
     tiles: impl Iterator<Item = Variant> + Clone,
     most_rows: usize,
+    beyond: Variant,
 ) -> Vec<(usize, Variant)> {
     // Each pass over the weights unpacks them again, which costs this many half rows.
     let unpacking = |tile: Tile| match (tile.isa.is_avx512(), tile.n) {
@@ -127,6 +122,7 @@ fn cheapest(
         all.pop_if(|(_, last)| *last == variant);
         all.push((m, variant));
     }
+    all.push((ANY, beyond));
     all
 }
 
